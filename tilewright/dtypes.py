@@ -1,0 +1,67 @@
+"""Element types. Everywhere in Tilewright a dtype is one of the names in `BITS`."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tilewright.errors import UnsupportedError
+
+Array: TypeAlias = npt.NDArray[Any]
+
+BITS = {
+    "bool": 8,
+    **{f"{sign}int{bits}": bits for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float16": 16,
+    "bfloat16": 16,
+    "float32": 32,
+    "float64": 64,
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype that is given as a name, a NumPy dtype or a NumPy scalar type."""
+    name = dtype
+    if not isinstance(dtype, str):
+        try:
+            name = np.dtype(dtype).name if dtype is not None else None
+        except TypeError:
+            name = None
+    if name not in BITS:
+        raise UnsupportedError(f"dtype {name or dtype!r} is not one of {', '.join(BITS)}")
+    return str(name)
+
+
+@cache
+def to_numpy(dtype: str) -> np.dtype[Any]:
+    if dtype == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype)
+
+
+def itemsize(dtype: str) -> int:
+    return BITS[dtype] // 8
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_integer(dtype: str) -> bool:
+    return "int" in dtype
+
+
+def is_signed(dtype: str) -> bool:
+    """Whether `dtype` is a signed integer."""
+    return dtype.startswith("int")
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The lowest and highest value of an integer or bool dtype."""
+    if dtype == "bool":
+        return 0, 1
+    bits = BITS[dtype]
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if is_signed(dtype) else (0, (1 << bits) - 1)
