@@ -1,0 +1,1 @@
+"""The programs behind every published figure."""
