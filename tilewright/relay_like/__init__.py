@@ -1,0 +1,9 @@
+"""The graph IR: models as lists of operators, and the passes that simplify, fuse and lay them out."""
+
+from tilewright.relay_like import ops as ops
+from tilewright.relay_like.builder import GraphBuilder
+from tilewright.relay_like.graph import Graph, Value
+from tilewright.relay_like.registry import operator
+from tilewright.relay_like.types import TensorType
+
+__all__ = ["Graph", "GraphBuilder", "TensorType", "Value", "operator"]

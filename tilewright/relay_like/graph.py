@@ -1,0 +1,83 @@
+"""The graph IR: a flat list of pure operators on typed tensors. A pass makes a new graph and changes none."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tilewright.dtypes import Array
+from tilewright.relay_like.types import Dim, TensorType
+
+FUSED = "fused"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor: an input of the graph, a result of a node, or, if it has `data`, a constant.
+
+    An input's name is exactly that in the source model. Other names are hints, and need not be unique.
+    """
+
+    name: str
+    type: TensorType
+    data: Array | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One use of an operator.
+
+    An attribute is None, a bool, a number, a string, a symbolic size, or a tuple of attributes. The operator
+    `fused` stands for its `body`, whose inputs and outputs match the node's by position, and becomes one kernel.
+    """
+
+    op: str
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    sources: tuple[str, ...] = ()  # The nodes of the source model that this one came from.
+    body: Graph | None = None
+
+    @property
+    def output(self) -> Value:
+        [value] = self.outputs
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes stand after those that they read. Any value may be an output, and more than once."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...] = field(repr=False)
+    outputs: tuple[Value, ...]
+    output_names: tuple[str, ...]
+
+    @cached_property
+    def producers(self) -> Mapping[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def users(self) -> Mapping[Value, list[Node]]:
+        """The nodes that read each value, once each. Being an output of the graph does not count."""
+        users: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    @cached_property
+    def constants(self) -> tuple[Value, ...]:
+        values = [*(value for node in self.nodes for value in node.inputs), *self.outputs]
+        return tuple(value for value in dict.fromkeys(values) if value.data is not None)

@@ -1,0 +1,87 @@
+"""Tensor expressions: say what each element of a tensor is, and leave the loops to a schedule."""
+
+from tilewright.te.expr import Axis, Expr, const, reduce_axis, var
+from tilewright.te.functions import absolute as abs
+from tilewright.te.functions import all_of as all
+from tilewright.te.functions import any_of as any
+from tilewright.te.functions import (
+    cast,
+    ceil,
+    cos,
+    div,
+    erf,
+    exp,
+    floor,
+    floordiv,
+    floormod,
+    if_then_else,
+    isinf,
+    isnan,
+    log,
+    max_value,
+    min_value,
+    power,
+    reinterpret,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    truncdiv,
+    truncmod,
+)
+from tilewright.te.functions import if_then_else as select
+from tilewright.te.functions import round_half_even as round
+from tilewright.te.reducers import comm_reducer
+from tilewright.te.reducers import largest as max
+from tilewright.te.reducers import product as prod
+from tilewright.te.reducers import smallest as min
+from tilewright.te.reducers import total as sum
+from tilewright.te.tensor import Tensor, compute, placeholder
+
+__all__ = [
+    "Axis",
+    "Expr",
+    "Tensor",
+    "abs",
+    "all",
+    "any",
+    "cast",
+    "ceil",
+    "comm_reducer",
+    "compute",
+    "const",
+    "cos",
+    "div",
+    "erf",
+    "exp",
+    "floor",
+    "floordiv",
+    "floormod",
+    "if_then_else",
+    "isinf",
+    "isnan",
+    "log",
+    "max",
+    "max_value",
+    "min",
+    "min_value",
+    "placeholder",
+    "power",
+    "prod",
+    "reduce_axis",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "select",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "sum",
+    "tanh",
+    "trunc",
+    "truncdiv",
+    "truncmod",
+    "var",
+]

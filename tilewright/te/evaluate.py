@@ -1,0 +1,193 @@
+"""Tensor expressions computed with NumPy, for folding and packing constants at compile time.
+
+Each loop variable becomes one dimension of a grid, and each node an array that broadcasts over it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError, UnsupportedError
+from tilewright.te import nodes
+from tilewright.te.index import Index, Opaque, Var, as_index
+from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
+from tilewright.te.tensor import ComputeOp, Tensor, operations
+
+MAX_GRID_POINTS = 1 << 22  # A reduction over a larger grid is done in slices.
+
+_ON_INDICES = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "floormod": np.mod,
+    "truncdiv": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
+    "truncmod": np.fmod,
+    "pow": np.power,
+    "min": np.minimum,
+    "max": np.maximum,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "not": np.logical_not,
+    "neg": np.negative,
+    "round": np.rint,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "floor", "ceil")},
+    "trunc": np.trunc,
+}
+
+
+def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[Array]:
+    """The values of `outputs`, given those of their placeholders. All sizes must be integers."""
+    arrays: dict[Storage, Array] = {tensor: np.asarray(array) for tensor, array in inputs.items()}
+    for op in operations(tensor.op for tensor in outputs):
+        if all(tensor in arrays for tensor in op.outputs):
+            continue
+        if not isinstance(op, ComputeOp):
+            raise UnsupportedError(f"{op.name} has no value and no tensor expression to compute one from")
+        grid = Grid([axis.var for axis in op.axis], arrays)
+        for tensor, node in zip(op.outputs, op.body):
+            arrays[tensor] = np.empty(grid.shape, dtypes.to_numpy(tensor.dtype))
+            if arrays[tensor].size:
+                arrays[tensor][...] = grid.value(node)
+    return [arrays[tensor] for tensor in outputs]
+
+
+class Grid:
+    """All combinations of values of some variables."""
+
+    def __init__(
+        self, variables: Sequence[Var], arrays: Mapping[Storage, Array], ranges: Mapping[Var, range] | None = None
+    ) -> None:
+        self.arrays = arrays
+        self.ranges = {var: (ranges or {}).get(var) or _full_range(var) for var in variables}
+        self.shape = tuple(map(len, self.ranges.values()))
+        self._values: dict[tuple[Node, Node], Array] = {}
+
+    def value(self, node: Node, live: Node = nodes.TRUE) -> Array:
+        """`node` at every point. Where the condition `live` fails, the result is arbitrary."""
+        key = node, live if node.reads else nodes.TRUE
+        if key not in self._values:
+            with np.errstate(all="ignore"):
+                self._values[key] = np.asarray(self._compute(node, live)).astype(
+                    dtypes.to_numpy(node.dtype), copy=False
+                )
+        return self._values[key]
+
+    def _compute(self, node: Node, live: Node) -> Any:
+        match node:
+            case Const(value):
+                return dtypes.to_numpy(node.dtype).type(value)
+            case IndexValue(index):
+                return self._index(index, live)
+            case Holds(index):
+                return self._index(index, live) >= 0
+            case Load():
+                return self._load(node, live)
+            case Reduce():
+                return self._reduce(node)
+            case Call("select", (condition, a, b)):
+                yes, no = (self._narrow(live, c, node) for c in (condition, nodes.call("not", condition)))
+                return np.where(self.value(condition, live), self.value(a, yes), self.value(b, no))
+            case Call("and", (a, b)):
+                return self.value(a, live) & self.value(b, self._narrow(live, a, b))
+            case Call("or", (a, b)):
+                return self.value(a, live) | self.value(b, self._narrow(live, nodes.call("not", a), b))
+            case Call("require", (condition, a)):
+                if np.any(self.value(live) & ~self.value(condition, live)):
+                    raise ExecutionError(f"an index is out of range in {a}")
+                return self.value(a, live)
+            case Call("cast", (a,)):
+                return _cast(self.value(a, live), a.dtype, node.dtype)
+            case Call("bitcast", (a,)):
+                return self.value(a, live).view(dtypes.to_numpy(node.dtype))
+            case Call(op, args):
+                return _FUNCTIONS[op](*[self.value(arg, live) for arg in args])
+        raise AssertionError(node)
+
+    @staticmethod
+    def _narrow(live: Node, condition: Node, node: Node) -> Node:
+        """Only a run-time check cares which points are live, and tracking that for others would repeat work."""
+        checks = any(isinstance(inner, Call) and inner.op == "require" for inner in nodes.walk([node]))
+        return nodes.call("and", live, condition) if checks else nodes.TRUE
+
+    def _index(self, index: Index, live: Node) -> Any:
+        def leaf(atom: Var | Opaque) -> Any:
+            if isinstance(atom, Opaque):
+                return self.value(atom.value, live).astype(np.int64)
+            values = self.ranges[atom]
+            return np.arange(values.start, values.stop).reshape([-1 if var is atom else 1 for var in self.ranges])
+
+        return index.evaluate(leaf, _ON_INDICES)
+
+    def _load(self, read: Load, live: Node) -> Any:
+        array = self.arrays[read.source]
+        if array.size == 0:
+            return np.zeros((), array.dtype)
+        if nodes.in_bounds(read) is nodes.TRUE and not any(index.opaque for index in read.indices):
+            # A linear read is a view with other strides, which spares building its indices.
+            offset = sum((index * stride for index, stride in zip(read.indices, array.strides)), as_index(0))
+            strides = [offset.stride(var) for var in self.ranges]
+            if all(stride is not None and stride.value is not None for stride in strides):
+                origin = {var: as_index(values.start) for var, values in self.ranges.items()}
+                corner = array[(*[slice(index.substitute(origin).const, None) for index in read.indices], ...)]
+                steps = [stride.const for stride in strides if stride is not None]
+                shape = [size if step else 1 for size, step in zip(self.shape, steps)]
+                raw = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, steps, writeable=False)
+                return raw.view(array.dtype)
+        return array[tuple(np.clip(self._index(i, live), 0, size - 1) for i, size in zip(read.indices, array.shape))]
+
+    def _reduce(self, node: Reduce) -> Any:
+        combiner, first = node.combiner, node.axes[0]
+
+        def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+            pair = Grid([], {})
+            operands = zip((*combiner.left, *combiner.right), (*left, *right))
+            pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
+            return [pair.value(result) for result in combiner.results]
+
+        totals = [self.value(identity) for identity in combiner.identity]
+        others = math.prod(self.shape) * math.prod(len(_full_range(axis)) for axis in node.axes[1:])
+        step = max(1, MAX_GRID_POINTS // max(others, 1))
+        for start in range(0, len(_full_range(first)) if others else 0, step):
+            part = range(start, min(start + step, len(_full_range(first))))
+            grid = Grid([*node.axes, *self.ranges], self.arrays, {**self.ranges, first: part})
+            rows = [np.broadcast_to(grid.value(s), grid.shape).reshape(-1, *self.shape) for s in node.sources]
+            # Neighbours combine pairwise, which keeps the order for reducers that break ties by it.
+            while len(rows[0]) > 1:
+                even = len(rows[0]) // 2 * 2
+                merged = combine([row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
+                shape = (even // 2, *self.shape)
+                rows = [np.concatenate([np.broadcast_to(m, shape), row[even:]]) for m, row in zip(merged, rows)]
+            totals = combine(totals, [row[0] for row in rows])
+        return totals[node.position]
+
+
+def _full_range(var: Var) -> range:
+    if var.extent is None or var.extent.value is None:
+        raise UnsupportedError(f"{var.name} has a symbolic size, so it cannot be computed at compile time")
+    return range(var.extent.const)
+
+
+def _cast(array: Array, source: str, dtype: str) -> Array:
+    if not (dtypes.is_float(source) and dtypes.is_integer(dtype)):
+        return array.astype(dtypes.to_numpy(dtype))
+    lo, hi = dtypes.integer_range(dtype)
+    wide = array.astype(np.float64)
+    inside = np.where((wide > lo) & (wide < hi), wide, 0).astype(dtype)
+    return np.where(wide >= hi, np.array(hi, dtype), np.where(wide <= lo, np.array(lo, dtype), inside))

@@ -1,0 +1,314 @@
+"""Expressions as users write them: Python operators, type promotion, and errors for what makes no sense."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ExpressionError
+from tilewright.te import nodes
+from tilewright.te.index import Index, Var, as_index, maximum, minimum, span
+from tilewright.te.nodes import INDEX_DTYPE, Const, IndexValue, Node, call
+
+Operand: TypeAlias = "Expr | Index | int | float | bool | np.generic"
+Size: TypeAlias = "Expr | Index | int"
+
+MAX_EXTENT = 1 << 48
+
+
+def _binary(op: str, *, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
+    def method(self: Expr, other: Operand) -> Expr:
+        return binary(op, other, self) if swap else binary(op, self, other)
+
+    return method
+
+
+class Expr:
+    """A scalar in a tensor expression. It records arithmetic instead of doing it."""
+
+    __slots__ = ("node",)
+    __array_ufunc__ = None  # Makes `np.float32(2) * expr` call our operator.
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype
+
+    def astype(self, dtype: Any) -> Expr:
+        return Expr(nodes.cast(self.node, dtypes.dtype_name(dtype)))
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", swap=True)
+    __mod__, __rmod__ = _binary("floormod"), _binary("floormod", swap=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", swap=True)
+    __and__, __rand__ = _binary("bit_and"), _binary("bit_and", swap=True)
+    __or__, __ror__ = _binary("bit_or"), _binary("bit_or", swap=True)
+    __xor__, __rxor__ = _binary("bit_xor"), _binary("bit_xor", swap=True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", swap=True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", swap=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swap=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swap=True)
+
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return binary("eq", self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return binary("ne", self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    def __neg__(self) -> Expr:
+        if self.dtype == "bool":
+            raise ExpressionError(f"-({self}): a bool has no negative; use ~ for logical not")
+        return Expr(call("neg", self.node)) if dtypes.is_float(self.dtype) else 0 - self
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        if dtypes.is_float(self.dtype):
+            return Expr(call("abs", self.node))
+        return binary("max", self, -self) if dtypes.is_signed(self.dtype) else self
+
+    def __invert__(self) -> Expr:
+        if self.dtype == "bool":
+            return Expr(call("not", self.node))
+        return self ^ (dtypes.integer_range(self.dtype)[1] if self.dtype.startswith("uint") else -1)
+
+    def __bool__(self) -> bool:
+        if isinstance(self.node, Const):
+            return bool(self.node.value)
+        raise ExpressionError(
+            f"Python cannot branch on `{self}`, whose value is known only when the kernel runs.\n"
+            "  Use te.if_then_else for `if`, te.all and te.any for `and` and `or`, and te.max and te.min."
+        )
+
+    def __index__(self) -> int:
+        if isinstance(self.node, Const) and dtypes.is_integer(self.dtype):
+            return int(self.node.value)
+        raise ExpressionError(f"`{self}` is used where Python needs a plain integer")
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+
+_OPERANDS = (Expr, Index, numbers.Real, np.generic)
+
+
+class AxisVar(Var):
+    """The variable of an axis. A reduction holds only variables, and this leads back to the user's axes."""
+
+    __slots__ = ("axis",)
+    axis: Axis
+
+
+class Axis(Expr):
+    """One loop of a computation. In an expression it stands for the loop's value."""
+
+    __slots__ = ("condition", "extent", "is_reduction", "var")
+
+    def __init__(self, name: str, extent: Index, *, is_reduction: bool = False) -> None:
+        self.var = AxisVar(name, extent)
+        self.var.axis = self
+        self.extent = extent
+        self.is_reduction = is_reduction
+        self.condition: Node = nodes.TRUE  # False where a ragged reduction axis has already ended.
+        super().__init__(nodes.index_value(as_index(self.var)))
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return (
+            _AxisComparison(super().__eq__(other), self is other) if isinstance(other, Axis) else super().__eq__(other)
+        )
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _AxisComparison(Expr):
+    """`a == b` for two axes. Python asks for its truth when it looks an axis up in a list."""
+
+    __slots__ = ("same",)
+
+    def __init__(self, comparison: Expr, same: bool) -> None:
+        super().__init__(comparison.node)
+        self.same = same
+
+    def __bool__(self) -> bool:
+        return self.same
+
+
+def var(name: str = "n", dtype: str = INDEX_DTYPE) -> Expr:
+    """A size that is known only when the kernel is called. It is an int64 whichever integer `dtype` is named."""
+    if not dtypes.is_integer(dtypes.dtype_name(dtype)):
+        raise ExpressionError(f"te.var({name!r}) is a size, not a {dtype}; pass a scalar as te.placeholder((), dtype)")
+    return Expr(nodes.index_value(as_index(Var(str(name)))))
+
+
+def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
+    """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
+    if not isinstance(dom, tuple | list) or len(dom) != 2:
+        raise ExpressionError(f"reduce_axis {name}: the range is a pair (start, stop), not {dom!r}")
+    start, stop = (to_index(end, f"the range of reduce_axis {name}") for end in dom)
+    length = stop - start
+    reach = None if length.opaque else span(length, frozenset(v for v in length.free if not v.is_size))
+    if reach is None:
+        raise ExpressionError(f"reduce_axis {name}: its length {length} depends on data; give a bound and use where=")
+    if length.hi < 0:
+        raise ExpressionError(f"reduce_axis {name}: the range ({start}, {stop}) runs backwards")
+    axis = Axis(str(name), to_size(reach[0] + reach[1], f"reduce_axis {name}"), is_reduction=True)
+    axis.node = nodes.index_value(start + axis.var)
+    if axis.extent != length:
+        axis.condition = nodes.holds(length - 1 - axis.var)
+    return axis
+
+
+def const(value: Any, dtype: Any = None) -> Expr:
+    """A number of the given dtype: by default bool, int32 (int64 if it needs that) or float32."""
+    if isinstance(value, Expr):
+        return value if dtype is None else value.astype(dtype)
+    if isinstance(value, np.generic):
+        value, dtype = value.item(), value.dtype if dtype is None else dtype
+    if not isinstance(value, int | float):
+        raise ExpressionError(f"expected a number or an expression, got {_describe(value)}")
+    if dtype is None:
+        small = "int32" if -(1 << 31) <= value < 1 << 31 else "int64"
+        dtype = "bool" if isinstance(value, bool) else small if isinstance(value, int) else "float32"
+    return Expr(nodes.const(value, dtypes.dtype_name(dtype)))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, nodes.Storage):
+        return f"the whole tensor {value.name}; index it, as in {value.name}[i]"
+    return f"a {type(value).__name__}"
+
+
+def to_node(value: Operand) -> Node:
+    return nodes.index_value(value) if isinstance(value, Index) else const(value).node
+
+
+def to_index(value: Any, what: str) -> Index:
+    if isinstance(value, Index):
+        return value
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return as_index(int(value))
+    if isinstance(value, Expr) and dtypes.is_integer(value.dtype):
+        return value.node.as_index()
+    found = f"`{value}`, a {value.dtype}" if isinstance(value, Expr) else repr(value)
+    raise ExpressionError(f"{what} must be an integer, not {found}")
+
+
+def to_size(value: Any, what: str) -> Index:
+    size = to_index(value, f"a size of {what}")
+    if size.opaque or not all(v.is_size for v in size.free):
+        raise ExpressionError(f"{what}: the size {size} may use only integers and te.var sizes")
+    if size.hi < 0 or size.lo > MAX_EXTENT:
+        raise ExpressionError(f"{what}: the size {size} is not between 0 and 2**48")
+    return size
+
+
+def from_index(index: Index) -> Any:
+    """A size as users see it: an int, or an `Expr` if it is symbolic."""
+    return index.const if index.value is not None else Expr(nodes.index_value(index))
+
+
+def promote(*operands: Operand) -> list[Node]:
+    """The operands in one dtype. A Python number takes the dtype of the others, if it is of their kind."""
+    typed = [to_node(x).dtype for x in operands if type(x) not in (int, float, bool)]
+    dtype = typed[0] if typed else to_node(operands[0]).dtype
+    for other in typed[1:] if typed else [to_node(x).dtype for x in operands]:
+        dtype = _common_dtype(dtype, other)
+    for x in operands:
+        if (type(x) is float and not dtypes.is_float(dtype)) or (type(x) is int and dtype == "bool"):
+            dtype = to_node(x).dtype
+    return [const(x, dtype).node if type(x) in (int, float, bool) else nodes.cast(to_node(x), dtype) for x in operands]
+
+
+def _common_dtype(a: str, b: str) -> str:
+    if a == b or "bool" in (a, b):
+        return b if a == "bool" else a
+    if dtypes.is_float(a) != dtypes.is_float(b):
+        return a if dtypes.is_float(a) else b
+    if dtypes.is_float(a):
+        return "float32" if dtypes.BITS[a] == dtypes.BITS[b] else max(a, b, key=dtypes.BITS.__getitem__)
+    common = np.promote_types(a, b).name
+    if dtypes.is_float(common):
+        raise ExpressionError(f"no integer dtype holds both {a} and {b}; convert one with .astype()")
+    return common
+
+
+_ON_INDICES: dict[str, Callable[[Index, Index], Index]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": minimum,
+    "max": maximum,
+}
+_LOGICAL = {"bit_and": "and", "bit_or": "or", "bit_xor": "ne", "min": "and", "max": "or", "eq": "eq", "ne": "ne"}
+_INTEGER_ONLY = frozenset({"bit_and", "bit_or", "bit_xor", "shl", "shr", "truncdiv"})
+
+
+def binary(op: str, left: Operand, right: Operand) -> Expr:
+    a, b = promote(left, right)
+    if a.dtype == INDEX_DTYPE and isinstance(a, Const | IndexValue) and isinstance(b, Const | IndexValue):
+        node = _on_indices(op, a.as_index(), b.as_index())
+        if node is not None:
+            return Expr(node)
+    if a.dtype == "bool":
+        if op in _LOGICAL:
+            return Expr(call(_LOGICAL[op], a, b))
+        if op not in nodes.COMPARISONS:
+            raise ExpressionError(f"{op}({a}, {b}): there is no arithmetic on bools; convert with .astype()")
+        a, b = nodes.cast(a, "uint8"), nodes.cast(b, "uint8")
+    if dtypes.is_float(a.dtype):
+        if op in _INTEGER_ONLY:
+            raise ExpressionError(f"{op}({a}, {b}) takes integers, not {a.dtype}")
+    elif op == "div":
+        raise ExpressionError(f"({a}) / ({b}) divides integers: use //, te.truncdiv, or .astype('float32') first")
+    if op == "pow" and isinstance(b, Const) and b.value in (1, 2, 3, 4):
+        # Repeated multiplication is exact for integers, and for floats it vectorises where pow() does not.
+        square = Expr(a) * Expr(a)
+        return (Expr(a), square, square * Expr(a), square * square)[int(b.value) - 1]
+    if op == "pow" and not dtypes.is_float(a.dtype):
+        raise ExpressionError(f"({a}) ** ({b}): an integer's exponent is 1, 2, 3 or 4; convert to a float for others")
+    return Expr(call(op, a, b))
+
+
+def _on_indices(op: str, a: Index, b: Index) -> Node | None:
+    """The operation in the index algebra, or None if it has no place there."""
+    if op in ("lt", "le"):
+        return nodes.holds(b - a - int(op == "lt"))
+    if op in ("eq", "ne"):
+        equal = call("and", nodes.holds(a - b), nodes.holds(b - a))
+        return equal if op == "eq" else call("not", equal)
+    result = None
+    if op in _ON_INDICES:
+        result = _ON_INDICES[op](a, b)
+    elif op in ("shl", "shr") and b.value is not None and 0 <= b.const < 62:
+        result = a * (1 << b.const) if op == "shl" else a // (1 << b.const)
+    elif op in ("floordiv", "floormod") or (op in ("truncdiv", "truncmod") and a.lo >= 0):
+        if b == 0:
+            raise ExpressionError(f"({a}) is divided by zero")
+        if b.lo >= 0 and not b.opaque and all(v.is_size for v in b.free):
+            result = a // b if op.endswith("div") else a % b
+    # The algebra knows nothing of overflow, so arithmetic that can wrap (a hash, say) stays outside it.
+    if result is None or any(1 << 63 <= abs(bound) < float("inf") for bound in (result.lo, result.hi)):
+        return None
+    return nodes.index_value(result)

@@ -1,0 +1,219 @@
+"""The loop IR: what a schedule lowers to, and what a target generates code from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from tilewright import dtypes
+from tilewright.te import nodes
+from tilewright.te.index import ONE, ZERO, Index, Var, product, total
+from tilewright.te.nodes import Load, Node, Storage
+
+LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized", "tensorized"]
+
+
+class Buffer(Storage):
+    """Memory that holds elements in row-major order, unless `strides` say otherwise."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: str,
+        dims: Sequence[Index],
+        scope: str = "global",
+        strides: Sequence[Index] | None = None,
+    ) -> None:
+        self.name, self.dtype, self.dims, self.scope = name, dtype, tuple(dims), scope
+        self.strides = tuple(row_major(dims) if strides is None else strides)
+
+    @property
+    def size(self) -> Index:
+        """Elements that it occupies, padding included."""
+        return self.strides[0] * self.dims[0] if self.dims else ONE
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * dtypes.itemsize(self.dtype)
+
+
+def row_major(dims: Sequence[Index]) -> list[Index]:
+    return [product(dims[position + 1 :]) for position in range(len(dims))]
+
+
+def offset(access: Load) -> Index:
+    """The position of an element in its buffer or tensor."""
+    source = access.source
+    strides = source.strides if isinstance(source, Buffer) else row_major(source.dims)
+    return total(index * stride for index, stride in zip(access.indices, strides))
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Computes all `values`, and then writes each to its target."""
+
+    targets: tuple[Load, ...]
+    values: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Runs `body` for `start <= var < stop`, a range within the variable's extent."""
+
+    var: Var
+    stop: Index
+    body: Block
+    kind: LoopKind = "serial"
+    start: Index = ZERO
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Node
+    then: Block
+    otherwise: Block = ()
+    peel: bool = False  # The condition guards a tail, which should get a copy of the loops to itself.
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Buffers that live while `body` runs. They start with arbitrary contents."""
+
+    buffers: tuple[Buffer, ...]
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint that `target` will soon be read. It may lie outside its buffer."""
+
+    target: Load
+
+
+@dataclass(frozen=True, eq=False)
+class Native:
+    """Calls `function`, which `source` defines in LLVM IR. Its arguments are `addresses`, then `values`."""
+
+    function: str
+    source: str
+    addresses: tuple[Load, ...]
+    values: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Tensorized:
+    """Loops that a tensor intrinsic will replace, wherever they turn out to cover a whole tile."""
+
+    intrinsic: Any
+    role: Literal["body", "reset", "update"]
+    body: Block
+
+
+Stmt: TypeAlias = Store | For | If | Allocate | Prefetch | Native | Tensorized
+Block: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel. It takes the buffers `params`, and then the values of `sizes`."""
+
+    name: str
+    params: tuple[Buffer, ...]
+    outputs: frozenset[Buffer]
+    sizes: tuple[Var, ...]
+    body: Block
+
+    def __str__(self) -> str:
+        from tilewright.te.printer import format_function
+
+        return format_function(self)
+
+
+def store(target: Load, value: Node) -> Store:
+    return Store((target,), (value,))
+
+
+def loop(var: Var, body: Block, kind: LoopKind = "serial") -> Block:
+    """A loop over the whole extent of `var`. A variable with one value is a constant, and needs no loop."""
+    assert var.extent is not None
+    if not body or var.extent.hi <= 0:
+        return ()
+    return body if var.extent == 1 else (For(var, var.extent, body, kind),)
+
+
+def branch(condition: Node, then: Block, otherwise: Block = (), *, peel: bool = False) -> Block:
+    if isinstance(condition, nodes.Const):
+        return then if condition.value else otherwise
+    if not then:
+        return (If(nodes.call("not", condition), otherwise),) if otherwise else ()
+    return (If(condition, then, otherwise, peel),)
+
+
+def blocks(stmt: Stmt) -> tuple[Block, ...]:
+    match stmt:
+        case If():
+            return stmt.then, stmt.otherwise
+        case For() | Allocate() | Tensorized():
+            return (stmt.body,)
+    return ()
+
+
+def expressions(stmt: Stmt) -> tuple[Node, ...]:
+    """The nodes in a statement itself, not in the statements that it holds."""
+    match stmt:
+        case Store():
+            return stmt.targets + stmt.values
+        case For():
+            return nodes.index_value(stmt.start), nodes.index_value(stmt.stop)
+        case If():
+            return (stmt.condition,)
+        case Prefetch():
+            return (stmt.target,)
+        case Native():
+            return stmt.addresses + stmt.values
+    return ()
+
+
+def statements(block: Block) -> Iterator[Stmt]:
+    """Every statement, outer ones first."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks(stmt):
+            yield from statements(inner)
+
+
+def map_blocks(stmt: Stmt, function: Callable[[Block], Block]) -> Block:
+    """`stmt` with `function` applied to the blocks that it holds. It vanishes if they do."""
+    match stmt:
+        case If():
+            return branch(stmt.condition, function(stmt.then), function(stmt.otherwise), peel=stmt.peel)
+        case For() | Allocate() | Tensorized():
+            body = function(stmt.body)
+            return (replace(stmt, body=body),) if body else ()
+    return (stmt,)
+
+
+def map_nodes(stmt: Stmt, function: Callable[[Sequence[Node]], Sequence[Any]]) -> Stmt:
+    """`stmt` with `function` applied to the list of its own nodes."""
+    new = tuple(function(expressions(stmt)))
+    match stmt:
+        case Store(targets):
+            return Store(new[: len(targets)], new[len(targets) :])
+        case For():
+            return replace(stmt, start=new[0].as_index(), stop=new[1].as_index())
+        case If():
+            return replace(stmt, condition=new[0])
+        case Prefetch():
+            return Prefetch(new[0])
+        case Native(addresses=addresses):
+            return replace(stmt, addresses=new[: len(addresses)], values=new[len(addresses) :])
+    return stmt
+
+
+def map_all_nodes(block: Block, function: Callable[[Sequence[Node]], Sequence[Any]]) -> Block:
+    return join(map_blocks(map_nodes(stmt, function), lambda inner: map_all_nodes(inner, function)) for stmt in block)
+
+
+def join(parts: Iterable[Block]) -> Block:
+    return tuple(stmt for part in parts for stmt in part)

@@ -1,0 +1,185 @@
+"""Tensors, and the operations that define them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import ExpressionError
+from tilewright.te import nodes
+from tilewright.te.expr import MAX_EXTENT, Axis, AxisVar, Expr, Size, from_index, to_index, to_node, to_size
+from tilewright.te.index import Index, product
+from tilewright.te.nodes import Node, Reduce, Storage
+
+MAX_RANK = 16
+
+
+class Tensor(Storage):
+    """Result number `position` of an operation. Index it to read an element: `A[i, k]`."""
+
+    def __init__(self, op: Operation, position: int, name: str, dims: Sequence[Index], dtype: str) -> None:
+        self.op, self.position, self.name, self.dims, self.dtype = op, position, name, tuple(dims), dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Each size is an int, or an expression in `te.var` sizes."""
+        return tuple(map(from_index, self.dims))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    def __getitem__(self, indices: Any) -> Any:
+        return element(self, indices)
+
+    def __call__(self, *indices: Any) -> Any:
+        return element(self, indices)
+
+    def __iter__(self) -> Any:
+        raise ExpressionError(f"{self.name} is one tensor, not a list of them; write [{self.name}]")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.dims))}]"
+
+
+class _Row:
+    """`A[i]` on the way to `A[i][j]`."""
+
+    def __init__(self, source: Storage, indices: tuple[Any, ...]) -> None:
+        self.source, self.indices = source, indices
+
+    def __getitem__(self, more: Any) -> Any:
+        return element(self.source, self.indices + (tuple(more) if isinstance(more, tuple | list) else (more,)))
+
+    def refuse(self, *_: Any) -> Any:
+        raise _wrong_rank(self.source, len(self.indices))
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __iter__ = astype = refuse
+
+
+def _wrong_rank(source: Storage, count: int) -> ExpressionError:
+    return ExpressionError(f"{source.name} has {len(source.dims)} dimensions, but is read with {count} indices")
+
+
+def element(source: Storage, indices: Any) -> Any:
+    indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+    if len(indices) > len(source.dims):
+        raise _wrong_rank(source, len(indices))
+    if len(indices) < len(source.dims):
+        return _Row(source, indices)
+    return Expr(nodes.load(source, [to_index(index, f"an index of {source.name}") for index in indices]))
+
+
+class Operation:
+    """What defines one or more tensors."""
+
+    name: str
+    outputs: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...] = ()
+
+    def output(self, position: int) -> Tensor:
+        return self.outputs[position]
+
+    @property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class PlaceholderOp(Operation):
+    """An input. A `constant` one has its values at compile time, so rearranging it costs nothing at run time."""
+
+    def __init__(self, name: str, dims: Sequence[Index], dtype: str, constant: bool = False) -> None:
+        self.name, self.constant = name, constant
+        self.outputs = (Tensor(self, 0, name, dims, dtype),)
+
+
+class ComputeOp(Operation):
+    """Defines the element at `axis` of each output as the matching node of `body`.
+
+    The body holds at most one reduction. What surrounds it, such as a bias and an activation, is its *epilogue*.
+    """
+
+    def __init__(self, name: str, axes: Sequence[Axis], body: Sequence[Node]) -> None:
+        self.name, self.axis, self.body = name, tuple(axes), tuple(body)
+        dims = [axis.extent for axis in axes]
+        names = [name] if len(body) == 1 else [f"{name}.v{position}" for position in range(len(body))]
+        self.outputs = tuple(Tensor(self, n, names[n], dims, node.dtype) for n, node in enumerate(body))
+        self.inputs = tuple({read.source: None for read in nodes.loads(body) if isinstance(read.source, Tensor)})
+
+    @cached_property
+    def reduction(self) -> Reduce | None:
+        return next((node for node in nodes.walk(self.body) if isinstance(node, Reduce)), None)
+
+    @property
+    def reduce_axis(self) -> tuple[Axis, ...]:
+        variables = self.reduction.axes if self.reduction else ()
+        return tuple(var.axis for var in variables if isinstance(var, AxisVar))
+
+    def at(self, indices: Sequence[Index], position: int = 0) -> Node:
+        """The expression for one element."""
+        return self.body[position].substitute({axis.var: index for axis, index in zip(self.axis, indices)})
+
+
+def to_dims(shape: Size | Iterable[Size], name: str) -> tuple[Index, ...]:
+    dims = tuple(to_size(size, name) for size in (shape if isinstance(shape, Iterable) else [shape]))
+    if len(dims) > MAX_RANK:
+        raise ExpressionError(f"{name} has {len(dims)} dimensions; the limit is {MAX_RANK}")
+    if product(dims).lo > MAX_EXTENT:
+        raise ExpressionError(f"{name} has {product(dims)} elements; the limit is 2**48")
+    return dims
+
+
+def placeholder(shape: Size | Iterable[Size], dtype: Any = "float32", name: str = "placeholder") -> Tensor:
+    """A tensor that the caller supplies."""
+    return PlaceholderOp(str(name), to_dims(shape, name), dtypes.dtype_name(dtype or "float32")).outputs[0]
+
+
+def compute(shape: Size | Iterable[Size], fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
+    """The tensor whose element at `i, j, ...` is `fcompute(i, j, ...)`; a tuple of them if that returns a tuple.
+
+    `tag` is accepted for TVM's sake and ignored: schedule rules look at the expression.
+    """
+    from tilewright.te.safety import check_body
+
+    dims = to_dims(shape, name)
+    axes = [Axis(axis_name, dim) for axis_name, dim in zip(_axis_names(fcompute, len(dims), name), dims)]
+    result = fcompute(*[Expr(axis.node) for axis in axes])
+    several = isinstance(result, list | tuple)
+    values = list(result) if several else [result]
+    for value in values:
+        if isinstance(value, _Row):
+            value.refuse()
+    op = ComputeOp(str(name), axes, check_body(name, axes, [to_node(value) for value in values]))
+    return op.outputs if several else op.outputs[0]
+
+
+def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+    if not callable(fcompute):
+        raise ExpressionError(f"{name}: the second argument of te.compute is a function of the indices")
+    parameters = inspect.signature(fcompute).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    needed = sum(p.default is p.empty for p in named)
+    if needed > rank or (len(named) < rank and not any(p.kind == p.VAR_POSITIONAL for p in parameters)):
+        raise ExpressionError(f"{name} has {rank} dimensions, but its function takes {needed} indices")
+    return [named[n].name if n < len(named) else f"i{n}" for n in range(rank)]
+
+
+def operations(outputs: Iterable[Operation]) -> list[Operation]:
+    """Every operation that `outputs` depend on, producers first."""
+    order: dict[Operation, None] = {}
+    stack = [(op, False) for op in reversed(list(outputs))]
+    while stack:
+        op, expanded = stack.pop()
+        if expanded:
+            order[op] = None
+        elif op not in order:
+            stack.append((op, True))
+            stack.extend((tensor.op, False) for tensor in reversed(op.inputs))
+    return list(order)
