@@ -1,0 +1,85 @@
+"""The stored format, as the list of steps that build it.
+
+Logs of every earlier version exist on users' disks, so a released step never changes. To change the format, append a
+step. A new log runs the same steps as an old one, which keeps the two alike.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.errors import LogError
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
+
+APPLICATION_ID = int.from_bytes(b"TWlg", "big")
+
+# MIGRATIONS[n] holds the statements that turn version n into version n + 1. Version 0 is an empty file.
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        """CREATE TABLE tasks (
+            key TEXT PRIMARY KEY NOT NULL,
+            name TEXT NOT NULL,
+            expression TEXT NOT NULL,
+            flops INTEGER NOT NULL,
+            descriptor TEXT NOT NULL
+        )""",
+        # AUTOINCREMENT, because a reader may still hold the id of a pruned row.
+        """CREATE TABLE trials (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            uid TEXT NOT NULL UNIQUE,
+            task TEXT NOT NULL,
+            target TEXT NOT NULL,
+            rule TEXT NOT NULL,
+            status TEXT NOT NULL,
+            seconds REAL,
+            predicted REAL,
+            winner INTEGER NOT NULL DEFAULT 0,
+            retired INTEGER NOT NULL DEFAULT 0,
+            job TEXT NOT NULL DEFAULT '',
+            created REAL NOT NULL,
+            error TEXT NOT NULL DEFAULT '',
+            trace TEXT NOT NULL
+        )""",
+        "CREATE INDEX trials_by_task ON trials (task, target, created)",
+        "CREATE INDEX trials_by_age ON trials (created)",
+        "CREATE INDEX winners ON trials (task, target, seconds) WHERE winner = 1",
+    ),
+]
+
+
+class Unusable(LogError):
+    """Why a log cannot be used. `connection.reporting` adds which log it is."""
+
+
+def current_version() -> int:
+    return len(MIGRATIONS)
+
+
+def pragma(db: Database, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def stored_version(db: Database) -> int:
+    """The version of a database that is not empty. Only a log that this release can read has one."""
+    if pragma(db, "application_id") != APPLICATION_ID:
+        raise Unusable("it is not a Tilewright tuning log")
+    version = pragma(db, "user_version")
+    if version < 1:
+        raise Unusable(f"it is damaged (its format version is {version})")
+    if version > current_version():
+        raise Unusable(
+            f"it comes from a newer release: its format is version {version}, and this release reads up to "
+            f"version {current_version()}. Upgrade Tilewright, or use another log"
+        )
+    return version
+
+
+def migrate(db: Database, version: int) -> None:
+    """Bring a log from `version` up to date, within the caller's transaction."""
+    for reached, statements in enumerate(MIGRATIONS[version:], start=version + 1):
+        for statement in statements:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {reached}")
