@@ -1,0 +1,39 @@
+"""NumPy's broadcasting rule, for shapes and for reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.stages import stage
+from tilewright.te.index import ONE, Index
+
+
+def broadcast_dims(*shapes: Sequence[Index]) -> tuple[Index, ...]:
+    """The shape that all of `shapes` stretch to. Only a literal 1 stretches: a symbolic size must match."""
+    dims = [ONE] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(dims) - len(shape)):
+            if dims[axis] == 1:
+                dims[axis] = size
+            elif size not in (ONE, dims[axis]):
+                raise ModelError(f"the shapes do not broadcast: {dims[axis]} meets {size} at axis {axis - len(dims)}")
+    return tuple(dims)
+
+
+def check_stretches(name: str, dims: Sequence[Index], target: Sequence[Index]) -> None:
+    if broadcast_dims(dims, target) != tuple(target):
+        raise ModelError(f"{name} has shape {list(dims)}, which does not broadcast to {list(target)}")
+
+
+def broadcast_index(dims: Sequence[Index], index: Sequence[Any]) -> tuple[Any, ...]:
+    """Where a tensor of shape `dims` is read for the element `index` of the broadcast result."""
+    return tuple(0 if size == 1 else at for size, at in zip(dims, index[len(index) - len(dims) :]))
+
+
+def map_elements(name: str, function: Callable[..., Any], *tensors: te.Tensor) -> te.Tensor:
+    """`function` of the corresponding elements of `tensors`."""
+    dims = broadcast_dims(*[tensor.dims for tensor in tensors])
+    return stage(name, dims, lambda *i: function(*[t[broadcast_index(t.dims, i)] for t in tensors]))

@@ -1,0 +1,231 @@
+"""Operators whose result at an index depends only on their operands at that index. Operands broadcast as in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import dtypes, te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.broadcasting import map_elements
+from tilewright.relay_like.ops.checks import Kind, check_choice, check_dtypes, check_flag
+from tilewright.relay_like.ops.stages import widen
+from tilewright.relay_like.registry import operator
+
+
+def _apply(name: str, kind: Kind, function: Callable[..., Any], *operands: te.Tensor) -> te.Tensor:
+    check_dtypes(kind, *operands)
+    return map_elements(name, function, *operands)
+
+
+@operator
+def neg(x: te.Tensor) -> te.Tensor:
+    return _apply("neg", "numbers", lambda value: -value, x)
+
+
+@operator
+def abs_(x: te.Tensor) -> te.Tensor:
+    return _apply("abs", "numbers", te.abs, x)
+
+
+@operator
+def exp(x: te.Tensor) -> te.Tensor:
+    return _apply("exp", "floats", te.exp, x)
+
+
+@operator
+def log(x: te.Tensor) -> te.Tensor:
+    return _apply("log", "floats", te.log, x)
+
+
+@operator
+def sqrt(x: te.Tensor) -> te.Tensor:
+    return _apply("sqrt", "floats", te.sqrt, x)
+
+
+@operator
+def erf(x: te.Tensor) -> te.Tensor:
+    return _apply("erf", "floats", te.erf, x)
+
+
+@operator
+def tanh(x: te.Tensor) -> te.Tensor:
+    return _apply("tanh", "floats", te.tanh, x)
+
+
+@operator
+def sin(x: te.Tensor) -> te.Tensor:
+    return _apply("sin", "floats", te.sin, x)
+
+
+@operator
+def cos(x: te.Tensor) -> te.Tensor:
+    return _apply("cos", "floats", te.cos, x)
+
+
+@operator
+def sigmoid(x: te.Tensor) -> te.Tensor:
+    return _apply("sigmoid", "floats", lambda value: te.sigmoid(widen(value)).astype(x.dtype), x)
+
+
+@operator
+def floor(x: te.Tensor) -> te.Tensor:
+    return _apply("floor", "numbers", te.floor, x)
+
+
+@operator
+def ceil(x: te.Tensor) -> te.Tensor:
+    return _apply("ceil", "numbers", te.ceil, x)
+
+
+@operator
+def round_(x: te.Tensor) -> te.Tensor:
+    """To the nearest integer, and halves to the even one."""
+    return _apply("round", "numbers", te.round, x)
+
+
+@operator
+def sign(x: te.Tensor) -> te.Tensor:
+    """-1, 0 or 1. A NaN stays one."""
+
+    def element(value: te.Expr) -> te.Expr:
+        otherwise = value if x.dtype.startswith("uint") else te.select(value < 0, -1, value)
+        return te.select(value > 0, 1, otherwise)
+
+    return _apply("sign", "numbers", element, x)
+
+
+@operator
+def is_nan(x: te.Tensor) -> te.Tensor:
+    return _apply("is_nan", "floats", te.isnan, x)
+
+
+@operator
+def is_inf(x: te.Tensor) -> te.Tensor:
+    return _apply("is_inf", "floats", te.isinf, x)
+
+
+@operator
+def relu(x: te.Tensor) -> te.Tensor:
+    return _apply("relu", "numbers", lambda value: te.max(value, 0), x)
+
+
+@operator
+def logical_not(x: te.Tensor) -> te.Tensor:
+    return _apply("logical_not", "bools", lambda value: ~value, x)
+
+
+@operator
+def gelu(x: te.Tensor, *, approximate: str = "none") -> te.Tensor:
+    check_choice("approximate", approximate, ("none", "tanh"))
+
+    def element(value: te.Expr) -> te.Expr:
+        value = widen(value)
+        if approximate == "tanh":
+            curve = te.tanh(math.sqrt(2 / math.pi) * (value + 0.044715 * value**3))
+        else:
+            curve = te.erf(value * math.sqrt(0.5))
+        return (0.5 * value * (1 + curve)).astype(x.dtype)
+
+    return _apply("gelu", "floats", element, x)
+
+
+@operator
+def cast(x: te.Tensor, *, dtype: str) -> te.Tensor:
+    """Floats become integers by rounding towards zero and saturating; integers wrap; all but zero is true."""
+    return map_elements("cast", lambda value: value.astype(dtype), x)
+
+
+@operator
+def add(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("add", "numbers", lambda x, y: x + y, a, b)
+
+
+@operator
+def sub(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("sub", "numbers", lambda x, y: x - y, a, b)
+
+
+@operator
+def mul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("mul", "numbers", lambda x, y: x * y, a, b)
+
+
+@operator
+def div(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The quotient of integers is rounded towards zero."""
+    return _apply("div", "numbers", te.div, a, b)
+
+
+@operator
+def mod(a: te.Tensor, b: te.Tensor, *, fmod: bool = False) -> te.Tensor:
+    """The remainder with the sign of `b`, as in Python, or with `fmod` that of `a`, as in C."""
+    check_flag("fmod", fmod)
+    return _apply("mod", "numbers", te.truncmod if fmod else te.floormod, a, b)
+
+
+@operator
+def pow_(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """For integers the power is exact unless it overflows, and a negative one is rounded towards zero."""
+    return _apply("pow", "numbers", te.power if dtypes.is_float(a.dtype) else _integer_power, a, b)
+
+
+def _integer_power(base: te.Expr, exponent: te.Expr) -> te.Expr:
+    # A trip through float64 would lose the low bits of an int64. Past as many factors as the dtype has bits, only
+    # the powers of -1, 0 and 1 still fit, and those depend on nothing but the exponent's parity.
+    bits = dtypes.BITS[base.dtype]
+    factors = te.select((exponent < 0) | (exponent > bits), bits + (exponent & 1), exponent)
+    k = te.reduce_axis((0, bits + 1), "k")
+    power = te.prod(te.select(k.astype(base.dtype) < factors, base, 1), axis=k)
+    return te.select((exponent < 0) & (te.abs(base) != 1), 0, power)
+
+
+@operator
+def minimum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """NaN if either is."""
+    return _apply("minimum", "numbers", te.min, a, b)
+
+
+@operator
+def maximum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """NaN if either is."""
+    return _apply("maximum", "numbers", te.max, a, b)
+
+
+@operator
+def equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("equal", "anything", lambda x, y: x == y, a, b)
+
+
+@operator
+def less(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("less", "numbers", lambda x, y: x < y, a, b)
+
+
+@operator
+def less_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("less_equal", "numbers", lambda x, y: x <= y, a, b)
+
+
+@operator
+def logical_and(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("logical_and", "bools", lambda x, y: x & y, a, b)
+
+
+@operator
+def logical_or(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("logical_or", "bools", lambda x, y: x | y, a, b)
+
+
+@operator
+def logical_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return _apply("logical_xor", "bools", lambda x, y: x ^ y, a, b)
+
+
+@operator
+def where(condition: te.Tensor, a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    if condition.dtype != "bool":
+        raise ModelError(f"the condition is {condition.dtype}, not bool")
+    check_dtypes("anything", a, b)
+    return map_elements("where", te.select, condition, a, b)

@@ -1,0 +1,48 @@
+"""Operators that read where another tensor says. An index out of range stops the kernel with an error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import dtypes, te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.checks import check_dtypes, to_axis
+from tilewright.relay_like.ops.stages import replaced, stage
+from tilewright.relay_like.registry import operator
+from tilewright.te.index import Index
+
+
+@operator
+def gather(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Tensor:
+    """As `numpy.take`: the dimensions of `indices` take the place of `axis`."""
+    check_dtypes("integers", indices)
+    axis = to_axis(axis, x.ndim)
+    stop = axis + indices.ndim
+
+    def element(*i: te.Expr) -> Any:
+        return x[(*i[:axis], _from_front(indices[i[axis:stop]], x.dims[axis]), *i[stop:])]
+
+    return stage("gather", replaced(x.dims, axis, *indices.dims), element)
+
+
+@operator
+def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Tensor:
+    """As `torch.gather`: each element of the result has an index of its own along `axis`."""
+    check_dtypes("integers", indices)
+    axis = to_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ModelError(f"the indices have {indices.ndim} dimensions, and need the input's {x.ndim}")
+    for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
+        if other != axis and (wanted - size).lo > 0:
+            raise ModelError(f"along axis {other} there are {wanted} indices for {size} elements")
+    return stage(
+        "gather_elements", indices.dims, lambda *i: x[replaced(i, axis, _from_front(indices[i], x.dims[axis]))]
+    )
+
+
+def _from_front(index: te.Expr, size: Index) -> te.Expr:
+    """A negative index counts from the back. It wraps only once, so one below `-size` stays out of range."""
+    if not dtypes.is_signed(index.dtype):
+        return index
+    index = index.astype("int64")
+    return te.select(index < 0, index + size, index)

@@ -1,0 +1,34 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.broadcasting import broadcast_dims, broadcast_index
+from tilewright.relay_like.ops.checks import check_dtypes
+from tilewright.relay_like.ops.stages import stage, widen
+from tilewright.relay_like.registry import operator
+
+
+@operator
+def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """As `numpy.matmul`: axes before the last two broadcast, and a vector adds no axis to the result."""
+    check_dtypes("numbers", a, b)
+    if a.ndim == 0 or b.ndim == 0:
+        raise ModelError("a scalar is not a matrix; use mul")
+    rows = a.dims[-2:-1]
+    depth, *columns = b.dims[-2:]
+    if a.dims[-1] != depth:
+        raise ModelError(f"the left operand has {a.dims[-1]} columns, and the right one {depth} rows")
+    batch = broadcast_dims(a.dims[:-2], b.dims[:-2])
+    k = te.reduce_axis((0, depth), "k")
+
+    def element(*index: te.Expr) -> Any:
+        outer, inner = index[: len(batch)], index[len(batch) :]
+        left = a[(*broadcast_index(a.dims[:-2], outer), *inner[: len(rows)], k)]
+        right = b[(*broadcast_index(b.dims[:-2], outer), k, *inner[len(rows) :])]
+        return te.sum(widen(left) * widen(right), axis=k).astype(a.dtype)
+
+    return stage("matmul", (*batch, *rows, *columns), element)

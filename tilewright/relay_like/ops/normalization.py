@@ -1,0 +1,83 @@
+"""Operators that rescale a tensor by statistics: its own, or stored ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.broadcasting import broadcast_index, check_stretches, map_elements
+from tilewright.relay_like.ops.checks import check_dtypes, check_number, to_axis
+from tilewright.relay_like.ops.reductions import mean_of, reduce_over
+from tilewright.relay_like.ops.stages import stage, widen
+from tilewright.relay_like.registry import operator
+
+
+@operator
+def softmax(x: te.Tensor, *, axis: int = -1) -> te.Tensor:
+    axes, peak = _peak(x, axis)
+    weights = map_elements("weights", lambda value, top: te.exp(widen(value) - top), x, peak)
+    total = reduce_over("total", x.dims, axes, True, lambda i, k: te.sum(weights[i], axis=k))
+    return map_elements("softmax", lambda weight, whole: (weight / whole).astype(x.dtype), weights, total)
+
+
+@operator
+def log_softmax(x: te.Tensor, *, axis: int = -1) -> te.Tensor:
+    axes, peak = _peak(x, axis)
+
+    def shifted(i: tuple[te.Expr, ...]) -> Any:
+        return widen(x[i]) - peak[broadcast_index(peak.dims, i)]
+
+    log_total = reduce_over("log_total", x.dims, axes, True, lambda i, k: te.log(te.sum(te.exp(shifted(i)), axis=k)))
+    return stage(
+        "log_softmax", x.dims, lambda *i: (shifted(i) - log_total[broadcast_index(peak.dims, i)]).astype(x.dtype)
+    )
+
+
+def _peak(x: te.Tensor, axis: int) -> tuple[list[int], te.Tensor]:
+    """The axis to normalise, and the maximum along it. Subtracting that keeps exp() finite."""
+    check_dtypes("floats", x)
+    axes = [to_axis(axis, x.ndim)]
+    return axes, reduce_over("peak", x.dims, axes, True, lambda i, k: te.max(widen(x[i]), axis=k))
+
+
+@operator
+def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> te.Tensor:
+    """Normalise over `axis` and all axes after it. `scale` and `bias` broadcast to the shape of `x`."""
+    check_dtypes("floats", x, scale, bias)
+    check_number("epsilon", epsilon)
+    check_stretches("the scale", scale.dims, x.dims)
+    check_stretches("the bias", bias.dims, x.dims)
+    axes = range(to_axis(axis, x.ndim), x.ndim)
+    mean = reduce_over("mean", x.dims, axes, True, lambda i, k: mean_of(x[i], k))
+
+    def inverse_deviation(i: tuple[te.Expr, ...], k: list[te.Axis]) -> te.Expr:
+        # A second pass over x, since mean(x * x) - mean * mean cancels to nothing when the mean is large.
+        centred = widen(x[i]) - mean[broadcast_index(mean.dims, i)]
+        return te.rsqrt(mean_of(centred * centred, k) + epsilon)
+
+    def element(value: te.Expr, centre: te.Expr, factor: te.Expr, gain: te.Expr, shift: te.Expr) -> te.Expr:
+        return ((widen(value) - centre) * factor * gain + shift).astype(x.dtype)
+
+    inverse = reduce_over("inverse_deviation", x.dims, axes, True, inverse_deviation)
+    return map_elements("layer_norm", element, x, mean, inverse, scale, bias)
+
+
+@operator
+def batch_norm(
+    x: te.Tensor, scale: te.Tensor, bias: te.Tensor, mean: te.Tensor, variance: te.Tensor, *, epsilon: float = 1e-5
+) -> te.Tensor:
+    """Normalise with stored statistics, one of each for every channel. The channels are axis 1."""
+    check_dtypes("floats", x, scale, bias, mean, variance)
+    check_number("epsilon", epsilon)
+    if x.ndim < 2:
+        raise ModelError("the input needs a batch axis and a channel axis")
+    for name, vector in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
+        if vector.dims != (x.dims[1],):
+            raise ModelError(f"the {name} has shape {list(vector.dims)}, and the input has {x.dims[1]} channels")
+
+    def element(n: te.Expr, c: te.Expr, *rest: te.Expr) -> Any:
+        factor = scale[c] / te.sqrt(widen(variance[c]) + epsilon)
+        return ((widen(x[(n, c, *rest)]) - mean[c]) * factor + bias[c]).astype(x.dtype)
+
+    return stage("batch_norm", x.dims, element)

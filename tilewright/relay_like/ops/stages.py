@@ -1,0 +1,25 @@
+"""What the stages of every operator have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tilewright import te
+from tilewright.te.expr import Size
+
+
+def stage(name: str, shape: Iterable[Size], element: Callable[..., Any]) -> te.Tensor:
+    """`te.compute` for exactly one result."""
+    result: te.Tensor = te.compute(shape, element, name)
+    return result
+
+
+def widen(value: te.Expr) -> te.Expr:
+    """An operator on 16-bit floats works in float32 and rounds once, at the end."""
+    return value.astype("float32") if value.dtype in ("float16", "bfloat16") else value
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """A shape or an index with `new` in place of its entry at `axis`."""
+    return (*items[:axis], *new, *items[axis + 1 :])

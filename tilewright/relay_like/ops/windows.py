@@ -1,0 +1,181 @@
+"""Operators that slide a window over 1 to 3 spatial axes, which follow a batch axis and a channel axis.
+
+Each is a padding stage and then a reduction that needs no conditions. Strides and dilations default to ones, and
+pads, which are a pair (before, after) for each spatial axis, to zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.checks import check_dtypes, check_flag, to_integers, to_pads, to_sizes
+from tilewright.relay_like.ops.movement import surround
+from tilewright.relay_like.ops.stages import stage, widen
+from tilewright.relay_like.registry import operator
+from tilewright.te.expr import Size, to_index
+from tilewright.te.index import ZERO, Index, ceil_div, maximum, minimum, product
+
+Steps: TypeAlias = tuple[int, ...] | None
+Pads: TypeAlias = tuple[tuple[Size, Size], ...] | None
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """How a window moves along one axis. Positions count from the start of the padding."""
+
+    size: Index
+    taps: Index
+    stride: int
+    dilation: int
+    before: Index
+    after: Index
+    ceil_mode: bool
+
+    @property
+    def reach(self) -> Index:
+        """The length that one window covers."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def padded_size(self) -> Index:
+        return self.before + self.size + self.after
+
+    @property
+    def count(self) -> Index:
+        """The number of windows. With `ceil_mode` the last may hang over the end, but not start in the padding."""
+        slack = self.padded_size - self.reach
+        if not self.ceil_mode:
+            return slack // self.stride + 1
+        return minimum(ceil_div(slack, self.stride) + 1, ceil_div(self.before + self.size, self.stride))
+
+    @property
+    def overhang(self) -> Index:
+        """How far the last window reaches beyond the padding."""
+        if not self.ceil_mode:
+            return ZERO
+        return maximum((self.count - 1) * self.stride + self.reach - self.padded_size, ZERO)
+
+    def taps_between(self, window: te.Expr, low: Index, high: Index) -> Index:
+        """How many taps of this window lie from position `low` up to but not including `high`."""
+        origin = to_index(window, "a window") * self.stride
+        first = maximum(ceil_div(low - origin, self.dilation), ZERO)
+        stop = minimum(ceil_div(high - origin, self.dilation), self.taps)
+        return maximum(stop - first, ZERO)
+
+
+class _Window:
+    """A window on `x`, which is surrounded by `fill`."""
+
+    def __init__(
+        self, x: te.Tensor, fill: te.Expr, kernel: Any, strides: Steps, pads: Pads, dilations: Steps, ceil_mode: bool
+    ) -> None:
+        rank = x.ndim - 2
+        if not 1 <= rank <= 3:
+            raise ModelError("the input needs a batch axis, a channel axis and 1 to 3 spatial axes")
+        check_flag("ceil_mode", ceil_mode)
+        columns = zip(
+            x.dims[2:],
+            to_sizes("the kernel", kernel, rank),
+            to_integers("strides", (1,) * rank if strides is None else strides, rank, least=1),
+            to_integers("dilations", (1,) * rank if dilations is None else dilations, rank, least=1),
+            to_pads(((0, 0),) * rank if pads is None else pads, rank),
+        )
+        self.slides = [
+            _Slide(size, taps, stride, dilation, before, after, ceil_mode)
+            for size, taps, stride, dilation, (before, after) in columns
+        ]
+        for axis, slide in enumerate(self.slides, 2):
+            if slide.taps == 0:
+                raise ModelError(f"the kernel is empty along axis {axis}")
+            if slide.count.hi < 1:
+                raise ModelError(
+                    f"along axis {axis} the window covers {slide.reach} elements, "
+                    f"and the padded input has only {slide.padded_size}"
+                )
+        self.counts = [slide.count for slide in self.slides]
+        self.taps = [te.reduce_axis((0, s.taps), f"k{name}") for s, name in zip(self.slides, "dhw"[-rank:])]
+        margins = [(ZERO, ZERO)] * 2 + [(slide.before, slide.after + slide.overhang) for slide in self.slides]
+        self._padded = surround("padded", x, margins, fill) if any(a + b != 0 for a, b in margins) else x
+
+    def read(self, n: te.Expr, channel: te.Expr, window: Sequence[te.Expr]) -> Any:
+        """The element under `self.taps` in the window number `window`."""
+        at = [i * slide.stride + k * slide.dilation for i, k, slide in zip(window, self.taps, self.slides)]
+        return self._padded[(n, channel, *at)]
+
+
+@operator
+def conv(
+    x: te.Tensor,
+    weights: te.Tensor,
+    *,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
+) -> te.Tensor:
+    """Cross-correlate `x`, laid out as (N, C, ...), with `weights`, laid out as (O, C / groups, ...)."""
+    check_dtypes("numbers", x, weights)
+    to_integers("groups", (groups,), least=1)
+    if weights.ndim != x.ndim:
+        raise ModelError(f"the weights have {weights.ndim} dimensions, and need the input's {x.ndim}")
+    window = _Window(x, te.const(0, x.dtype), weights.dims[2:], strides, pads, dilations, False)
+    filters, depth = weights.dims[:2]
+    if depth * groups != x.dims[1]:
+        raise ModelError(f"the input has {x.dims[1]} channels, and the weights expect {depth * groups}")
+    if filters % groups != 0:
+        raise ModelError(f"{filters} output channels cannot be divided into {groups} groups")
+    c = te.reduce_axis((0, depth), "c")
+
+    def element(n: te.Expr, o: te.Expr, *at: te.Expr) -> Any:
+        channel = c if groups == 1 or filters == 0 else o // (filters // groups) * depth + c
+        term = widen(window.read(n, channel, at)) * widen(weights[(o, c, *window.taps)])
+        return te.sum(term, axis=[c, *window.taps]).astype(x.dtype)
+
+    return stage("conv", (x.dims[0], filters, *window.counts), element)
+
+
+@operator
+def max_pool(
+    x: te.Tensor,
+    *,
+    kernel: tuple[Size, ...],
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """The largest element in each window. Padding never wins."""
+    check_dtypes("numbers", x)
+    window = _Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    return stage(
+        "max_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.max(window.read(n, c, at), axis=window.taps)
+    )
+
+
+@operator
+def average_pool(
+    x: te.Tensor,
+    *,
+    kernel: tuple[Size, ...],
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> te.Tensor:
+    """The mean of each window. What hangs over the padding under `ceil_mode` never counts."""
+    check_dtypes("floats", x)
+    check_flag("count_include_pad", count_include_pad)
+    window = _Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    counted = [(ZERO, s.padded_size) if count_include_pad else (s.before, s.before + s.size) for s in window.slides]
+
+    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
+        total = te.sum(widen(window.read(n, c, at)), axis=window.taps)
+        count = product(slide.taps_between(i, *ends) for slide, i, ends in zip(window.slides, at, counted))
+        return (total / te.cast(count, total.dtype)).astype(x.dtype)
+
+    return stage("average_pool", (*x.dims[:2], *window.counts), element)
