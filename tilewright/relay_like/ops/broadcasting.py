@@ -8,14 +8,15 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.stages import stage
-from tilewright.te.index import ONE, Index
+from tilewright.relay_like.types import Dim
+from tilewright.te.index import ONE, Index, as_index
 
 
-def broadcast_dims(*shapes: Sequence[Index]) -> tuple[Index, ...]:
+def broadcast_dims(*shapes: Sequence[Dim]) -> tuple[Index, ...]:
     """The shape that all of `shapes` stretch to. Only a literal 1 stretches: a symbolic size must match."""
     dims = [ONE] * max(map(len, shapes))
     for shape in shapes:
-        for axis, size in enumerate(shape, len(dims) - len(shape)):
+        for axis, size in enumerate(map(as_index, shape), len(dims) - len(shape)):
             if dims[axis] == 1:
                 dims[axis] = size
             elif size not in (ONE, dims[axis]):
@@ -23,7 +24,7 @@ def broadcast_dims(*shapes: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(dims)
 
 
-def check_stretches(name: str, dims: Sequence[Index], target: Sequence[Index]) -> None:
+def check_stretches(name: str, dims: Sequence[Dim], target: Sequence[Dim]) -> None:
     if broadcast_dims(dims, target) != tuple(target):
         raise ModelError(f"{name} has shape {list(dims)}, which does not broadcast to {list(target)}")
 

@@ -1,0 +1,130 @@
+"""Activation functions that are formulas in simpler operators."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.converters.arithmetic import log1p
+from tilewright.frontends.onnx.folding import FoldingBuilder
+from tilewright.frontends.onnx.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.broadcasting import check_stretches
+
+
+@converter("Clip", in_float32=True)
+def clip_by_attributes(b: FoldingBuilder, x: Value, *, min: float, max: float) -> Any:
+    return b.minimum(b.maximum(x, min), max)
+
+
+@converter("Clip", since=11)
+def clip(b: FoldingBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Any:
+    for op, bound in (("maximum", low), ("minimum", high)):
+        if bound is not None:
+            x = b.call(op, x, b.reshape(bound, shape=()) if bound.shape else bound)
+    return x
+
+
+@converter("Gelu")
+def gelu(b: FoldingBuilder, x: Value, *, approximate: Literal["none", "tanh"]) -> Any:
+    return b.gelu(x, approximate=approximate)
+
+
+@converter("GeGLU", in_float32=True)
+def geglu(b: FoldingBuilder, gate: Value, x: Value, *, approximate: Literal["none", "tanh"]) -> Any:
+    return _gated(b, b.gelu(gate, approximate=approximate), x)
+
+
+@converter("Swish", in_float32=True)
+def swish(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return b.mul(x, b.sigmoid(x if alpha == 1 else b.mul(x, alpha)))
+
+
+@converter("SwiGLU", in_float32=True)
+def swiglu(b: FoldingBuilder, gate: Value, x: Value, *, alpha: float) -> Any:
+    return _gated(b, swish(b, gate, alpha=alpha), x)
+
+
+def _gated(b: FoldingBuilder, gate: Value, x: Value) -> Any:
+    if gate.shape != x.shape:
+        raise ModelError(f"the gate is {gate.type}, and needs the shape of {x.type}")
+    return b.mul(gate, x)
+
+
+@converter("HardSigmoid", in_float32=True)
+def hard_sigmoid(b: FoldingBuilder, x: Value, *, alpha: float, beta: float) -> Any:
+    return b.minimum(b.maximum(b.add(b.mul(x, alpha), beta), 0.0), 1.0)
+
+
+@converter("HardSwish", in_float32=True)
+def hard_swish(b: FoldingBuilder, x: Value) -> Any:
+    return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6, beta=0.5))
+
+
+@converter("LeakyRelu")
+def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return b.where(b.less(x, 0.0), b.mul(x, alpha), x)
+
+
+@converter("PRelu")
+def prelu(b: FoldingBuilder, x: Value, slope: Value) -> Any:
+    check_stretches("the slope", slope.shape, x.shape)
+    return b.where(b.less(x, 0), b.mul(x, slope), x)
+
+
+@converter("ThresholdedRelu", in_float32=True)
+def thresholded_relu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return b.where(b.less(alpha, x), x, 0.0)
+
+
+@converter("Shrink", in_float32=True)
+def shrink(b: FoldingBuilder, x: Value, *, bias: float, lambd: float) -> Any:
+    x = x if dtypes.is_float(x.dtype) else b.convert(x, "float64")
+    return b.where(b.less(x, -lambd), b.add(x, bias), b.where(b.less(lambd, x), b.sub(x, bias), 0.0))
+
+
+@converter("Elu", in_float32=True)
+def elu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(x), 1.0), alpha), x)
+
+
+@converter("Selu", in_float32=True)
+def selu(b: FoldingBuilder, x: Value, *, alpha: float, gamma: float) -> Any:
+    return b.mul(elu(b, x, alpha=alpha), gamma)
+
+
+@converter("Celu", in_float32=True)
+def celu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(b.div(x, alpha)), 1.0), alpha), x)
+
+
+@converter("Softplus", in_float32=True)
+def softplus(b: FoldingBuilder, x: Value) -> Any:
+    return b.add(b.relu(x), log1p(b, b.exp(b.neg(b.abs(x)))))  # log(1 + exp(x)) would overflow.
+
+
+@converter("Mish", in_float32=True)
+def mish(b: FoldingBuilder, x: Value) -> Any:
+    return b.mul(x, b.tanh(softplus(b, x)))
+
+
+@converter("Softsign", in_float32=True)
+def softsign(b: FoldingBuilder, x: Value) -> Any:
+    return b.div(x, b.add(b.abs(x), 1.0))
+
+
+@converter("Dropout")
+def dropout_by_attribute(b: FoldingBuilder, x: Value, *, ratio: float) -> Any:
+    """These opsets leave the mask undefined outside training."""
+    return x
+
+
+@converter("Dropout", since=12)
+def dropout(
+    b: FoldingBuilder, x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> Any:
+    training = training_mode is not None and b.number(training_mode, "training_mode")
+    if training and (ratio is None or b.number(ratio, "the ratio") != 0):
+        raise UnsupportedError("training mode is not supported; export the model for inference")
+    return x, b.broadcast_to(True, shape=x.shape)

@@ -1,0 +1,71 @@
+"""Operators that choose elements by position."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.converters.constants import diagonal_numbers
+from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
+from tilewright.frontends.onnx.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.stages import replaced
+
+
+@converter("Gather")
+def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
+    axis = to_axis(axis, x.type.rank)
+    if indices.data is None or indices.data.size != 1 or not dtypes.is_integer(indices.dtype):
+        return b.gather(x, indices, axis=axis)
+    # One known index is a slice, which needs no check at run time and which passes can see through.
+    index, size = indices.data.item(), shape_of(x)[axis]
+    if not -size <= index < size:
+        raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
+    row = b.slice(x, starts=replaced((0,) * x.type.rank, axis, index % size), sizes=replaced(x.shape, axis, 1))
+    return b.reshape(row, shape=replaced(x.shape, axis, *indices.shape))
+
+
+@converter("GatherElements")
+def gather_elements(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
+    return b.gather_elements(x, indices, axis=to_axis(axis, x.type.rank))
+
+
+@converter("GatherND")
+def gather_nd(b: FoldingBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+    """A gather from `x` with its batch axes and its indexed axes flattened into one."""
+    sizes, tuples = shape_of(x), shape_of(indices)[:-1]
+    if not 0 <= batch_dims < min(x.type.rank, indices.type.rank) or sizes[:batch_dims] != tuples[:batch_dims]:
+        raise ModelError(f"{x.type} and {indices.type} do not share {batch_dims} batch dimensions")
+    stop = batch_dims + shape_of(indices)[-1]
+    if not batch_dims < stop <= x.type.rank:
+        raise ModelError(f"{x.type} cannot be indexed by tuples of {indices.shape[-1]}")
+    batch = sizes[:batch_dims]
+    row = b.reshape(b.positions(math.prod(batch)), shape=batch + (1,) * (len(tuples) - batch_dims))
+    for component, size in enumerate(sizes[batch_dims:stop]):
+        index = gather(b, indices, b.constant(component), axis=-1)
+        # Looking the index up wraps and checks it. In the flat index, one out of range would reach another row.
+        row = b.add(b.mul(row, size), b.gather(b.positions(size), index))
+    return b.gather(b.reshape(x, shape=(math.prod(sizes[:stop]), *sizes[stop:])), row)
+
+
+@converter("Trilu")
+def trilu(b: FoldingBuilder, x: Value, k: Value | None = None, *, upper: int) -> Any:
+    if x.type.rank < 2:
+        raise ModelError(f"{x.type} is not a matrix")
+    diagonals, edge = diagonal_numbers(b, x), 0 if k is None else b.reshape(k, shape=())
+    return b.where(b.less_equal(edge, diagonals) if upper else b.less_equal(diagonals, edge), x, 0)
+
+
+@converter("OneHot", since=11)
+def one_hot(b: FoldingBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
+    axis, count = to_axis(axis, indices.type.rank + 1), b.number(b.convert(depth, "int64"), "the depth")
+    if count < 1 or values.shape != (2,):
+        raise ModelError(f"it needs a positive depth and two values, not {count} and {values.type}")
+    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
+    wrapped = b.where(b.less(indices, 0), b.add(indices, count), indices)
+    hot = b.equal(wrapped, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
+    off, on = (gather(b, values, b.constant(position), axis=0) for position in (0, 1))
+    return b.where(hot, on, off)

@@ -1,0 +1,162 @@
+"""Softmax and the normalisation layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.converters.reductions import position_of
+from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
+from tilewright.frontends.onnx.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.broadcasting import check_stretches
+from tilewright.relay_like.ops.checks import to_axes, to_axis
+
+
+def _hardmax(b: FoldingBuilder, x: Value, axis: int) -> Any:
+    winner = position_of("reduce_max", b, x, axis=axis, keepdims=1)
+    return b.convert(b.equal(b.positions(shape_of(x)[axis], x.type.rank - 1 - axis), winner), x.dtype)
+
+
+Normalizer: TypeAlias = Callable[[FoldingBuilder, Value, int], Any]
+_NORMALIZERS: dict[str, Normalizer] = {
+    "Softmax": lambda b, x, axis: b.softmax(x, axis=axis),
+    "LogSoftmax": lambda b, x, axis: b.log_softmax(x, axis=axis),
+    "Hardmax": _hardmax,
+}
+
+
+def _over_trailing_axes(normalize: Normalizer, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
+    """Before opset 13, `axis` and all axes after it are normalised as one."""
+    axis = to_axis(axis, x.type.rank)
+    if axis == x.type.rank - 1:
+        return normalize(b, x, axis)
+    rows = b.reshape(x, shape=(*x.shape[:axis], math.prod(shape_of(x)[axis:])))
+    return b.reshape(normalize(b, rows, axis), shape=x.shape)
+
+
+def _over_one_axis(normalize: Normalizer, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
+    return normalize(b, x, to_axis(axis, x.type.rank))
+
+
+for _op, _normalizer in _NORMALIZERS.items():
+    converter(_op)(partial(_over_trailing_axes, _normalizer))
+    converter(_op, since=13)(partial(_over_one_axis, _normalizer))
+
+
+@converter("BatchNormalization")
+def batch_norm(
+    b: FoldingBuilder,
+    *inputs: Value,
+    epsilon: float,
+    momentum: float,
+    spatial: Literal[1] = 1,
+    training_mode: Literal[0] = 0,
+    output_count: int,
+) -> Any:
+    # Before opset 14, asking for the statistics is what selects training, even if nothing reads them.
+    if output_count > 1:
+        raise UnsupportedError("training mode is not supported; export the model for inference")
+    x, found = inputs[0], {each.dtype for each in inputs}
+    if len(found) > 1 and all(map(dtypes.is_float, found)):
+        inputs = tuple(b.convert(each, "float64" if "float64" in found else "float32") for each in inputs)
+    return b.convert(b.batch_norm(*inputs, epsilon=epsilon), x.dtype)
+
+
+@converter("LayerNormalization")
+def layer_norm(
+    b: FoldingBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: Literal[1],
+    output_count: int,
+) -> Any:
+    axis = to_axis(axis, x.type.rank)
+    result = b.layer_norm(x, scale, bias or 0.0, axis=axis, epsilon=epsilon)
+    if output_count == 1:
+        return result
+    wide, axes = b.convert(x, "float32"), tuple(range(axis, x.type.rank))
+    mean = b.reduce_mean(wide, axes=axes, keepdims=True)
+    return result, mean, b.div(1.0, _root_mean_square(b, b.sub(wide, mean), axes, epsilon))
+
+
+@converter("RMSNormalization")
+def rms_norm(b: FoldingBuilder, x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: Literal[1]) -> Any:
+    check_stretches("the scale", scale.shape, x.shape)
+    axes = tuple(range(to_axis(axis, x.type.rank), x.type.rank))
+    wide = b.convert(x, "float64" if x.dtype == "float64" else "float32")
+    return b.mul(b.convert(b.div(wide, _root_mean_square(b, wide, axes, epsilon)), scale.dtype), scale)
+
+
+@converter("MeanVarianceNormalization", in_float32=True)
+def mean_variance_norm(b: FoldingBuilder, x: Value, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Any:
+    axes = to_axes(axes, x.type.rank) or tuple(range(x.type.rank))
+    centred = b.sub(x, b.reduce_mean(x, axes=axes, keepdims=True))
+    return b.div(centred, b.add(_root_mean_square(b, centred, axes, 0.0), epsilon))
+
+
+def _root_mean_square(b: FoldingBuilder, x: Value, axes: Sequence[int], epsilon: float) -> Any:
+    return b.sqrt(b.add(b.reduce_mean(b.mul(x, x), axes=axes, keepdims=True), epsilon))
+
+
+@converter("InstanceNormalization")
+def instance_norm(b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
+    shape = (_channels(x), *[1] * (x.type.rank - 2))
+    return b.layer_norm(x, b.reshape(scale, shape=shape), b.reshape(bias, shape=shape), axis=2, epsilon=epsilon)
+
+
+@converter("GroupNormalization", since=18)
+def group_norm_scaled_by_group(
+    b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float
+) -> Any:
+    return _group_norm(b, x, scale, bias, num_groups, epsilon, by_channel=False)
+
+
+@converter("GroupNormalization", since=21)
+def group_norm(
+    b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: Literal[1]
+) -> Any:
+    return _group_norm(b, x, scale, bias, num_groups, epsilon, by_channel=True)
+
+
+def _group_norm(
+    b: FoldingBuilder, x: Value, scale: Value, bias: Value, groups: int, epsilon: float, *, by_channel: bool
+) -> Any:
+    channels = _channels(x)
+    if groups < 1 or channels % groups:
+        raise ModelError(f"{channels} channels cannot be divided into {groups} groups")
+    grouped = b.reshape(x, shape=(x.shape[0], groups, channels // groups, math.prod(shape_of(x)[2:])))
+    scale, bias = (
+        b.reshape(each, shape=(groups, channels // groups if by_channel else 1, 1)) for each in (scale, bias)
+    )
+    return b.reshape(b.layer_norm(grouped, scale, bias, axis=2, epsilon=epsilon), shape=x.shape)
+
+
+@converter("LpNormalization", in_float32=True)
+def lp_norm(b: FoldingBuilder, x: Value, *, axis: int, p: Literal[1, 2]) -> Any:
+    total = b.reduce_sum(b.abs(x) if p == 1 else b.mul(x, x), axes=(to_axis(axis, x.type.rank),), keepdims=True)
+    return b.where(b.equal(total, 0.0), 0.0, b.div(x, total if p == 1 else b.sqrt(total)))
+
+
+@converter("LRN", in_float32=True)
+def local_response_norm(b: FoldingBuilder, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Any:
+    # With the channels as a spatial axis, the mean over neighbouring channels is a pool.
+    channels = _channels(x)
+    squares = b.reshape(b.mul(x, x), shape=(x.shape[0], 1, channels, math.prod(shape_of(x)[2:])))
+    pads = (((size - 1) // 2, size // 2), (0, 0))
+    mean = b.reshape(b.average_pool(squares, kernel=(size, 1), pads=pads, count_include_pad=True), shape=x.shape)
+    return b.div(x, b.pow(b.add(b.mul(mean, alpha), bias), beta))
+
+
+def _channels(x: Value) -> int:
+    if x.type.rank < 2:
+        raise ModelError(f"{x.type} lacks a batch axis and a channel axis")
+    return shape_of(x)[1]

@@ -1,0 +1,109 @@
+"""Reductions, global pools, and the positions of extremes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
+from tilewright.frontends.onnx.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis
+
+# Takes the builder, a tensor, and the attributes of a reduce_* operator as keywords.
+Formula: TypeAlias = Callable[..., Any]
+
+
+def _l2(b: FoldingBuilder, x: Value, **over: Any) -> Any:
+    x = _as_float(b, x)
+    return b.sqrt(b.reduce_sum(b.mul(x, x), **over))
+
+
+def _log_sum_exp(b: FoldingBuilder, x: Value, *, axes: Sequence[int], keepdims: bool) -> Any:
+    # Subtracting the peak keeps exp() finite, but an infinite peak would turn itself into NaN.
+    x = _as_float(b, x)
+    peak = b.reduce_max(x, axes=axes, keepdims=True)
+    shift = b.where(b.is_inf(peak), 0.0, peak)
+    total = b.reduce_sum(b.exp(b.sub(x, shift)), axes=axes, keepdims=keepdims)
+    return b.add(b.log(total), b.reshape(shift, shape=total.shape))
+
+
+def _as_float(b: FoldingBuilder, x: Value) -> Value:
+    return x if dtypes.is_float(x.dtype) else b.convert(x, "float64")
+
+
+_SIMPLE: dict[str, Formula] = {
+    "ReduceSum": lambda b, x, **over: b.reduce_sum(x, **over),
+    "ReduceProd": lambda b, x, **over: b.reduce_prod(x, **over),
+    "ReduceMax": lambda b, x, **over: b.reduce_max(x, **over),
+    "ReduceMin": lambda b, x, **over: b.reduce_min(x, **over),
+    "ReduceMean": lambda b, x, **over: b.reduce_mean(x, **over),
+    "ReduceL1": lambda b, x, **over: b.reduce_sum(b.abs(x), **over),
+}
+_COMPOSITE: dict[str, Formula] = {
+    "ReduceSumSquare": lambda b, x, **over: b.reduce_sum(b.mul(x, x), **over),
+    "ReduceLogSum": lambda b, x, **over: b.log(b.reduce_sum(_as_float(b, x), **over)),
+    "ReduceL2": _l2,
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _reduction(
+    formula: Formula,
+    b: FoldingBuilder,
+    x: Value,
+    axes_input: Value | None = None,
+    *,
+    axes: tuple[int, ...] = (),
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
+) -> Any:
+    if axes_input is not None:
+        axes = b.integers(axes_input, "the axes")
+    if not axes and not noop_with_empty_axes:
+        axes = tuple(range(x.type.rank))
+    distinct = sorted({to_axis(axis, x.type.rank) for axis in axes})
+    return formula(b, x, axes=distinct, keepdims=bool(keepdims))
+
+
+for _op, _formula in (_SIMPLE | _COMPOSITE).items():
+    converter(_op, in_float32=_op in _COMPOSITE)(partial(_reduction, _formula))
+
+
+@converter("GlobalAveragePool")
+def global_average_pool(b: FoldingBuilder, x: Value) -> Any:
+    return b.reduce_mean(x, axes=_spatial_axes(x), keepdims=True)
+
+
+@converter("GlobalMaxPool")
+def global_max_pool(b: FoldingBuilder, x: Value) -> Any:
+    return b.reduce_max(x, axes=_spatial_axes(x), keepdims=True)
+
+
+def _spatial_axes(x: Value) -> tuple[int, ...]:
+    if x.type.rank < 2:
+        raise ModelError(f"{x.type} lacks a batch axis and a channel axis")
+    return tuple(range(2, x.type.rank))
+
+
+def position_of(
+    extreme: str, b: FoldingBuilder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Any:
+    """Where along `axis` the reduction `extreme` finds its result. As in NumPy, a NaN beats every number."""
+    axis = to_axis(axis, x.type.rank)
+    length = shape_of(x)[axis]
+    if length == 0:
+        raise ModelError(f"axis {axis} of {x.type} is empty")
+    found = b.equal(x, b.call(extreme, x, axes=(axis,), keepdims=True))
+    if dtypes.is_float(x.dtype):
+        found = b.logical_or(found, b.is_nan(x))
+    pick, loser = ("reduce_max", -1) if select_last_index else ("reduce_min", length)
+    candidates = b.where(found, b.positions(length, trailing_axes=x.type.rank - 1 - axis), loser)
+    return b.call(pick, candidates, axes=(axis,), keepdims=bool(keepdims))
+
+
+converter("ArgMax")(partial(position_of, "reduce_max"))
+converter("ArgMin")(partial(position_of, "reduce_min"))

@@ -1,0 +1,243 @@
+"""Operators that rearrange a tensor in a way that its shape and some constants decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal, TypeAlias
+
+from tilewright.errors import ModelError
+from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.onnx.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.broadcasting import broadcast_dims
+from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
+from tilewright.relay_like.ops.stages import replaced
+
+Integers: TypeAlias = tuple[int, ...]
+
+
+@converter("Identity")
+def identity(b: FoldingBuilder, x: Value) -> Any:
+    return x
+
+
+@converter("Reshape")
+def reshape(b: FoldingBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
+    asked = b.integers(shape, "the shape")
+    if not allowzero and 0 in asked[x.type.rank :]:
+        raise ModelError(f"a 0 in the shape {list(asked)} copies a dimension that {x.type} lacks")
+    sizes = [shape_of(x)[axis] if size == 0 and not allowzero else size for axis, size in enumerate(asked)]
+    if -1 in sizes:
+        known = -math.prod(sizes)
+        if sizes.count(-1) > 1 or known <= 0 or size_of(x) % known:
+            raise ModelError(f"{x.type} cannot take the shape {list(asked)}")
+        sizes[sizes.index(-1)] = size_of(x) // known
+    return b.reshape(x, shape=sizes)
+
+
+@converter("Flatten")
+def flatten(b: FoldingBuilder, x: Value, *, axis: int) -> Any:
+    if axis != x.type.rank:
+        axis = to_axis(axis, x.type.rank)
+    return b.reshape(x, shape=(math.prod(shape_of(x)[:axis]), math.prod(shape_of(x)[axis:])))
+
+
+@converter("Squeeze")
+def squeeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axes: Integers | None = None) -> Any:
+    if axes_input is not None:
+        axes = b.integers(axes_input, "the axes")
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axes is None else to_axes(axes, x.type.rank)
+    if not set(dropped) <= set(ones):
+        raise ModelError(f"the axes {list(dropped)} of {x.type} do not all have size 1")
+    return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@converter("Unsqueeze")
+def unsqueeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axes: Integers = ()) -> Any:
+    if axes_input is not None:
+        axes = b.integers(axes_input, "the axes")
+    sizes = list(x.shape)
+    for axis in sorted(to_axes(axes, x.type.rank + len(axes))):
+        sizes.insert(axis, 1)
+    return b.reshape(x, shape=sizes)
+
+
+@converter("Transpose")
+def transpose(b: FoldingBuilder, x: Value, *, perm: Integers | None = None) -> Any:
+    return b.transpose(x, perm=tuple(reversed(range(x.type.rank))) if perm is None else perm)
+
+
+@converter("Expand")
+def expand(b: FoldingBuilder, x: Value, shape: Value) -> Any:
+    return b.broadcast_to(x, shape=broadcast_dims(x.shape, b.integers(shape, "the shape")))
+
+
+@converter("Tile")
+def tile(b: FoldingBuilder, x: Value, repeats: Value) -> Any:
+    counts = to_integers("repeats", b.integers(repeats, "the repeats"), x.type.rank, least=0)
+    for axis, count in enumerate(counts):
+        if count != 1:
+            sizes = shape_of(x)
+            x = b.reshape(x, shape=replaced(sizes, axis, 1, sizes[axis]))
+            x = b.broadcast_to(x, shape=replaced(sizes, axis, count, sizes[axis]))
+            x = b.reshape(x, shape=replaced(sizes, axis, count * sizes[axis]))
+    return x
+
+
+@converter("Concat")
+def concat(b: FoldingBuilder, *inputs: Value, axis: int) -> Any:
+    return b.concat(*inputs, axis=to_axis(axis, inputs[0].type.rank))
+
+
+@converter("Split")
+def split_(
+    b: FoldingBuilder,
+    x: Value,
+    split_input: Value | None = None,
+    *,
+    axis: int,
+    split: Integers | None = None,
+    num_outputs: int | None = None,
+    output_count: int,
+) -> Any:
+    axis = to_axis(axis, x.type.rank)
+    length = shape_of(x)[axis]
+    if split_input is not None:
+        split = b.integers(split_input, "the split")
+    if num_outputs not in (None, output_count):
+        raise ModelError(f"num_outputs is {num_outputs}, and the node has {output_count} outputs")
+    if not split:
+        # Only with num_outputs may the last part be shorter.
+        each = -(-length // output_count)
+        split = (each,) * (output_count - 1) + (length - each * (output_count - 1) if num_outputs else each,)
+    if len(split) != output_count or sum(split) != length or min(split) < 0:
+        raise ModelError(f"{length} elements cannot be split as {list(split)} among {output_count} outputs")
+    origin = (0,) * x.type.rank
+    return [
+        b.slice(x, starts=replaced(origin, axis, start), sizes=replaced(x.shape, axis, size))
+        for start, size in zip(accumulate(split, initial=0), split)
+    ]
+
+
+@converter("Slice")
+def slice_by_attributes(
+    b: FoldingBuilder, x: Value, *, starts: Integers, ends: Integers, axes: Integers | None = None
+) -> Any:
+    return _slice(b, x, starts, ends, axes, None)
+
+
+@converter("Slice", since=10)
+def slice_(
+    b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Any:
+    return _slice(
+        b,
+        x,
+        b.integers(starts, "the starts"),
+        b.integers(ends, "the ends"),
+        None if axes is None else b.integers(axes, "the axes"),
+        None if steps is None else b.integers(steps, "the steps"),
+    )
+
+
+def _slice(
+    b: FoldingBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None, steps: Integers | None
+) -> Any:
+    axes = to_axes(tuple(range(len(starts))) if axes is None else axes, x.type.rank)
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ModelError("the starts, ends, axes and steps differ in length")
+    ranges = [range(size) for size in shape_of(x)]
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        ranges[axis] = _clamped_range(shape_of(x)[axis], start, end, step)
+    return b.slice(
+        x,
+        starts=[each.start if each else 0 for each in ranges],
+        sizes=[len(each) for each in ranges],
+        steps=[each.step if len(each) > 1 else 1 for each in ranges],
+    )
+
+
+def _clamped_range(size: int, start: int, end: int, step: int) -> range:
+    """Unlike Python, ONNX clamps the start of a backward slice to the first element, not to before it."""
+    if step == 0:
+        raise ModelError("a step is 0")
+    start, end = (at + size if at < 0 else at for at in (start, end))
+    lowest_end, highest = (0, size) if step > 0 else (-1, size - 1)
+    return range(min(max(start, 0), highest), min(max(end, lowest_end), highest), step)
+
+
+@converter("Pad")
+def pad_by_attributes(
+    b: FoldingBuilder, x: Value, *, pads: Integers, mode: Literal["constant", "edge", "reflect"], value: float
+) -> Any:
+    return _pad(b, x, pads, range(x.type.rank), mode, value)
+
+
+@converter("Pad", since=11)
+def pad(
+    b: FoldingBuilder,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"],
+) -> Any:
+    amounts = b.integers(pads, "the pads")
+    padded_axes = range(x.type.rank) if axes is None else to_axes(b.integers(axes, "the axes"), x.type.rank)
+    if value is None or mode != "constant":
+        return _pad(b, x, amounts, padded_axes, mode, 0)
+    if value.data is not None:
+        return _pad(b, x, amounts, padded_axes, mode, b.number(value, "the value"))
+    inside = _pad(b, b.broadcast_to(True, shape=x.shape), amounts, padded_axes, mode, 0)
+    return b.where(inside, _pad(b, x, amounts, padded_axes, mode, 0), b.reshape(value, shape=()))
+
+
+def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mode: str, value: float) -> Any:
+    to_tuple("pads", amounts, 2 * len(axes))
+    by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :])))
+    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.type.rank)]
+    if min(amounts, default=0) < 0:
+        # A negative pad crops, and does so before the others repeat what is left.
+        sizes = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(shape_of(x), pairs)]
+        if min(sizes) < 0:
+            raise ModelError(f"the pads {list(amounts)} crop more than {x.type} has")
+        x = b.slice(x, starts=[max(-before, 0) for before, _ in pairs], sizes=sizes)
+    if max(amounts, default=0) <= 0:
+        return x
+    return b.pad(x, pads=[(max(before, 0), max(after, 0)) for before, after in pairs], mode=mode, value=value)
+
+
+@converter("DepthToSpace")
+def depth_to_space(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
+    n, channels, height, width = _image_shape(x, blocksize)
+    depth, rest = divmod(channels, blocksize**2)
+    if rest:
+        raise ModelError(f"{channels} channels do not fill blocks of {blocksize} by {blocksize}")
+    if mode == "DCR":
+        blocks, perm = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        blocks, perm = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    x = b.transpose(b.reshape(x, shape=(n, *blocks, height, width)), perm=perm)
+    return b.reshape(x, shape=(n, depth, height * blocksize, width * blocksize))
+
+
+@converter("SpaceToDepth")
+def space_to_depth(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
+    n, channels, height, width = _image_shape(x, blocksize)
+    if height % blocksize or width % blocksize:
+        raise ModelError(f"blocks of {blocksize} do not divide an image of {height} by {width}")
+    rows, columns = height // blocksize, width // blocksize
+    x = b.reshape(x, shape=(n, channels, rows, blocksize, columns, blocksize))
+    x = b.transpose(x, perm=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(x, shape=(n, channels * blocksize**2, rows, columns))
+
+
+def _image_shape(x: Value, blocksize: int) -> Integers:
+    if x.type.rank != 4 or blocksize < 1:
+        raise ModelError(f"it needs 4 dimensions and a positive block size, not {x.type} and {blocksize}")
+    return shape_of(x)

@@ -1,0 +1,100 @@
+"""The order in which to convert a graph's nodes. ONNX demands a sorted graph, but tools that edit one forget."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx
+
+from tilewright.errors import ModelError
+
+
+def needed_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
+    """The nodes that the outputs depend on, producers first, each with its name or a generated one."""
+    nodes = list(graph.node)
+    names = _node_names(nodes)
+    producers = _producers(graph, names)
+    reads = []
+    for name, node in zip(names, nodes):
+        for value in node.input:
+            if value and value not in producers:
+                raise ModelError(f'node "{name}" reads "{value}", which nothing defines')
+        values = (*node.input, *_read_by_subgraphs(node))
+        reads.append({producer for value in values if (producer := producers.get(value)) is not None})
+    for output in graph.output:
+        if output.name not in producers:
+            raise ModelError(f'nothing defines the output "{output.name}"')
+    order = _sorted(reads, names)
+    needed = {producers[output.name] for output in graph.output}
+    for position in reversed(order):
+        if position in needed:
+            needed |= reads[position]
+    return [(names[position], nodes[position]) for position in order if position in needed]
+
+
+def _node_names(nodes: list[onnx.NodeProto]) -> list[str]:
+    taken = {node.name for node in nodes}
+
+    def generated(stem: str) -> str:
+        while stem in taken:
+            stem += "_"
+        return stem
+
+    return [str(node.name) or generated(f"{node.op_type}_{position}") for position, node in enumerate(nodes)]
+
+
+def _producers(graph: onnx.GraphProto, names: list[str]) -> dict[str, int | None]:
+    """The position of the node that computes each value, or None for an input or an initialiser."""
+    producers: dict[str, int | None] = {}
+    # An input may also have an initialiser, which is how older models list their weights.
+    for kind, values in (("inputs", graph.input), ("initialisers", graph.initializer)):
+        seen = set()
+        for value in values:
+            if value.name in seen:
+                raise ModelError(f'"{value.name}" is defined twice: two {kind} have that name')
+            seen.add(value.name)
+        producers.update(dict.fromkeys(seen - {""}))
+    for position, node in enumerate(graph.node):
+        for name in filter(None, node.output):
+            if name in producers:
+                raise ModelError(f'"{name}" is defined twice, the second time by node "{names[position]}"')
+            producers[name] = position
+    return producers
+
+
+def _read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
+    """The body of an If or a Loop reads outer values by name, without listing them as inputs."""
+    pending = [node]
+    while pending:
+        for attribute in pending.pop().attribute:
+            if attribute.HasField("g"):
+                pending.extend(attribute.g.node)
+                yield from (name for inner in attribute.g.node for name in inner.input)
+                yield from (output.name for output in attribute.g.output)
+
+
+def _sorted(reads: list[set[int]], names: list[str]) -> list[int]:
+    """Kahn's algorithm. Always taking the earliest ready node leaves a sorted graph as it is."""
+    waiting = [len(producers) for producers in reads]
+    users = defaultdict(list)
+    for position, producers in enumerate(reads):
+        for producer in producers:
+            users[producer].append(position)
+    ready = [position for position, count in enumerate(waiting) if count == 0]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            waiting[user] -= 1
+            if waiting[user] == 0:
+                heapq.heappush(ready, user)
+    if len(order) < len(reads):
+        # Every node that is left waits for another such node, so walking backwards must come round.
+        position, visited = waiting.index(max(waiting)), set()
+        while position not in visited:
+            visited.add(position)
+            position = min(producer for producer in reads[position] if waiting[producer])
+        raise ModelError(f'the graph has a cycle: node "{names[position]}" depends on its own result')
+    return order
