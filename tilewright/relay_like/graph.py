@@ -64,6 +64,11 @@ class Graph:
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
 
+    def __str__(self) -> str:
+        from tilewright.relay_like.text import to_text
+
+        return to_text(self, elide_constants=True)
+
     @cached_property
     def producers(self) -> Mapping[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

@@ -1,0 +1,136 @@
+"""From a graph to its text."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.text.container import MAGIC, VERSION, format_block
+from tilewright.relay_like.text.numbers import format_elements
+from tilewright.relay_like.text.tokens import Label, quote
+from tilewright.relay_like.types import TensorType
+from tilewright.te.index import Index, Var
+
+MAX_INLINE_ELEMENTS = 32
+
+
+def to_text(graph: Graph, *, elide_constants: bool = False) -> str:
+    """The text that `from_text` reads back. With `elide_constants` it omits large constants, and is for people only."""
+    return "\n".join([*text_lines(graph, elide_constants=elide_constants), ""])
+
+
+def text_lines(graph: Graph, *, elide_constants: bool = False) -> Iterator[str]:
+    """The text in pieces, each of which a newline follows. Writing them one by one spares holding them all."""
+    printer = _Printer(graph, elide_constants)
+    yield f"{MAGIC} {VERSION}"
+    yield ""
+    yield from (f"size {label}" for label in printer.symbols.values())
+    yield from printer.graph(graph, indent="")
+    yield ""
+    yield from (format_block(number, array) for number, array in printer.blocks.values())
+    yield "end"
+
+
+class _Scope:
+    """The labels of the values of one graph, or of one body."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.labels: dict[Value, str] = {}
+        self._numbers = numbers
+        self._copies: Counter[str] = Counter()
+
+    def define(self, value: Value, *, keep_name: bool = False) -> str:
+        named = value.name or keep_name
+        label = Label(value.name, self._copies[value.name]) if named else Label(None, next(self._numbers))
+        self._copies[value.name] += 1
+        self.labels[value] = label.as_value()
+        return self.labels[value]
+
+    def label(self, value: Value) -> str:
+        # A broken graph is the one that most needs printing. The parser refuses what this makes of it.
+        return self.labels.get(value, "<undefined>")
+
+
+class _Printer:
+    def __init__(self, graph: Graph, elide_constants: bool) -> None:
+        self.symbols: dict[Var, str] = {}
+        self.blocks: dict[int, tuple[int, Array]] = {}  # By the array's identity: bodies may share a constant.
+        self._elide_constants = elide_constants
+        self._numbers = itertools.count()
+        copies: Counter[str] = Counter()
+        # Symbols are declared in the order of their making, which is what orders the terms of a size.
+        for symbol in sorted({var for size in _sizes(graph) for var in size.free}, key=lambda var: var.order):
+            self.symbols[symbol] = Label(symbol.name, copies[symbol.name]).as_size()
+            copies[symbol.name] += 1
+
+    def graph(self, graph: Graph, indent: str) -> Iterator[str]:
+        scope = _Scope(self._numbers)
+        for value in graph.inputs:
+            yield f"{indent}input {scope.define(value, keep_name=not indent)}: {self._type(value.type)}"
+        for node in graph.nodes:
+            yield from self._constants(node.inputs, scope, indent)
+            yield indent + self._node(node, scope) + (" {" if node.body else "")
+            if node.body:
+                yield from self.graph(node.body, indent + "  ")
+                yield indent + "}"
+        yield from self._constants(graph.outputs, scope, indent)
+        for name, value in zip(graph.output_names, graph.outputs, strict=True):
+            yield f"{indent}output {quote(name)} = {scope.label(value)}"
+
+    def _node(self, node: Node, scope: _Scope) -> str:
+        arguments = [scope.label(value) for value in node.inputs]
+        arguments += [f"{name}={self._attribute(value)}" for name, value in node.attrs.items()]
+        results = ", ".join(f"{scope.define(value)}: {self._type(value.type)}" for value in node.outputs)
+        sources = " from " + ", ".join(map(quote, node.sources)) if node.sources else ""
+        return f"{results} = {node.op}({', '.join(arguments)}){sources}"
+
+    def _constants(self, values: tuple[Value, ...], scope: _Scope, indent: str) -> Iterator[str]:
+        for value in values:
+            if value.data is not None and value not in scope.labels:
+                elements = self._elements(value.data, value.dtype)
+                yield f"{indent}const {scope.define(value)}: {self._type(value.type)} = {elements}"
+
+    def _elements(self, array: Array, dtype: str) -> str:
+        if array.size <= MAX_INLINE_ELEMENTS:
+            elements = ", ".join(format_elements(array, dtype))
+            return f"[{elements}]" if array.ndim else elements
+        if self._elide_constants:
+            return "elided"
+        return f"data {self.blocks.setdefault(id(array), (len(self.blocks), array))[0]}"
+
+    def _type(self, type_: TensorType) -> str:
+        layout = f"{{{type_.layout.axis}:{type_.layout.size}}}" if type_.layout else ""
+        return f"{type_.dtype}{self._attribute(type_.shape)}{layout}"
+
+    def _attribute(self, value: Any) -> str:
+        match value:
+            case tuple():
+                return f"[{', '.join(map(self._attribute, value))}]"
+            case Index():
+                return value.format(self.symbols.__getitem__)
+            case str():
+                return quote(value)
+            case float():
+                return format_elements(np.array(value), "float64")[0]
+        return str(value).lower()
+
+
+def _sizes(graph: Graph) -> Iterator[Index]:
+    """Every symbolic size in a type or an attribute."""
+    items: list[Any] = [value.shape for value in graph.inputs]
+    for node in graph.nodes:
+        items += [*node.attrs.values(), *(value.shape for value in node.outputs)]
+        if node.body:
+            yield from _sizes(node.body)
+    while items:
+        item = items.pop()
+        if isinstance(item, tuple):
+            items += item
+        elif isinstance(item, Index):
+            yield item
