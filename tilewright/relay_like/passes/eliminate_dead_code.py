@@ -1,0 +1,16 @@
+"""Dead code elimination."""
+
+from dataclasses import replace
+
+from tilewright.relay_like.graph import Graph
+
+
+def eliminate_dead_code(graph: Graph) -> Graph:
+    """Drop the nodes that no output depends on. Unused inputs stay, because callers pass them."""
+    live = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))

@@ -1,0 +1,112 @@
+"""Folding batch normalisation, and any other constant scale and shift for each channel, into weights and one bias."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, rewrite
+
+# `x * factor + shift` subtracts the mean after scaling, and so loses as many digits as the mean exceeds the spread.
+MAX_CANCELLATION = {"bfloat16": 16, "float16": 16, "float32": 1024, "float64": 1024}
+_SMALLEST_NORMAL = {"bfloat16": 2.0**-126, "float16": 2.0**-14, "float32": 2.0**-126, "float64": 2.0**-1022}
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    """Results change by rounding only. Nothing is folded that would overflow, vanish or cancel."""
+    with np.errstate(all="ignore"):
+        return rewrite(graph, RULES)
+
+
+def _scale_and_shift(b: Rewriter, node: Node) -> Replacement:
+    x, *parameters = node.inputs
+    arrays = [value.data.astype(np.float64) for value in parameters if value.data is not None]
+    if len(arrays) < len(parameters):
+        return None
+    scale, bias, mean, variance = (array.reshape(array.size, *[1] * (x.type.rank - 2)) for array in arrays)
+    factor = scale / np.sqrt(variance + node.attrs["epsilon"])
+    if _peak(mean * factor) > MAX_CANCELLATION[x.dtype] * max(_peak(scale), _peak(bias)):
+        return None
+    factor, shift = (array.astype(dtypes.to_numpy(x.dtype)) for array in (factor, bias - mean * factor))
+    if not _keeps_precision(factor) or not np.isfinite(shift).all():
+        return None
+    return b.add(b.mul(x, b.adopt(factor)), b.adopt(shift))
+
+
+def _scale_weights(b: Rewriter, node: Node) -> Replacement:
+    """`product(x, w) * c` is `product(x, w * c)`. A bias between the two is scaled as well."""
+    scale = np.multiply if node.op == "mul" else np.divide
+    for scaled, factor in _constant_operands(node):
+        addition = b.sole_producer(scaled, node, "add")
+        for value, bias in _constant_operands(addition) if addition else [(scaled, None)]:
+            product = b.sole_producer(value, addition or node, "conv", "matmul")
+            if not product or not _is_per_channel(product, factor, bias):
+                continue
+            x, weights = product.inputs
+            if weights.data is None:
+                continue
+            # One operation in the weights' own dtype is rounded correctly, so a wider one would gain nothing.
+            trailing = [1] * (weights.type.rank - 1) if product.op == "conv" else []
+            new_weights = scale(weights.data, factor.reshape(factor.size, *trailing))
+            new_bias = None if bias is None else scale(bias, factor)
+            if _keeps_precision(new_weights) and (new_bias is None or np.isfinite(new_bias).all()):
+                result = b.redo(product, x, b.adopt(new_weights, weights.name))
+                return b.redo(addition, result, b.adopt(new_bias)) if addition and new_bias is not None else result
+    return None
+
+
+def _merge_biases(b: Rewriter, node: Node) -> Replacement:
+    for shifted, second in _constant_operands(node):
+        addition = b.sole_producer(shifted, node, "add")
+        for value, first in _constant_operands(addition) if addition else ():
+            product = b.producer(value, "conv", "matmul")
+            if product and _is_per_channel(product, first, second) and np.isfinite(first + second).all():
+                return b.add(value, b.adopt(first + second))
+    return None
+
+
+def _constant_operands(node: Node) -> Iterator[tuple[Value, Array]]:
+    """The ways to read `node` as a value combined with a constant. A divisor must be the constant."""
+    for value, other in [node.inputs] if node.op == "div" else [node.inputs, node.inputs[::-1]]:
+        if other.data is not None and dtypes.is_float(other.dtype):
+            yield value, other.data
+
+
+def _is_per_channel(product: Node, *operands: Array | None) -> bool:
+    """Whether the operands, broadcast over the result of `product`, vary at most from one output channel to another."""
+    result = product.output.type
+    # Counted from the back, as broadcasting counts. A product with a vector has no channels.
+    axis = 1 - result.rank if product.op == "conv" else -1 if product.inputs[1].type.rank > 1 else None
+    return all(
+        operand.ndim <= result.rank
+        and all(size == 1 or (at == axis and size == result.shape[at]) for at, size in _from_back(operand))
+        for operand in operands
+        if operand is not None
+    )
+
+
+def _from_back(array: Array) -> Iterator[tuple[int, int]]:
+    return enumerate(array.shape, -array.ndim)
+
+
+def _peak(array: Array) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return float(np.abs(array).max(initial=0))
+
+
+def _keeps_precision(array: Array) -> bool:
+    """Whether the largest element is a normal number: neither overflowed nor in the imprecise range near zero."""
+    return _SMALLEST_NORMAL[array.dtype.name] <= _peak(array) < math.inf
+
+
+RULES: list[Rule] = [
+    (Pattern("batch_norm"), _scale_and_shift),
+    (Pattern("mul"), _scale_weights),
+    (Pattern("div"), _scale_weights),
+    (Pattern("add"), _merge_biases),
+]

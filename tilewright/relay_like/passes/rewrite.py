@@ -1,0 +1,171 @@
+"""Rewriting a graph by a table of rules, in one sweep from its inputs to its outputs.
+
+A rule is a pattern and a function. The function gets a `Rewriter` to build with and the nodes that matched, and
+returns what replaces the first node's result, or None to leave it. The nodes that it builds meet the rules in turn,
+so every rule must make the graph simpler by some measure, or the sweep would not end.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.relay_like.builder import GraphBuilder
+from tilewright.relay_like.graph import FUSED, Graph, Node, Value
+from tilewright.relay_like.ops import elementwise
+from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
+from tilewright.relay_like.registry import OPERATORS
+
+Replacement: TypeAlias = Value | tuple[Value, ...] | None
+Rule: TypeAlias = "tuple[Pattern, Callable[..., Replacement]]"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Matches a node of the operator `op`, or one that passes the test `op`.
+
+    With `of`, its first input must come from a node of that operator, which the rule's function gets too.
+    """
+
+    op: str | Callable[[Node], bool]
+    of: str | None = None
+
+    def match(self, b: Rewriter, node: Node) -> tuple[Node, ...]:
+        if not (node.op == self.op if isinstance(self.op, str) else self.op(node)):
+            return ()
+        if self.of is None:
+            return (node,)
+        inner = b.producer(node.inputs[0], self.of)
+        return (node, inner) if inner else ()
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether `node` means the same on operands of any shape, which broadcast as in NumPy."""
+    return node.op != FUSED and OPERATORS[node.op].define.__module__ == elementwise.__name__
+
+
+ANY_NODE = Pattern(lambda _: True)
+ELEMENTWISE = Pattern(is_elementwise)
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """Apply the first rule that fits to each node, and drop the nodes that are then unused.
+
+    A replacement whose shape or dtype differs is ignored, so a rule for `x * 1` need not ask whether the ones
+    broadcast `x`. Rules never see a fused node, or one with a layout on an input or a result.
+    """
+    return Rewriter(eliminate_dead_code(graph), rules).sweep()
+
+
+class Rewriter(GraphBuilder):
+    """A builder that also knows what surrounds the node being rewritten. Its `nodes` are the current rule's drafts."""
+
+    def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
+        super().__init__()
+        self._graph, self._rules = graph, rules
+        self._replacements: dict[Value, Value] = {}
+        # Reads by nodes that are kept or still to come, and by the graph's outputs.
+        self._reads = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs])
+        self._absorbed: defaultdict[Value, list[Node]] = defaultdict(list)  # The nodes that gave way to each value.
+        self._redone: dict[Node, Value] = {}
+
+    def producer(self, value: Value, *ops: str) -> Node | None:
+        """The node that computes `value`, if it is one of `ops` (any, if none is given) and rules may look into it."""
+        node = self.producers.get(value)
+        return node if node and (not ops or node.op in ops) and _is_plain(node) else None
+
+    def sole_producer(self, value: Value, reader: Node, *ops: str) -> Node | None:
+        """Like `producer`, but only if nothing but `reader` needs `value`, so that changing it repeats no work."""
+        return self.producer(value, *ops) if self._reads[value] == reader.inputs.count(value) else None
+
+    def redo(self, node: Node, *inputs: Value, **attrs: Any) -> Value:
+        """Build `node` again with other inputs, and with some attributes changed. It keeps its sources."""
+        current, self.sources = self.sources, node.sources
+        result: Value = self.call(node.op, *inputs, **{**node.attrs, **attrs})
+        self.sources, self._redone[node] = current, result
+        return result
+
+    def adopt(self, array: Array, name: str = "") -> Value:
+        """A constant made of an array that nothing else will write, which therefore needs no copy."""
+        array = np.asarray(array)
+        array.flags.writeable = False
+        return self.constant(array, name=name)
+
+    def __getattr__(self, op: str) -> Callable[..., Value]:
+        """Rules call only operators that have one result."""
+        return super().__getattr__(op)
+
+    def append(self, node: Node) -> None:
+        """The sweep decides later whether a draft stays."""
+        self.nodes.append(node)
+
+    def sweep(self) -> Graph:
+        kept = []
+        pending = list(reversed(self._graph.nodes))
+        while pending:
+            node = pending.pop()
+            if (inputs := tuple(map(self._current, node.inputs))) != node.inputs:
+                node = replace(node, inputs=inputs)
+            if results := self._first_replacement(node):
+                self._substitute(node, results)
+                pending += reversed(self.nodes)
+            else:
+                self.producers.update(dict.fromkeys(node.outputs, node))
+                kept.append(node)
+        graph = replace(self._graph, nodes=tuple(kept), outputs=tuple(map(self._current, self._graph.outputs)))
+        return self._with_merged_sources(eliminate_dead_code(graph))
+
+    def _current(self, value: Value) -> Value:
+        while value in self._replacements:
+            value = self._replacements[value]
+        return value
+
+    def _first_replacement(self, node: Node) -> tuple[Value, ...]:
+        for pattern, function in self._rules if _is_plain(node) else ():
+            if matched := pattern.match(self, node):
+                self.nodes, self.sources, self._redone = [], node.sources, {}
+                result = function(self, *matched)
+                results = (result,) if isinstance(result, Value) else result or ()
+                if [value.type for value in results] == [value.type for value in node.outputs]:
+                    return results
+        return ()
+
+    def _substitute(self, node: Node, results: tuple[Value, ...]) -> None:
+        self._reads.update(value for draft in self.nodes for value in draft.inputs)
+        for old, new in zip(node.outputs, results):
+            self._replacements[old] = new
+            self._reads[new] += self._reads.pop(old, 0)
+        # Counting what falls out of use right away lets later rules see that a value has one reader left.
+        unused = [node]
+        while unused:
+            dropped = unused.pop()
+            self._absorbed[self._redone.get(dropped, results[0])].append(dropped)
+            for value in dropped.inputs:
+                self._reads[value] -= 1
+                source = self.producers.get(value)
+                if source and not any(self._reads[result] for result in source.outputs):
+                    unused.append(source)
+
+    def _with_merged_sources(self, graph: Graph) -> Graph:
+        """Merging names only now, and not at each step, keeps a long chain of merges linear."""
+        names = dict.fromkeys(name for node in self._graph.nodes for name in node.sources)
+        position = {name: n for n, name in enumerate(names)}
+        nodes = []
+        for node in graph.nodes:
+            family = [node]
+            for member in family:
+                family += [dropped for value in member.outputs for dropped in self._absorbed.pop(value, ())]
+            sources = {name for member in family for name in member.sources}
+            if len(family) > 1 and node.op != FUSED:
+                node = replace(node, sources=tuple(sorted(sources, key=position.__getitem__)))
+            nodes.append(node)
+        return replace(graph, nodes=tuple(nodes))
+
+
+def _is_plain(node: Node) -> bool:
+    return node.op != FUSED and not any(value.type.layout for value in (*node.inputs, *node.outputs))
