@@ -58,6 +58,8 @@ def _inferred_outputs(proto: onnx.ModelProto, inputs: list[onnx.ValueInfoProto])
     graph = onnx.GraphProto(node=proto.graph.node, input=inputs + weights, output=proto.graph.output)
     outline = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import, graph=graph)
     try:
-        return list(onnx.shape_inference.infer_shapes(outline).graph.output)
+        inferred = onnx.shape_inference.infer_shapes(outline).graph.output
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return list(proto.graph.output)
+    typed = {value.name: value for value in [*inputs, *weights, *inferred] if value.type.tensor_type.elem_type}
+    return [typed.get(value.name, value) for value in proto.graph.output]

@@ -201,15 +201,19 @@ def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mo
     to_tuple("pads", amounts, 2 * len(axes))
     by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :])))
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.type.rank)]
-    if min(amounts, default=0) < 0:
-        # A negative pad crops, and does so before the others repeat what is left.
+    margins = [(max(before, 0), max(after, 0)) for before, after in pairs]
+
+    def crop(x: Value) -> Any:
         sizes = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(shape_of(x), pairs)]
-        if min(sizes) < 0:
+        if min(sizes, default=0) < 0:
             raise ModelError(f"the pads {list(amounts)} crop more than {x.type} has")
-        x = b.slice(x, starts=[max(-before, 0) for before, _ in pairs], sizes=sizes)
-    if max(amounts, default=0) <= 0:
-        return x
-    return b.pad(x, pads=[(max(before, 0), max(after, 0)) for before, after in pairs], mode=mode, value=value)
+        return x if tuple(sizes) == x.shape else b.slice(x, starts=[max(-n, 0) for n, _ in pairs], sizes=sizes)
+
+    def extend(x: Value) -> Any:
+        return b.pad(x, pads=margins, mode=mode, value=value) if max(amounts, default=0) > 0 else x
+
+    # A negative pad crops. It may reach into a constant border, but the other modes repeat only what it leaves.
+    return crop(extend(x)) if mode == "constant" else extend(crop(x))
 
 
 @converter("DepthToSpace")

@@ -73,6 +73,9 @@ def average_pool(
     dilations: Integers = (),
     ceil_mode: int = 0,
 ) -> Any:
+    if count_include_pad and _rounds_up(ceil_mode, auto_pad) and max(dilations, default=1) > 1:
+        # The standard's text is silent. Its test of this case counts what hangs over the end; ONNX Runtime does not.
+        raise UnsupportedError("the divisor is ambiguous with dilations, ceil_mode and count_include_pad together")
     return b.average_pool(
         x,
         kernel=kernel_shape,

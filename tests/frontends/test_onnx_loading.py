@@ -1,0 +1,131 @@
+"""Reading a model: its ports, its order, its weights and their files."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.frontends.onnx_models import assert_close, floats, make_model, node, one_node, run_model
+from tilewright import dtypes
+from tilewright.errors import ModelError, OptionError
+from tilewright.frontends.onnx import OnnxModel
+from tilewright.runtime.ports import Port
+
+X, WEIGHTS = floats(3), floats(2, 3)
+
+
+def test_ports():
+    model = make_model([node("Add", "a.b a:b", "s"), node("Add", "s w")], {}, {"w": floats(1)})
+    model.graph.input.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+        for name, shape in [("a.b", ["dim0", None, -1, 3]), ("a:b", None), ("w", [1])]
+    )
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, ["dim0", "?", 1, 3]))
+    loaded = OnnxModel.load(model)
+    assert loaded.inputs == (Port("a.b", ("dim0", "dim1", "dim2", 3), "float32"), Port("a:b", None, "float32"))
+    assert loaded.outputs == (Port("y", ("dim0", "dim3", 1, 3), "float32"),)
+    graph = loaded.to_graph({"a.b": (2, 5, 1, 3), "a:b": ()})
+    assert [value.name for value in graph.inputs] == ["a.b", "a:b"]
+    assert (graph.output_names, graph.outputs[0].shape) == (("y",), (2, 5, 1, 3))
+    with pytest.raises(OptionError, match="needs a shape for its input a:b"):
+        loaded.to_graph({"a.b": (2, 5, 1, 3)})
+
+
+def test_any_value_may_be_an_output_and_more_than_once():
+    model = make_model([node("Neg", "x")], {"x": X}, {"w": WEIGHTS})
+    model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xwy")
+    for result, expected in zip(run_model(model, {"x": X}), [-X, X, WEIGHTS, -X], strict=True):
+        assert_close(result, expected)
+
+
+def test_the_proto_is_untouched_and_graphs_share_read_only_weights():
+    proto, _ = one_node("Add", X, WEIGHTS)
+    before = proto.SerializeToString()
+    model = OnnxModel.load(proto)
+    [first], [second] = (model.to_graph({}).constants for _ in range(2))
+    assert first.data is second.data and not first.data.flags.writeable
+    assert proto.SerializeToString() == before
+
+
+def test_a_long_reversed_chain_of_unnamed_nodes():
+    nodes = [node("Neg", f"v{n}", f"v{n + 1}") for n in reversed(range(3000))]
+    model = make_model(nodes, {"v0": X}, outputs="v3000")
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    graph = OnnxModel.load(model).to_graph({})
+    assert [each.sources for each in graph.nodes] == [(f"Neg_{n}",) for n in reversed(range(3000))]
+
+
+def test_what_no_output_needs_may_be_unsupported():
+    nodes = [node("NonZero", "x", "unused"), node("MaxPool", "x", "y indices", kernel_shape=[1])]
+    feeds = {"x": floats(1, 1, 3)}
+    assert_close(run_model(make_model(nodes, feeds), feeds)[0], feeds["x"])
+
+
+@pytest.mark.parametrize("dtype", dtypes.BITS)
+@pytest.mark.parametrize("raw", [False, True])
+def test_weights_keep_their_bits(dtype, raw):
+    values = [1.23456789, -np.inf] if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
+    array = np.array(values, dtypes.to_numpy(dtype))
+    element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = numpy_helper.from_array(array) if raw else helper.make_tensor("", element_type, [2], array)
+    [result] = run_model(make_model([node("Constant", "", value=tensor)], {}), {})
+    assert (result.dtype, result.tobytes()) == (array.dtype, array.tobytes())
+
+
+def save_with_external_data(folder, location="data.bin", **entries):
+    """A model that adds WEIGHTS, which lie 8 bytes into `data.bin`."""
+    model, _ = one_node("Add", X, WEIGHTS)
+    [tensor] = model.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": 8, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "data.bin").write_bytes(bytes(8) + WEIGHTS.tobytes())
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_external_data(tmp_path):
+    path = save_with_external_data(tmp_path / "my модель", "./data.bin", length=24)
+    assert_close(run_model(str(path), {"x": X})[0], X + WEIGHTS)
+    with pytest.raises(ModelError, match="pass the model's path"):
+        OnnxModel.load(onnx.load(path, load_external_data=False))
+
+
+def test_external_data_in_a_hugging_face_cache(tmp_path):
+    save_with_external_data(tmp_path / "blobs", "model.onnx_data")
+    snapshot = tmp_path / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../blobs/model.onnx")
+    (snapshot / "model.onnx_data").symlink_to("../../blobs/data.bin")
+    assert_close(run_model(snapshot / "model.onnx", {"x": X})[0], X + WEIGHTS)
+
+
+@pytest.mark.parametrize("location", ["{outside}/data.bin", "../outside/data.bin", "file_link", "folder_link/data.bin"])
+def test_external_data_outside_the_folder_is_refused(tmp_path, location):
+    outside = save_with_external_data(tmp_path / "outside").parent
+    path = save_with_external_data(tmp_path / "model", location.format(outside=outside))
+    (path.parent / "file_link").symlink_to(outside / "data.bin")
+    (path.parent / "folder_link").symlink_to(outside)
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        OnnxModel.load(path)
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ({"location": "gone.bin"}, "no such file"),
+        ({"location": "pipe"}, "not a regular file"),
+        ({"location": ""}, "no valid location"),
+        ({"offset": 9}, "ends at byte 33 .* only 32"),
+        ({"offset": -1}, "not a number of bytes"),
+        ({"length": 20}, "20 bytes long, and its shape needs 24"),
+    ],
+)
+def test_damaged_external_data(tmp_path, entries, cause):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ModelError, match=f'the initialiser "c0": .*{cause}'):
+        OnnxModel.load(save_with_external_data(tmp_path, **entries))
