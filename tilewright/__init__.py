@@ -1,0 +1,80 @@
+"""Tilewright compiles models and tensor expressions to fast native code.
+
+Names are imported on first use, so a program that only loads and runs a model imports none of the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import (
+    ExecutionError,
+    ExpressionError,
+    FileError,
+    InputError,
+    LogError,
+    ModelError,
+    OptionError,
+    ScheduleError,
+    TargetError,
+    TilewrightError,
+    UnsupportedError,
+)
+from tilewright.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from tilewright import relay_like, runtime, te
+    from tilewright.driver.compile import compile
+    from tilewright.driver.kernel import Kernel, build
+    from tilewright.driver.tune import TuneResult, tune
+    from tilewright.runtime import Model, load
+    from tilewright.schedule import Schedule, create_schedule, lower
+
+__all__ = [
+    "ExecutionError",
+    "ExpressionError",
+    "FileError",
+    "InputError",
+    "Kernel",
+    "LogError",
+    "Model",
+    "ModelError",
+    "OptionError",
+    "Schedule",
+    "ScheduleError",
+    "TargetError",
+    "TilewrightError",
+    "TuneResult",
+    "UnsupportedError",
+    "__version__",
+    "build",
+    "compile",
+    "create_schedule",
+    "load",
+    "lower",
+    "relay_like",
+    "runtime",
+    "te",
+    "tune",
+]
+
+_HOMES = {
+    "driver.compile": ("compile",),
+    "driver.kernel": ("Kernel", "build"),
+    "driver.tune": ("TuneResult", "tune"),
+    "runtime": ("Model", "load"),
+    "schedule": ("Schedule", "create_schedule", "lower"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    globals()[name] = (
+        getattr(import_module(f"tilewright.{home}"), name) if home else import_module(f"tilewright.{name}")
+    )
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,6 @@
 """Tensor expressions: say what each element of a tensor is, and leave the loops to a schedule."""
 
+from tilewright.te.builder import LoopBuilder, extern
 from tilewright.te.expr import Axis, Expr, const, reduce_axis, var
 from tilewright.te.functions import absolute as abs
 from tilewright.te.functions import all_of as all
@@ -33,6 +34,7 @@ from tilewright.te.functions import (
 )
 from tilewright.te.functions import if_then_else as select
 from tilewright.te.functions import round_half_even as round
+from tilewright.te.intrinsic import decl_tensor_intrin
 from tilewright.te.reducers import comm_reducer
 from tilewright.te.reducers import largest as max
 from tilewright.te.reducers import product as prod
@@ -43,6 +45,7 @@ from tilewright.te.tensor import Tensor, compute, placeholder
 __all__ = [
     "Axis",
     "Expr",
+    "LoopBuilder",
     "Tensor",
     "abs",
     "all",
@@ -53,9 +56,11 @@ __all__ = [
     "compute",
     "const",
     "cos",
+    "decl_tensor_intrin",
     "div",
     "erf",
     "exp",
+    "extern",
     "floor",
     "floordiv",
     "floormod",

@@ -11,7 +11,7 @@ from tilewright.te import nodes
 from tilewright.te.index import ONE, ZERO, Index, Var, product, total
 from tilewright.te.nodes import Load, Node, Storage
 
-LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized", "tensorized"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized"]
 
 
 class Buffer(Storage):
@@ -43,8 +43,10 @@ def row_major(dims: Sequence[Index]) -> list[Index]:
 
 
 def offset(access: Load) -> Index:
-    """The position of an element in its buffer or tensor."""
+    """The position of an element in its buffer or tensor. A single index into several dimensions is that already."""
     source = access.source
+    if len(access.indices) != len(source.dims):
+        return access.indices[0]
     strides = source.strides if isinstance(source, Buffer) else row_major(source.dims)
     return total(index * stride for index, stride in zip(access.indices, strides))
 
@@ -101,16 +103,7 @@ class Native:
     values: tuple[Node, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class Tensorized:
-    """Loops that a tensor intrinsic will replace, wherever they turn out to cover a whole tile."""
-
-    intrinsic: Any
-    role: Literal["body", "reset", "update"]
-    body: Block
-
-
-Stmt: TypeAlias = Store | For | If | Allocate | Prefetch | Native | Tensorized
+Stmt: TypeAlias = Store | For | If | Allocate | Prefetch | Native
 Block: TypeAlias = tuple[Stmt, ...]
 
 
@@ -154,7 +147,7 @@ def blocks(stmt: Stmt) -> tuple[Block, ...]:
     match stmt:
         case If():
             return stmt.then, stmt.otherwise
-        case For() | Allocate() | Tensorized():
+        case For() | Allocate():
             return (stmt.body,)
     return ()
 
@@ -188,7 +181,7 @@ def map_blocks(stmt: Stmt, function: Callable[[Block], Block]) -> Block:
     match stmt:
         case If():
             return branch(stmt.condition, function(stmt.then), function(stmt.otherwise), peel=stmt.peel)
-        case For() | Allocate() | Tensorized():
+        case For() | Allocate():
             body = function(stmt.body)
             return (replace(stmt, body=body),) if body else ()
     return (stmt,)

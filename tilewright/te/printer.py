@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.te import loops, nodes
 from tilewright.te.index import Index, Opaque, Var
-from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Store, Tensorized
+from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Store
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
 
 _ATOMIC, _SUM, _COMPARISON = 9, 6, 3
@@ -28,7 +28,6 @@ _INFIX = {
     "floordiv": ("//", 7),
     "floormod": ("%", 7),
 }
-_LOOPS = {"serial": "range", "parallel": "parallel", "unrolled": "unrolled", "vectorized": "vectorized"}
 
 
 class Printer:
@@ -148,7 +147,7 @@ class _LoopPrinter(Printer):
                     yield f"{indent}{self.nodes(targets)} = {self.nodes(values)}"
                 case For(var, stop, body, kind, start):
                     bounds = self.index(stop) if start == 0 else f"{self.index(start)}, {self.index(stop)}"
-                    yield f"{indent}for {self.declare(var)} in {_LOOPS.get(kind, 'range')}({bounds}):"
+                    yield f"{indent}for {self.declare(var)} in {'range' if kind == 'serial' else kind}({bounds}):"
                     yield from self.block(body, depth + 1)
                 case If(condition, then, otherwise):
                     yield f"{indent}if {self.nodes([condition])}:"
@@ -165,9 +164,6 @@ class _LoopPrinter(Printer):
                 case Native(function, _, addresses, values):
                     arguments = [f"&{self.nodes([a])}" for a in addresses] + [self.nodes([v]) for v in values]
                     yield f"{indent}{function}({', '.join(arguments)})"
-                case Tensorized(intrinsic, role, body):
-                    yield f"{indent}with {intrinsic.name}.{role}:"
-                    yield from self.block(body, depth + 1)
             self._scope = outer_scope
 
     def _allocation(self, buffer: Buffer) -> str:

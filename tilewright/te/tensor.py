@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 from tilewright import dtypes
@@ -12,7 +12,7 @@ from tilewright.errors import ExpressionError
 from tilewright.te import nodes
 from tilewright.te.expr import MAX_EXTENT, Axis, AxisVar, Expr, Size, from_index, to_index, to_node, to_size
 from tilewright.te.index import Index, product
-from tilewright.te.nodes import Node, Reduce, Storage
+from tilewright.te.nodes import Load, Node, Reduce, Storage
 
 MAX_RANK = 16
 
@@ -107,15 +107,24 @@ class ComputeOp(Operation):
     """
 
     def __init__(self, name: str, axes: Sequence[Axis], body: Sequence[Node]) -> None:
-        self.name, self.axis, self.body = name, tuple(axes), tuple(body)
+        self.name, self.axis = name, tuple(axes)
         dims = [axis.extent for axis in axes]
         names = [name] if len(body) == 1 else [f"{name}.v{position}" for position in range(len(body))]
         self.outputs = tuple(Tensor(self, n, names[n], dims, node.dtype) for n, node in enumerate(body))
-        self.inputs = tuple({read.source: None for read in nodes.loads(body) if isinstance(read.source, Tensor)})
+        self._set_body(body)
 
-    @cached_property
-    def reduction(self) -> Reduce | None:
-        return next((node for node in nodes.walk(self.body) if isinstance(node, Reduce)), None)
+    def _set_body(self, body: Sequence[Node]) -> None:
+        self.body = tuple(body)
+        everything = list(nodes.walk(body))
+        self.reads = tuple(node for node in everything if isinstance(node, Load))
+        self.inputs = tuple({read.source: None for read in self.reads if isinstance(read.source, Tensor)})
+        self.reduction = next((node for node in everything if isinstance(node, Reduce)), None)
+
+    def with_body(self, body: Sequence[Node]) -> ComputeOp:
+        """Another way to compute the same tensors."""
+        other = copy.copy(self)
+        other._set_body(body)
+        return other
 
     @property
     def reduce_axis(self) -> tuple[Axis, ...]:

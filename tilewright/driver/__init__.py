@@ -1,0 +1,1 @@
+"""The steps of compiling and tuning, put in order."""

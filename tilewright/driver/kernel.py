@@ -1,0 +1,216 @@
+"""`tw.build`: one scheduled kernel as a Python callable."""
+
+from __future__ import annotations
+
+import math
+import operator
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.driver.code_cache import support_code
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
+from tilewright.runtime import abi
+from tilewright.runtime.arrays import is_native, to_array, to_native
+from tilewright.runtime.memory import address
+from tilewright.runtime.native import Context, Library, Plan, load_support
+from tilewright.schedule import Schedule, lower
+from tilewright.targets import Target, parse_target
+from tilewright.te.expr import Expr
+from tilewright.te.index import Index, Var, as_index
+from tilewright.te.tensor import Tensor
+
+
+def build(
+    schedule: Schedule,
+    args: Sequence[Tensor | Expr],
+    target: str = "cpu",
+    name: str = "main",
+    *,
+    threads: int | None = None,
+) -> Kernel:
+    """Compile a schedule. The result is called with an array for each of `args`, and writes the computed ones."""
+    return Kernel(schedule, args, parse_target(target, threads), name)
+
+
+class Kernel:
+    """A compiled schedule. `loops`, `llvm_ir` and `assembly` show it at each level."""
+
+    def __init__(self, schedule: Schedule, args: Sequence[Tensor | Expr], target: Target, name: str) -> None:
+        self._function = function = lower(schedule, args, name)
+        self.name, self._args, self._target = name, list(args), target
+        self._tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        self._written = [buffer in function.outputs for buffer in function.params]
+        # Each argument's sizes, in which the symbols are found, and every size that must not turn out negative.
+        self._dims = [arg.dims if isinstance(arg, Tensor) else (arg.node.as_index(),) for arg in args]
+        self._extents = {
+            (stage.name, axis.extent) for stage in schedule.stages for axis in stage.roots if axis.extent.lo < 0
+        }
+        found = _solve_sizes([(dim, 0) for dims in self._dims for dim in dims])
+        if unknown := [size.name for size in function.sizes if size not in found]:
+            raise ScheduleError(
+                f"the size {unknown[0]} cannot be read off the arguments' shapes; add it to the arguments"
+            )
+        self._source = target.generate(function)
+        self._code = target.compile(self._source)
+        self._idle: list[tuple[Any, Context]] = []
+
+    @property
+    def loops(self) -> str:
+        return str(self._function)
+
+    @property
+    def llvm_ir(self) -> str:
+        return "\n\n".join([self._source.text, *self._source.libraries])
+
+    @cached_property
+    def assembly(self) -> str:
+        return self._target.assembly(self._source)
+
+    def __call__(self, *arguments: Any) -> None:
+        arrays, shapes = self._check(arguments)
+        native = [to_native(array) for array in arrays]
+        context = self._context(shapes, native)
+        self._run(context)
+        self._idle[:] = [*self._idle[-7:], (shapes, context)]
+        for array, copy, written in zip(arrays, native, self._written):
+            if written and not is_native(array):
+                array[...] = copy
+
+    def time(self, *arguments: Any, seconds: float = 0.2) -> float:
+        """The median seconds of one call with these arguments, over calls that take about `seconds` in all."""
+        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+            raise OptionError(f"seconds must be a positive number, not {seconds!r}")
+        self(*arguments)
+        arrays, shapes = self._check(arguments)
+        native = [to_native(array) for array in arrays]
+        context, clock, times = self._context(shapes, native), np.zeros(2, np.int64), []
+        end = time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            self._run(context, clock)
+            times.append(max(int(clock[1] - clock[0]), 1))
+        return statistics.median(times) * 1e-9
+
+    @cached_property
+    def _library(self) -> Library:
+        self._target.machine.check_host()
+        return Library([self._code], [self._source.symbol])
+
+    def _run(self, context: Context, clock: Array | None = None) -> None:
+        if context.run(flush_denormals=False, times=clock) is not None:
+            raise ExecutionError(f"{self.name}: an index is out of range, and the outputs are incomplete")
+
+    def _check(self, arguments: Sequence[Any]) -> tuple[list[Array], list[tuple[int, ...]]]:
+        if len(arguments) != len(self._args):
+            wanted = ", ".join(map(repr, self._args))
+            raise InputError(f"{self.name} takes {len(self._args)} arguments ({wanted}), but got {len(arguments)}")
+        arrays, shapes = [], []
+        for arg, value in zip(self._args, arguments):
+            if isinstance(arg, Tensor):
+                if not arg.dims and type(value) in (bool, int, float) and not arg.op.inputs:
+                    value = _scalar(value, arg)
+                arrays.append(to_array(value, f"argument {arg.name}", arg.dtype))
+                shapes.append(arrays[-1].shape)
+            elif isinstance(value, int | np.integer) and 0 <= value < 1 << 48:
+                shapes.append((operator.index(value),))
+            else:
+                raise InputError(f"argument {arg} is a size, so it is a whole number from 0, not {value!r}")
+        for position, (tensor, array) in enumerate(zip(self._tensors, arrays)):
+            if self._written[position]:
+                if not array.flags.writeable or any(
+                    s == 0 and n > 1 for s, n in zip(array.strides, array.shape) if array.size
+                ):
+                    raise InputError(f"argument {tensor.name} is an output, but its array is read-only or broadcast")
+                for other, (second, against) in enumerate(zip(self._tensors, arrays)):
+                    if other != position and _overlap(array, against):
+                        raise InputError(
+                            f"the output {tensor.name} overlaps {second.name} in memory; give it an array of its own"
+                        )
+        return arrays, shapes
+
+    def _context(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> Context:
+        try:
+            previous, context = self._idle.pop()
+        except IndexError:
+            previous = None
+        if previous != shapes:
+            context = self._new_context(self._sizes(shapes))
+        context.bases[abi.FIRST_PORT :] = [address(array) for array in arrays]
+        return context
+
+    def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, Index]:
+        sizes = _solve_sizes([pair for dims, shape in zip(self._dims, shapes) for pair in zip(dims, shape)])
+        for arg, dims, shape in zip(self._args, self._dims, shapes):
+            if len(dims) != len(shape):
+                raise InputError(f"argument {arg!r} has {len(dims)} dimensions, but its array has shape {shape}")
+        for arg, dims, shape in zip(self._args, self._dims, shapes):
+            symbols = {var: size for var, size in sizes.items() if any(var in dim.free for dim in dims)}
+            if (
+                any(size.const < 0 for size in symbols.values())
+                or tuple(_evaluate(dim, sizes) for dim in dims) != shape
+            ):
+                known = ", ".join(f"{var.name} = {size}" for var, size in symbols.items())
+                raise InputError(
+                    f"argument {arg!r} cannot have shape {shape}{f', given that {known}' if known else ''}"
+                )
+        for stage, extent in self._extents:
+            if extent.free <= sizes.keys() and _evaluate(extent, sizes) < 0:
+                raise InputError(
+                    f"with these shapes, {stage} has a loop of {extent} = {_evaluate(extent, sizes)} iterations"
+                )
+        return sizes
+
+    def _new_context(self, sizes: Mapping[Var, Index]) -> Context:
+        source, count = self._source, len(self._tensors)
+        arguments = [(abi.FIRST_PORT + position, 0) for position in range(count)]
+        arguments += [(abi.NOTHING, sizes[size].const) for size in self._function.sizes]
+        plan = Plan([(self._library[source.symbol], arguments)])
+        return Context(
+            load_support(support_code(self._target)),
+            plan,
+            ports=count,
+            threads=self._target.threads if source.is_parallel else 1,
+            scratch=_evaluate(source.scratch, sizes),
+            thread_scratch=_evaluate(source.thread_scratch, sizes),
+        )
+
+
+def _solve_sizes(equations: Sequence[tuple[Index, int]]) -> dict[Var, Index]:
+    """Values for the size symbols, from each `dim == actual` that is linear in the one symbol that it adds."""
+    sizes: dict[Var, Index] = {}
+    for _ in equations:
+        before = len(sizes)
+        for dim, actual in equations:
+            if len(unknown := dim.free - sizes.keys()) == 1:
+                [symbol] = unknown
+                if (stride := dim.stride(symbol)) is not None and stride.value:
+                    sizes[symbol] = as_index((actual - _evaluate(dim - stride * symbol, sizes)) // stride.const)
+        if len(sizes) == before:
+            break
+    return sizes
+
+
+def _evaluate(index: Index, sizes: Mapping[Any, Index]) -> int:
+    functions = {"//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0, "min": min, "max": max}
+    return int(index.evaluate(lambda symbol: sizes[symbol].const, functions))
+
+
+def _scalar(value: bool | int | float, tensor: Tensor) -> Array:
+    if not dtypes.is_float(tensor.dtype):
+        lo, hi = dtypes.integer_range(tensor.dtype)
+        if isinstance(value, float) or not lo <= value <= hi:
+            raise InputError(f"argument {tensor.name} is a {tensor.dtype}, which cannot hold {value}")
+    return np.array(value, dtypes.to_numpy(tensor.dtype))
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=1000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,146 @@
+"""Linking object code into this process, and calling it."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError
+from tilewright.runtime import abi
+from tilewright.runtime.memory import address, allocate
+
+_POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
+_library_numbers = itertools.count()
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # Libraries may be dropped while the interpreter shuts down, and need their linker until then.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))
+    return linker
+
+
+class Library:
+    """Linked object code. It is unloaded when this is dropped."""
+
+    def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            self._tracker = builder.link(_linker(), f"tilewright{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise ExecutionError(f"cannot link the compiled code: {error}") from None
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._tracker[symbol])
+
+
+class Support:
+    """The native half of the runtime. ctypes releases the GIL for each of these calls."""
+
+    def __init__(self, code: bytes) -> None:
+        self._library = library = Library([code], ["tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop"])
+        self.run = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER)(
+            library["tw_run"]
+        )
+        self.start_pool = ctypes.CFUNCTYPE(None, _POINTER, _INT)(library["tw_pool_start"])
+        self.stop_pool = ctypes.CFUNCTYPE(None, _POINTER)(library["tw_pool_stop"])
+        self.parallel_for = library["tw_parallel_for"]
+        # A daemon thread may still be inside a model at exit, so this small piece of code is never unloaded.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+
+
+@cache
+def load_support(code: bytes) -> Support:
+    return Support(code)
+
+
+class ThreadPool:
+    """Native worker threads. They end when this is dropped."""
+
+    def __init__(self, support: Support, threads: int) -> None:
+        memory = allocate(abi.POOL_BYTES + threads * abi.POOL_BYTES_PER_THREAD)
+        self.address, self.pid = address(memory), os.getpid()
+        support.start_pool(self.address, threads)
+        weakref.finalize(self, _stop_pool, support, memory, self.pid)
+
+
+def _stop_pool(support: Support, memory: Array, pid: int) -> None:
+    if pid == os.getpid():  # A forked child has the pool's memory, but not its threads.
+        support.stop_pool(address(memory))
+
+
+_pools: weakref.WeakValueDictionary[tuple[Support, int, int], ThreadPool] = weakref.WeakValueDictionary()
+
+
+def shared_pool(support: Support, threads: int) -> ThreadPool:
+    """Models that run one after another share their workers, so that idle ones never spin against busy ones."""
+    key = support, threads, os.getpid()
+    return _pools.get(key) or _pools.setdefault(key, ThreadPool(support, threads))
+
+
+class Plan:
+    """Kernels in order, each with its arguments as (base, offset) pairs, in the form that `tw_run` reads."""
+
+    def __init__(self, steps: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> None:
+        words = [word for kernel, args in steps for word in (kernel, len(args), *itertools.chain(*args))]
+        self.table = np.array(words or [0], np.int64)
+        self.address, self.count = address(self.table), len(steps)
+        self.most_arguments = max((len(args) for _, args in steps), default=0)
+
+
+class Context:
+    """All that one call writes to. A call has a context to itself, and calls that overlap have one each."""
+
+    def __init__(
+        self,
+        support: Support,
+        plan: Plan,
+        *,
+        ports: int,
+        threads: int,
+        arena: int = 0,
+        scratch: int = 0,
+        thread_scratch: int = 0,
+    ) -> None:
+        self._support, self._plan, self._threads = support, plan, threads
+        self._pool: ThreadPool | None = None
+        arena, scratch, thread_scratch = map(abi.aligned, (arena, scratch, thread_scratch))
+        self._memory = allocate(arena + scratch + threads * thread_scratch)
+        self._record = (_INT * abi.CONTEXT_FIELDS)()
+        self._arguments = (_INT * (plan.most_arguments + 1))()
+        self.bases = (_INT * (abi.FIRST_PORT + ports))()
+        self.bases[abi.ARENA] = start = address(self._memory)
+        self._record[abi.PARALLEL_FOR] = support.parallel_for
+        self._record[abi.SCRATCH] = start + arena
+        self._record[abi.THREAD_SCRATCH] = start + arena + scratch
+        self._record[abi.THREAD_STRIDE] = thread_scratch
+
+    def run(self, *, flush_denormals: bool, times: Array | None = None) -> int | None:
+        """Run the plan. Returns the position of the step that failed, if one did.
+
+        `times` receives the clock, in nanoseconds, before the first step and after each.
+        """
+        if self._threads > 1 and (self._pool is None or self._pool.pid != os.getpid()):
+            self._pool = shared_pool(self._support, self._threads)
+            self._record[abi.POOL] = self._pool.address
+        plan, clock = self._plan, None if times is None else address(times)
+        failed = self._support.run(
+            self._record, plan.address, plan.count, self.bases, self._arguments, flush_denormals, clock
+        )
+        return failed - 1 if failed else None

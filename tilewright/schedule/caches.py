@@ -1,0 +1,144 @@
+"""The primitives that add a stage: copies for reading and writing, and partial reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import ScheduleError
+from tilewright.schedule.relations import invert
+from tilewright.schedule.stage import Stage, check_scope, names
+from tilewright.te import nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import Index, Var, as_index
+from tilewright.te.nodes import Load, Node, Reduce
+from tilewright.te.tensor import ComputeOp, Tensor
+
+if TYPE_CHECKING:
+    from tilewright.schedule.schedule import Schedule
+
+
+def cache_read(schedule: Schedule, tensor: Tensor, scope: str, readers: Sequence[Any]) -> Tensor:
+    stages = [schedule[reader] for reader in readers]
+    _check_reads(schedule, tensor, stages)
+    axes = [Axis(f"ax{position}", dim) for position, dim in enumerate(tensor.dims)]
+    copy = ComputeOp(f"{tensor.name}.{check_scope(scope)}", axes, [nodes.load(tensor, _values(axes))])
+    schedule.add_stage(copy, scope, min(map(schedule.stages.index, stages)))
+
+    def redirect(node: Node) -> Node:
+        return nodes.load(copy.outputs[0], node.indices) if isinstance(node, Load) and node.source is tensor else node
+
+    for stage in stages:
+        stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, redirect))
+    return copy.outputs[0]
+
+
+def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str) -> Tensor:
+    _check_reads(schedule, tensor, [stage])
+    check_scope(scope)
+    [read, *others] = [read for read in stage.op.reads if read.source is tensor]
+    if others or any(index.opaque for index in read.indices):
+        why = f"at {len(others) + 1} places" if others else "at indices that depend on data"
+        raise ScheduleError(f"{stage} reads {tensor.name} {why}, so no one order fits; use s.cache_read")
+    in_loops = read.substitute(stage.in_loops()[0])
+    loops = [axis for axis in stage.leaves if axis.var in in_loops.free]
+    axes, renamed = _copies(loops, "p")
+    element = in_loops.substitute(renamed)
+    assert isinstance(element, Load)
+    body = nodes.call("select", nodes.in_bounds(element), element, nodes.const(0, tensor.dtype))
+    packed = ComputeOp(f"{tensor.name}.packed", axes, [body])
+    schedule.add_stage(packed, scope, schedule.stages.index(stage))
+    # The new read is in terms of the roots, not the loops, so it stays right however the loops change later.
+    position = invert(stage.relations, stage.roots)
+    new_read = nodes.load(packed.outputs[0], [position[axis] for axis in loops])
+    stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda node: new_read if node is read else node))
+    return packed.outputs[0]
+
+
+def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, ...]:
+    stage.check_computed()
+    check_scope(scope)
+    op = stage.op
+    if stage.tensorized or stage.prefetches or any(axis not in stage.leaves for axis in op.reduce_axis):
+        raise ScheduleError(f"the computation in {stage} has been scheduled already; call cache_write first")
+    for axis in op.reduce_axis:
+        stage.check_loose(axis)
+    axes, renamed = _copies(op.axis, "c")
+    cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(op.body, renamed))
+    schedule.add_stage(cache, scope, schedule.stages.index(stage))
+    stage.op = op.with_body([nodes.load(tensor, _values(op.axis)) for tensor in cache.outputs])
+    _replace_reduction_axes(stage, [])
+    return cache.outputs
+
+
+def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> tuple[Tensor, ...]:
+    stage.check_loose(axis)
+    op, loops = stage.op, [each for each in stage.leaves if each.is_reduction]
+    if not axis.is_reduction:
+        raise ScheduleError(f"{axis} is not a reduction axis.\n  Reduction loops of {stage}: {names(loops)}.")
+    rank = len(op.axis)
+    if not isinstance(factor_axis, int) or not -rank - 1 <= factor_axis <= rank:
+        raise ScheduleError(f"factor_axis is between {-rank - 1} and {rank}, not {factor_axis}")
+    if stage.prefetches:
+        raise ScheduleError(f"{stage} has a prefetch; call rfactor first")
+    for each in loops:
+        stage.check_loose(each)
+
+    # The partial results: reduce over the other loops, with the identity where a split runs past the end.
+    reduction: Reduce = op.reduction
+    values, guards = stage.in_loops()
+    inside = nodes.all_of(nodes.holds(guard.index) for guard in guards if guard.is_reduction)
+    sources = nodes.substitute(reduction.sources, {var: values[var] for var in reduction.axes})
+    sources = [nodes.call("select", inside, *pair) for pair in zip(sources, reduction.combiner.identity)]
+    spatial = list(op.axis)
+    spatial.insert(factor_axis % (rank + 1), axis)
+    axes, renamed = _copies(spatial, "rf")
+    sources = nodes.substitute(sources, renamed)
+    if rest := [each.var for each in loops if each is not axis]:
+        sources = [nodes.reduction(reduction.combiner, sources, rest, position) for position in range(len(sources))]
+    partial = ComputeOp(f"{stage.name}.rf", axes, sources)
+    schedule.add_stage(partial, "global", schedule.stages.index(stage))
+
+    remaining = Axis(f"{axis}.v", axis.extent, is_reduction=True)
+    at = _values([remaining if each is axis else each for each in spatial])
+    reads = [nodes.load(tensor, at) for tensor in partial.outputs]
+
+    def finish(node: Node) -> Node:
+        return (
+            nodes.reduction(node.combiner, reads, [remaining.var], node.position) if isinstance(node, Reduce) else node
+        )
+
+    stage.op = op.with_body(nodes.rewrite(op.body, finish))
+    _replace_reduction_axes(stage, [remaining])
+    return partial.outputs
+
+
+def _check_reads(schedule: Schedule, tensor: Tensor, stages: Sequence[Stage]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ScheduleError(f"the first argument is a tensor, not {tensor!r}")
+    readers = [stage for stage in schedule.readers(schedule[tensor]) if tensor in stage.op.inputs]
+    if not stages or any(stage not in readers for stage in stages):
+        strays = [stage for stage in stages if stage not in readers]
+        problem = f"{strays[0]} does not read {tensor.name}" if strays else "name at least one reader"
+        raise ScheduleError(f"{problem}.\n  Stages that read {tensor.name}: {names(readers)}.")
+    for stage in stages:
+        stage.check_computed()
+        if any(tensor is each for each, _, _ in stage.prefetches):
+            raise ScheduleError(f"{stage} prefetches {tensor.name}; make the copy first, and call prefetch after")
+
+
+def _replace_reduction_axes(stage: Stage, axes: list[Axis]) -> None:
+    stage.roots = [axis for axis in stage.roots if not axis.is_reduction] + axes
+    stage.leaves = [axis for axis in stage.leaves if not axis.is_reduction] + axes
+    stage.relations = [relation for relation in stage.relations if not relation.inner.is_reduction]
+    stage.axes += axes
+
+
+def _copies(axes: Sequence[Axis], suffix: str) -> tuple[list[Axis], dict[Var, Index]]:
+    """Spatial axes with the same extents, and the substitution that moves an expression onto them."""
+    copies = [Axis(f"{axis.name}.{suffix}", axis.extent) for axis in axes]
+    return copies, {axis.var: as_index(copy.var) for axis, copy in zip(axes, copies)}
+
+
+def _values(axes: Sequence[Axis]) -> list[Index]:
+    return [as_index(axis.var) for axis in axes]

@@ -1,0 +1,183 @@
+"""Lowering: from a schedule to the loop IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.schedule.nests import Loop, Nest, infer_nests, read_region
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.stage import MAX_UNROLL, names
+from tilewright.schedule.statements import StageWriter
+from tilewright.schedule.tails import bound_loops, peel_tails
+from tilewright.schedule.unswitch import unswitch
+from tilewright.te import loops, nodes
+from tilewright.te.builder import ExternOp
+from tilewright.te.expr import Expr
+from tilewright.te.index import ONE, ZERO, Index, Var, ceil_div, product
+from tilewright.te.loops import Allocate, Block, Buffer, For, Function, Prefetch
+from tilewright.te.nodes import IndexValue, Load, Node, Storage
+from tilewright.te.tensor import PlaceholderOp, Tensor
+
+MAX_LOCAL_BYTES = 1 << 20
+MAX_NESTED_LOOPS = 100
+MAX_UNROLLED_PREFETCHES = 16
+CACHE_LINE = 64
+
+
+def lower(
+    schedule: Schedule, args: Sequence[Tensor | Expr], name: str = "main", *, given: Sequence[Tensor] = ()
+) -> Function:
+    """The loops of `schedule`, as a function of the tensors `args`. Print it to read them.
+
+    `given` are computed tensors among `args` that the caller supplies, as it does with packed weights.
+    """
+    tensors = _check_arguments(schedule, args)
+    nests = infer_nests(schedule, given)
+    lowering = _Lowering(nests, tensors)
+    body = lowering.produce([nest for nest in nests if not nest.outer], ())
+    _check_unrolling(body)
+    body = unswitch(bound_loops(peel_tails(body)))
+    params = tuple(lowering.memory[tensor][0] for tensor in tensors)
+    computed = {tensor for nest in nests for tensor in nest.stage.op.outputs}
+    outputs = frozenset(buffer for tensor, buffer in zip(tensors, params) if tensor in computed)
+    return Function(name, params, outputs, _sizes(params, body), body)
+
+
+def _check_arguments(schedule: Schedule, args: Sequence[Any]) -> list[Tensor]:
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(f"expected a schedule from tw.create_schedule, got a {type(schedule).__name__}")
+    if not isinstance(args, list | tuple):
+        raise ScheduleError("the arguments are a list of tensors, such as [A, B, C]")
+    tensors = [arg for arg in args if not is_size_argument(arg)]
+    for position, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"an argument is a tensor or a te.var, not {tensor!r}")
+        if tensor in tensors[:position]:
+            raise ScheduleError(f"{tensor.name} is listed twice among the arguments")
+        if not isinstance(tensor.op, PlaceholderOp):
+            stage = schedule[tensor]
+            if stage.inlined or stage.attachment or stage.alignments:
+                raise ScheduleError(
+                    f"{tensor.name} is an argument, so all of it is stored in the caller's array, but the schedule "
+                    "inlines it, pads it or computes it in tiles.\n  Leave it out of the arguments, or compute_root it."
+                )
+    missing = [t for stage in schedule.output_stages for t in stage.op.outputs if t not in tensors]
+    if any(set(stage.op.outputs) <= set(missing) for stage in schedule.output_stages):
+        raise ScheduleError(f"the arguments ({names(tensors)}) lack the schedule's output {names(missing)}")
+    return tensors
+
+
+def is_size_argument(arg: Any) -> bool:
+    atom = arg.node.index.atom if isinstance(arg, Expr) and isinstance(arg.node, IndexValue) else None
+    return isinstance(atom, Var) and atom.is_size
+
+
+class _Lowering:
+    def __init__(self, nests: Sequence[Nest], arguments: Sequence[Tensor]) -> None:
+        self.nests, self.arguments = nests, arguments
+        # Each tensor's buffer, and the tensor's index at which that buffer starts.
+        self.memory: dict[Storage, tuple[Buffer, Sequence[Index]]] = {
+            tensor: (Buffer(tensor.name, tensor.dtype, tensor.dims), [ZERO] * tensor.ndim) for tensor in arguments
+        }
+        for nest in nests:
+            if len(nest.outer) + len(nest.loops) > MAX_NESTED_LOOPS:
+                raise ScheduleError(f"{nest.stage} stands in more than {MAX_NESTED_LOOPS} nested loops")
+            for tensor in nest.stage.op.outputs:
+                if tensor not in self.memory:
+                    self.memory[tensor] = _buffer(tensor, nest), [part.start for part in nest.region]
+
+    def place(self, roots: Sequence[Node]) -> list[Node]:
+        def move(node: Node) -> Node:
+            if not (isinstance(node, Load) and isinstance(node.source, Tensor)):
+                return node
+            if node.source not in self.memory:
+                raise ScheduleError(f"the arguments ({names(self.arguments)}) lack the placeholder {node.source.name}")
+            buffer, origin = self.memory[node.source]
+            return nodes.load(buffer, [index - start for index, start in zip(node.indices, origin)])
+
+        return nodes.rewrite(roots, move)
+
+    def produce(self, nests: Sequence[Nest], rest: Block) -> Block:
+        """The statements of `nests` and then `rest`, with the buffers that they need."""
+        body = loops.join(map(self.write, nests)) + rest
+        owned = [t for nest in nests for t in nest.stage.op.outputs if t not in self.arguments]
+        return (Allocate(tuple(self.memory[tensor][0] for tensor in owned), body),) if owned and body else body
+
+    def write(self, nest: Nest) -> Block:
+        if isinstance(nest.stage.op, ExternOp):
+            return loops.map_all_nodes(nest.stage.op.body, self.place)
+
+        def enter(loop: Loop, body: Block) -> Block:
+            attached = [other for other in self.nests if other.outer and other.outer[-1].var is loop.var]
+            hints = [self.prefetch(nest, t, loop, ahead) for t, at, ahead in nest.stage.prefetches if at is loop.axis]
+            return loops.join(hints) + self.produce(attached, body) if body else ()
+
+        return StageWriter(nest, self.place, enter).write()
+
+    def prefetch(self, nest: Nest, tensor: Tensor, loop: Loop, ahead: int) -> Block:
+        outer = nest.down_to(loop.axis)
+        for producer in self.nests:
+            if tensor in producer.stage.op.outputs and len(producer.outer) > len(outer) - 1:
+                raise ScheduleError(
+                    f"{nest.stage} prefetches {tensor.name} at {loop.axis}, but that is computed inside the loop.\n"
+                    f"  Prefetch what {tensor.name} is computed from, in its own stage."
+                )
+        reads = [read for read in nodes.loads(nest.body) if read.source is tensor]
+        if not reads or not tensor.dims:
+            return ()
+        region = read_region(tensor.dims, reads, outer)
+        steps = [1] * (tensor.ndim - 1) + [CACHE_LINE // dtypes.itemsize(tensor.dtype)]
+        counts = [ceil_div(part.extent, step) for part, step in zip(region, steps)]
+        variables = [Var(f"line{n}", count) for n, count in enumerate(counts)]
+        later = {loop.var: ZERO + loop.var + ahead}
+        at = [part.start.substitute(later) + ONE * var * step for part, var, step in zip(region, variables, steps)]
+        [target] = self.place([nodes.load(tensor, at)])
+        assert isinstance(target, Load)
+        block: Block = (Prefetch(target),)
+        few = (product(counts).value or math.inf) <= MAX_UNROLLED_PREFETCHES
+        for var in reversed(variables):
+            block = loops.loop(var, block, "unrolled" if few else "serial")
+        return block
+
+
+def _buffer(tensor: Tensor, nest: Nest) -> Buffer:
+    dims, stage = [part.extent for part in nest.region], nest.stage
+    strides, stride = [], ONE
+    for position in reversed(range(len(dims))):
+        if stage.alignments and (alignment := stage.alignments.get(stage.op.axis[position])):
+            stride += (alignment[1] - stride) % alignment[0]
+        strides.append(stride)
+        stride *= dims[position]
+    buffer = Buffer(tensor.name, tensor.dtype, dims, stage.scope, strides[::-1])
+    if stage.scope == "local" and buffer.nbytes.lo > MAX_LOCAL_BYTES:
+        raise ScheduleError(
+            f"{tensor.name} is local but needs {buffer.nbytes} bytes, and the limit is {MAX_LOCAL_BYTES}.\n"
+            '  Compute it at an inner loop of its reader, or use the scope "global".'
+        )
+    return buffer
+
+
+def _check_unrolling(block: Block, around: tuple[For, ...] = (), copies: int = 1) -> None:
+    """A stage that is computed inside another's unrolled loops is copied with them."""
+    for stmt in block:
+        if isinstance(stmt, For) and stmt.kind == "unrolled":
+            if copies * stmt.stop.const > MAX_UNROLL:
+                raise ScheduleError(
+                    f"unrolling {names(loop.var for loop in (*around, stmt))} makes {copies * stmt.stop.const} copies "
+                    f"of a statement, and the limit is {MAX_UNROLL}.\n  Unroll fewer or shorter loops."
+                )
+            _check_unrolling(stmt.body, (*around, stmt), copies * stmt.stop.const)
+        else:
+            for inner in loops.blocks(stmt):
+                _check_unrolling(inner, around, copies)
+
+
+def _sizes(params: Sequence[Buffer], body: Block) -> tuple[Var, ...]:
+    buffers = [*params, *(b for stmt in loops.statements(body) if isinstance(stmt, Allocate) for b in stmt.buffers)]
+    used = [dim.free for buffer in buffers for dim in buffer.dims]
+    used += [node.free for stmt in loops.statements(body) for node in loops.expressions(stmt)]
+    return tuple(sorted((var for var in frozenset().union(*used) if var.is_size), key=lambda var: var.order))

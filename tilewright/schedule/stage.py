@@ -1,0 +1,355 @@
+"""A stage is one operation in a schedule. Its primitives edit its list of loops, and check themselves at once."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import ScheduleError
+from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
+from tilewright.schedule.tensorize import match_intrinsic
+from tilewright.schedule.trace import primitive
+from tilewright.te.expr import Axis
+from tilewright.te.index import Index, Var, as_index
+from tilewright.te.intrinsic import TensorIntrin
+from tilewright.te.loops import LoopKind
+from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
+
+if TYPE_CHECKING:
+    from tilewright.schedule.schedule import Schedule
+
+SCOPES = ("global", "local")
+MAX_UNROLL = 1024  # Copies of one statement.
+MAX_REDUCTION_LANES = 256
+MAX_FACTOR = 1 << 31
+
+
+def names(things: Iterable[Any]) -> str:
+    return ", ".join(thing.name for thing in things) or "none"
+
+
+class Stage:
+    """The loops of one operation, and where in its readers' loops it is computed."""
+
+    def __init__(self, schedule: Schedule, op: Operation, scope: str = "global") -> None:
+        self.schedule, self.scope = schedule, scope
+        self.op: Any = op  # Caching and factoring replace it by another way to compute the same tensors.
+        self.name = op.name
+        self.roots: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, ComputeOp) else []
+        self.axes = list(self.roots)  # Every axis that it ever had; a trace names one by its position here.
+        self.leaves = list(self.roots)  # Its loops, outermost first.
+        self.relations: list[Relation] = []
+        self.kinds: dict[Axis, LoopKind] = {}
+        self.inlined = False
+        self.attachment: tuple[Stage, Axis] | None = None
+        self.tensorized: tuple[Axis, TensorIntrin] | None = None
+        self.alignments: dict[Axis, tuple[int, int]] = {}
+        self.prefetches: list[tuple[Tensor, Axis, int]] = []
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def leaf_iter_vars(self) -> list[Axis]:
+        """The stage's loops, outermost first."""
+        return list(self.leaves)
+
+    @property
+    def is_output(self) -> bool:
+        return self in self.schedule.output_stages
+
+    def in_loops(self) -> tuple[dict[Var, Index], list[Guard]]:
+        """The value of each axis of the computation in terms of the loops, when the whole tensor is computed."""
+        extents = {axis: axis.extent for axis in self.axes}
+        values, guards = derive_values(self.relations, extents, {axis: as_index(axis.var) for axis in self.leaves})
+        return {axis.var: values[axis] for axis in self.roots}, guards
+
+    # Loop structure.
+
+    @primitive
+    def split(
+        self, parent: Axis, factor: int | None = None, nparts: int | None = None, tail: str = "peel"
+    ) -> tuple[Axis, Axis]:
+        """Make two loops of one: the inner of `factor` iterations, or the outer of `nparts`.
+
+        If that does not divide, `tail` says how the last tile runs. "peel" gives it code of its own, "mask" tests
+        each element, and "pad" computes a whole tile in the accumulators and stores the part that exists.
+        """
+        self.check_loose(parent)
+        if (factor is None) == (nparts is None):
+            raise ScheduleError("give either factor= or nparts=")
+        if tail not in TAIL_POLICIES:
+            raise ScheduleError(f"the tail policy is one of {', '.join(TAIL_POLICIES)}, not {tail!r}")
+        count = positive(nparts if factor is None else factor, "nparts" if factor is None else "the factor")
+        extents = split_extents(parent.extent, count, factor is None, tail)
+        outer, inner = (self._new_axis(f"{parent}.{side}", e, parent) for side, e in zip(("outer", "inner"), extents))
+        self.relations.append(Split(parent, outer, inner, count, factor is None, tail))
+        position = self.leaves.index(parent)
+        self.leaves[position : position + 1] = outer, inner
+        return outer, inner
+
+    @primitive
+    def tile(self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int) -> tuple[Axis, Axis, Axis, Axis]:
+        """Split two loops, and order the parts as returned: x.outer, y.outer, x.inner, y.inner."""
+        self._check_distinct([x_parent, y_parent])
+        self.check_loose(y_parent)
+        positive(y_factor, "the factor")
+        (x_outer, x_inner), (y_outer, y_inner) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
+        self.reorder(x_outer, y_outer, x_inner, y_inner)
+        return x_outer, y_outer, x_inner, y_inner
+
+    @primitive
+    def fuse(self, *args: Axis) -> Axis:
+        """Make one loop of adjacent ones, given outermost first."""
+        self._check_distinct(args)
+        if not args:
+            raise ScheduleError(f"name the loops to fuse.\n  Loops of {self}: {names(self.leaves)}.")
+        for axis in args if len(args) > 1 else ():
+            self.check_loose(axis)
+        if len({axis.is_reduction for axis in args}) > 1:
+            reductions = names(axis for axis in args if axis.is_reduction)
+            raise ScheduleError(f"a reduction axis ({reductions}) can be fused only with other reduction axes")
+        first = min(map(self.leaves.index, args))
+        if set(self.leaves[first : first + len(args)]) != set(args):
+            raise ScheduleError(f"they are not adjacent; reorder them first.\n  Loops of {self}: {names(self.leaves)}.")
+        fused, *rest = self.leaves[first : first + len(args)]
+        for inner in rest:
+            outer, fused = fused, self._new_axis(f"{fused}.{inner}.fused", fused.extent * inner.extent, inner)
+            self.relations.append(Fuse(outer, inner, fused))
+        self.leaves[first : first + len(args)] = [fused]
+        return fused
+
+    @primitive
+    def reorder(self, *args: Axis) -> None:
+        """Put these loops in this order, in the places that they now hold between them."""
+        self._check_distinct(args)
+        for axis in args:
+            self._check_not_tensorized(axis)
+        for position, axis in zip(sorted(map(self.leaves.index, args)), args):
+            self.leaves[position] = axis
+
+    # How a loop runs.
+
+    @primitive
+    def unroll(self, var: Axis) -> None:
+        """Repeat the loop's body in the code, once per iteration."""
+        self._check_unmarked(var, "unrolled")
+        if self.is_output:  # Another stage's loops may yet shrink, when it is computed in tiles.
+            self.check_unroll({a: a.extent for a in self.leaves if a is var or self.kinds.get(a) == "unrolled"})
+        self.kinds[var] = "unrolled"
+
+    @primitive
+    def vectorize(self, var: Axis) -> None:
+        """Run the loop's iterations in the lanes of vectors. It becomes the innermost loop."""
+        self._check_unmarked(var, "vectorized")
+        if others := [axis for axis, kind in self.kinds.items() if kind == "vectorized" and axis is not var]:
+            raise ScheduleError(f"{others[0]} is vectorized already, and a stage has one vector loop; fuse the two")
+        if self.tensorized:
+            raise ScheduleError(f"{self} is tensorized, and the intrinsic does the vector work")
+        if attached := self.attached_at(var):
+            raise ScheduleError(f"{attached[0]} is computed at {var}, and a vector loop cannot hold other loops")
+        if var.is_reduction and self.is_output:
+            self.check_lanes(var, var.extent)
+        self.kinds[var] = "vectorized"
+
+    @primitive
+    def parallel(self, var: Axis) -> None:
+        """Share the loop's iterations among threads. Directly nested parallel loops are shared as one."""
+        self._check_unmarked(var, "parallel")
+        if var.is_reduction:
+            raise ScheduleError(
+                f"{var} is a reduction axis, so threads would race on {self}.\n"
+                f"  Parallel axes of {self}: {names(axis for axis in self.leaves if not axis.is_reduction)}. "
+                f"To reduce in parallel, first call s.rfactor({self}, {var})."
+            )
+        self.kinds[var] = "parallel"
+
+    @primitive
+    def tensorize(self, var: Axis, tensor_intrin: TensorIntrin) -> None:
+        """Replace the loops from `var` inwards by an intrinsic. Tiles that are cut short run as ordinary loops."""
+        self._check_loop(var)
+        if not isinstance(tensor_intrin, TensorIntrin):
+            raise ScheduleError("the second argument is an intrinsic, from te.decl_tensor_intrin")
+        if self.tensorized:
+            raise ScheduleError(f"{self} is tensorized already, at {self.tensorized[0]}")
+        if "vectorized" in self.kinds.values():
+            raise ScheduleError(f"{self} has a vectorized loop, but the intrinsic does the vector work")
+        inner = self.leaves[self.leaves.index(var) :]
+        for axis in inner:
+            self.check_loose(axis)
+        if self.is_output and not any(self.schedule[tensor].inlined for tensor in self.op.inputs):
+            values = self.in_loops()[0]
+            loops = [(axis.var, axis.is_reduction) for axis in inner]
+            match_intrinsic(tensor_intrin, self.name, loops, [node.substitute(values) for node in self.op.body])
+        self.tensorized = var, tensor_intrin
+
+    @primitive
+    def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
+        """In each iteration of `var`, prefetch the part of `tensor` that is read `offset` iterations later."""
+        self._check_holds_loops(var)
+        readable = self.schedule.tensors_read(self)
+        if not any(tensor is each for each in readable):
+            raise ScheduleError(f"{self} does not read {getattr(tensor, 'name', tensor)}; it reads {names(readable)}")
+        self.prefetches.append((tensor, var, positive(offset, "the offset", least=0)))
+
+    # Where the stage is computed and stored.
+
+    @primitive
+    def compute_at(self, parent: Stage, scope: Axis) -> None:
+        """Compute, in each iteration of the loop `scope` of `parent`, just the part that the iteration reads."""
+        self._check_movable()
+        hosts = [stage for stage in self.schedule.downstream(self) if stage.leaves and not stage.inlined]
+        if not isinstance(parent, Stage) or parent not in hosts:
+            hint = f"pass the stage s[{parent.name}]" if isinstance(parent, Tensor) else f"{parent} cannot hold {self}"
+            raise ScheduleError(f"{hint}.\n  Stages that use {self} and have loops: {names(hosts)}.")
+        parent._check_holds_loops(scope)
+        self.inlined, self.attachment = False, (parent, scope)
+
+    @primitive
+    def compute_inline(self) -> None:
+        """Store nothing: substitute the expression wherever the tensor is read."""
+        self._check_movable()
+        if self.op.reduction is not None:
+            raise ScheduleError(f"{self} is a reduction, which needs memory; use compute_at to keep that small")
+        if attached := [stage for axis in self.leaves for stage in self.attached_at(axis)]:
+            raise ScheduleError(
+                f"{attached[0]} is computed in its loops; move that first, with compute_at or compute_root"
+            )
+        self.inlined, self.attachment = True, None
+
+    @primitive
+    def compute_root(self) -> None:
+        """Compute the whole tensor before its readers start. This is how every stage begins."""
+        self.check_computed()
+        self.inlined, self.attachment = False, None
+
+    @primitive
+    def set_scope(self, scope: str) -> None:
+        """Store the tensor in "global" memory, or in "local" memory: registers, or a small buffer per thread."""
+        self.check_computed()
+        if check_scope(scope) != "global" and self.is_output:
+            raise ScheduleError(f"{self} is an output, so the caller owns its memory; use s.cache_write({self}, ...)")
+        self.scope = scope
+
+    @primitive
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pad the buffer so that the stride of `axis`, in elements, is `offset` modulo `factor`."""
+        self._check_movable()
+        if not any(axis is each for each in self.op.axis):
+            raise ScheduleError(f"{axis} is not a dimension of {self}.\n  Its dimensions: {names(self.op.axis)}.")
+        self.alignments[axis] = positive(factor, "the factor"), positive(offset, "the offset", least=0)
+
+    # Checks. The `primitive` decorator puts the call itself in front of each message.
+
+    def attached_at(self, axis: Axis) -> list[Stage]:
+        stages = self.schedule.stages
+        return [s for s in stages if s.attachment and s.attachment[0] is self and s.attachment[1] is axis]
+
+    def check_computed(self) -> None:
+        if isinstance(self.op, PlaceholderOp):
+            raise ScheduleError(f"{self} is a placeholder, so nothing computes it; s.cache_read({self}, ...) copies it")
+        if not isinstance(self.op, ComputeOp):
+            raise ScheduleError(f"{self} is written as loops with te.extern, and a schedule leaves those as they are")
+
+    def check_unroll(self, extents: dict[Axis, Index]) -> None:
+        for axis, extent in extents.items():
+            if extent.value is None:
+                raise ScheduleError(
+                    f"{axis} has {extent} iterations, which is no constant; split it and unroll the inner"
+                )
+        if (copies := math.prod(extent.const for extent in extents.values())) > MAX_UNROLL:
+            raise ScheduleError(
+                f"unrolling {names(extents)} makes {copies} copies of {self}, and the limit is {MAX_UNROLL}.\n"
+                "  Split the loop, and unroll the inner part."
+            )
+
+    def check_lanes(self, axis: Axis, extent: Index) -> None:
+        if extent.value is None or extent.const > MAX_REDUCTION_LANES:
+            raise ScheduleError(
+                f"{axis} is a reduction of {extent} iterations, and each lane needs an accumulator.\n"
+                f"  Split it by at most {MAX_REDUCTION_LANES}, and vectorize the inner part."
+            )
+
+    def _check_movable(self) -> None:
+        self.check_computed()
+        if self.is_output:
+            raise ScheduleError(
+                f"{self} is an output, so all of it is stored; schedule s.cache_write({self}, ...) instead"
+            )
+        if externs := [stage for stage in self.schedule.readers(self) if not isinstance(stage.op, ComputeOp)]:
+            raise ScheduleError(f"{externs[0]} is a te.extern, and needs all of {self} in memory")
+
+    def _check_loop(self, axis: Axis) -> None:
+        self.check_computed()
+        if self.inlined:
+            raise ScheduleError(f"{self} is inlined, so it has no loops; compute_root gives them back")
+        if isinstance(axis, Axis) and axis in self.leaves:
+            return
+        if not isinstance(axis, Axis):
+            problem = f"{axis!r} is not an axis"
+        elif owners := [stage for stage in self.schedule.stages if axis in stage.leaves]:
+            problem = f"{axis} is a loop of {owners[0]}, not of {self}"
+        elif axis in self.axes:
+            problem = f"{axis} is gone: it has been split, fused or factored"
+        else:
+            problem = f"this {axis} belongs to another stage or schedule"
+        raise ScheduleError(f"{problem}.\n  Loops of {self}: {names(self.leaves)}.")
+
+    def _check_distinct(self, axes: Sequence[Axis]) -> None:
+        for position, axis in enumerate(axes):
+            self._check_loop(axis)
+            if axis in axes[:position]:
+                raise ScheduleError(f"{axis} is named twice.\n  Loops of {self}: {names(self.leaves)}.")
+
+    def _check_not_tensorized(self, axis: Axis) -> None:
+        self._check_loop(axis)
+        if self.tensorized and (first := self.leaves.index(self.tensorized[0])) <= self.leaves.index(axis):
+            raise ScheduleError(
+                f"{axis} is inside the intrinsic {self.tensorized[1].name}.\n  Loops outside it: {names(self.leaves[:first])}."
+            )
+
+    def _check_unmarked(self, axis: Axis, allowed: str | None = None) -> None:
+        self._check_not_tensorized(axis)
+        if self.kinds.get(axis, allowed) != allowed:
+            plain = names(each for each in self.leaves if each not in self.kinds)
+            raise ScheduleError(f"{axis} is {self.kinds[axis]} already.\n  Plain loops of {self}: {plain}.")
+
+    def check_loose(self, axis: Axis) -> None:
+        """That nothing depends on this loop, so it can be replaced."""
+        self._check_unmarked(axis)
+        if attached := self.attached_at(axis):
+            raise ScheduleError(
+                f"{attached[0]} is computed at {axis}; shape the loops first, and call compute_at after"
+            )
+        if any(at is axis for _, at, _ in self.prefetches):
+            raise ScheduleError(f"{axis} holds a prefetch; shape the loops first, and call prefetch after")
+
+    def _check_holds_loops(self, axis: Axis) -> None:
+        self._check_not_tensorized(axis)
+        if self.kinds.get(axis) == "vectorized":
+            others = names(each for each in self.leaves if each is not axis)
+            raise ScheduleError(
+                f"{axis} is vectorized, so it cannot hold other loops.\n  Other loops of {self}: {others}."
+            )
+
+    def _new_axis(self, name: str, extent: Index, like: Axis) -> Axis:
+        self.axes.append(Axis(name, extent, is_reduction=like.is_reduction))
+        return self.axes[-1]
+
+
+def positive(value: Any, what: str, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except Exception:
+        raise ScheduleError(f"{what} must be a plain integer, not {value!r}") from None
+    if isinstance(value, bool) or not least <= number <= MAX_FACTOR:
+        raise ScheduleError(f"{what} must be between {least} and 2**31, not {value}")
+    return number
+
+
+def check_scope(scope: str) -> str:
+    if scope not in SCOPES:
+        raise ScheduleError(f"the scope is one of {', '.join(SCOPES)}, not {scope!r}")
+    return scope

@@ -1,0 +1,21 @@
+"""Targets: each knows its hardware, has rules to schedule for it, and generates its code."""
+
+from __future__ import annotations
+
+from tilewright.errors import TargetError
+from tilewright.runtime.host import resolve_threads
+from tilewright.targets.base import KernelSource, Target
+from tilewright.targets.cpu import CpuTarget
+
+__all__ = ["KernelSource", "Target", "parse_target"]
+
+_KINDS = {"cpu": CpuTarget.parse}
+
+
+def parse_target(spec: str = "cpu", threads: int | None = None) -> Target:
+    """The target that `kind[:item,...]` names."""
+    kind, _, items = str(spec).strip().partition(":")
+    if kind not in _KINDS:
+        hint = " (TVM's llvm is cpu here)" if kind.startswith("llvm") else ""
+        raise TargetError(f"unknown target {spec!r}; the kinds of target are: {', '.join(_KINDS)}{hint}")
+    return _KINDS[kind]([item.strip() for item in items.split(",") if item.strip()], resolve_threads(threads))

@@ -1,0 +1,70 @@
+"""What every target provides. Nothing outside `targets` and `runtime` asks which one it has."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.program import Machine
+from tilewright.schedule import Schedule
+from tilewright.te.index import ZERO, Index
+from tilewright.te.loops import Function
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A kernel as text for the target's back end, with the bytes of scratch memory that it needs."""
+
+    symbol: str
+    text: str
+    libraries: tuple[str, ...] = ()  # Further modules: the code of tensor intrinsics.
+    scratch: Index = ZERO
+    thread_scratch: Index = ZERO
+    is_parallel: bool = False
+
+
+class Target(ABC):
+    threads: int
+    rule: str  # The name and version of the schedule rules, which tuning records carry.
+
+    @property
+    @abstractmethod
+    def machine(self) -> Machine:
+        """What a machine must have to run the code."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The hardware as tuning logs know it. A record applies only where this is equal."""
+
+    @property
+    @abstractmethod
+    def compiler(self) -> str:
+        """Everything besides the source that decides the object code."""
+
+    @property
+    @abstractmethod
+    def cache_sizes(self) -> tuple[int, ...]:
+        """Bytes at each level of the memory hierarchy, nearest first."""
+
+    @abstractmethod
+    def layout(self, image: TensorType) -> Blocked | None:
+        """The layout for a batch of images, whose dimensions are batch, channel and then space."""
+
+    @abstractmethod
+    def schedule(self, schedule: Schedule) -> None:
+        """Apply the rules. They sample their decisions, with defaults that are fast."""
+
+    @abstractmethod
+    def generate(self, function: Function) -> KernelSource: ...
+
+    @abstractmethod
+    def support(self) -> KernelSource:
+        """The code that runs kernels, which every compiled model carries."""
+
+    @abstractmethod
+    def compile(self, source: KernelSource) -> bytes: ...
+
+    @abstractmethod
+    def assembly(self, source: KernelSource) -> str: ...

@@ -1,0 +1,69 @@
+"""The CPU target."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.errors import TargetError
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.program import Machine
+from tilewright.schedule import Schedule
+from tilewright.targets.base import KernelSource, Target
+from tilewright.targets.cpu import codegen, hardware, llvm, rules
+from tilewright.targets.cpu.hardware import KNOWN_CPUS, Cpu
+from tilewright.targets.cpu.layouts import choose_layout
+from tilewright.targets.cpu.support import support_module
+from tilewright.te.loops import Function
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    cpu: Cpu
+    threads: int
+    rule = rules.VERSION
+
+    @classmethod
+    def parse(cls, items: Sequence[str], threads: int) -> CpuTarget:
+        if not items:
+            return cls(hardware.host(), threads)
+        if len(items) > 1 or items[0] not in KNOWN_CPUS:
+            known = ", ".join(f"cpu:{name}" for name in KNOWN_CPUS)
+            raise TargetError(f"unknown CPU {','.join(items)!r}; use cpu for this machine, or one of {known}")
+        return cls(KNOWN_CPUS[items[0]], threads)
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.cpu.name, self.cpu.triple, self.cpu.features)
+
+    @property
+    def key(self) -> str:
+        features = hashlib.sha256(",".join(sorted(self.cpu.features)).encode()).hexdigest()[:8]
+        return f"cpu:{self.cpu.name},features={features},threads={self.threads}"
+
+    @property
+    def compiler(self) -> str:
+        return f"LLVM {llvm.VERSION} for {self.cpu.triple} {self.cpu.name} {sorted(self.cpu.features)}"
+
+    @property
+    def cache_sizes(self) -> tuple[int, ...]:
+        return self.cpu.l1, self.cpu.l2, self.cpu.l3
+
+    def layout(self, image: TensorType) -> Blocked | None:
+        return choose_layout(image, self.cpu)
+
+    def schedule(self, schedule: Schedule) -> None:
+        rules.apply_rules(schedule, self.cpu, self.threads)
+
+    def generate(self, function: Function) -> KernelSource:
+        return codegen.generate(function, self.cpu)
+
+    def support(self) -> KernelSource:
+        return KernelSource("tw_run", support_module(self.cpu))
+
+    def compile(self, source: KernelSource) -> bytes:
+        return llvm.to_object(source.text, source.libraries, self.cpu)
+
+    def assembly(self, source: KernelSource) -> str:
+        return llvm.to_assembly(source.text, source.libraries, self.cpu)

@@ -1,0 +1,192 @@
+"""From the loop IR to an LLVM module.
+
+A kernel is `i32 kernel(ptr context, ptr arguments)`. The arguments are 8 bytes each: its buffers, then its sizes.
+It returns 0, or 1 if an index was out of range. The body of a parallel loop becomes a task,
+`i32 task(ptr closure, i64 begin, i64 end, ptr scratch)`, which the context's thread pool runs. Small buffers lie on
+the stack, and others in scratch memory that the caller provides, so a kernel never allocates.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime import abi
+from tilewright.targets.base import KernelSource
+from tilewright.targets.cpu.assembler import Assembler, Value, literal
+from tilewright.targets.cpu.expand import expand
+from tilewright.targets.cpu.expressions import Binding, ExpressionWriter
+from tilewright.targets.cpu.hardware import Cpu
+from tilewright.te import loops
+from tilewright.te.index import ZERO, Var, ceil_div, maximum
+from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Stmt, Store
+from tilewright.te.nodes import Storage
+
+MAX_STACK_BUFFER = 4096
+MAX_STACK_FRAME = 64 * 1024
+_SYMBOL = "@tw_kernel"
+
+
+def generate(function: Function, cpu: Cpu) -> KernelSource:
+    module = _Module()
+    main = _FunctionWriter(module, is_task=False)
+    main.unpack(Value("%arguments", "pointer"), [*function.params, *function.sizes])
+    main.block(expand(function.body, cpu.vector_bytes))
+    module.functions.append(main.define(f"define i32 {_SYMBOL}(ptr %context, ptr %arguments)"))
+    # Without the last two, LLVM splits 512-bit vectors in half.
+    width = cpu.vector_bytes * 8
+    attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
+    text = "\n\n".join([*module.functions, "\n".join(module.declarations.values()), attributes])
+    if not cpu.is_arm and "f16c" not in cpu.features and " half" in text:
+        raise UnsupportedError(f"float16 needs the F16C instructions, which {cpu.name} lacks")
+    # Naming a kernel by its content lets any set of kernels link together, and equal ones be shared.
+    symbol = "tw_" + hashlib.sha256("\0".join([text, *module.libraries]).encode()).hexdigest()[:24]
+    text = text.replace(_SYMBOL, f"@{symbol}")
+    return KernelSource(
+        symbol, text, tuple(module.libraries), main.scratch_peak, module.thread_scratch, module.tasks > 0
+    )
+
+
+class _Module:
+    def __init__(self) -> None:
+        self.functions: list[str] = []
+        self.declarations: dict[str, str] = {}
+        self.libraries: dict[str, None] = {}
+        self.tasks = 0
+        self.thread_scratch = ZERO
+
+
+class _FunctionWriter:
+    def __init__(self, module: _Module, *, is_task: bool) -> None:
+        self.module, self.is_task = module, is_task
+        self.asm = Assembler(module.declarations)
+        self.exprs = ExpressionWriter(self.asm)
+        self.stack_used = 0
+        self.scratch_used = self.scratch_peak = ZERO
+        self.scratch = Buffer("scratch", "uint8", ())
+        pointer = Value("%scratch", "pointer") if is_task else self._field(Value("%context", "pointer"), abi.SCRATCH)
+        self.exprs.bindings[self.scratch] = Binding(pointer)
+
+    def define(self, header: str) -> str:
+        return f"{header} #0 {{\n{self.asm.text()}\n  ret i32 0\n}}"
+
+    def unpack(self, record: Value, things: Sequence[Var | Storage]) -> None:
+        for position, thing in enumerate(things):
+            self.exprs.bindings[thing] = Binding(
+                self._field(record, position, "int64" if isinstance(thing, Var) else "pointer")
+            )
+
+    def _slot(self, record: Value, position: int) -> Value:
+        return self.asm.emit(f"getelementptr i64, {record}, i64 {position}", "pointer")
+
+    def _field(self, record: Value, position: int, dtype: str = "pointer") -> Value:
+        return self.asm.emit(f"load {Value('', dtype).type}, {self._slot(record, position)}", dtype)
+
+    def block(self, block: Block) -> None:
+        for stmt in block:
+            self.statement(stmt)
+
+    def statement(self, stmt: Stmt) -> None:
+        asm, exprs = self.asm, self.exprs
+        match stmt:
+            case Store(targets, values):
+                for target, value in zip(targets, [exprs.value(value) for value in values]):
+                    exprs.store(target, value)
+                for target in targets:
+                    exprs.written(target.source)
+            case For(kind="vectorized"):
+                exprs.lane = stmt.var
+                self.block(stmt.body)
+                exprs.lane = None
+            case For(kind="parallel") if not self.is_task:
+                self.parallel(stmt)
+            case For():
+                self.loop(stmt.var, exprs.index(stmt.start), exprs.index(stmt.stop), stmt.body)
+            case If(condition, then, otherwise):
+                self.branch(exprs.value(condition), then, otherwise)
+            case Allocate(buffers, body):
+                before = self.scratch_used
+                for buffer in buffers:
+                    exprs.bindings[buffer] = Binding(self.allocate(buffer), private=True)
+                    exprs.written(buffer)
+                self.block(body)
+                self.scratch_used = before
+            case Prefetch(target):
+                read, keep_close, data = (literal(number, "int32") for number in (0, 3, 1))
+                asm.call(
+                    "llvm.prefetch.p0", None, exprs.address(target.source, *target.indices), read, keep_close, data
+                )
+            case Native(function, source, addresses, values):
+                self.module.libraries[source] = None
+                pointers = [exprs.address(address.source, *address.indices) for address in addresses]
+                asm.call(function, None, *pointers, *map(exprs.value, values))
+                exprs.forget()
+
+    def _apart(self, block: Block) -> None:
+        """A block that control flow jumps into and out of."""
+        self.exprs.forget()
+        self.block(block)
+        self.exprs.forget()
+
+    def loop(self, var: Var, start: Value, stop: Value, body: Block) -> None:
+        with self.asm.loop(start, stop) as counter:
+            self.exprs.bindings[var] = Binding(counter, len(self.asm.scopes) - 1)
+            self._apart(body)
+
+    def branch(self, test: Value, then: Block, otherwise: Block) -> None:
+        if not test.lanes:
+            self.asm.branch(test, lambda: self._apart(then), lambda: self._apart(otherwise))
+            return
+        with self.exprs.masked(test):
+            self.block(then)
+        if otherwise:
+            with self.exprs.masked(self.asm.binary("xor", test, True)):
+                self.block(otherwise)
+
+    def allocate(self, buffer: Buffer) -> Value:
+        nbytes = buffer.nbytes
+        if nbytes.value is not None and nbytes.const <= min(MAX_STACK_BUFFER, MAX_STACK_FRAME - self.stack_used):
+            # Accumulators end up in registers, and take no room.
+            self.stack_used += nbytes.const * (buffer.scope != "local" or nbytes.const > 1024)
+            return self.asm.stack_slot(nbytes.const)
+        start = self.scratch_used
+        self.scratch_used += ceil_div(maximum(nbytes, ZERO), abi.ALIGNMENT) * abi.ALIGNMENT
+        self.scratch_peak = maximum(self.scratch_peak, self.scratch_used)
+        return self.asm.hoisted(0, (self.scratch, start), lambda: self.exprs.address(self.scratch, start))
+
+    def parallel(self, loop: For) -> None:
+        asm, exprs, module = self.asm, self.exprs, self.module
+        needed = _mentioned(loop.body)
+        captured = [thing for thing in exprs.bindings if thing in needed or (isinstance(thing, Var) and thing.is_size)]
+        task = _FunctionWriter(module, is_task=True)
+        task.unpack(Value("%closure", "pointer"), captured)
+        task.loop(loop.var, Value("%begin", "int64"), Value("%end", "int64"), loop.body)
+        module.tasks += 1
+        name = f"{_SYMBOL}.task{module.tasks}"
+        module.functions.append(
+            task.define(f"define internal i32 {name}(ptr %closure, i64 %begin, i64 %end, ptr %scratch)")
+        )
+        module.thread_scratch = maximum(module.thread_scratch, task.scratch_peak)
+
+        closure = asm.stack_slot(8 * len(captured))
+        for position, thing in enumerate(captured):
+            asm.line(f"store {exprs.bindings[thing].value}, {self._slot(closure, position)}")
+        run = self._field(Value("%context", "pointer"), abi.PARALLEL_FOR)
+        start, stop = exprs.index(loop.start), exprs.index(loop.stop)
+        status = asm.emit(f"call i32 {run.text}(ptr %context, ptr {name}, {closure}, {start}, {stop})", "int32")
+        asm.return_if(asm.binary("icmp ne", status, 0), status)
+        exprs.forget()
+
+
+def _mentioned(block: Block) -> set[Var | Storage]:
+    """The variables and buffers that a block uses but does not define."""
+    found: set[Var | Storage] = set()
+    for stmt in block:
+        inner = set().union(*map(_mentioned, loops.blocks(stmt)))
+        found |= inner - (
+            {stmt.var} if isinstance(stmt, For) else set(stmt.buffers) if isinstance(stmt, Allocate) else set()
+        )
+        for node in loops.expressions(stmt):
+            found |= node.free | node.reads
+    return found

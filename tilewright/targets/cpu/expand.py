@@ -1,0 +1,97 @@
+"""The last pass before code generation: flatten indices, unroll loops, and cut vector loops to the machine's width.
+
+Afterwards a load has one index, its offset, and a vectorised loop is one vector operation on plain statements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from tilewright import dtypes
+from tilewright.te import loops, nodes
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, product
+from tilewright.te.loops import Block, For, If, Stmt, Store
+from tilewright.te.nodes import Load, Node
+
+MAX_UNROLLED_VECTORS = 4  # A longer vector loop stays a loop, unless it holds accumulators.
+MAX_ACCUMULATOR_VECTORS = 32
+
+
+def expand(block: Block, vector_bytes: int) -> Block:
+    return _Expander(vector_bytes).block(loops.map_all_nodes(block, _flatten), {})
+
+
+def _flatten(roots: Sequence[Node]) -> list[Node]:
+    return nodes.rewrite(roots, lambda n: nodes.load(n.source, [loops.offset(n)]) if isinstance(n, Load) else n)
+
+
+class _Expander:
+    def __init__(self, vector_bytes: int) -> None:
+        self.vector_bytes = vector_bytes
+        # Unrolled copies share their lane variable, so a load that they share is one node, and is issued once.
+        self.lane = cache(lambda width: Var("lane", width))
+
+    def block(self, block: Block, values: Mapping[Var, Index]) -> Block:
+        return loops.join(self.statement(stmt, values) for stmt in block)
+
+    def statement(self, stmt: Stmt, values: Mapping[Var, Index]) -> Block:
+        stmt = loops.map_nodes(stmt, lambda roots: nodes.substitute(roots, values))
+        if isinstance(stmt, If) and isinstance(stmt.condition, nodes.Const):
+            return self.block(stmt.then if stmt.condition.value else stmt.otherwise, values)
+        if isinstance(stmt, For):
+            count = (stmt.stop - stmt.start).value
+            if count is not None and (stmt.kind == "unrolled" or count <= 1):
+                return loops.join(self.block(stmt.body, {**values, stmt.var: stmt.start + n}) for n in range(count))
+            if stmt.kind == "vectorized" and all(isinstance(s, Store | If) for s in loops.statements(stmt.body)):
+                return self.vectors(stmt, values)
+            if stmt.kind == "parallel":
+                return self.parallel(stmt, values)
+            stmt = replace(stmt, kind="serial")
+        return loops.map_blocks(stmt, lambda inner: self.block(inner, values))
+
+    def parallel(self, loop: For, values: Mapping[Var, Index]) -> Block:
+        """Directly nested parallel loops become one, so that a short outer loop leaves no thread idle."""
+        nest = [loop]
+        while isinstance(inner := nest[-1].body[0], For) and len(nest[-1].body) == 1 and inner.kind == "parallel":
+            if inner.start != 0 or inner.stop != inner.var.extent or loop.start != 0 or loop.stop != loop.var.extent:
+                break
+            nest.append(inner)
+        if len(nest) == 1:
+            return loops.map_blocks(loop, lambda body: self.block(body, values))
+        fused = Var(loop.var.name, product(each.stop for each in nest))
+        rest, digits = as_index(fused), dict(values)
+        for each in reversed(nest):
+            rest, digits[each.var] = rest // each.stop, rest % each.stop
+        return loops.loop(fused, self.block(nest[-1].body, digits), "parallel")
+
+    def vectors(self, loop: For, values: Mapping[Var, Index]) -> Block:
+        stores = [stmt for stmt in loops.statements(loop.body) if isinstance(stmt, Store)]
+        everything = list(nodes.walk(node for stmt in stores for node in stmt.targets + stmt.values))
+        # Wider dtypes take several registers. Narrower ones are mostly widened to 32 bits for arithmetic.
+        widest = max(dtypes.itemsize(n.dtype) for n in everything if isinstance(n, Load) or dtypes.is_float(n.dtype))
+        width = self.vector_bytes // max(widest, 4)
+        accumulates = any(isinstance(n, Load) and getattr(n.source, "scope", "") == "local" for n in everything)
+        length = loop.stop - loop.start
+
+        def vector(first: Index, lanes: int, masked: bool = False) -> Block:
+            lane = self.lane(lanes)
+            body = self.block(loop.body, {**values, loop.var: loop.start + first + lane})
+            return loops.loop(
+                lane, loops.branch(nodes.holds(length - 1 - first - lane), body) if masked else body, "vectorized"
+            )
+
+        whole = length // width
+        if whole.value is not None and whole.const <= (
+            MAX_ACCUMULATOR_VECTORS if accumulates else MAX_UNROLLED_VECTORS
+        ):
+            block = loops.join(vector(ZERO + n * width, width) for n in range(whole.const))
+        else:
+            assert loop.var.extent is not None
+            chunk = Var(loop.var.name, ceil_div(loop.var.extent, width) + 1)
+            block = (For(chunk, whole, vector(as_index(chunk) * width, width)),)
+        if length.value is not None:
+            return block + (vector(whole * width, length.const % width) if length.const > 0 else ())
+        some_left = nodes.all_of([nodes.holds(length), nodes.holds(length % width - 1)])
+        return block + loops.branch(some_left, vector(whole * width, width, masked=True))

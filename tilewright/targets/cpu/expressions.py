@@ -1,0 +1,285 @@
+"""Code for expressions: indices, addresses, loads and stores, on scalars or on the lanes of a vector loop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.targets.cpu import arithmetic
+from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
+from tilewright.te import nodes
+from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index
+from tilewright.te.loops import Buffer
+from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
+
+INDEX_OUT_OF_RANGE = literal(1, "int32")
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The value of a variable or the address of a buffer, and the depth of the scope that defines it."""
+
+    value: Value
+    depth: int = 0
+    private: bool = False  # A buffer that no other thread can touch just now.
+
+
+class ExpressionWriter:
+    """Inside a vector loop, what depends on `lane` is a vector, and only the lanes in `mask` may touch memory."""
+
+    def __init__(self, asm: Assembler) -> None:
+        self.asm = asm
+        self.bindings: dict[Var | Storage, Binding] = {}
+        self.lane: Var | None = None
+        self.mask: Value | None = None
+        self._known: dict[Node, Value] = {}  # Values that this straight run of code has computed.
+        self._readers: defaultdict[Storage, list[Node]] = defaultdict(list)
+
+    @property
+    def lanes(self) -> int:
+        return int(self.lane.hi) + 1 if self.lane else 0
+
+    def forget(self) -> None:
+        """Control flow forks or joins here."""
+        self._known, self._readers = {}, defaultdict(list)
+
+    @contextmanager
+    def masked(self, condition: Value) -> Iterator[None]:
+        mask, known = self.mask, dict(self._known)
+        self.mask = self.asm.splat(condition, self.lanes) if mask is None else self.asm.binary("and", mask, condition)
+        yield
+        # What was loaded under a mask lacks the other lanes, and what was stored under it is gone from `_known`.
+        self.mask, self._known = mask, {node: value for node, value in known.items() if node in self._known}
+
+    def value(self, node: Node) -> Value:
+        if node not in self._known:
+            value = self._compute(node)
+            self._known[node] = value
+            for source in node.reads:
+                self._readers[source].append(node)
+        return self._known[node]
+
+    def _compute(self, node: Node) -> Value:
+        asm = self.asm
+        match node:
+            case Const(number):
+                return literal(number, node.dtype)
+            case Load():
+                return self._load(node)
+            case IndexValue(index):
+                return asm.convert("sext", self.index(index), node.dtype)
+            case Holds(index):
+                return asm.binary("icmp sge", self.index(index), 0)
+            case Call("select", (condition, a, b)):
+                return self._select(node, condition, a, b)
+            case Call("and", (a, b)) if not self._is_safe(b):
+                return self._select(node, a, b, nodes.FALSE)
+            case Call("or", (a, b)) if not self._is_safe(b):
+                return self._select(node, a, nodes.TRUE, b)
+            case Call("require", (condition, a)):
+                failed = asm.binary("xor", self.value(condition), True)
+                failed = failed if self.mask is None else asm.binary("and", failed, self.mask)
+                asm.return_if(asm.any_lane(failed), INDEX_OUT_OF_RANGE)
+                return self.value(a)
+            case Call("cast", (IndexValue(index),)):
+                return arithmetic.cast(asm, self.index(index), node.dtype)
+            case Call(op, args):
+                return arithmetic.apply(asm, op, [self.value(arg) for arg in args], node.dtype)
+        raise AssertionError(node)
+
+    def _select(self, node: Node, condition: Node, a: Node, b: Node) -> Value:
+        asm, test = self.asm, self.value(condition)
+        if self._is_safe(a) and self._is_safe(b):
+            return asm.select(test, self.value(a), self.value(b))
+        if test.lanes:
+            with self.masked(test):
+                then = self.value(a)
+            with self.masked(asm.binary("xor", test, True)):
+                return asm.select(test, then, self.value(b))
+
+        def side(chosen: Node) -> Callable[[], Value]:
+            def write() -> Value:
+                known = dict(self._known)
+                result = asm.splat(self.value(chosen), self.lanes if self.lane in node.free else 0)
+                self._known = known
+                return result
+
+            return write
+
+        result: Value = asm.branch(test, side(a), side(b))
+        return result
+
+    def _is_safe(self, root: Node) -> bool:
+        """Whether it does no harm to compute `root` where its value is not wanted."""
+        return not root.reads or not any(
+            not _stays_inside(node) if isinstance(node, Load) else isinstance(node, Call) and node.op == "require"
+            for node in nodes.walk([root])
+        )
+
+    # Indices. One that is the same in all lanes is an int64, computed in the outermost scope that can.
+
+    def index(self, index: Index) -> Value:
+        if index.value is not None:
+            return literal(index.const, "int64")
+        if self.lane in index.free:
+            return self._vector_index(index)
+        asm = self.asm
+        if index.const:
+            return self._once(index, lambda: asm.binary("add", self.index(index - index.const), index.const))
+        *outer, inner = self._by_depth(index)
+        if outer:
+            return self._once(index, lambda: asm.binary("add", self.index(index - inner), self.index(inner)))
+        return self._once(index, lambda: self._sum(index, "int64"))
+
+    def _once(self, index: Index, compute: Callable[[], Value]) -> Value:
+        return compute() if index.opaque else self.asm.hoisted(self._depth(index), index, compute)
+
+    def _depth(self, part: Index | Atom) -> int:
+        return len(self.asm.scopes) - 1 if part.opaque else max(self.bindings[var].depth for var in part.free)
+
+    def _by_depth(self, index: Index) -> list[Index]:
+        """The terms of `index`, grouped by the scope in which they can be computed, outermost first."""
+        groups: defaultdict[float, dict[Term, int]] = defaultdict(dict)
+        for term, scale in index.terms.items():
+            groups[max(self._depth(atom) + atom.opaque / 2 for atom in term)][term] = scale
+        return [Index(groups[depth]) for depth in sorted(groups)]
+
+    def _vector_index(self, index: Index) -> Value:
+        """An int32 if that is enough, since a vector of those takes half the registers."""
+        assert self.lane is not None
+        dtype = "int32" if index.lo >= -(1 << 31) and index.hi < 1 << 31 else "int64"
+        varying, steady = index.partition({self.lane})
+        return self.asm.binary("add", self._sum(varying, dtype), arithmetic.cast(self.asm, self.index(steady), dtype))
+
+    def _sum(self, index: Index, dtype: str) -> Value:
+        asm, products = self.asm, []
+        for term, scale in index.sorted_terms():
+            factors = [arithmetic.cast(asm, self._atom(atom), dtype) for atom in term]
+            factors += [literal(scale, dtype)] * (scale != 1)
+            products.append(reduce(lambda a, b: asm.binary("mul", a, b), factors))
+        return reduce(lambda a, b: asm.binary("add", a, b), products)
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom is self.lane:
+            return Value(f"<{', '.join(f'i32 {n}' for n in range(self.lanes))}>", "int32", self.lanes)
+        if isinstance(atom, Var):
+            return self.bindings[atom].value
+        if isinstance(atom, Opaque):
+            return self.value(atom.value)
+        assert isinstance(atom, Compound)
+        if atom.opaque or self.lane in atom.free:
+            return self._compound(atom)
+        return self.asm.hoisted(self._depth(atom), atom, lambda: self._compound(atom))
+
+    def _compound(self, atom: Compound) -> Value:
+        asm, a, b = self.asm, self.index(atom.left), self.index(atom.right)
+        dtype = (
+            "int32"
+            if max(-atom.left.lo, atom.left.hi, -atom.right.lo, atom.right.hi) < 1 << 31 and (a.lanes or b.lanes)
+            else "int64"
+        )
+        a, b = arithmetic.cast(asm, a, dtype), arithmetic.cast(asm, b, dtype)
+        if atom.op in ("min", "max"):
+            return asm.intrinsic(f"s{atom.op}", a, b)
+        if atom.left.lo < 0:
+            return arithmetic.apply(asm, "floordiv" if atom.op == "//" else "floormod", [a, b], dtype)
+        # Hoisted out of a loop that never runs, a division could meet a size of zero.
+        return asm.binary("udiv" if atom.op == "//" else "urem", a, b if b.is_literal else asm.intrinsic("smax", b, 1))
+
+    # Memory.
+
+    def address(self, buffer: Storage, offset: Index) -> Value:
+        """A pointer, or a vector of them. Each loop adds its own part of the offset to that of the loops outside."""
+        asm, base = self.asm, self.bindings[buffer]
+
+        def advance(pointer: Value, step: Index) -> Value:
+            steps = self.index(step)
+            element = type_name(_stored(buffer.dtype))
+            return asm.emit(f"getelementptr {element}, {pointer}, {steps}", "pointer", steps.lanes)
+
+        if self.lane in offset.free:
+            assert self.lane is not None
+            varying, steady = offset.partition({self.lane})
+            return advance(self.address(buffer, steady), varying)
+        if offset == 0:
+            return base.value
+        last = as_index(offset.const) if offset.const else self._by_depth(offset)[-1]
+        if offset.opaque or offset.const:
+            return advance(self.address(buffer, offset - last), last)
+        depth = max(base.depth, self._depth(offset))
+        return asm.hoisted(depth, (buffer, offset), lambda: advance(self.address(buffer, offset - last), last))
+
+    def _load(self, access: Load) -> Value:
+        value = self._load_raw(access)
+        return self.asm.binary("icmp ne", value, 0) if access.dtype == "bool" else value
+
+    def _load_raw(self, access: Load) -> Value:
+        asm, buffer, [offset], dtype = self.asm, access.source, access.indices, _stored(access.dtype)
+        mask = None if self.mask is None or _stays_inside(access) else self.mask
+        size = dtypes.itemsize(dtype)
+
+        def plain(pointer: Value, lanes: int = 0) -> Value:
+            return asm.emit(f"load {type_name(dtype, lanes)}, {pointer}, align {size}", dtype, lanes)
+
+        if self.lane is None or self.lane not in offset.free:
+            pointer = self.address(buffer, offset)
+            return plain(pointer if mask is None else asm.select(asm.any_lane(mask), pointer, asm.stack_slot(size)))
+        zeros, first = Value("zeroinitializer", dtype, self.lanes), self._first_lane(offset)
+        if mask is None and first is not None:
+            return plain(self.address(buffer, first), self.lanes)
+        if mask is None and not offset.opaque:
+            return asm.per_lane(dtype, self.lanes, lambda n: plain(self.address(buffer, self._at_lane(offset, n))))
+        pointer = self.address(buffer, offset if first is None else first)
+        name = f"llvm.masked.{'gather' if first is None else 'load'}.{zeros.suffix}.{pointer.suffix}"
+        return asm.call(name, zeros, pointer, literal(size, "int32"), self._lane_mask(mask), zeros)
+
+    def store(self, target: Load, value: Value) -> None:
+        asm, buffer, [offset], mask = self.asm, target.source, target.indices, self.mask
+        value = asm.splat(arithmetic.cast(asm, value, _stored(target.dtype)), self.lanes)
+        size, first = dtypes.itemsize(value.dtype), self._first_lane(offset) if self.lane else offset
+        if mask is not None and first is not None and self.bindings[buffer].private and _stays_inside(target):
+            # Unlike a masked store, this lets an accumulator stay in its register.
+            value, mask = asm.select(mask, value, self._load_raw(target)), None
+        if mask is None and first is not None:
+            asm.line(f"store {value}, {self.address(buffer, first)}, align {size}")
+        elif mask is None and not offset.opaque:
+            for n in range(self.lanes):
+                asm.line(f"store {asm.lane(value, n)}, {self.address(buffer, self._at_lane(offset, n))}, align {size}")
+        else:
+            pointer = (
+                asm.splat(self.address(buffer, offset), self.lanes) if first is None else self.address(buffer, first)
+            )
+            name = f"llvm.masked.{'scatter' if first is None else 'store'}.{value.suffix}.{pointer.suffix}"
+            asm.call(name, None, value, pointer, literal(size, "int32"), self._lane_mask(mask))
+
+    def written(self, buffer: Any) -> None:
+        """What was read from `buffer` is out of date."""
+        for node in self._readers.pop(buffer, ()):
+            self._known.pop(node, None)
+
+    def _first_lane(self, offset: Index) -> Index | None:
+        """The offset of lane 0, if the other lanes follow it in memory."""
+        assert self.lane is not None
+        return offset - self.lane if offset.stride(self.lane) == 1 else None
+
+    def _at_lane(self, offset: Index, number: int) -> Index:
+        assert self.lane is not None
+        return offset.substitute({self.lane: as_index(number)})
+
+    def _lane_mask(self, mask: Value | None) -> Value:
+        return self.asm.splat(mask or literal(True, "bool"), self.lanes)
+
+
+def _stored(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def _stays_inside(access: Load) -> bool:
+    buffer, [offset] = access.source, access.indices
+    assert isinstance(buffer, Buffer)
+    return not offset.opaque and offset.lo >= 0 and offset.hi < buffer.size.lo

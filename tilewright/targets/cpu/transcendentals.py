@@ -1,0 +1,95 @@
+"""exp, log, tanh and erf for float32, as branch-free polynomials that work on any number of lanes.
+
+The coefficients are minimax fits of the relative error. Against float64, exp and log are within 2 ulp, and tanh
+and erf within 8. NaN gives NaN, and infinities give the function's limits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.targets.cpu.assembler import Assembler, Operand, Value
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this to a small float leaves the nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS, _SQRT_HALF_BITS = 0x4B400000, 0x3F3504F3
+
+_EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559)  # |x| <= ln(2) / 2
+# (log(1 + x) - x) / x**2, for sqrt(1/2) <= 1 + x <= sqrt(2).
+_LOG = (-0.49999988, 0.33333325, -0.25001585, 0.20001987, -0.16609, 0.1418151, -0.13243394, 0.12906761, -0.076236926)
+# f(x) / x as a ratio of polynomials in x**2, up to the x at which f rounds to 1.
+_TANH = (
+    (1.0, 0.13374476, 0.0034878128, 2.0481215e-05, 1.3177559e-08),
+    (1.0, 0.4670779, 0.025847396, 0.0003272923, 7.7040613e-07),
+    9.1,
+)
+_ERF = (
+    (1.1283791, 0.19354543, 0.0531018, 0.003883362, 0.0002845667, 1.9867841e-06),
+    (1.0, 0.5048577, 0.11535016, 0.015207286, 0.0011855763, 3.7420235e-05),
+    4.0,
+)
+
+
+def exp(asm: Assembler, x: Value) -> Value:
+    """exp(x) = 2**n * exp(r), where r = x - n ln 2 is small."""
+    x = _clamp(asm, x, -104.0, 89.0)  # Beyond these the result is 0 or infinity anyway.
+    shifted = asm.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
+    n = asm.binary("fsub", shifted, _ROUNDER)
+    r = asm.intrinsic("fmuladd", n, -_LN2_LOW, asm.intrinsic("fmuladd", n, -_LN2_HIGH, x))
+    result = _polynomial(asm, r, _EXP)
+    # Near either end 2**n is not a normal float, but its two halves are.
+    exponent = asm.binary("sub", asm.convert("bitcast", shifted, "int32"), _ROUNDER_BITS - 2 * 127)
+    half = asm.binary("ashr", exponent, 1)
+    for biased in (half, asm.binary("sub", exponent, half)):
+        result = asm.binary("fmul", result, asm.convert("bitcast", asm.binary("shl", biased, 23), "float32"))
+    return result
+
+
+def log(asm: Assembler, x: Value) -> Value:
+    """log(x) = n ln 2 + log(1 + f), where x = 2**n * (1 + f) and f is small."""
+    denormal = asm.binary("fcmp olt", x, 2.0**-126)
+    bits = asm.convert("bitcast", asm.select(denormal, asm.binary("fmul", x, 2.0**24), x), "int32")
+    exponent = asm.binary("ashr", asm.binary("sub", bits, _SQRT_HALF_BITS), 23)
+    mantissa = asm.convert("bitcast", asm.binary("sub", bits, asm.binary("shl", exponent, 23)), "float32")
+    f, n = asm.binary("fsub", mantissa, 1.0), asm.convert("sitofp", exponent, "float32")
+    n = asm.select(denormal, asm.binary("fsub", n, 24.0), n)
+    result = asm.intrinsic(
+        "fmuladd", asm.binary("fmul", f, f), _polynomial(asm, f, _LOG), asm.binary("fmul", n, _LN2_LOW)
+    )
+    result = asm.intrinsic("fmuladd", n, _LN2_HIGH, asm.binary("fadd", result, f))
+    for test, edge, value in (("oeq", math.inf, math.inf), ("oeq", 0.0, -math.inf), ("ult", 0.0, math.nan)):
+        result = asm.select(asm.binary(f"fcmp {test}", x, edge), value, result)
+    return result
+
+
+def _saturating(
+    numerator: Sequence[float], denominator: Sequence[float], limit: float
+) -> Callable[[Assembler, Value], Value]:
+    def function(asm: Assembler, x: Value) -> Value:
+        square = asm.binary("fmul", x, x)
+        square = asm.select(asm.binary("fcmp ogt", square, limit**2), limit**2, square)
+        # Past the limit the ratio stands still while x grows, so the product passes 1, and is clamped to exactly that.
+        ratio = asm.binary("fdiv", _polynomial(asm, square, numerator), _polynomial(asm, square, denominator))
+        return _clamp(asm, asm.binary("fmul", x, ratio), -1.0, 1.0)
+
+    return function
+
+
+def _polynomial(asm: Assembler, x: Value, coefficients: Sequence[float]) -> Value:
+    result: Operand = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = asm.intrinsic("fmuladd", result, x, coefficient)
+    assert isinstance(result, Value)
+    return result
+
+
+def _clamp(asm: Assembler, x: Value, lo: float, hi: float) -> Value:
+    x = asm.select(asm.binary("fcmp olt", x, lo), lo, x)
+    return asm.select(asm.binary("fcmp ogt", x, hi), hi, x)
+
+
+FLOAT32 = {"exp": exp, "log": log, "tanh": _saturating(*_TANH), "erf": _saturating(*_ERF)}
