@@ -6,7 +6,7 @@ import math
 import operator
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,14 @@ from tilewright.targets import Target, parse_target
 from tilewright.te.expr import Expr
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.tensor import Tensor
+
+# A size of zero can be a divisor, but only of something that is then empty.
+_ON_SIZES: dict[str, Callable[[int, int], int]] = {
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+}
 
 
 def build(
@@ -90,7 +98,8 @@ class Kernel:
         self(*arguments)
         arrays, shapes = self._check(arguments)
         native = [to_native(array) for array in arrays]
-        context, clock, times = self._context(shapes, native), np.zeros(2, np.int64), []
+        context, clock = self._context(shapes, native), np.zeros(2, np.int64)
+        times: list[int] = []
         end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
             self._run(context, clock)
@@ -197,8 +206,7 @@ def _solve_sizes(equations: Sequence[tuple[Index, int]]) -> dict[Var, Index]:
 
 
 def _evaluate(index: Index, sizes: Mapping[Any, Index]) -> int:
-    functions = {"//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0, "min": min, "max": max}
-    return int(index.evaluate(lambda symbol: sizes[symbol].const, functions))
+    return int(index.evaluate(lambda symbol: sizes[symbol].const, _ON_SIZES))
 
 
 def _scalar(value: bool | int | float, tensor: Tensor) -> Array:

@@ -70,7 +70,8 @@ def infer_nests(schedule: Schedule, given: Collection[Tensor] = ()) -> list[Nest
         if isinstance(stage.op, ComputeOp):
             nests[stage] = nest = _make_nest(stage, outer, region, bodies[stage])
             for read in nodes.loads(nest.body):
-                reads.setdefault(schedule[read.source], []).append((nest, read))  # type: ignore[index]
+                assert isinstance(read.source, Tensor)
+                reads.setdefault(schedule[read.source], []).append((nest, read))
         else:
             nests[stage] = nest = Nest(stage, (), region)
             for tensor in stage.op.inputs:
@@ -85,7 +86,8 @@ def read_region(dims: Sequence[Index], reads: Sequence[Load], outer: Sequence[Lo
     for position, whole in enumerate(_whole(dims)):
         indices = dict.fromkeys(read.indices[position] for read in reads)
         spans = [span(i, frozenset(v for v in i.free if not v.is_size and v not in fixed)) for i in indices]
-        merged = None if None in spans or any(i.opaque for i in indices) else _union(spans)  # type: ignore[arg-type]
+        known = [found for found, index in zip(spans, indices) if found and not index.opaque]
+        merged = _union(known) if len(known) == len(spans) else None
         region.append(merged if merged and not is_nonnegative(merged.extent - whole.extent) else whole)
     return tuple(region)
 

@@ -88,7 +88,7 @@ class Schedule:
         stages = {self[each]: None for each in _listed(tensor)}
         if len(stages) != 1:
             raise ScheduleError("the tensors must be results of one te.compute")
-        cached = caches.cache_write(self, *stages, scope)
+        cached = caches.cache_write(self, next(iter(stages)), scope)
         return (
             [cached[t.position] for t in tensor]
             if isinstance(tensor, list | tuple)

@@ -307,7 +307,8 @@ class Stage:
         self._check_loop(axis)
         if self.tensorized and (first := self.leaves.index(self.tensorized[0])) <= self.leaves.index(axis):
             raise ScheduleError(
-                f"{axis} is inside the intrinsic {self.tensorized[1].name}.\n  Loops outside it: {names(self.leaves[:first])}."
+                f"{axis} is inside the intrinsic {self.tensorized[1].name}.\n"
+                f"  Loops outside it: {names(self.leaves[:first])}."
             )
 
     def _check_unmarked(self, axis: Axis, allowed: str | None = None) -> None:

@@ -83,13 +83,13 @@ class StageWriter:
 
     def _tile_start(self, first: int) -> int:
         """The outermost reduction loop that has only reduction loops and a register tile inside it."""
-        best, size = self.replaced, 1
+        best, size = self.replaced, 1.0
         if self.intrinsic and self.intrinsic.update is None:
             return best
         for position in range(len(self.loops) - 1, first - 1, -1):
             loop = self.loops[position]
             if loop.extent != 1 and (loop.kind == "vectorized" or not loop.reduces):
-                size *= math.inf if loop.extent.value is None else loop.extent.const  # type: ignore[assignment]
+                size *= math.inf if loop.extent.value is None else loop.extent.const
                 fits = loop.kind in ("unrolled", "vectorized") and size <= MAX_ACCUMULATORS
                 if position < self.replaced and not fits:
                     break

@@ -28,7 +28,8 @@ def match_intrinsic(
     intrinsic: TensorIntrin, stage: str, inner: Sequence[tuple[Var, bool]], body: Sequence[Node]
 ) -> Match:
     """Check that `body`, over the `inner` loops (each with whether it reduces), is what the intrinsic computes."""
-    op, axes = intrinsic.op, {}
+    op = intrinsic.op
+    axes: dict[Var, Index] = {}
     for is_reduction, role, wanted in ((False, "spatial", op.axis), (True, "reduction", op.reduce_axis)):
         theirs = [axis.var for axis in wanted if axis.extent != 1]
         ours = [var for var, reduces in inner if reduces == is_reduction and var.extent != 1]
@@ -90,8 +91,8 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
     written = [as_index(axis.var).substitute(match.axes) for axis in intrinsic.op.axis]
     pairs = [(nodes.load(tensor, written), target) for tensor, target in zip(intrinsic.op.outputs, targets)]
     if with_inputs:
-        meant = {read.source: read.substitute(match.axes) for read in intrinsic.op.reads}
-        pairs += [(meant[tensor], match.reads[tensor]) for tensor in intrinsic.inputs]  # type: ignore[misc]
+        meant = {read.source: [i.substitute(match.axes) for i in read.indices] for read in intrinsic.op.reads}
+        pairs += [(nodes.load(tensor, meant[tensor]), match.reads[tensor]) for tensor in intrinsic.inputs]
 
     windows: dict[nodes.Storage, tuple[Buffer, Index]] = {}
     for theirs, ours in pairs:
@@ -107,7 +108,8 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
             elif wanted is not None and strides[dimension] != wanted:
                 raise ScheduleError(
                     f"{intrinsic.name} needs dimension {dimension} of {tensor.name} to have stride {wanted}, but in "
-                    f"{memory.name} it has stride {strides[dimension]}.\n  s.pack makes a copy in the order of the loops."
+                    f"{memory.name} it has stride {strides[dimension]}.\n"
+                    "  s.pack makes a copy in the order of the loops."
                 )
         windows[Buffer(tensor.name, tensor.dtype, tensor.dims, memory.scope, strides)] = memory, start
 
@@ -118,7 +120,7 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
     def into_memory(node: Node) -> Node:
         if isinstance(node, Load) and node.source in windows:
             memory, start = windows[node.source]
-            return nodes.load(memory, [start + loops.offset(node)])
+            return loops.element_at(memory, start + loops.offset(node))
         return node
 
     return loops.map_all_nodes(builder.finish(), lambda roots: nodes.rewrite(roots, into_memory))

@@ -51,7 +51,7 @@ def primitive(method: F) -> F:
         schedule.steps.append((method.__name__, None if self is schedule else self, _frozen(args), _frozen(kwargs)))
         return result
 
-    traced.is_primitive = True  # type: ignore[attr-defined]
+    vars(traced)["is_primitive"] = True
     return cast(F, traced)
 
 
@@ -96,7 +96,7 @@ def to_json(schedule: Schedule) -> str:
         return operator.index(value)
 
     steps = [
-        [name, numbers.get(stage), encode(args), {key: encode(value) for key, value in kwargs.items()}]  # type: ignore[arg-type]
+        [name, stage and numbers[stage], encode(args), {key: encode(value) for key, value in kwargs.items()}]
         for name, stage, args, kwargs in schedule.steps
     ]
     return json.dumps({"version": VERSION, "steps": steps}, separators=(",", ":"))

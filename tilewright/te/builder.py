@@ -125,7 +125,7 @@ class LoopBuilder:
         """The value that an expression has now."""
         cell = self.allocate(to_node(value).dtype, (), name)
         cell[()] = value
-        return cell[()]  # type: ignore[no-any-return]
+        return Expr(nodes.load(cell.storage, ()))
 
     def call_llvm(self, source: str, function: str, *args: View | Operand) -> None:
         """Call the void `function` that `source` defines in LLVM IR. A view is passed as a pointer to its start.

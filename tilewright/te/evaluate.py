@@ -145,7 +145,8 @@ class Grid:
             strides = [offset.stride(var) for var in self.ranges]
             if all(stride is not None and stride.value is not None for stride in strides):
                 origin = {var: as_index(values.start) for var, values in self.ranges.items()}
-                corner = array[(*[slice(index.substitute(origin).const, None) for index in read.indices], ...)]
+                starts: list[Any] = [slice(index.substitute(origin).const, None) for index in read.indices]
+                corner = array[(*starts, ...)]
                 steps = [stride.const for stride in strides if stride is not None]
                 shape = [size if step else 1 for size, step in zip(self.shape, steps)]
                 raw = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, steps, writeable=False)

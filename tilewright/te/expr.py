@@ -131,9 +131,10 @@ class Axis(Expr):
         return self.var.name
 
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return (
-            _AxisComparison(super().__eq__(other), self is other) if isinstance(other, Axis) else super().__eq__(other)
-        )
+        return _AxisComparison("eq", self, other) if isinstance(other, Axis) else super().__eq__(other)
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return _AxisComparison("ne", self, other) if isinstance(other, Axis) else super().__ne__(other)
 
     def __hash__(self) -> int:
         return id(self)
@@ -143,16 +144,24 @@ class Axis(Expr):
 
 
 class _AxisComparison(Expr):
-    """`a == b` for two axes. Python asks for its truth when it looks an axis up in a list."""
+    """`a == b` or `a != b` for two axes.
 
-    __slots__ = ("same",)
+    Mostly Python asks only for its truth, to look an axis up in a list, so the node is made on demand.
+    """
 
-    def __init__(self, comparison: Expr, same: bool) -> None:
-        super().__init__(comparison.node)
-        self.same = same
+    __slots__ = ("_left", "_op", "_right")
+
+    def __init__(self, op: str, left: Axis, right: Axis) -> None:
+        self._op, self._left, self._right = op, left, right
+
+    def __getattr__(self, name: str) -> Node:
+        if name != "node":
+            raise AttributeError(name)
+        self.node = binary(self._op, self._left, self._right).node
+        return self.node
 
     def __bool__(self) -> bool:
-        return self.same
+        return (self._left is self._right) == (self._op == "eq")
 
 
 def var(name: str = "n", dtype: str = INDEX_DTYPE) -> Expr:

@@ -51,6 +51,11 @@ def offset(access: Load) -> Index:
     return total(index * stride for index, stride in zip(access.indices, strides))
 
 
+def element_at(buffer: Buffer, position: Index) -> Load:
+    """The access whose `offset` is `position`."""
+    return nodes.load(buffer, [position // buffer.strides[0] if len(buffer.dims) == 1 else position])
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """Computes all `values`, and then writes each to its target."""

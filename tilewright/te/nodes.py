@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,11 +35,13 @@ class Storage:
 
 
 class Node:
+    __match_args__: ClassVar[tuple[str, ...]]
     dtype: str
     children: tuple[Node, ...]  # Operands, and the opaque values inside its indices.
     free: frozenset[Var]
     reads: frozenset[Storage]
     depth: int
+    reduces: bool  # Whether it holds a `Reduce`.
     _opaque: Opaque | None = None
 
     def substitute(self, values: Mapping[Var, Index]) -> Node:
@@ -144,12 +146,13 @@ def _intern(
     if node is not None:
         return node
     node = kind()
-    node.__dict__.update(zip(kind.__match_args__, fields))  # type: ignore[attr-defined]
+    node.__dict__.update(zip(kind.__match_args__, fields))
     node.dtype = dtype
     node.children = args + tuple(a.value for i in indices if i.opaque for a in i.atoms() if isinstance(a, Opaque))
     node.free = frozenset().union(*[arg.free for arg in args], *[index.free for index in indices])
     node.reads = frozenset().union(*[child.reads for child in node.children])
     node.depth = 1 + max([child.depth for child in node.children], default=0)
+    node.reduces = kind is Reduce or any([child.reduces for child in node.children])
     if isinstance(node, Load):
         node.reads |= {node.source}
     elif isinstance(node, Reduce):
@@ -182,7 +185,8 @@ def const(value: bool | int | float, dtype: str) -> Const:
     return _intern(Const, dtype, (bool(value) if dtype == "bool" else int(value),))
 
 
-TRUE, FALSE = const(True, "bool"), const(False, "bool")
+TRUE: Node = const(True, "bool")
+FALSE: Node = const(False, "bool")
 
 
 def index_value(index: Index) -> Node:
@@ -288,9 +292,11 @@ def rebuild(node: Node, on_node: Callable[[Node], Node], on_index: Callable[[Ind
     """`node` with its operands and indices mapped. By default, only the opaque values in an index are."""
 
     def open_up(index: Index) -> Index:
-        if not index.opaque:
-            return index
-        return index.replace(lambda atom: on_node(atom.value).as_index(), lambda atom: atom.opaque)  # type: ignore[union-attr]
+        return index.replace(reopen, lambda atom: atom.opaque) if index.opaque else index
+
+    def reopen(atom: Var | Opaque) -> Index:
+        assert isinstance(atom, Opaque)
+        return on_node(atom.value).as_index()
 
     mapped = on_index or open_up
     match node:
@@ -321,10 +327,11 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> list[Node]:
 
 
 def substitute(roots: Iterable[Node], values: Mapping[Var, Index]) -> list[Node]:
+    """Replace variables, also the axes of a reduction inside its sources: that is how lowering moves it into loops."""
     done: dict[Node, Node] = {}
 
     def visit(node: Node) -> Node:
-        if node.free.isdisjoint(values):
+        if node.free.isdisjoint(values) and not node.reduces:
             return node
         if node not in done:
             done[node] = rebuild(node, visit, lambda index: index.substitute(values))

@@ -15,13 +15,28 @@ from tilewright.targets.cpu.assembler import Assembler, Value, literal
 HALVES = ("float16", "bfloat16")
 
 _FLOAT_OPCODES = {
-    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "truncmod": "frem",
-    "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
+    "truncmod": "frem",
+    "lt": "fcmp olt",
+    "le": "fcmp ole",
+    "eq": "fcmp oeq",
+    "ne": "fcmp une",
 }
 _FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
 _INTEGER_OPCODES = {
-    "add": "add", "sub": "sub", "mul": "mul", "eq": "icmp eq", "ne": "icmp ne",
-    "bit_and": "and", "bit_or": "or", "bit_xor": "xor", "and": "and", "or": "or",
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "eq": "icmp eq",
+    "ne": "icmp ne",
+    "bit_and": "and",
+    "bit_or": "or",
+    "bit_xor": "xor",
+    "and": "and",
+    "or": "or",
 }
 
 

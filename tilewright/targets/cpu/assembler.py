@@ -15,7 +15,11 @@ from tilewright import dtypes
 # In registers a bool is one bit, and a 16-bit float is its bit pattern.
 _TYPES = {
     **{name: f"i{bits}" for name, bits in dtypes.BITS.items()},
-    "bool": "i1", "float32": "float", "float64": "double", "half": "half", "pointer": "ptr",
+    "bool": "i1",
+    "float32": "float",
+    "float64": "double",
+    "half": "half",
+    "pointer": "ptr",
 }
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 

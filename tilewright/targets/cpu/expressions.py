@@ -212,7 +212,9 @@ class ExpressionWriter:
         if offset.opaque or offset.const:
             return advance(self.address(buffer, offset - last), last)
         depth = max(base.depth, self._depth(offset))
-        return asm.hoisted(depth, (buffer, offset), lambda: advance(self.address(buffer, offset - last), last))
+        # Each copy of peeled or unrolled code allocates a buffer anew, so the key needs the base too.
+        key = buffer, base.value, offset
+        return asm.hoisted(depth, key, lambda: advance(self.address(buffer, offset - last), last))
 
     def _load(self, access: Load) -> Value:
         value = self._load_raw(access)
