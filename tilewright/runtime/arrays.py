@@ -42,17 +42,22 @@ def to_native(array: Array) -> Array:
     return array if is_native(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def check_shapes(ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """Refuse shapes that the ports do not allow. Inputs that share an open dimension must agree on it."""
+def check_shapes(ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+    """Refuse shapes that the ports do not allow. Inputs that share an open dimension must agree on it.
+
+    A size of None fits anything.
+    """
     seen: dict[str, tuple[int, str]] = {}
     for port in ports:
         shape = shapes.get(port.name)
         if shape is None or port.shape is None:
             continue
-        if len(shape) != len(port.shape) or any(isinstance(d, int) and d != n for d, n in zip(port.shape, shape)):
+        if len(shape) != len(port.shape) or any(
+            isinstance(d, int) and n not in (d, None) for d, n in zip(port.shape, shape)
+        ):
             raise InputError(f"input {port.name!r} has shape {shape}, but the model takes {port}")
         for dim, size in zip(port.shape, shape):
-            if isinstance(dim, str) and seen.setdefault(dim, (size, port.name))[0] != size:
+            if isinstance(dim, str) and size is not None and seen.setdefault(dim, (size, port.name))[0] != size:
                 first, where = seen[dim]
                 raise InputError(f"the dimension {dim} is {first} in input {where!r}, but {size} in {port.name!r}")
 

@@ -33,7 +33,7 @@ class CompileReport:
     tuned: int  # Those whose schedule came from the tuning log.
     arena_bytes: int  # Memory for all activations.
     weight_bytes: int
-    notices: tuple[str, ...] = ()
+    misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
 
     def __str__(self) -> str:
         return (

@@ -8,10 +8,8 @@ from tilewright.targets.cpu.hardware import Cpu
 
 def choose_layout(image: TensorType, cpu: Cpu) -> Blocked | None:
     """Channels go innermost, so that a vector holds channels of one pixel whatever the window and stride."""
-    import os
 
     channels = image.shape[1]
     if not isinstance(channels, int) or channels < 2:
         return None
-    block = int(os.environ.get("BLK", 1 << 30))
-    return Blocked(1, block if channels % block == 0 else channels)
+    return Blocked(1, channels)

@@ -1,0 +1,100 @@
+"""From kernels and their schedules to a program: compile each, pack the weights, and plan the memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.driver.code_cache import compile_cached, support_code
+from tilewright.dtypes import Array
+from tilewright.relay_like.graph import Value
+from tilewright.relay_like.kernels import KernelCall, KernelGraph
+from tilewright.relay_like.memory import plan_memory
+from tilewright.runtime import abi
+from tilewright.runtime.memory import allocate
+from tilewright.runtime.ports import Port
+from tilewright.runtime.program import Program, Step
+from tilewright.targets import Target
+from tilewright.targets.lowered import Lowered
+from tilewright.te.tensor import Tensor, operations
+
+
+def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target) -> Program:
+    """`kernels` has an entry for the key of each task."""
+    plan, weights = plan_memory(graph), _Weights()
+    places = {value: (abi.ARENA, offset) for value, offset in plan.offsets.items()}
+    places |= {value: (abi.FIRST_PORT + n, 0) for n, value in enumerate((*graph.inputs, *graph.outputs))}
+    steps = []
+    for call in graph.calls:
+        kernel = kernels[call.task.key]
+        values = dict(zip(kernel.task.inputs, call.inputs))
+        # An empty tensor has no kernel to write it and no place, and is never read.
+        arguments = [
+            places.get(values[t], (abi.ARENA, 0))
+            if t in values and values[t].data is None
+            else (abi.WEIGHTS, weights.place(kernel, t, call))
+            for t in kernel.inputs
+        ]
+        arguments += [places[value] for value in call.outputs]
+        steps.append(Step(kernel.source.symbol, tuple(arguments), call.task.name, call.sources))
+
+    sources = {kernel.source.symbol: kernel.source for kernel in kernels.values()}
+    # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
+    with ThreadPoolExecutor(1) as packer:
+        packed = packer.submit(weights.fill)
+        code = {symbol: compile_cached(source, target) for symbol, source in sources.items()}
+    return Program(
+        target.machine,
+        tuple(_port(value.name, value) for value in graph.inputs),
+        tuple(map(_port, graph.output_names, graph.outputs)),
+        tuple(steps),
+        code,
+        support_code(target),
+        packed.result(),
+        plan.nbytes,
+        max((source.scratch.const for source in sources.values()), default=0),
+        max((source.thread_scratch.const for source in sources.values()), default=0),
+    )
+
+
+def _port(name: str, value: Value) -> Port:
+    return Port(name, tuple(dim for dim in value.shape if isinstance(dim, int)), value.dtype)
+
+
+@dataclass(frozen=True)
+class _Weight:
+    offset: int
+    kernel: Lowered
+    tensor: Tensor
+    constants: Mapping[Tensor, Array]
+
+
+class _Weights:
+    """All constants in one block, in the order of their use, each in the form that its kernel reads."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[object, ...], _Weight] = {}
+        self._nbytes = 0
+
+    def place(self, kernel: Lowered, tensor: Tensor, call: KernelCall) -> int:
+        needed = {op.outputs[0] for op in operations([tensor.op])}
+        values = {t: value for t, value in zip(kernel.task.inputs, call.inputs) if t in needed}
+        key = (values[tensor],) if tensor in values else (tensor, *values.values())
+        if key not in self._entries:
+            constants = {t: value.data for t, value in values.items() if value.data is not None}
+            self._entries[key] = _Weight(self._nbytes, kernel, tensor, constants)
+            self._nbytes += abi.aligned(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype))
+        return self._entries[key].offset
+
+    def fill(self) -> Array:
+        block = allocate(self._nbytes)
+        for entry in self._entries.values():
+            tensor = entry.tensor
+            place = np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), block, entry.offset)
+            place[...] = entry.kernel.precompute(tensor, entry.constants)
+        return block

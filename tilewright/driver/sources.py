@@ -1,0 +1,184 @@
+"""What can be compiled: each kind of source, behind one interface."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.driver.dump import Dump
+from tilewright.errors import InputError, ModelError, OptionError
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.kernels import KernelGraph, expression_kernels, extract_kernels
+from tilewright.relay_like.passes.fix_sizes import fix_sizes
+from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.text import SUFFIX, is_text_ir, load_text
+from tilewright.runtime import twm
+from tilewright.runtime.arrays import check_names, check_shapes
+from tilewright.runtime.model import Shapes
+from tilewright.runtime.ports import Port
+from tilewright.targets import Target
+from tilewright.te.index import Index, Var, as_index
+from tilewright.te.sizes import evaluate_size, solve_sizes, with_sizes
+from tilewright.te.tensor import PlaceholderOp, Tensor
+
+
+class Source(ABC):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @abstractmethod
+    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        """The kernels, given the shape of every input. Further entries are other ways to cut the same work."""
+
+    def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
+        """The inputs, narrowed by the `shapes` option. A size given for one input holds for all that share it."""
+        if not isinstance(shapes, Mapping | None):
+            raise OptionError(f"shapes maps input names to shapes, such as {{'x': (1, 3, 224, 224)}}, not {shapes!r}")
+        given = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
+        check_names(self.inputs, list(given), complete=False)
+        check_shapes(self.inputs, given)
+        sizes = {
+            dim: n
+            for port in self.inputs
+            for dim, n in zip(port.shape or (), given.get(port.name, ()))
+            if n is not None
+        }
+
+        def narrow(port: Port) -> Port:
+            if port.shape is None:
+                dims = given.get(port.name)
+                open_dims = dims and tuple(f"{port.name}_{n}" if size is None else size for n, size in enumerate(dims))
+                return Port(port.name, open_dims, port.dtype)
+            return Port(port.name, tuple(sizes.get(dim, dim) for dim in port.shape), port.dtype)
+
+        return tuple(map(narrow, self.inputs))
+
+
+class GraphSource(Source):
+    @abstractmethod
+    def graph(self, shapes: Shapes) -> Graph: ...
+
+    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        graph = self.graph(shapes)
+        dump.graph("imported", graph)
+        for name, graph in run_passes(graph, passes_at(opt_level), target.layout):  # noqa: B020
+            dump.graph(name, graph)
+        return [extract_kernels(graph)]
+
+
+class OnnxSource(GraphSource):
+    def __init__(self, source: Any) -> None:
+        from tilewright.frontends.onnx import OnnxModel
+
+        self._model = OnnxModel.load(source)
+        self.inputs, self.outputs = self._model.inputs, self._model.outputs
+
+    def graph(self, shapes: Shapes) -> Graph:
+        return self._model.to_graph(shapes)
+
+
+class IrSource(GraphSource):
+    def __init__(self, graph: Graph) -> None:
+        self.symbolic = graph
+        self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
+        self.inputs = tuple(_port(value.name, value.shape, value.dtype) for value in graph.inputs)
+        self.outputs = tuple(_port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
+
+    def graph(self, shapes: Shapes) -> Graph:
+        values = [*self.symbolic.inputs, *self.symbolic.producers]
+        static = all(value.type.is_static for value in values)
+        return self.symbolic if static else fix_sizes(self.symbolic, _sizes(self._dims, shapes))
+
+
+class ExpressionSource(Source):
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        if not all(isinstance(tensor, Tensor) for tensor in tensors) or len(set(tensors)) < len(tensors):
+            raise ModelError("a list of tensor expressions holds te tensors, each once, such as [A, B, C]")
+        if all(isinstance(tensor.op, PlaceholderOp) for tensor in tensors):
+            raise ModelError("the list of tensor expressions has nothing to compute")
+        self._tensors: Sequence[Tensor] = tensors
+        # Tensors that were left with a default name get distinct ones.
+        counts = Counter(tensor.name for tensor in tensors)
+        self._names = [t.name if counts[t.name] == 1 else f"{t.name}_{n}" for n, t in enumerate(tensors)]
+        named = list(zip(self._names, tensors))
+        self._dims = {name: t.dims for name, t in named if isinstance(t.op, PlaceholderOp)}
+        self.inputs = tuple(_port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
+        self.outputs = tuple(_port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
+
+    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        sizes = _sizes(self._dims, shapes)
+        try:
+            symbolic = sizes or any(dim.free for tensor in self._tensors for dim in tensor.dims)
+            tensors = with_sizes(self._tensors, sizes) if symbolic else self._tensors
+        except KeyError as symbol:
+            raise ModelError(f"the size {symbol} does not follow from the inputs' shapes") from None
+        as_written = expression_kernels(tensors, self._names, as_written=True)
+        return [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
+
+
+def open_source(source: Any) -> Source:
+    if isinstance(source, Graph):
+        return IrSource(source)
+    if isinstance(source, list | tuple):
+        return ExpressionSource(source)
+    if isinstance(source, str | os.PathLike):
+        start = _first_bytes(source)
+        if start.startswith(twm.MAGIC):
+            raise ModelError(f"{os.fspath(source)} is compiled already; load it with tw.load or `tilewright run`")
+        if is_text_ir(start) or (start and os.fspath(source).lower().endswith(SUFFIX)):
+            return IrSource(load_text(source))
+        return OnnxSource(source)
+    if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
+        return OnnxSource(source)
+    raise ModelError(
+        f"cannot compile a {type(source).__name__}; give the path of an ONNX or {SUFFIX} file, an onnx.ModelProto, "
+        "a relay_like graph, or a list of tensor expressions"
+    )
+
+
+def static_shapes(ports: Sequence[Port]) -> Shapes | None:
+    """The shape of every input, if none is open."""
+    if not all(port.is_static for port in ports):
+        return None
+    return {port.name: tuple(map(int, port.shape or ())) for port in ports}
+
+
+def _first_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(1 << 16)
+    except (OSError, ValueError):
+        return b""  # The importer says what is wrong with the path.
+
+
+def _shape(name: str, shape: Any) -> Any:
+    """None leaves a dimension open."""
+    try:
+        dims = tuple(None if dim is None else operator.index(dim) for dim in shape)
+    except TypeError:
+        raise OptionError(f"the shape of {name!r} is a tuple of whole numbers, not {shape!r}") from None
+    if any(dim is not None and dim < 0 for dim in dims):
+        raise OptionError(f"the shape of {name!r} has a negative size: {dims}; None leaves a dimension open")
+    return dims
+
+
+def _port(name: str, dims: Sequence[Index | int], dtype: str) -> Port:
+    return Port(name, tuple(str(dim) if as_index(dim).terms else as_index(dim).const for dim in dims), dtype)
+
+
+def _sizes(dims: Mapping[str, Sequence[Index]], shapes: Shapes) -> dict[Var, int]:
+    sizes = solve_sizes([pair for name, each in dims.items() for pair in zip(each, shapes[name])])
+    for name, each in dims.items():
+        for dim, actual in zip(each, shapes[name]):
+            if not dim.free <= sizes.keys():
+                raise ModelError(
+                    f"the symbols in {dim}, a size of input {name!r}, do not follow from the inputs' shapes"
+                )
+            if evaluate_size(dim, sizes) != actual or any(sizes[symbol] < 0 for symbol in dim.free):
+                raise InputError(f"input {name!r} has shape {shapes[name]}, but {dim} cannot be {actual}")
+    return sizes

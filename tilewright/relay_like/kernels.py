@@ -1,0 +1,149 @@
+"""From a graph to kernels: each node becomes one normalised tensor expression on physical tensors."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.te.builder import ExternOp
+from tilewright.te.canonical import canonical_text
+from tilewright.te.normalize import normalize
+from tilewright.te.tensor import PlaceholderOp, Tensor, operations, to_dims
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What a kernel computes. Tasks with one key are interchangeable, argument for argument."""
+
+    name: str
+    outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        ops = operations(tensor.op for tensor in self.outputs)
+        return tuple(op.outputs[0] for op in ops if isinstance(op, PlaceholderOp))
+
+    @cached_property
+    def text(self) -> str:
+        return canonical_text(self.outputs)
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    """A task applied to values of the graph, which match its inputs and outputs by position."""
+
+    task: Task
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class KernelGraph:
+    """A model as a list of kernels. Each output is a distinct value that some kernel writes."""
+
+    inputs: tuple[Value, ...]
+    calls: tuple[KernelCall, ...]
+    outputs: tuple[Value, ...]
+    output_names: tuple[str, ...]
+
+    @cached_property
+    def tasks(self) -> Mapping[str, Task]:
+        return {call.task.key: call.task for call in self.calls}
+
+
+def extract_kernels(graph: Graph) -> KernelGraph:
+    nodes, outputs = list(graph.nodes), list(graph.outputs)
+    for position, value in enumerate(outputs):
+        if value not in graph.producers or value in outputs[:position]:
+            # The caller owns each output, so one that is an input, a constant or a repeat is copied.
+            outputs[position] = Value(value.name, replace(value.type, layout=None))
+            nodes.append(Node("reshape", (value,), {"shape": value.shape}, (outputs[position],)))
+    calls = [_kernel_call(node) for node in nodes if any(value.type.size != 0 for value in node.outputs)]
+    return KernelGraph(graph.inputs, tuple(calls), tuple(outputs), graph.output_names)
+
+
+def _kernel_call(node: Node) -> KernelCall:
+    values: dict[Tensor, Value] = {}
+    tensors: dict[Value, Tensor] = {}
+    names: list[str] = []
+
+    def operand(value: Value) -> Tensor:
+        if value not in tensors:
+            if value.data is not None and value.data.size == 1:
+                number = te.const(value.data.item(), value.dtype)
+                tensors[value] = te.compute(value.shape, lambda *_: number, "literal")
+            else:
+                name = f"{'x' if value.data is None else 'w'}{len(values)}"
+                op = PlaceholderOp(name, to_dims(value.shape, name), value.dtype, constant=value.data is not None)
+                tensors[value] = op.outputs[0]
+                values[op.outputs[0]] = value
+        return tensors[value]
+
+    def express(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if node.body is None:
+            names.append(node.op)
+            return find_operator(node.op).express(inputs, node.attrs)
+        inner = dict(zip(node.body.inputs, inputs))
+        for member in node.body.nodes:
+            inner |= zip(member.outputs, express(member, [inner.get(x) or operand(x) for x in member.inputs]))
+        return [inner.get(value) or operand(value) for value in node.body.outputs]
+
+    # A copy of each result gives it a stage of its own, even if an operator returns its input. Most are inlined.
+    results = express(node, [operand(value) for value in node.inputs])
+    ops = operations(tensor.op for tensor in results)
+    direct = [
+        isinstance(t.op, ExternOp) and not x.type.layout and t not in results[:n]
+        for n, (t, x) in enumerate(zip(results, node.outputs))
+    ]
+    stored = [t if keep else te.compute(t.dims, lambda *i, t=t: t[i], t.name) for t, keep in zip(results, direct)]
+    layouts = {tensor: value.type.layout for tensor, value in [*values.items(), *zip(stored, node.outputs)]}
+    has_loops = any(isinstance(op, ExternOp) for op in ops)
+
+    def layout_of(tensor: Tensor) -> Blocked | None:
+        if tensor in layouts or has_loops or len(tensor.op.outputs) > 1:
+            return layouts.get(tensor)
+        # An inner stage, such as a padded copy, lies like the image that has its channels.
+        like = [(t, layout) for t, layout in layouts.items() if layout and t.ndim == tensor.ndim]
+        return next((layout for t, layout in like if t.dims[layout.axis] == tensor.dims[layout.axis]), None)
+
+    renewed = normalize(stored, layout_of)
+    task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored))
+    originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
+    return KernelCall(task, tuple(originals[tensor] for tensor in task.inputs), node.outputs, node.sources)
+
+
+def _name(operators: Sequence[str], result: Value) -> str:
+    distinct = list(dict.fromkeys(operators))
+    return f"{'_'.join(distinct[:5]) or 'copy'}_{'x'.join(map(str, result.shape)) or 'scalar'}"
+
+
+def expression_kernels(tensors: Sequence[Tensor], names: Sequence[str], *, as_written: bool = False) -> KernelGraph:
+    """One kernel that computes the tensors in the list from the placeholders in it, which `names` name.
+
+    `as_written` keeps the very stages, for a user's template to schedule.
+    """
+    values = {tensor: Value(name, TensorType(tensor.dims, tensor.dtype)) for tensor, name in zip(tensors, names)}
+    inputs = [tensor for tensor in tensors if isinstance(tensor.op, PlaceholderOp)]
+    outputs = [tensor for tensor in tensors if tensor not in inputs]
+    everything = [tensor for op in operations(t.op for t in outputs) for tensor in op.outputs]
+    renewed = dict(zip(everything, everything)) if as_written else normalize(outputs)
+    task = Task(outputs[-1].name, tuple(renewed[tensor] for tensor in outputs))
+    originals = {new: old for old, new in renewed.items()}
+    if missing := [originals[tensor].name for tensor in task.inputs if originals[tensor] not in values]:
+        raise ModelError(f"the list of tensors lacks the placeholder {missing[0]}")
+    call = KernelCall(task, tuple(values[originals[t]] for t in task.inputs), tuple(values[t] for t in outputs))
+    return KernelGraph(
+        tuple(values[t] for t in inputs), (call,), call.outputs, tuple(value.name for value in call.outputs)
+    )

@@ -1,0 +1,49 @@
+"""Memory planning: tensors that are never alive at the same time share a place in one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright import dtypes
+from tilewright.relay_like.graph import Value
+from tilewright.relay_like.kernels import KernelGraph
+from tilewright.runtime.abi import aligned
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: Mapping[Value, int]
+    nbytes: int
+
+
+def plan_memory(graph: KernelGraph) -> MemoryPlan:
+    """Place the largest tensors first, each at the lowest offset that is free throughout its life.
+
+    A tensor lives from the kernel that writes it to the last that reads it, both included, so a kernel's output
+    never overlaps its inputs. The model's own inputs and outputs are the caller's arrays.
+    """
+    lives: dict[Value, range] = {}
+    outputs = set(graph.outputs)
+    for step, call in enumerate(graph.calls):
+        lives |= {value: range(step, step + 1) for value in call.outputs if value not in outputs}
+        lives |= {value: range(lives[value].start, step + 1) for value in call.inputs if value in lives}
+    sizes = {value: aligned(nbytes(value)) for value in lives}
+    taken: list[list[tuple[int, int]]] = [[] for _ in graph.calls]
+    offsets = {}
+    for value in sorted(lives, key=lambda value: -sizes[value]):
+        offset = 0
+        for start, end in sorted({place for step in lives[value] for place in taken[step]}):
+            if offset + sizes[value] <= start:
+                break
+            offset = max(offset, end)
+        offsets[value] = offset
+        for step in lives[value]:
+            taken[step].append((offset, offset + sizes[value]))
+    return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+
+
+def nbytes(value: Value) -> int:
+    size = value.type.size
+    assert isinstance(size, int), "sizes are fixed before memory is planned"
+    return size * dtypes.itemsize(value.dtype)

@@ -1,0 +1,41 @@
+"""Putting numbers in place of a graph's size symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.errors import ModelError
+from tilewright.relay_like.graph import Graph, Value
+from tilewright.relay_like.registry import find_operator
+from tilewright.te.index import Index, Var
+from tilewright.te.sizes import evaluate_size
+
+
+def fix_sizes(graph: Graph, sizes: Mapping[Var, int]) -> Graph:
+    def fixed(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(fixed, item))
+        if isinstance(item, Index) and (unknown := item.free - sizes.keys()):
+            raise ModelError(
+                f"the size {min(symbol.name for symbol in unknown)} does not follow from the inputs' shapes"
+            )
+        return evaluate_size(item, sizes) if isinstance(item, Index) else item
+
+    new: dict[Value, Value] = {}
+
+    def value(old: Value) -> Value:
+        if old not in new:
+            new[old] = old if old.type.is_static else replace(old, type=replace(old.type, shape=fixed(old.shape)))
+        return new[old]
+
+    nodes = []
+    for node in graph.nodes:
+        inputs, attrs = tuple(map(value, node.inputs)), {name: fixed(item) for name, item in node.attrs.items()}
+        if node.body is None:
+            # An operator checks what it could not while the sizes were symbols, such as that a window fits.
+            find_operator(node.op).infer([each.type for each in inputs], attrs)
+        body = node.body and fix_sizes(node.body, sizes)
+        nodes.append(replace(node, inputs=inputs, attrs=attrs, outputs=tuple(map(value, node.outputs)), body=body))
+    return Graph(tuple(map(value, graph.inputs)), tuple(nodes), tuple(map(value, graph.outputs)), graph.output_names)

@@ -1,0 +1,62 @@
+"""The passes by name, and the order in which each optimisation level runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from tilewright.errors import OptionError
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.passes.assign_layouts import assign_layouts
+from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
+from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
+from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
+from tilewright.relay_like.passes.eliminate_transposes import eliminate_transposes
+from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
+from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.fuse_operators import fuse_operators
+from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
+from tilewright.relay_like.types import Blocked, TensorType
+
+_O1 = (
+    "fold_constants",
+    "simplify_algebra",
+    "eliminate_common_subexpressions",
+    "eliminate_transposes",
+    "eliminate_reshapes",
+    "fold_batch_norm",
+    "simplify_algebra",  # Folding leaves biases of zero behind.
+    "fuse_operators",
+)
+LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
+
+
+def passes_at(opt_level: int) -> tuple[str, ...]:
+    if type(opt_level) is not int or not 0 <= opt_level < len(LEVELS):
+        raise OptionError(f"opt_level is 0, 1 or 2, not {opt_level!r}")
+    return LEVELS[opt_level]
+
+
+def run_passes(
+    graph: Graph, names: Sequence[str], choose_layout: Callable[[TensorType], Blocked | None]
+) -> Iterator[tuple[str, Graph]]:
+    """Each pass's name, and the graph after it."""
+    table: dict[str, Callable[[Graph], Graph]] = {
+        function.__name__: function
+        for function in (
+            fold_constants,
+            simplify_algebra,
+            eliminate_common_subexpressions,
+            eliminate_dead_code,
+            eliminate_transposes,
+            eliminate_reshapes,
+            fold_batch_norm,
+            fuse_operators,
+        )
+    }
+    table["assign_layouts"] = partial(assign_layouts, choose=choose_layout)
+    if unknown := [name for name in names if name not in table]:
+        raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
+    for name in names:
+        graph = table[name](graph)
+        yield name, graph

@@ -1,0 +1,64 @@
+"""How an operator reads its inputs, which decides what it can fuse with. It is read off the tensor expression."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from tilewright.relay_like.graph import FUSED, Node
+from tilewright.relay_like.registry import find_operator
+from tilewright.te import nodes
+from tilewright.te.index import as_index
+from tilewright.te.nodes import Load
+from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
+
+
+class Pattern(Enum):
+    VIEW = auto()  # Moves elements and computes nothing: reshape, transpose, slice.
+    ELEMENTWISE = auto()  # Reads each input at its own position, with broadcasting.
+    INJECTIVE = auto()  # Any other operator without a reduction: pad, concat, gather.
+    REDUCTION = auto()  # Reduces, but uses each element once: sum, softmax, the norms.
+    CONTRACTION = auto()  # Reduces, and uses each element many times: matmul, convolution, pooling.
+    OPAQUE = auto()  # Has hand-written loops or several results, or is fused already.
+
+
+def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Placeholders for the node's inputs, and its results in terms of them."""
+    return find_operator(node.op).sample([value.type for value in node.inputs], node.attrs)
+
+
+def classify(node: Node) -> Pattern:
+    if node.op == FUSED or len(node.outputs) > 1:
+        return Pattern.OPAQUE
+    ops = [op for op in operations([expression(node)[1][0].op]) if not isinstance(op, PlaceholderOp)]
+    stages = [op for op in ops if isinstance(op, ComputeOp)]
+    if len(stages) < len(ops):
+        return Pattern.OPAQUE
+    if any(op.reduction for op in stages):
+        return Pattern.CONTRACTION if any(map(reuses_elements, stages)) else Pattern.REDUCTION
+    if all(isinstance(op.body[0], Load) and not op.body[0].children for op in stages):
+        return Pattern.VIEW
+    return Pattern.ELEMENTWISE if all(_is_aligned(op, r) for op in stages for r in op.reads) else Pattern.INJECTIVE
+
+
+def reduced_reads(op: ComputeOp) -> list[Load]:
+    """The reads that move as the reduction advances."""
+    if op.reduction is None:
+        return []
+    return [read for read in nodes.loads(op.reduction.sources) if not read.free.isdisjoint(op.reduction.axes)]
+
+
+def slides(op: ComputeOp, read: Load) -> list[bool]:
+    """For each dimension of `read`, whether a window slides along it: its index mixes both kinds of axis."""
+    spatial, reducing = {axis.var for axis in op.axis}, {axis.var for axis in op.reduce_axis}
+    return [bool(index.free & spatial and index.free & reducing) for index in read.indices]
+
+
+def reuses_elements(op: ComputeOp) -> bool:
+    spatial = {axis.var for axis in op.axis if axis.extent != 1}
+    return any(not read.free >= spatial or any(slides(op, read)) for read in reduced_reads(op))
+
+
+def _is_aligned(op: ComputeOp, read: Load) -> bool:
+    """Whether `read` takes some of the stage's axes as they are, in their order."""
+    axes = iter([as_index(axis.var) for axis in op.axis])
+    return all(index in axes for index, dim in zip(read.indices, read.source.dims) if dim != 1)

@@ -1,0 +1,153 @@
+"""What every rule needs: the stage's reads in terms of its loops, the hardware, and a way to decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.schedule import Schedule, Stage
+from tilewright.schedule.sampling import nearest
+from tilewright.schedule.schedule import SYMBOLIC_EXTENT
+from tilewright.targets.cpu.hardware import Cpu
+from tilewright.te import loops, nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import Compound, Index, Var, as_index
+from tilewright.te.nodes import Load
+from tilewright.te.tensor import ComputeOp, Tensor
+
+# Waking the other threads takes about as long as this many vector operations.
+MIN_PARALLEL_WORK = 4096
+
+
+@dataclass(frozen=True)
+class Access:
+    """A read or a write, with its offset in terms of the stage's loops."""
+
+    tensor: Tensor
+    offset: Index
+
+    def moves_with(self, axis: Axis) -> bool:
+        return axis.var in self.offset.free
+
+    def stride(self, axis: Axis) -> float:
+        """In elements, and infinite where it is not a constant."""
+        stride = self.offset.stride(axis.var)
+        return math.inf if stride is None else abs(estimate(stride))
+
+
+def estimate(size: Index) -> int:
+    """A size, or a guess at it if it is symbolic."""
+    if size.value is not None:
+        return size.const
+    return int(
+        size.evaluate(lambda _: SYMBOLIC_EXTENT, {"//": int.__floordiv__, "%": int.__mod__, "min": min, "max": max})
+    )
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(estimate(axis.extent) for axis in axes)
+
+
+def tile_counts(total: int) -> list[int]:
+    """Sizes for blocks of `total` things: those that cut it into nearly equal parts, and some small ones."""
+    parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+    return sorted({-(-total // count) for count in parts} | {size for size in (1, 2, 3, 4, 8, 16) if size <= total})
+
+
+@dataclass(frozen=True)
+class Context:
+    schedule: Schedule
+    stage: Stage
+    cpu: Cpu
+    threads: int
+
+    def of(self, stage: Stage | Tensor) -> Context:
+        return Context(self.schedule, self.schedule[stage], self.cpu, self.threads)
+
+    @property
+    def op(self) -> ComputeOp:
+        op: ComputeOp = self.stage.op
+        return op
+
+    @property
+    def spatial(self) -> list[Axis]:
+        return [axis for axis in self.stage.leaves if not axis.is_reduction and axis.extent != 1]
+
+    @property
+    def reducing(self) -> list[Axis]:
+        return [axis for axis in self.stage.leaves if axis.is_reduction and axis.extent != 1]
+
+    @property
+    def itemsize(self) -> int:
+        """Of the values that the stage computes with. Narrow ones are widened to 32 bits in registers."""
+        return max(dtypes.itemsize((self.op.reduction or self.op.body[0]).dtype), 4)
+
+    @property
+    def lanes(self) -> int:
+        return self.cpu.vector_bytes // self.itemsize
+
+    def accesses(self, reads: Iterable[Load]) -> list[Access]:
+        values = self.stage.in_loops()[0]
+        return [Access(r.source, loops.offset(r).substitute(values)) for r in reads if isinstance(r.source, Tensor)]
+
+    def output(self) -> Access:
+        return self.accesses([nodes.load(self.op.outputs[0], [as_index(axis.var) for axis in self.op.axis])])[0]
+
+    def operands(self) -> list[Access]:
+        """The reads that move as the reduction advances, or all reads if there is none."""
+        if self.op.reduction is None:
+            return self.accesses(self.op.reads)
+        reads = self.accesses(nodes.loads(self.op.reduction.sources))
+        return [read for read in reads if any(map(read.moves_with, self.reducing))]
+
+    def choose(self, name: str, options: Sequence[Any], default: Any) -> Any:
+        """Sample a decision. The default is the option nearest to the one that is asked for."""
+        label = f"{self.schedule.created.index(self.stage)}.{name}"
+        return self.schedule.sample_choice(options, nearest(tuple(options), default), label)
+
+    def split_at_divisions(self) -> None:
+        """Split each loop where a read divides it, as blocked layouts and groups do, so that offsets are linear."""
+        for _ in range(len(self.stage.leaves) + 2):
+            loops_by_var = {axis.var: axis for axis in self.stage.leaves}
+            atoms = [atom for read in self.accesses(self.op.reads) for atom in read.offset.atoms()]
+            for atom in atoms:
+                if isinstance(atom, Compound) and atom.op in ("//", "%") and isinstance(var := atom.left.atom, Var):
+                    axis, divisor = loops_by_var.get(var), atom.right.value
+                    if axis is not None and divisor and axis.extent % divisor == 0:
+                        self.stage.split(axis, divisor)
+                        break
+            else:
+                return
+
+    def order(self, *axes: Axis) -> None:
+        """Put the loops in this order, inside those that are not named."""
+        self.stage.reorder(*[axis for axis in self.stage.leaves if axis not in axes], *axes)
+
+    def fuse(self, axes: Sequence[Axis]) -> Axis | None:
+        """Make one loop of `axes`, and move it to the front."""
+        if not axes:
+            return None
+        if self.stage.leaves[: len(axes)] != list(axes):
+            self.stage.reorder(*axes, *[axis for axis in self.stage.leaves if axis not in axes])
+        return self.stage.fuse(*axes) if len(axes) > 1 else axes[0]
+
+    def share(self, axes: Sequence[Axis], work: float) -> Axis | None:
+        """Fuse `axes` into the outermost loop, and run that on all threads if `work` vector operations repay it."""
+        loop = self.fuse(axes)
+        if loop is None or self.threads == 1 or loop.extent == 1:
+            return loop
+        worthwhile = work >= MIN_PARALLEL_WORK
+        if work > 16 * MIN_PARALLEL_WORK or self.choose("parallel", (False, True), worthwhile):
+            self.stage.parallel(loop)
+        return loop
+
+    def cost(self) -> float:
+        """Roughly the vector operations of the whole stage."""
+        operations = sum(_COSTS.get(getattr(node, "op", ""), 1) for node in nodes.walk(self.op.body))
+        return volume(self.stage.leaves) * operations / self.lanes
+
+
+_COSTS = {"exp": 16, "log": 24, "tanh": 20, "erf": 20, "div": 6, "sqrt": 8, "pow": 100, "sin": 100, "cos": 100}

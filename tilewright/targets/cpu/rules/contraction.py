@@ -1,0 +1,222 @@
+"""Contractions: matmuls, convolutions, and whatever else reuses each element of its operands many times.
+
+All are a batch of matrix products. *Columns* are the axes that only one operand, the *panel*, moves with; *rows*
+are those that it does not move with. A register tile of rows by vectors of columns takes, for each step of the
+reduction, one load per vector and one broadcast per row. The panel is packed in the order in which it is read:
+at compile time if it is constant.
+
+    parallel over (batch, block of rows, block of columns):
+        for each block of the reduction, each tile of columns, each tile of rows:
+            for the rest of the reduction: update the register tile
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from tilewright import dtypes
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.sampling import divisors
+from tilewright.targets.cpu.rules import rows as row_rule
+from tilewright.targets.cpu.rules.context import Access, Context, estimate, tile_counts, volume
+from tilewright.te.expr import Axis
+from tilewright.te.index import product
+
+MAX_ROWS = 14  # Each row of a convolution's tile may need an address register.
+MAX_VECTORS = 8
+# Two multiply-adds start each cycle, and each takes four.
+FMA_PORTS, FMA_LATENCY = 2, 4
+
+
+@dataclass(frozen=True)
+class Roles:
+    panel: Access
+    others: list[Access]
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: list[Axis]
+
+
+def match(c: Context) -> Roles | None:
+    """The roles of the loops, if the stage is a contraction."""
+    operands = c.operands() if c.reducing else []
+    if len(operands) < 2 or not c.spatial:
+        return None
+    candidates = [roles for panel in operands if (roles := _roles(c, panel, operands))]
+    natural = next((roles for roles in candidates if c.spatial[-1] in roles.columns), None)
+    # Vectors along the output's last axis store best. But weights pack for free, and if the reduction is long
+    # enough, that is worth storing lane by lane.
+    weights = [r for r in candidates if r is not natural and _is_constant(c, r) and volume(r.columns) >= c.lanes]
+    if weights and natural and not _is_constant(c, natural):
+        better = volume(c.reducing) >= 64 or volume(natural.columns) < c.lanes
+        return (
+            weights[0]
+            if c.choose("vectors", ("output", "weights"), "weights" if better else "output") == "weights"
+            else natural
+        )
+    if (
+        natural
+        and not _is_constant(c, natural)
+        and volume(natural.rows) < 4
+        and natural.panel.stride(c.spatial[-1]) != 1
+    ):
+        return None  # Packing would cost as much as the product, which is a row of dot products.
+    return natural or next(iter(weights), None)
+
+
+def _roles(c: Context, panel: Access, operands: list[Access]) -> Roles | None:
+    others = [operand for operand in operands if operand is not panel]
+    columns = [axis for axis in c.spatial if panel.moves_with(axis) and not any(o.moves_with(axis) for o in others)]
+    if not columns:
+        return None
+    # Several axes make one axis of columns only if no vector then straddles a gap in the output.
+    output, first = c.output(), len(columns) - 1
+    while first and (
+        output.stride(columns[first - 1]) == output.stride(columns[first]) * volume(columns[first : first + 1])
+        or product(axis.extent for axis in columns[first:]) % c.lanes == 0
+    ):
+        first -= 1
+    rows = [axis for axis in c.spatial if not panel.moves_with(axis)]
+    columns = columns[first:]
+    return Roles(panel, others, [axis for axis in c.spatial if axis not in rows + columns], rows, columns)
+
+
+def _is_constant(c: Context, roles: Roles) -> bool:
+    return is_constant(c.schedule[roles.panel.tensor])
+
+
+def apply(c: Context, roles: Roles) -> None:
+    stage, work = c.stage, c.cost()
+    m, n, k = volume(roles.rows), volume(roles.columns), volume(c.reducing)
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers))
+    width = vectors * c.lanes
+    row_tiles, column_tiles = -(-m // height), -(-n // width)
+    row_block, column_block = _default_blocks(c, roles, (height, width), (row_tiles, column_tiles))
+
+    def three_levels(axes: list[Axis], tile: int, name: str, tiles: int, default: int) -> tuple[list[Axis], ...]:
+        if (loop := c.fuse(axes)) is None:
+            return [], [], []
+        outer, inner = stage.split(loop, tile)
+        blocks, within = stage.split(outer, c.choose(name, tile_counts(tiles), default))
+        return [blocks], [within], [inner]
+
+    row_blocks, row_steps, tile_rows = three_levels(roles.rows, height, "row_block", row_tiles, row_block)
+    column_blocks, column_steps, tile_columns = three_levels(
+        roles.columns, width, "column_block", column_tiles, column_block
+    )
+    passes, reduction, unrolled = _reduction_loops(c, roles, k * width * c.itemsize, height * vectors)
+    by_rows = not row_blocks or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
+    blocks = roles.batch + (row_blocks + column_blocks if by_rows else column_blocks + row_blocks)
+    c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns)
+
+    panel, constant = roles.panel.tensor, _is_constant(c, roles)
+    packable = sum(read.source is panel for read in c.op.reads) == 1 and not roles.panel.offset.opaque
+    packed = None
+    if packable and (constant or _should_pack(c, roles, row_tiles)):
+        packed = c.schedule.pack(panel, stage)
+    task = c.share(blocks, work)
+    for axis in unrolled + tile_rows:
+        stage.unroll(axis)
+    stage.vectorize(tile_columns[0])
+
+    if packed is not None and not constant:
+        # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
+        if c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root") == "panel":
+            c.schedule[packed].compute_at(stage, column_steps[0])
+            row_rule.vectorize_inner(c.of(packed))
+    if packed is not None and constant and reduction:
+        step_bytes = volume(unrolled) * width * dtypes.itemsize(packed.dtype)
+        if ahead := c.choose("prefetch", (0, 1024, 4096), 0):
+            stage.prefetch(packed, reduction[-1], max(ahead // step_bytes, 1))
+    for operand in roles.others:
+        producer = c.schedule[operand.tensor]
+        if (
+            task is not None
+            and row_rule.can_follow(c, producer)
+            and c.choose(f"{c.schedule.created.index(producer)}_at", ("root", "task"), "root") == "task"
+        ):
+            producer.compute_at(stage, task)
+            row_rule.vectorize_inner(c.of(producer))
+
+
+@cache
+def register_tiles(m: int, n: int, lanes: int, registers: int) -> tuple[list[tuple[int, int]], tuple[int, int]]:
+    """The (rows, vectors) that fit the registers and are not hopeless for an m by n result, and the best of them."""
+    across = -(-n // lanes)
+
+    def cycles(tile: tuple[int, int]) -> float:
+        """For one step of the reduction, over all tiles. Loads are nearly free until they outnumber the arithmetic."""
+        parts = [[(size, total // size), (total % size, 1)] for size, total in zip(tile, (m, across))]
+        return sum(
+            count
+            * more
+            * (max(rows * vectors / FMA_PORTS, (rows + vectors) / 2, FMA_LATENCY + 1) + (rows + 2 * vectors) / 50)
+            for rows, count in parts[0]
+            for vectors, more in parts[1]
+            if rows and vectors
+        )
+
+    # Beside the accumulators, a tile holds its vectors of the panel, unless it has one row, and one broadcast.
+    tiles = [
+        (rows, vectors)
+        for rows in range(1, min(m, MAX_ROWS) + 1)
+        for vectors in range(1, min(across, MAX_VECTORS) + 1)
+        if rows * vectors + vectors * (rows > 1) + 1 <= registers
+    ]
+    best = min(tiles, key=cycles)
+    return [tile for tile in tiles if cycles(tile) <= 1.35 * cycles(best)], best
+
+
+def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tuple[int, int]) -> tuple[int, int]:
+    """Tiles of rows and tiles of columns in a block."""
+    batches, k = volume(roles.batch), volume(c.reducing)
+    row_bytes = sum(estimate(product(o.tensor.dims)) for o in roles.others) * c.itemsize / batches / tiles[0]
+    panel_bytes = k * tile[1] * c.itemsize
+    if _is_constant(c, roles) and row_bytes * tiles[0] >= panel_bytes * tiles[1]:
+        # The rows are the larger operand, so threads divide those, and each block meets all panels.
+        if panel_bytes * tiles[1] <= c.cpu.l1:
+            return 1, tiles[1]
+        return max(1, min(tiles[0] * batches // (8 * c.threads), int(c.cpu.l2 / 8 / row_bytes), 8)), tiles[1]
+    # Each panel is fetched once, and meets as many rows as stay in the second cache.
+    blocks = max(math.ceil(row_bytes * tiles[0] / (c.cpu.l2 / 2)), math.ceil(2 * c.threads / (batches * tiles[1])))
+    return -(-tiles[0] // blocks), 1
+
+
+def _reduction_loops(c: Context, roles: Roles, panel_bytes: int, accumulators: int) -> tuple[list[Axis], ...]:
+    """The loops over blocks of the reduction, those within a block, and the innermost ones, which are unrolled."""
+    axes = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
+    passes = []
+    if panel_bytes > c.cpu.l1 // 2:
+        extent = volume(axes[:1])
+        options = sorted(
+            {
+                extent,
+                *(
+                    d
+                    for d in (*divisors(extent), 256, 1024)
+                    if d < extent and panel_bytes * d // extent >= c.cpu.l1 // 4
+                ),
+            }
+        )
+        fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
+        if (size := c.choose("reduction_block", options, fitting[-1])) < extent:
+            outer, axes[0] = c.stage.split(axes[0], size)
+            passes.append(outer)
+    extent = axes[-1].extent.value
+    options = sorted({1, 2, 4, 8} if extent is None or extent > 8 else {1, extent})
+    default = (
+        extent if extent is not None and extent <= 8 else 4 if accumulators <= 12 and volume(axes[-1:]) % 4 == 0 else 2
+    )
+    if (copies := c.choose("unroll", options, default)) == 1:
+        return passes, axes, []
+    outer, inner = c.stage.split(axes[-1], copies)
+    return passes, [axis for axis in (*axes[:-1], outer) if axis.extent != 1], [inner]
+
+
+def _should_pack(c: Context, roles: Roles, row_tiles: int) -> bool:
+    if roles.panel.stride(roles.columns[-1]) != 1:
+        return True
+    small = estimate(product(roles.panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
+    return bool(c.choose("pack", (False, True), row_tiles > 2 and not small))

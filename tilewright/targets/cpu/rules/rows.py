@@ -1,0 +1,147 @@
+"""Everything that uses each element once: elementwise stages, reductions, and chains of them such as softmax.
+
+Such kernels are bound by memory, so the stages of a chain run one row at a time, while the row is in the cache.
+"""
+
+from __future__ import annotations
+
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context, volume
+from tilewright.te.expr import Axis
+from tilewright.te.index import Var, as_index
+from tilewright.te.reducers import BUILT_IN
+from tilewright.te.tensor import ComputeOp
+
+CHUNK_VECTORS = 64  # A longer row is shared among threads in chunks of this many vectors.
+PARTIAL_SUMS = 64  # Of a long reduction that has too few results to share among threads.
+
+
+def apply(c: Context) -> None:
+    stage = c.stage
+    row_axes, followers = _chain(c)
+    work = c.cost() + sum(c.of(follower).cost() for follower in followers)
+    if not followers and _reduces_in_lanes(c) and volume(c.spatial) < c.threads and work > 16 * MIN_PARALLEL_WORK:
+        longest = max(c.reducing, key=lambda axis: volume([axis]))
+        if volume([longest]) >= 2 * PARTIAL_SUMS and volume(c.reducing) > PARTIAL_SUMS**2:
+            c.schedule.rfactor(c.op.outputs[0], stage.split(longest, nparts=PARTIAL_SUMS)[0])
+            return
+
+    if not followers:
+        _merge_contiguous(c)
+        row_axes = c.spatial
+    outer = [axis for axis in c.spatial if axis in row_axes]
+    vector = None if _reduces_in_lanes(c) else _vector_axis(c)
+    if vector is not None and vector in outer:
+        # Vectors run across rows, so a task takes a chunk of rows.
+        outer.remove(vector)
+        vectors = c.choose("vectors", (1, 2, 4, 8), 4) if followers or c.reducing else CHUNK_VECTORS
+        if vector.extent.hi > vectors * c.lanes and (c.reducing or followers or volume(outer) < 8 * c.threads):
+            chunks, vector = stage.split(vector, vectors * c.lanes)
+            outer.append(chunks)
+    task = c.share(outer, work)
+    vectorize_inner(c, vector, keep=task)
+    for follower in followers if task is not None else ():
+        follower.compute_at(stage, task)
+        vectorize_inner(c.of(follower))
+
+
+def can_follow(c: Context, producer: Stage) -> bool:
+    """Whether `producer` may be computed inside the loops of this stage, its only reader."""
+    return _is_light(c, producer) and c.schedule.readers(producer) == [c.stage]
+
+
+def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = None) -> None:
+    """Order and vectorise a stage's loops, apart from `keep`, which stays outermost."""
+    stage = c.stage
+    if keep is None and vector is None and stage.attachment and c.reducing:
+        c.split_at_divisions()
+    if vector is None and _reduces_in_lanes(c):
+        along = _contiguous_reduction(c)
+        assert along is not None
+        # Several vectors of partial results hide the latency of the combining instruction.
+        options = [count for count in (1, 2, 4, 8) if count == 1 or count * c.lanes <= along.extent.hi]
+        steps, lanes = stage.split(along, c.choose("partial_vectors", options, 4) * c.lanes)
+        c.order(*[axis for axis in c.reducing if axis not in (steps, lanes)], steps, lanes)
+        stage.vectorize(lanes)
+        return
+    vector = _vector_axis(c) if vector is None else vector
+    if vector is None or vector is keep:
+        return
+    if c.reducing and vector.extent.hi > 8 * c.lanes:
+        vector = stage.split(vector, 4 * c.lanes)[1]
+    c.order(*c.reducing, vector)
+    stage.vectorize(vector)
+
+
+def _vector_axis(c: Context) -> Axis | None:
+    """The spatial loop along which the output is contiguous or, for a reduction, what it reduces."""
+    if c.reducing:
+        along = [axis for axis in c.spatial if all(operand.stride(axis) <= 1 for operand in c.operands())]
+        return next(reversed(along or c.spatial), None)
+    return next(reversed(c.spatial), None)
+
+
+def _contiguous_reduction(c: Context) -> Axis | None:
+    operands = c.operands()
+    return next((axis for axis in reversed(c.reducing) if all(o.stride(axis) <= 1 for o in operands)), None)
+
+
+def _reduces_in_lanes(c: Context) -> bool:
+    """Whether vectors should run along the reduction. A user's reducer keeps its order, since it may break ties."""
+    if c.op.reduction is None or c.op.reduction.combiner.name not in BUILT_IN:
+        return False
+    along = _contiguous_reduction(c)
+    return along is not None and volume([along]) >= c.lanes // 2
+
+
+def _merge_contiguous(c: Context) -> None:
+    """Fuse neighbouring loops that every access walks as one, so that short rows still fill the vectors."""
+    for axes in (c.spatial, c.reducing):
+        while len(axes) > 1:
+            *_, outer, inner = axes
+            offsets = [access.offset for access in (c.output(), *c.accesses(c.op.reads))]
+            strides = [(offset.stride(outer.var), offset.stride(inner.var)) for offset in offsets]
+            if any(a is None or b is None or a != b * inner.extent for a, b in strides):
+                break
+            c.order(*[axis for axis in c.stage.leaves if axis in axes])
+            axes = [*axes[:-2], c.stage.fuse(outer, inner)]
+
+
+def _is_light(c: Context, stage: Stage) -> bool:
+    op = stage.op
+    return isinstance(op, ComputeOp) and not (
+        stage.is_output or stage.attachment or reuses_elements(op) or is_constant(stage)
+    )
+
+
+def _chain(c: Context) -> tuple[list[Axis], list[Stage]]:
+    """The axes that number the rows, and the stages that can be computed for one row at a time."""
+    # For each stage, which of its axes always equal which axis of ours.
+    same: dict[Stage, dict[Var, Axis]] = {c.stage: {axis.var: axis for axis in c.op.axis if axis in c.spatial}}
+    shared = set(same[c.stage].values())
+    for stage in reversed(c.schedule.stages):
+        readers = c.schedule.readers(stage) if _is_light(c, stage) else []
+        if not readers or any(reader not in same for reader in readers):
+            continue
+        reads = [
+            (same[reader], read) for reader in readers for read in reader.op.reads if read.source in stage.op.outputs
+        ]
+        own = {}
+        for position, axis in enumerate(stage.op.axis):
+            ours = {
+                next((a for v, a in known.items() if read.indices[position] == as_index(v)), None)
+                for known, read in reads
+            }
+            if len(ours) == 1 and (match := ours.pop()) is not None:
+                own[axis.var] = match
+        narrowed = shared & set(own.values())
+        # A reduction decides what a row is. Any other stage follows only if it is as large as the rows are many.
+        if narrowed and (narrowed == shared or stage.op.reduction or _feeds_on_reduction(c, stage)):
+            same[stage], shared = own, narrowed
+    return [axis for axis in c.spatial if axis in shared], list(same)[1:]
+
+
+def _feeds_on_reduction(c: Context, stage: Stage) -> bool:
+    return any(getattr(c.schedule[tensor].op, "reduction", None) for tensor in stage.op.inputs)

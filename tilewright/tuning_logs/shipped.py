@@ -1,0 +1,50 @@
+"""The records that ship with the package: the winning schedules of common kernels, as gzipped JSON.
+
+Where the task and the target match, `compile` uses one as it stands. Elsewhere they seed the tuner.
+"""
+
+from __future__ import annotations
+
+import gzip
+import json
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilewright.files import write_atomically
+from tilewright.tuning_logs.records import TaskInfo, Trial
+
+PATH = Path(__file__).with_name("shipped.json.gz")
+
+
+def winners(task: str, target: str) -> list[Trial]:
+    return [_trial(entry) for entry in _entries().get(task, []) if entry["target"] == target]
+
+
+def records() -> list[tuple[TaskInfo, Trial]]:
+    entries = [entry for group in _entries().values() for entry in group]
+    return [(TaskInfo(e["task"], e["name"], "", e["flops"], tuple(e["descriptor"])), _trial(e)) for e in entries]
+
+
+def write(chosen: Iterable[tuple[TaskInfo, Trial]]) -> None:
+    entries = [
+        {"task": info.key, "name": info.name, "flops": info.flops, "descriptor": info.descriptor}
+        | {"target": trial.target, "rule": trial.rule, "trace": trial.trace, "seconds": trial.seconds}
+        for info, trial in chosen
+    ]
+    with write_atomically(PATH) as file:
+        file.write(gzip.compress(json.dumps(entries).encode(), mtime=0))
+    _entries.cache_clear()
+
+
+@cache
+def _entries() -> dict[str, list[dict[str, Any]]]:
+    grouped: dict[str, list[dict[str, Any]]] = {}
+    for entry in json.loads(gzip.decompress(PATH.read_bytes())):
+        grouped.setdefault(entry["task"], []).append(entry)
+    return grouped
+
+
+def _trial(entry: dict[str, Any]) -> Trial:
+    return Trial(entry["task"], entry["target"], entry["rule"], entry["trace"], "ok", entry["seconds"], winner=True)
