@@ -19,7 +19,9 @@ input()
 with TuningLog.open(sys.argv[1], write=True) as log:
     for number in range(int(sys.argv[2])):
         trial = Trial("task", "target", "rule@1", "[]", "ok", 1.0)
-        log.add(trial) if number % 3 else log.crown(trial)
+        log.add(trial)
+        if number % 3 == 0:
+            log.crown(trial)
         print(trial.uid, flush=True)
 """
 

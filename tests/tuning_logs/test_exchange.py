@@ -13,7 +13,7 @@ from tilewright.tuning_logs.records import MAX_LONG_TEXT, MAX_SHORT_TEXT
 
 def contents(path):
     with TuningLog.open(path, write=False) as log:
-        return log.tasks(), list(log.trials())
+        return log.tasks(), list(log.trials()), log.select("winners", "true ORDER BY uid")
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def exported(log, path, tmp_path, task, trial):
 
 
 def test_import_restores_an_export_and_is_idempotent(exported, path, tmp_path):
-    assert import_jsonl(exported, tmp_path / "new.db") == Changes(tasks=1, trials=3, retired=0)
-    assert import_jsonl(exported, tmp_path / "new.db") == Changes(tasks=0, trials=0, retired=0)
+    assert import_jsonl(exported, tmp_path / "new.db") == Changes(tasks=1, trials=1, winners=2, retired=0)
+    assert import_jsonl(exported, tmp_path / "new.db") == Changes(tasks=0, trials=0, winners=0, retired=0)
     assert contents(tmp_path / "new.db") == contents(path)
 
 
@@ -41,9 +41,9 @@ def test_byte_order_marks_crlf_and_blank_lines_are_fine(exported, path, tmp_path
 def test_the_largest_records_fit_on_a_line(log, path, tmp_path, task, trial):
     short = dict.fromkeys(("task", "target", "rule", "uid", "job", "error"), "\1" * MAX_SHORT_TEXT)
     trace = "0" + "\n" * (MAX_LONG_TEXT - 1)
-    log.add_all([replace(task, expression="\1" * MAX_LONG_TEXT), trial(trace=trace, **short)])
+    log.add_all([replace(task, expression="\U0001f600" * MAX_LONG_TEXT), trial(trace=trace, **short)])
     export_jsonl(path, tmp_path / "log.jsonl")
-    assert import_jsonl(tmp_path / "log.jsonl", tmp_path / "new.db") == Changes(tasks=1, trials=1, retired=0)
+    assert import_jsonl(tmp_path / "log.jsonl", tmp_path / "new.db") == Changes(tasks=1, trials=1, winners=0, retired=0)
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_the_largest_records_fit_on_a_line(log, path, tmp_path, task, trial):
         (b'{"kind": ', "not valid JSON"),
         (b"[1]", "not a JSON object"),
         (b"\xff\xfe", "not UTF-8"),
-        (b'{"kind": "trial", "version": 1}', "lacks task, .*uid"),
+        (b'{"kind": "trial", "version": 1}', "lacks uid, task"),
         (b"[" * 100_000, "nested"),
         (b"9" * 5000, "not valid JSON"),
-        (b" " * MAX_LINE_BYTES, "longer than 8 MiB"),
+        (b" " * MAX_LINE_BYTES, "longer than 16 MiB"),
         ({"version": 2}, "newer release"),
         ({"version": None}, "version must be 1"),
-        ({"kind": []}, "kind must be task or trial"),
+        ({"kind": []}, "kind must be one of task, trial, winner"),
         ({"colour": "red"}, "colour"),
         ({"seconds": "fast"}, "seconds must be a finite number"),
         ({"status": {}}, "status must be one of ok, cut"),
@@ -67,7 +67,7 @@ def test_the_largest_records_fit_on_a_line(log, path, tmp_path, task, trial):
 )
 def test_a_bad_line_is_named_and_changes_nothing(exported, tmp_path, files, bad, cause):
     good = exported.read_bytes()
-    line = json.dumps(json.loads(good.splitlines()[-1]) | bad).encode() if isinstance(bad, dict) else bad
+    line = json.dumps(json.loads(good.splitlines()[1]) | bad).encode() if isinstance(bad, dict) else bad
     exported.write_bytes(good + b"\n" + line + b"\n")
     TuningLog.open(tmp_path / "old.db", write=True).close()
     before = files()
@@ -82,11 +82,11 @@ def test_retirement_survives_merging_in_either_direction_and_pruning(log, path, 
     stale = shutil.copy(path, tmp_path / "stale.db")
     successor = log.crown(trial(seconds=2))
     prune(path, keep=0)
-    assert merge([stale], path) == Changes(tasks=0, trials=0, retired=0)
+    assert merge([stale], path) == Changes(tasks=0, trials=0, winners=0, retired=0)
     for number, sources in enumerate([(stale, path), (path, stale)]):
         merge(sources, tmp_path / f"{number}.db")
         assert contents(tmp_path / f"{number}.db") == contents(path)
-    assert merge([path], stale) == Changes(tasks=0, trials=1, retired=1)
+    assert merge([path], stale) == Changes(tasks=0, trials=0, winners=1, retired=1)
     assert contents(stale) == contents(path)
     assert log.winners(task.key, "zen3") == [successor]
 
@@ -108,6 +108,7 @@ def test_mistaken_paths_change_nothing(exported, path, tmp_path, files):
         (lambda: import_jsonl(missing, new), "cannot read"),
         (lambda: export_jsonl(missing, exported), "no such file"),
         (lambda: export_jsonl(path, path), "onto itself"),
+        (lambda: export_jsonl(missing, path), "it is a tuning log"),
         (lambda: prune(missing, keep=1), "no such file"),
     ]:
         with pytest.raises(LogError, match=cause):
@@ -116,12 +117,14 @@ def test_mistaken_paths_change_nothing(exported, path, tmp_path, files):
 
 
 def test_prune_keeps_the_fastest_of_each_task_and_target_and_the_winners(log, path, trial):
-    kept = [trial(seconds=2), trial(seconds=3), trial(seconds=9, winner=True), trial(seconds=9, target="other chip")]
+    kept = [trial(seconds=2), trial(seconds=3), trial(seconds=9, target="other chip")]
     failures = [trial(status="crash", seconds=None, error="x" * 5000) for _ in range(20)]
     log.add_all([*kept, trial(seconds=4), trial(status="cut", seconds=1), *failures])
+    winner = log.crown(trial(seconds=9))
     size = path.stat().st_size
     assert prune(path, keep=2) == 22
     assert list(log.trials()) == kept
+    assert log.standing_winners() == [winner]
     assert path.stat().st_size < size / 2
     with pytest.raises(OptionError, match="keep"):
         prune(path, keep=-1)

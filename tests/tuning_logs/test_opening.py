@@ -138,16 +138,13 @@ def test_a_writer_stops_once_a_newer_release_has_migrated_the_log(log, path, tri
         log.add(trial())
 
 
-def test_a_version_1_log_opens_for_ever(path, edit, request):
-    edit(path, (request.path.parent / "version_1.sql").read_text())
-    for write in (False, True):
-        with TuningLog.open(path, write=write) as log:
-            [task] = log.tasks()
-            [winner] = log.winners(task.key, "zen3")
-            assert (task.descriptor, winner.trace, winner.seconds) == ((1.0, 0.5), '[["split", 16]]', 0.002)
-            assert [each.retired for each in log.trials()] == [True, False]
+def test_reading_loads_nothing_heavy(saved, path):
+    code = """
+import sys
+from tilewright.tuning_logs import TuningLog
 
-
-def test_importing_the_package_loads_nothing_heavy():
-    code = "import sys, tilewright.tuning_logs; assert not {'sqlite_utils', 'numpy'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+with TuningLog.open(sys.argv[1], write=False) as log:
+    log.winners("task", "target"), log.targets("task")
+assert not {"sqlite_utils", "numpy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code, path], check=True)

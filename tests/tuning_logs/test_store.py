@@ -51,7 +51,15 @@ def test_crowning_retires_even_a_winner_that_once_timed_faster(log, task, trial)
     lucky, elsewhere = log.crown(trial(seconds=1)), log.crown(trial(target="other chip"))
     successor = log.crown(trial(seconds=2))
     assert log.winners(task.key, "zen3") == [successor]
-    assert list(log.trials()) == [replace(lucky, winner=False, retired=True), elsewhere, successor]
+    assert log.select("winners", "retired") == [replace(lucky, retired=True)]
+    assert (log.standing_winners(), log.standing_winners("zen3")) == ([elsewhere, successor], [successor])
+
+
+def test_a_winner_is_not_a_trial_but_its_task_and_target_are_known(log, task, trial):
+    log.add_all([task, trial(target="arm")])
+    log.crown(trial(predicted=2.0))
+    assert (log.count(), [each.target for each in log.trials()]) == (1, ["arm"])
+    assert (log.targets(task.key), log.tasks("zen3"), log.tasks("arm")) == (["arm", "zen3"], [task], [task])
 
 
 def test_crowning_a_logged_trial_or_the_incumbent_makes_a_new_row(log, task, trial):
@@ -60,12 +68,12 @@ def test_crowning_a_logged_trial_or_the_incumbent_makes_a_new_row(log, task, tri
     first = log.crown(replace(candidate, seconds=2))
     second = log.crown(first)
     assert log.winners(task.key, "zen3") == [second]
-    assert (second.seconds, log.count()) == (2, 3)
+    assert (second.seconds, log.count()) == (2, 1)
 
 
 def test_a_failed_crowning_keeps_the_incumbent(log, path, task, trial, edit):
     incumbent = log.crown(trial())
-    edit(path, "CREATE TRIGGER refuse BEFORE INSERT ON trials BEGIN SELECT raise(ABORT, 'no room'); END")
+    edit(path, "CREATE TRIGGER refuse BEFORE INSERT ON winners BEGIN SELECT raise(ABORT, 'no room'); END")
     with pytest.raises(LogError, match="no room"):
         log.crown(trial())
     assert log.winners(task.key, "zen3") == [incumbent]
@@ -80,13 +88,13 @@ def test_a_different_trial_under_a_known_uid_is_not_dropped_silently(log, trial)
 def test_look_ups_take_as_many_steps_in_a_large_log_as_in_a_small_one(log, task, trial):
     def steps():
         ticks = []
-        log._db.conn.set_progress_handler(lambda: ticks.append(1), 1)
+        log._db.set_progress_handler(lambda: ticks.append(1), 1)
         log.winners(task.key, "zen3")
         log.targets(task.key)
         log.tasks("zen3")
         list(log.trials(task.key, "zen3", limit=2))
         log.crown(trial())
-        log._db.conn.set_progress_handler(None, 1)
+        log._db.set_progress_handler(None, 1)
         return len(ticks)
 
     log.add_all([task, trial(winner=True), trial(), trial()])
@@ -113,7 +121,7 @@ def test_look_ups_take_as_many_steps_in_a_large_log_as_in_a_small_one(log, task,
         {"target": "\ud800"},
         {"winner": "yes"},
         {"winner": True, "status": "cut"},
-        {"winner": True, "retired": True},
+        {"retired": True},
     ],
 )
 def test_a_senseless_trial_cannot_be_made(trial, fields):
@@ -138,7 +146,9 @@ def test_a_garbled_or_endless_error_message_is_mended(log, trial):
         "trials SET trace = '{'",
         "trials SET status = 3",
         "trials SET created = 'today'",
-        "trials SET retired = 7",
+        "winners SET seconds = 'fast'",
+        "winners SET trace = '{'",
+        "winners SET target = x'41'",
         "trials SET target = x'41'",
         "trials SET rule = CAST(x'ff' AS TEXT)",
         "tasks SET flops = 1.5",
@@ -148,10 +158,10 @@ def test_a_garbled_or_endless_error_message_is_mended(log, trial):
     ],
 )
 def test_a_row_edited_into_nonsense_is_a_log_error(log, path, task, trial, edit, change):
-    log.add_all([task, trial(winner=True)])
+    log.add_all([task, trial(), trial(winner=True)])
     edit(path, f"UPDATE {change}")
     with pytest.raises(LogError, match=r"tuning\.db.*(is damaged|decode)"):
-        log.tasks(), log.winners(task.key, "zen3"), log.targets(task.key)
+        log.tasks(), list(log.trials()), log.winners(task.key, "zen3"), log.targets(task.key)
 
 
 def test_misuse_is_a_log_error(log, path, trial):

@@ -4,8 +4,6 @@ Logs use SQLite's rollback journal, not its write-ahead log. That costs a few mi
 dwarfs. In return a log at rest is one file, and a reader needs no files of its own beside it.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sqlite3
@@ -13,20 +11,16 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from sqlite3 import Connection
 
 from tilewright.errors import LogError
 from tilewright.tuning_logs import schema
-from tilewright.tuning_logs.records import TaskInfo, Trial, field_names
 from tilewright.tuning_logs.schema import Unusable
-
-if TYPE_CHECKING:
-    from sqlite_utils import Database
 
 LOCK_WAIT_SECONDS = 60.0
 
 
-def open_for_writing(path: Path) -> Database:
+def open_for_writing(path: Path) -> Connection:
     """Connect to the log, creating or migrating it as needed."""
     if path.exists():
         _refuse_other_files(path)
@@ -45,7 +39,7 @@ def open_for_writing(path: Path) -> Database:
     return db
 
 
-def open_for_reading(path: Path) -> Database:
+def open_for_reading(path: Path) -> Connection:
     """Connect to the log, or to a private copy if it cannot be read without first being changed."""
     if not path.exists():
         raise Unusable("there is no such file")
@@ -60,18 +54,27 @@ def open_for_reading(path: Path) -> Database:
             return recovered
 
 
+def is_log(path: Path) -> bool:
+    """Whether a file's header says that it is a log, of whichever version."""
+    with suppress(sqlite3.Error, OSError, ValueError):
+        if path.is_file():
+            with closing(_connect(path, "mode=ro&immutable=1")) as db:
+                return schema.pragma(db, "application_id") == schema.APPLICATION_ID
+    return False
+
+
 def needs_recovery(error: sqlite3.Error) -> bool:
     """Whether a read-only connection has met the journal of a writer that died in the middle of a commit."""
     return _code(error) == sqlite3.SQLITE_READONLY_ROLLBACK
 
 
-def private_copy(db: Database) -> Database:
+def private_copy(db: Connection) -> Connection:
     """A copy of the log in the current format, in a temporary file that SQLite deletes on closing."""
     with ExitStack() as on_failure:
-        copy = on_failure.enter_context(closing(_wrap(sqlite3.connect("", isolation_level=None))))
+        copy = on_failure.enter_context(closing(sqlite3.connect("", isolation_level=None)))
         with transaction(db, write=False):
             version = schema.stored_version(db) if schema.pragma(db, "page_count") else 0
-            db.conn.backup(copy.conn)
+            db.backup(copy)
         with transaction(copy):
             schema.migrate(copy, version)
         _check_tables(copy)
@@ -80,18 +83,18 @@ def private_copy(db: Database) -> Database:
 
 
 @contextmanager
-def transaction(db: Database, *, write: bool = True) -> Iterator[None]:
+def transaction(db: Connection, *, write: bool = True) -> Iterator[None]:
     """Commit the block as a whole, or not at all. A block that is inside another becomes part of it."""
-    if db.conn.in_transaction:
+    if db.in_transaction:
         yield
         return
     try:
         # A writer locks at once: SQLite waits for a first lock, but fails rather than wait to upgrade one.
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield
-        db.conn.commit()
+        db.commit()
     except BaseException:
-        db.conn.rollback()
+        db.rollback()
         raise
 
 
@@ -124,16 +127,9 @@ def _code(error: Exception) -> int:
     return int(getattr(error, "sqlite_errorcode", 0))
 
 
-def _connect(path: Path, options: str) -> Database:
+def _connect(path: Path, options: str) -> Connection:
     uri = f"{path.absolute().as_uri()}?{options}"
-    return _wrap(sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None))
-
-
-def _wrap(connection: sqlite3.Connection) -> Database:
-    # Imported late, since sqlite-utils imports NumPy, and pandas where it is installed.
-    from sqlite_utils import Database
-
-    return Database(connection, recursive_triggers=False, execute_plugins=False)
+    return sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
 
 
 def _refuse_other_files(path: Path) -> None:
@@ -154,7 +150,7 @@ def _refuse_other_files(path: Path) -> None:
                 raise
 
 
-def _version(db: Database, path: Path) -> int:
+def _version(db: Connection, path: Path) -> int:
     """The log's version, 0 for an empty file. The caller's transaction keeps the file's size from changing."""
     schema.pragma(db, "page_count")  # a reading transaction takes its lock only at the first read
     size = path.stat().st_size
@@ -167,17 +163,17 @@ def _version(db: Database, path: Path) -> int:
     return version
 
 
-def _check_tables(db: Database) -> None:
+def _check_tables(db: Connection) -> None:
     try:
-        db.execute(f"SELECT {', '.join(field_names(TaskInfo))} FROM tasks LIMIT 0")
-        db.execute(f"SELECT id, {', '.join(field_names(Trial))} FROM trials LIMIT 0")
+        for table, columns in schema.COLUMNS.items():
+            db.execute(f"SELECT {', '.join(columns)} FROM {table} LIMIT 0")
     except sqlite3.OperationalError as error:
         if _code(error) != sqlite3.SQLITE_ERROR:
             raise
         raise Unusable(f"it is damaged ({error})") from error
 
 
-def _open_in_place(path: Path) -> Database:
+def _open_in_place(path: Path) -> Connection:
     with ExitStack() as cleanup:
         db = cleanup.enter_context(closing(_connect(path, "mode=ro")))
         with transaction(db, write=False):
@@ -188,7 +184,7 @@ def _open_in_place(path: Path) -> Database:
     return db
 
 
-def _recover_copy(path: Path) -> Database | None:
+def _recover_copy(path: Path) -> Connection | None:
     """Undo a dead writer's unfinished commit in a copy. None if a live writer has meanwhile repaired the original."""
     journal = path.with_name(f"{path.name}-journal")
     with tempfile.TemporaryDirectory() as folder, suppress(FileNotFoundError):

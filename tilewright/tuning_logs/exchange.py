@@ -7,16 +7,20 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from tilewright.errors import LogError
-from tilewright.files import PathLike, write_atomically
-from tilewright.tuning_logs.records import TaskInfo, Trial, from_fields, parse_json
+from tilewright.files import PathLike
+from tilewright.tuning_logs.output import write_beside
+from tilewright.tuning_logs.records import Record, from_row, parse_json, to_row
 from tilewright.tuning_logs.store import Changes, TuningLog
 
 JSONL_VERSION = 1
 
+_KINDS = {"tasks": "task", "trials": "trial", "winners": "winner"}
+
 # More than the largest record takes, with every character escaped, so whatever is exported can be imported.
-MAX_LINE_BYTES = 8 << 20
+MAX_LINE_BYTES = 16 << 20
 
 
 def merge(sources: Iterable[PathLike], into: PathLike) -> Changes:
@@ -30,31 +34,31 @@ def import_jsonl(source: PathLike, into: PathLike) -> Changes:
 
 
 def export_jsonl(log: PathLike, destination: PathLike) -> int:
-    """Write a log's tasks and then its trials as JSON Lines. Returns the number of lines."""
-    if os.path.exists(log) and os.path.exists(destination) and os.path.samefile(log, destination):
-        raise LogError(f"cannot export {os.fspath(log)} onto itself")
+    """Write a log as a JSON Lines file. Returns the number of lines."""
+    with write_beside(log, destination) as file:
+        return write_jsonl(log, file)
+
+
+def write_jsonl(log: PathLike, file: BinaryIO) -> int:
+    """Write a log's tasks, trials and winners, in that order. Returns the number of lines."""
     lines = 0
-    with write_atomically(destination) as file:
-        for record in _read_log(log):
-            # Each line carries the version, so that files can be filtered and concatenated.
-            fields = {"kind": "task" if isinstance(record, TaskInfo) else "trial", "version": JSONL_VERSION}
-            file.write(json.dumps(fields | vars(record), ensure_ascii=False).encode() + b"\n")
-            lines += 1
+    for table, row in map(to_row, _read_log(log)):
+        # Each line carries the version, so that files can be filtered and concatenated. Escaping all but ASCII keeps
+        # control characters from a terminal, and Unicode's line separators from tools that would split at them.
+        file.write(json.dumps({"kind": _KINDS[table], "version": JSONL_VERSION} | row).encode() + b"\n")
+        lines += 1
     return lines
 
 
 def prune(log: PathLike, *, keep: int) -> int:
-    """Keep the winners, past and present, and the `keep` best other trials of each task and target.
-
-    Returns the number of trials deleted.
-    """
+    """Keep the `keep` best trials of each task and target, and every winner. Returns the number of trials deleted."""
     # Opening for writing would turn a mistyped path into a new log.
     TuningLog.open(log, write=False).close()
     with TuningLog.open(log, write=True) as opened:
         return opened.prune(keep)
 
 
-def _add_checked(records: Iterable[TaskInfo | Trial], into: PathLike) -> Changes:
+def _add_checked(records: Iterable[Record], into: PathLike) -> Changes:
     """Gather the records in a scratch log first: bad input then never touches `into`, and its lock is held briefly."""
     with tempfile.TemporaryDirectory() as folder, TuningLog.open(Path(folder) / "scratch.db", write=True) as scratch:
         scratch.add_all(records)
@@ -62,14 +66,15 @@ def _add_checked(records: Iterable[TaskInfo | Trial], into: PathLike) -> Changes
             return log.absorb(scratch)
 
 
-def _read_log(path: PathLike) -> Iterator[TaskInfo | Trial]:
+def _read_log(path: PathLike) -> Iterator[Record]:
     # A snapshot cannot show a winner's retirement without its successor.
     with TuningLog.open(path, write=False) as log, log.snapshot() as snapshot:
         yield from snapshot.tasks()
         yield from snapshot.trials()
+        yield from snapshot.select("winners", "true ORDER BY id")
 
 
-def _read_jsonl(path: PathLike) -> Iterator[TaskInfo | Trial]:
+def _read_jsonl(path: PathLike) -> Iterator[Record]:
     try:
         with open(path, "rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
@@ -83,7 +88,7 @@ def _read_jsonl(path: PathLike) -> Iterator[TaskInfo | Trial]:
         raise LogError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
 
 
-def _parse_line(line: bytes) -> TaskInfo | Trial | None:
+def _parse_line(line: bytes) -> Record | None:
     """The record on a line, or None if the line is blank."""
     if len(line) > MAX_LINE_BYTES:
         raise LogError(f"the line is longer than {MAX_LINE_BYTES >> 20} MiB")
@@ -101,10 +106,9 @@ def _parse_line(line: bytes) -> TaskInfo | Trial | None:
         raise LogError(f"the record comes from a newer release (version {version}). Upgrade Tilewright")
     if version != JSONL_VERSION:
         raise LogError(f"version must be {JSONL_VERSION}, not {reprlib.repr(version)}")
-    match fields.pop("kind", None):
-        case "task":
-            return from_fields(TaskInfo, fields)
-        case "trial":
-            return from_fields(Trial, fields)
-        case kind:
-            raise LogError(f"kind must be task or trial, not {reprlib.repr(kind)}")
+    kind = fields.pop("kind", None)
+    for table, name in _KINDS.items():
+        if kind == name:
+            record: Record = from_row(table, fields)
+            return record
+    raise LogError(f"kind must be one of {', '.join(_KINDS.values())}, not {reprlib.repr(kind)}")

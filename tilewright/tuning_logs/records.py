@@ -7,12 +7,14 @@ import secrets
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NoReturn, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeAlias
 
 from tilewright.errors import LogError
+from tilewright.tuning_logs.schema import COLUMNS
 
-STATUSES = ("ok", "cut", "invalid", "crash", "timeout", "memory", "wrong")
+FAILURES = ("invalid", "crash", "timeout", "memory", "wrong")
+STATUSES = ("ok", "cut", *FAILURES)
 
 MAX_SHORT_TEXT = 10_000
 MAX_LONG_TEXT = 1_000_000
@@ -51,7 +53,7 @@ def new_uid() -> str:
 
 @dataclass(frozen=True)
 class Trial:
-    """One attempt to run one schedule of a task on a target."""
+    """One attempt to run one schedule of a task on a target, or the re-timing that made a schedule a winner."""
 
     task: str  # a TaskInfo.key
     target: str  # an opaque key of the chip, its features and the number of threads
@@ -61,11 +63,11 @@ class Trial:
     seconds: float | None  # rough if the status is "cut"
     predicted: float | None = None  # the cost model's estimate of `seconds`
     error: str = ""
-    winner: bool = False  # its output was checked, and it won a re-timing
+    winner: bool = False  # its output was checked, and it won a re-timing; it is stored apart from the trials
     job: str = ""
     created: float = field(default_factory=time.time)
     uid: str = field(default_factory=new_uid)  # names the row in every log that it is merged into
-    retired: bool = False  # it was a winner until a later re-timing beat it
+    retired: bool = False  # of a winner: a later re-timing has beaten it
 
     def __post_init__(self) -> None:
         for name in ("task", "target", "rule", "uid"):
@@ -88,27 +90,35 @@ class Trial:
             _refuse("seconds", self.seconds, "0 or more")
         if self.status == "ok" and self.seconds is None:
             _refuse("seconds", self.seconds, "a number when the status is ok")
-        if (self.winner or self.retired) and self.status != "ok":
+        if self.winner and self.status != "ok":
             _refuse("the status of a winner", self.status, "ok")
-        if self.winner and self.retired:
-            raise LogError("a trial cannot be both a winner and retired")
+        if self.retired and not self.winner:
+            raise LogError("only a winner can be retired")
 
 
-Record = TypeVar("Record", TaskInfo, Trial)
+Record: TypeAlias = TaskInfo | Trial
 
 
-def field_names(kind: type[Record]) -> list[str]:
-    return [each.name for each in fields(kind)]
+def to_row(record: Record) -> tuple[str, dict[str, Any]]:
+    """The table that a record belongs in, and its value for each column."""
+    table = "tasks" if isinstance(record, TaskInfo) else "winners" if record.winner else "trials"
+    return table, {column: getattr(record, column) for column in COLUMNS[table]}
 
 
-def from_fields(kind: type[Record], values: Mapping[str, Any]) -> Record:
-    """A record from outside. It must give every field, since a default uid would make each import a new trial."""
-    names = field_names(kind)
-    if missing := [name for name in names if name not in values]:
+def from_row(table: str, row: Mapping[str, Any]) -> Any:
+    """A record from outside. It must give every column, since a default uid would make each import a new trial."""
+    columns = COLUMNS[table]
+    if missing := [column for column in columns if column not in row]:
         raise LogError(f"the record lacks {', '.join(missing)}")
-    if unknown := [name for name in values if name not in names]:
-        _refuse("each field", unknown[0], f"one of {', '.join(names)}")
-    return kind(**values)
+    if unknown := [name for name in row if name not in columns]:
+        _refuse("each field", unknown[0], f"one of {', '.join(columns)}")
+    match table:
+        case "tasks":
+            return TaskInfo(**row)
+        case "winners":
+            return Trial(**row, status="ok", winner=True)
+        case _:
+            return Trial(**row)
 
 
 def parse_json(name: str, text: str) -> Any:

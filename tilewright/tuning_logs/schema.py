@@ -4,14 +4,9 @@ Logs of every earlier version exist on users' disks, so a released step never ch
 step. A new log runs the same steps as an old one, which keeps the two alike.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from sqlite3 import Connection
 
 from tilewright.errors import LogError
-
-if TYPE_CHECKING:
-    from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"TWlg", "big")
 
@@ -36,18 +31,36 @@ MIGRATIONS: list[tuple[str, ...]] = [
             status TEXT NOT NULL,
             seconds REAL,
             predicted REAL,
-            winner INTEGER NOT NULL DEFAULT 0,
-            retired INTEGER NOT NULL DEFAULT 0,
             job TEXT NOT NULL DEFAULT '',
             created REAL NOT NULL,
             error TEXT NOT NULL DEFAULT '',
             trace TEXT NOT NULL
         )""",
-        "CREATE INDEX trials_by_task ON trials (task, target, created)",
+        """CREATE TABLE winners (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            task TEXT NOT NULL,
+            target TEXT NOT NULL,
+            rule TEXT NOT NULL,
+            seconds REAL NOT NULL,
+            retired INTEGER NOT NULL DEFAULT 0,
+            job TEXT NOT NULL DEFAULT '',
+            created REAL NOT NULL,
+            trace TEXT NOT NULL
+        )""",
+        # With the outcome in the index, a summary never has to read the rows, whose traces are most of the file.
+        "CREATE INDEX trials_by_task ON trials (task, target, created, id, status, seconds, predicted)",
         "CREATE INDEX trials_by_age ON trials (created)",
-        "CREATE INDEX winners ON trials (task, target, seconds) WHERE winner = 1",
+        "CREATE INDEX winners_by_task ON winners (task, target, retired, seconds)",
     ),
 ]
+
+# The columns of the current version that hold a record's fields. JSON Lines carries the same ones.
+COLUMNS = {
+    "tasks": ("key", "name", "expression", "flops", "descriptor"),
+    "trials": ("uid", "task", "target", "rule", "status", "seconds", "predicted", "job", "created", "error", "trace"),
+    "winners": ("uid", "task", "target", "rule", "seconds", "retired", "job", "created", "trace"),
+}
 
 
 class Unusable(LogError):
@@ -58,11 +71,11 @@ def current_version() -> int:
     return len(MIGRATIONS)
 
 
-def pragma(db: Database, name: str) -> int:
+def pragma(db: Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def stored_version(db: Database) -> int:
+def stored_version(db: Connection) -> int:
     """The version of a database that is not empty. Only a log that this release can read has one."""
     if pragma(db, "application_id") != APPLICATION_ID:
         raise Unusable("it is not a Tilewright tuning log")
@@ -77,7 +90,7 @@ def stored_version(db: Database) -> int:
     return version
 
 
-def migrate(db: Database, version: int) -> None:
+def migrate(db: Connection, version: int) -> None:
     """Bring a log from `version` up to date, within the caller's transaction."""
     for reached, statements in enumerate(MIGRATIONS[version:], start=version + 1):
         for statement in statements:

@@ -8,14 +8,15 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.errors import LogError, OptionError
 from tilewright.files import PathLike
 from tilewright.tuning_logs import connection, schema
-from tilewright.tuning_logs.records import TaskInfo, Trial, field_names, from_fields, new_uid, parse_json
-from tilewright.tuning_logs.schema import Unusable
+from tilewright.tuning_logs.records import Record, TaskInfo, Trial, from_row, new_uid, parse_json, to_row
+from tilewright.tuning_logs.schema import COLUMNS, Unusable
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -23,16 +24,14 @@ if TYPE_CHECKING:
 # Trials are read in batches, with no lock held in between, so that a slow reader does not hold up the writers.
 BATCH = 500
 
-_TASK_COLUMNS = ", ".join(field_names(TaskInfo))
-_TRIAL_COLUMNS = ", ".join(field_names(Trial))
-_TASK_VALUES = ", ".join(f":{name}" for name in field_names(TaskInfo))
-_TRIAL_VALUES = ", ".join(f":{name}" for name in field_names(Trial))
+_NAMES = {table: ", ".join(columns) for table, columns in COLUMNS.items()}
 
 # Retirement is the only change that a row can undergo, and it is never undone, so merges agree in any order.
-_KEEP_RETIREMENT = "ON CONFLICT (uid) DO UPDATE SET winner = 0, retired = 1 WHERE excluded.retired AND winner"
-
-_INSERT_TASK = f"INSERT INTO tasks ({_TASK_COLUMNS}) VALUES ({_TASK_VALUES}) ON CONFLICT DO NOTHING"
-_INSERT_TRIAL = f"INSERT INTO trials ({_TRIAL_COLUMNS}) VALUES ({_TRIAL_VALUES}) {_KEEP_RETIREMENT}"
+_IF_KNOWN = {
+    "tasks": "ON CONFLICT DO NOTHING",
+    "trials": "ON CONFLICT DO NOTHING",
+    "winners": "ON CONFLICT (uid) DO UPDATE SET retired = 1 WHERE excluded.retired AND NOT retired",
+}
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,14 @@ class Changes:
 
     tasks: int
     trials: int
+    winners: int  # standing or retired
     retired: int  # its own winners that the other log knew to be beaten
 
 
 class TuningLog:
     """A connection to one log, for one thread. Any number of threads and processes may each have their own."""
 
-    def __init__(self, path: Path, db: Database, *, write: bool) -> None:
+    def __init__(self, path: Path, db: sqlite3.Connection, *, write: bool) -> None:
         self.path = path
         self._db = db
         self._write = write
@@ -80,27 +80,27 @@ class TuningLog:
         """Store a trial. It is on the disk when this returns."""
         with self._writing():
             # dataclasses.replace() keeps the uid, and the insertion would drop such a trial without a word.
-            if self._find(trial.uid) not in (None, trial):
+            table, row = to_row(trial)
+            if any(to_row(known) != (table, row) for known in self.select(table, "uid = ?", trial.uid)):
                 raise Unusable(f"it already holds a different trial with the uid {trial.uid}")
             self._insert(trial)
 
     def crown(self, trial: Trial) -> Trial:
-        """Retire the winners of the trial's task and target, and store the trial as their one successor.
+        """Retire the winners of the trial's task and target, and store its schedule as their one successor.
 
-        The winner is always a new row, with a uid of its own if the trial's is taken. Returns it as stored.
+        This adds no trial. Returns the winner as stored, which has a uid of its own.
         """
+        winner = replace(trial, winner=True, retired=False, uid=new_uid(), predicted=None, error="")
         with self._writing():
-            uid = new_uid() if self._find(trial.uid) else trial.uid
-            winner = replace(trial, winner=True, retired=False, uid=uid)
-            self._db.execute(
-                "UPDATE trials SET winner = 0, retired = 1 WHERE task = ? AND target = ? AND winner = 1",
+            self._writer.execute(
+                "UPDATE winners SET retired = 1 WHERE task = ? AND target = ? AND retired = 0",
                 [trial.task, trial.target],
             )
             self._insert(winner)
         return winner
 
-    def add_all(self, records: Iterable[TaskInfo | Trial]) -> None:
-        """Store all the records or none. Of a trial whose uid is known, only its retirement is taken."""
+    def add_all(self, records: Iterable[Record]) -> None:
+        """Store all the records or none. Of a record that is known, only a winner's retirement is taken."""
         with self._writing():
             for record in records:
                 self._insert(record)
@@ -108,53 +108,56 @@ class TuningLog:
     def absorb(self, other: TuningLog) -> Changes:
         """Like `add_all` for the whole of a log that is open for writing, but quick, since SQLite does the copying."""
         with connection.reporting(self.path):
-            self._db.execute("ATTACH ? AS other", [os.fsencode(other.path)])
+            self._writer.execute("ATTACH ? AS other", [os.fsencode(other.path)])
         try:
             with self._writing():
-                before = self._db.table("trials").count
+                before = self._writer.table("winners").count
                 # "WHERE true" tells SQLite's parser that ON CONFLICT is not the condition of a join.
-                tasks = self._db.execute(
-                    f"INSERT INTO tasks ({_TASK_COLUMNS}) SELECT {_TASK_COLUMNS} FROM other.tasks"
-                    " WHERE true ON CONFLICT DO NOTHING"
-                ).rowcount
-                changed = self._db.execute(
-                    f"INSERT INTO trials ({_TRIAL_COLUMNS}) SELECT {_TRIAL_COLUMNS} FROM other.trials"
-                    f" WHERE true ORDER BY id {_KEEP_RETIREMENT}"
-                ).rowcount
-                added = self._db.table("trials").count - before
+                changed = {
+                    table: self._writer.execute(
+                        f"INSERT INTO {table} ({names}) SELECT {names} FROM other.{table}"
+                        f" WHERE true ORDER BY rowid {_IF_KNOWN[table]}"
+                    ).rowcount
+                    for table, names in _NAMES.items()
+                }
+                winners = self._writer.table("winners").count - before
         finally:
             with connection.reporting(self.path):
-                self._db.execute("DETACH other")
-        return Changes(tasks=tasks, trials=added, retired=changed - added)
+                self._writer.execute("DETACH other")
+        return Changes(changed["tasks"], changed["trials"], winners, retired=changed["winners"] - winners)
 
     def prune(self, keep: int) -> int:
-        """Delete all but the `keep` best ordinary trials of each task and target. Returns how many went.
+        """Delete all but the `keep` best trials of each task and target. Returns how many went.
 
-        Winners stay. So do retired winners, or a merge with an old copy of the log would bring them back as winners.
+        Winners stay. So do retired ones, or a merge with an old copy of the log would make them stand again.
         """
         _check_count("keep", keep)
         with self._writing():
-            deleted = self._db.execute(
+            deleted = self._writer.execute(
                 """DELETE FROM trials WHERE id IN (
                     SELECT id FROM (
                         SELECT id, row_number() OVER (
                             PARTITION BY task, target
                             ORDER BY status != 'ok', seconds IS NULL, seconds, created DESC, uid
                         ) AS place
-                        FROM trials WHERE NOT winner AND NOT retired
+                        FROM trials
                     ) WHERE place > ?
                 )""",
                 [keep],
             ).rowcount
         if deleted:
             with connection.reporting(self.path):
-                self._db.vacuum()
+                self._writer.vacuum()
         return deleted
 
     def winners(self, task: str, target: str) -> list[Trial]:
-        """The trials that `compile` may use, fastest first. Merging logs can leave more than one."""
-        with connection.reporting(self.path):
-            return self._trials_where("task = ? AND target = ? AND winner = 1 ORDER BY seconds, uid", task, target)
+        """The schedules that `compile` may use, fastest first. Merging logs can leave more than one."""
+        return self.select("winners", "task = ? AND target = ? AND retired = 0 ORDER BY seconds, uid", task, target)
+
+    def standing_winners(self, target: str | None = None) -> list[Trial]:
+        """The winners that are not retired, on `target` or on any: by task and target, and then fastest first."""
+        condition = "retired = 0 AND target = coalesce(?, target) ORDER BY task, target, seconds, uid"
+        return self.select("winners", condition, target)
 
     def trials(self, task: str | None = None, target: str | None = None, limit: int | None = None) -> Iterator[Trial]:
         """The trials that match at the time of the call, oldest first. With `limit`, only that many of the newest."""
@@ -162,104 +165,108 @@ class TuningLog:
             _check_count("limit", limit)
         filters = {column: value for column, value in (("task", task), ("target", target)) if value is not None}
         where = " AND ".join(f"{column} = ?" for column in filters) or "true"
-        with connection.reporting(self.path):
-            rows = self._query(
-                f"SELECT id FROM trials WHERE {where} ORDER BY created DESC, id DESC LIMIT ?",
-                *filters.values(),
-                -1 if limit is None else limit,
-            )
-        return self._trials_with_ids([row["id"] for row in reversed(rows)])
+        rows = self.query(
+            f"SELECT id FROM trials WHERE {where} ORDER BY created DESC, id DESC LIMIT ?",
+            *filters.values(),
+            -1 if limit is None else limit,
+        )
+        return self._trials_with_ids([row_id for (row_id,) in reversed(rows)])
 
     def tasks(self, target: str | None = None) -> list[TaskInfo]:
-        """The tasks in the order of their keys: all, or those that have a trial on `target`."""
-        with connection.reporting(self.path):
-            rows = self._query(
-                f"SELECT {_TASK_COLUMNS} FROM tasks"
-                " WHERE ? IS NULL OR EXISTS (SELECT 1 FROM trials WHERE task = key AND target = ?) ORDER BY key",
-                target,
-                target,
-            )
-            return [_task_from_row(row) for row in rows]
+        """The tasks in the order of their keys: all, or those that have a trial or a winner on `target`."""
+        condition = """? IS NULL
+            OR EXISTS (SELECT 1 FROM trials WHERE task = key AND target = ?)
+            OR EXISTS (SELECT 1 FROM winners WHERE task = key AND target = ?)
+            ORDER BY key"""
+        return self._records("tasks", condition, target, target, target)
 
     def targets(self, task: str) -> list[str]:
-        """The targets on which a task has trials, sorted."""
-        # SELECT DISTINCT would visit every trial of the task; this jumps through the index from target to target.
-        targets = [""]
-        with connection.reporting(self.path):
-            while rows := self._query(
-                "SELECT id, target FROM trials WHERE task = ? AND target > ? ORDER BY target LIMIT 1", task, targets[-1]
-            ):
-                if not isinstance(rows[0]["target"], str):
-                    raise Unusable(f"trial {rows[0]['id']} is damaged: target must be text")
-                targets.append(rows[0]["target"])
-        return targets[1:]
+        """The targets on which a task has trials or winners, sorted."""
+        return sorted({*self._targets_in("trials", task), *self._targets_in("winners", task)})
 
     def count(self) -> int:
         """The number of trials."""
+        return int(self.query("SELECT count(*) FROM trials")[0][0])
+
+    def select(self, table: str, condition: str, *parameters: object) -> list[Trial]:
+        """The trials or winners that meet a condition in SQL, which may end with ORDER BY and LIMIT."""
+        return self._records(table, condition, *parameters)
+
+    def query(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
+        """The rows that a SELECT gives. Unlike records, they are not checked."""
         with connection.reporting(self.path):
-            return int(self._query("SELECT count(*) AS count FROM trials")[0]["count"])
+            while True:
+                try:
+                    return self._db.execute(sql, parameters).fetchall()
+                except sqlite3.Error as error:
+                    if self._write or not connection.needs_recovery(error):
+                        raise
+                # A writer has died in the middle of a commit since the log was opened.
+                self._db.close()
+                self._db = connection.open_for_reading(self.path)
 
     def snapshot(self) -> TuningLog:
         """A private, read-only copy of the log as it is now, for reading it all while others go on writing."""
         with connection.reporting(self.path):
             return TuningLog(self.path, connection.private_copy(self._db), write=False)
 
+    @cached_property
+    def _writer(self) -> Database:
+        # sqlite-utils imports NumPy, and pandas where it is installed, which a reader such as `compile` can do without.
+        from sqlite_utils import Database
+
+        return Database(self._db, recursive_triggers=False, execute_plugins=False)
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with connection.reporting(self.path):
             if not self._write:
                 raise Unusable("it was opened for reading only")
-            with connection.transaction(self._db):
+            # Naming the writer first keeps its slow import out of the time for which the log is locked.
+            with connection.transaction(self._writer.conn):
                 # A newer release may have migrated the log since it was opened.
                 schema.stored_version(self._db)
                 yield
 
-    def _insert(self, record: TaskInfo | Trial) -> None:
-        match record:
-            case TaskInfo():
-                self._db.execute(_INSERT_TASK, vars(record) | {"descriptor": json.dumps(record.descriptor)})
-            case Trial():
-                self._db.execute(_INSERT_TRIAL, vars(record))
+    def _insert(self, record: Record) -> None:
+        table, row = to_row(record)
+        if "descriptor" in row:
+            row["descriptor"] = json.dumps(row["descriptor"])
+        marks = ", ".join("?" * len(row))
+        self._writer.execute(
+            f"INSERT INTO {table} ({_NAMES[table]}) VALUES ({marks}) {_IF_KNOWN[table]}", [*row.values()]
+        )
 
-    def _query(self, sql: str, *parameters: object) -> list[dict[str, Any]]:
-        try:
-            return list(self._db.query(sql, parameters))
-        except sqlite3.Error as error:
-            if self._write or not connection.needs_recovery(error):
-                raise
-        # A writer has died in the middle of a commit since the log was opened.
-        self._db.close()
-        self._db = connection.open_for_reading(self.path)
-        return self._query(sql, *parameters)
-
-    def _trials_where(self, condition: str, *parameters: object) -> list[Trial]:
-        rows = self._query(f"SELECT id, {_TRIAL_COLUMNS} FROM trials WHERE {condition}", *parameters)
-        return [_trial_from_row(row) for row in rows]
-
-    def _find(self, uid: str) -> Trial | None:
-        return next(iter(self._trials_where("uid = ?", uid)), None)
+    def _records(self, table: str, condition: str, *parameters: object) -> list[Any]:
+        rows = self.query(f"SELECT rowid, {_NAMES[table]} FROM {table} WHERE {condition}", *parameters)
+        with connection.reporting(self.path):
+            return [_record(table, *row) for row in rows]
 
     def _trials_with_ids(self, ids: list[int]) -> Iterator[Trial]:
         for start in range(0, len(ids), BATCH):
             batch = ids[start : start + BATCH]
-            with connection.reporting(self.path):
-                trials = self._trials_where(f"id IN ({', '.join('?' * len(batch))}) ORDER BY created, id", *batch)
-            yield from trials
+            yield from self.select("trials", f"id IN ({', '.join('?' * len(batch))}) ORDER BY created, id", *batch)
+
+    def _targets_in(self, table: str, task: str) -> Iterator[str]:
+        # SELECT DISTINCT would visit every row of the task; this jumps through the index from target to target.
+        following = f"SELECT id, target FROM {table} WHERE task = ? AND target > ? ORDER BY target LIMIT 1"
+        target = ""
+        while rows := self.query(following, task, target):
+            [(row_id, target)] = rows
+            if not isinstance(target, str):
+                with connection.reporting(self.path):
+                    raise Unusable(f"row {row_id} of {table} is damaged: target must be text")
+            yield target
 
 
-def _trial_from_row(row: dict[str, Any]) -> Trial:
-    row_id = row.pop("id")
+def _record(table: str, row_id: int, *values: object) -> Any:
+    row = dict(zip(COLUMNS[table], values))
     try:
-        return from_fields(Trial, row)
+        if "descriptor" in row:
+            row["descriptor"] = parse_json("descriptor", str(row["descriptor"]))
+        return from_row(table, row)
     except LogError as error:
-        raise Unusable(f"trial {row_id} is damaged: {error}") from None
-
-
-def _task_from_row(row: dict[str, Any]) -> TaskInfo:
-    try:
-        return from_fields(TaskInfo, row | {"descriptor": parse_json("descriptor", str(row["descriptor"]))})
-    except LogError as error:
-        raise Unusable(f"task {row['key']!r} is damaged: {error}") from None
+        raise Unusable(f"row {row_id} of {table} is damaged: {error}") from None
 
 
 def _check_count(name: str, value: object) -> None:
