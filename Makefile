@@ -1,0 +1,42 @@
+# Each target first makes or updates the virtual environment that it needs.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test test-full bench lint
+
+demo: $(VENV)/installed-base
+	$(BIN)/tilewright demo
+
+test: lint
+	$(BIN)/pytest -n 2
+
+# Real models are tuned here, and tuning needs the cores to itself.
+test-full: $(VENV)/installed-bench test
+	$(BIN)/pytest -m full
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks.latency --threads 2
+	$(BIN)/python -m benchmarks.compile_time --threads 2
+
+lint: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A stamp records an installation that finished, so an environment that was made by hand or left half done is completed.
+$(VENV)/installed-test: EXTRAS := [test]
+$(VENV)/installed-bench: EXTRAS := [test,bench]
+$(VENV)/installed-base $(VENV)/installed-test $(VENV)/installed-bench: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
+	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+.NOTPARALLEL:

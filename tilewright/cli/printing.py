@@ -1,0 +1,41 @@
+"""Results go to stdout and all else to stderr, as plain text."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str) -> None:
+    print(_printable(text), flush=True)
+
+
+def show_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False), flush=True)
+
+
+def tell(text: str) -> None:
+    print(_printable(text), file=sys.stderr, flush=True)
+
+
+def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    """Takes the place of `warnings.showwarning`, whose source lines mean nothing to the user of a command."""
+    tell(f"warning: {message}")
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{2 if seconds >= 1e-3 else 4}f} ms"
+
+
+def latency_change(before: float | None, after: float | None) -> str:
+    if not before or not after:
+        return "latency: the whole model could not be timed"
+    return f"latency: {milliseconds(before)} before tuning, {milliseconds(after)} after ({before / after:.2f}x)"
+
+
+def _printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

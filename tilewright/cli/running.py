@@ -1,0 +1,148 @@
+"""`tilewright run` and `tilewright bench`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import tilewright as tw
+from tilewright.cli import options
+from tilewright.cli.printing import milliseconds, show, show_json, tell
+from tilewright.driver.destinations import check_destination
+from tilewright.files import default_log
+
+if TYPE_CHECKING:
+    from tilewright.dtypes import Array
+
+PREVIEW_ELEMENTS = 8
+
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="VALUE",
+        help="NAME=@file.npy, file.npz or NAME=1x3x224x224xf32=0. Without NAME=, by position. Repeatable.",
+    ),
+]
+
+
+def run_model(
+    model: options.AnyModelFile,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs as .npz, or a single one as .npy.")
+    ] = None,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    shape: options.Shapes = None,
+    opt_level: options.OptLevel = 2,
+    log: options.Log = None,
+    no_log: options.NoLog = False,
+    require_tuned: options.RequireTuned = False,
+    dump_ir: options.DumpIr = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once, and print or save its outputs."""
+    from tilewright.cli.inputs import parse_inputs
+    from tilewright.driver.array_files import check_format, write_arrays
+
+    if output:
+        check_destination(output, {"the model": model, "the tuning log": log or default_log()})
+    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    names = [port.name for port in ready.outputs]
+    if output:
+        check_format(output, len(set(names)))
+    results = list(zip(names, ready.run(parse_inputs(inputs or [], ready.inputs))))
+    if output:
+        write_arrays(output, dict(results))
+    if as_json:
+        described = [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape, "preview": _json_preview(array)}
+            for name, array in results
+        ]
+        show_json({"outputs": described, "output": str(output) if output else None})
+        return
+    for name, array in results:
+        elements = [str(element) for element in array.flat[:PREVIEW_ELEMENTS]]
+        more = ["..."] * (array.size > PREVIEW_ELEMENTS)
+        show(f"{name}: {array.dtype.name}{list(array.shape)} = [{', '.join(elements + more)}]")
+    if output:
+        show(f"wrote {output}")
+
+
+def bench_model(
+    model: options.AnyModelFile,
+    inputs: Inputs = None,
+    seconds: Annotated[float, Option(help="How long to time it for.")] = 2.0,
+    runs: Annotated[int | None, Option(help="Time this many runs instead.")] = None,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    shape: options.Shapes = None,
+    opt_level: options.OptLevel = 2,
+    log: options.Log = None,
+    no_log: options.NoLog = False,
+    require_tuned: options.RequireTuned = False,
+    dump_ir: options.DumpIr = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model's latency. Inputs that are not given are made up."""
+    from tilewright.cli.inputs import parse_inputs
+    from tilewright.driver.bench import complete_inputs, measure_latency
+
+    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
+    latency = measure_latency(ready, arrays, seconds, runs)
+    if as_json:
+        show_json({**vars(latency), "threads": ready.threads})
+    else:
+        times = ", ".join(f"{name} {milliseconds(getattr(latency, name))}" for name in ("median", "min", "p90"))
+        show(f"{times} (runs: {latency.runs}, threads: {ready.threads})")
+
+
+def _open_model(
+    path: Path,
+    threads: int | None,
+    target: str,
+    shape: list[str] | None,
+    opt_level: int,
+    log: Path | None,
+    no_log: bool,
+    require_tuned: bool,
+    dump_ir: Path | None,
+) -> tw.Model:
+    """Load a compiled model, or compile any other."""
+    shapes, records = options.parse_shapes(shape), options.choose_log(log, no_log)
+    if _is_compiled(path):
+        if target != "cpu" or opt_level != 2 or any((shapes, log, no_log, require_tuned, dump_ir)):
+            tell(f"warning: {path} is compiled already, so the options for compiling have no effect")
+        return tw.load(path, threads)
+    return tw.compile(
+        path,
+        target,
+        shapes=shapes,
+        threads=threads,
+        opt_level=opt_level,
+        log=records,
+        require_tuned=require_tuned,
+        dump_ir=dump_ir,
+    )
+
+
+def _is_compiled(path: Path) -> bool:
+    """The suffix counts too, so that a damaged .twm file is reported as one."""
+    from tilewright.runtime.twm import MAGIC
+
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return True
+    return path.suffix.lower() == ".twm"
+
+
+def _json_preview(array: Array) -> list[Any]:
+    """JSON has no NaN or infinity, so those become strings."""
+    return [x if math.isfinite(x) else str(x) for x in array.flat[:PREVIEW_ELEMENTS].tolist()]

@@ -1,0 +1,85 @@
+"""Timing a model, and making up inputs to time it on. This imports none of the compiler."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError, OptionError
+from tilewright.runtime.arrays import check_shapes
+from tilewright.runtime.model import Model, open_shapes_error
+from tilewright.runtime.ports import Port
+
+MIN_RUNS = 5
+WARM_UP_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Of one inference, in seconds."""
+
+    median: float
+    min: float
+    p90: float
+    runs: int
+
+
+def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array]:
+    """The given inputs, and made-up values for the others.
+
+    Integers are ones, which keep every position of a mask and divide safely. If the model finds that an index of one
+    is out of range, they are zeros.
+    """
+    missing = _missing_ports(model.inputs, given)
+    inputs = {**given, **_make_up(missing, integer=1)}
+    try:
+        model.run(inputs)
+    except ExecutionError:
+        return {**given, **_make_up(missing, integer=0)}
+    return inputs
+
+
+def measure_latency(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int | None = None) -> Latency:
+    """Warm up, then time `runs` inferences, or else as many as fit in `seconds`."""
+    if not 0 <= seconds < float("inf") or (runs is not None and runs < 1):
+        raise OptionError("a benchmark takes a finite time of 0 seconds or more, and at least 1 run")
+    _time_runs(model, inputs, min(seconds, WARM_UP_SECONDS), at_least=2)
+    times = _time_runs(model, inputs, 0 if runs else seconds, at_least=runs or MIN_RUNS)
+    return Latency(float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times))
+
+
+def _time_runs(model: Model, inputs: Mapping[str, Array], seconds: float, at_least: int) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < at_least:
+        model.run(inputs)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _missing_ports(ports: Sequence[Port], given: Mapping[str, Array]) -> list[Port]:
+    """The inputs that are not given, with the open dimensions that they share with those that are."""
+    shapes = {name: array.shape for name, array in given.items()}
+    check_shapes(ports, shapes)
+    sizes = {dim: size for port in ports for dim, size in zip(port.shape or (), shapes.get(port.name, ()))}
+    missing = [
+        Port(port.name, port.shape and tuple(sizes.get(dim, dim) for dim in port.shape), port.dtype)
+        for port in ports
+        if port.name not in given
+    ]
+    if not all(port.is_static for port in missing):
+        raise open_shapes_error(missing, "be timed")
+    return missing
+
+
+def _make_up(ports: Sequence[Port], integer: int) -> dict[str, Array]:
+    rng = np.random.default_rng(0)
+
+    def values(port: Port) -> Array:
+        shape, dtype = tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)
+        return rng.random(shape).astype(dtype) if dtypes.is_float(port.dtype) else np.full(shape, integer, dtype)
+
+    return {port.name: values(port) for port in ports}
