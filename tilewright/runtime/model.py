@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -58,7 +59,7 @@ class Model:
         self._names = frozenset(port.name for port in inputs)
         self._program: Program | None = None
         self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
-        self._compiling = threading.Lock()
+        self._compiling = threading.Lock()  # Held to change `_executables`, and never to run.
 
     @classmethod
     def of(cls, program: Program, threads: int, report: CompileReport | None = None) -> Model:
@@ -97,8 +98,8 @@ class Model:
     def _run(self, values: Sequence[Any]) -> list[Array]:
         arrays = [to_array(value, f"input {port.name!r}", port.dtype) for port, value in zip(self.inputs, values)]
         shapes = tuple([array.shape for array in arrays])
-        executable = self._executables.pop(shapes, None) if self._program is None else self._executables.get(shapes)
-        self._executables[shapes] = executable = executable or self._prepare(shapes)
+        executable = self._executables.get(shapes) or self._prepare(shapes)
+        executable.last_used = time.monotonic()
         return executable.run([to_native(array) for array in arrays])
 
     def _prepare(self, shapes: tuple[tuple[int, ...], ...]) -> Executable:
@@ -109,10 +110,11 @@ class Model:
                 return found
             program, self.report = self._compile_for(by_name)
             held = program.weights.nbytes
-            for age, (key, other) in enumerate(reversed(list(self._executables.items())), start=2):
+            newest_first = sorted(self._executables.items(), key=lambda entry: -entry[1].last_used)
+            for age, (key, other) in enumerate(newest_first, start=2):
                 held += other.program.weights.nbytes + other.program.arena_bytes
                 if age > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES:
-                    self._executables.pop(key, None)
+                    del self._executables[key]
             self._executables[shapes] = executable = Executable(program, self.threads)
             return executable
 
