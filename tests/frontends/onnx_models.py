@@ -4,14 +4,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.graphs import run_graph
-from tilewright.frontends.onnx import OnnxModel
+import tilewright as tw
 
 
 def run_model(source, feeds):
     """The model's outputs. Every test runs its models through here."""
-    graph = OnnxModel.load(source).to_graph({name: array.shape for name, array in feeds.items()})
-    return run_graph(graph, feeds)
+    return tw.compile(source, threads=2, log=False).run(feeds)
 
 
 def run_reference(model, feeds):

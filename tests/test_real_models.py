@@ -1,0 +1,28 @@
+"""The benchmark's models against ONNX Runtime. They are fetched or exported on first use."""
+
+import pytest
+
+import tilewright as tw
+from benchmarks.models import CASES
+from benchmarks.reference import onnxruntime_session, relative_error, run_reloaded
+
+pytestmark = pytest.mark.full
+
+TOLERANCE = 1e-4
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_untuned_tuned_and_reloaded(name, tmp_path):
+    path, inputs = CASES[name].path(), CASES[name].inputs()
+    expected = onnxruntime_session(path, threads=2).run(None, inputs)
+    assert relative_error(tw.compile(path, threads=2, log=False).run(inputs), expected) <= TOLERANCE
+
+    shapes = {key: array.shape for key, array in inputs.items()}
+    job = tw.tune(path, shapes=shapes, threads=2, seconds=15, log=tmp_path / "tuning.db", progress=False)
+    assert job.trials > 0
+    assert relative_error(job.model.run(inputs), expected) <= TOLERANCE
+    assert relative_error(run_reloaded(job.model, inputs), expected) <= TOLERANCE
+
+
+def test_the_arena_of_resnet50():
+    assert tw.compile(CASES["resnet50"].path(), threads=2, log=False).report.arena_bytes <= 12e6
