@@ -15,6 +15,7 @@ from sqlite3 import Connection
 
 from tilewright.errors import LogError
 from tilewright.tuning_logs import schema
+from tilewright.tuning_logs.readable import printable
 from tilewright.tuning_logs.schema import Unusable
 
 LOCK_WAIT_SECONDS = 60.0
@@ -104,7 +105,7 @@ def reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except (Unusable, sqlite3.Error, OSError, ValueError) as error:
-        raise LogError(f"cannot use the tuning log {path}: {_cause(error)}") from error
+        raise LogError(f"cannot use the tuning log {path}: {printable(_cause(error))}") from error
 
 
 def _cause(error: Exception) -> str:

@@ -1,0 +1,215 @@
+"""`tilewright logs`: look into tuning logs, and move records between them."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.cells import cell_len
+
+from tilewright.errors import OptionError
+from tilewright.files import default_log
+from tilewright.tuning_logs import Changes, TuningLog, exchange
+from tilewright.tuning_logs.readable import counted, duration, printable, printable_lines, rate, read_trace
+from tilewright.tuning_logs.report import write_report
+from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, summarise
+
+app = typer.Typer(help="Inspect, merge, export, import and prune tuning logs.", no_args_is_help=True)
+
+LogArgument = Annotated[
+    Path | None, typer.Argument(metavar="[LOG]", help="The tuning log. Without one, your default log is used.")
+]
+LogOption = Annotated[Path | None, typer.Option("--log", help="The tuning log, as an option.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command("list")
+def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: JsonFlag = False) -> None:
+    """Print a row for each task and target: its trials, failures and best time."""
+    source, summaries = _chosen_log(path, log), []
+    # Before the first tuning job there is no default log, which is nobody's mistake.
+    if path or log or source.exists():
+        with TuningLog.open(source, write=False) as opened:
+            summaries = summarise(opened)
+    if as_json:
+        _print_json([each.as_json() for each in summaries])
+    elif summaries:
+        headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner"]
+        print(*_table([headings, *map(_row, summaries)], numbers=range(3, 7)), sep="\n")
+    else:
+        print(f"{source} has no trials.")
+
+
+@app.command()
+def show(
+    path: LogArgument = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[TASK]", help="A task's name, or the start of its key.")
+    ] = None,
+    task: Annotated[str | None, typer.Option("--task", help="The task, as an option.")] = None,
+    log: LogOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print a task's expression, best schedule, best trials and failures; or, without a task, all tasks briefly."""
+    if path and log and name is None and task is None:
+        path, name = None, str(path)
+    if name is not None and task not in (None, name):
+        raise OptionError(f"two tasks were given, {name!r} and {task!r}; give one")
+    source, wanted = _chosen_log(path, log), name or task
+    with TuningLog.open(source, write=False) as opened:
+        summaries = summarise(opened)
+        if wanted:
+            summaries = matching(summaries, wanted)
+        if as_json:
+            _print_json([detail(opened, each).as_json() for each in summaries])
+        else:
+            blocks = [_in_full(detail(opened, each)) if wanted else _briefly(each) for each in summaries]
+            print("\n\n".join(map("\n".join, blocks)) or f"{source} has no trials.")
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="LOG...", help="The logs to read.")],
+    output: Annotated[Path, typer.Option("--output", "-o", "--log", help="The log to create, or to add to.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Add the records of several logs to one. Records that it already has are skipped."""
+    _print_changes(exchange.merge(sources, output), output, as_json)
+
+
+@app.command()
+def export(
+    path: LogArgument = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, or else stdout.")] = None,
+    log: LogOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a log as JSON Lines."""
+    source = _chosen_log(path, log)
+    if output is None or output == Path("-"):
+        exchange.write_jsonl(source, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        return
+    records = exchange.export_jsonl(source, output)
+    _print_result(f"Wrote {counted(records, 'record')} to {output}.", as_json, output=str(output), records=records)
+
+
+@app.command("import")
+def import_records(
+    source: Annotated[Path, typer.Argument(metavar="FILE", help="The JSON Lines file to read.")],
+    path: LogArgument = None,
+    log: Annotated[Path | None, typer.Option("--log", "--output", "-o", help="The tuning log, as an option.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add the records of a JSON Lines file to a log: all of them, or none if a line is bad."""
+    into = _chosen_log(path, log)
+    _print_changes(exchange.import_jsonl(source, into), into, as_json)
+
+
+@app.command()
+def prune(
+    keep: Annotated[int, typer.Option("--keep", min=0, help="How many trials of each task and target to keep.")],
+    path: LogArgument = None,
+    log: LogOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete all but the best trials, and shrink the file. Winners always stay."""
+    source = _chosen_log(path, log)
+    deleted = exchange.prune(source, keep=keep)
+    _print_result(f"Deleted {counted(deleted, 'trial')} from {source}.", as_json, log=str(source), deleted=deleted)
+
+
+@app.command()
+def report(
+    path: LogArgument = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    log: LogOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
+    summaries = write_report(_chosen_log(path, log), output)
+    tasks, trials = len({each.task.key for each in summaries}), sum(each.trials for each in summaries)
+    message = f"Wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}."
+    _print_result(message, as_json, output=str(output), tasks=tasks, trials=trials)
+
+
+def _chosen_log(argument: Path | None, option: Path | None) -> Path:
+    if argument and option and argument != option:
+        raise OptionError(f"two logs were given, {argument} and {option}; give one")
+    return argument or option or default_log()
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _print_result(message: str, as_json: bool, **fields: object) -> None:
+    if as_json:
+        _print_json(fields)
+    else:
+        print(printable(message))
+
+
+def _print_changes(changes: Changes, log: Path, as_json: bool) -> None:
+    added = (
+        f"{counted(changes.tasks, 'task')}, {counted(changes.trials, 'trial')} and {counted(changes.winners, 'winner')}"
+    )
+    retired = f", and retired {counted(changes.retired, 'winner')}" if changes.retired else ""
+    _print_result(f"Added {added} to {log}{retired}.", as_json, log=str(log), **vars(changes))
+
+
+def _row(summary: Summary) -> list[str]:
+    names = [printable(summary.task.name, 60), summary.short_key, printable(summary.target, 80)]
+    figures = [f"{summary.trials:,}", f"{summary.failed:,}", duration(summary.seconds), rate(summary.gflops)]
+    return [*names, *figures, "yes" if summary.has_winner else "no"]
+
+
+def _headline(summary: Summary) -> list[str]:
+    facts = f"  {counted(summary.trials, 'trial')}, {summary.failed:,} failed"
+    if summary.best:
+        facts += f"; {'winner' if summary.has_winner else 'no winner, fastest trial'} {duration(summary.seconds)}"
+    if summary.gflops:
+        facts += f", {rate(summary.gflops)} GFLOP/s"
+    return [printable(f"{summary.task.name} ({summary.short_key}) on {summary.target}"), facts]
+
+
+def _briefly(summary: Summary) -> list[str]:
+    chosen = _decisions(summary.best.trace) if summary.best else ""
+    return _headline(summary) + ([f"  {printable(chosen)}"] if chosen else [])
+
+
+def _in_full(found: Detail) -> list[str]:
+    best = found.summary.best
+    sections = {"Expression": printable_lines(found.summary.task.expression)}
+    if best:
+        trace = read_trace(best.trace)
+        sections[f"Best schedule, by {printable(best.rule)}"] = [printable(step) for step in trace.steps]
+        sections["Decisions"] = _table([name, str(value)] for name, value in trace.decisions.items())
+    trials = [[duration(each.seconds), duration(each.predicted), _decisions(each.trace)] for each in found.fastest]
+    if trials:
+        sections["Best trials"] = _table([["measured", "predicted", "decisions"], *trials], numbers=[0, 1])
+    causes = ([f"{each.count:,}", each.status, printable(each.error, 200)] for each in found.causes)
+    sections["Most common failures"] = _table(causes, numbers=[0])
+    lines = _headline(found.summary)
+    for title, body in sections.items():
+        if any(body):
+            lines += ["", title, *(f"  {line}" for line in body)]
+    return lines
+
+
+def _decisions(trace: str) -> str:
+    return ", ".join(f"{name}={value}" for name, value in read_trace(trace).decisions.items())
+
+
+def _table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
+    """Lines of aligned plain text, never wrapped or cut, so that they suit a pipe. `numbers` align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+
+    def padded(column: int, cell: str) -> str:
+        space = " " * (widths[column] - cell_len(cell))
+        return space + cell if column in numbers else cell + space
+
+    return ["  ".join(padded(column, cell) for column, cell in enumerate(row)).rstrip() for row in cells]
