@@ -54,12 +54,12 @@ def test_list_gives_the_winners_time_or_else_the_fastest_trials():
         "matmul ab12ab12ab zen3 4 1 2 ms 50.0 yes",
         "softmax cd34cd34cd zen3 1 0 3 us - no",
     ]
-    rows = [(row["trials"], row["best_seconds"], row["gflops"]) for row in answer("list", "--log", "a.db")]
+    rows = [(row["trials"], row["best_seconds"], row["gflops"]) for row in answer("list", "--log", "a.db")["tasks"]]
     assert rows == [(4, 0.002, 50), (1, 3e-6, None)]
 
 
 def test_the_default_log_is_used_when_none_is_named():
-    assert answer("list") == [] and "no trials" in logs("list") and not default_log().exists()
+    assert answer("list") == {"tasks": []} and "no trials" in logs("list") and not default_log().exists()
     logs("export", "a.db", "-o", "a.jsonl")
     logs("import", "a.jsonl")
     assert answer("list") == answer("list", str(default_log())) == answer("list", "a.db")
@@ -69,7 +69,7 @@ def test_the_default_log_is_used_when_none_is_named():
 def test_show_one_task(arguments):
     text = logs("show", *arguments.split())
     assert all(part in text for part in ("C = A @ B", "s2.split(s2.a4, 6)", "2.rows", "4 ms", "SIGSEGV"))
-    [shown] = answer("show", *arguments.split())
+    [shown] = answer("show", *arguments.split())["tasks"]
     assert shown["schedule"]["decisions"] == {"2.rows": 6}
     assert [trial["seconds"] for trial in shown["best_trials"]] == [0.001, 0.004]
     assert shown["causes"] == [{"status": "crash", "error": "SIGSEGV", "count": 1}]
@@ -77,7 +77,7 @@ def test_show_one_task(arguments):
 
 def test_show_without_a_task_covers_all():
     assert all(part in logs("show", "a.db") for part in ("matmul", "2.rows=6", "softmax"))
-    assert [each["name"] for each in answer("show", "a.db")] == ["matmul", "softmax"]
+    assert [each["name"] for each in answer("show", "a.db")["tasks"]] == ["matmul", "softmax"]
 
 
 @pytest.mark.parametrize(

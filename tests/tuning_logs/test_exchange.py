@@ -38,6 +38,12 @@ def test_byte_order_marks_crlf_and_blank_lines_are_fine(exported, path, tmp_path
     assert contents(tmp_path / "new.db") == contents(path)
 
 
+def test_a_whole_number_may_have_a_point(exported, path, tmp_path, task):
+    exported.write_text(exported.read_text().replace(str(task.flops), f"{task.flops}.0"))
+    import_jsonl(exported, tmp_path / "new.db")
+    assert contents(tmp_path / "new.db") == contents(path)
+
+
 def test_the_largest_records_fit_on_a_line(log, path, tmp_path, task, trial):
     short = dict.fromkeys(("task", "target", "rule", "uid", "job", "error"), "\1" * MAX_SHORT_TEXT)
     trace = "0" + "\n" * (MAX_LONG_TEXT - 1)

@@ -1,6 +1,5 @@
 """`tilewright logs`: look into tuning logs, and move records between them."""
 
-import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Annotated
 import typer
 from rich.cells import cell_len
 
+from tilewright.cli.options import Json
+from tilewright.cli.printing import show_json
 from tilewright.errors import OptionError
 from tilewright.files import default_log
 from tilewright.tuning_logs import Changes, TuningLog, exchange
@@ -19,14 +20,13 @@ from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, su
 app = typer.Typer(help="Inspect, merge, export, import and prune tuning logs.", no_args_is_help=True)
 
 LogArgument = Annotated[
-    Path | None, typer.Argument(metavar="[LOG]", help="The tuning log. Without one, your default log is used.")
+    Path | None, typer.Argument(metavar="LOG", help="The tuning log. Without one, your default log is used.")
 ]
 LogOption = Annotated[Path | None, typer.Option("--log", help="The tuning log, as an option.")]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command("list")
-def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: JsonFlag = False) -> None:
+def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: Json = False) -> None:
     """Print a row for each task and target: its trials, failures and best time."""
     source, summaries = _chosen_log(path, log), []
     # Before the first tuning job there is no default log, which is nobody's mistake.
@@ -34,7 +34,7 @@ def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: JsonFla
         with TuningLog.open(source, write=False) as opened:
             summaries = summarise(opened)
     if as_json:
-        _print_json([each.as_json() for each in summaries])
+        show_json({"tasks": [each.as_json() for each in summaries]})
     elif summaries:
         headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner"]
         print(*_table([headings, *map(_row, summaries)], numbers=range(3, 7)), sep="\n")
@@ -45,12 +45,10 @@ def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: JsonFla
 @app.command()
 def show(
     path: LogArgument = None,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[TASK]", help="A task's name, or the start of its key.")
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="TASK", help="A task's name, or the start of its key.")] = None,
     task: Annotated[str | None, typer.Option("--task", help="The task, as an option.")] = None,
     log: LogOption = None,
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Print a task's expression, best schedule, best trials and failures; or, without a task, all tasks briefly."""
     if path and log and name is None and task is None:
@@ -63,7 +61,7 @@ def show(
         if wanted:
             summaries = matching(summaries, wanted)
         if as_json:
-            _print_json([detail(opened, each).as_json() for each in summaries])
+            show_json({"tasks": [detail(opened, each).as_json() for each in summaries]})
         else:
             blocks = [_in_full(detail(opened, each)) if wanted else _briefly(each) for each in summaries]
             print("\n\n".join(map("\n".join, blocks)) or f"{source} has no trials.")
@@ -73,7 +71,7 @@ def show(
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="LOG...", help="The logs to read.")],
     output: Annotated[Path, typer.Option("--output", "-o", "--log", help="The log to create, or to add to.")],
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Add the records of several logs to one. Records that it already has are skipped."""
     _print_changes(exchange.merge(sources, output), output, as_json)
@@ -84,7 +82,7 @@ def export(
     path: LogArgument = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, or else stdout.")] = None,
     log: LogOption = None,
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Write a log as JSON Lines."""
     source = _chosen_log(path, log)
@@ -101,7 +99,7 @@ def import_records(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="The JSON Lines file to read.")],
     path: LogArgument = None,
     log: Annotated[Path | None, typer.Option("--log", "--output", "-o", help="The tuning log, as an option.")] = None,
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Add the records of a JSON Lines file to a log: all of them, or none if a line is bad."""
     into = _chosen_log(path, log)
@@ -113,7 +111,7 @@ def prune(
     keep: Annotated[int, typer.Option("--keep", min=0, help="How many trials of each task and target to keep.")],
     path: LogArgument = None,
     log: LogOption = None,
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Delete all but the best trials, and shrink the file. Winners always stay."""
     source = _chosen_log(path, log)
@@ -126,7 +124,7 @@ def report(
     path: LogArgument = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
     log: LogOption = None,
-    as_json: JsonFlag = False,
+    as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
     summaries = write_report(_chosen_log(path, log), output)
@@ -141,13 +139,9 @@ def _chosen_log(argument: Path | None, option: Path | None) -> Path:
     return argument or option or default_log()
 
 
-def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
-
-
 def _print_result(message: str, as_json: bool, **fields: object) -> None:
     if as_json:
-        _print_json(fields)
+        show_json(fields)
     else:
         print(printable(message))
 
