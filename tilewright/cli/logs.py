@@ -14,7 +14,6 @@ from tilewright.errors import OptionError
 from tilewright.files import default_log
 from tilewright.tuning_logs import Changes, TuningLog, exchange
 from tilewright.tuning_logs.readable import counted, duration, printable, printable_lines, rate, read_trace
-from tilewright.tuning_logs.report import write_report
 from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, summarise
 
 app = typer.Typer(help="Inspect, merge, export, import and prune tuning logs.", no_args_is_help=True)
@@ -127,6 +126,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
+    from tilewright.tuning_logs.report import write_report
+
     summaries = write_report(_chosen_log(path, log), output)
     tasks, trials = len({each.task.key for each in summaries}), sum(each.trials for each in summaries)
     message = f"Wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}."

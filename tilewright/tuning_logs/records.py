@@ -36,7 +36,7 @@ class TaskInfo:
         _check_text("key", self.key)
         _check_text("expression", self.expression, limit=MAX_LONG_TEXT, may_be_empty=True)
         # Tools that rewrite JSON may spell 64 as 64.0.
-        if isinstance(self.flops, float) and self.flops.is_integer():
+        if isinstance(self.flops, float) and self.flops % 1 == 0:
             _normalise(self, flops=int(self.flops))
         if isinstance(self.flops, bool) or not isinstance(self.flops, numbers.Integral) or not 0 <= self.flops < 2**63:
             _refuse("flops", self.flops, "a whole number from 0 to 2**63 - 1")
