@@ -6,7 +6,8 @@ import math
 import operator
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,16 +24,11 @@ from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
 from tilewright.te.expr import Expr
-from tilewright.te.index import Index, Var, as_index
-from tilewright.te.tensor import Tensor
+from tilewright.te.index import Var
+from tilewright.te.sizes import evaluate_size, solve_sizes
+from tilewright.te.tensor import PlaceholderOp, Tensor
 
-# A size of zero can be a divisor, but only of something that is then empty.
-_ON_SIZES: dict[str, Callable[[int, int], int]] = {
-    "//": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-}
+MAX_IDLE_CONTEXTS = 8
 
 
 def build(
@@ -60,14 +56,15 @@ class Kernel:
         self._extents = {
             (stage.name, axis.extent) for stage in schedule.stages for axis in stage.roots if axis.extent.lo < 0
         }
-        found = _solve_sizes([(dim, 0) for dims in self._dims for dim in dims])
+        found = solve_sizes([(dim, 0) for dims in self._dims for dim in dims])
         if unknown := [size.name for size in function.sizes if size not in found]:
             raise ScheduleError(
                 f"the size {unknown[0]} cannot be read off the arguments' shapes; add it to the arguments"
             )
         self._source = target.generate(function)
         self._code = target.compile(self._source)
-        self._idle: list[tuple[Any, Context]] = []
+        # A deque's append and pop are atomic, so calls from several threads never share a context.
+        self._idle: deque[tuple[list[tuple[int, ...]], Context]] = deque(maxlen=MAX_IDLE_CONTEXTS)
 
     @property
     def loops(self) -> str:
@@ -86,7 +83,7 @@ class Kernel:
         native = [to_native(array) for array in arrays]
         context = self._context(shapes, native)
         self._run(context)
-        self._idle[:] = [*self._idle[-7:], (shapes, context)]
+        self._idle.append((shapes, context))
         for array, copy, written in zip(arrays, native, self._written):
             if written and not is_native(array):
                 array[...] = copy
@@ -122,7 +119,9 @@ class Kernel:
         arrays, shapes = [], []
         for arg, value in zip(self._args, arguments):
             if isinstance(arg, Tensor):
-                if not arg.dims and type(value) in (bool, int, float) and not arg.op.inputs:
+                if isinstance(value, np.generic) and not isinstance(arg.op, PlaceholderOp):
+                    raise InputError(f"argument {arg.name} is an output, so it is an array of shape (), not a number")
+                if not arg.dims and type(value) in (bool, int, float) and isinstance(arg.op, PlaceholderOp):
                     value = _scalar(value, arg)
                 arrays.append(to_array(value, f"argument {arg.name}", arg.dtype))
                 shapes.append(arrays[-1].shape)
@@ -132,10 +131,10 @@ class Kernel:
                 raise InputError(f"argument {arg} is a size, so it is a whole number from 0, not {value!r}")
         for position, (tensor, array) in enumerate(zip(self._tensors, arrays)):
             if self._written[position]:
-                if not array.flags.writeable or any(
-                    s == 0 and n > 1 for s, n in zip(array.strides, array.shape) if array.size
-                ):
-                    raise InputError(f"argument {tensor.name} is an output, but its array is read-only or broadcast")
+                if not array.flags.writeable or _overlaps_itself(array):
+                    raise InputError(
+                        f"argument {tensor.name} is an output, but its array is read-only or overlaps itself"
+                    )
                 for other, (second, against) in enumerate(zip(self._tensors, arrays)):
                     if other != position and _overlap(array, against):
                         raise InputError(
@@ -153,60 +152,38 @@ class Kernel:
         context.bases[abi.FIRST_PORT :] = [address(array) for array in arrays]
         return context
 
-    def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, Index]:
-        sizes = _solve_sizes([pair for dims, shape in zip(self._dims, shapes) for pair in zip(dims, shape)])
+    def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int]:
+        sizes = solve_sizes([pair for dims, shape in zip(self._dims, shapes) for pair in zip(dims, shape)])
         for arg, dims, shape in zip(self._args, self._dims, shapes):
             if len(dims) != len(shape):
                 raise InputError(f"argument {arg!r} has {len(dims)} dimensions, but its array has shape {shape}")
         for arg, dims, shape in zip(self._args, self._dims, shapes):
             symbols = {var: size for var, size in sizes.items() if any(var in dim.free for dim in dims)}
-            if (
-                any(size.const < 0 for size in symbols.values())
-                or tuple(_evaluate(dim, sizes) for dim in dims) != shape
-            ):
+            if any(size < 0 for size in symbols.values()) or tuple(evaluate_size(dim, sizes) for dim in dims) != shape:
                 known = ", ".join(f"{var.name} = {size}" for var, size in symbols.items())
                 raise InputError(
                     f"argument {arg!r} cannot have shape {shape}{f', given that {known}' if known else ''}"
                 )
         for stage, extent in self._extents:
-            if extent.free <= sizes.keys() and _evaluate(extent, sizes) < 0:
+            if extent.free <= sizes.keys() and evaluate_size(extent, sizes) < 0:
                 raise InputError(
-                    f"with these shapes, {stage} has a loop of {extent} = {_evaluate(extent, sizes)} iterations"
+                    f"with these shapes, {stage} has a loop of {extent} = {evaluate_size(extent, sizes)} iterations"
                 )
         return sizes
 
-    def _new_context(self, sizes: Mapping[Var, Index]) -> Context:
+    def _new_context(self, sizes: Mapping[Var, int]) -> Context:
         source, count = self._source, len(self._tensors)
         arguments = [(abi.FIRST_PORT + position, 0) for position in range(count)]
-        arguments += [(abi.NOTHING, sizes[size].const) for size in self._function.sizes]
+        arguments += [(abi.NOTHING, sizes[size]) for size in self._function.sizes]
         plan = Plan([(self._library[source.symbol], arguments)])
         return Context(
             load_support(support_code(self._target)),
             plan,
             ports=count,
             threads=self._target.threads if source.is_parallel else 1,
-            scratch=_evaluate(source.scratch, sizes),
-            thread_scratch=_evaluate(source.thread_scratch, sizes),
+            scratch=evaluate_size(source.scratch, sizes),
+            thread_scratch=evaluate_size(source.thread_scratch, sizes),
         )
-
-
-def _solve_sizes(equations: Sequence[tuple[Index, int]]) -> dict[Var, Index]:
-    """Values for the size symbols, from each `dim == actual` that is linear in the one symbol that it adds."""
-    sizes: dict[Var, Index] = {}
-    for _ in equations:
-        before = len(sizes)
-        for dim, actual in equations:
-            if len(unknown := dim.free - sizes.keys()) == 1:
-                [symbol] = unknown
-                if (stride := dim.stride(symbol)) is not None and stride.value:
-                    sizes[symbol] = as_index((actual - _evaluate(dim - stride * symbol, sizes)) // stride.const)
-        if len(sizes) == before:
-            break
-    return sizes
-
-
-def _evaluate(index: Index, sizes: Mapping[Any, Index]) -> int:
-    return int(index.evaluate(lambda symbol: sizes[symbol].const, _ON_SIZES))
 
 
 def _scalar(value: bool | int | float, tensor: Tensor) -> Array:
@@ -215,6 +192,18 @@ def _scalar(value: bool | int | float, tensor: Tensor) -> Array:
         if isinstance(value, float) or not lo <= value <= hi:
             raise InputError(f"argument {tensor.name} is a {tensor.dtype}, which cannot hold {value}")
     return np.array(value, dtypes.to_numpy(tensor.dtype))
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Whether some dimension steps by less than the dimensions with smaller steps cover."""
+    if array.flags.c_contiguous:
+        return False
+    covered = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
+        if stride < covered:
+            return True
+        covered += stride * (size - 1)
+    return False
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -29,11 +29,17 @@ CACHE_LINE = 64
 
 
 def lower(
-    schedule: Schedule, args: Sequence[Tensor | Expr], name: str = "main", *, given: Sequence[Tensor] = ()
+    schedule: Schedule,
+    args: Sequence[Tensor | Expr],
+    name: str = "main",
+    *,
+    given: Sequence[Tensor] = (),
+    simple_mode: bool = True,
 ) -> Function:
     """The loops of `schedule`, as a function of the tensors `args`. Print it to read them.
 
     `given` are computed tensors among `args` that the caller supplies, as it does with packed weights.
+    `simple_mode` is accepted for TVM's sake and ignored.
     """
     tensors = _check_arguments(schedule, args)
     nests = infer_nests(schedule, given)

@@ -15,7 +15,7 @@ from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage, names
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
-from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative, span
+from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative, maximum, span
 from tilewright.te.loops import LoopKind
 from tilewright.te.nodes import Load, Node
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor
@@ -88,7 +88,11 @@ def read_region(dims: Sequence[Index], reads: Sequence[Load], outer: Sequence[Lo
         spans = [span(i, frozenset(v for v in i.free if not v.is_size and v not in fixed)) for i in indices]
         known = [found for found, index in zip(spans, indices) if found and not index.opaque]
         merged = _union(known) if len(known) == len(spans) else None
-        region.append(merged if merged and not is_nonnegative(merged.extent - whole.extent) else whole)
+        if merged is None or is_nonnegative(merged.extent - whole.extent):
+            region.append(whole)
+        else:
+            # Under an empty loop the extent can be negative, and two such would fuse into a loop that runs.
+            region.append(Range(merged.start, maximum(merged.extent, ZERO)))
     return tuple(region)
 
 

@@ -8,8 +8,9 @@ pass is combined into a buffer of partial results. The epilogue runs once, on th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
@@ -17,8 +18,8 @@ from tilewright.schedule import tensorize
 from tilewright.schedule.nests import Loop, Nest
 from tilewright.schedule.relations import Guard
 from tilewright.te import loops, nodes
+from tilewright.te.builder import Emitter
 from tilewright.te.index import ZERO, Index, Var, as_index, span
-from tilewright.te.intrinsic import Emitter
 from tilewright.te.loops import Allocate, Block, Buffer, Store
 from tilewright.te.nodes import Call, Combiner, Load, Node, Reduce
 
@@ -106,8 +107,11 @@ class StageWriter:
         buffers, sums = self._buffers("acc", spatial + lanes, "local")
         variables = {loop.var for loop in spatial}
         padded = [g for g in guards if g.tail == "pad" and not g.is_reduction and g.index.free & variables]
-        kept = [guard for guard in guards if guard not in padded]
-        sources = self.place(_harmless(self.reduction.sources, padded))
+        terms = _harmless(self.reduction.sources, padded)
+        if self.intrinsic and terms != list(self.reduction.sources):
+            # An intrinsic reads whole tiles, so without packed operands the last tile is peeled after all.
+            padded, terms = [], list(self.reduction.sources)
+        kept, sources = [guard for guard in guards if guard not in padded], self.place(terms)
 
         identity: Block = (Store(sums, combiner.identity),)
         reset = self._sweep(spatial + lanes, (), identity)
@@ -258,21 +262,25 @@ def _combine_lanes(
 
 def _harmless(sources: Sequence[Node], padded: Sequence[Guard]) -> list[Node]:
     """`sources`, made safe to compute where the `padded` guards fail: what may not exist reads as zero."""
-    exists = nodes.all_of(nodes.holds(guard.index) for guard in padded)
-    done: dict[Node, Node] = {}
 
-    def visit(node: Node) -> Node:
-        if exists is nodes.TRUE or not node.reads:
-            return node
-        if node not in done:
-            risky = isinstance(node, Load) and (node.children or nodes.in_bounds(node) is not nodes.TRUE)
-            if risky or (isinstance(node, Call) and node.op == "require"):
-                done[node] = nodes.call("select", exists, node, nodes.const(0, node.dtype))
-            else:
-                done[node] = nodes.rebuild(node, visit)
-        return done[node]
+    def only_where(guards: Iterable[Guard], node: Node) -> Node:
+        exists = nodes.all_of(nodes.holds(guard.index) for guard in guards)
+        return nodes.call("select", exists, node, nodes.const(0, node.dtype))
 
-    return [visit(source) for source in sources]
+    @cache
+    def visit(node: Node, tested: frozenset[Var]) -> Node:
+        """`tested` are the variables of the conditions on the way here, which may be what keeps a read in bounds."""
+        match node:
+            case Call("require") | Load() if node.children:
+                return only_where(padded, node)
+            case Load() if nodes.in_bounds(node) is not nodes.TRUE:
+                # Padding the columns of a tile does no harm to a read that moves only with its rows.
+                return only_where([guard for guard in padded if guard.index.free & (node.free | tested)], node)
+            case Call("select" | "and" | "or", (condition, *_)):
+                tested |= condition.free
+        return nodes.rebuild(node, lambda child: visit(child, tested)) if node.reads else node
+
+    return [visit(source, frozenset()) for source in sources] if padded else list(sources)
 
 
 def _fallback_loops(replaced: Sequence[Loop]) -> list[Loop]:

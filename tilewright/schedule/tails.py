@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilewright.te import loops, nodes
 from tilewright.te.index import Bound, Index, Var, ceil_div, maximum, minimum
-from tilewright.te.loops import Block, For, If, Stmt
+from tilewright.te.loops import Block, For, If, Stmt, Store
 from tilewright.te.nodes import Holds, Node
 
 MAX_PEELS = 3  # Each doubles the code inside it. Further guards are tested where they stand.
@@ -73,9 +73,7 @@ def _assume(block: Block, position: Index, lo: Bound, hi: Bound) -> Block:
     """`block`, given that `lo <= position <= hi`. A guard that this leaves open is not peeled again."""
 
     def decide(condition: Node) -> Node:
-        if not isinstance(condition, Holds) or any(
-            condition.index.terms.get(t) != s for t, s in position.terms.items()
-        ):
+        if not isinstance(condition, Holds) or not position.terms.items() <= condition.index.terms.items():
             return condition
         rest = condition.index - position
         if lo == hi:
@@ -90,6 +88,9 @@ def _assume(block: Block, position: Index, lo: Bound, hi: Bound) -> Block:
                 isinstance(part, Holds) and part.index.partition(position.free)[0] == position for part in decided
             )
             stmt = replace(stmt, condition=nodes.all_of(decided), peel=not left_open)
+        elif isinstance(stmt, Store) and any(decide(node) is not node for node in nodes.walk(stmt.values)):
+            # The reads of a padded tile test the same guards, and in a whole tile they need no mask.
+            stmt = Store(stmt.targets, tuple(nodes.rewrite(stmt.values, decide)))
         return loops.map_blocks(stmt, lambda inner: _assume(inner, position, lo, hi))
 
     return loops.join(map(visit, block))

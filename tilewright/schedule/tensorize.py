@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tilewright.errors import ScheduleError
 from tilewright.te import loops, nodes
-from tilewright.te.builder import LoopBuilder, View
+from tilewright.te.builder import Emitter, write_loops
 from tilewright.te.index import ZERO, Index, Var, as_index, total
-from tilewright.te.intrinsic import Emitter, TensorIntrin
+from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import Block, Buffer
 from tilewright.te.nodes import Call, Load, Node, Reduce
 from tilewright.te.tensor import Tensor
@@ -41,10 +41,8 @@ def match_intrinsic(
         axes |= {var: as_index(loop) for var, loop in zip(theirs, ours)}
 
     reduction = next((node for node in nodes.walk(body) if isinstance(node, Reduce)), None)
-    if (reduction is None) != (op.reduction is None) or (
-        reduction and op.reduction and not _same_combiner(reduction, op.reduction)
-    ):
-        raise ScheduleError(f"{intrinsic.name} computes {op.body[0]}, which does not reduce as {stage} does")
+    if not _reduce_alike(op.reduction, reduction):
+        raise ScheduleError(f"{intrinsic.name} is {_kind(op.reduction)}, but {stage} is {_kind(reduction)}")
     meaning = nodes.substitute(op.reduction.sources if op.reduction else op.body, axes)
     actual = reduction.sources if reduction else body
     variables = frozenset(var for var, _ in inner)
@@ -113,9 +111,8 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
                 )
         windows[Buffer(tensor.name, tensor.dtype, tensor.dims, memory.scope, strides)] = memory, start
 
-    builder = LoopBuilder(intrinsic.name, list(windows))
-    views = [View(builder, window, writable=n < len(targets)) for n, window in enumerate(windows)]
-    emitter(builder, views[len(targets) :], views[: len(targets)])
+    operands = list(windows)
+    block = write_loops(emitter, intrinsic.name, operands[len(targets) :], operands[: len(targets)])
 
     def into_memory(node: Node) -> Node:
         if isinstance(node, Load) and node.source in windows:
@@ -123,7 +120,7 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
             return loops.element_at(memory, start + loops.offset(node))
         return node
 
-    return loops.map_all_nodes(builder.finish(), lambda roots: nodes.rewrite(roots, into_memory))
+    return loops.map_all_nodes(block, lambda roots: nodes.rewrite(roots, into_memory))
 
 
 def _strides(theirs: Load, ours: Load, variables: frozenset[Var]) -> tuple[list[Index], Index] | None:
@@ -140,11 +137,19 @@ def _strides(theirs: Load, ours: Load, variables: frozenset[Var]) -> tuple[list[
     return (strides, start) if variables.isdisjoint(start.free) else None
 
 
-def _same_combiner(a: Reduce, b: Reduce) -> bool:
+def _reduce_alike(a: Reduce | None, b: Reduce | None) -> bool:
+    if a is None or b is None:
+        return a is b
     ours, theirs = a.combiner, b.combiner
     if [node.dtype for node in ours.left] != [node.dtype for node in theirs.left]:
         return False
     return ours.identity == theirs.identity and list(ours.results) == theirs.apply(ours.left, ours.right)
+
+
+def _kind(reduction: Reduce | None) -> str:
+    if reduction is None:
+        return "not a reduction"
+    return f"a {reduction.combiner.name} of {', '.join(source.dtype for source in reduction.sources)}"
 
 
 def _extents(variables: Sequence[Var]) -> str:

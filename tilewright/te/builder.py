@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ExpressionError
@@ -195,6 +196,22 @@ class LoopBuilder:
 
 _UNKNOWN = nodes.load(Buffer("unknown", "bool", ()), ())
 
+Emitter: TypeAlias = Callable[[LoopBuilder, list[View], list[View]], None]
+
+
+def check_emitter(emitter: Emitter, name: str) -> None:
+    try:
+        inspect.signature(emitter).bind("builder", "ins", "outs")
+    except TypeError:
+        raise ExpressionError(f"{name}: its loops come from a function, called as emit(builder, ins, outs)") from None
+
+
+def write_loops(emitter: Emitter, name: str, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> Block:
+    builder = LoopBuilder(name, [*inputs, *outputs])
+    ins = [View(builder, storage, writable=False) for storage in inputs]
+    emitter(builder, ins, [View(builder, storage, writable=True) for storage in outputs])
+    return builder.finish()
+
 
 class ExternOp(Operation):
     """An operation whose loops are written by hand. A schedule leaves them as they are."""
@@ -210,7 +227,7 @@ class ExternOp(Operation):
 def extern(
     shape: Any,
     inputs: Sequence[Tensor],
-    fcompute: Callable[[LoopBuilder, list[View], list[View]], None],
+    fcompute: Emitter,
     name: str = "extern",
     dtype: Any = None,
 ) -> Any:
@@ -228,18 +245,8 @@ def extern(
     if len(kinds) != len(shapes):
         raise ExpressionError(f"{name} has {len(shapes)} shapes but {len(kinds)} dtypes")
     op = ExternOp(str(name), inputs, [(to_dims(s, name), dtypes.dtype_name(d)) for s, d in zip(shapes, kinds)])
-    builder = LoopBuilder(op.name, [*inputs, *op.outputs])
-    try:
-        fcompute(
-            builder,
-            [View(builder, t, writable=False) for t in inputs],
-            [View(builder, t, writable=True) for t in op.outputs],
-        )
-    except TypeError as error:
-        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-            raise
-        raise ExpressionError(f"{name}: the function of te.extern takes (builder, ins, outs)") from error
-    op.body = loops.join(map(_zero_fill, op.outputs)) + builder.finish()
+    check_emitter(fcompute, op.name)
+    op.body = loops.join(map(_zero_fill, op.outputs)) + write_loops(fcompute, op.name, inputs, op.outputs)
     return op.outputs if len(op.outputs) > 1 else op.outputs[0]
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import numbers
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ExpressionError
 from tilewright.te import nodes
-from tilewright.te.index import Index, Var, as_index, maximum, minimum, span
+from tilewright.te.index import ZERO, Index, Var, as_index, maximum, minimum, span
 from tilewright.te.nodes import INDEX_DTYPE, Const, IndexValue, Node, call
 
 Operand: TypeAlias = "Expr | Index | int | float | bool | np.generic"
@@ -106,6 +107,19 @@ class Expr:
 _OPERANDS = (Expr, Index, numbers.Real, np.generic)
 
 
+class Unindexed(ABC):
+    """A tensor, or a part of one, which explains itself when it is used as if it were one element."""
+
+    @abstractmethod
+    def refuse(self) -> NoReturn: ...
+
+    def _operator(self, *_: Any) -> NoReturn:
+        self.refuse()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _operator
+    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = astype = _operator
+
+
 class AxisVar(Var):
     """The variable of an axis. A reduction holds only variables, and this leads back to the user's axes."""
 
@@ -182,7 +196,10 @@ def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
         raise ExpressionError(f"reduce_axis {name}: its length {length} depends on data; give a bound and use where=")
     if length.hi < 0:
         raise ExpressionError(f"reduce_axis {name}: the range ({start}, {stop}) runs backwards")
-    axis = Axis(str(name), to_size(reach[0] + reach[1], f"reduce_axis {name}"), is_reduction=True)
+    longest = reach[0] + reach[1]
+    if longest != length:
+        longest = maximum(longest, ZERO)  # The longest of no rows, such as `range(i) for i in range(0)`.
+    axis = Axis(str(name), to_size(longest, f"reduce_axis {name}"), is_reduction=True)
     axis.node = nodes.index_value(start + axis.var)
     if axis.extent != length:
         axis.condition = nodes.holds(length - 1 - axis.var)
@@ -193,20 +210,16 @@ def const(value: Any, dtype: Any = None) -> Expr:
     """A number of the given dtype: by default bool, int32 (int64 if it needs that) or float32."""
     if isinstance(value, Expr):
         return value if dtype is None else value.astype(dtype)
+    if isinstance(value, Unindexed):
+        value.refuse()
     if isinstance(value, np.generic):
         value, dtype = value.item(), value.dtype if dtype is None else dtype
     if not isinstance(value, int | float):
-        raise ExpressionError(f"expected a number or an expression, got {_describe(value)}")
+        raise ExpressionError(f"expected a number or an expression, got a {type(value).__name__}")
     if dtype is None:
         small = "int32" if -(1 << 31) <= value < 1 << 31 else "int64"
         dtype = "bool" if isinstance(value, bool) else small if isinstance(value, int) else "float32"
     return Expr(nodes.const(value, dtypes.dtype_name(dtype)))
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, nodes.Storage):
-        return f"the whole tensor {value.name}; index it, as in {value.name}[i]"
-    return f"a {type(value).__name__}"
 
 
 def to_node(value: Operand) -> Node:
@@ -225,6 +238,8 @@ def to_index(value: Any, what: str) -> Index:
 
 
 def to_size(value: Any, what: str) -> Index:
+    if isinstance(value, float) and value.is_integer():  # TVM's tutorials write the shape (N / bn, K, bn).
+        value = int(value)
     size = to_index(value, f"a size of {what}")
     if size.opaque or not all(v.is_size for v in size.free):
         raise ExpressionError(f"{what}: the size {size} may use only integers and te.var sizes")

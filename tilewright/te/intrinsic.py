@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from tilewright.errors import ExpressionError
-from tilewright.te.builder import LoopBuilder, View
+from tilewright.errors import ExpressionError, TilewrightError
+from tilewright.te.builder import Emitter, check_emitter
 from tilewright.te.nodes import Reduce
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor
-
-Emitter: TypeAlias = Callable[[LoopBuilder, list[View], list[View]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +24,16 @@ class TensorIntrin:
 
 
 INTRINSICS: dict[str, TensorIntrin] = {}
+# Functions that declare an intrinsic on demand. Its name is the family's and then the arguments, joined by slashes.
+FAMILIES: dict[str, Callable[..., TensorIntrin]] = {}
+
+
+def find_intrinsic(name: str) -> TensorIntrin | None:
+    family, *words = name.split("/")
+    if name not in INTRINSICS and family in FAMILIES:
+        with suppress(TilewrightError, TypeError, ValueError):  # A damaged trace can hold any arguments.
+            FAMILIES[family](*[int(word) if word.isdecimal() else word for word in words])
+    return INTRINSICS.get(name)
 
 
 def decl_tensor_intrin(
@@ -60,6 +68,8 @@ def decl_tensor_intrin(
         raise ExpressionError(f"intrinsic {name}: a reduction must be its whole meaning, with nothing around it")
     if body is None and update is None:
         raise ExpressionError(f"intrinsic {name} needs a body or an update")
+    for emitter in filter(None, (body, reset, update)):
+        check_emitter(emitter, f"intrinsic {name}")
     ordered = meaning.inputs if inputs is None else tuple(inputs)
     if set(ordered) != set(meaning.inputs):
         raise ExpressionError(f"intrinsic {name}: inputs= must list {', '.join(t.name for t in meaning.inputs)}")

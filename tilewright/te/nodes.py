@@ -152,7 +152,7 @@ def _intern(
     node.free = frozenset().union(*[arg.free for arg in args], *[index.free for index in indices])
     node.reads = frozenset().union(*[child.reads for child in node.children])
     node.depth = 1 + max([child.depth for child in node.children], default=0)
-    node.reduces = kind is Reduce or any([child.reduces for child in node.children])
+    node.reduces = kind is Reduce or any(child.reduces for child in node.children)
     if isinstance(node, Load):
         node.reads |= {node.source}
     elif isinstance(node, Reduce):

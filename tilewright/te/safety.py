@@ -54,7 +54,7 @@ def check_reads(name: str, roots: Sequence[Node], path: tuple[Node, ...] = ()) -
         return done[node, path]
 
     def guarded(node: Node, path: tuple[Node, ...]) -> Node:
-        if all(nodes.in_bounds(read) is nodes.TRUE for read in nodes.loads([node])) and path:
+        if path and all(nodes.in_bounds(read) is nodes.TRUE for read in nodes.loads([node])):
             return node
         match node:
             case Call("select", (condition, a, b)):

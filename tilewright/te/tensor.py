@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright import dtypes
 from tilewright.errors import ExpressionError
 from tilewright.te import nodes
-from tilewright.te.expr import MAX_EXTENT, Axis, AxisVar, Expr, Size, from_index, to_index, to_node, to_size
+from tilewright.te.expr import MAX_EXTENT, Axis, AxisVar, Expr, Size, Unindexed, from_index, to_index, to_node, to_size
 from tilewright.te.index import Index, product
 from tilewright.te.nodes import Load, Node, Reduce, Storage
 
 MAX_RANK = 16
 
 
-class Tensor(Storage):
+class Tensor(Storage, Unindexed):
     """Result number `position` of an operation. Index it to read an element: `A[i, k]`."""
 
     def __init__(self, op: Operation, position: int, name: str, dims: Sequence[Index], dtype: str) -> None:
@@ -41,11 +41,15 @@ class Tensor(Storage):
     def __iter__(self) -> Any:
         raise ExpressionError(f"{self.name} is one tensor, not a list of them; write [{self.name}]")
 
+    def refuse(self) -> NoReturn:
+        example = ", ".join("ijk"[: self.ndim]) + ", ..." * (self.ndim > 3) or "()"
+        raise ExpressionError(f"{self.name} is a whole tensor, not one element; index it, as in {self.name}[{example}]")
+
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.dims))}]"
 
 
-class _Row:
+class _Row(Unindexed):
     """`A[i]` on the way to `A[i][j]`."""
 
     def __init__(self, source: Storage, indices: tuple[Any, ...]) -> None:
@@ -54,11 +58,10 @@ class _Row:
     def __getitem__(self, more: Any) -> Any:
         return element(self.source, self.indices + (tuple(more) if isinstance(more, tuple | list) else (more,)))
 
-    def refuse(self, *_: Any) -> Any:
+    def refuse(self) -> NoReturn:
         raise _wrong_rank(self.source, len(self.indices))
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __iter__ = astype = refuse
+    __iter__ = refuse
 
 
 def _wrong_rank(source: Storage, count: int) -> ExpressionError:
@@ -162,9 +165,6 @@ def compute(shape: Size | Iterable[Size], fcompute: Callable[..., Any], name: st
     result = fcompute(*[Expr(axis.node) for axis in axes])
     several = isinstance(result, list | tuple)
     values = list(result) if several else [result]
-    for value in values:
-        if isinstance(value, _Row):
-            value.refuse()
     op = ComputeOp(str(name), axes, check_body(name, axes, [to_node(value) for value in values]))
     return op.outputs if several else op.outputs[0]
 

@@ -70,8 +70,9 @@ def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
         if op == "floormod":
             return asm.intrinsic("copysign", asm.select(wrap, asm.binary("fadd", remainder, b), remainder), b)
         whole = asm.intrinsic("roundeven", asm.binary("fdiv", asm.binary("fsub", a, remainder), b))
-        floored = asm.select(wrap, asm.binary("fsub", whole, 1), whole)
-        return asm.select(asm.binary("fcmp oeq", b, 0), asm.binary("fdiv", a, b), floored)
+        quotient = asm.binary("fdiv", a, b)
+        floored = asm.intrinsic("copysign", asm.select(wrap, asm.binary("fsub", whole, 1), whole), quotient)
+        return asm.select(asm.binary("fcmp oeq", b, 0), quotient, floored)
     if a.dtype == "float32" and op in transcendentals.FLOAT32:
         return transcendentals.FLOAT32[op](asm, a)
     if op == "erf":  # LLVM has no intrinsic for it.

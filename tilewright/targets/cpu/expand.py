@@ -11,7 +11,7 @@ from functools import cache
 
 from tilewright import dtypes
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, product
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, maximum, product
 from tilewright.te.loops import Block, For, If, Stmt, Store
 from tilewright.te.nodes import Load, Node
 
@@ -25,6 +25,10 @@ def expand(block: Block, vector_bytes: int) -> Block:
 
 def _flatten(roots: Sequence[Node]) -> list[Node]:
     return nodes.rewrite(roots, lambda n: nodes.load(n.source, [loops.offset(n)]) if isinstance(n, Load) else n)
+
+
+def _runs_whole(loop: For) -> bool:
+    return loop.start == 0 and loop.stop == loop.var.extent
 
 
 class _Expander:
@@ -55,12 +59,13 @@ class _Expander:
         """Directly nested parallel loops become one, so that a short outer loop leaves no thread idle."""
         nest = [loop]
         while isinstance(inner := nest[-1].body[0], For) and len(nest[-1].body) == 1 and inner.kind == "parallel":
-            if inner.start != 0 or inner.stop != inner.var.extent or loop.start != 0 or loop.stop != loop.var.extent:
+            if not (_runs_whole(loop) and _runs_whole(inner)):
                 break
             nest.append(inner)
         if len(nest) == 1:
             return loops.map_blocks(loop, lambda body: self.block(body, values))
-        fused = Var(loop.var.name, product(each.stop for each in nest))
+        # Two loops that are empty because they stop below zero must not make one that is not.
+        fused = Var(loop.var.name, product(maximum(each.stop, ZERO) for each in nest))
         rest, digits = as_index(fused), dict(values)
         for each in reversed(nest):
             rest, digits[each.var] = rest // each.stop, rest % each.stop
