@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.runtime import Model, load
     from tilewright.schedule import Schedule, create_schedule, lower
+    from tilewright.targets.cpu import intrinsics
 
 __all__ = [
     "ExecutionError",
@@ -49,6 +50,7 @@ __all__ = [
     "build",
     "compile",
     "create_schedule",
+    "intrinsics",
     "load",
     "lower",
     "relay_like",
@@ -63,6 +65,7 @@ _HOMES = {
     "driver.tune": ("TuneResult", "tune"),
     "runtime": ("Model", "load"),
     "schedule": ("Schedule", "create_schedule", "lower"),
+    "targets.cpu": ("intrinsics",),
 }
 
 

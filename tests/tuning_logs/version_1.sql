@@ -20,7 +20,8 @@ CREATE TABLE trials (
     job TEXT NOT NULL DEFAULT '',
     created REAL NOT NULL,
     error TEXT NOT NULL DEFAULT '',
-    trace TEXT NOT NULL
+    trace TEXT NOT NULL,
+    features TEXT NOT NULL DEFAULT '[]'
 );
 CREATE TABLE winners (
     id INTEGER PRIMARY KEY,
@@ -40,8 +41,8 @@ CREATE INDEX winners_by_task ON winners (task, target, retired, seconds);
 INSERT INTO "tasks" VALUES('c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','double','x0: float32[64] = input
 x1: float32[64] = lambda i0: x0[i0] * 2.0
 return x1',64,'[1.0, 0.5]');
-INSERT INTO "trials" VALUES(1,'t1','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','ok',0.003,NULL,'job',1.0,'','{"version":1,"steps":[["decided",null,["1.width",8],{}],["split",1,[{"axis":[1,0]},8],{}]]}');
-INSERT INTO "trials" VALUES(2,'t2','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','crash',NULL,NULL,'job',3.0,'SIGSEGV','{"version":1,"steps":[["decided",null,["1.width",32],{}],["split",1,[{"axis":[1,0]},32],{}]]}');
-INSERT INTO "trials" VALUES(3,'t3','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','ok',0.0021,0.001,'job',4.0,'','{"version":1,"steps":[["decided",null,["1.width",16],{}],["split",1,[{"axis":[1,0]},16],{}]]}');
+INSERT INTO "trials" VALUES(1,'t1','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','ok',0.003,NULL,'job',1.0,'','{"version":1,"steps":[["decided",null,["1.width",8],{}],["split",1,[{"axis":[1,0]},8],{}]]}','[1.5,-20.0]');
+INSERT INTO "trials" VALUES(2,'t2','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','crash',NULL,NULL,'job',3.0,'SIGSEGV','{"version":1,"steps":[["decided",null,["1.width",32],{}],["split",1,[{"axis":[1,0]},32],{}]]}','[1.5,-20.0]');
+INSERT INTO "trials" VALUES(3,'t3','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1','ok',0.0021,0.001,'job',4.0,'','{"version":1,"steps":[["decided",null,["1.width",16],{}],["split",1,[{"axis":[1,0]},16],{}]]}','[1.5,-20.0]');
 INSERT INTO "winners" VALUES(1,'w1','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1',0.003,1,'job',2.0,'{"version":1,"steps":[["decided",null,["1.width",8],{}],["split",1,[{"axis":[1,0]},8],{}]]}');
 INSERT INTO "winners" VALUES(2,'w2','c9288cc056585278ecf10c31a993b2f19987c272c13f37cd08cb5af19e582761','zen3','injective@1',0.002,0,'job',5.0,'{"version":1,"steps":[["decided",null,["1.width",16],{}],["split",1,[{"axis":[1,0]},16],{}]]}');

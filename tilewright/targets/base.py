@@ -45,8 +45,16 @@ class Target(ABC):
 
     @property
     @abstractmethod
-    def cache_sizes(self) -> tuple[int, ...]:
-        """Bytes at each level of the memory hierarchy, nearest first."""
+    def cache_bytes(self) -> int:
+        """How much must be read to push everything else out of the caches."""
+
+    @abstractmethod
+    def check_measurable(self) -> None:
+        """Raise a `TargetError` unless timings on this machine are timings of this target."""
+
+    @abstractmethod
+    def features(self, schedule: Schedule) -> tuple[float, ...]:
+        """Numbers from which a cost model can learn how fast a schedule is. They need no lowering."""
 
     @abstractmethod
     def layout(self, image: TensorType) -> Blocked | None:

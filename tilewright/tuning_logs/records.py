@@ -40,13 +40,11 @@ class TaskInfo:
             _normalise(self, flops=int(self.flops))
         if isinstance(self.flops, bool) or not isinstance(self.flops, numbers.Integral) or not 0 <= self.flops < 2**63:
             _refuse("flops", self.flops, "a whole number from 0 to 2**63 - 1")
-        if not isinstance(self.descriptor, tuple | list) or len(self.descriptor) > MAX_DESCRIPTOR:
-            _refuse("descriptor", self.descriptor, f"a list of at most {MAX_DESCRIPTOR} numbers")
         _normalise(
             self,
             name=_free_text("name", self.name),
             flops=int(self.flops),
-            descriptor=tuple(_number("each item of descriptor", item) for item in self.descriptor),
+            descriptor=_numbers("descriptor", self.descriptor),
         )
 
 
@@ -71,6 +69,7 @@ class Trial:
     created: float = field(default_factory=time.time)
     uid: str = field(default_factory=new_uid)  # names the row in every log that it is merged into
     retired: bool = False  # of a winner: a later re-timing has beaten it
+    features: tuple[float, ...] = ()  # what the cost model saw of the schedule; their meaning goes with `rule`
 
     def __post_init__(self) -> None:
         for name in ("task", "target", "rule", "uid"):
@@ -88,6 +87,7 @@ class Trial:
             job=_free_text("job", self.job),
             winner=_flag("winner", self.winner),
             retired=_flag("retired", self.retired),
+            features=_numbers("features", self.features),
         )
         if self.seconds is not None and self.seconds < 0:
             _refuse("seconds", self.seconds, "0 or more")
@@ -144,6 +144,12 @@ def parse_json(name: str, text: str) -> Any:
     if level:
         raise LogError(too_deep)
     return value
+
+
+def _numbers(name: str, values: object) -> tuple[float, ...]:
+    if not isinstance(values, tuple | list) or len(values) > MAX_DESCRIPTOR:
+        _refuse(name, values, f"a list of at most {MAX_DESCRIPTOR} numbers")
+    return tuple(x if type(x) is float and x - x == 0 else _number(f"each item of {name}", x) for x in values)
 
 
 def _refuse_constant(constant: str) -> NoReturn:

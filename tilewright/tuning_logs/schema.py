@@ -34,7 +34,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
             job TEXT NOT NULL DEFAULT '',
             created REAL NOT NULL,
             error TEXT NOT NULL DEFAULT '',
-            trace TEXT NOT NULL
+            trace TEXT NOT NULL,
+            features TEXT NOT NULL DEFAULT '[]'
         )""",
         """CREATE TABLE winners (
             id INTEGER PRIMARY KEY,
@@ -58,9 +59,23 @@ MIGRATIONS: list[tuple[str, ...]] = [
 # The columns of the current version that hold a record's fields. JSON Lines carries the same ones.
 COLUMNS = {
     "tasks": ("key", "name", "expression", "flops", "descriptor"),
-    "trials": ("uid", "task", "target", "rule", "status", "seconds", "predicted", "job", "created", "error", "trace"),
+    "trials": (
+        "uid",
+        "task",
+        "target",
+        "rule",
+        "status",
+        "seconds",
+        "predicted",
+        "job",
+        "created",
+        "error",
+        "trace",
+        "features",
+    ),
     "winners": ("uid", "task", "target", "rule", "seconds", "retired", "job", "created", "trace"),
 }
+JSON_COLUMNS = frozenset({"descriptor", "features"})
 
 
 class Unusable(LogError):

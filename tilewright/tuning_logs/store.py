@@ -16,7 +16,7 @@ from tilewright.errors import LogError, OptionError
 from tilewright.files import PathLike
 from tilewright.tuning_logs import connection, schema
 from tilewright.tuning_logs.records import Record, TaskInfo, Trial, from_row, new_uid, parse_json, to_row
-from tilewright.tuning_logs.schema import COLUMNS, Unusable
+from tilewright.tuning_logs.schema import COLUMNS, JSON_COLUMNS, Unusable
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -90,7 +90,7 @@ class TuningLog:
 
         This adds no trial. Returns the winner as stored, which has a uid of its own.
         """
-        winner = replace(trial, winner=True, retired=False, uid=new_uid(), predicted=None, error="")
+        winner = replace(trial, winner=True, retired=False, uid=new_uid(), predicted=None, error="", features=())
         with self._writing():
             self._writer.execute(
                 "UPDATE winners SET retired = 1 WHERE task = ? AND target = ? AND retired = 0",
@@ -230,8 +230,7 @@ class TuningLog:
 
     def _insert(self, record: Record) -> None:
         table, row = to_row(record)
-        if "descriptor" in row:
-            row["descriptor"] = json.dumps(row["descriptor"])
+        row |= {column: json.dumps(row[column], separators=(",", ":")) for column in JSON_COLUMNS & row.keys()}
         marks = ", ".join("?" * len(row))
         self._writer.execute(
             f"INSERT INTO {table} ({_NAMES[table]}) VALUES ({marks}) {_IF_KNOWN[table]}", [*row.values()]
@@ -262,8 +261,7 @@ class TuningLog:
 def _record(table: str, row_id: int, *values: object) -> Any:
     row = dict(zip(COLUMNS[table], values))
     try:
-        if "descriptor" in row:
-            row["descriptor"] = parse_json("descriptor", str(row["descriptor"]))
+        row |= {column: parse_json(column, str(row[column])) for column in JSON_COLUMNS & row.keys()}
         return from_row(table, row)
     except LogError as error:
         raise Unusable(f"row {row_id} of {table} is damaged: {error}") from None

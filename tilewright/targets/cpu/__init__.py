@@ -11,7 +11,7 @@ from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.program import Machine
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
-from tilewright.targets.cpu import codegen, hardware, llvm, rules
+from tilewright.targets.cpu import codegen, features, hardware, llvm, rules
 from tilewright.targets.cpu.hardware import KNOWN_CPUS, Cpu
 from tilewright.targets.cpu.layouts import choose_layout
 from tilewright.targets.cpu.support import support_module
@@ -47,8 +47,18 @@ class CpuTarget(Target):
         return f"LLVM {llvm.VERSION} for {self.cpu.triple} {self.cpu.name} {sorted(self.cpu.features)}"
 
     @property
-    def cache_sizes(self) -> tuple[int, ...]:
-        return self.cpu.l1, self.cpu.l2, self.cpu.l3
+    def cache_bytes(self) -> int:
+        return 2 * (self.cpu.l3 + self.threads * self.cpu.l2)
+
+    def check_measurable(self) -> None:
+        self.machine.check_host()
+        # A level such as x86-64-v3 stands for any chip that has it. A named chip stands for itself.
+        host = hardware.host()
+        if self.cpu not in KNOWN_CPUS.values() and (host.name, host.features) != (self.cpu.name, self.cpu.features):
+            raise TargetError(f"the target is {self.key}, but this machine is {CpuTarget(host, self.threads).key}")
+
+    def features(self, schedule: Schedule) -> tuple[float, ...]:
+        return features.describe(schedule, self.cpu, self.threads)
 
     def layout(self, image: TensorType) -> Blocked | None:
         return choose_layout(image, self.cpu)

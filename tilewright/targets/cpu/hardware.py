@@ -32,6 +32,11 @@ class Cpu:
         return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
 
     @property
+    def integer_lanes(self) -> int:
+        """Of 32 bits. Integer instructions reached each width an extension later than those for floats."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
     def registers(self) -> int:
         """The number of vector registers."""
         return 32 if self.is_arm or "avx512f" in self.features else 16

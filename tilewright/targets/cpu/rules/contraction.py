@@ -19,10 +19,13 @@ from functools import cache
 from tilewright import dtypes
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.sampling import divisors
+from tilewright.targets.cpu import intrinsics
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Access, Context, estimate, tile_counts, volume
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
+from tilewright.te.nodes import Call, Load, Node
+from tilewright.te.tensor import Tensor
 
 MAX_ROWS = 14  # Each row of a convolution's tile may need an address register.
 MAX_VECTORS = 8
@@ -90,55 +93,107 @@ def _is_constant(c: Context, roles: Roles) -> bool:
 def apply(c: Context, roles: Roles) -> None:
     stage, work = c.stage, c.cost()
     m, n, k = volume(roles.rows), volume(roles.columns), volume(c.reducing)
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers))
+    factors = _factors(c, roles)
+    # Bytes are multiplied two steps at a time, in whole tiles, and that takes one more register.
+    in_pairs = bool(factors) and _pairs_pay(c, roles)
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers - in_pairs))
     width = vectors * c.lanes
     row_tiles, column_tiles = -(-m // height), -(-n // width)
-    row_block, column_block = _default_blocks(c, roles, (height, width), (row_tiles, column_tiles))
+    default_blocks = _default_blocks(c, roles, (height, width), (row_tiles, column_tiles))
 
     def three_levels(axes: list[Axis], tile: int, name: str, tiles: int, default: int) -> tuple[list[Axis], ...]:
         if (loop := c.fuse(axes)) is None:
             return [], [], []
-        outer, inner = stage.split(loop, tile)
+        outer, inner = stage.split(loop, tile, tail="pad" if in_pairs else "peel")
         blocks, within = stage.split(outer, c.choose(name, tile_counts(tiles), default))
         return [blocks], [within], [inner]
 
-    row_blocks, row_steps, tile_rows = three_levels(roles.rows, height, "row_block", row_tiles, row_block)
+    row_blocks, row_steps, tile_rows = three_levels(roles.rows, height, "row_block", row_tiles, default_blocks[0])
     column_blocks, column_steps, tile_columns = three_levels(
-        roles.columns, width, "column_block", column_tiles, column_block
+        roles.columns, width, "column_block", column_tiles, default_blocks[1]
     )
-    passes, reduction, unrolled = _reduction_loops(c, roles, k * width * c.itemsize, height * vectors)
     by_rows = not row_blocks or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
     blocks = roles.batch + (row_blocks + column_blocks if by_rows else column_blocks + row_blocks)
-    c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns)
+    steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
+    evenly_spaced = all(o.stride(axis) < math.inf for o in c.operands() for axis in tile_rows)
+    if in_pairs and (m % height or not evenly_spaced or roles.others[0].stride(steps[-1]) != 1):
+        # The intrinsic takes whole tiles of evenly spaced rows, so those are packed too.
+        c.order(*blocks, *column_steps, *row_steps, *tile_rows, *steps, *tile_columns)
+        c.schedule.pack(roles.others[0].tensor, stage)
+    pair = []
+    if in_pairs:
+        steps[-1], inner = stage.split(steps[-1], 2)
+        pair.append(inner)
+    passes, reduction, unrolled = _reduction_loops(c, steps, k * width * dtypes.itemsize(roles.panel.tensor.dtype))
+    c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
-    panel, constant = roles.panel.tensor, _is_constant(c, roles)
-    packable = sum(read.source is panel for read in c.op.reads) == 1 and not roles.panel.offset.opaque
-    packed = None
-    if packable and (constant or _should_pack(c, roles, row_tiles)):
-        packed = c.schedule.pack(panel, stage)
-    task = c.share(blocks, work)
-    for axis in unrolled + tile_rows:
+    packed = _pack_panel(c, roles, row_tiles, forced=in_pairs)
+    c.share(blocks, work)
+    for axis in unrolled:
         stage.unroll(axis)
-    stage.vectorize(tile_columns[0])
+    tile, shape = tile_rows + tile_columns, (volume(tile_rows), volume(tile_columns))
+    if in_pairs:
+        stage.tensorize(tile[0], intrinsics.int8_dot(*shape, factors[0].dtype, factors[1].dtype, c.lanes))
+    elif factors and factors[0].dtype == "float32" and evenly_spaced and _is_aligned(c, tile_columns[0]):
+        # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
+        stage.tensorize(tile[0], intrinsics.outer_product(*shape, c.lanes))
+    else:
+        for axis in tile_rows:
+            stage.unroll(axis)
+        stage.vectorize(tile_columns[0])
 
-    if packed is not None and not constant:
-        # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
-        if c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root") == "panel":
-            c.schedule[packed].compute_at(stage, column_steps[0])
-            row_rule.vectorize_inner(c.of(packed))
-    if packed is not None and constant and reduction:
-        step_bytes = volume(unrolled) * width * dtypes.itemsize(packed.dtype)
-        if ahead := c.choose("prefetch", (0, 1024, 4096), 0):
+    if packed is not None and _is_constant(c, roles):
+        # The first tile of rows waits for each panel to arrive from memory, which matters if few others follow.
+        if reduction and (ahead := c.choose("prefetch", (0, 1024, 4096), 1024 * (1 < row_tiles <= 16))):
+            step_bytes = volume(unrolled + pair) * width * dtypes.itemsize(packed.dtype)
             stage.prefetch(packed, reduction[-1], max(ahead // step_bytes, 1))
-    for operand in roles.others:
-        producer = c.schedule[operand.tensor]
-        if (
-            task is not None
-            and row_rule.can_follow(c, producer)
-            and c.choose(f"{c.schedule.created.index(producer)}_at", ("root", "task"), "root") == "task"
-        ):
-            producer.compute_at(stage, task)
-            row_rule.vectorize_inner(c.of(producer))
+    # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
+    elif packed and c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root") == "panel":
+        c.schedule[packed].compute_at(stage, column_steps[0])
+        row_rule.vectorize_inner(c.of(packed))
+    producer = c.schedule[roles.others[0].tensor]
+    if blocks and row_rule.can_follow(c, producer) and c.choose("rows_at", ("root", "task"), "root") == "task":
+        producer.compute_at(stage, stage.leaves[0])
+        row_rule.vectorize_inner(c.of(producer))
+
+
+def _factors(c: Context, roles: Roles) -> list[Load]:
+    """The two reads, the panel's last, if the stage sums their product in float32, or that of bytes in int32."""
+    assert c.op.reduction is not None
+    reads: list[Node] = []
+    match c.op.reduction.combiner.name, c.op.reduction.sources:
+        case "sum", [Call("mul", (a, b), dtype="float32")]:
+            reads = [a, b]
+        case "sum", [Call("mul", (Call("cast", (a,)), Call("cast", (b,))), dtype="int32")]:
+            reads = [read for read in (a, b) if read.dtype in ("int8", "uint8")]
+    plain = [read for read in reads if isinstance(read, Load) and not read.children]
+    if len({read.source for read in plain}) != 2 or len(c.op.reads) != len({read.source for read in c.op.reads}):
+        return []
+    return sorted(plain, key=lambda read: read.source is roles.panel.tensor)
+
+
+def _pairs_pay(c: Context, roles: Roles) -> bool:
+    """Whether the int8 intrinsic applies, and its packed operands are used often enough to repay making them."""
+    reused = _is_constant(c, roles) or volume(roles.rows) >= 16
+    innermost = min(c.reducing, key=roles.others[0].stride)
+    wide = c.cpu.integer_lanes == c.lanes > 4
+    return roles.panel.tensor.dtype != "float32" and wide and reused and innermost.extent % 2 == 0
+
+
+def _is_aligned(c: Context, columns: Axis) -> bool:
+    """Whether the loop has a fixed length, and every read is linear in it."""
+    return columns.extent.value is not None and all(operand.stride(columns) <= 1 for operand in c.operands())
+
+
+def _pack_panel(c: Context, roles: Roles, row_tiles: int, *, forced: bool) -> Tensor | None:
+    panel = roles.panel
+    if sum(read.source is panel.tensor for read in c.op.reads) > 1 or panel.offset.opaque:
+        return None
+    if not (forced or _is_constant(c, roles) or panel.stride(roles.columns[-1]) != 1):
+        small = estimate(product(panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
+        if not c.choose("pack", (False, True), row_tiles > 2 and not small):
+            return None
+    return c.schedule.pack(panel.tensor, c.stage)
 
 
 @cache
@@ -184,39 +239,21 @@ def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tupl
     return -(-tiles[0] // blocks), 1
 
 
-def _reduction_loops(c: Context, roles: Roles, panel_bytes: int, accumulators: int) -> tuple[list[Axis], ...]:
+def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int) -> tuple[list[Axis], ...]:
     """The loops over blocks of the reduction, those within a block, and the innermost ones, which are unrolled."""
-    axes = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    passes = []
+    axes, passes = list(axes), []
     if panel_bytes > c.cpu.l1 // 2:
         extent = volume(axes[:1])
-        options = sorted(
-            {
-                extent,
-                *(
-                    d
-                    for d in (*divisors(extent), 256, 1024)
-                    if d < extent and panel_bytes * d // extent >= c.cpu.l1 // 4
-                ),
-            }
-        )
+        sizes = {size for size in (*divisors(extent), 256, 1024) if panel_bytes * size // extent >= c.cpu.l1 // 4}
+        options = sorted({extent, *(size for size in sizes if size < extent)})
         fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
         if (size := c.choose("reduction_block", options, fitting[-1])) < extent:
             outer, axes[0] = c.stage.split(axes[0], size)
             passes.append(outer)
-    extent = axes[-1].extent.value
-    options = sorted({1, 2, 4, 8} if extent is None or extent > 8 else {1, extent})
-    default = (
-        extent if extent is not None and extent <= 8 else 4 if accumulators <= 12 and volume(axes[-1:]) % 4 == 0 else 2
-    )
-    if (copies := c.choose("unroll", options, default)) == 1:
-        return passes, axes, []
+    # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
+    length = volume(axes[-1:])
+    options = [copies for copies in (1, 2, 3, 4, 8) if length % copies == 0 or (copies != 3 and length > 8)]
+    if (copies := c.choose("unroll", options, 2 if length % 2 == 0 else 1)) == 1:
+        return passes, [axis for axis in axes if axis.extent != 1], []
     outer, inner = c.stage.split(axes[-1], copies)
     return passes, [axis for axis in (*axes[:-1], outer) if axis.extent != 1], [inner]
-
-
-def _should_pack(c: Context, roles: Roles, row_tiles: int) -> bool:
-    if roles.panel.stride(roles.columns[-1]) != 1:
-        return True
-    small = estimate(product(roles.panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
-    return bool(c.choose("pack", (False, True), row_tiles > 2 and not small))

@@ -1,14 +1,17 @@
 """Windows whose lanes never mix: depthwise convolution and pooling.
 
 A register tile is a few neighbouring windows by a few vectors of the last axis. The taps along the row are
-unrolled with it, so a value that several windows cover is loaded once. The padded copy is made a block at a time.
+unrolled with it, so a value that several windows cover is loaded once.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright.relay_like.patterns import reduced_reads, slides
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context, tile_counts, volume
+from tilewright.te.nodes import Call, Node, Reduce, walk
 
 MAX_UNROLLED_TAPS = 11
 
@@ -33,15 +36,15 @@ def apply(c: Context) -> None:
     )
     row_steps, tile_windows = stage.split(row, windows)
     last_steps, tile_lanes = stage.split(last, vectors * c.lanes)
-    lines = []
+    producer, place = c.schedule[image.tensor], "root"
+    if row_rule.can_follow(c, producer):
+        # Testing each load against the border costs less than a copy. Other work would be repeated for every tap.
+        places = ("task", "root") if producer.op.reduction else ("inline", "task", "root")
+        place = c.choose("padding_at", places, "inline" if _only_pads(producer.op.body) else "task")
+    inlined, lines = place == "inline", []
     if outer:
-        # A block of lines should fit the second cache, but the more blocks, the more of their halo is copied twice.
-        count, line_bytes = volume(outer[-1:]), max(image.stride(outer[-1]), 1) * c.itemsize
-        blocks = max(count * line_bytes / (c.cpu.l2 / 4), c.threads / volume(outer[:-1]), 1)
-        blocks = -(-min(blocks, count) // c.threads) * c.threads
-        outer[-1], within = stage.split(
-            outer[-1], c.choose("lines", tile_counts(count), max(int(-(-count // blocks)), 1))
-        )
+        count = volume(outer[-1:])
+        outer[-1], within = stage.split(outer[-1], c.choose("lines", tile_counts(count), 1 if inlined else 4))
         lines.append(within)
     else:
         outer, row_steps = [row_steps], None
@@ -58,16 +61,16 @@ def apply(c: Context) -> None:
     stage.unroll(tile_windows)
     stage.vectorize(tile_lanes)
 
-    producer = c.schedule[image.tensor]
-    if task is not None and row_rule.can_follow(c, producer):
-        place = c.choose(
-            "padding_at", ("task", "root", "inline") if producer.op.reduction is None else ("task", "root"), "task"
-        )
-        if place == "inline":
-            producer.compute_inline()
-        elif place == "task":
-            producer.compute_at(stage, task)
-            row_rule.vectorize_inner(c.of(producer))
+    if inlined:
+        producer.compute_inline()
+    elif place == "task" and task is not None:
+        producer.compute_at(stage, task)
+        row_rule.vectorize_inner(c.of(producer))
+
+
+def _only_pads(body: Sequence[Node]) -> bool:
+    work = [node for node in walk(body) if isinstance(node, Call | Reduce)]
+    return all(isinstance(node, Call) and node.op in ("select", "and", "or", "not") for node in work)
 
 
 def _default_tile(tiles: list[tuple[int, int]], length: int, across: int) -> tuple[int, int]:

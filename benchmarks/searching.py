@@ -1,0 +1,15 @@
+"""Running the tuner on one kernel, without a model around it."""
+
+import math
+
+from benchmarks.workloads import MODEL_WEIGHT_BYTES
+from tilewright.autotune.contests import prepare
+from tilewright.autotune.tuner import Tuner
+
+
+def search(graph, target, devices, log, settings, trials):
+    """Tune the graph's one task for some trials, and return its contest."""
+    winners = {key: next(iter(log.winners(key, target.key)), None) for key in graph.tasks}
+    [contest], model = prepare(graph, target, log, settings, winners, MODEL_WEIGHT_BYTES)
+    Tuner([contest], devices, log, model).run(math.inf, trials)
+    return contest

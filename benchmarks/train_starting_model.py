@@ -1,0 +1,66 @@
+"""Make the starting cost model and the records that ship with the package.
+
+    python -m benchmarks.train_starting_model training.db
+
+It measures the training set into the log, which takes some minutes on an idle machine, and then trains on all that
+the log holds. To learn from several chips, merge their logs and pass --no-measure. Run it whenever the rules or
+the features change.
+"""
+
+import argparse
+from contextlib import closing
+
+from tqdm import tqdm
+
+from benchmarks.searching import search
+from benchmarks.workloads import kernel, training_set
+from tilewright.autotune.contests import Settings
+from tilewright.autotune.cost_model import STARTING_MODEL, CostModel, save_starting_model
+from tilewright.autotune.local import LocalDevices
+from tilewright.targets import parse_target
+from tilewright.targets.cpu import features
+from tilewright.tuning_logs import TuningLog, shipped
+
+MAX_SHIPPED_BYTES = 2_000_000
+
+
+def measure(log, target, trials):
+    """Random trials show the model what is slow, and guided ones what is best."""
+    graphs = [kernel(define, target) for _, define in training_set()]
+    with closing(LocalDevices()) as devices:
+        for strategy, count in (("random", trials * 2 // 3), ("guided", trials // 3)):
+            for graph in tqdm(graphs, desc=strategy):
+                search(graph, target, devices, log, Settings(strategy=strategy), count)
+
+
+def train(log, target):
+    model = CostModel()
+    trials = [t for t in log.trials() if t.rule == target.rule and len(t.features) == features.COUNT]
+    for trial in trials:
+        model.add(f"{trial.task} {trial.target}", trial.features, trial.seconds)
+    save_starting_model(model.train(rounds=400, max_depth=6, eta=0.04, subsample=0.8, min_child_weight=2))
+    tasks = {info.key: info for info in log.tasks()}
+    winners = [winner for winner in log.standing_winners() if winner.rule == target.rule]
+    shipped.write((tasks[winner.task], winner) for winner in winners)
+    size = STARTING_MODEL.stat().st_size + shipped.PATH.stat().st_size
+    print(f"trained on {len(trials)} trials; {len(winners)} records; {size:,} bytes")
+    if size > MAX_SHIPPED_BYTES:
+        raise SystemExit(f"that is over the limit of {MAX_SHIPPED_BYTES:,} bytes")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("log")
+    parser.add_argument("--trials", type=int, default=72, help="for each workload")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--no-measure", action="store_true")
+    options = parser.parse_args()
+    target = parse_target("cpu", options.threads)
+    with TuningLog.open(options.log, write=True) as log:
+        if not options.no_measure:
+            measure(log, target, options.trials)
+        train(log, target)
+
+
+if __name__ == "__main__":
+    main()

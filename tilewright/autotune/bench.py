@@ -1,0 +1,252 @@
+"""Building, checking and timing kernels. This runs in a worker process, where a crash harms nothing."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.autotune.devices import Outcome, Request, Workload
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError
+from tilewright.relay_like.kernels import Task
+from tilewright.runtime import abi
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.memory import address, allocate
+from tilewright.runtime.native import Context, Library, Plan, Support, load_support
+from tilewright.runtime.program import Program
+from tilewright.schedule.constants import is_constant, kernel_inputs
+from tilewright.targets import Target
+from tilewright.targets.lowered import lower_task, new_schedule
+from tilewright.te.evaluate import evaluate
+from tilewright.te.intrinsic import INTRINSICS
+from tilewright.te.tensor import Tensor
+
+HOPELESS = 2.0  # Times the rival's time. A candidate beyond it is cut short.
+# While its ratio to the rival is under the first number, a candidate gets this many seconds and pairs of runs.
+SCREENING = ((HOPELESS, 0.004, 3), (1.25, 0.012, 4), (1.04, 0.025, 6))
+THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
+MAX_PAIRS = 400
+MAX_SECONDS = 0.5  # A kernel so slow that this passes needs no more pairs.
+TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}  # Of the largest magnitude.
+
+
+@dataclass(frozen=True)
+class Built:
+    """A compiled candidate."""
+
+    symbol: str
+    code: bytes
+    # For each input: its position among the task's (None if it is packed), its bytes, and whether it is float weights.
+    inputs: tuple[tuple[int | None, int, bool], ...]
+    scratch: int
+    thread_scratch: int
+
+
+def build(workload: Workload, trace: str) -> Built:
+    task, target = _task(workload.pickled), workload.target
+    schedule = new_schedule(task).replay(trace)
+    kernel = lower_task(task, schedule, target)
+    inputs = tuple(
+        (
+            task.inputs.index(t) if t in task.inputs else None,
+            _nbytes(t),
+            is_constant(schedule[t]) and dtypes.is_float(t.dtype),
+        )
+        for t in kernel.inputs
+    )
+    source = kernel.source
+    return Built(source.symbol, target.compile(source), inputs, source.scratch.const, source.thread_scratch.const)
+
+
+def measure(request: Request, candidate: Built, other: Built | None, default: Built | None) -> Outcome:
+    """`other` is the rival, and `default` is given if the output is to be checked."""
+    bench = _bench(request.workload)
+    runner = _Runner(bench, candidate)
+    if default is not None and (difference := bench.compare(runner, request.trace, default)):
+        return Outcome("wrong", error=difference)
+    first = runner.time()
+    if other is None:
+        return Outcome("ok", _alone(runner))
+    rival = bench.rival(other)
+    rival.time()
+    ratios, start = [], time.perf_counter()
+    stages = THOROUGH if request.thorough else SCREENING
+    while True:
+        # Which of the two goes first alternates, since the second finds the caches as the first left them.
+        times = {each: each.time() for each in ((runner, rival) if len(ratios) % 2 else (rival, runner))}
+        ratios.append(times[runner] / times[rival])
+        ratio, spent = statistics.median(ratios), time.perf_counter() - start
+        if min(*ratios, first / times[rival]) > HOPELESS and spent > stages[0][1]:
+            return Outcome("cut", ratio * request.rival_seconds)
+        _, seconds, pairs = next((stage for stage in reversed(stages) if ratio < stage[0]), stages[0])
+        if (spent >= seconds and len(ratios) >= pairs) or len(ratios) >= MAX_PAIRS or spent > MAX_SECONDS:
+            return Outcome("ok", ratio * request.rival_seconds)
+
+
+def _alone(runner: _Runner) -> float:
+    times, start = [runner.time()], time.perf_counter()
+    while (spent := time.perf_counter() - start) < 0.02 or (len(times) < 7 and spent < MAX_SECONDS):
+        times.append(runner.time())
+    return statistics.median(times)
+
+
+def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
+    rng, models = np.random.default_rng(0), []
+    for program in programs:
+        weights = allocate(program.weights.nbytes)
+        weights[:] = program.weights
+        models.append(Executable(replace(program, weights=weights), threads))
+    inputs = [_sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
+    rounds: list[list[Array]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < end:
+        rounds.append([np.empty(0)] * len(models))
+        for position in rng.permutation(len(models)):
+            # The first run brings the model's weights as near as they will be in use. A long one gains nothing by that.
+            first = models[position].time_steps(inputs)
+            rounds[-1][position] = (
+                first if first.sum() > 0.03 and len(rounds) > 1 else models[position].time_steps(inputs)
+            )
+    return [np.array(times) for times in zip(*rounds)]
+
+
+@lru_cache(maxsize=256)
+def _task(pickled: bytes) -> Task:
+    task: Task
+    task, intrinsics = pickle.loads(pickled)
+    INTRINSICS.update(intrinsics)
+    return task
+
+
+@lru_cache(maxsize=4)
+def _support(target: Target) -> Support:
+    return load_support(target.compile(target.support()))
+
+
+class _StandIns:
+    """Memory that stands in for weights while kernels are timed. Outgrown blocks stay, as a run may point into them."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Array] = []
+
+    def at_least(self, nbytes: int) -> Array:
+        if not self._blocks or self._blocks[-1].nbytes < nbytes:
+            self._blocks.append(allocate(abi.aligned(nbytes + nbytes // 4 + 1)))
+            self._blocks[-1].view(np.float32)[:] = 0.01
+        return self._blocks[-1]
+
+
+_STAND_INS = _StandIns()
+
+
+@lru_cache(maxsize=1)
+def _bench(workload: Workload) -> _Bench:
+    return _Bench(workload)
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return int(math.prod(tensor.shape)) * dtypes.itemsize(tensor.dtype)
+
+
+def _aligned_like(tensor: Tensor) -> Array:
+    return np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), allocate(_nbytes(tensor)))
+
+
+def _sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integers_below: int) -> Array:
+    """Floats are eighths, whose sums are exact in any order. A prime period keeps the pattern from lining up."""
+    pattern = rng.integers(-8, 9, 65521) / 8 if dtypes.is_float(dtype) else rng.integers(0, integers_below, 65521)
+    return np.resize(pattern.astype(dtypes.to_numpy(dtype)), shape)
+
+
+class _Bench:
+    """The arrays on which one task's candidates run."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.task = workload, _task(workload.pickled)
+        self.inputs = [_aligned_like(tensor) for tensor in self.task.inputs]
+        self.outputs = [_aligned_like(tensor) for tensor in self.task.outputs]
+        # An integer may be an index, and 0 is the one that is nearly always in range.
+        rng, limit = np.random.default_rng(0), 1 if "require(" in self.task.text else 100
+        for array in self.inputs:
+            array[...] = _sample(rng, array.shape, array.dtype.name, 2 if array.dtype == bool else limit)
+        self._rival: tuple[str, _Runner] | None = None
+        self._expected: list[Array] | None = None
+        self._cursor = 0
+
+    def cold_weights(self, nbytes: int) -> int:
+        """An address for weights that were last read as long ago as they would have been in the real model."""
+        period = min(self.workload.weight_bytes, self.workload.target.cache_bytes)
+        start = self._cursor if self._cursor + nbytes <= period else 0
+        self._cursor = start + abi.aligned(nbytes)
+        return address(_STAND_INS.at_least(max(period, nbytes))) + start
+
+    def rival(self, built: Built) -> _Runner:
+        if self._rival is None or self._rival[0] != built.symbol:
+            self._rival = built.symbol, _Runner(self, built)
+        return self._rival[1]
+
+    def compare(self, runner: _Runner, trace: str, default: Built) -> str:
+        """How the candidate's output differs from that of the default schedule, if it does."""
+        if self._expected is None:
+            self._expected = self._results(_Runner(self, default), self.workload.default_trace, poison=0x55)
+        for tensor, found, wanted in zip(self.task.outputs, self._results(runner, trace, poison=0xAA), self._expected):
+            if tensor.dtype in TOLERANCES:
+                found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+                limit = TOLERANCES[tensor.dtype] * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+                wrong = ~np.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
+            else:
+                wrong = found != wanted
+            if wrong.any():
+                at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+                return f"{tensor.name}{list(at)} is {found[at]}, where the default schedule gives {wanted[at]}"
+        return ""
+
+    def _results(self, runner: _Runner, trace: str, poison: int) -> list[Array]:
+        known = dict(zip(self.task.inputs, self.inputs))
+        tensors = kernel_inputs(new_schedule(self.task).replay(trace))
+        arrays = [known[tensor] if tensor in known else evaluate([tensor], known)[0] for tensor in tensors]
+        for output in self.outputs:
+            output.reshape(-1).view(np.uint8)[:] = poison
+        runner.run([address(array) for array in arrays])
+        return [output.copy() for output in self.outputs]
+
+
+class _Runner:
+    def __init__(self, bench: _Bench, built: Built) -> None:
+        self._bench, self._built, target = bench, built, bench.workload.target
+        self._library = Library([built.code], [built.symbol])
+        count = len(built.inputs) + len(bench.outputs)
+        plan = Plan([(self._library[built.symbol], [(abi.FIRST_PORT + n, 0) for n in range(count)])])
+        self._context = Context(
+            _support(target),
+            plan,
+            ports=count,
+            threads=target.threads,
+            scratch=built.scratch,
+            thread_scratch=built.thread_scratch,
+        )
+        self._outputs = [address(array) for array in bench.outputs]
+        # Packed integers are zeros here. A kernel's time does not depend on its data.
+        self._held = [
+            None if cold else allocate(size) if at is None else bench.inputs[at] for at, size, cold in built.inputs
+        ]
+        self._warm = [0 if array is None else address(array) for array in self._held]
+        self._clock = np.zeros(2, np.int64)
+
+    def run(self, inputs: list[int]) -> float:
+        self._context.bases[abi.FIRST_PORT :] = inputs + self._outputs
+        if self._context.run(flush_denormals=True, times=self._clock) is not None:
+            raise ExecutionError("an index is out of range on the tuner's made-up inputs")
+        return max(int(self._clock[1] - self._clock[0]), 1) * 1e-9
+
+    def time(self) -> float:
+        cold = self._bench.cold_weights
+        return self.run([warm or cold(size) for warm, (_, size, _) in zip(self._warm, self._built.inputs)])

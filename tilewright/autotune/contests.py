@@ -1,0 +1,114 @@
+"""Setting up a job's tasks from what the log already knows: earlier trials, winners, and similar tasks."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from tilewright.autotune import wire
+from tilewright.autotune.cost_model import MAX_ROWS, CostModel, starting_model
+from tilewright.autotune.devices import Workload
+from tilewright.autotune.search import PARENTS, Search
+from tilewright.autotune.space import Space
+from tilewright.autotune.transfer import Neighbours, describe
+from tilewright.autotune.tuner import Contest
+from tilewright.errors import ScheduleError
+from tilewright.relay_like.kernels import KernelGraph, Task
+from tilewright.targets import Target
+from tilewright.targets.lowered import Rule, sample_schedule
+from tilewright.te.intrinsic import INTRINSICS
+from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
+
+MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    strategy: str = "guided"
+    transfer: bool = True  # Start from other tasks' winners and from a trained cost model.
+    defaults: bool = True  # Start from the rule's default schedule.
+    template: Rule | None = None
+
+
+def prepare(
+    graph: KernelGraph,
+    target: Target,
+    log: TuningLog,
+    settings: Settings,
+    winners: Mapping[str, Trial | None],
+    weight_bytes: int,
+) -> tuple[list[Contest], CostModel | None]:
+    """A contest for each task, and the cost model that they share. `winners` are the records in use so far."""
+    infos = {key: describe(task) for key, task in graph.tasks.items()}
+    log.add_all(infos.values())
+    guided = settings.strategy == "guided"
+    model = CostModel(starting_model() if settings.transfer else None, settings.seed) if guided else None
+    neighbours = _neighbours(log, target, infos) if guided and settings.transfer else None
+    rule = f"template:{getattr(settings.template, '__name__', 'user')}@1" if settings.template else target.rule
+    calls = Counter(call.task.key for call in graph.calls)
+
+    contests, lessons = [], []
+    if neighbours is not None:
+        lessons = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
+    for key, task in graph.tasks.items():
+        rng = random.Random(f"{settings.seed}:{key}")
+        space = Space(task, target, settings.template or target.schedule, rng, defaults=settings.defaults)
+        contest = Contest(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])
+        history = list(log.trials(key, target.key, limit=MAX_RESUMED_TRIALS // len(infos) + 1000))
+        _resume(contest, history, winners[key])
+        if settings.defaults:
+            contest.search.seed([space.replay(contest.workload.default_trace), space.default()])
+        if neighbours is not None:
+            contest.search.seed(space.near(wishes) for wishes in neighbours.decisions(infos[key]))
+        contests.append(contest)
+        lessons += history
+
+    if model is not None and contests:
+        width = len(contests[0].search.space.replay(contests[0].workload.default_trace).features)
+        for trial in sorted(lessons, key=lambda trial: trial.created):
+            if len(trial.features) == width and trial.rule in (rule, target.rule):
+                model.add(trial.task, trial.features, trial.seconds)
+    return contests, model
+
+
+def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
+    default = sample_schedule(task, target.schedule).trace
+    return Workload(
+        task.key, wire.dump_expressions((task, INTRINSICS.declared_by_users())), target, default, weight_bytes
+    )
+
+
+def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) -> None:
+    search = contest.search
+    search.seen.update(trial.trace for trial in history)
+    timed = sorted((trial for trial in history if trial.status == "ok"), key=lambda trial: trial.seconds or 0)
+    for trial in timed[:PARENTS]:
+        with suppress(ScheduleError):
+            search.record(search.space.replay(trial.trace), trial.seconds)
+    if winner is not None and winner.seconds and history:
+        contest.incumbent, contest.seconds = search.space.replay(winner.trace), winner.seconds
+        contest.checked[winner.trace] = True
+        search.record(contest.incumbent, winner.seconds)
+    elif winner is not None or timed:
+        # A shipped record, or the best of a job that ended before it crowned anything, has yet to be checked here.
+        with suppress(ScheduleError):
+            first = search.space.replay((winner or timed[0]).trace)
+            search.seen.discard(first.trace)
+            search.seed([first])
+
+
+def _neighbours(log: TuningLog, target: Target, ours: Mapping[str, TaskInfo]) -> Neighbours:
+    """Winners for other hardware count too: they are only proposals, and are measured like any other."""
+
+    def logged(key: str) -> Sequence[Trial]:
+        targets = sorted(log.targets(key), key=lambda each: each != target.key)
+        return next((found for each in targets if (found := log.winners(key, each))), [])
+
+    known: list[tuple[TaskInfo, Callable[[], Sequence[Trial]]]] = [(i, partial(logged, i.key)) for i in log.tasks()]
+    known += [(info, partial(list, [winner])) for info, winner in shipped.records()]
+    return Neighbours(known, max((len(info.descriptor) for info in ours.values()), default=0))

@@ -1,0 +1,54 @@
+"""A worker process: it calls functions of `bench` as it is told, over a pair of pipes."""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tilewright.autotune import bench, wire
+from tilewright.autotune.devices import Outcome
+from tilewright.errors import TilewrightError
+
+_FUNCTIONS = {"build": bench.build, "measure": bench.measure, "race": bench.race}
+
+
+def main(requests: int, replies: int) -> None:
+    _contain()
+    with suppress(EOFError, BrokenPipeError):
+        wire.send(replies, "ready")
+        while True:
+            name, arguments = wire.receive(requests)
+            try:
+                reply = _FUNCTIONS[name](*arguments)  # type: ignore[operator]
+            except Exception as error:
+                no_memory = isinstance(error, MemoryError) or str(error).startswith("out of memory")
+                status = "memory" if no_memory else "invalid" if isinstance(error, TilewrightError) else "crash"
+                reply = Outcome(status, error=f"{type(error).__name__}: {error}")
+            wire.send(replies, reply)
+
+
+def _contain() -> None:
+    """Keep a runaway candidate from taking the machine with it, or from outliving a tuner that was killed."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit, value in ((resource.RLIMIT_DATA, memory // 2), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (value, value))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    sys.setrecursionlimit(20_000)
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

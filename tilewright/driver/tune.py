@@ -1,0 +1,158 @@
+"""`tw.tune`: search for faster schedules, try the finalists in the whole model, and build it with the winners."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from tilewright.autotune.devices import Devices
+from tilewright.autotune.local import LocalDevices
+from tilewright.driver.compile import build_program
+from tilewright.driver.dump import Dump
+from tilewright.driver.records import Records, log_path
+from tilewright.driver.sources import ExpressionSource, open_source, static_shapes
+from tilewright.errors import OptionError
+from tilewright.files import PathLike
+from tilewright.relay_like.passes.pipeline import passes_at
+from tilewright.runtime.model import Model, open_shapes_error
+from tilewright.targets import Target, parse_target
+from tilewright.targets.lowered import Rule
+from tilewright.tuning_logs import TuningLog
+
+if TYPE_CHECKING:
+    from tilewright.autotune.tuner import Tuner
+
+DEFAULT_SECONDS = 60
+STRATEGIES = ("guided", "random")
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    model: Model
+    trials: int
+    seconds: float  # That the job took.
+    before: float | None  # The whole model's latency in seconds, timed in turns. None if it could not be timed.
+    after: float | None
+    failures: Mapping[str, int]  # Failed trials by cause.
+
+
+def tune(
+    source: Any,
+    target: str = "cpu",
+    *,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    threads: int | None = None,
+    opt_level: int = 2,
+    log: PathLike | bool | None = None,
+    seconds: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    strategy: str = "guided",
+    transfer: bool = True,
+    defaults: bool = True,
+    template: Rule | None = None,
+    cluster: Any = None,
+    progress: bool = True,
+    dump_ir: PathLike | None = None,
+) -> TuneResult:
+    """Tune a model, resuming from `log`, and compile it. The first options are those of `compile`.
+
+    The job ends after `seconds` or `trials`, whichever comes first; with neither it takes a minute. `strategy` is
+    "guided" or "random". `transfer` starts from similar tasks and a trained cost model, and `defaults` from the
+    rules' own schedules. For a list of tensor expressions, `template(s)` may schedule them in place of the rules,
+    with `s.sample_tile` and `s.sample_choice` for what is to be tuned. `cluster` is the address of a Dask
+    scheduler, or a Dask client, to measure on.
+    """
+    start = time.monotonic()
+    _check_options(seconds, trials, seed, strategy)
+    passes_at(opt_level)
+    budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
+    machine, dump, model = parse_target(target, threads), Dump(dump_ir), open_source(source)
+    if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
+        raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
+    inputs = model.with_shapes(shapes)
+    if (fixed := static_shapes(inputs)) is None:
+        raise open_shapes_error(inputs, "be tuned")
+    if template is not None and static_shapes(model.inputs) is None:
+        raise OptionError("a template schedules the very tensors that it is given, so their sizes must be integers")
+
+    with ExitStack() as stack:
+        opened = stack.enter_context(_open_log(log))
+        devices = stack.enter_context(closing(_open_devices(cluster, machine)))
+        # XGBoost and scikit-learn are slow to import, so that waits until the options are good and the workers started.
+        from tilewright.autotune.contests import Settings, prepare
+        from tilewright.autotune.tuner import Tuner
+        from tilewright.driver.finals import Finals
+
+        graph = model.kernels(fixed, machine, opt_level, dump)[-1 if template else 0]
+        records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
+        finals = Finals(graph, machine, records, devices, budget)
+        settings = Settings(int(seed), strategy, transfer, defaults, template)
+        winners = {key: choice.record for key, choice in finals.before.items()}
+        contests, cost_model = prepare(graph, machine, opened, settings, winners, finals.weight_bytes)
+        with _progress_bar(start, budget, trials, progress) as show:
+            tuner: Tuner = Tuner(contests, devices, opened, cost_model, lambda: show(tuner))
+            # However long the set-up took, a short job gets a share of its time to search in.
+            deadline = max(start + budget - finals.seconds_needed, time.monotonic() + min(budget / 2, 3))
+            tuner.run(deadline, trials or math.inf)
+        before, after = finals.decide(tuner, may_revert=defaults)
+        program, report = build_program(graph, finals.choices(), machine, dump)
+    tuned = Model.of(program, machine.threads, report)
+    return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures))
+
+
+def _check_options(seconds: Any, trials: Any, seed: Any, strategy: Any) -> None:
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):
+        raise OptionError(f"seconds is a positive number, not {seconds!r}")
+    if trials is not None and not (isinstance(trials, numbers.Integral) and int(trials) > 0):
+        raise OptionError(f"trials is a whole number from 1, not {trials!r}")
+    if not isinstance(seed, numbers.Integral):
+        raise OptionError(f"seed is a whole number, not {seed!r}")
+    if strategy not in STRATEGIES:
+        raise OptionError(f"strategy is {' or '.join(STRATEGIES)}, not {strategy!r}")
+
+
+@contextmanager
+def _open_log(log: Any) -> Iterator[TuningLog]:
+    with ExitStack() as stack:
+        path = log_path(log) or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "tuning.db"
+        yield stack.enter_context(TuningLog.open(path, write=True))
+
+
+def _open_devices(cluster: Any, target: Target) -> Devices:
+    if cluster is None:
+        target.check_measurable()
+        return LocalDevices()
+    from tilewright.autotune.cluster import ClusterDevices
+
+    return ClusterDevices(cluster, target)
+
+
+@contextmanager
+def _progress_bar(start: float, seconds: float, trials: int | None, enabled: bool) -> Iterator[Any]:
+    """A function that shows how much of the budget a tuner has spent."""
+    with tqdm(
+        total=1.0,
+        desc="tuning",
+        bar_format="{l_bar}{bar}| {elapsed}{postfix}",
+        disable=not enabled,
+        mininterval=0.5,
+        miniters=0,
+    ) as bar:
+
+        def show(tuner: Tuner) -> None:
+            spent = max((time.monotonic() - start) / seconds, tuner.trials / (trials or math.inf))
+            bar.set_postfix_str(f"{tuner.trials} trials, kernels {tuner.latency * 1e3:.3g} ms", refresh=False)
+            bar.update(min(spent, 0.999) - bar.n)
+
+        yield show
+        bar.n = 1.0

@@ -1,0 +1,219 @@
+"""What the cost model sees of a CPU schedule.
+
+The features are ratios to the machine's own sizes wherever possible, so that what is learnt on one chip and one
+shape carries over to others. Most describe the stage with the most work; the rest sum up the other stages.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright import dtypes
+from tilewright.schedule import Schedule, Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.footprints import coverage, extents, touched_bytes, unfused
+from tilewright.schedule.relations import Split
+from tilewright.targets.cpu.hardware import Cpu
+from tilewright.te import nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import Var, as_index
+from tilewright.te.nodes import Load
+from tilewright.te.tensor import ComputeOp
+
+COUNT = 56
+_MAIN_READS = 2
+
+
+def describe(schedule: Schedule, cpu: Cpu, threads: int) -> tuple[float, ...]:
+    stages = [s for s in schedule.stages if isinstance(s.op, ComputeOp) and not s.inlined and not is_constant(s)]
+    stages = [stage for stage in stages if _trips(stage.roots)]
+    if not stages:
+        return (0.0,) * COUNT
+    main = max(reversed(stages), key=lambda stage: (_trips(stage.roots), stage.op.reduction is not None))
+    nest = _Nest(main, cpu)
+    others = [stage for stage in stages if stage is not main]
+    values = [*nest.problem(), *nest.registers(), *nest.memory(), *nest.threads(threads), *_other_stages(nest, others)]
+    assert len(values) == COUNT, len(values)
+    return tuple(round(float(value), 4) for value in values)
+
+
+def _trips(loops: Sequence[Axis]) -> int:
+    return math.prod(axis.extent.const for axis in loops)
+
+
+def _log(number: float) -> float:
+    return math.log2(max(number, 2**-20))
+
+
+class _Nest:
+    def __init__(self, stage: Stage, cpu: Cpu) -> None:
+        self.stage, self.cpu, op = stage, cpu, stage.op
+        self.work = _trips(stage.roots)
+        self.lanes = cpu.vector_bytes // max(dtypes.itemsize((op.reduction or op.body[0]).dtype), 4)
+        self.output = nodes.load(op.outputs[0], [as_index(axis.var) for axis in op.axis])
+        self.operands: list[Load] = nodes.loads(op.reduction.sources) if op.reduction else list(op.reads)
+        self.loops = [axis for axis in stage.leaves if axis.extent != 1]
+        self.vector = [axis for axis in self.loops if stage.kinds.get(axis) == "vectorized"]
+        if stage.tensorized:
+            self.vector = [axis for axis in self.loops if not axis.is_reduction][-1:]
+        # The body is the straight-line code: the loops inside the innermost one that really loops.
+        inside = stage.leaves[stage.leaves.index(stage.tensorized[0]) :] if stage.tensorized else self.vector
+        self.body = [axis for axis in self.loops if axis in inside]
+        for axis in reversed([axis for axis in self.loops if axis not in inside]):
+            if stage.kinds.get(axis) != "unrolled":
+                break
+            self.body.append(axis)
+        self.outside = [axis for axis in self.loops if axis not in self.body]
+        self.vectors = -(-_trips(self.vector) // self.lanes)
+
+    def problem(self) -> list[float]:
+        """What the kernel computes, which lets one model serve many tasks."""
+        op, whole = self.stage.op, coverage(self.stage, self.stage.leaves)
+        sizes = sorted((touched_bytes(read, whole) for read in self.operands), reverse=True) + [0, 0]
+        return [
+            _log(self.work),
+            _log(_trips(op.reduce_axis)),
+            _log(touched_bytes(self.output, whole) / self.cpu.l2),
+            _log(sizes[0] / self.cpu.l2),
+            _log(sizes[1] / self.cpu.l2),
+            len(list(nodes.walk(op.body))),
+        ]
+
+    def registers(self) -> list[float]:
+        stage, width = self.stage, _trips(self.vector)
+        rows = _trips([axis for axis in self.body if not axis.is_reduction and axis not in self.vector])
+        unrolled = _trips([axis for axis in self.body if axis.is_reduction and axis not in self.vector])
+        accumulators, operations = rows * self.vectors, rows * self.vectors * unrolled
+        in_body, in_vector = coverage(stage, self.body), coverage(stage, self.vector)
+        loads = scattered = 0.0
+        for read in self.operands:
+            lanes = math.prod(extents(read, in_vector))
+            loads += min(math.prod(extents(read, in_body)) / (min(lanes, self.lanes)), operations * self.lanes)
+            scattered += self._scatter(read, in_vector)
+        serial_reduction = []
+        for axis in reversed(self.outside):
+            if not axis.is_reduction:
+                break
+            serial_reduction.append(axis)
+        passes = _trips([axis for axis in self.outside if axis.is_reduction]) / _trips(serial_reduction)
+        splits = [r for r in stage.relations if isinstance(r, Split)]
+        waste = {r: _trips([r.outer, r.inner]) / r.parent.extent.const for r in splits}
+        return [
+            rows,
+            self.vectors,
+            accumulators,
+            (accumulators + self.vectors + 1) / self.cpu.registers,
+            width / (self.vectors * self.lanes),
+            unrolled,
+            _log(operations),
+            loads / operations,
+            # Cycles for each vector operation: two start per cycle, as do two loads, and each takes four.
+            max(0.5, loads / operations / 2, 4 / accumulators if stage.op.reduction else 0),
+            scattered,
+            self._scatter(self.output, in_vector),
+            _log(_trips(self.outside[-1:])),
+            _log(_trips(serial_reduction) * unrolled),
+            _log(passes),
+            math.prod(ratio for r, ratio in waste.items() if r.inner in self.body and r.inner not in self.vector),
+            math.prod(ratio for r, ratio in waste.items() if r.inner in self.vector),
+            math.prod(waste.values()),
+            sum(_log(1 + ahead * operations) for _, _, ahead in stage.prefetches),
+        ]
+
+    def _scatter(self, read: Load, in_vector: dict[Var, int]) -> float:
+        """The cache lines that a row of vectors touches, beyond those that it would if it were contiguous."""
+        contiguous = max(_trips(self.vector) * dtypes.itemsize(read.dtype), 64)
+        return max(_log(touched_bytes(read, in_vector) / contiguous), 0)
+
+    def memory(self) -> list[float]:
+        """For each cache, the largest loop nest that fits, and the bytes that each tensor then moves into it."""
+        stage, loops = self.stage, unfused(self.stage, self.loops)
+        accesses = [self.output, *self.operands]
+        levels = [coverage(stage, loops[depth:]) for depth in range(len(loops) + 1)]
+        sizes = [[touched_bytes(read, covered) for read in accesses] for covered in levels]
+        # Weights come from far away and other operands do not, so each kind has a place of its own.
+        order = sorted(
+            range(1, len(accesses)), key=lambda n: (is_constant(stage.schedule[accesses[n].source]), -sizes[0][n])
+        )  # type: ignore[index]
+        picked = [0, *(order[:1] + order[-1:] or [0] * _MAIN_READS)]
+        values: list[float] = []
+        for capacity in (self.cpu.l1, self.cpu.l2):
+            depth = next((d for d, row in enumerate(sizes) if sum(row) <= capacity), len(loops))
+            # The loop just outside streams its new data past what stays, so one more level costs only its footprint.
+            outer = max(depth - 1, 0)
+            moved = [size * _trips(loops[:outer]) * self.lanes / self.work for size in sizes[outer]]
+            values += [_log(sum(moved)), *(_log(moved[n]) for n in picked)]
+            values += [sum(sizes[depth]) / capacity, _log(sum(sizes[outer]) / capacity)]
+        for n in picked[1:]:
+            # How far apart two uses of one element are, and how many follow each other at that distance.
+            reuse = next(
+                (
+                    d
+                    for d in reversed(range(len(loops)))
+                    if sizes[d][n] == sizes[d + 1][n] and loops[d] not in self.body and loops[d].extent != 1
+                ),
+                None,
+            )
+            values += (
+                [-20, 0] if reuse is None else [_log(sum(sizes[reuse + 1]) / self.cpu.l1), _log(_trips([loops[reuse]]))]
+            )
+        return values
+
+    def threads(self, threads: int) -> list[float]:
+        host = self.stage
+        while host.attachment:
+            host = host.attachment[0]
+        parallel = [axis for axis in host.leaves if host.kinds.get(axis) == "parallel"]
+        tasks = _trips(parallel)
+        parts = [axis for axis in unfused(host, parallel) if axis.extent != 1]
+        # Threads take contiguous ranges, so the outermost part decides which tensors they divide and which they share.
+        rest = coverage(self.stage, [axis for axis in unfused(self.stage, self.loops) if axis not in parts[:1]])
+        whole = coverage(self.stage, self.stage.leaves)
+        shared = sum(
+            size for read in self.operands if (size := touched_bytes(read, whole)) == touched_bytes(read, rest)
+        )
+        largest = math.prod(coverage(host, [axis for axis in host.leaves if axis not in parallel]).values()) / _trips(
+            host.roots
+        )
+        return [
+            _log(tasks / threads),
+            tasks / (-(-tasks // threads) * threads),
+            _log(self.work / self.lanes / tasks),
+            min(1, 1 / (threads * largest * max(tasks // threads, 1))),
+            min(largest * threads, 4),
+            _log(shared / self.cpu.l2),
+            _log(self.work / self.lanes) * (tasks == 1),
+        ]
+
+
+def _other_stages(main: _Nest, others: Sequence[Stage]) -> list[float]:
+    """Their work as a share of the main stage's, counting what is computed twice, by where they stand."""
+    at_root = attached = buffer = serial = scalar = lanes = 0.0
+    for stage in others:
+        work: float = _trips(stage.roots)
+        if stage.attachment:
+            host, axis = stage.attachment
+            outer = host.leaves[: host.leaves.index(axis) + 1]
+            inside = coverage(host, host.leaves[len(outer) :])
+            boxes = [math.prod(extents(read, inside)) for read in host.op.reads if read.source in stage.op.outputs]
+            if boxes:
+                work = max(boxes) * _trips(outer) * _trips(stage.op.reduce_axis)
+                buffer = max(buffer, max(boxes) * dtypes.itemsize(stage.op.outputs[0].dtype))
+            attached += work
+        else:
+            at_root += work
+            serial += work * ("parallel" not in stage.kinds.values())
+        width = _trips([axis for axis, kind in stage.kinds.items() if kind == "vectorized" and axis.is_reduction])
+        lanes += _log(width)
+        scalar += work * ("vectorized" not in stage.kinds.values())
+    inlined = sum(stage.inlined for stage in main.stage.schedule.stages)
+    shares = [part / main.work for part in (at_root, attached, serial, scalar)]
+    return [
+        *shares,
+        _log(at_root + attached) - _log(main.work),
+        _log(buffer / main.cpu.l1),
+        lanes,
+        inlined,
+        len(others),
+    ]
