@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tilewright.errors import ScheduleError
 from tilewright.te.expr import Axis
-from tilewright.te.intrinsic import TensorIntrin, find_intrinsic
+from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 from tilewright.te.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def replay(schedule: Schedule, text: str) -> None:
             case {"tensor": [int(stage), int(position)]}:
                 return pick(pick(schedule.created, stage, "stage").op.outputs, position, "result")
             case {"intrinsic": str(name)}:
-                if (intrinsic := find_intrinsic(name)) is None:
+                if (intrinsic := INTRINSICS.find(name)) is None:
                     raise ScheduleError(f"the intrinsic {name!r} has not been declared in this process")
                 return intrinsic
             case list() | dict():

@@ -23,17 +23,25 @@ class TensorIntrin:
     strides: Mapping[Tensor, tuple[int | None, ...]]
 
 
-INTRINSICS: dict[str, TensorIntrin] = {}
-# Functions that declare an intrinsic on demand. Its name is the family's and then the arguments, joined by slashes.
-FAMILIES: dict[str, Callable[..., TensorIntrin]] = {}
+class _Registry(dict[str, TensorIntrin]):
+    """Declared intrinsics by name. One called `family/6/16` is made on demand, as `families["family"](6, 16)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.families: dict[str, Callable[..., TensorIntrin]] = {}
+
+    def find(self, name: str) -> TensorIntrin | None:
+        family, *arguments = name.split("/")
+        if name not in self and family in self.families:
+            with suppress(TypeError, ValueError, TilewrightError):
+                self.families[family](*[int(word) if word.isdigit() else word for word in arguments])
+        return self.get(name)
+
+    def declared_by_users(self) -> dict[str, TensorIntrin]:
+        return {name: each for name, each in self.items() if name.partition("/")[0] not in self.families}
 
 
-def find_intrinsic(name: str) -> TensorIntrin | None:
-    family, *words = name.split("/")
-    if name not in INTRINSICS and family in FAMILIES:
-        with suppress(TilewrightError, TypeError, ValueError):  # A damaged trace can hold any arguments.
-            FAMILIES[family](*[int(word) if word.isdecimal() else word for word in words])
-    return INTRINSICS.get(name)
+INTRINSICS = _Registry()
 
 
 def decl_tensor_intrin(
