@@ -132,16 +132,27 @@ class Index:
 
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.const + other) if other else self
-        return _combine(((self, 1), (as_index(other), 1)))
+            return self._shifted(other) if other else self
+        other = as_index(other)
+        if not (self.terms and other.terms):
+            return self + other.const if self.terms else other + self.const
+        return _combine(((self, 1), (other, 1)))
 
     __radd__ = __add__
+
+    def _shifted(self, amount: int) -> Index:
+        """Unrolling makes many indices that differ only by a constant, and what is known of the terms carries over."""
+        other = Index.__new__(Index)
+        other.terms, other.const, other._hash = self.terms, self.const + amount, None
+        other.lo, other.hi, other.free, other.opaque = self.lo + amount, self.hi + amount, self.free, self.opaque
+        return other
 
     def __neg__(self) -> Index:
         return self * -1
 
     def __sub__(self, other: IndexLike) -> Index:
-        return self + -other if isinstance(other, int) else _combine(((self, 1), (as_index(other), -1)))
+        other = as_index(other)
+        return _combine(((self, 1), (other, -1))) if other.terms else self + -other.const
 
     def __rsub__(self, other: IndexLike) -> Index:
         return as_index(other) - self
@@ -223,6 +234,9 @@ class Index:
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         if self.free.isdisjoint(values):
             return self
+        if all(len(term) == 1 and isinstance(term[0], Var) for term in self.terms):
+            parts = [(values[var], scale) for (var,), scale in self.terms.items() if var in values]  # type: ignore[index]
+            return _combine(parts, {t: s for t, s in self.terms.items() if t[0] not in values}, self.const)
         return self.replace(
             lambda atom: values[atom] if isinstance(atom, Var) else atom.value.substitute(values).as_index(),
             lambda atom: not atom.free.isdisjoint(values),
@@ -292,7 +306,7 @@ def as_index(value: IndexLike | Atom) -> Index:
         return value
     if isinstance(value, Atom):
         return Index({}, int(value.lo)) if value.lo == value.hi else Index({(value,): 1})
-    return Index({}, value)
+    return ZERO._shifted(value)
 
 
 def total(indices: Iterable[Index]) -> Index:

@@ -10,7 +10,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
@@ -148,10 +148,15 @@ def _intern(
     node = kind()
     node.__dict__.update(zip(kind.__match_args__, fields))
     node.dtype = dtype
-    node.children = args + tuple(a.value for i in indices if i.opaque for a in i.atoms() if isinstance(a, Opaque))
-    node.free = frozenset().union(*[arg.free for arg in args], *[index.free for index in indices])
-    node.reads = frozenset().union(*[child.reads for child in node.children])
-    node.depth = 1 + max([child.depth for child in node.children], default=0)
+    node.children, node.free, node.reads, node.depth = args, frozenset(), frozenset(), 1
+    for index in indices:
+        node.free |= index.free
+        if index.opaque:
+            node.children += tuple(atom.value for atom in index.atoms() if isinstance(atom, Opaque))
+    for child in node.children:
+        node.free |= child.free
+        node.reads |= child.reads
+        node.depth = max(node.depth, child.depth + 1)
     node.reduces = kind is Reduce or any(child.reduces for child in node.children)
     if isinstance(node, Load):
         node.reads |= {node.source}
@@ -189,9 +194,14 @@ TRUE: Node = const(True, "bool")
 FALSE: Node = const(False, "bool")
 
 
+@lru_cache(maxsize=1024)
+def _index_constant(value: int) -> Const:
+    return const(value, INDEX_DTYPE)
+
+
 def index_value(index: Index) -> Node:
     if index.value is not None:
-        return const(index.const, INDEX_DTYPE)
+        return _index_constant(index.const)
     if isinstance(atom := index.atom, Opaque):
         return cast(atom.value, INDEX_DTYPE)
     return _intern(IndexValue, INDEX_DTYPE, (index,), indices=(index,))

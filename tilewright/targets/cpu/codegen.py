@@ -18,7 +18,6 @@ from tilewright.targets.cpu.assembler import Assembler, Value, literal
 from tilewright.targets.cpu.expand import expand
 from tilewright.targets.cpu.expressions import Binding, ExpressionWriter
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.te import loops
 from tilewright.te.index import ZERO, Var, ceil_div, maximum
 from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Stmt, Store
 from tilewright.te.nodes import Storage
@@ -112,6 +111,8 @@ class _FunctionWriter:
                     exprs.written(buffer)
                 self.block(body)
                 self.scratch_used = before
+                for buffer in buffers:
+                    del exprs.bindings[buffer]
             case Prefetch(target):
                 read, keep_close, data = (literal(number, "int32") for number in (0, 3, 1))
                 asm.call(
@@ -133,6 +134,7 @@ class _FunctionWriter:
         with self.asm.loop(start, stop) as counter:
             self.exprs.bindings[var] = Binding(counter, len(self.asm.scopes) - 1)
             self._apart(body)
+        del self.exprs.bindings[var]
 
     def branch(self, test: Value, then: Block, otherwise: Block) -> None:
         if not test.lanes:
@@ -157,8 +159,7 @@ class _FunctionWriter:
 
     def parallel(self, loop: For) -> None:
         asm, exprs, module = self.asm, self.exprs, self.module
-        needed = _mentioned(loop.body)
-        captured = [thing for thing in exprs.bindings if thing in needed or (isinstance(thing, Var) and thing.is_size)]
+        captured = [thing for thing in exprs.bindings if thing is not self.scratch]
         task = _FunctionWriter(module, is_task=True)
         task.unpack(Value("%closure", "pointer"), captured)
         task.loop(loop.var, Value("%begin", "int64"), Value("%end", "int64"), loop.body)
@@ -177,16 +178,3 @@ class _FunctionWriter:
         status = asm.emit(f"call i32 {run.text}(ptr %context, ptr {name}, {closure}, {start}, {stop})", "int32")
         asm.return_if(asm.binary("icmp ne", status, 0), status)
         exprs.forget()
-
-
-def _mentioned(block: Block) -> set[Var | Storage]:
-    """The variables and buffers that a block uses but does not define."""
-    found: set[Var | Storage] = set()
-    for stmt in block:
-        inner = set().union(*map(_mentioned, loops.blocks(stmt)))
-        found |= inner - (
-            {stmt.var} if isinstance(stmt, For) else set(stmt.buffers) if isinstance(stmt, Allocate) else set()
-        )
-        for node in loops.expressions(stmt):
-            found |= node.free | node.reads
-    return found

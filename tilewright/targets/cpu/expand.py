@@ -36,20 +36,34 @@ class _Expander:
         self.vector_bytes = vector_bytes
         # Unrolled copies share their lane variable, so a load that they share is one node, and is issued once.
         self.lane = cache(lambda width: Var("lane", width))
+        self._substituted: dict[tuple[object, ...], Node] = {}
+        self._vector_shapes: dict[Block, tuple[int, int] | None] = {}
+
+    def substitute(self, node: Node, values: Mapping[Var, Index]) -> Node:
+        """Most parts of a statement are the same in many of its unrolled copies, and are worked out once."""
+        if node.free.isdisjoint(values):
+            return node
+        key = (node, *map(values.get, node.free))
+        if key not in self._substituted:
+            self._substituted[key] = nodes.rebuild(
+                node, lambda child: self.substitute(child, values), lambda index: index.substitute(values)
+            )
+        return self._substituted[key]
 
     def block(self, block: Block, values: Mapping[Var, Index]) -> Block:
         return loops.join(self.statement(stmt, values) for stmt in block)
 
     def statement(self, stmt: Stmt, values: Mapping[Var, Index]) -> Block:
-        stmt = loops.map_nodes(stmt, lambda roots: nodes.substitute(roots, values))
+        if not isinstance(stmt, For) or stmt.start.terms or stmt.stop.terms:
+            stmt = loops.map_nodes(stmt, lambda roots: [self.substitute(root, values) for root in roots])
         if isinstance(stmt, If) and isinstance(stmt.condition, nodes.Const):
             return self.block(stmt.then if stmt.condition.value else stmt.otherwise, values)
         if isinstance(stmt, For):
             count = (stmt.stop - stmt.start).value
             if count is not None and (stmt.kind == "unrolled" or count <= 1):
                 return loops.join(self.block(stmt.body, {**values, stmt.var: stmt.start + n}) for n in range(count))
-            if stmt.kind == "vectorized" and all(isinstance(s, Store | If) for s in loops.statements(stmt.body)):
-                return self.vectors(stmt, values)
+            if stmt.kind == "vectorized" and (shape := self.vector_shape(stmt.body)):
+                return self.vectors(stmt, values, *shape)
             if stmt.kind == "parallel":
                 return self.parallel(stmt, values)
             stmt = replace(stmt, kind="serial")
@@ -71,27 +85,34 @@ class _Expander:
             rest, digits[each.var] = rest // each.stop, rest % each.stop
         return loops.loop(fused, self.block(nest[-1].body, digits), "parallel")
 
-    def vectors(self, loop: For, values: Mapping[Var, Index]) -> Block:
-        stores = [stmt for stmt in loops.statements(loop.body) if isinstance(stmt, Store)]
-        everything = list(nodes.walk(node for stmt in stores for node in stmt.targets + stmt.values))
-        # Wider dtypes take several registers. Narrower ones are mostly widened to 32 bits for arithmetic.
-        widest = max(dtypes.itemsize(n.dtype) for n in everything if isinstance(n, Load) or dtypes.is_float(n.dtype))
-        width = self.vector_bytes // max(widest, 4)
-        accumulates = any(isinstance(n, Load) and getattr(n.source, "scope", "") == "local" for n in everything)
+    def vector_shape(self, body: Block) -> tuple[int, int] | None:
+        """The lanes of a vector for this body, and how many vectors to unroll. None if it cannot be vectorised."""
+        if body not in self._vector_shapes:
+            statements = list(loops.statements(body))
+            everything = list(nodes.walk(node for stmt in statements for node in loops.expressions(stmt)))
+            # Wider dtypes take several registers. Narrower ones are mostly widened to 32 bits for arithmetic.
+            sizes = [dtypes.itemsize(n.dtype) for n in everything if isinstance(n, Load) or dtypes.is_float(n.dtype)]
+            accumulates = any(isinstance(n, Load) and getattr(n.source, "scope", "") == "local" for n in everything)
+            shape = (
+                self.vector_bytes // max(4, *sizes, 0),
+                MAX_ACCUMULATOR_VECTORS if accumulates else MAX_UNROLLED_VECTORS,
+            )
+            self._vector_shapes[body] = shape if all(isinstance(stmt, Store | If) for stmt in statements) else None
+        return self._vector_shapes[body]
+
+    def vectors(self, loop: For, values: Mapping[Var, Index], width: int, most_unrolled: int) -> Block:
         length = loop.stop - loop.start
 
         def vector(first: Index, lanes: int, masked: bool = False) -> Block:
             lane = self.lane(lanes)
-            body = self.block(loop.body, {**values, loop.var: loop.start + first + lane})
+            body = self.block(loop.body, {**values, loop.var: first + loop.start + lane})
             return loops.loop(
                 lane, loops.branch(nodes.holds(length - 1 - first - lane), body) if masked else body, "vectorized"
             )
 
         whole = length // width
-        if whole.value is not None and whole.const <= (
-            MAX_ACCUMULATOR_VECTORS if accumulates else MAX_UNROLLED_VECTORS
-        ):
-            block = loops.join(vector(ZERO + n * width, width) for n in range(whole.const))
+        if whole.value is not None and whole.const <= most_unrolled:
+            block = loops.join(vector(as_index(n * width), width) for n in range(whole.const))
         else:
             assert loop.var.extent is not None
             chunk = Var(loop.var.name, ceil_div(loop.var.extent, width) + 1)
