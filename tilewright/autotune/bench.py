@@ -51,7 +51,7 @@ class Built:
 
 
 def build(workload: Workload, trace: str) -> Built:
-    task, target = _task(workload.pickled), workload.target
+    task, target = _task(workload), workload.target
     schedule = new_schedule(task).replay(trace)
     kernel = lower_task(task, schedule, target)
     inputs = tuple(
@@ -66,6 +66,13 @@ def build(workload: Workload, trace: str) -> Built:
     return Built(source.symbol, target.compile(source), inputs, source.scratch.const, source.thread_scratch.const)
 
 
+def prepare(workload: Workload) -> Outcome:
+    """Make what all of a task's candidates need, so that none of them is charged with the time that takes."""
+    _support(workload.target)
+    _bench(workload).cold_weights(0)
+    return Outcome("ok")
+
+
 def measure(request: Request, candidate: Built, other: Built | None, default: Built | None) -> Outcome:
     """`other` is the rival, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
@@ -77,7 +84,8 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
         return Outcome("ok", _alone(runner))
     rival = bench.rival(other)
     rival.time()
-    ratios, start = [], time.perf_counter()
+    ratios: list[float] = []
+    start = time.perf_counter()
     stages = THOROUGH if request.thorough else SCREENING
     while True:
         # Which of the two goes first alternates, since the second finds the caches as the first left them.
@@ -118,11 +126,14 @@ def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Arra
     return [np.array(times) for times in zip(*rounds)]
 
 
-@lru_cache(maxsize=256)
-def _task(pickled: bytes) -> Task:
-    task: Task
-    task, intrinsics = pickle.loads(pickled)
-    INTRINSICS.update(intrinsics)
+_unpickle = lru_cache(maxsize=256)(pickle.loads)
+
+
+def _task(workload: Workload) -> Task:
+    # On a cluster, another job may have given the same names to other intrinsics since the last call.
+    if workload.intrinsics:
+        INTRINSICS.update(_unpickle(workload.intrinsics))
+    task: Task = _unpickle(workload.pickled)
     return task
 
 
@@ -170,7 +181,7 @@ class _Bench:
     """The arrays on which one task's candidates run."""
 
     def __init__(self, workload: Workload) -> None:
-        self.workload, self.task = workload, _task(workload.pickled)
+        self.workload, self.task = workload, _task(workload)
         self.inputs = [_aligned_like(tensor) for tensor in self.task.inputs]
         self.outputs = [_aligned_like(tensor) for tensor in self.task.outputs]
         # An integer may be an index, and 0 is the one that is nearly always in range.
@@ -242,7 +253,7 @@ class _Runner:
         self._clock = np.zeros(2, np.int64)
 
     def run(self, inputs: list[int]) -> float:
-        self._context.bases[abi.FIRST_PORT :] = inputs + self._outputs
+        self._context.bases[abi.FIRST_PORT :] = [*inputs, *self._outputs]
         if self._context.run(flush_denormals=True, times=self._clock) is not None:
             raise ExecutionError("an index is out of range on the tuner's made-up inputs")
         return max(int(self._clock[1] - self._clock[0]), 1) * 1e-9

@@ -19,7 +19,7 @@ from typing import Any
 from tilewright.autotune.devices import Devices, Outcome, Request
 from tilewright.autotune.local import LocalDevices
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, TargetError, TilewrightError, UnsupportedError
+from tilewright.errors import ExecutionError, OptionError, TargetError, TilewrightError, UnsupportedError
 from tilewright.runtime.host import usable_cores
 from tilewright.runtime.program import Program
 from tilewright.targets import Target
@@ -46,10 +46,13 @@ class ClusterDevices(Devices):
             from distributed import Client
         except ImportError:
             raise UnsupportedError('measuring on a cluster needs Dask: pip install "tilewright[cluster]"') from None
+        if not (isinstance(cluster, Client) or (isinstance(cluster, str) and cluster.strip())):
+            raise OptionError(f"cluster is the address of a Dask scheduler, or a Dask client, not {cluster!r}")
         self._target, self._owned = target, not isinstance(cluster, Client)
         try:
+            connect: Callable[..., Any] = Client
             self._client: Any = (
-                Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False) if self._owned else cluster
+                connect(cluster, timeout=CONNECT_SECONDS, set_as_default=False) if self._owned else cluster
             )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise TargetError(f"cannot connect to the Dask scheduler at {cluster}: {error}") from None

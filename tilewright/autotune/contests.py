@@ -20,7 +20,6 @@ from tilewright.errors import ScheduleError
 from tilewright.relay_like.kernels import KernelGraph, Task
 from tilewright.targets import Target
 from tilewright.targets.lowered import Rule, sample_schedule
-from tilewright.te.intrinsic import INTRINSICS
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
 
 MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
@@ -78,9 +77,7 @@ def prepare(
 
 def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
     default = sample_schedule(task, target.schedule).trace
-    return Workload(
-        task.key, wire.dump_expressions((task, INTRINSICS.declared_by_users())), target, default, weight_bytes
-    )
+    return Workload(task.key, wire.dump_expressions(task), target, default, weight_bytes)
 
 
 def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) -> None:
@@ -94,12 +91,11 @@ def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) ->
         contest.incumbent, contest.seconds = search.space.replay(winner.trace), winner.seconds
         contest.checked[winner.trace] = True
         search.record(contest.incumbent, winner.seconds)
-    elif winner is not None or timed:
+    elif winner is not None or search.times:
         # A shipped record, or the best of a job that ended before it crowned anything, has yet to be checked here.
-        with suppress(ScheduleError):
-            first = search.space.replay((winner or timed[0]).trace)
-            search.seen.discard(first.trace)
-            search.seed([first])
+        first = search.space.replay(winner.trace) if winner else search.fastest(1)[0]
+        search.seen.discard(first.trace)
+        search.seed([first])
 
 
 def _neighbours(log: TuningLog, target: Target, ours: Mapping[str, TaskInfo]) -> Neighbours:

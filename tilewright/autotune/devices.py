@@ -20,6 +20,7 @@ class Workload:
     target: Target
     default_trace: str  # The schedule whose output the others must match.
     weight_bytes: int  # Of the whole model, all of which pass through the caches between two calls of a kernel.
+    intrinsics: bytes = b""  # Pickled: those of the user's own that the task's candidates name.
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ class LocalDevices(Devices):
     def __init__(self) -> None:
         self._workers = [_Worker() for _ in range(min(usable_cores(), MAX_WORKERS))]
         self._built: dict[_Job, Built | Outcome] = {}
-        self._known: set[Workload] = set()
 
     @property
     def batch_size(self) -> int:
@@ -52,13 +51,7 @@ class LocalDevices(Devices):
                 return
             if failed := next((build for build in builds if isinstance(build, Outcome)), None):
                 yield request, failed
-                continue
-            # Making a task's arrays, and checking an output, take time that has nothing to do with the candidate.
-            routine = request.rival and not request.thorough and request.workload in self._known
-            limit = (RUN_SECONDS if routine else FIRST_RUN_SECONDS) + RUN_FACTOR * request.rival_seconds
-            self._known = {request.workload}
-            self._workers[0].start("measure", (request, *builds), limit)
-            if (outcome := self._workers[0].finish(deadline)) is not None:
+            elif (outcome := self._time(request, builds, deadline)) is not None:
                 yield request, outcome
 
     def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
@@ -69,6 +62,20 @@ class LocalDevices(Devices):
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
+
+    def _time(self, request: Request, builds: Sequence[object], deadline: float) -> Outcome | None:
+        worker = self._workers[0]
+        outcome: Outcome | None = Outcome("ok")
+        if worker.prepared != request.workload:
+            worker.start("prepare", (request.workload,), FIRST_RUN_SECONDS)
+            outcome = worker.finish(deadline)
+        if outcome is not None and outcome.status == "ok":
+            worker.prepared = request.workload
+            # Checking an output takes time that has nothing to do with the candidate.
+            allowance = RUN_SECONDS if request.rival and not request.thorough else FIRST_RUN_SECONDS
+            worker.start("measure", (request, *builds), allowance + RUN_FACTOR * request.rival_seconds)
+            outcome = worker.finish(deadline)
+        return outcome
 
     def _build(self, jobs: Sequence[_Job], deadline: float) -> None:
         waiting = [job for job in reversed(dict.fromkeys(jobs)) if job not in self._built]
@@ -101,6 +108,7 @@ class _Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self.due = self._limit = 0.0
+        self.prepared: Workload | None = None  # Whose arrays the process holds.
         self._spawn()
 
     def _spawn(self) -> None:
@@ -156,7 +164,7 @@ class _Worker:
 
     def stop(self, wait: float = 0) -> tuple[int, str]:
         """Its exit code, and the end of what it wrote to stderr."""
-        process, self._process = self._process, None
+        process, self._process, self.prepared = self._process, None, None
         if process is None:
             return 0, ""
         try:

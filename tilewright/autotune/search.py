@@ -58,7 +58,9 @@ class Search:
         while len(picks) < count and (found := self.space.random() if misses < 20 else self.space.unexplored()):
             misses += found.trace in self.seen
             take([found], count)
-        take(self._pool.values(), count)
+        if len(picks) < count:
+            # All of the space has been sampled, but not all that was sampled has been measured.
+            take([*self._pool.values(), *self.space.sampled], count)
         return picks
 
     def predicted_seconds(self, candidates: list[Candidate]) -> list[float | None]:
@@ -83,7 +85,9 @@ class Search:
         """The pool with its newcomers, best first."""
         everyone = {c.trace: c for c in [*self._pool.values(), *newcomers] if c.trace not in self.seen and not c.error}
         pool = list(everyone.values())
-        order = np.argsort(-model.predict([each.features for each in pool]), kind="stable") if pool else []
+        if not pool:
+            return []
+        order = np.argsort(-model.predict([each.features for each in pool]), kind="stable")
         self._pool = {pool[n].trace: pool[n] for n in order[:MAX_POOL]}
         return list(self._pool.values())
 

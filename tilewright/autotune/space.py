@@ -34,6 +34,7 @@ class Space:
         self._fallback: Sampler = take_defaults if defaults else self._at_random
         # The decisions met so far form a tree, which finds a known candidate without running the rule again.
         self._root = _Branch()
+        self.sampled: list[Candidate] = []
 
     def default(self) -> Candidate:
         return self._sample(take_defaults)
@@ -103,6 +104,7 @@ class Space:
         except ScheduleError as error:
             candidate = Candidate(schedule.trace, tuple(schedule.decisions), (), str(error))
         path[-1].candidate = candidate
+        self.sampled.append(candidate)
         for branch in reversed(path):
             options = branch.question[1] if branch.question else ()
             branch.is_complete = len(branch.children) == len(options) and all(

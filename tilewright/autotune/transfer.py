@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def _points(op: ComputeOp) -> int:
 
 
 class Neighbours:
-    """Tasks with known winners. Each comes with a function that fetches those, so only near ones are read."""
+    """Known tasks. Each comes with a function that fetches its winners, so only near ones are read."""
 
     def __init__(self, known: Sequence[tuple[TaskInfo, Callable[[], Sequence[Trial]]]], size: int) -> None:
         self._known = [(info, winners) for info, winners in known if len(info.descriptor) == size]
@@ -57,14 +58,13 @@ class Neighbours:
         """What the winners of the nearest tasks decided, nearest first."""
         if self._index is None:
             return []
-        [nearest] = self._index.kneighbors(
-            [task.descriptor], min(4 * NEIGHBOURS, len(self._known)), return_distance=False
-        )
+        # Any number of the nearest may have no winner yet, as the other tasks of a new model do.
+        [nearest] = self._index.kneighbors([task.descriptor], len(self._known), return_distance=False)
         found: list[dict[str, Any]] = []
         for position in nearest:
-            for winner in self._known[position][1]()[:1] if len(found) < NEIGHBOURS else ():
-                try:
+            for winner in self._known[position][1]()[:1]:
+                with suppress(ScheduleError):
                     found.append(trace.decisions(winner.trace))
-                except ScheduleError:
-                    continue
+            if len(found) == NEIGHBOURS:
+                break
         return found

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from tilewright.autotune import wire
 from tilewright.autotune.cost_model import CostModel
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
 from tilewright.autotune.search import Search
 from tilewright.autotune.space import Candidate
+from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog
 
 MIN_GAIN = 0.01  # A challenger must win its second timing by this much.
@@ -38,10 +41,20 @@ class Contest:
     stale: int = 0  # Trials since the last new winner.
     momentum: float = 0  # The share of its time that recent batches have saved.
     exhausted: bool = False
+    intrinsics: dict[str, TensorIntrin] = field(default_factory=dict)  # Those that `workload` carries.
 
     @property
     def is_finished(self) -> bool:
         return self.exhausted or self.stale >= (PATIENCE if self.incumbent else MAX_FAILED_STARTS)
+
+    def request(self, candidate: Candidate, rival: Candidate | None, *, thorough: bool) -> Request:
+        """A template may declare intrinsics as it runs, so the workload gains each when a trace first names it."""
+        traces = json.dumps([json.loads(each.trace) for each in (candidate, rival) if each])
+        named = {name: each for name, each in INTRINSICS.declared_by_users().items() if json.dumps(name) in traces}
+        if named.keys() - self.intrinsics.keys():
+            self.intrinsics |= named
+            self.workload = replace(self.workload, intrinsics=wire.dump_expressions(self.intrinsics))
+        return Request(self.workload, candidate.trace, rival.trace if rival else None, self.seconds, thorough)
 
 
 class Tuner:
@@ -89,7 +102,7 @@ class Tuner:
 
     def check(self, entries: Sequence[tuple[Contest, Candidate]], deadline: float) -> None:
         """Check the outputs of these candidates, unless that has been done."""
-        asked = {Request(c.workload, x.trace, thorough=True): c for c, x in entries if x.trace not in c.checked}
+        asked = {c.request(x, None, thorough=True): c for c, x in entries if x.trace not in c.checked}
         for request, outcome in self._devices.measure(list(asked), deadline):
             asked[request].checked[request.trace] = outcome.status == "ok"
 
@@ -108,12 +121,11 @@ class Tuner:
             candidates = contest.search.propose(count)
             contest.exhausted = not candidates
             contest.momentum /= 2
-            rival = contest.incumbent and contest.incumbent.trace
             for candidate, predicted in zip(candidates, contest.search.predicted_seconds(candidates)):
                 if candidate.error:
                     self._record(contest, candidate, Outcome("invalid", error=candidate.error), None)
                 else:
-                    request = Request(contest.workload, candidate.trace, rival, contest.seconds, thorough=not rival)
+                    request = contest.request(candidate, contest.incumbent, thorough=not contest.incumbent)
                     asked[request] = contest, candidate, predicted
         # A candidate that seems to beat the incumbent is checked and timed again, since luck seldom wins twice. Its
         # trial is logged after that, with the better knowledge, or as it stands if the job is stopped first.
@@ -138,7 +150,7 @@ class Tuner:
     def _challenge(self, contest: Contest, candidate: Candidate, first: Outcome, deadline: float) -> Outcome:
         if contest.incumbent is None or (first.seconds or math.inf) >= contest.seconds * (1 - MIN_GAIN):
             return first
-        request = Request(contest.workload, candidate.trace, contest.incumbent.trace, contest.seconds, thorough=True)
+        request = contest.request(candidate, contest.incumbent, thorough=True)
         for _, outcome in self._devices.measure([request], deadline + GRACE_SECONDS):
             contest.checked[candidate.trace] = outcome.seconds is not None
             if outcome.seconds is not None and outcome.seconds < contest.seconds * (1 - MIN_GAIN):

@@ -14,7 +14,7 @@ from tilewright.autotune import bench, wire
 from tilewright.autotune.devices import Outcome
 from tilewright.errors import TilewrightError
 
-_FUNCTIONS = {"build": bench.build, "measure": bench.measure, "race": bench.race}
+_FUNCTIONS = {"build": bench.build, "prepare": bench.prepare, "measure": bench.measure, "race": bench.race}
 
 
 def main(requests: int, replies: int) -> None:

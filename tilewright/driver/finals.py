@@ -41,9 +41,8 @@ class Finals:
         self._lowered: dict[tuple[str, str], Lowered] = {}
         budget = min(budget, 600) if budget < math.inf else 30
         self._race_seconds = max(budget * 0.025, 0.1)
-        self._builds = max(
-            min(int(0.04 * budget / build), MAX_RACED_WEIGHT_BYTES // self.weight_bytes - 1, MAX_BUILDS), 1
-        )
+        fit_in_memory = MAX_RACED_WEIGHT_BYTES // max(self.weight_bytes, 1) - 1
+        self._builds = max(min(int(0.04 * budget / build), fit_in_memory, MAX_BUILDS), 1)
         self.seconds_needed = (self._builds + 0.5) * build + 2 * self._race_seconds
 
     def decide(self, tuner: Tuner, *, may_revert: bool) -> tuple[float | None, float | None]:
@@ -114,7 +113,8 @@ class Finals:
         return assemble(self._graph, kernels, self._target)
 
     def _race(self, programs: list[Program]) -> list[Array] | None:
-        return self._devices.race(programs, self._target.threads, self._race_seconds)
+        # A model whose outputs are all empty runs nothing.
+        return self._devices.race(programs, self._target.threads, self._race_seconds) if self._graph.calls else None
 
     def _ratios(
         self, contest: Contest, lineups: list[dict[Contest, Candidate]], times: list[Array]

@@ -1,0 +1,67 @@
+"""`tilewright tune` as a process that is interrupted, killed, or not alone."""
+
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.autotune.jobs import count, rows, start_job, wait_until
+from tilewright.tuning_logs import TuningLog
+
+
+def stop(job, log, number, trials, delay=0.0):
+    """Signal the job once the log has `trials`, and check that its trials stay and its workers go. Returns stderr."""
+    with job:
+        try:
+            wait_until(lambda: count(log) >= trials or job.poll() is not None)
+            time.sleep(delay)
+            workers, committed = psutil.Process(job.pid).children(), rows(log, "uid") if count(log) else []
+            job.send_signal(number)
+            errors = job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
+    wait_until(lambda: not any(map(is_alive, workers)))
+    if committed:
+        with TuningLog.open(log, write=False) as opened:
+            assert set(committed) <= {trial.uid for trial in opened.trials()}
+    return errors
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_ctrl_c_loses_no_trial_and_leaves_no_worker(tmp_path, log):
+    # A shell starts a background command, as the tests may be, with SIGINT ignored.
+    job = start_job(tmp_path, "--trials", "5000", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    errors = stop(job, log, signal.SIGINT, trials=3)
+    assert job.returncode == 130
+    assert "resumes" in errors and "Traceback" not in errors
+
+
+@pytest.mark.full
+def test_killed_jobs_lose_no_trial_and_resume(tmp_path, log):
+    rng = random.Random(0)
+    for _ in range(20):
+        # Some moments fall in the start-up, and the others in the search.
+        trials, delay = (0, rng.uniform(0, 2)) if rng.random() < 0.3 else (count(log) + 1, rng.uniform(0, 0.3))
+        job = start_job(tmp_path, "--trials", "5000")
+        stop(job, log, signal.SIGKILL, trials, delay)
+        assert job.returncode == -signal.SIGKILL
+    before, job = count(log), start_job(tmp_path, "--trials", "4")
+    errors = job.communicate(timeout=120)[1]
+    assert (job.returncode, count(log)) == (0, before + 4), errors
+
+
+@pytest.mark.full
+def test_two_jobs_share_a_log(tmp_path, log):
+    jobs = [start_job(tmp_path, "--trials", "12", "--seed", seed) for seed in "12"]
+    errors = [job.communicate(timeout=120)[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [0, 0], errors
+    names = rows(log, "job")
+    assert [names.count(name) for name in set(names)] == [12, 12]
