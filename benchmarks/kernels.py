@@ -97,14 +97,13 @@ def main():
         rates = [default_rate(512, 1024, 256, threads), default_rate(509, 1021, 251, threads)]
         (even, prime, exact), (_, share, _) = in_turns(*rates, default_rate(512, 1024, 256, threads, "int8"))
         print(
-            f"default schedules, threads={threads}: 509x1021x251 {prime:.1f} GFLOP/s, {share:.1%} of 512x1024x256's {even:.1f}; int8 {exact:.1f} GOP/s"
+            f"default schedules, threads={threads}: 509x1021x251 {prime:.1f} GFLOP/s, "
+            f"{share:.1%} of 512x1024x256's {even:.1f}; int8 {exact:.1f} GOP/s"
         )
 
     matmuls = [build_milliseconds(lambda n=n: by_hand(*matmul(n, n + 64, n + 128))) for n in range(100, 1100, 50)]
     convs = [build_milliseconds(lambda n=n: convolution(n, 32 * (1 + n % 4))) for n in range(14, 54, 2)]
-    print(
-        f"schedule, lower and compile, median: matmul {statistics.median(matmuls):.1f} ms, convolution {statistics.median(convs):.1f} ms"
-    )
+    print(f"schedule, lower and compile, median: matmul {np.median(matmuls):.1f} ms, conv {np.median(convs):.1f} ms")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from tilewright.driver.kernel import Kernel, build
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.runtime import Model, load
-    from tilewright.schedule import Schedule, create_schedule, lower
+    from tilewright.schedule import Schedule, create_schedule
+    from tilewright.schedule.lower import lower
     from tilewright.targets.cpu import intrinsics
 
 __all__ = [

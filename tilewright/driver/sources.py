@@ -23,7 +23,7 @@ from tilewright.runtime.model import Shapes
 from tilewright.runtime.ports import Port
 from tilewright.targets import Target
 from tilewright.te.index import Index, Var, as_index
-from tilewright.te.sizes import evaluate_size, solve_sizes, with_sizes
+from tilewright.te.sizes import evaluate_size, size_symbols, solve_sizes, with_sizes
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 
@@ -112,11 +112,9 @@ class ExpressionSource(Source):
 
     def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         sizes = _sizes(self._dims, shapes)
-        try:
-            symbolic = sizes or any(dim.free for tensor in self._tensors for dim in tensor.dims)
-            tensors = with_sizes(self._tensors, sizes) if symbolic else self._tensors
-        except KeyError as symbol:
-            raise ModelError(f"the size {symbol} does not follow from the inputs' shapes") from None
+        if unknown := size_symbols(self._tensors) - sizes.keys():
+            raise ModelError(f"the size {min(each.name for each in unknown)} does not follow from the inputs' shapes")
+        tensors = with_sizes(self._tensors, sizes) if sizes else self._tensors
         as_written = expression_kernels(tensors, self._names, as_written=True)
         return [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
 

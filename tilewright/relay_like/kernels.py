@@ -15,6 +15,7 @@ from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.te.builder import ExternOp
 from tilewright.te.canonical import canonical_text
 from tilewright.te.normalize import normalize
+from tilewright.te.sizes import size_symbols
 from tilewright.te.tensor import PlaceholderOp, Tensor, operations, to_dims
 
 
@@ -118,6 +119,10 @@ def _kernel_call(node: Node) -> KernelCall:
         like = [(t, layout) for t, layout in layouts.items() if layout and t.ndim == tensor.ndim]
         return next((layout for t, layout in like if t.dims[layout.axis] == tensor.dims[layout.axis]), None)
 
+    if symbols := size_symbols(stored):
+        raise ModelError(
+            f"the size {min(each.name for each in symbols)} in {names[-1]} does not follow from its inputs"
+        )
     renewed = normalize(stored, layout_of)
     task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored))
     originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}

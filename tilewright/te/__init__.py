@@ -1,5 +1,7 @@
 """Tensor expressions: say what each element of a tensor is, and leave the loops to a schedule."""
 
+from typing import TYPE_CHECKING
+
 from tilewright.te.builder import LoopBuilder, extern
 from tilewright.te.expr import Axis, Expr, const, reduce_axis, var
 from tilewright.te.functions import absolute as abs
@@ -90,3 +92,17 @@ __all__ = [
     "truncmod",
     "var",
 ]
+
+_FROM_TVM = {
+    "create_schedule": "tw.create_schedule",
+    "size_var": "te.var",
+    "indexdiv": "//",
+    "indexmod": "%",
+    "scan": "te.extern",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> None:
+        hint = f"; where TVM has te.{name}, use {_FROM_TVM[name]}" if name in _FROM_TVM else ""
+        raise AttributeError(f"module 'tilewright.te' has no attribute {name!r}{hint}")

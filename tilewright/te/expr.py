@@ -133,8 +133,9 @@ class Axis(Expr):
     __slots__ = ("condition", "extent", "is_reduction", "var")
 
     def __init__(self, name: str, extent: Index, *, is_reduction: bool = False) -> None:
-        self.var = AxisVar(name, extent)
-        self.var.axis = self
+        var = AxisVar(name, extent)
+        var.axis = self
+        self.var: Var = var
         self.extent = extent
         self.is_reduction = is_reduction
         self.condition: Node = nodes.TRUE  # False where a ragged reduction axis has already ended.

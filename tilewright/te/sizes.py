@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,12 @@ from tilewright.te.loops import Allocate, Block, Buffer, For, Stmt
 from tilewright.te.nodes import Load, Node, Reduce, Storage
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
-_ON_INTEGERS = {"//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0, "min": min, "max": max}
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+}
 
 
 def evaluate_size(size: Index, values: Mapping[Any, int]) -> int:
@@ -38,6 +43,20 @@ def solve_sizes(equations: Sequence[tuple[Index, int]]) -> dict[Var, int]:
             return values
 
 
+def size_symbols(tensors: Sequence[Tensor]) -> set[Var]:
+    """Every symbol in the tensors and in what they are computed from."""
+    parts: list[Index | Node] = []
+    for op in operations(tensor.op for tensor in tensors):
+        parts += [dim for tensor in op.outputs for dim in tensor.dims]
+        if isinstance(op, ComputeOp):
+            parts += [*op.body, *(axis.extent for axis in op.reduce_axis)]
+        elif isinstance(op, ExternOp):
+            for stmt in loops.statements(op.body):
+                parts += loops.expressions(stmt)
+                parts += [buffer.size for buffer in stmt.buffers] if isinstance(stmt, Allocate) else []
+    return {var for part in parts for var in part.free if var.is_size}
+
+
 def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int]) -> list[Tensor]:
     """The same tensors, built anew with numbers for their size symbols."""
     values = {symbol: as_index(size) for symbol, size in sizes.items()}
@@ -57,13 +76,7 @@ def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int]) -> list[Tens
                 return nodes.reduction(node.combiner, node.sources, [axis.var for axis in reducing], node.position)
             return nodes.load(memory[node.source], node.indices) if isinstance(node, Load) else node
 
-        # A reduction binds its axes, so the substitution is applied beneath it.
-        def beneath(node: Node) -> Node:
-            if isinstance(node, Reduce):
-                return nodes.reduction(node.combiner, nodes.substitute(node.sources, values), node.axes, node.position)
-            return node
-
-        return nodes.rewrite(nodes.substitute(nodes.rewrite(roots, beneath), values), redirect)
+        return nodes.rewrite(nodes.substitute(roots, values), redirect)
 
     def convert_block(block: Block) -> Block:
         return loops.join(loops.map_blocks(loops.map_nodes(declare(stmt), convert), convert_block) for stmt in block)

@@ -71,6 +71,8 @@ def _shape_before(operand: Sequence[Dim], after: Sequence[Dim], before: Sequence
     """
     if 0 in after:
         return None
+    if tuple(operand) == tuple(after):
+        return tuple(before)
     if all(size == 1 for size in operand):
         return ()
     changes: dict[Index, bool] = {}

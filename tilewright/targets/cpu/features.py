@@ -133,9 +133,8 @@ class _Nest:
         levels = [coverage(stage, loops[depth:]) for depth in range(len(loops) + 1)]
         sizes = [[touched_bytes(read, covered) for read in accesses] for covered in levels]
         # Weights come from far away and other operands do not, so each kind has a place of its own.
-        order = sorted(
-            range(1, len(accesses)), key=lambda n: (is_constant(stage.schedule[accesses[n].source]), -sizes[0][n])
-        )  # type: ignore[index]
+        weights = {t for t in stage.op.inputs if is_constant(stage.schedule[t])}
+        order = sorted(range(1, len(accesses)), key=lambda n: (accesses[n].source in weights, -sizes[0][n]))
         picked = [0, *(order[:1] + order[-1:] or [0] * _MAIN_READS)]
         values: list[float] = []
         for capacity in (self.cpu.l1, self.cpu.l2):

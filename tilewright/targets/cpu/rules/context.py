@@ -27,6 +27,7 @@ class Access:
     """A read or a write, with its offset in terms of the stage's loops."""
 
     tensor: Tensor
+    indices: tuple[Index, ...]
     offset: Index
 
     def moves_with(self, axis: Axis) -> bool:
@@ -90,8 +91,12 @@ class Context:
         return self.cpu.vector_bytes // self.itemsize
 
     def accesses(self, reads: Iterable[Load]) -> list[Access]:
-        values = self.stage.in_loops()[0]
-        return [Access(r.source, loops.offset(r).substitute(values)) for r in reads if isinstance(r.source, Tensor)]
+        moved = nodes.substitute(reads, self.stage.in_loops()[0])
+        return [
+            Access(r.source, r.indices, loops.offset(r))
+            for r in moved
+            if isinstance(r, Load) and isinstance(r.source, Tensor)
+        ]
 
     def output(self) -> Access:
         return self.accesses([nodes.load(self.op.outputs[0], [as_index(axis.var) for axis in self.op.axis])])[0]

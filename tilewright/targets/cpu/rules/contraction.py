@@ -115,8 +115,7 @@ def apply(c: Context, roles: Roles) -> None:
     by_rows = not row_blocks or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
     blocks = roles.batch + (row_blocks + column_blocks if by_rows else column_blocks + row_blocks)
     steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    evenly_spaced = all(o.stride(axis) < math.inf for o in c.operands() for axis in tile_rows)
-    if in_pairs and (m % height or not evenly_spaced or roles.others[0].stride(steps[-1]) != 1):
+    if in_pairs and (m % height or not _has_plain_rows(c, roles, tile_rows, steps[-1])):
         # The intrinsic takes whole tiles of evenly spaced rows, so those are packed too.
         c.order(*blocks, *column_steps, *row_steps, *tile_rows, *steps, *tile_columns)
         c.schedule.pack(roles.others[0].tensor, stage)
@@ -134,7 +133,7 @@ def apply(c: Context, roles: Roles) -> None:
     tile, shape = tile_rows + tile_columns, (volume(tile_rows), volume(tile_columns))
     if in_pairs:
         stage.tensorize(tile[0], intrinsics.int8_dot(*shape, factors[0].dtype, factors[1].dtype, c.lanes))
-    elif factors and factors[0].dtype == "float32" and evenly_spaced and _is_aligned(c, tile_columns[0]):
+    elif factors and factors[0].dtype == "float32" and _is_linear(c, tile):
         # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
         stage.tensorize(tile[0], intrinsics.outer_product(*shape, c.lanes))
     else:
@@ -180,9 +179,16 @@ def _pairs_pay(c: Context, roles: Roles) -> bool:
     return roles.panel.tensor.dtype != "float32" and wide and reused and innermost.extent % 2 == 0
 
 
-def _is_aligned(c: Context, columns: Axis) -> bool:
-    """Whether the loop has a fixed length, and every read is linear in it."""
-    return columns.extent.value is not None and all(operand.stride(columns) <= 1 for operand in c.operands())
+def _has_plain_rows(c: Context, roles: Roles, tile_rows: list[Axis], step: Axis) -> bool:
+    """Whether rows are contiguous along `step`, and evenly spaced however the loops outside come to be fused."""
+    [rows] = [operand for operand in c.operands() if operand.tensor is not roles.panel.tensor]
+    loops = [*tile_rows, step]
+    return rows.stride(step) == 1 and all(i.stride(axis.var) is not None for i in rows.indices for axis in loops)
+
+
+def _is_linear(c: Context, tile: list[Axis]) -> bool:
+    """Whether the tile's rows are evenly spaced in every operand, and its columns contiguous."""
+    return all(o.stride(tile[-1]) <= 1 and o.stride(tile[0]) < math.inf for o in c.operands())
 
 
 def _pack_panel(c: Context, roles: Roles, row_tiles: int, *, forced: bool) -> Tensor | None:

@@ -42,9 +42,10 @@ def apply(c: Context) -> None:
             outer.append(chunks)
     task = c.share(outer, work)
     vectorize_inner(c, vector, keep=task)
-    for follower in followers if task is not None else ():
-        follower.compute_at(stage, task)
-        vectorize_inner(c.of(follower))
+    if task is not None:
+        for follower in followers:
+            follower.compute_at(stage, task)
+            vectorize_inner(c.of(follower))
 
 
 def can_follow(c: Context, producer: Stage) -> bool:

@@ -41,14 +41,13 @@ def apply(c: Context) -> None:
         # Testing each load against the border costs less than a copy. Other work would be repeated for every tap.
         places = ("task", "root") if producer.op.reduction else ("inline", "task", "root")
         place = c.choose("padding_at", places, "inline" if _only_pads(producer.op.body) else "task")
-    inlined, lines = place == "inline", []
+    inlined = place == "inline"
     if outer:
         count = volume(outer[-1:])
         outer[-1], within = stage.split(outer[-1], c.choose("lines", tile_counts(count), 1 if inlined else 4))
-        lines.append(within)
+        lines, inner = [within], [row_steps, last_steps]
     else:
-        outer, row_steps = [row_steps], None
-    inner = [last_steps] if row_steps is None else [row_steps, last_steps]
+        outer, lines, inner = [row_steps], [], [last_steps]
     if len(inner) > 1 and c.choose("innermost", ("vectors", "windows"), "vectors") == "windows":
         inner.reverse()
     c.order(*outer, *lines, *inner, *taps, tile_windows, tile_lanes)
