@@ -149,4 +149,17 @@ def training_set():
         pool(64, 96, 3, 2),
         softmax(1024, 128),
         layer_norm(197, 768),
+        *convs(1, (1, 1, 1, 2), 14),
+        *convs(3, (1, 2), 18),
+        *convs(5, (1, 2), 2),
+        *(conv(3, filters, size, window, 2) for filters, size, window in ((16, 224, 3), (48, 128, 3), (24, 160, 5))),
+        *(
+            dense(m, k, n)
+            for m, k, n in ((2, 2048, 512), (8, 512, 2048), (10, 1024, 768), (20, 1536, 384), (40, 384, 1280))
+        ),
+        *(matmul(1, m, k, n) for m, k, n in ((96, 512, 1024), (160, 256, 2048), (300, 320, 500), (64, 768, 1280))),
+        *(matmul(b, m, k, m, transposed=True) for b, m, k in ((16, 77, 64), (4, 150, 40), (24, 49, 32))),
+        depthwise(144, 56),
+        depthwise(120, 30, window=5),
+        depthwise(320, 16, window=5, stride=2),
     ]

@@ -73,3 +73,12 @@ def _atom_width(atom: Atom, covered: Mapping[Var, int]) -> float:
     if atom.op == "//":
         return width // atom.right.const
     return min(width, atom.right.const - 1) if atom.op == "%" else max(width, _width(atom.right, covered))
+
+
+def iteration_sizes(stage: Stage, loop: Axis) -> list[float]:
+    """The work of each iteration of `loop`, as a share of a whole one. The last block of a split may be short."""
+    splits = {r.outer: r for r in stage.relations if isinstance(r, Split)}
+    count, size, whole = loop.extent.const, 1, loop
+    while whole in splits:
+        size, whole = size * splits[whole].inner.extent.const, splits[whole].parent
+    return [1.0] * (count - 1) + [max(whole.extent.const - (count - 1) * size, 0) / size]

@@ -6,13 +6,16 @@ shape carries over to others. Most describe the stage with the most work; the re
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.footprints import coverage, extents, touched_bytes, unfused
+from tilewright.schedule.footprints import coverage, extents, iteration_sizes, touched_bytes, unfused
 from tilewright.schedule.relations import Split
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.te import nodes
@@ -21,7 +24,8 @@ from tilewright.te.index import Var, as_index
 from tilewright.te.nodes import Load
 from tilewright.te.tensor import ComputeOp
 
-COUNT = 56
+COUNT = 58
+MAX_SIMULATED_TASKS = 32  # For each thread. More than that always balance.
 _MAIN_READS = 2
 
 
@@ -32,8 +36,9 @@ def describe(schedule: Schedule, cpu: Cpu, threads: int) -> tuple[float, ...]:
         return (0.0,) * COUNT
     main = max(reversed(stages), key=lambda stage: (_trips(stage.roots), stage.op.reduction is not None))
     nest = _Nest(main, cpu)
-    others = [stage for stage in stages if stage is not main]
-    values = [*nest.problem(), *nest.registers(), *nest.memory(), *nest.threads(threads), *_other_stages(nest, others)]
+    others = _other_stages(nest, [stage for stage in stages if stage is not main])
+    values = [*nest.problem(), *nest.registers(), *nest.memory(), *nest.threads(threads), *others]
+    values += nest.estimate(threads, other_work=others[0] + others[1])
     assert len(values) == COUNT, len(values)
     return tuple(round(float(value), 4) for value in values)
 
@@ -91,11 +96,7 @@ class _Nest:
             lanes = math.prod(extents(read, in_vector))
             loads += min(math.prod(extents(read, in_body)) / (min(lanes, self.lanes)), operations * self.lanes)
             scattered += self._scatter(read, in_vector)
-        serial_reduction = []
-        for axis in reversed(self.outside):
-            if not axis.is_reduction:
-                break
-            serial_reduction.append(axis)
+        serial_reduction = self._innermost_reduction()
         passes = _trips([axis for axis in self.outside if axis.is_reduction]) / _trips(serial_reduction)
         splits = [r for r in stage.relations if isinstance(r, Split)]
         waste = {r: _trips([r.outer, r.inner]) / r.parent.extent.const for r in splits}
@@ -160,10 +161,7 @@ class _Nest:
         return values
 
     def threads(self, threads: int) -> list[float]:
-        host = self.stage
-        while host.attachment:
-            host = host.attachment[0]
-        parallel = [axis for axis in host.leaves if host.kinds.get(axis) == "parallel"]
+        host, parallel = self._parallel_loops()
         tasks = _trips(parallel)
         parts = [axis for axis in unfused(host, parallel) if axis.extent != 1]
         # Threads take contiguous ranges, so the outermost part decides which tensors they divide and which they share.
@@ -172,18 +170,63 @@ class _Nest:
         shared = sum(
             size for read in self.operands if (size := touched_bytes(read, whole)) == touched_bytes(read, rest)
         )
-        largest = math.prod(coverage(host, [axis for axis in host.leaves if axis not in parallel]).values()) / _trips(
-            host.roots
-        )
         return [
             _log(tasks / threads),
-            tasks / (-(-tasks // threads) * threads),
+            self.balance(threads),
             _log(self.work / self.lanes / tasks),
-            min(1, 1 / (threads * largest * max(tasks // threads, 1))),
-            min(largest * threads, 4),
             _log(shared / self.cpu.l2),
             _log(self.work / self.lanes) * (tasks == 1),
         ]
+
+    def _parallel_loops(self) -> tuple[Stage, list[Axis]]:
+        host = self.stage
+        while host.attachment:
+            host = host.attachment[0]
+        return host, [axis for axis in host.leaves if host.kinds.get(axis) == "parallel"]
+
+    def balance(self, threads: int) -> float:
+        """The share of the time in which threads are busy, found by playing the thread pool's part."""
+        host, parallel = self._parallel_loops()
+        if _trips(parallel) > MAX_SIMULATED_TASKS * threads:
+            return 1
+        tasks = [
+            math.prod(sizes)
+            for sizes in itertools.product(*[iteration_sizes(host, a) for a in unfused(host, parallel)])
+        ]
+        queues = [deque(tasks[len(tasks) * n // threads : len(tasks) * (n + 1) // threads]) for n in range(threads)]
+        clocks = [(0.0, n) for n in range(threads)]
+        for _ in tasks:
+            time, thread = clocks[0]
+            queue = next(queue for queue in queues[thread:] + queues[:thread] if queue)
+            heapq.heapreplace(clocks, (time + queue.popleft(), thread))
+        return sum(tasks) / (threads * max(clocks)[0])
+
+    def estimate(self, threads: int, other_work: float) -> list[float]:
+        """Cycles for each vector operation if memory were free. Trees are poor at products, so they get this one."""
+        parents = {r.inner: r.parent.extent.const for r in self.stage.relations if isinstance(r, Split)}
+
+        def tiles(loops: list[Axis]) -> list[tuple[int, float]]:
+            """Each size of tile that occurs, and how many there are of it for each element."""
+            size, total = _trips(loops), math.prod(parents.get(axis, axis.extent.const) for axis in loops)
+            return [(part, count / total) for part, count in ((size, total // size), (total % size, 1)) if part]
+
+        rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]
+        steps = _trips(self._innermost_reduction()) * _trips(
+            [a for a in self.body if a.is_reduction and a not in self.vector]
+        )
+        arithmetic = around = 0.0
+        for (height, down), (width, across) in itertools.product(tiles(rows), tiles(self.vector)):
+            vectors, share = -(-width // self.lanes), down * across * self.lanes
+            arithmetic += share * max(
+                height * vectors / 2, (height + vectors) / 2, 4.5 if self.stage.op.reduction else 0
+            )
+            around += share * (2 * height * vectors + 12) / steps
+        cycles = arithmetic + around + 2 * other_work
+        return [_log(arithmetic), _log(arithmetic + around), _log(cycles), _log(cycles / self.balance(threads))]
+
+    def _innermost_reduction(self) -> list[Axis]:
+        """The loops through which the accumulators stay in registers."""
+        return list(itertools.takewhile(lambda axis: axis.is_reduction, reversed(self.outside)))
 
 
 def _other_stages(main: _Nest, others: Sequence[Stage]) -> list[float]:
