@@ -52,6 +52,7 @@ with tempfile.TemporaryDirectory() as folder:
     if result.before and result.after:
         # `before` is what tw.compile gave without tuning. A template has to beat that to be used.
         print(f"before: {result.before * 1e6:.1f} us, after: {result.after * 1e6:.1f} us")
+    print("the winner decided:", result.decisions)
 
     # Later compilations find the best record in the log. They need no template, and measure nothing.
     model = tw.compile([A, B, C], threads=1, log=log)

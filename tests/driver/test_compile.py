@@ -141,3 +141,26 @@ def test_a_damaged_code_cache_is_mended():
 def test_a_code_cache_that_cannot_be_written():
     cache_folder().write_text("a file where the folder should be")
     assert_close(tw.compile(dense())(X), Y)
+
+
+def test_symbols_that_share_a_name_are_distinct_dimensions():
+    A = tw.te.placeholder((tw.te.var(), tw.te.var()), name="A")
+    flat = tw.te.compute((A.shape[0] * A.shape[1],), lambda i: A[i // A.shape[1], i % A.shape[1]])
+    model = tw.compile([A, flat])
+    assert model.inputs[0].shape == ("n", "n_1")
+    for shape in [(3, 5), (3, 0)]:
+        a = np.arange(shape[0] * shape[1], dtype=np.float32).reshape(shape)
+        np.testing.assert_array_equal(model(a), a.reshape(-1), strict=True)
+
+
+def test_a_size_that_only_a_reduction_uses_is_refused():
+    A, k = tw.te.placeholder((4,), name="A"), tw.te.reduce_axis((0, tw.te.var("steps")))
+    with pytest.raises(tw.ModelError, match="steps does not follow"):
+        tw.compile([A, tw.te.compute((4,), lambda i: tw.te.sum(A[i], axis=k))])
+
+
+def test_a_reshape_of_one_element_after_a_product():
+    b = tw.relay_like.GraphBuilder()
+    x, y = b.input("x", (1, 8)), b.input("y", (1,))
+    graph = b.finish(b.add(y, b.reshape(b.matmul(x, np.ones((8, 1), np.float32)), shape=(1,))))
+    assert tw.compile(graph)(np.ones((1, 8), np.float32), np.ones(1, np.float32)).tolist() == [9]

@@ -65,6 +65,10 @@ def test_random_decisions_on_random_graphs(seed, decide_at_random):
     assert_same_results(model.run(feeds), run_graph(graph, feeds))
 
 
+def reverse_rows(b, x):
+    return b.slice(x, starts=(0, x.shape[1] - 1), sizes=x.shape, steps=(1, -1))
+
+
 LARGE = [
     workloads.conv(72, 40, 13, window=3),
     workloads.conv(3, 24, 37, window=7, stride=2),
@@ -75,6 +79,9 @@ LARGE = [
     workloads.dense(1, 600, 211),
     workloads.matmul(3, 29, 301, 53, transposed=True),
     workloads.matmul(1, 101, 700, 1),
+    workloads.conv(64, 3, 19, window=3),
+    ("reversed", lambda b: b.matmul(b.input("x", (32, 32)), reverse_rows(b, b.input("y", (32, 32))))),
+    ("gram", lambda b: b.matmul(x := b.input("x", (45, 70)), b.transpose(x, perm=(1, 0)))),
     workloads.layer_norm(67, 301),
     ("long sum", lambda b: b.reduce_mean(b.input("x", (1, 700_001)), axes=(1,))),
     ("softmax across rows", lambda b: b.softmax(b.input("x", (3, 37, 301)), axis=1)),
@@ -115,6 +122,15 @@ def test_byte_products_do_not_saturate():
         np.full((24, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
     )
     assert (result == 2_072_640).all()
+
+
+def test_an_intrinsic_is_refused_for_a_cpu_that_lacks_its_instruction():
+    A, B, C = byte_product(3, 2, 8, "int8", "int8")
+    s = tw.create_schedule(C)
+    s.pack(B, C)
+    s[C].tensorize(C.op.axis[0], tw.intrinsics.int8_dot(3, 8, lanes=8))
+    with pytest.raises(tw.TargetError, match="requires avx2, which neoverse-n1 lacks"):
+        tw.build(s, [A, B, C], "cpu:neoverse-n1")
 
 
 @pytest.mark.parametrize("lanes", [4, host().integer_lanes])

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-import pickle
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.autotune import wire
 from tilewright.autotune.devices import Outcome, Request, Workload
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
@@ -107,11 +107,7 @@ def _alone(runner: _Runner) -> float:
 
 
 def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
-    rng, models = np.random.default_rng(0), []
-    for program in programs:
-        weights = allocate(program.weights.nbytes)
-        weights[:] = program.weights
-        models.append(Executable(replace(program, weights=weights), threads))
+    rng, models = np.random.default_rng(0), [Executable(program, threads) for program in programs]
     inputs = [_sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
     rounds: list[list[Array]] = []
     end = time.perf_counter() + seconds
@@ -126,7 +122,7 @@ def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Arra
     return [np.array(times) for times in zip(*rounds)]
 
 
-_unpickle = lru_cache(maxsize=256)(pickle.loads)
+_unpickle = lru_cache(maxsize=256)(wire.load_expressions)
 
 
 def _task(workload: Workload) -> Task:

@@ -19,7 +19,7 @@ from tilewright.autotune.tuner import Contest
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.kernels import KernelGraph, Task
 from tilewright.targets import Target
-from tilewright.targets.lowered import Rule, sample_schedule
+from tilewright.targets.lowered import Rule, default_schedule
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
 
 MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
@@ -76,8 +76,8 @@ def prepare(
 
 
 def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
-    default = sample_schedule(task, target.schedule).trace
-    return Workload(task.key, wire.dump_expressions(task), target, default, weight_bytes)
+    default = default_schedule(task, target).trace
+    return Workload(task.key, wire.dump_expressions(task, task.outputs), target, default, weight_bytes)
 
 
 def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) -> None:

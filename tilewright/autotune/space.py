@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.errors import ScheduleError
+from tilewright.errors import TilewrightError
 from tilewright.relay_like.kernels import Task
 from tilewright.schedule.sampling import Decision, Sampler, distance, following, take_defaults
 from tilewright.targets import Target
@@ -101,7 +101,7 @@ class Space:
         try:
             self.rule(schedule)
             candidate = Candidate(schedule.trace, tuple(schedule.decisions), self.target.features(schedule))
-        except ScheduleError as error:
+        except TilewrightError as error:
             candidate = Candidate(schedule.trace, tuple(schedule.decisions), (), str(error))
         path[-1].candidate = candidate
         self.sampled.append(candidate)

@@ -76,8 +76,11 @@ class Tuner:
         """The model's time, as far as its kernels' times tell."""
         return sum(contest.calls * contest.seconds for contest in self.contests)
 
-    def run(self, deadline: float, trials: float) -> None:
-        """Tune until `time.monotonic()` reaches the deadline, or the trials are spent, or every task has finished."""
+    def run(self, deadline: float, trials: float, spare_inferences: int = 0) -> None:
+        """Tune until `time.monotonic()` reaches the deadline, or the trials are spent, or every task has finished.
+
+        It stops early enough for `spare_inferences` runs of the model, if that costs at most half of its time.
+        """
         size = self._devices.batch_size
         # First every task gets a starting point, the largest first, with at most half of the budget.
         halfway = (time.monotonic() + deadline) / 2
@@ -88,6 +91,7 @@ class Tuner:
         for first in range(1, len(unknown), size):
             if time.monotonic() < halfway:
                 self._batch(dict.fromkeys(unknown[first : first + size], 1), deadline)
+        deadline = max(deadline - spare_inferences * self.latency, halfway)
         while time.monotonic() < deadline and self.trials < trials:
             if not (unfinished := [contest for contest in self.contests if not contest.is_finished]):
                 return

@@ -8,24 +8,33 @@ import pickle
 import select
 import struct
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 
+from tilewright.runtime.memory import allocate
 from tilewright.te import nodes
 from tilewright.te.expr import AxisVar
 from tilewright.te.index import Compound, Index, Opaque, Var
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce
-from tilewright.te.tensor import Tensor
+from tilewright.te.tensor import Tensor, operations
 
 _LENGTH = struct.Struct("<Q")
 
 
-def dump_expressions(value: Any) -> bytes:
-    """Pickle something that holds tensor expressions, and perhaps the functions of a user's intrinsics."""
+def dump_expressions(value: Any, outputs: Sequence[Tensor] = ()) -> bytes:
+    """Pickle something that holds tensor expressions, and perhaps the functions of a user's intrinsics.
+
+    The stages behind `outputs` go first, producers before readers, so that a long chain of them does not recurse.
+    """
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    _Pickler(buffer).dump((operations(tensor.op for tensor in outputs), value))
     return buffer.getvalue()
+
+
+def load_expressions(data: bytes) -> Any:
+    return pickle.loads(data)[1]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -79,26 +88,36 @@ def _variable(kind: type[Var], name: str, extent: Index | None, order: tuple[int
 
 
 def send(fd: int, message: Any) -> None:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    """Arrays travel beside the pickle, so that a model's weights are copied on neither side."""
+    arrays: list[pickle.PickleBuffer] = []
+    parts = [memoryview(pickle.dumps(message, 5, buffer_callback=arrays.append)), *(array.raw() for array in arrays)]
     with open(fd, "wb", closefd=False) as pipe:
-        pipe.write(_LENGTH.pack(len(data)))
-        pipe.write(data)
+        pipe.write(_LENGTH.pack(len(parts)))
+        for part in parts:
+            pipe.write(_LENGTH.pack(part.nbytes))
+            pipe.write(part)
 
 
 def receive(fd: int, deadline: float | None = None) -> Any:
     """The next message. Raises `EOFError` if the other side is gone, and `TimeoutError` at the deadline."""
-    [size] = _LENGTH.unpack(_read(fd, _LENGTH.size, deadline))
-    return pickle.loads(_read(fd, size, None))
-
-
-def _read(fd: int, size: int, deadline: float | None) -> bytearray:
-    data, done = bytearray(size), 0
-    waiting = select.poll()
-    waiting.register(fd, select.POLLIN)
-    while done < size:
-        if deadline is not None and not waiting.poll(min(max(deadline - time.monotonic(), 0), 1e6) * 1000):
+    if deadline is not None:
+        waiting = select.poll()
+        waiting.register(fd, select.POLLIN)
+        if not waiting.poll(min(max(deadline - time.monotonic(), 0), 1e6) * 1000):
             raise TimeoutError
-        if (count := os.readv(fd, [memoryview(data)[done:]])) == 0:
+
+    def number() -> int:
+        return int(_LENGTH.unpack(_read(fd, _LENGTH.size))[0])
+
+    data, *arrays = [_read(fd, number()) for _ in range(number())]
+    return pickle.loads(data, buffers=arrays)
+
+
+def _read(fd: int, size: int) -> memoryview:
+    """Into memory as the runtime allocates it, where weights can be used as they lie."""
+    data, done = allocate(size).data[:size], 0
+    while done < size:
+        if (count := os.readv(fd, [data[done:]])) == 0:
             raise EOFError
         done += count
     return data

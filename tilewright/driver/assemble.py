@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.driver.code_cache import compile_cached, support_code
+from tilewright.driver.code_cache import compile_kernel, support_code
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelCall, KernelGraph
@@ -29,36 +29,34 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
     plan, weights = plan_memory(graph), _Weights()
     places = {value: (abi.ARENA, offset) for value, offset in plan.offsets.items()}
     places |= {value: (abi.FIRST_PORT + n, 0) for n, value in enumerate((*graph.inputs, *graph.outputs))}
-    steps = []
-    for call in graph.calls:
+
+    def arguments(call: KernelCall) -> Iterator[tuple[int, int]]:
         kernel = kernels[call.task.key]
         values = dict(zip(kernel.task.inputs, call.inputs))
-        # An empty tensor has no kernel to write it and no place, and is never read.
-        arguments = [
-            places.get(values[t], (abi.ARENA, 0))
-            if t in values and values[t].data is None
-            else (abi.WEIGHTS, weights.place(kernel, t, call))
-            for t in kernel.inputs
-        ]
-        arguments += [places[value] for value in call.outputs]
-        steps.append(Step(kernel.source.symbol, tuple(arguments), call.task.name, call.sources))
+        for tensor in kernel.inputs:
+            if tensor in values and values[tensor].data is None:
+                # An empty tensor has no kernel to write it and no place, and is never read.
+                yield places.get(values[tensor], (abi.ARENA, 0))
+            else:
+                yield abi.WEIGHTS, weights.place(kernel, tensor, call)
+        yield from (places[value] for value in call.outputs)
 
-    sources = {kernel.source.symbol: kernel.source for kernel in kernels.values()}
+    calls = [(call, tuple(arguments(call))) for call in graph.calls]
     # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
     with ThreadPoolExecutor(1) as packer:
         packed = packer.submit(weights.fill)
-        code = {symbol: compile_cached(source, target) for symbol, source in sources.items()}
+        compiled = {key: compile_kernel(kernel) for key, kernel in kernels.items()}
     return Program(
         target.machine,
         tuple(_port(value.name, value) for value in graph.inputs),
         tuple(map(_port, graph.output_names, graph.outputs)),
-        tuple(steps),
-        code,
+        tuple(Step(compiled[c.task.key].symbol, args, c.task.name, c.sources) for c, args in calls),
+        {kernel.symbol: kernel.code for kernel in compiled.values()},
         support_code(target),
         packed.result(),
         plan.nbytes,
-        max((source.scratch.const for source in sources.values()), default=0),
-        max((source.thread_scratch.const for source in sources.values()), default=0),
+        max((kernel.scratch for kernel in compiled.values()), default=0),
+        max((kernel.thread_scratch for kernel in compiled.values()), default=0),
     )
 
 

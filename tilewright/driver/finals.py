@@ -16,6 +16,7 @@ import numpy as np
 
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.space import Candidate
+from tilewright.autotune.transfer import describe
 from tilewright.autotune.tuner import MIN_GAIN, Contest, Tuner
 from tilewright.driver.assemble import assemble
 from tilewright.driver.records import Choice, Records
@@ -24,6 +25,7 @@ from tilewright.relay_like.kernels import KernelGraph
 from tilewright.runtime.program import Program
 from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered, lower_task, new_schedule
+from tilewright.tuning_logs import Trial, TuningLog
 
 MAX_BUILDS = 4  # Beside the one that the job began with.
 MAX_RACED_WEIGHT_BYTES = 400 << 20
@@ -44,6 +46,7 @@ class Finals:
         fit_in_memory = MAX_RACED_WEIGHT_BYTES // max(self.weight_bytes, 1) - 1
         self._builds = max(min(int(0.04 * budget / build), fit_in_memory, MAX_BUILDS), 1)
         self.seconds_needed = (self._builds + 0.5) * build + 2 * self._race_seconds
+        self.inferences_needed = 4 * (self._builds + 3)  # However slow the model, a race runs each build four times.
 
     def decide(self, tuner: Tuner, *, may_revert: bool) -> tuple[float | None, float | None]:
         """Settle the winners in the log. Returns the model's latency before the job, and after it."""
@@ -78,10 +81,35 @@ class Finals:
             return before, before
         return before, before * ratio
 
-    def choices(self) -> dict[str, Choice]:
+    def compare_cuts(self, log: TuningLog, other: KernelGraph) -> tuple[float, float] | None:
+        """A template tunes the stages as they were written, but `compile` can also merge them into the kernel `other`.
+
+        This races the two, and logs the other's time on the winner's scale, so that `compile` takes the faster.
+        Returns the other's latency and the faster one's.
+        """
+        [task], [(key, ours)] = other.tasks.values(), self.choices(self._graph).items()
+        if task.key == key or ours.record is None or not ours.record.seconds:
+            return None
+        theirs = self._records.choose(task).kernel
+        programs = [
+            assemble(other, {task.key: theirs}, self._target),
+            assemble(self._graph, {key: ours.kernel}, self._target),
+        ]
+        if (times := self._race(programs)) is None:
+            return None
+        ratio, before = float(np.median(times[1] / times[0])), float(np.median(times[0]))
+        log.add_task(describe(task))
+        log.crown(
+            Trial(
+                task.key, self._target.key, self._target.rule, theirs.schedule.trace, "ok", ours.record.seconds / ratio
+            )
+        )
+        return before, before * min(ratio, 1)
+
+    def choices(self, graph: KernelGraph) -> dict[str, Choice]:
         """What `compile` would now choose, without lowering again what has been lowered."""
         choices = {}
-        for key, task in self._graph.tasks.items():
+        for key, task in graph.tasks.items():
             winner = next(iter(self._records.winners(task)), None)
             known = winner and self._lowered.get((key, winner.trace))
             choices[key] = Choice(known, winner) if known else self._records.choose(task)

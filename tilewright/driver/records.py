@@ -14,7 +14,7 @@ from tilewright.errors import OptionError, TilewrightError
 from tilewright.files import default_log
 from tilewright.relay_like.kernels import Task
 from tilewright.targets import Target
-from tilewright.targets.lowered import Lowered, lower_task, new_schedule, sample_schedule
+from tilewright.targets.lowered import Lowered, default_schedule, lower_task, new_schedule
 from tilewright.tuning_logs import Trial, TuningLog, shipped
 
 
@@ -54,7 +54,7 @@ class Records:
             except TilewrightError as error:
                 stale = f"its record, made by {record.rule}, no longer fits: {error}"
                 warnings.warn(f"{task.name}: skipped a stale tuning record; {stale}", stacklevel=2)
-        return Choice(lower_task(task, sample_schedule(task, target.schedule), target), None, stale or self._miss(task))
+        return Choice(lower_task(task, default_schedule(task, target), target), None, stale or self._miss(task))
 
     def _miss(self, task: Task) -> str:
         if self._log is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
 import sys
@@ -23,6 +24,7 @@ from tilewright.runtime.model import Shapes
 from tilewright.runtime.ports import Port
 from tilewright.targets import Target
 from tilewright.te.index import Index, Var, as_index
+from tilewright.te.printer import format_index
 from tilewright.te.sizes import evaluate_size, size_symbols, solve_sizes, with_sizes
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
@@ -86,8 +88,9 @@ class IrSource(GraphSource):
     def __init__(self, graph: Graph) -> None:
         self.symbolic = graph
         self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
-        self.inputs = tuple(_port(value.name, value.shape, value.dtype) for value in graph.inputs)
-        self.outputs = tuple(_port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
+        port = _PortMaker()
+        self.inputs = tuple(port(value.name, value.shape, value.dtype) for value in graph.inputs)
+        self.outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
 
     def graph(self, shapes: Shapes) -> Graph:
         values = [*self.symbolic.inputs, *self.symbolic.producers]
@@ -107,8 +110,9 @@ class ExpressionSource(Source):
         self._names = [t.name if counts[t.name] == 1 else f"{t.name}_{n}" for n, t in enumerate(tensors)]
         named = list(zip(self._names, tensors))
         self._dims = {name: t.dims for name, t in named if isinstance(t.op, PlaceholderOp)}
-        self.inputs = tuple(_port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
-        self.outputs = tuple(_port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
+        port = _PortMaker()
+        self.inputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
+        self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
     def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         sizes = _sizes(self._dims, shapes)
@@ -165,8 +169,21 @@ def _shape(name: str, shape: Any) -> Any:
     return dims
 
 
-def _port(name: str, dims: Sequence[Index | int], dtype: str) -> Port:
-    return Port(name, tuple(str(dim) if as_index(dim).terms else as_index(dim).const for dim in dims), dtype)
+class _PortMaker:
+    """Ports know a dimension by its name alone, so distinct symbols that share a name are numbered."""
+
+    def __init__(self) -> None:
+        self._names: dict[Var, str] = {}
+
+    def __call__(self, name: str, dims: Sequence[Index | int], dtype: str) -> Port:
+        sizes = map(as_index, dims)
+        return Port(name, tuple(format_index(size, self._name) if size.terms else size.const for size in sizes), dtype)
+
+    def _name(self, symbol: Var) -> str:
+        if symbol not in self._names:
+            numbered = (f"{symbol.name}_{n}" if n else symbol.name for n in itertools.count())
+            self._names[symbol] = next(name for name in numbered if name not in self._names.values())
+        return self._names[symbol]
 
 
 def _sizes(dims: Mapping[str, Sequence[Index]], shapes: Shapes) -> dict[Var, int]:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
-from tilewright.driver.compile import build_program
+from tilewright.driver.compile import best_cut, build_program
 from tilewright.driver.dump import Dump
 from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, open_source, static_shapes
@@ -24,6 +24,7 @@ from tilewright.errors import OptionError
 from tilewright.files import PathLike
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.runtime.model import Model, open_shapes_error
+from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
 from tilewright.tuning_logs import TuningLog
@@ -43,6 +44,8 @@ class TuneResult:
     before: float | None  # The whole model's latency in seconds, timed in turns. None if it could not be timed.
     after: float | None
     failures: Mapping[str, int]  # Failed trials by cause.
+    # For each tuned kernel: its name, and what the sampling primitives decided in the schedule that it now has.
+    decisions: tuple[tuple[str, Mapping[str, Any]], ...] = field(repr=False)
 
 
 def tune(
@@ -93,7 +96,8 @@ def tune(
         from tilewright.autotune.tuner import Tuner
         from tilewright.driver.finals import Finals
 
-        graph = model.kernels(fixed, machine, opt_level, dump)[-1 if template else 0]
+        cuts = model.kernels(fixed, machine, opt_level, dump)
+        graph = cuts[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
         finals = Finals(graph, machine, records, devices, budget)
         settings = Settings(int(seed), strategy, transfer, defaults, template)
@@ -103,11 +107,16 @@ def tune(
             tuner: Tuner = Tuner(contests, devices, opened, cost_model, lambda: show(tuner))
             # However long the set-up took, a short job gets a share of its time to search in.
             deadline = max(start + budget - finals.seconds_needed, time.monotonic() + min(budget / 2, 3))
-            tuner.run(deadline, trials or math.inf)
+            tuner.run(deadline, trials or math.inf, finals.inferences_needed)
         before, after = finals.decide(tuner, may_revert=defaults)
-        program, report = build_program(graph, finals.choices(), machine, dump)
+        if template is not None and (compared := finals.compare_cuts(opened, cuts[0])):
+            before, after = compared
+        graph = best_cut(cuts, records)
+        choices = finals.choices(graph)
+        program, report = build_program(graph, choices, machine, dump)
     tuned = Model.of(program, machine.threads, report)
-    return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures))
+    decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
+    return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
 
 def _check_options(seconds: Any, trials: Any, seed: Any, strategy: Any) -> None:

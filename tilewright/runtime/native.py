@@ -77,12 +77,15 @@ class ThreadPool:
         memory = allocate(abi.POOL_BYTES + threads * abi.POOL_BYTES_PER_THREAD)
         self.address, self.pid = address(memory), os.getpid()
         support.start_pool(self.address, threads)
-        weakref.finalize(self, _stop_pool, support, memory, self.pid)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # Only `_stop_pool` may free it.
+        # Once Python is exiting the workers are left to the system, since a daemon thread may still be in a model.
+        weakref.finalize(self, _stop_pool, support, memory, self.pid).atexit = False
 
 
 def _stop_pool(support: Support, memory: Array, pid: int) -> None:
     if pid == os.getpid():  # A forked child has the pool's memory, but not its threads.
         support.stop_pool(address(memory))
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(memory))
 
 
 _pools: weakref.WeakValueDictionary[tuple[Support, int, int], ThreadPool] = weakref.WeakValueDictionary()

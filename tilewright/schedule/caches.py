@@ -33,13 +33,21 @@ def cache_read(schedule: Schedule, tensor: Tensor, scope: str, readers: Sequence
     return copy.outputs[0]
 
 
-def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str) -> Tensor:
+def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: int | None) -> Tensor:
     _check_reads(schedule, tensor, [stage])
     check_scope(scope)
-    [read, *others] = [read for read in stage.op.reads if read.source is tensor]
-    if others or any(index.opaque for index in read.indices):
-        why = f"at {len(others) + 1} places" if others else "at indices that depend on data"
-        raise ScheduleError(f"{stage} reads {tensor.name} {why}, so no one order fits; use s.cache_read")
+    places = [read for read in stage.op.reads if read.source is tensor]
+    if which not in range(len(places)) and (which is not None or len(places) > 1):
+        choices = ", ".join(f"read={n} for {read}" for n, read in enumerate(places))
+        raise ScheduleError(
+            f"{stage} reads {tensor.name} at {len(places)} places, so no one order fits; use s.cache_read, "
+            f"or pick one: {choices}"
+        )
+    read = places[int(which or 0)]
+    if any(index.opaque for index in read.indices):
+        raise ScheduleError(
+            f"{stage} reads {tensor.name} at indices that depend on data, so no one order fits; use s.cache_read"
+        )
     in_loops = read.substitute(stage.in_loops()[0])
     loops = [axis for axis in stage.leaves if axis.var in in_loops.free]
     axes, renamed = _copies(loops, "p")

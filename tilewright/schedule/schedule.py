@@ -75,12 +75,13 @@ class Schedule:
         return caches.cache_read(self, tensor, scope, _listed(readers))
 
     @primitive
-    def pack(self, tensor: Tensor, reader: Any, scope: str = "global") -> Tensor:
+    def pack(self, tensor: Tensor, reader: Any, scope: str = "global", read: int | None = None) -> Tensor:
         """A copy of `tensor`, laid out in the order in which the present loops of `reader` read it.
 
         It has a dimension for each loop that the read depends on, and zeros where a tile hangs over the edge.
+        If `reader` reads the tensor at several places, `read` says which, counting from 0.
         """
-        return caches.pack(self, tensor, self[reader], scope)
+        return caches.pack(self, tensor, self[reader], scope, read)
 
     @primitive
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.dtypes import Array
+from tilewright.errors import ScheduleError
 from tilewright.relay_like.kernels import Task
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs
 from tilewright.schedule.sampling import Sampler, take_defaults
 from tilewright.targets.base import KernelSource, Target
 from tilewright.te.evaluate import evaluate
+from tilewright.te.intrinsic import INTRINSICS
 from tilewright.te.loops import Function
 from tilewright.te.tensor import Tensor
 
@@ -30,15 +34,34 @@ def sample_schedule(task: Task, rule: Rule, sampler: Sampler = take_defaults) ->
     return schedule
 
 
+def default_schedule(task: Task, target: Target) -> Schedule:
+    """The rules' own. Should they ever trip over an expression, the plainest schedule is slow but right."""
+    try:
+        return sample_schedule(task, target.schedule)
+    except ScheduleError as error:
+        warnings.warn(f"the schedule rules failed on {task.name}, which will run slowly: {error}", stacklevel=2)
+        return new_schedule(task)
+
+
 @dataclass(frozen=True, eq=False)
 class Lowered:
     """A kernel that takes `inputs` and then the task's outputs. Where an input is not one of the task's, it is
     computed from the task's constants."""
 
     task: Task
+    schedule: Schedule
+    target: Target
     inputs: Sequence[Tensor]
     function: Function
-    source: KernelSource
+
+    @cached_property
+    def source(self) -> KernelSource:
+        return self.target.generate(self.function)
+
+    @property
+    def has_user_intrinsics(self) -> bool:
+        declared = INTRINSICS.declared_by_users()
+        return any(stage.tensorized and stage.tensorized[1].name in declared for stage in self.schedule.stages)
 
     def precompute(self, tensor: Tensor, constants: Mapping[Tensor, Array]) -> Array:
         return constants[tensor] if tensor in constants else evaluate([tensor], constants)[0]
@@ -47,4 +70,4 @@ class Lowered:
 def lower_task(task: Task, schedule: Schedule, target: Target) -> Lowered:
     inputs = kernel_inputs(schedule)
     function = lower(schedule, [*inputs, *task.outputs], task.name, given=inputs)
-    return Lowered(task, inputs, function, target.generate(function))
+    return Lowered(task, schedule, target, inputs, function)

@@ -131,7 +131,9 @@ class LoopBuilder:
     def call_llvm(self, source: str, function: str, *args: View | Operand) -> None:
         """Call the void `function` that `source` defines in LLVM IR. A view is passed as a pointer to its start.
 
-        Views come first. Other arguments are passed by value: sizes, strides and Python ints as i64.
+        Views come first. Other arguments are passed by value: sizes, strides and Python ints as i64. A comment
+        line such as `; requires: avx2` makes building for a CPU without that feature an error; without the line,
+        LLVM may end the process at an instruction that the CPU lacks.
         """
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", function):
             raise ExpressionError(f"call_llvm: {function!r} is not an identifier")

@@ -45,7 +45,8 @@ class _Anonymous(Printer):
         return f"{self.name(storage)}: {storage.dtype}[{', '.join(map(self.index, storage.dims))}]"
 
     def constant(self, node: Const) -> str:
-        return super().constant(node) if node.dtype in ("float32", "int64") else f"{node.dtype}({node.value!r})"
+        # Python's repr is exact, and unlike NumPy's has no options and does not change between versions.
+        return repr(node.value) if node.dtype in ("float32", "int64") else f"{node.dtype}({node.value!r})"
 
     def reducer(self, node: Reduce) -> str:
         combiner = node.combiner

@@ -128,7 +128,9 @@ class Index:
         return self._hash
 
     def __repr__(self) -> str:
-        return self.format(repr)
+        from tilewright.te.printer import format_index
+
+        return format_index(self, repr)
 
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, int):
@@ -235,7 +237,7 @@ class Index:
         if self.free.isdisjoint(values):
             return self
         if all(len(term) == 1 and isinstance(term[0], Var) for term in self.terms):
-            parts = [(values[var], scale) for (var,), scale in self.terms.items() if var in values]  # type: ignore[index]
+            parts = [(values[var], self.terms[var,]) for var in self.free if var in values]
             return _combine(parts, {t: s for t, s in self.terms.items() if t[0] not in values}, self.const)
         return self.replace(
             lambda atom: values[atom] if isinstance(atom, Var) else atom.value.substitute(values).as_index(),
@@ -271,30 +273,6 @@ class Index:
             return leaf(atom)
 
         return sum((math.prod(map(compute, term), start=scale) for term, scale in self.terms.items()), self.const)
-
-    def format(self, leaf: Callable[[Any], str]) -> str:
-        """Python syntax, with `leaf` spelling the variables and opaque values."""
-
-        def operand(index: Index) -> str:
-            text = index.format(leaf)
-            return text if isinstance(index.atom, Var) or text.isdigit() else f"({text})"
-
-        def factor(atom: Atom, alone: bool) -> str:
-            if not isinstance(atom, Compound):
-                return leaf(atom)
-            if atom.op in ("min", "max"):
-                return f"{atom.op}({atom.left.format(leaf)}, {atom.right.format(leaf)})"
-            text = f"{operand(atom.left)} {atom.op} {operand(atom.right)}"
-            return text if alone else f"({text})"
-
-        parts = []
-        for term, scale in sorted(self.sorted_terms(), key=lambda item: (item[1] < 0, -len(item[0]), -abs(item[1]))):
-            factors = [factor(atom, len(term) == scale == 1) for atom in term]
-            parts.append((scale, " * ".join(factors + [str(abs(scale))] * (abs(scale) != 1))))
-        if self.const or not parts:
-            parts.insert(0 if parts and parts[0][0] < 0 else len(parts), (self.const, str(abs(self.const))))
-        head = "-" * (parts[0][0] < 0) + parts[0][1]
-        return head + "".join(f" {'-' if sign < 0 else '+'} {text}" for sign, text in parts[1:])
 
 
 ZERO = Index({})
@@ -469,7 +447,8 @@ def _split_digit(index: Index, divisor: int) -> tuple[int, Index, Index] | None:
 
 
 def _divide(index: Index, divisor: Index) -> Index:
-    assert divisor.hi > 0, "divisors are positive"
+    if divisor.hi <= 0:  # A size that turned out to be zero, in a loop that therefore never runs.
+        return ZERO
     whole, rest = _split_multiples(index, divisor)
     size = divisor.value
     if size is None:
@@ -489,7 +468,8 @@ def _divide(index: Index, divisor: Index) -> Index:
 
 
 def _modulo(index: Index, divisor: Index) -> Index:
-    assert divisor.hi > 0, "divisors are positive"
+    if divisor.hi <= 0:  # A size that turned out to be zero, in a loop that therefore never runs.
+        return ZERO
     rest = _split_multiples(index, divisor)[1]
     size = divisor.value
     if size is None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.te import loops, nodes
-from tilewright.te.index import Index, Opaque, Var
+from tilewright.te.index import Atom, Compound, Index, Opaque, Var
 from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Store
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
 
@@ -48,7 +48,7 @@ class Printer:
         def leaf(atom: Var | Opaque) -> str:
             return self.name(atom) if isinstance(atom, Var) else self._node(atom.value, _ATOMIC)
 
-        return index.format(leaf)
+        return format_index(index, leaf)
 
     def constant(self, node: Const) -> str:
         if node.dtype == "float32":
@@ -104,6 +104,31 @@ class Printer:
         if all(scale < 0 for scale in loop_part.terms.values()):
             return f"{self.index(-loop_part)} < {self.index(limit + 1)}"
         return f"{self.index(loop_part)} >= {self.index(-limit)}"
+
+
+def format_index(index: Index, leaf: Callable[[Any], str]) -> str:
+    """Python syntax, with `leaf` spelling the variables and opaque values."""
+
+    def operand(part: Index) -> str:
+        text = format_index(part, leaf)
+        return text if isinstance(part.atom, Var) or text.isdigit() else f"({text})"
+
+    def factor(atom: Atom, alone: bool) -> str:
+        if not isinstance(atom, Compound):
+            return leaf(atom)
+        if atom.op in ("min", "max"):
+            return f"{atom.op}({format_index(atom.left, leaf)}, {format_index(atom.right, leaf)})"
+        text = f"{operand(atom.left)} {atom.op} {operand(atom.right)}"
+        return text if alone else f"({text})"
+
+    parts = []
+    for term, scale in sorted(index.sorted_terms(), key=lambda item: (item[1] < 0, -len(item[0]), -abs(item[1]))):
+        factors = [factor(atom, len(term) == scale == 1) for atom in term]
+        parts.append((scale, " * ".join(factors + [str(abs(scale))] * (abs(scale) != 1))))
+    if index.const or not parts:
+        parts.insert(0 if parts and parts[0][0] < 0 else len(parts), (index.const, str(abs(index.const))))
+    head = "-" * (parts[0][0] < 0) + parts[0][1]
+    return head + "".join(f" {'-' if sign < 0 else '+'} {text}" for sign, text in parts[1:])
 
 
 def format_node(node: Node) -> str:

@@ -16,6 +16,7 @@ from tilewright.relay_like.text.numbers import format_elements
 from tilewright.relay_like.text.tokens import Label, quote
 from tilewright.relay_like.types import TensorType
 from tilewright.te.index import Index, Var
+from tilewright.te.printer import format_index
 
 MAX_INLINE_ELEMENTS = 32
 
@@ -113,7 +114,7 @@ class _Printer:
             case tuple():
                 return f"[{', '.join(map(self._attribute, value))}]"
             case Index():
-                return value.format(self.symbols.__getitem__)
+                return format_index(value, self.symbols.__getitem__)
             case str():
                 return quote(value)
             case float():

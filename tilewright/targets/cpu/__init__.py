@@ -54,7 +54,8 @@ class CpuTarget(Target):
         self.machine.check_host()
         # A level such as x86-64-v3 stands for any chip that has it. A named chip stands for itself.
         host = hardware.host()
-        if self.cpu not in KNOWN_CPUS.values() and (host.name, host.features) != (self.cpu.name, self.cpu.features):
+        same = host.name == self.cpu.name and (self.cpu in KNOWN_CPUS.values() or host.features == self.cpu.features)
+        if not (same or self.cpu.name.startswith("x86-64-v")):
             raise TargetError(f"the target is {self.key}, but this machine is {CpuTarget(host, self.threads).key}")
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:

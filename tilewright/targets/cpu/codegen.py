@@ -9,9 +9,10 @@ the stack, and others in scratch memory that the caller provides, so a kernel ne
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import TargetError, UnsupportedError
 from tilewright.runtime import abi
 from tilewright.targets.base import KernelSource
 from tilewright.targets.cpu.assembler import Assembler, Value, literal
@@ -39,6 +40,9 @@ def generate(function: Function, cpu: Cpu) -> KernelSource:
     text = "\n\n".join([*module.functions, "\n".join(module.declarations.values()), attributes])
     if not cpu.is_arm and "f16c" not in cpu.features and " half" in text:
         raise UnsupportedError(f"float16 needs the F16C instructions, which {cpu.name} lacks")
+    for line in re.findall(r"(?m)^\s*; requires:(.*)$", "\n".join(module.libraries)):
+        if lacking := sorted(set(line.replace(",", " ").split()) - cpu.features):
+            raise TargetError(f"an intrinsic requires {', '.join(lacking)}, which {cpu.name} lacks")
     # Naming a kernel by its content lets any set of kernels link together, and equal ones be shared.
     symbol = "tw_" + hashlib.sha256("\0".join([text, *module.libraries]).encode()).hexdigest()[:24]
     text = text.replace(_SYMBOL, f"@{symbol}")

@@ -87,7 +87,7 @@ def int8_dot(
     if columns % width:
         raise OptionError(f"int8_dot works on whole vectors, so columns is a multiple of {width}, not {columns}")
     name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}"
-    update = _updater(name, c, width, (1, 2), load_row, load_vector, step)
+    update = _updater(name, c, width, (1, 2), load_row, load_vector, step, {8: "avx2", 16: "avx512bw"}.get(width))
     return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (2, 1)})
 
 
@@ -109,6 +109,7 @@ def _updater(
     load_row: Callable[[Assembler, Value], Value],
     load_vector: Callable[[Assembler, Value, int], Value],
     step: Callable[[Assembler, Value, Value, Value], Value],
+    feature: str | None = None,
 ) -> Callable[[LoopBuilder, list[View], list[View]], None]:
     """An emitter that loads each vector of `b` and each row of `a` once, and steps every accumulator with them.
 
@@ -133,6 +134,7 @@ def _updater(
     function = name.replace(".", "_").replace("/", "_")
     header = f"define void @{function}(ptr %c, ptr %a, ptr %b, i64 %c.stride, i64 %a.stride)"
     source = "\n".join([f"{header} {{", asm.text(), "  ret void", "}", *declarations.values()])
+    source = f"; requires: {feature}\n{source}" if feature else source
 
     def update(builder: LoopBuilder, ins: list[View], outs: list[View]) -> None:
         builder.call_llvm(source, function, outs[0], *ins, outs[0].strides[0], ins[0].strides[0])

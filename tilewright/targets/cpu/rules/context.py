@@ -16,6 +16,7 @@ from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Compound, Index, Var, as_index
 from tilewright.te.nodes import Load
+from tilewright.te.sizes import evaluate_size
 from tilewright.te.tensor import ComputeOp, Tensor
 
 # Waking the other threads takes about as long as this many vector operations.
@@ -27,6 +28,7 @@ class Access:
     """A read or a write, with its offset in terms of the stage's loops."""
 
     tensor: Tensor
+    original: Load  # In terms of the computation's axes.
     indices: tuple[Index, ...]
     offset: Index
 
@@ -34,18 +36,14 @@ class Access:
         return axis.var in self.offset.free
 
     def stride(self, axis: Axis) -> float:
-        """In elements, and infinite where it is not a constant."""
+        """In elements, and infinite where it is not a constant, or runs backwards."""
         stride = self.offset.stride(axis.var)
-        return math.inf if stride is None else abs(estimate(stride))
+        return math.inf if stride is None or estimate(stride) < 0 else estimate(stride)
 
 
 def estimate(size: Index) -> int:
     """A size, or a guess at it if it is symbolic."""
-    if size.value is not None:
-        return size.const
-    return int(
-        size.evaluate(lambda _: SYMBOLIC_EXTENT, {"//": int.__floordiv__, "%": int.__mod__, "min": min, "max": max})
-    )
+    return size.const if size.value is not None else evaluate_size(size, dict.fromkeys(size.free, SYMBOLIC_EXTENT))
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -91,11 +89,11 @@ class Context:
         return self.cpu.vector_bytes // self.itemsize
 
     def accesses(self, reads: Iterable[Load]) -> list[Access]:
-        moved = nodes.substitute(reads, self.stage.in_loops()[0])
+        reads = list(reads)
         return [
-            Access(r.source, r.indices, loops.offset(r))
-            for r in moved
-            if isinstance(r, Load) and isinstance(r.source, Tensor)
+            Access(read.source, read, moved.indices, loops.offset(moved))
+            for read, moved in zip(reads, nodes.substitute(reads, self.stage.in_loops()[0]))
+            if isinstance(moved, Load) and isinstance(read.source, Tensor)
         ]
 
     def output(self) -> Access:
@@ -142,10 +140,13 @@ class Context:
     def share(self, axes: Sequence[Axis], work: float) -> Axis | None:
         """Fuse `axes` into the outermost loop, and run that on all threads if `work` vector operations repay it."""
         loop = self.fuse(axes)
-        if loop is None or self.threads == 1 or loop.extent == 1:
+        if loop is None or loop.extent == 1:
             return loop
         worthwhile = work >= MIN_PARALLEL_WORK
-        if work > 16 * MIN_PARALLEL_WORK or self.choose("parallel", (False, True), worthwhile):
+        if self.threads > 1 and work <= 16 * MIN_PARALLEL_WORK:
+            worthwhile = self.choose("parallel", (False, True), worthwhile)
+        # Code for one thread has the loop too, since it may be loaded with more.
+        if worthwhile:
             self.stage.parallel(loop)
         return loop
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tilewright import dtypes
+from tilewright.relay_like.patterns import slides
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.sampling import divisors
 from tilewright.targets.cpu import intrinsics
@@ -59,13 +60,10 @@ def match(c: Context) -> Roles | None:
             if c.choose("vectors", ("output", "weights"), "weights" if better else "output") == "weights"
             else natural
         )
-    if (
-        natural
-        and not _is_constant(c, natural)
-        and volume(natural.rows) < 4
-        and natural.panel.stride(c.spatial[-1]) != 1
-    ):
-        return None  # Packing would cost as much as the product, which is a row of dot products.
+    if natural and not _is_constant(c, natural) and volume(natural.rows) < 4:
+        needs_packing = natural.panel.stride(c.spatial[-1]) != 1 or any(slides(c.op, natural.panel.original))
+        if needs_packing:
+            return None  # With so few rows, that would cost as much as the product.
     return natural or next(iter(weights), None)
 
 
@@ -94,9 +92,9 @@ def apply(c: Context, roles: Roles) -> None:
     stage, work = c.stage, c.cost()
     m, n, k = volume(roles.rows), volume(roles.columns), volume(c.reducing)
     factors = _factors(c, roles)
-    # Bytes are multiplied two steps at a time, in whole tiles, and that takes one more register.
+    # Bytes are multiplied two steps at a time, in whole tiles, and that takes two more registers.
     in_pairs = bool(factors) and _pairs_pay(c, roles)
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers - in_pairs))
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers - 2 * in_pairs))
     width = vectors * c.lanes
     row_tiles, column_tiles = -(-m // height), -(-n // width)
     default_blocks = _default_blocks(c, roles, (height, width), (row_tiles, column_tiles))
@@ -126,7 +124,7 @@ def apply(c: Context, roles: Roles) -> None:
     passes, reduction, unrolled = _reduction_loops(c, steps, k * width * dtypes.itemsize(roles.panel.tensor.dtype))
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
-    packed = _pack_panel(c, roles, row_tiles, forced=in_pairs)
+    packed = _pack_panel(c, roles, tile_columns[0], row_tiles, forced=in_pairs)
     c.share(blocks, work)
     for axis in unrolled:
         stage.unroll(axis)
@@ -191,15 +189,18 @@ def _is_linear(c: Context, tile: list[Axis]) -> bool:
     return all(o.stride(tile[-1]) <= 1 and o.stride(tile[0]) < math.inf for o in c.operands())
 
 
-def _pack_panel(c: Context, roles: Roles, row_tiles: int, *, forced: bool) -> Tensor | None:
+def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forced: bool) -> Tensor | None:
     panel = roles.panel
-    if sum(read.source is panel.tensor for read in c.op.reads) > 1 or panel.offset.opaque:
-        return None
-    if not (forced or _is_constant(c, roles) or panel.stride(roles.columns[-1]) != 1):
+    if panel.original.children:
+        return None  # Where it reads depends on data.
+    if not (forced or _is_constant(c, roles) or c.accesses([panel.original])[0].stride(columns) != 1):
         small = estimate(product(panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
         if not c.choose("pack", (False, True), row_tiles > 2 and not small):
             return None
-    return c.schedule.pack(panel.tensor, c.stage)
+    places = [read for read in c.op.reads if read.source is panel.tensor]
+    if len(places) == 1:
+        return c.schedule.pack(panel.tensor, c.stage)
+    return c.schedule.pack(panel.tensor, c.stage, read=places.index(panel.original))
 
 
 @cache
@@ -235,7 +236,9 @@ def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tupl
     batches, k = volume(roles.batch), volume(c.reducing)
     row_bytes = sum(estimate(product(o.tensor.dims)) for o in roles.others) * c.itemsize / batches / tiles[0]
     panel_bytes = k * tile[1] * c.itemsize
-    if _is_constant(c, roles) and row_bytes * tiles[0] >= panel_bytes * tiles[1]:
+    # A panel that is not constant is best packed just before its one use, unless the rows then overflow the cache.
+    packed_ahead = _is_constant(c, roles) or row_bytes * tiles[0] > c.cpu.l2
+    if packed_ahead and row_bytes * tiles[0] >= panel_bytes * tiles[1]:
         # The rows are the larger operand, so threads divide those, and each block meets all panels.
         if panel_bytes * tiles[1] <= c.cpu.l1:
             return 1, tiles[1]

@@ -9,8 +9,10 @@ from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context, volume
+from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
+from tilewright.te.nodes import Holds, IndexValue
 from tilewright.te.reducers import BUILT_IN
 from tilewright.te.tensor import ComputeOp
 
@@ -40,6 +42,10 @@ def apply(c: Context) -> None:
         if vector.extent.hi > vectors * c.lanes and (c.reducing or followers or volume(outer) < 8 * c.threads):
             chunks, vector = stage.split(vector, vectors * c.lanes)
             outer.append(chunks)
+    if not followers and not c.reducing:
+        # Each iteration of the fused loop works out its indices by division, which a short row does not repay.
+        while volume(c.spatial) < CHUNK_VECTORS * c.lanes * volume(outer) and volume(outer[:-1]) >= 8 * c.threads:
+            outer.pop()
     task = c.share(outer, work)
     vectorize_inner(c, vector, keep=task)
     if task is not None:
@@ -99,12 +105,18 @@ def _reduces_in_lanes(c: Context) -> bool:
 
 def _merge_contiguous(c: Context) -> None:
     """Fuse neighbouring loops that every access walks as one, so that short rows still fill the vectors."""
+    # A loop whose value is tested or computed with would come back out of the fused one by a division in every lane.
+    used = [node.free for node in nodes.walk(c.op.body) if isinstance(node, Holds | IndexValue)]
+    values = c.stage.in_loops()[0]
+    pinned = {var for free in used for root in free if root in values for var in values[root].free}
     for axes in (c.spatial, c.reducing):
         while len(axes) > 1:
             *_, outer, inner = axes
             offsets = [access.offset for access in (c.output(), *c.accesses(c.op.reads))]
             strides = [(offset.stride(outer.var), offset.stride(inner.var)) for offset in offsets]
-            if any(a is None or b is None or a != b * inner.extent for a, b in strides):
+            if pinned & {outer.var, inner.var} or any(
+                a is None or b is None or a != b * inner.extent for a, b in strides
+            ):
                 break
             c.order(*[axis for axis in c.stage.leaves if axis in axes])
             axes = [*axes[:-2], c.stage.fuse(outer, inner)]

@@ -10,20 +10,30 @@ from collections.abc import Sequence
 
 from tilewright.relay_like.patterns import reduced_reads, slides
 from tilewright.targets.cpu.rules import rows as row_rule
-from tilewright.targets.cpu.rules.context import Context, tile_counts, volume
+from tilewright.targets.cpu.rules.context import Access, Context, tile_counts, volume
 from tilewright.te.nodes import Call, Node, Reduce, walk
 
 MAX_UNROLLED_TAPS = 11
 
 
 def match(c: Context) -> bool:
-    return len(c.spatial) >= 2 and any(any(slides(c.op, read)) for read in reduced_reads(c.op))
+    if len(c.spatial) < 2 or not c.operands() or not any(any(slides(c.op, read)) for read in reduced_reads(c.op)):
+        return False
+    # If the last axis is scattered but a long reduction axis is not, vectors do better along that.
+    image = _image(c)
+    return image.stride(c.spatial[-1]) <= 2 or not any(
+        image.stride(a) == 1 and volume([a]) >= c.lanes for a in c.reducing
+    )
+
+
+def _image(c: Context) -> Access:
+    return max(c.operands(), key=lambda operand: sum(map(operand.moves_with, c.spatial)))
 
 
 def apply(c: Context) -> None:
     stage, work = c.stage, c.cost()
     *outer, row, last = c.spatial
-    image = max(c.operands(), key=lambda operand: sum(map(operand.moves_with, c.spatial)))
+    image = _image(c)
     taps = sorted(c.reducing, key=lambda axis: -image.stride(axis))
 
     length, across = volume([row]), -(-volume([last]) // c.lanes)
@@ -73,10 +83,13 @@ def _only_pads(body: Sequence[Node]) -> bool:
 
 
 def _default_tile(tiles: list[tuple[int, int]], length: int, across: int) -> tuple[int, int]:
-    """The tile that needs the fewest loads of weights and halo, with enough accumulators to hide their latency."""
+    """The tile that needs the fewest loads of weights and halo, with enough accumulators to hide their latency.
+
+    It is one vector wide if the row is long enough to fill it, since each vector tests for the border anew.
+    """
 
     def cost(tile: tuple[int, int]) -> float:
         windows, vectors = tile
         return -(-length // windows) * -(-across // vectors) * (max(windows * vectors, 8) + 2 * vectors + 1)
 
-    return min(tiles, key=cost)
+    return min((tile for tile in tiles if tile[1] == 1 or length < 4), key=cost)
