@@ -8,13 +8,16 @@ The longer ResNet-50 job resumes the shorter one's log. All the resulting models
 
 import argparse
 import os
-import resource
 import statistics
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import psutil
 
 import tilewright as tw
 from benchmarks.kernels import arrays, in_turns, matmul
@@ -42,8 +45,22 @@ def tune_matmul(folder):
     print(f"{ours:.1f} GFLOP/s, {share:.1%} of the FMA peak of {peak:.1f}")
 
 
+def watch_memory():
+    """A list that gains, every second, the resident bytes of this process and its workers."""
+    samples, own = [], psutil.Process()
+
+    def watch():
+        while True:
+            with suppress(psutil.Error):
+                samples.append(sum(each.memory_info().rss for each in (own, *own.children())))
+            time.sleep(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return samples
+
+
 def tune_resnet(folder, short, long, from_random):
-    case = CASES["resnet50"]
+    case, memory = CASES["resnet50"], watch_memory()
     models = {"defaults": tw.compile(case.path(), threads=THREADS, log=False)}
     jobs = [
         (f"{short} s", {"seconds": short, "log": folder / "resnet50.db"}),
@@ -53,12 +70,8 @@ def tune_resnet(folder, short, long, from_random):
     for name, options in jobs:
         result = tw.tune(case.path(), threads=THREADS, **options)
         models[name] = result.model
-        # The largest child stands for each of the two workers, so the sum is an upper bound.
-        own, child = (
-            resource.getrusage(who).ru_maxrss / 1e6 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-        )
         spent = f"{result.seconds:.0f} s of a budget of {options['seconds']}"
-        print(f"{name}: {result.trials} trials in {spent}; at most {own + THREADS * child:.2f} GB", flush=True)
+        print(f"{name}: {result.trials} trials in {spent}; peak so far {max(memory) / 1e9:.2f} GB", flush=True)
     inputs = list(case.inputs().values())
     times, ratios = in_turns(*[lambda model=model: latency(model, inputs, 7) for model in models.values()])
     for name, seconds, ratio in zip(models, times, ratios):

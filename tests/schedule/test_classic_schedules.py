@@ -222,3 +222,16 @@ def test_names_never_reach_the_generated_code():
     A, B = te.placeholder((3,), name="a.b"), te.placeholder((3,), name='a:b" %\n')
     C = te.compute((3,), lambda i: A[i] - B[i], name="a.b")
     assert_equal(run({A: whole_numbers(3), B: np.ones(3, "float32")}, [C])[0], whole_numbers(3) - 1)
+
+
+@pytest.mark.parametrize("place", ["inline", "tile"])
+def test_an_argument_is_written_whole_wherever_the_schedule_puts_it(place):
+    n = te.var("n")
+    A = te.placeholder((n,), name="A")
+    B = te.compute((n,), lambda i: A[i] + 1, name="B")
+    C = te.compute((n // 2,), lambda i: B[i] * 2, name="C")
+    s = tw.create_schedule(C.op)
+    s[B].compute_inline() if place == "inline" else s[B].compute_at(s[C], C.op.axis[0])
+    a, b, c = np.arange(9, dtype=np.float32), np.zeros(9, np.float32), np.zeros(4, np.float32)
+    tw.build(s, [A, B, C])(a, b, c)
+    assert b.tolist() == (a + 1).tolist() and c.tolist() == [2, 4, 6, 8]

@@ -98,7 +98,6 @@ REFUSED_WHEN_LOWERED = [
     ("s[C].compute_at(s[D], y); s[D].unroll(y); s[C].unroll(j)", "unrolling y, j makes 4096 copies"),
     ("s[C].compute_at(s[D], z); s[D].prefetch(C, y, 1)", "computed inside the loop"),
     ("s[C].storage_align(i, 1 << 16, 0); s[C].set_scope('local')", 'the limit is 1048576.*the scope "global"'),
-    ("s[C].compute_at(s[D], y); args.append(C)", "C is an argument.*Leave it out of the arguments"),
     ("args.remove(B)", r"the arguments \(A, D\) lack the placeholder B"),
     ("args.remove(D)", "lack the schedule's output D"),
     ("args.append(A)", "A is listed twice"),

@@ -1,5 +1,8 @@
 """Writing tensor expressions: types, refusals, and reads that may leave a tensor."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -172,3 +175,18 @@ def test_shared_subexpressions_cost_linear_time():
     B = te.compute((4,), element)
     assert_equal(run({I: start}, [B])[0], expected)
     assert len(str(tw.lower(tw.create_schedule(B), [I, B]))) < 20_000
+
+
+def test_a_dropped_schedule_leaves_nothing_behind():
+    """The tuner makes tens of thousands of them."""
+    A = te.placeholder((64, 64))
+    B = te.compute((64, 64), lambda i, j: A[j, i])
+    s = tw.create_schedule(B)
+    inner = s[B].split(B.op.axis[0], 4)[1]
+    s.pack(A, B)
+    tw.lower(s, [A, B])
+    alive = weakref.ref(inner.var)
+    del s, inner
+    for _ in range(4):  # Each pass frees the nodes that only the keys of the last one's held.
+        gc.collect()
+    assert alive() is None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
+from tilewright.schedule.footprints import CACHE_LINE
 from tilewright.schedule.nests import Loop, Nest, infer_nests, read_region
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import MAX_UNROLL, names
@@ -25,7 +26,6 @@ from tilewright.te.tensor import PlaceholderOp, Tensor
 MAX_LOCAL_BYTES = 1 << 20
 MAX_NESTED_LOOPS = 100
 MAX_UNROLLED_PREFETCHES = 16
-CACHE_LINE = 64
 
 
 def lower(
@@ -42,15 +42,19 @@ def lower(
     `simple_mode` is accepted for TVM's sake and ignored.
     """
     tensors = _check_arguments(schedule, args)
+    params = {tensor: Buffer(tensor.name, tensor.dtype, tensor.dims) for tensor in tensors}
+    inputs = {t: buffer for t, buffer in params.items() if isinstance(t.op, PlaceholderOp) or t in given}
     nests = infer_nests(schedule, given)
-    lowering = _Lowering(nests, tensors)
-    body = lowering.produce([nest for nest in nests if not nest.outer], ())
+    stored = [t for nest in nests if not (nest.outer or nest.stage.alignments) for t in nest.stage.op.outputs]
+    body = _Lowering(nests, inputs | {t: params[t] for t in stored if t in params}).body()
+    # The caller is owed all of every argument, also of one that the schedule inlines or computes only in tiles.
+    if owed := {t: buffer for t, buffer in params.items() if t not in inputs and t not in stored}:
+        plain = Schedule(list(dict.fromkeys(tensor.op for tensor in owed)))
+        body += _Lowering(infer_nests(plain, given), inputs | owed).body()
     _check_unrolling(body)
     body = unswitch(bound_loops(peel_tails(body)))
-    params = tuple(lowering.memory[tensor][0] for tensor in tensors)
-    computed = {tensor for nest in nests for tensor in nest.stage.op.outputs}
-    outputs = frozenset(buffer for tensor, buffer in zip(tensors, params) if tensor in computed)
-    return Function(name, params, outputs, _sizes(params, body), body)
+    outputs = frozenset(buffer for tensor, buffer in params.items() if tensor not in inputs)
+    return Function(name, tuple(params.values()), outputs, _sizes(list(params.values()), body), body)
 
 
 def _check_arguments(schedule: Schedule, args: Sequence[Any]) -> list[Tensor]:
@@ -65,12 +69,7 @@ def _check_arguments(schedule: Schedule, args: Sequence[Any]) -> list[Tensor]:
         if tensor in tensors[:position]:
             raise ScheduleError(f"{tensor.name} is listed twice among the arguments")
         if not isinstance(tensor.op, PlaceholderOp):
-            stage = schedule[tensor]
-            if stage.inlined or stage.attachment or stage.alignments:
-                raise ScheduleError(
-                    f"{tensor.name} is an argument, so all of it is stored in the caller's array, but the schedule "
-                    "inlines it, pads it or computes it in tiles.\n  Leave it out of the arguments, or compute_root it."
-                )
+            schedule[tensor]  # Refuses a tensor of another schedule.
     missing = [t for stage in schedule.output_stages for t in stage.op.outputs if t not in tensors]
     if any(set(stage.op.outputs) <= set(missing) for stage in schedule.output_stages):
         raise ScheduleError(f"the arguments ({names(tensors)}) lack the schedule's output {names(missing)}")
@@ -83,11 +82,11 @@ def is_size_argument(arg: Any) -> bool:
 
 
 class _Lowering:
-    def __init__(self, nests: Sequence[Nest], arguments: Sequence[Tensor]) -> None:
+    def __init__(self, nests: Sequence[Nest], arguments: Mapping[Tensor, Buffer]) -> None:
         self.nests, self.arguments = nests, arguments
         # Each tensor's buffer, and the tensor's index at which that buffer starts.
         self.memory: dict[Storage, tuple[Buffer, Sequence[Index]]] = {
-            tensor: (Buffer(tensor.name, tensor.dtype, tensor.dims), [ZERO] * tensor.ndim) for tensor in arguments
+            tensor: (buffer, [ZERO] * tensor.ndim) for tensor, buffer in arguments.items()
         }
         for nest in nests:
             if len(nest.outer) + len(nest.loops) > MAX_NESTED_LOOPS:
@@ -95,6 +94,9 @@ class _Lowering:
             for tensor in nest.stage.op.outputs:
                 if tensor not in self.memory:
                     self.memory[tensor] = _buffer(tensor, nest), [part.start for part in nest.region]
+
+    def body(self) -> Block:
+        return self.produce([nest for nest in self.nests if not nest.outer], ())
 
     def place(self, roots: Sequence[Node]) -> list[Node]:
         def move(node: Node) -> Node:

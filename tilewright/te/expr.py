@@ -130,7 +130,7 @@ class AxisVar(Var):
 class Axis(Expr):
     """One loop of a computation. In an expression it stands for the loop's value."""
 
-    __slots__ = ("condition", "extent", "is_reduction", "var")
+    __slots__ = ("extent", "is_reduction", "length", "value", "var")
 
     def __init__(self, name: str, extent: Index, *, is_reduction: bool = False) -> None:
         var = AxisVar(name, extent)
@@ -138,8 +138,23 @@ class Axis(Expr):
         self.var: Var = var
         self.extent = extent
         self.is_reduction = is_reduction
-        self.condition: Node = nodes.TRUE  # False where a ragged reduction axis has already ended.
-        super().__init__(nodes.index_value(as_index(self.var)))
+        self.value = as_index(var)
+        self.length = extent  # For a ragged reduction axis it depends on other axes, and the extent is its maximum.
+
+    # An axis holds no node. The table of interned nodes would reach that node through `var.axis`, and never drop it.
+
+    @property
+    def node(self) -> Node:
+        return nodes.index_value(self.value)
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        self.value = node.as_index()
+
+    @property
+    def condition(self) -> Node:
+        """False where a ragged axis has already ended."""
+        return nodes.TRUE if self.length == self.extent else nodes.holds(self.length - 1 - self.var)
 
     @property
     def name(self) -> str:
@@ -201,9 +216,7 @@ def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
     if longest != length:
         longest = maximum(longest, ZERO)  # The longest of no rows, such as `range(i) for i in range(0)`.
     axis = Axis(str(name), to_size(longest, f"reduce_axis {name}"), is_reduction=True)
-    axis.node = nodes.index_value(start + axis.var)
-    if axis.extent != length:
-        axis.condition = nodes.holds(length - 1 - axis.var)
+    axis.value, axis.length = start + axis.var, length
     return axis
 
 
