@@ -22,6 +22,9 @@ class Cpu:
     l1: int = 32 * KIB  # Bytes of data cache: two levels for each core, and one that they share.
     l2: int = 512 * KIB
     l3: int = 8192 * KIB
+    fma_ports: int = 2  # Multiply-adds of full vectors that a core starts in a cycle.
+    fma_latency: int = 4  # Cycles until one can use the sum of another.
+    load_ports: int = 2  # Loads of full vectors in a cycle.
 
     @property
     def is_arm(self) -> bool:
