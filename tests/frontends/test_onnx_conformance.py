@@ -23,7 +23,9 @@ DECIDING = {
     "Dropout": (1, 2),
     "Pad": (1, 3),
     "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
+    "Upsample": (1,),
 }
 # Cases of one supported operator on supported dtypes that are refused, by a part of their name.
 REFUSED = ("training", "with_argmax", "dilations_large_count_include_pad_is_1_ceil_mode_is_True")
@@ -80,6 +82,12 @@ def check_all(cases):
 
 def test_a_sample_of_the_node_tests(cases):
     check_all(random.Random(0).sample(cases, 150))
+
+
+def test_the_node_tests_of_resizing(cases):
+    chosen = [case for case in cases if case.model.graph.node[0].op_type in ("Resize", "Upsample")]
+    assert len(chosen) >= 30
+    check_all(chosen)
 
 
 @pytest.mark.full

@@ -35,14 +35,21 @@ class FoldingBuilder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._computed: dict[Value, Array] = {}
+        self._from_constants: set[Value] = set()
 
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
         result = super().call(op, *inputs, **attrs)
         node = self.nodes[-1]
+        if all(map(self.is_constant, node.inputs)):
+            self._from_constants.update(node.outputs)
         if any(x.data is None for x in node.inputs) or any(size_of(x) > SMALL for x in node.inputs + node.outputs):
             return result
         constants = tuple(map(self.constant, self._evaluate(node)))
         return constants if isinstance(result, tuple) else constants[0]
+
+    def is_constant(self, value: Value) -> bool:
+        """Whether `value` depends on the contents of no input."""
+        return value.data is not None or value in self._from_constants
 
     def convert(self, x: Value, dtype: str) -> Value:
         """`x` as `dtype`, with no node if it is that already."""

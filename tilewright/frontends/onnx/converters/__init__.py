@@ -11,8 +11,19 @@ from tilewright.frontends.onnx.converters import (
     indexing,
     normalization,
     reductions,
+    resizing,
     shapes,
     windows,
 )
 
-__all__ = ["activations", "arithmetic", "constants", "indexing", "normalization", "reductions", "shapes", "windows"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "constants",
+    "indexing",
+    "normalization",
+    "reductions",
+    "resizing",
+    "shapes",
+    "windows",
+]
