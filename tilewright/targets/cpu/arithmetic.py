@@ -59,10 +59,9 @@ def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
     if op == "neg":
         return asm.emit(f"fneg {a}", a.dtype, a.lanes)
     if op in ("min", "max"):
-        # This select is one instruction, and gives `b` if either is NaN. A NaN in `a` needs a second look.
-        a, b = (b, a) if b.is_literal else (a, b)
-        picked = asm.select(asm.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
-        return asm.select(asm.binary("fcmp uno", a, a), a, picked)
+        # These keep NaN. With the sign of a zero left open, they are one instruction on NEON, and on x86-64 one
+        # against a constant and otherwise three.
+        return asm.intrinsic(f"{op}imum", a, b, flags="nsz")
     if op in ("floordiv", "floormod"):
         remainder = asm.binary("frem", a, b)
         opposed = asm.binary("xor", asm.binary("fcmp olt", remainder, 0), asm.binary("fcmp olt", b, 0))

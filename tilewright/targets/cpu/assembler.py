@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -163,23 +163,29 @@ class Assembler:
             return Value(value.text, dtype, value.lanes)
         return self.emit(f"{opcode} {value} to {type_name(dtype, value.lanes)}", dtype, value.lanes)
 
-    def call(self, name: str, result: Value | None, *args: Value) -> Value:
+    def call(self, name: str, result: Value | None, *args: Value, flags: str = "") -> Value:
         """Call an external function. `result` is any value of the type that it returns, or None for void."""
         returned = result.type if result else "void"
         self.declarations[name] = f"declare {returned} @{name}({', '.join(arg.type for arg in args)})"
-        instruction = f"call {returned} @{name}({', '.join(map(str, args))})"
+        opcode = f"call {flags}" if flags else "call"
+        instruction = f"{opcode} {returned} @{name}({', '.join(map(str, args))})"
         if result is None:
             self.line(instruction)
             return Value("poison", "bool")
         return self.emit(instruction, result.dtype, result.lanes)
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Operand, flags: str = "") -> Value:
         """One of LLVM's intrinsics whose operands and result all have one type."""
         args = self.alike(*operands)
-        return self.call(f"llvm.{name}.{args[0].suffix}", args[0], *args)
+        return self.call(f"llvm.{name}.{args[0].suffix}", args[0], *args, flags=flags)
 
     def any_lane(self, mask: Value) -> Value:
         return self.call(f"llvm.vector.reduce.or.{mask.suffix}", Value("", "bool"), mask) if mask.lanes else mask
+
+    def pick(self, vector: Value, lanes: Sequence[int]) -> Value:
+        """A vector of these lanes of another."""
+        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.emit(f"shufflevector {vector}, {vector.type} poison, {order}", vector.dtype, len(lanes))
 
     def per_lane(self, dtype: str, lanes: int, compute: Callable[[int], Value]) -> Value:
         vector = Value("poison", dtype, lanes)

@@ -40,6 +40,11 @@ class Cpu:
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
 
     @property
+    def dot_depth(self) -> int:
+        """The most products of bytes that one instruction sums exactly into a lane: the `depth` of `int8_dot`."""
+        return 4 if "dotprod" in self.features else 2
+
+    @property
     def registers(self) -> int:
         """The number of vector registers."""
         return 32 if self.is_arm or "avx512f" in self.features else 16

@@ -44,51 +44,87 @@ def outer_product(rows: int, columns: int, lanes: int | None = None) -> TensorIn
 
 @cache
 def int8_dot(
-    rows: int, columns: int, left: str = "int8", right: str = "int8", lanes: int | None = None
+    rows: int, columns: int, left: str = "int8", right: str = "int8", lanes: int | None = None, depth: int = 2
 ) -> TensorIntrin:
-    """`c[i, j] += a[i, 0] * b[j, 0] + a[i, 1] * b[j, 1]`, exactly: from int8 or uint8 (`left`, `right`) to int32.
+    """`c[i, j] += sum(a[i, k] * b[j, k] for k < depth)`, exactly: from int8 or uint8 (`left`, `right`) to int32.
 
-    Each pair is contiguous, and so is all of `b`: pack it with the pair's loop innermost. With 8 or 16 `lanes` it
-    is AVX2's or AVX-512's `vpmaddwd`, on operands widened to 16 bits; `vpmaddubsw` would be faster, but saturates.
+    Each run of `depth` bytes is contiguous, and so is all of `b`: pack it with that loop innermost.
+
+    | `depth` | `lanes` | Instructions |
+    |---|---|---|
+    | 2 | 8, 16 | AVX2's or AVX-512's `vpmaddwd`. `vpmaddubsw` would be faster, but saturates |
+    | 2 | 4 | Widening multiply-adds on any CPU: NEON's `smlal` |
+    | 4 | 4 | NEON's `sdot` or `udot`, which need the feature `dotprod` |
     """
-    width = _checked_lanes(rows, columns, lanes)
+    width = _checked_lanes(rows, columns, 4 if depth == 4 and lanes is None else lanes)
     if left not in _BYTES or right not in _BYTES:
         raise OptionError(f"int8_dot multiplies int8 and uint8, not {left} and {right}")
-    a, b = te.placeholder((rows, 2), left, "a"), te.placeholder((columns, 2), right, "b")
-    k = te.reduce_axis((0, 2))
-    c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), axis=k), "c")
-
-    def widen(asm: Assembler, pairs: Value) -> Value:
-        return asm.convert("sext" if pairs.dtype == "int8" else "zext", pairs, "int16")
-
-    def load_row(asm: Assembler, pointer: Value) -> Value:
-        pair = asm.splat(asm.emit(f"load i16, {pointer}, align 1", "int16"), width)
-        return widen(asm, asm.emit(f"bitcast {pair} to <{2 * width} x i8>", left, 2 * width))
-
-    def load_vector(asm: Assembler, pointer: Value, count: int) -> Value:
-        return widen(asm, asm.emit(f"load <{2 * count} x i8>, {pointer}, align 1", right, 2 * count))
-
-    def step(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-        if width > 4:
-            # Written as two instructions, LLVM moves all the multiplications ahead of the additions, and spills.
-            code = '"vpmaddwd $3, $2, $1; vpaddd $1, $0, $0", "=v,=&v,v,v,0"'
-            both = asm.fresh()
-            asm.line(f"{both} = call {{{total.type}, {total.type}}} asm {code}({row}, {vector}, {total})")
-            return asm.emit(f"extractvalue {{{total.type}, {total.type}}} {both}, 0", "int32", width)
-        products = asm.binary("mul", asm.convert("sext", row, "int32"), asm.convert("sext", vector, "int32"))
-        for first in (0, 1):
-            picks = ", ".join(f"i32 {2 * lane + first}" for lane in range(width))
-            half = asm.emit(
-                f"shufflevector {products}, {products.type} poison, <{width} x i32> <{picks}>", "int32", width
-            )
-            total = asm.binary("add", total, half)
-        return total
-
+    if (depth, width) not in _BYTE_STEPS:
+        raise OptionError(f"int8_dot has a depth of 2, or with 4 lanes of 4; not {depth} with {width} lanes")
     if columns % width:
         raise OptionError(f"int8_dot works on whole vectors, so columns is a multiple of {width}, not {columns}")
-    name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}"
-    update = _updater(name, c, width, (1, 2), load_row, load_vector, step, {8: "avx2", 16: "avx512bw"}.get(width))
-    return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (2, 1)})
+    a, b = te.placeholder((rows, depth), left, "a"), te.placeholder((columns, depth), right, "b")
+    k = te.reduce_axis((0, depth))
+    c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), axis=k), "c")
+
+    def load_row(asm: Assembler, pointer: Value) -> Value:
+        run = asm.splat(asm.emit(f"load i{8 * depth}, {pointer}, align 1", f"int{8 * depth}"), width)
+        return asm.emit(f"bitcast {run} to <{depth * width} x i8>", left, depth * width)
+
+    def load_vector(asm: Assembler, pointer: Value, count: int) -> Value:
+        return asm.emit(f"load <{depth * count} x i8>, {pointer}, align 1", right, depth * count)
+
+    step, feature = _BYTE_STEPS[depth, width]
+    name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}" + f"/{depth}" * (depth != 2)
+    update = _updater(name, c, width, (1, depth), load_row, load_vector, step, feature)
+    return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (depth, 1)})
+
+
+def _widened(asm: Assembler, data: Value) -> Value:
+    """Bytes of either sign as int16, converted once however many accumulators use them."""
+    return asm.hoisted(0, data, lambda: asm.convert("sext" if data.dtype == "int8" else "zext", data, "int16"))
+
+
+def _add_pairs_x86(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+    row, vector = _widened(asm, row), _widened(asm, vector)
+    # Written as two instructions, LLVM moves all the multiplications ahead of the additions, and spills.
+    code = '"vpmaddwd $3, $2, $1; vpaddd $1, $0, $0", "=v,=&v,v,v,0"'
+    both = asm.fresh()
+    asm.line(f"{both} = call {{{total.type}, {total.type}}} asm {code}({row}, {vector}, {total})")
+    return asm.emit(f"extractvalue {{{total.type}, {total.type}}} {both}, 0", "int32", total.lanes)
+
+
+def _add_pairs(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+    """With the first bytes of all pairs in one half of a register and the second in the other, each half is one
+    widening multiply-add by an element of the row."""
+    halves = _widened(asm, asm.hoisted(0, (vector, "halves"), lambda: asm.pick(vector, (0, 2, 4, 6, 1, 3, 5, 7))))
+    for k in (0, 1):
+        factors = asm.pick(halves, range(4 * k, 4 * k + 4)), asm.pick(_widened(asm, row), [k] * 4)
+        total = asm.binary("add", total, asm.binary("mul", *[asm.convert("sext", x, "int32") for x in factors]))
+    return total
+
+
+def _add_fours(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+    def dot(start: Value, data: Value) -> Value:
+        name = "sdot" if row.dtype == "int8" else "udot"
+        return asm.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", start, start, data, row)
+
+    if row.dtype == vector.dtype:
+        return dot(total, vector)
+    # The instruction takes bytes of one sign. Read with the row's sign, a byte with its top bit flipped has gained
+    # exactly what 0x80 is worth in that sign, so the row's product with 0x80 is taken off again.
+    top_bits, zeros = asm.splat(literal(0x80, "uint8"), 16), asm.splat(literal(0, "int32"), 4)
+    flipped = asm.hoisted(0, vector, lambda: asm.binary("xor", vector, top_bits))
+    return asm.binary("sub", dot(total, flipped), asm.hoisted(0, row, lambda: dot(zeros, top_bits)))
+
+
+# By depth and lanes: the step, and the feature that it needs.
+_BYTE_STEPS = {
+    (2, 4): (_add_pairs, None),
+    (2, 8): (_add_pairs_x86, "avx2"),
+    (2, 16): (_add_pairs_x86, "avx512bw"),
+    (4, 4): (_add_fours, "dotprod"),
+}
 
 
 def _checked_lanes(rows: int, columns: int, lanes: int | None) -> int:

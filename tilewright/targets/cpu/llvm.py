@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.errors import ExpressionError
-from tilewright.targets.cpu.hardware import Cpu
+from tilewright.errors import ExpressionError, TargetError
+from tilewright.targets.cpu.hardware import Cpu, host
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
+_INLINE_ASSEMBLY = re.compile(r'(?m)^[^;\n]*\basm\s+(?:[a-z]+\s+)*"[^"]')
 
 
 def to_object(text: str, libraries: Sequence[str], cpu: Cpu) -> bytes:
@@ -40,12 +42,22 @@ def _module(text: str, libraries: Sequence[str], cpu: Cpu) -> Any:
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
     passes = llvm.create_new_module_pass_manager()
     if libraries:
+        _check_inline_assembly(libraries, cpu)
         _link(module, libraries, context)
         passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, builder)
     return module
+
+
+def _check_inline_assembly(libraries: Sequence[str], cpu: Cpu) -> None:
+    """llvmlite has an assembler for this machine's architecture only, and ends the process when it needs another."""
+    if cpu.is_arm != host().is_arm and any(_INLINE_ASSEMBLY.search(source) for source in libraries):
+        raise TargetError(
+            f"an intrinsic holds inline assembly, which cannot be compiled for {cpu.name} on {host().triple}.\n"
+            "  Compile on a machine of the target's architecture, or write the intrinsic with LLVM's own intrinsics."
+        )
 
 
 def _link(module: Any, libraries: Sequence[str], context: Any) -> None:
