@@ -64,6 +64,23 @@ def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor, *, axis: int = -
 
 
 @operator
+def rms_norm(x: te.Tensor, scale: te.Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> te.Tensor:
+    """Divide by the root mean square over `axis` and all axes after it. `scale` broadcasts to the shape of `x`."""
+    check_dtypes("floats", x, scale)
+    check_number("epsilon", epsilon)
+    check_stretches("the scale", scale.dims, x.dims)
+    axes = range(to_axis(axis, x.ndim), x.ndim)
+
+    def inverse_root(i: tuple[te.Expr, ...], k: list[te.Axis]) -> te.Expr:
+        return te.rsqrt(mean_of(widen(x[i]) * widen(x[i]), k) + epsilon)
+
+    def element(value: te.Expr, factor: te.Expr, gain: te.Expr) -> te.Expr:
+        return (widen(value) * factor * gain).astype(x.dtype)
+
+    return map_elements("rms_norm", element, x, reduce_over("inverse_root", x.dims, axes, True, inverse_root), scale)
+
+
+@operator
 def batch_norm(
     x: te.Tensor, scale: te.Tensor, bias: te.Tensor, mean: te.Tensor, variance: te.Tensor, *, epsilon: float = 1e-5
 ) -> te.Tensor:

@@ -8,12 +8,13 @@ so every rule must make the graph simpler by some measure, or the sweep would no
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
@@ -23,6 +24,9 @@ from tilewright.relay_like.registry import OPERATORS
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
 Rule: TypeAlias = "tuple[Pattern, Callable[..., Replacement]]"
+
+SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+VIEWS = ("reshape", "transpose", "slice")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,22 @@ class Pattern:
 def is_elementwise(node: Node) -> bool:
     """Whether `node` means the same on operands of any shape, which broadcast as in NumPy."""
     return node.op != FUSED and OPERATORS[node.op].define.__module__ == elementwise.__name__
+
+
+def is_all(value: Value, number: float) -> bool:
+    """Whether `value` is a constant that holds only `number`. For floats, 0.0 is not -0.0."""
+    if value.data is None:
+        return False
+    bits = f"u{value.data.itemsize}"
+    found, wanted = value.data.view(bits), np.array(number).astype(value.data.dtype).view(bits)
+    return bool((found.flat[:1] == wanted).all() and (found == wanted).all())
+
+
+def scalar_of(value: Value) -> float | None:
+    """The number in `value`, if it is a floating-point constant of one element."""
+    if value.data is None or value.data.size != 1 or not dtypes.is_float(value.dtype):
+        return None
+    return float(value.data.item())
 
 
 ANY_NODE = Pattern(lambda _: True)
@@ -77,11 +97,15 @@ class Rewriter(GraphBuilder):
     def producer(self, value: Value, *ops: str) -> Node | None:
         """The node that computes `value`, if it is one of `ops` (any, if none is given) and rules may look into it."""
         node = self.producers.get(value)
-        return node if node and (not ops or node.op in ops) and _is_plain(node) else None
+        return node if node and (not ops or node.op in ops) and is_plain(node) else None
 
     def sole_producer(self, value: Value, reader: Node, *ops: str) -> Node | None:
         """Like `producer`, but only if nothing but `reader` needs `value`, so that changing it repeats no work."""
-        return self.producer(value, *ops) if self._reads[value] == reader.inputs.count(value) else None
+        return self.producer(value, *ops) if self.is_read_only_by(value, [reader]) else None
+
+    def is_read_only_by(self, value: Value, readers: Iterable[Node]) -> bool:
+        """Whether no other node needs `value`, and it is not an output of the graph."""
+        return self._reads[value] == sum(reader.inputs.count(value) for reader in readers)
 
     def redo(self, node: Node, *inputs: Value, **attrs: Any) -> Value:
         """Build `node` again with other inputs, and with some attributes changed. It keeps its sources."""
@@ -126,7 +150,7 @@ class Rewriter(GraphBuilder):
         return value
 
     def _first_replacement(self, node: Node) -> tuple[Value, ...]:
-        for pattern, function in self._rules if _is_plain(node) else ():
+        for pattern, function in self._rules if is_plain(node) else ():
             if matched := pattern.match(self, node):
                 self.nodes, self.sources, self._redone = [], node.sources, {}
                 result = function(self, *matched)
@@ -167,5 +191,6 @@ class Rewriter(GraphBuilder):
         return replace(graph, nodes=tuple(nodes))
 
 
-def _is_plain(node: Node) -> bool:
+def is_plain(node: Node) -> bool:
+    """Whether `node` may be rewritten: it is not fused, and touches no layout."""
     return node.op != FUSED and not any(value.type.layout for value in (*node.inputs, *node.outputs))

@@ -9,22 +9,21 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.passes.rewrite import ELEMENTWISE, Pattern, Replacement, Rewriter, Rule, rewrite
-
-_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+from tilewright.relay_like.passes.rewrite import (
+    ELEMENTWISE,
+    SIGNIFICANT_BITS,
+    Pattern,
+    Replacement,
+    Rewriter,
+    Rule,
+    is_all,
+    rewrite,
+    scalar_of,
+)
 
 
 def simplify_algebra(graph: Graph) -> Graph:
     return rewrite(graph, RULES)
-
-
-def _is_all(value: Value, number: float) -> bool:
-    """Whether `value` is a constant that holds only `number`. For floats, 0.0 is not -0.0."""
-    if value.data is None:
-        return False
-    bits = f"u{value.data.itemsize}"
-    found, wanted = value.data.view(bits), np.array(number).astype(value.data.dtype).view(bits)
-    return bool((found.flat[:1] == wanted).all() and (found == wanted).all())
 
 
 def _either_order(node: Node) -> list[tuple[Value, ...]]:
@@ -32,42 +31,41 @@ def _either_order(node: Node) -> list[tuple[Value, ...]]:
 
 
 def _times_one(_: Rewriter, node: Node) -> Replacement:
-    return next((x for x, factor in _either_order(node) if _is_all(factor, 1)), None)
+    return next((x for x, factor in _either_order(node) if is_all(factor, 1)), None)
 
 
 def _plus_zero(b: Rewriter, node: Node) -> Replacement:
     # Adding 0.0 turns -0.0 into 0.0, and a later division tells those apart. A sum of products starts from 0.0
     # and so has had that addition already.
     for x, term in _either_order(node):
-        if _is_all(term, -0.0) or (_is_all(term, 0.0) and b.producer(x, "conv", "matmul")):
+        if is_all(term, -0.0) or (is_all(term, 0.0) and b.producer(x, "conv", "matmul")):
             return x
     return None
 
 
 def _minus_zero(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if _is_all(node.inputs[1], 0.0) else None
+    return node.inputs[0] if is_all(node.inputs[1], 0.0) else None
 
 
 def _right_operand_one(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if _is_all(node.inputs[1], 1) else None
+    return node.inputs[0] if is_all(node.inputs[1], 1) else None
 
 
 def _square(b: Rewriter, node: Node) -> Replacement:
     x, exponent = node.inputs
-    return b.mul(x, x) if _is_all(exponent, 2) else None
+    return b.mul(x, x) if is_all(exponent, 2) else None
 
 
 def _over_power_of_two(b: Rewriter, node: Node) -> Replacement:
     """Multiplying is faster than dividing, and for these divisors it rounds the same."""
     x, divisor = node.inputs
-    if divisor.data is None or divisor.data.size != 1 or not dtypes.is_float(divisor.dtype):
+    if (number := scalar_of(divisor)) is None:
         return None
-    number = float(divisor.data.item())
     fraction, exponent = np.frexp(abs(number))
     # Within this range the reciprocal is a normal number in every dtype.
     if fraction != 0.5 or abs(exponent) > 13:
         return None
-    return b.mul(x, b.constant(np.full(divisor.data.shape, 1 / number), divisor.dtype))
+    return b.mul(x, b.constant(np.full([1] * divisor.type.rank, 1 / number), divisor.dtype))
 
 
 def _same_operands(_: Rewriter, node: Node) -> Replacement:
@@ -92,7 +90,7 @@ def _holds_all(wide: str, narrow: str) -> bool:
         return dtypes.is_float(wide) and (wide == narrow or dtypes.BITS[wide] > dtypes.BITS[narrow])
     lo, hi = dtypes.integer_range(narrow)
     if dtypes.is_float(wide):
-        return max(-lo, hi) <= 1 << _SIGNIFICANT_BITS[wide]
+        return max(-lo, hi) <= 1 << SIGNIFICANT_BITS[wide]
     return dtypes.integer_range(wide)[0] <= lo and hi <= dtypes.integer_range(wide)[1]
 
 
@@ -129,7 +127,7 @@ def _broadcast_last(b: Rewriter, node: Node) -> Replacement:
 
 def _decided_where(b: Rewriter, node: Node) -> Replacement:
     condition, yes, no = node.inputs
-    chosen = yes if yes is no or _is_all(condition, True) else no if _is_all(condition, False) else None
+    chosen = yes if yes is no or is_all(condition, True) else no if is_all(condition, False) else None
     return b.broadcast_to(chosen, shape=node.output.shape) if chosen else None
 
 
