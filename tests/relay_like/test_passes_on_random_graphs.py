@@ -14,15 +14,21 @@ from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
 from tilewright.relay_like.passes.eliminate_transposes import eliminate_transposes
 from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
 from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.fold_scales import fold_scales
+from tilewright.relay_like.passes.merge_projections import merge_projections
+from tilewright.relay_like.passes.recognize_composites import recognize_composites
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 
 PASSES = [
     fold_constants,
     simplify_algebra,
     eliminate_common_subexpressions,
+    recognize_composites,
     eliminate_transposes,
     eliminate_reshapes,
     fold_batch_norm,
+    fold_scales,
+    merge_projections,
     eliminate_dead_code,
 ]
 

@@ -11,7 +11,7 @@ from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter,
 
 
 def eliminate_transposes(graph: Graph) -> Graph:
-    """Merge transposes that follow each other, or that have only elementwise operators between them."""
+    """Merge transposes that follow each other, or have elementwise operators or a reshape of the batch between them."""
     # A transpose is moved only towards another, so a graph in which none can merge stays as it is.
     on_the_way: set[Value] = set()
     for node in reversed(graph.nodes):
@@ -20,6 +20,7 @@ def eliminate_transposes(graph: Graph) -> Graph:
     rules: list[Rule] = [
         (Pattern("transpose", of="transpose"), _merge),
         (Pattern("transpose"), _without_movement),
+        (Pattern("transpose", of="reshape"), _across_batch_reshape),
         (Pattern(lambda node: is_elementwise(node) and node.output in on_the_way), _transpose_last),
     ]
     return rewrite(graph, rules)
@@ -33,6 +34,20 @@ def _order(transpose: Node) -> list[int]:
 def _merge(b: Rewriter, outer: Node, inner: Node) -> Replacement:
     first = _order(inner)
     return b.redo(outer, *inner.inputs, perm=[first[axis] for axis in _order(outer)])
+
+
+def _across_batch_reshape(b: Rewriter, outer: Node, reshape: Node) -> Replacement:
+    """A transpose can go before a reshape that regroups only leading axes which it leaves in place.
+
+    PyTorch's exporter swaps the last two axes of attention's keys in this way, on a view that has three.
+    """
+    [x], order = reshape.inputs, _order(outer)
+    fixed = next((n for n, axis in enumerate(order) if axis != n), len(order))
+    batch = x.type.rank - (len(order) - fixed)
+    if not b.producer(x, "transpose") or batch < 0 or x.shape[batch:] != reshape.output.shape[fixed:]:
+        return None
+    perm = [*range(batch), *(axis - fixed + batch for axis in order[fixed:])]
+    return b.redo(reshape, b.redo(outer, x, perm=perm), shape=outer.output.shape)
 
 
 def _without_movement(b: Rewriter, node: Node) -> Replacement:

@@ -39,45 +39,57 @@ def _scale_and_shift(b: Rewriter, node: Node) -> Replacement:
 
 
 def _scale_weights(b: Rewriter, node: Node) -> Replacement:
-    """`product(x, w) * c` is `product(x, w * c)`. A bias between the two is scaled as well."""
+    """`product(x, w) * c` is `product(x, w * c)`."""
     scale = np.multiply if node.op == "mul" else np.divide
-    for scaled, factor in _constant_operands(node):
-        addition = b.sole_producer(scaled, node, "add")
-        for value, bias in _constant_operands(addition) if addition else [(scaled, None)]:
-            product = b.sole_producer(value, addition or node, "conv", "matmul")
-            if not product or not _is_per_channel(product, factor, bias):
-                continue
-            x, weights = product.inputs
-            if weights.data is None:
-                continue
-            # One operation in the weights' own dtype is rounded correctly, so a wider one would gain nothing.
-            trailing = [1] * (weights.type.rank - 1) if product.op == "conv" else []
-            new_weights = scale(weights.data, factor.reshape(factor.size, *trailing))
-            new_bias = None if bias is None else scale(bias, factor)
-            if _keeps_precision(new_weights) and (new_bias is None or np.isfinite(new_bias).all()):
-                result = b.redo(product, x, b.adopt(new_weights, weights.name))
-                return b.redo(addition, result, b.adopt(new_bias)) if addition and new_bias is not None else result
+    for scaled, factor in constant_operands(node):
+        if result := scaled_product(b, scaled, node, scale, factor, copy_shared=True):
+            return result
+    return None
+
+
+def scaled_product(
+    b: Rewriter, scaled: Value, reader: Node, scale: np.ufunc, factor: Array, *, copy_shared: bool
+) -> Value | None:
+    """`scale(scaled, factor)` by new constants, if `scaled` is a product and optional bias that only `reader` needs.
+
+    Without `copy_shared`, weights that another node reads are left alone.
+    """
+    addition = b.sole_producer(scaled, reader, "add")
+    for value, bias in constant_operands(addition) if addition else [(scaled, None)]:
+        product = b.sole_producer(value, addition or reader, "conv", "matmul")
+        if not product or not is_per_channel(product, factor, bias):
+            continue
+        x, weights = product.inputs
+        if weights.data is None or not (copy_shared or b.is_read_only_by(weights, [product])):
+            continue
+        # One operation in the weights' own dtype is rounded correctly, so a wider one would gain nothing.
+        trailing = [1] * (weights.type.rank - 1) if product.op == "conv" else []
+        new_weights = scale(weights.data, factor.reshape(factor.size, *trailing))
+        new_bias = None if bias is None else scale(bias, factor)
+        if _keeps_precision(new_weights) and (new_bias is None or np.isfinite(new_bias).all()):
+            result = b.redo(product, x, b.adopt(new_weights, weights.name))
+            return b.redo(addition, result, b.adopt(new_bias)) if addition and new_bias is not None else result
     return None
 
 
 def _merge_biases(b: Rewriter, node: Node) -> Replacement:
-    for shifted, second in _constant_operands(node):
+    for shifted, second in constant_operands(node):
         addition = b.sole_producer(shifted, node, "add")
-        for value, first in _constant_operands(addition) if addition else ():
+        for value, first in constant_operands(addition) if addition else ():
             product = b.producer(value, "conv", "matmul")
-            if product and _is_per_channel(product, first, second) and np.isfinite(first + second).all():
+            if product and is_per_channel(product, first, second) and np.isfinite(first + second).all():
                 return b.add(value, b.adopt(first + second))
     return None
 
 
-def _constant_operands(node: Node) -> Iterator[tuple[Value, Array]]:
+def constant_operands(node: Node) -> Iterator[tuple[Value, Array]]:
     """The ways to read `node` as a value combined with a constant. A divisor must be the constant."""
     for value, other in [node.inputs] if node.op == "div" else [node.inputs, node.inputs[::-1]]:
         if other.data is not None and dtypes.is_float(other.dtype):
             yield value, other.data
 
 
-def _is_per_channel(product: Node, *operands: Array | None) -> bool:
+def is_per_channel(product: Node, *operands: Array | None) -> bool:
     """Whether the operands, broadcast over the result of `product`, vary at most from one output channel to another."""
     result = product.output.type
     # Counted from the back, as broadcasting counts. A product with a vector has no channels.

@@ -14,7 +14,10 @@ from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
 from tilewright.relay_like.passes.eliminate_transposes import eliminate_transposes
 from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
 from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
+from tilewright.relay_like.passes.merge_projections import merge_projections
+from tilewright.relay_like.passes.recognize_composites import recognize_composites
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 from tilewright.relay_like.types import Blocked, TensorType
 
@@ -22,10 +25,13 @@ _O1 = (
     "fold_constants",
     "simplify_algebra",
     "eliminate_common_subexpressions",
+    "recognize_composites",  # Before other passes move or fold a part of a formula.
     "eliminate_transposes",
     "eliminate_reshapes",
     "fold_batch_norm",
+    "fold_scales",
     "simplify_algebra",  # Folding leaves biases of zero behind.
+    "merge_projections",
     "fuse_operators",
 )
 LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
@@ -50,7 +56,10 @@ def run_passes(
             eliminate_dead_code,
             eliminate_transposes,
             eliminate_reshapes,
+            recognize_composites,
             fold_batch_norm,
+            fold_scales,
+            merge_projections,
             fuse_operators,
         )
     }
