@@ -20,8 +20,9 @@ test: lint
 test-full: $(VENV)/installed-bench test
 	$(BIN)/pytest -m full
 
-bench: $(VENV)/installed-bench
+bench: $(VENV)/installed-bench $(VENV)/installed-openvino
 	$(BIN)/python -m benchmarks.latency --threads 2
+	$(BIN)/python -m benchmarks.memory --threads 2
 	$(BIN)/python -m benchmarks.compile_time --threads 2
 
 lint: $(VENV)/installed-test
@@ -37,6 +38,11 @@ $(VENV)/installed-base $(VENV)/installed-test $(VENV)/installed-bench: pyproject
 	test -x $(BIN)/python || $(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+# OpenVINO needs only NumPy. It is not in the bench extra, since pip would bring openvino-telemetry with it.
+$(VENV)/installed-openvino: | $(VENV)/installed-bench
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 	touch $@
 
 .NOTPARALLEL:

@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--big-log", action="store_true", help="also compile with logs of 1,000 and 1,000,000 trials")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    shapes = {name: array.shape for name, array in CASES[arguments.case].inputs().items()}
+    shapes = CASES[arguments.case].shapes()
     results = measure(Job(in_new_process(model_path, arguments.case), shapes, arguments.threads), arguments.big_log)
     if arguments.json:
         print(json.dumps({"model": arguments.case, "threads": arguments.threads, **results}, indent=2))

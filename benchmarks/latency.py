@@ -1,115 +1,229 @@
-"""Tilewright's latency and accuracy beside ONNX Runtime's, at batch size 1 and equal threads.
+"""Tilewright's latency and accuracy beside those of ONNX Runtime, OpenVINO and PyTorch, at equal threads.
 
-A machine's speed drifts from minute to minute, so the engines take turns in short blocks within one run, and are
-compared by medians.
+A machine's speed drifts from minute to minute, so the engines take turns in short blocks, and every ratio is the
+median over the rounds of a ratio within one round. Speed is the time of the faster of ONNX Runtime and OpenVINO over
+ours. Floor is the time that the direct multiply-adds of the convolutions and matrix products would take at the FMA
+peak, over ours. Errors are against ONNX Runtime, relative to each output's largest magnitude.
 """
 
 import argparse
 import json
+import math
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 import tilewright as tw
-from benchmarks.models import CASES, Case
-from benchmarks.reference import onnxruntime_session, relative_error, run_reloaded
+from benchmarks.models import Case, add_case_arguments, chosen_cases, positive
+from benchmarks.reference import REFERENCES, onnxruntime_engine, relative_error, run_reloaded
+from tilewright.driver.roofline import Peak
+from tilewright.frontends.onnx import OnnxModel
 from tilewright.runtime.host import host_cpu
 
-ROUNDS = 8
-PAUSE_SECONDS = 0.1  # Long enough for one engine's spinning threads to fall asleep before the next is timed.
+RIVALS = ("onnxruntime", "openvino")
+BLOCK_SECONDS = 0.06
 MIN_RUNS_PER_BLOCK = 3
+IDLE_WINDOW_SECONDS = 0.025  # Several of the scheduler's ticks, at which a running thread's time is counted.
+MAX_IDLE_WINDOWS = 80
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int
+    batch: int
+    tune: float | None
+    log: Path | None
+    seconds: float
+    rounds: int
+    without: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Row:
     model: str
-    milliseconds: dict[str, float]  # By engine: onnxruntime, untuned, and perhaps tuned.
-    speedups: dict[str, float]  # ONNX Runtime's time over ours.
-    errors: dict[str, float]  # Against ONNX Runtime, relative to the largest output magnitude.
+    rounds: int
+    gflop: float
+    peak_gflops: float
+    milliseconds: dict[str, float]  # By engine. Ours are untuned, and perhaps tuned.
+    speedups: dict[str, float]  # Of each of ours, over the faster rival.
+    speedups_over: dict[str, dict[str, float]]  # Of each of ours, over each reference.
+    floor_shares: dict[str, float]
+    errors: dict[str, float]
 
 
-def compare_latencies(engines: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """The median seconds of each engine, from about `seconds` of timing in all."""
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    order = list(engines)
-    for _ in range(ROUNDS):
+def take_turns(timers: Mapping[str, Callable[[], float]], seconds: float, rounds: int) -> dict[str, list[float]]:
+    """What each timer reads in each round. There are at least `rounds`, and more until `seconds` have passed."""
+    readings: dict[str, list[float]] = {name: [] for name in timers}
+    order, deadline = list(timers), time.perf_counter() + seconds
+    while len(readings[order[0]]) < rounds or time.perf_counter() < deadline:
         for name in order:
-            time.sleep(PAUSE_SECONDS)
-            times[name] += _time_block(engines[name], seconds / ROUNDS / len(engines))
+            wait_until_idle()
+            readings[name].append(timers[name]())
         order.reverse()
-    return {name: statistics.median(each) for name, each in times.items()}
+    return readings
 
 
-def _time_block(run: Callable[[], object], seconds: float) -> list[float]:
+def wait_until_idle() -> None:
+    """Wait for the threads of the last engine to stop spinning."""
+    for _ in range(MAX_IDLE_WINDOWS):
+        start = time.process_time()
+        time.sleep(IDLE_WINDOW_SECONDS)
+        if time.process_time() - start < IDLE_WINDOW_SECONDS / 10:
+            return
+    raise RuntimeError("some thread spins without end, and would slow the other engines; is OMP_WAIT_POLICY set?")
+
+
+def time_block(run: Callable[[], object]) -> float:
+    """The median seconds of a short block of runs."""
     run()  # Wakes the engine's threads, and brings its weights back into the caches.
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + BLOCK_SECONDS
     while (start := time.perf_counter()) < deadline or len(times) < MIN_RUNS_PER_BLOCK:
         run()
         times.append(time.perf_counter() - start)
-    return times
+    return statistics.median(times)
 
 
-def measure(case: Case, threads: int, tune_seconds: float | None, log: Path | None, seconds: float) -> Row:
-    path, inputs = case.path(), case.inputs()
-    shapes = {name: array.shape for name, array in inputs.items()}
-    models = {"untuned": tw.compile(path, shapes=shapes, threads=threads, log=False)}
-    if tune_seconds:
+def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
+def affinities() -> set[frozenset[int]]:
+    """The sets of cores to which this process's threads are confined. Empty where the system does not tell."""
+    found = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(ProcessLookupError):
+            found.add(frozenset(os.sched_getaffinity(int(thread.name))))
+    return found
+
+
+def multiply_adds(case: Case, batch: int) -> int:
+    """Those of the convolutions and matrix products that depend on an input, each computed directly."""
+    graph = OnnxModel.load(case.path(batch)).to_graph(case.shapes(batch))
+    varying, total = set(graph.inputs), 0
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            if node.op == "conv":
+                total += math.prod(node.output.shape) * math.prod(node.inputs[1].shape[1:])
+            elif node.op == "matmul":
+                total += math.prod(node.output.shape) * node.inputs[0].shape[-1]
+    return total
+
+
+def our_models(case: Case, options: Options) -> dict[str, tw.Model]:
+    path, common = case.path(options.batch), {"shapes": case.shapes(options.batch), "threads": options.threads}
+    models = {"untuned": tw.compile(path, log=False, **common)}
+    if options.tune:
         with tempfile.TemporaryDirectory() as folder:
-            job_log = log or Path(folder, "tuning.db")
-            models["tuned"] = tw.tune(path, shapes=shapes, threads=threads, seconds=tune_seconds, log=job_log).model
-    elif log:
-        models["tuned"] = tw.compile(path, shapes=shapes, threads=threads, log=log)
+            log = options.log or Path(folder, "tuning.db")
+            models["tuned"] = tw.tune(path, seconds=options.tune, log=log, **common).model
+    elif options.log:
+        models["tuned"] = tw.compile(path, log=options.log, **common)
+    return models
 
-    session = onnxruntime_session(path, threads)
-    expected = session.run(None, inputs)
-    errors = {name: relative_error(model.run(inputs), expected) for name, model in models.items()}
+
+def measure(case: Case, options: Options) -> Row:
+    allowed = affinities()
+    inputs, models = case.inputs(batch=options.batch), our_models(case, options)
+    references = [name for name in REFERENCES if name not in options.without]
+    engines = {name: REFERENCES[name](case, options.batch, options.threads) for name in references}
+    expected = (engines.get("onnxruntime") or onnxruntime_engine(case, options.batch, options.threads))()
+    engines |= {name: partial(model.run, inputs) for name, model in models.items()}
+    errors = {name: relative_error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
     errors["reloaded"] = relative_error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
+    if not affinities() <= allowed:
+        raise RuntimeError("an engine has pinned threads to cores, which would skew the comparison")
 
-    ours = {name: partial(model.run, inputs) for name, model in models.items()}
-    medians = compare_latencies({"onnxruntime": partial(session.run, None, inputs), **ours}, seconds)
-    speedups = {name: medians["onnxruntime"] / medians[name] for name in models}
-    return Row(case.name, {name: median * 1e3 for name, median in medians.items()}, speedups, errors)
+    gflop, peak = 2e-9 * multiply_adds(case, options.batch), Peak(options.threads)
+    timers = {name: partial(time_block, run) for name, run in engines.items()} | {"peak": peak.gflops}
+    # Ours run between the rivals, so that the least time passes between the blocks that are compared.
+    order = [name for name in ("onnxruntime", *models, "openvino", "peak", "torch") if name in timers]
+    times = take_turns({name: timers[name] for name in order}, options.seconds, options.rounds)
+    peaks = times.pop("peak")
+    over = {ours: {name: median_ratio(times[name], times[ours]) for name in references} for ours in models}
+    rivals = [name for name in RIVALS if name in references]
+    return Row(
+        case.name,
+        len(peaks),
+        gflop,
+        statistics.median(peaks),
+        milliseconds={name: statistics.median(times[name]) * 1e3 for name in engines},
+        speedups={ours: min(over[ours][name] for name in rivals) for ours in models if rivals},
+        speedups_over=over,
+        floor_shares={ours: median_ratio([gflop / each for each in peaks], times[ours]) for ours in models},
+        errors=errors,
+    )
 
 
-def _cells(row: Row) -> dict[str, str]:
+def summarise(rows: Sequence[Row], combine: Callable[[Iterable[float]], float]) -> dict[str, dict[str, float]]:
     return {
-        "model": row.model,
-        **{f"{name} ms": f"{value:.2f}" for name, value in row.milliseconds.items()},
-        **{f"{name} speed": f"{value:.2f}x" for name, value in row.speedups.items()},
-        **{f"{name} error": f"{value:.1e}" for name, value in row.errors.items()},
+        "speedups": {ours: combine(row.speedups[ours] for row in rows) for ours in rows[0].speedups},
+        "floor_shares": {ours: combine(row.floor_shares[ours] for row in rows) for ours in rows[0].floor_shares},
     }
+
+
+def _ratio_cells(speedups: Mapping[str, float], floor_shares: Mapping[str, float]) -> dict[tuple[str, str], str]:
+    return {
+        **{(name, "speed"): f"{value:.2f}x" for name, value in speedups.items()},
+        **{(name, "floor"): f"{value:.0%}" for name, value in floor_shares.items()},
+    }
+
+
+def _cells(row: Row) -> dict[tuple[str, str], str]:
+    """By the two lines of each column's heading."""
+    return {
+        **{(name, "ms"): f"{value:.2f}" for name, value in row.milliseconds.items()},
+        **_ratio_cells(row.speedups, row.floor_shares),
+        ("peak", "GFLOP/s"): f"{row.peak_gflops:.0f}",
+        **{(name, "error"): f"{value:.1e}" for name, value in row.errors.items()},
+    }
+
+
+def _print_line(title: str, columns: Iterable[tuple[str, str]], cells: Mapping[tuple[str, str], str]) -> None:
+    line = "".join(cells.get(column, "").rjust(max(len(column[0]), 7) + 2) for column in columns)
+    print(f"{title:<14}{line}".rstrip(), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default, all")
-    parser.add_argument("--threads", type=int, default=2)
+    add_case_arguments(parser)
+    parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="tune each model for this long first")
     parser.add_argument("--log", type=Path, help="the tuning log to tune into, or to take schedules from")
-    parser.add_argument("--seconds", type=float, default=5.0, help="of timing for each model")
+    parser.add_argument("--seconds", type=float, default=15.0, help="time each model for at least this long")
+    parser.add_argument("--rounds", type=positive, default=11, help="and for at least this many rounds")
+    parser.add_argument("--without", action="append", default=[], choices=list(REFERENCES), help="may be repeated")
     parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]!r}; the cases are {', '.join(CASES)}")
+    arguments = vars(parser.parse_args())
+    cases, as_json = chosen_cases(arguments.pop("cases")), arguments.pop("json")
+    options = Options(**arguments)
+    if options.log and not options.tune and not options.log.exists():
+        parser.error(f"there is no log {options.log}; add --tune to make it")
 
-    print(f"{host_cpu().name}, {arguments.threads} threads; speed is ONNX Runtime's time over ours", file=sys.stderr)
+    print(f"{host_cpu().name}, {options.threads} threads, batch {options.batch}", file=sys.stderr)
     rows: list[Row] = []
-    for name in arguments.cases or CASES:
-        rows.append(measure(CASES[name], arguments.threads, arguments.tune, arguments.log, arguments.seconds))
-        if not arguments.json:
+    for case in cases:
+        rows.append(measure(case, options))
+        if not as_json:
             cells = _cells(rows[-1])
-            if len(rows) == 1:
-                print(" ".join(f"{heading:>14}" for heading in cells))
-            print(" ".join(f"{cell:>14}" for cell in cells.values()), flush=True)
-    if arguments.json:
-        results = {"cpu": host_cpu().name, "threads": arguments.threads, "models": [asdict(row) for row in rows]}
-        print(json.dumps(results, indent=2))
+            for line in (0, 1) if len(rows) == 1 else ():
+                _print_line("", cells, {column: column[line] for column in cells})
+            _print_line(case.name, cells, cells)
+    summary = {"geometric_mean": summarise(rows, statistics.geometric_mean), "minimum": summarise(rows, min)}
+    if as_json:
+        setting = {"cpu": host_cpu().name, "threads": options.threads, "batch": options.batch}
+        print(json.dumps({**setting, "models": [asdict(row) for row in rows], **summary}, indent=2))
+        return
+    for title, ratios in summary.items():
+        _print_line(title.replace("_", " "), _cells(rows[0]), _ratio_cells(**ratios))
 
 
 if __name__ == "__main__":

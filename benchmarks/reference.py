@@ -1,20 +1,24 @@
-"""What results are compared with: ONNX Runtime, and the same model loaded in a new process."""
+"""What results are compared with: ONNX Runtime, OpenVINO, PyTorch, and the same model loaded in a new process."""
 
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tilewright as tw
+from benchmarks.models import Case
 from tilewright.driver.array_files import write_arrays
 from tilewright.dtypes import Array
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+Engine = Callable[[], Sequence[Array]]  # Runs one model on the inputs that it was made with.
 
 
 def onnxruntime_session(path: Path, threads: int) -> Any:
@@ -25,6 +29,51 @@ def onnxruntime_session(path: Path, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_engine(case: Case, batch: int, threads: int) -> Engine:
+    return partial(onnxruntime_session(case.path(batch), threads).run, None, case.inputs(batch=batch))
+
+
+def openvino_engine(case: Case, batch: int, threads: int) -> Engine:
+    """In float32, for static shapes. It copies neither inputs nor outputs, so each run overwrites the last one's."""
+    sys.modules["openvino_telemetry"] = None  # Even if it is installed, OpenVINO now falls back on its silent stub.
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(case.path(batch))
+    model.reshape({name: list(shape) for name, shape in case.shapes(batch).items()})
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # Or it would take no more threads than there are physical cores.
+        "ENABLE_CPU_PINNING": False,  # By default it pins threads to cores, which no other engine here does.
+    }
+    compiled = core.compile_model(model, "CPU", options)
+    if (granted := compiled.get_property("INFERENCE_NUM_THREADS")) != threads:
+        print(f"OpenVINO takes {granted} threads, not {threads}", file=sys.stderr)
+    request, inputs = compiled.create_infer_request(), case.inputs(batch=batch)
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def torch_engine(case: Case, batch: int, threads: int) -> Engine:
+    """Eager, in inference mode."""
+    import torch
+
+    torch.set_num_threads(threads)
+    network = case.network()
+    inputs = {name: torch.from_numpy(array) for name, array in case.inputs(batch=batch).items()}
+
+    def run() -> list[Array]:
+        with torch.inference_mode():
+            result = network(**inputs)
+        return [each.numpy() for each in ([result] if isinstance(result, torch.Tensor) else result.to_tuple())]
+
+    return run
+
+
+REFERENCES = {"onnxruntime": onnxruntime_engine, "openvino": openvino_engine, "torch": torch_engine}
 
 
 def relative_error(outputs: Sequence[Array], expected: Sequence[Array]) -> float:

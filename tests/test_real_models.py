@@ -3,7 +3,7 @@
 import pytest
 
 import tilewright as tw
-from benchmarks.models import CASES
+from benchmarks.models import CASES, FURTHER, HEADLINE
 from benchmarks.reference import onnxruntime_session, relative_error, run_reloaded
 
 pytestmark = pytest.mark.full
@@ -11,17 +11,24 @@ pytestmark = pytest.mark.full
 TOLERANCE = 1e-4
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [case.name for case in HEADLINE])
 def test_untuned_tuned_and_reloaded(name, tmp_path):
     path, inputs = CASES[name].path(), CASES[name].inputs()
     expected = onnxruntime_session(path, threads=2).run(None, inputs)
     assert relative_error(tw.compile(path, threads=2, log=False).run(inputs), expected) <= TOLERANCE
 
-    shapes = {key: array.shape for key, array in inputs.items()}
+    shapes = CASES[name].shapes()
     job = tw.tune(path, shapes=shapes, threads=2, seconds=15, log=tmp_path / "tuning.db", progress=False)
     assert job.trials > 0
     assert relative_error(job.model.run(inputs), expected) <= TOLERANCE
     assert relative_error(run_reloaded(job.model, inputs), expected) <= TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "batch"), [*((case.name, 1) for case in FURTHER), ("resnet18", 3), ("minilm16", 3)])
+def test_other_architectures_and_batches(name, batch):
+    path, inputs = CASES[name].path(batch), CASES[name].inputs(batch=batch)
+    expected = onnxruntime_session(path, threads=2).run(None, inputs)
+    assert relative_error(tw.compile(path, threads=2, log=False).run(inputs), expected) <= TOLERANCE
 
 
 def test_the_arena_of_resnet50():

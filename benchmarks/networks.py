@@ -1,0 +1,117 @@
+"""The benchmark's networks in PyTorch: pretrained where the weights are small and public, and otherwise seeded."""
+
+from __future__ import annotations
+
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+
+import torch
+import transformers
+from torch import nn
+
+transformers.logging.set_verbosity_error()  # It would list the weights of every head that is left off.
+transformers.logging.disable_progress_bar()
+
+CLASSES = 1000
+CALIBRATION_SHAPE = (4, 3, 224, 224)
+
+
+def resnet18() -> nn.Module:
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=CLASSES
+    )
+    return with_seeded_weights(transformers.ResNetForImageClassification(config))
+
+
+def resnet50() -> nn.Module:
+    return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+
+
+def mobilenetv2() -> nn.Module:
+    config = transformers.MobileNetV2Config(num_labels=CLASSES)
+    return with_seeded_weights(transformers.MobileNetV2ForImageClassification(config))
+
+
+def minilm() -> nn.Module:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    return transformers.BertModel.from_pretrained(name, add_pooling_layer=False).eval()
+
+
+def dinov2() -> nn.Module:
+    return transformers.Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
+
+
+def whisper() -> nn.Module:
+    return transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval()
+
+
+def convnext() -> nn.Module:
+    """ConvNeXt-T. Its usual layer scale of 1e-6 would hide every block behind the residual connection."""
+    config = transformers.ConvNextConfig(layer_scale_init_value=0.5, num_labels=CLASSES)
+    return with_seeded_weights(transformers.ConvNextForImageClassification(config))
+
+
+def regnet() -> nn.Module:
+    """RegNetY-400MF: convolutions in groups of 8 channels, with squeeze and excitation."""
+    config = transformers.RegNetConfig(
+        depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8, layer_type="y", num_labels=CLASSES
+    )
+    return with_seeded_weights(transformers.RegNetForImageClassification(config))
+
+
+def distilbert() -> nn.Module:
+    return transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased").eval()
+
+
+def unet() -> nn.Module:
+    return with_seeded_weights(UNet())
+
+
+class UNet(nn.Module):
+    """A small U-Net: each level of the decoder is enlarged, and concatenated with the encoder's of that size."""
+
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128), classes: int = 4) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(_two_convolutions, (3, *widths), widths))
+        self.up = nn.ModuleList(_two_convolutions(a + b, a) for a, b in zip(widths[-2::-1], widths[::-1]))
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        levels = [self.down[0](pixel_values)]
+        for block in self.down[1:]:
+            levels.append(block(nn.functional.max_pool2d(levels[-1], 2)))
+        x = levels.pop()
+        for block in self.up:
+            x = block(torch.cat([levels.pop(), nn.functional.interpolate(x, scale_factor=2, mode="bilinear")], dim=1))
+        return self.head(x)
+
+
+def _two_convolutions(channels: int, filters: int) -> nn.Module:
+    layers = [
+        (nn.Conv2d(each, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters), nn.ReLU())
+        for each in (channels, filters)
+    ]
+    return nn.Sequential(*layers[0], *layers[1])
+
+
+def with_seeded_weights(network: nn.Module) -> nn.Module:
+    """Give `network` random weights under which its activations stay near 1, as a trained network's do.
+
+    With transformers' own initial weights MobileNetV2's activations vanish, so that a wrong kernel would pass a check
+    of the logits. Here each batch norm takes its statistics from real activations, which holds every layer's scale.
+    """
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.weight.normal_(0, layer.weight[0].numel() ** -0.5, generator=generator)
+                if layer.bias is not None:
+                    layer.bias.normal_(0, 0.1, generator=generator)
+            elif isinstance(layer, nn.BatchNorm2d):
+                layer.weight.uniform_(0.5, 1.0, generator=generator)
+                # A random network whose ReLUs cut at the mean is chaotic: each layer magnifies rounding errors.
+                layer.bias.normal_(0.5, 0.2, generator=generator)
+                layer.momentum = 1.0
+        network.train()(torch.randn(CALIBRATION_SHAPE, generator=generator))
+    return network.eval()
