@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver.code_cache import compile_kernel, support_code
+from tilewright.driver.work import count_work, tensor_bytes
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelCall, KernelGraph
@@ -46,11 +46,17 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
     with ThreadPoolExecutor(1) as packer:
         packed = packer.submit(weights.fill)
         compiled = {key: compile_kernel(kernel) for key, kernel in kernels.items()}
+        works = {key: count_work(kernel) for key, kernel in kernels.items()}
+
+    def step(call: KernelCall, args: tuple[tuple[int, int], ...]) -> Step:
+        symbol, work = compiled[call.task.key].symbol, works[call.task.key]
+        return Step(symbol, args, call.task.name, call.sources, work.flops, work.nbytes, work.weight_bytes)
+
     return Program(
         target.machine,
         tuple(_port(value.name, value) for value in graph.inputs),
         tuple(map(_port, graph.output_names, graph.outputs)),
-        tuple(Step(compiled[c.task.key].symbol, args, c.task.name, c.sources) for c, args in calls),
+        tuple(step(call, args) for call, args in calls),
         {kernel.symbol: kernel.code for kernel in compiled.values()},
         support_code(target),
         packed.result(),
@@ -86,7 +92,7 @@ class _Weights:
         if key not in self._entries:
             constants = {t: value.data for t, value in values.items() if value.data is not None}
             self._entries[key] = _Weight(self._nbytes, kernel, tensor, constants)
-            self._nbytes += abi.aligned(math.prod(tensor.shape) * dtypes.itemsize(tensor.dtype))
+            self._nbytes += abi.aligned(tensor_bytes(tensor))
         return self._entries[key].offset
 
     def fill(self) -> Array:

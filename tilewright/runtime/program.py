@@ -46,6 +46,10 @@ class Step:
     arguments: tuple[tuple[int, int], ...]
     name: str
     sources: tuple[str, ...]  # The nodes of the source model that it computes.
+    # What a profile divides by the time. A file need not have them.
+    flops: int | None = None
+    nbytes: int | None = None  # Read and written.
+    weight_bytes: int | None = None  # The part of `nbytes` that is weights.
 
 
 @dataclass(frozen=True, eq=False)

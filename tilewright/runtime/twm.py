@@ -108,6 +108,14 @@ def _describe(start: bytes) -> str:
     return ", or its start is damaged; `tilewright compile MODEL -o FILE.twm` makes one"
 
 
+def _step(entry: Any) -> Step:
+    arguments = tuple((int(base), int(at)) for base, at in entry["arguments"])
+    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
+    if any(count is not None and (type(count) is not int or count < 0) for count in counts):
+        raise ValueError("a step's flops and bytes are not whole numbers from 0")
+    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), *counts)
+
+
 def _program(manifest: Any, code: memoryview, weights: Array) -> Program:
     def ports(key: str) -> tuple[Port, ...]:
         return tuple(Port(p["name"], tuple(map(int, p["shape"])), dtypes.dtype_name(p["dtype"])) for p in manifest[key])
@@ -115,10 +123,7 @@ def _program(manifest: Any, code: memoryview, weights: Array) -> Program:
     position, kernels = manifest["support"], {}
     for symbol, size in manifest["kernels"]:
         kernels[symbol], position = bytes(code[position : position + size]), position + size
-    steps = tuple(
-        Step(s["kernel"], tuple((int(base), int(at)) for base, at in s["arguments"]), s["name"], tuple(s["sources"]))
-        for s in manifest["steps"]
-    )
+    steps = tuple(map(_step, manifest["steps"]))
     machine, inputs, outputs = manifest["machine"], ports("inputs"), ports("outputs")
     bases = range(abi.FIRST_PORT + len(inputs) + len(outputs))
     if position != len(code) or any(
