@@ -12,8 +12,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or NumPy's threads would spin while 
 import numpy as np
 
 import tilewright as tw
-from benchmarks.peak import Peak
 from tilewright import te
+from tilewright.driver.roofline import Peak
 from tilewright.targets.cpu.hardware import host
 
 ROUNDS = 15
