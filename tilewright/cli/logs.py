@@ -1,15 +1,13 @@
 """`tilewright logs`: look into tuning logs, and move records between them."""
 
 import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.cells import cell_len
 
 from tilewright.cli.options import Json
-from tilewright.cli.printing import show_json
+from tilewright.cli.printing import show_json, table
 from tilewright.errors import OptionError
 from tilewright.files import default_log
 from tilewright.tuning_logs import Changes, TuningLog, exchange
@@ -36,7 +34,7 @@ def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: Json = 
         show_json({"tasks": [each.as_json() for each in summaries]})
     elif summaries:
         headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner"]
-        print(*_table([headings, *map(_row, summaries)], numbers=range(3, 7)), sep="\n")
+        print(*table([headings, *map(_row, summaries)], numbers=range(3, 7)), sep="\n")
     else:
         print(f"{source} has no trials.")
 
@@ -181,12 +179,12 @@ def _in_full(found: Detail) -> list[str]:
     if best:
         trace = read_trace(best.trace)
         sections[f"Best schedule, by {printable(best.rule)}"] = [printable(step) for step in trace.steps]
-        sections["Decisions"] = _table([name, str(value)] for name, value in trace.decisions.items())
+        sections["Decisions"] = table([name, str(value)] for name, value in trace.decisions.items())
     trials = [[duration(each.seconds), duration(each.predicted), _decisions(each.trace)] for each in found.fastest]
     if trials:
-        sections["Best trials"] = _table([["measured", "predicted", "decisions"], *trials], numbers=[0, 1])
+        sections["Best trials"] = table([["measured", "predicted", "decisions"], *trials], numbers=[0, 1])
     causes = ([f"{each.count:,}", each.status, printable(each.error, 200)] for each in found.causes)
-    sections["Most common failures"] = _table(causes, numbers=[0])
+    sections["Most common failures"] = table(causes, numbers=[0])
     lines = _headline(found.summary)
     for title, body in sections.items():
         if any(body):
@@ -196,15 +194,3 @@ def _in_full(found: Detail) -> list[str]:
 
 def _decisions(trace: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in read_trace(trace).decisions.items())
-
-
-def _table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
-    """Lines of aligned plain text, never wrapped or cut, so that they suit a pipe. `numbers` align to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
-
-    def padded(column: int, cell: str) -> str:
-        space = " " * (widths[column] - cell_len(cell))
-        return space + cell if column in numbers else cell + space
-
-    return ["  ".join(padded(column, cell) for column, cell in enumerate(row)).rstrip() for row in cells]

@@ -3,8 +3,12 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from rich.cells import cell_len
+
+from tilewright.tuning_logs.readable import printable
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -34,6 +38,18 @@ def latency_change(before: float | None, after: float | None) -> str:
     if not before or not after:
         return "latency: the whole model could not be timed"
     return f"latency: {milliseconds(before)} before tuning, {milliseconds(after)} after ({before / after:.2f}x)"
+
+
+def table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
+    """Lines of aligned plain text, never wrapped or cut, so that they suit a pipe. `numbers` align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+
+    def padded(column: int, cell: str) -> str:
+        space = " " * (widths[column] - cell_len(cell))
+        return space + cell if column in numbers else cell + space
+
+    return ["  ".join(padded(column, cell) for column, cell in enumerate(row)).rstrip() for row in cells]
 
 
 def _printable(text: str) -> str:

@@ -1,9 +1,10 @@
-"""`tilewright run` and `tilewright bench`."""
+"""`tilewright run`, `tilewright bench` and `tilewright profile`."""
 
 from __future__ import annotations
 
 import math
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from typer import Option
 import tilewright as tw
 from tilewright.cli import options
 from tilewright.cli.printing import milliseconds, show, show_json, tell
+from tilewright.cli.profiles import show_profile
 from tilewright.driver.destinations import check_destination
 from tilewright.files import default_log
 
@@ -29,6 +31,13 @@ Inputs = Annotated[
         help="NAME=@file.npy, file.npz or NAME=1x3x224x224xf32=0. Without NAME=, by position. Repeatable.",
     ),
 ]
+Seconds = Annotated[float, Option(help="How long to time it for.")]
+Runs = Annotated[int | None, Option(help="Time this many runs instead.")]
+
+
+class Order(StrEnum):
+    TIME = "time"
+    STEP = "step"
 
 
 def run_model(
@@ -78,8 +87,8 @@ def run_model(
 def bench_model(
     model: options.AnyModelFile,
     inputs: Inputs = None,
-    seconds: Annotated[float, Option(help="How long to time it for.")] = 2.0,
-    runs: Annotated[int | None, Option(help="Time this many runs instead.")] = None,
+    seconds: Seconds = 2.0,
+    runs: Runs = None,
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
@@ -102,6 +111,33 @@ def bench_model(
     else:
         times = ", ".join(f"{name} {milliseconds(getattr(latency, name))}" for name in ("median", "min", "p90"))
         show(f"{times} (runs: {latency.runs}, threads: {ready.threads})")
+
+
+def profile_model(
+    model: options.AnyModelFile,
+    inputs: Inputs = None,
+    seconds: Seconds = 2.0,
+    runs: Runs = None,
+    sort: Annotated[Order, Option(help="The slowest kernel first, or in the order of execution.")] = Order.TIME,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    shape: options.Shapes = None,
+    opt_level: options.OptLevel = 2,
+    log: options.Log = None,
+    no_log: options.NoLog = False,
+    require_tuned: options.RequireTuned = False,
+    dump_ir: options.DumpIr = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time each kernel, and compare it with this machine's roofline. Inputs that are not given are made up."""
+    from tilewright.cli.inputs import parse_inputs
+    from tilewright.driver.bench import complete_inputs
+    from tilewright.driver.profile import profile
+
+    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
+    result = profile(ready, arrays, seconds, runs)
+    show_profile(result, ready.threads, slowest_first=sort is Order.TIME, as_json=as_json)
 
 
 def _open_model(

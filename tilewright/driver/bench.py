@@ -44,11 +44,15 @@ def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array
 
 def measure_latency(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int | None = None) -> Latency:
     """Warm up, then time `runs` inferences, or else as many as fit in `seconds`."""
-    if not 0 <= seconds < float("inf") or (runs is not None and runs < 1):
-        raise OptionError("a benchmark takes a finite time of 0 seconds or more, and at least 1 run")
+    check_budget(seconds, runs)
     _time_runs(model, inputs, min(seconds, WARM_UP_SECONDS), at_least=2)
     times = _time_runs(model, inputs, 0 if runs else seconds, at_least=runs or MIN_RUNS)
     return Latency(float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times))
+
+
+def check_budget(seconds: float, runs: int | None) -> None:
+    if not 0 <= seconds < float("inf") or (runs is not None and runs < 1):
+        raise OptionError("a benchmark takes a finite time of 0 seconds or more, and at least 1 run")
 
 
 def _time_runs(model: Model, inputs: Mapping[str, Array], seconds: float, at_least: int) -> list[float]:

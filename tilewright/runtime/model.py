@@ -96,11 +96,15 @@ class Model:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
+        executable, arrays = self._bind(values)
+        return executable.run(arrays)
+
+    def _bind(self, values: Sequence[Any]) -> tuple[Executable, list[Array]]:
         arrays = [to_array(value, f"input {port.name!r}", port.dtype) for port, value in zip(self.inputs, values)]
         shapes = tuple([array.shape for array in arrays])
         executable = self._executables.get(shapes) or self._prepare(shapes)
         executable.last_used = time.monotonic()
-        return executable.run([to_native(array) for array in arrays])
+        return executable, [to_native(array) for array in arrays]
 
     def _prepare(self, shapes: tuple[tuple[int, ...], ...]) -> Executable:
         by_name = {port.name: shape for port, shape in zip(self.inputs, shapes)}
@@ -117,6 +121,12 @@ class Model:
                     del self._executables[key]
             self._executables[shapes] = executable = Executable(program, self.threads)
             return executable
+
+
+def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
+    """The executable that `model.run(inputs)` calls, and the arrays that it hands to it."""
+    check_names(model.inputs, list(inputs))
+    return model._bind([inputs[port.name] for port in model.inputs])
 
 
 def open_shapes_error(inputs: Sequence[Port], purpose: str) -> OptionError:

@@ -1,0 +1,80 @@
+"""How `tilewright profile` prints its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilewright.cli.printing import milliseconds, show, show_json, table, tell
+
+if TYPE_CHECKING:
+    from tilewright.driver.profile import KernelProfile, Profile
+
+NODES_WIDTH = 72
+TOLERANCE = 0.05  # Of the latency: kernels that add up to more than that beyond it are worth a warning.
+
+
+def show_profile(profile: Profile, threads: int, *, slowest_first: bool, as_json: bool) -> None:
+    kernels = sorted(profile.kernels, key=lambda kernel: -kernel.seconds) if slowest_first else profile.kernels
+    if (excess := -profile.overhead / profile.latency) > TOLERANCE:
+        tell(f"warning: the kernels add up to {excess:.0%} more than the latency; time more runs, or a quieter machine")
+    if as_json:
+        _show_json(profile, kernels, threads)
+    else:
+        _show_table(profile, kernels, threads)
+
+
+def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int) -> None:
+    levels = [
+        {**vars(level), "capacity": level.capacity if math.isfinite(level.capacity) else None}
+        for level in profile.roofline.levels
+    ]
+    show_json(
+        {
+            "latency": profile.latency,
+            "kernel_seconds": profile.kernel_seconds,
+            "overhead": profile.overhead,
+            "runs": profile.runs,
+            "threads": threads,
+            "roofline": {"gflops": profile.roofline.gflops, "levels": levels},
+            "kernels": [vars(kernel) for kernel in kernels],
+        }
+    )
+
+
+def _show_table(profile: Profile, kernels: Sequence[KernelProfile], threads: int) -> None:
+    latency, roofline = profile.latency, profile.roofline
+    headings = ["step", "kernel", "ms", "share", "GFLOP/s", "GB/s", "roofline", "bound", "nodes"]
+    rest = ["", "(call overhead)", f"{profile.overhead * 1e3:.4f}", f"{profile.overhead / latency:.1%}", *[""] * 5]
+    show("\n".join(table([headings, *map(_row, kernels), rest], numbers=[0, *range(2, 7)])))
+    show(
+        f"\nlatency {milliseconds(latency)}, kernels {milliseconds(profile.kernel_seconds)} "
+        f"({profile.kernel_seconds / latency:.1%}) (runs: {profile.runs}, threads: {threads})"
+    )
+    reading = ", ".join(f"{level.name} {level.gbps:.1f} GB/s" for level in roofline.levels)
+    show(f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}")
+
+
+def _row(kernel: KernelProfile) -> list[str]:
+    figures = [(kernel.gflops, ".1f"), (kernel.gbps, ".1f"), (kernel.roofline_share, ".0%")]
+    return [
+        str(kernel.step),
+        kernel.name,
+        f"{kernel.seconds * 1e3:.4f}",
+        f"{kernel.share:.1%}",
+        *("-" if figure is None else format(figure, form) for figure, form in figures),
+        kernel.bound or "-",
+        _shortened(kernel.nodes) or "-",
+    ]
+
+
+def _shortened(names: Sequence[str]) -> str:
+    """The first name and as many more as fit. A long name is a path, whose end says the most."""
+    count = min(len(names), 1)
+    while count < len(names) and len(", ".join(names[: count + 1])) <= NODES_WIDTH:
+        count += 1
+    text = ", ".join(names[:count])
+    if len(text) > NODES_WIDTH:
+        text = "..." + text[3 - NODES_WIDTH :]
+    return f"{text} (+{len(names) - count} more)" if count < len(names) else text
