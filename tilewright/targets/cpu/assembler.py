@@ -202,7 +202,11 @@ class Assembler:
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
         label, counter = self.fresh("loop"), Value(self.fresh(), "int64")
         with self.scope():
-            entered = self.binary("icmp slt", start, stop)
+            if start.is_literal and stop.is_literal:
+                # No pass folds the comparison, and a way round the loop costs a second copy of its accumulators.
+                entered = literal(int(start.text) < int(stop.text), "bool")
+            else:
+                entered = self.binary("icmp slt", start, stop)
             self.line(f"br label %{label}.enter")
             self.line(f"{label}.enter:")
             self.line(f"br {entered}, label %{label}, label %{label}.exit")
