@@ -2,7 +2,7 @@
 
 import re
 
-_ENDS_BLOCK = re.compile(r"\.LBB\w+$|^retq?$")
+_MAY_JUMP = re.compile(r"\.LBB\w+$")
 _NEVER_FALLS_THROUGH = re.compile(r"(jmp|b|retq?)(\s|$)")
 
 
@@ -25,7 +25,8 @@ def _flow_graph(assembly):
             blocks.append([])
         elif line and not line.startswith((".", "#", "//")):
             blocks[-1].append(line)
-            blocks += [[]] * bool(_ENDS_BLOCK.search(line))
+            if _MAY_JUMP.search(line) and not _NEVER_FALLS_THROUGH.match(line):
+                blocks.append([])
     successors = {}
     for n, block in enumerate(blocks):
         last = block[-1] if block else "nop"
