@@ -74,7 +74,7 @@ def judge_ranking(target, devices):
     model, rows = CostModel(starting_model()), []
     print(f"{'workload':38} {'pairs':>6} {'in 2x':>6} {'top 5':>6} {'two timings agree':>18}")
     for name, define in HELD_OUT:
-        pool = Pool(kernel(define, target), target, devices, RANKED_POOL, TIMINGS)
+        pool = Pool(kernel(define), target, devices, RANKED_POOL, TIMINGS)
         scores, near = model.predict([c.features for c in pool.candidates]), pool.times <= 2 * pool.times.min()
         top = pool.best(np.argsort(-scores)[:5]) / pool.best(pool.fastest(range(len(scores)), 5))
         pairs = ordered_pairs(scores, pool.times), ordered_pairs(scores[near], pool.times[near])
@@ -87,7 +87,7 @@ def judge_search(target, devices):
     """Random search's result for a seed is the best of 512 drawn from one pool. Guided search runs for real."""
     ratios = []
     for name, define in HELD_OUT[:COMPARED]:
-        graph = kernel(define, target)
+        graph = kernel(define)
         pool = Pool(graph, target, devices, SEARCHED_POOL, 1)
         for seed in range(SEEDS):
             with tempfile.TemporaryDirectory() as folder, TuningLog.open(Path(folder, "log.db"), write=True) as log:

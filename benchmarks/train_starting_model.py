@@ -26,7 +26,7 @@ MAX_SHIPPED_BYTES = 2_000_000
 
 def measure(log, target, trials):
     """Random trials show the model what is slow, and guided ones what is best."""
-    graphs = [kernel(define, target) for _, define in training_set()]
+    graphs = [kernel(define) for _, define in training_set()]
     with closing(LocalDevices()) as devices:
         for strategy, count in (("random", trials * 2 // 3), ("guided", trials // 3)):
             for graph in tqdm(graphs, desc=strategy):

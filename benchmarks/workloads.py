@@ -7,6 +7,7 @@ import numpy as np
 from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.kernels import KernelGraph, extract_kernels
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.types import Blocked
 
 MODEL_WEIGHT_BYTES = 48 << 20  # Kernels are timed as if they stood in a model of this size.
 
@@ -16,9 +17,10 @@ def _weights(b, *shape):
 
 
 def _image(b, batch, channels, size):
-    """An image as a convolution leaves it, in the blocked layout."""
-    x = b.input("x", (batch, 3, size, size))
-    return x if channels == 3 else b.conv(x, _weights(b, channels, 3, 1, 1))
+    """The model's input, or an image that another kernel has made, whose layout is free."""
+    if channels == 3:
+        return b.input("x", (batch, 3, size, size))
+    return b.max_pool(b.input("x", (batch, channels, size, size + 1)), kernel=(1, 2))
 
 
 def conv(channels, filters, size, window=1, stride=1, groups=1, batch=1):
@@ -33,6 +35,34 @@ def conv(channels, filters, size, window=1, stride=1, groups=1, batch=1):
 
 def depthwise(channels, size, window=3, stride=1):
     return conv(channels, channels, size, window, stride, groups=channels)
+
+
+def expansion(channels, expanded, size, window=3, stride=1):
+    """A 1x1 convolution and the depthwise one after it, which make one kernel."""
+
+    def define(b):
+        x, pads = conv(channels, expanded, size)[1](b), ((window // 2,) * 2,) * 2
+        w = _weights(b, expanded, 1, window, window)
+        return b.relu(
+            b.add(b.conv(x, w, strides=(stride,) * 2, pads=pads, groups=expanded), _weights(b, expanded, 1, 1))
+        )
+
+    return f"expansion {channels}>{expanded} {size}x{size} k{window} s{stride}", define
+
+
+def attention(heads, length, depth):
+    def define(b):
+        packed = b.input("qkv", (length, 3 * heads * depth))
+
+        def part(number, perm):
+            columns = b.slice(packed, starts=(0, number * heads * depth), sizes=(length, heads * depth))
+            return b.transpose(b.reshape(columns, shape=(length, heads, depth)), perm=perm)
+
+        scores = b.mul(b.matmul(part(0, (1, 0, 2)), part(1, (1, 2, 0))), depth**-0.5)
+        mixed = b.matmul(b.softmax(scores), part(2, (1, 0, 2)))
+        return b.reshape(b.transpose(mixed, perm=(1, 0, 2)), shape=(length, heads * depth))
+
+    return f"attention {heads}x{length}x{depth}", define
 
 
 def pool(channels, size, window, stride):
@@ -66,14 +96,24 @@ def layer_norm(rows, length):
     return f"layer norm {rows}x{length}", define
 
 
-def kernel(define, target):
+class _ChannelsLast:
+    """The layout that images have in the middle of a model, whatever would suit the ends of this short one."""
+
+    def layouts(self, image):
+        return [Blocked(1, image.shape[1])]
+
+    def layout_cost(self, kernel):
+        return 0
+
+
+def kernel(define):
     """The one kernel that computes a workload."""
     b = GraphBuilder()
     result = define(b)
     is_image = result.type.rank == 4
     graph = b.finish(b.conv(result, _weights(b, 1, result.shape[1], 1, 1)) if is_image else result)
-    *_, (_, graph) = run_passes(graph, passes_at(2), target.layout)
-    call = extract_kernels(graph).calls[-2 if is_image else -1]
+    *_, (_, graph) = run_passes(graph, passes_at(2), _ChannelsLast())
+    call = extract_kernels(graph, 2).calls[-2 if is_image else -1]
     return KernelGraph((), (call,), (), ())
 
 

@@ -127,7 +127,9 @@ class Scheduler:
     def prefetch(self):
         stage, axis = self.loop(lambda stage, axis: stage.kinds.get(axis) != "vectorized")
         tensor = self.pick(self.s.tensors_read(stage), lambda tensor: not self.s[tensor].attachment)
-        stage.prefetch(tensor, axis, self.rng.randint(0, 3))
+        ahead, around = self.rng.randint(0, 3), stage.leaves[: stage.leaves.index(axis)]
+        spread = ahead % 2 and around and stage.kinds.get(around[0]) != "vectorized"
+        stage.prefetch(tensor, axis, ahead, around[0] if spread else None)
 
     def tensorize(self):
         def sensible(stage, axis):
@@ -222,7 +224,7 @@ def outside(stage):
 
 
 def is_loose(stage, axis):
-    prefetches = any(at is axis for _, at, _ in stage.prefetches)
+    prefetches = any(hint.at is axis or hint.across is axis for hint in stage.prefetches)
     return axis in outside(stage) and axis not in stage.kinds and not stage.attached_at(axis) and not prefetches
 
 

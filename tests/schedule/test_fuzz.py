@@ -16,6 +16,7 @@ from tilewright.schedule import Schedule, Stage
 
 SWEEP, CHUNK = 20_000, 250
 PRIMITIVES = {name for kind in (Schedule, Stage) for name, f in vars(kind).items() if hasattr(f, "is_primitive")}
+PRIMITIVES -= {"winograd"}  # The fuzzer compares exactly, and that rounds. test_winograd.py has its random cases.
 
 
 def python(*arguments, stdin=None, **environment):

@@ -34,7 +34,7 @@ KERNELS = CONTRACTIONS | {"depthwise": workloads.depthwise(64, 28), "max pool": 
 @cache
 def default_assembly(cpu, kernel):
     target = parse_target(f"cpu:{cpu}", 2)
-    [task] = workloads.kernel(KERNELS[kernel][1], target).tasks.values()
+    [task] = workloads.kernel(KERNELS[kernel][1]).tasks.values()
     return target.assembly(lower_task(task, default_schedule(task, target), target).source)
 
 
@@ -84,7 +84,6 @@ def test_a_depthwise_convolution_has_enough_whole_vectors_in_flight(cpu):
         assert len(matching(loop, MULTIPLY_ADD[cpu])) == len(matching(loop, ANY_MULTIPLICATION))
 
 
-@pytest.mark.xfail(reason="the windowed rule reads weights lane by lane, and tests each load against the border")
 @pytest.mark.parametrize("cpu", MULTIPLY_ADD)
 def test_a_depthwise_convolution_runs_from_registers(cpu):
     for loop in hot_loops(cpu, "depthwise"):

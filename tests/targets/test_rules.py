@@ -1,7 +1,5 @@
 """Whatever a rule decides, on whatever it is given, the kernel is right."""
 
-import random
-
 import numpy as np
 import pytest
 
@@ -11,32 +9,13 @@ from tests.graphs import run_graph
 from tests.kernels import RUNNABLE_TARGETS
 from tests.random_graphs import assert_same_results, random_graph
 from tests.schedule.random_kernels import Program
+from tests.slices import seeds
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.kernels import expression_kernels
 from tilewright.targets import parse_target
-from tilewright.targets.cpu import CpuTarget, features, rules
 from tilewright.targets.cpu.hardware import host
 from tilewright.targets.lowered import lower_task, sample_schedule
-
-
-def seeds(quick, whole):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(quick, whole))]
-
-
-@pytest.fixture
-def decide_at_random(monkeypatch):
-    def start(seed):
-        rng = random.Random(seed)
-
-        def schedule(target, s):
-            s._sampler = lambda name, options, default: rng.choice(options)
-            rules.apply_rules(s, target.cpu, target.threads)
-            assert np.isfinite(target.features(s)).sum() == features.COUNT
-
-        monkeypatch.setattr(CpuTarget, "schedule", schedule)
-
-    return start
 
 
 @pytest.mark.parametrize("first", seeds(10, 100))
@@ -164,7 +143,7 @@ def test_rules_use_the_intrinsics(target, dtype, intrinsic, instruction):
     if dtype == "int8":
         graph = expression_kernels(byte_product(48, 64, 96, dtype, dtype), "ABC")
     else:
-        graph = workloads.kernel(workloads.dense(48, 64, 96)[1], machine)
+        graph = workloads.kernel(workloads.dense(48, 64, 96)[1])
     [task] = graph.tasks.values()
     schedule = sample_schedule(task, machine.schedule)
     assert f"cpu.{intrinsic}" in schedule.trace

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -57,7 +56,7 @@ def build(workload: Workload, trace: str) -> Built:
     inputs = tuple(
         (
             task.inputs.index(t) if t in task.inputs else None,
-            _nbytes(t),
+            t.nbytes,
             is_constant(schedule[t]) and dtypes.is_float(t.dtype),
         )
         for t in kernel.inputs
@@ -159,12 +158,8 @@ def _bench(workload: Workload) -> _Bench:
     return _Bench(workload)
 
 
-def _nbytes(tensor: Tensor) -> int:
-    return int(math.prod(tensor.shape)) * dtypes.itemsize(tensor.dtype)
-
-
 def _aligned_like(tensor: Tensor) -> Array:
-    return np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), allocate(_nbytes(tensor)))
+    return np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), allocate(tensor.nbytes))
 
 
 def _sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integers_below: int) -> Array:

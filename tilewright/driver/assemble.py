@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver.code_cache import compile_kernel, support_code
-from tilewright.driver.work import count_work, tensor_bytes
+from tilewright.driver.work import count_work
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelCall, KernelGraph
@@ -29,6 +29,10 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
     plan, weights = plan_memory(graph), _Weights()
     places = {value: (abi.ARENA, offset) for value, offset in plan.offsets.items()}
     places |= {value: (abi.FIRST_PORT + n, 0) for n, value in enumerate((*graph.inputs, *graph.outputs))}
+    for value in graph.places:
+        holder, offset = graph.locate(value)
+        base, start = places.get(holder, (abi.ARENA, 0))
+        places[value] = base, start + offset
 
     def arguments(call: KernelCall) -> Iterator[tuple[int, int]]:
         kernel = kernels[call.task.key]
@@ -92,7 +96,7 @@ class _Weights:
         if key not in self._entries:
             constants = {t: value.data for t, value in values.items() if value.data is not None}
             self._entries[key] = _Weight(self._nbytes, kernel, tensor, constants)
-            self._nbytes += abi.aligned(tensor_bytes(tensor))
+            self._nbytes += abi.aligned(tensor.nbytes)
         return self._entries[key].offset
 
     def fill(self) -> Array:

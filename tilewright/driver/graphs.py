@@ -26,6 +26,6 @@ def import_graph(source: Any, shapes: Mapping[str, Sequence[int]]) -> Graph:
 
 def apply_passes(graph: Graph, names: Sequence[str], target: Target) -> Graph:
     result = graph
-    for _, after in run_passes(graph, names, target.layout):
+    for _, after in run_passes(graph, names, target):
         result = after
     return result

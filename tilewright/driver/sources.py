@@ -68,9 +68,9 @@ class GraphSource(Source):
     def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         graph = self.graph(shapes)
         dump.graph("imported", graph)
-        for name, graph in run_passes(graph, passes_at(opt_level), target.layout):  # noqa: B020
+        for name, graph in run_passes(graph, passes_at(opt_level), target):  # noqa: B020
             dump.graph(name, graph)
-        return [extract_kernels(graph)]
+        return [extract_kernels(graph, opt_level)]
 
 
 class OnnxSource(GraphSource):

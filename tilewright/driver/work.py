@@ -54,20 +54,16 @@ def count_work(kernel: Lowered) -> Work:
             if op.reduction:
                 flops += terms * (_flops(op.reduction.sources) + _flops(op.reduction.combiner.results))
 
-    weights, activations = 0, sum(map(tensor_bytes, kernel.task.outputs))
+    weights, activations = 0, sum(tensor.nbytes for tensor in kernel.task.outputs)
     for tensor in kernel.inputs:
         packed = not isinstance(tensor.op, PlaceholderOp)
         gathered = any(index.opaque for read, _ in reads[tensor] for index in read.indices)
-        nbytes = tensor_bytes(tensor) if packed and not gathered else needed(tensor) * dtypes.itemsize(tensor.dtype)
+        nbytes = tensor.nbytes if packed and not gathered else needed(tensor) * dtypes.itemsize(tensor.dtype)
         if isinstance(tensor.op, PlaceholderOp) and not tensor.op.constant:
             activations += nbytes
         else:
             weights += nbytes
     return Work(flops if countable else None, weights + activations, weights)
-
-
-def tensor_bytes(tensor: Tensor) -> int:
-    return _size(tensor) * dtypes.itemsize(tensor.dtype)
 
 
 def _size(tensor: Tensor) -> int:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 
-from tilewright import te
+from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.places import Places, find_places
 from tilewright.relay_like.registry import find_operator
 from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.schedule.winograd import find_convolution
+from tilewright.te import loops
 from tilewright.te.builder import ExternOp
 from tilewright.te.canonical import canonical_text
+from tilewright.te.index import as_index
+from tilewright.te.nodes import Load, load
 from tilewright.te.normalize import normalize
 from tilewright.te.sizes import size_symbols
-from tilewright.te.tensor import PlaceholderOp, Tensor, operations, to_dims
+from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations, to_dims
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +30,7 @@ class Task:
 
     name: str
     outputs: tuple[Tensor, ...]
+    direct: bool = True  # False lets the rules compute a convolution by another algorithm.
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -33,7 +39,7 @@ class Task:
 
     @cached_property
     def text(self) -> str:
-        return canonical_text(self.outputs)
+        return canonical_text(self.outputs) + ("" if self.direct else " by any algorithm")
 
     @cached_property
     def key(self) -> str:
@@ -52,30 +58,52 @@ class KernelCall:
 
 @dataclass(frozen=True, eq=False)
 class KernelGraph:
-    """A model as a list of kernels. Each output is a distinct value that some kernel writes."""
+    """A model as a list of kernels. Each output is a distinct value that kernels write, whole or in its parts."""
 
     inputs: tuple[Value, ...]
     calls: tuple[KernelCall, ...]
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
+    places: Places = field(default_factory=dict)
+
+    def locate(self, value: Value) -> tuple[Value, int]:
+        """The value in whose memory `value` lies, and where."""
+        offset = 0
+        while value in self.places:
+            value, offset = self.places[value][0], offset + self.places[value][1]
+        return value, offset
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
         return {call.task.key: call.task for call in self.calls}
 
 
-def extract_kernels(graph: Graph) -> KernelGraph:
+def extract_kernels(graph: Graph, opt_level: int) -> KernelGraph:
+    """At level 2, copies are saved where they can be, and convolutions may take any algorithm."""
     nodes, outputs = list(graph.nodes), list(graph.outputs)
     for position, value in enumerate(outputs):
         if value not in graph.producers or value in outputs[:position]:
             # The caller owns each output, so one that is an input, a constant or a repeat is copied.
             outputs[position] = Value(value.name, replace(value.type, layout=None))
             nodes.append(Node("reshape", (value,), {"shape": value.shape}, (outputs[position],)))
-    calls = [_kernel_call(node) for node in nodes if any(value.type.size != 0 for value in node.outputs)]
-    return KernelGraph(graph.inputs, tuple(calls), tuple(outputs), graph.output_names)
+    nodes = [node for node in nodes if any(value.type.size != 0 for value in node.outputs)]
+    graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
+    call_for = cache(partial(_kernel_call, direct=opt_level < 2))
+    needed, places = (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node).task))
+    return KernelGraph(graph.inputs, tuple(map(call_for, needed)), graph.outputs, graph.output_names, places)
 
 
-def _kernel_call(node: Node) -> KernelCall:
+def _shift(task: Task) -> int | None:
+    """If the task copies one run of its input's bytes and does nothing else, the offset of that run."""
+    op = task.outputs[0].op
+    if len(task.outputs) > 1 or not isinstance(op, ComputeOp) or not isinstance(read := op.body[0], Load):
+        return None
+    written = load(op.outputs[0], [as_index(axis.var) for axis in op.axis])
+    distance = (loops.offset(read) - loops.offset(written)).value
+    return distance * dtypes.itemsize(read.dtype) if distance is not None and read.source in task.inputs else None
+
+
+def _kernel_call(node: Node, direct: bool) -> KernelCall:
     values: dict[Tensor, Value] = {}
     tensors: dict[Value, Tensor] = {}
     names: list[str] = []
@@ -104,11 +132,11 @@ def _kernel_call(node: Node) -> KernelCall:
     # A copy of each result gives it a stage of its own, even if an operator returns its input. Most are inlined.
     results = express(node, [operand(value) for value in node.inputs])
     ops = operations(tensor.op for tensor in results)
-    direct = [
+    in_place = [
         isinstance(t.op, ExternOp) and not x.type.layout and t not in results[:n]
         for n, (t, x) in enumerate(zip(results, node.outputs))
     ]
-    stored = [t if keep else te.compute(t.dims, lambda *i, t=t: t[i], t.name) for t, keep in zip(results, direct)]
+    stored = [t if keep else te.compute(t.dims, lambda *i, t=t: t[i], t.name) for t, keep in zip(results, in_place)]
     layouts = {tensor: value.type.layout for tensor, value in [*values.items(), *zip(stored, node.outputs)]}
     has_loops = any(isinstance(op, ExternOp) for op in ops)
 
@@ -124,7 +152,9 @@ def _kernel_call(node: Node) -> KernelCall:
             f"the size {min(each.name for each in symbols)} in {names[-1]} does not follow from its inputs"
         )
     renewed = normalize(stored, layout_of)
-    task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored))
+    # A kernel that has no other algorithm is the same task at every level, and shares its tuning.
+    direct = direct or not any(isinstance(t.op, ComputeOp) and find_convolution(t.op) for t in renewed.values())
+    task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored), direct)
     originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
     return KernelCall(task, tuple(originals[tensor] for tensor in task.inputs), node.outputs, node.sources)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright import dtypes
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelGraph
 from tilewright.runtime.abi import aligned
@@ -21,14 +20,16 @@ def plan_memory(graph: KernelGraph) -> MemoryPlan:
     """Place the largest tensors first, each at the lowest offset that is free throughout its life.
 
     A tensor lives from the kernel that writes it to the last that reads it, both included, so a kernel's output
-    never overlaps its inputs. The model's own inputs and outputs are the caller's arrays.
+    never overlaps its inputs. One that holds others lives while any of them does.
+    The model's own inputs and outputs are the caller's arrays.
     """
     lives: dict[Value, range] = {}
-    outputs = set(graph.outputs)
+    ports = {*graph.inputs, *graph.outputs}
     for step, call in enumerate(graph.calls):
-        lives |= {value: range(step, step + 1) for value in call.outputs if value not in outputs}
-        lives |= {value: range(lives[value].start, step + 1) for value in call.inputs if value in lives}
-    sizes = {value: aligned(nbytes(value)) for value in lives}
+        read, written = ([graph.locate(value)[0] for value in values] for values in (call.inputs, call.outputs))
+        lives |= {value: range(step, step + 1) for value in written if value not in ports and value not in lives}
+        lives |= {value: range(lives[value].start, step + 1) for value in read + written if value in lives}
+    sizes = {value: aligned(value.type.nbytes) for value in lives}
     taken: list[list[tuple[int, int]]] = [[] for _ in graph.calls]
     offsets = {}
     for value in sorted(lives, key=lambda value: -sizes[value]):
@@ -41,9 +42,3 @@ def plan_memory(graph: KernelGraph) -> MemoryPlan:
         for step in lives[value]:
             taken[step].append((offset, offset + sizes[value]))
     return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
-
-
-def nbytes(value: Value) -> int:
-    size = value.type.size
-    assert isinstance(size, int), "sizes are fixed before memory is planned"
-    return size * dtypes.itemsize(value.dtype)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from enum import Enum, auto
 
-from tilewright.relay_like.graph import FUSED, Node
+from tilewright.relay_like.graph import FUSED, Node, Value
 from tilewright.relay_like.registry import find_operator
 from tilewright.te import nodes
 from tilewright.te.index import as_index
@@ -56,6 +57,41 @@ def slides(op: ComputeOp, read: Load) -> list[bool]:
 def reuses_elements(op: ComputeOp) -> bool:
     spatial = {axis.var for axis in op.axis if axis.extent != 1}
     return any(not read.free >= spatial or any(slides(op, read)) for read in reduced_reads(op))
+
+
+def convolves(node: Node, constants: Collection[Value] = ()) -> bool:
+    """Whether a window slides over the trailing dimensions, or weights mix dimension 1 alike for all of those.
+
+    `constants` are inputs that are constant though they have no data, as those of a fused node's body are.
+    """
+    inputs, [result] = expression(node)
+    weights = {tensor for tensor, x in zip(inputs, node.inputs) if x.data is not None or x in constants}
+    for op in operations([result.op]):
+        if isinstance(op, ComputeOp) and len(op.axis) >= 3:
+            for read in reduced_reads(op):
+                mixes = op.axis[1].var in read.free and all(axis.var not in read.free for axis in op.axis[2:])
+                if any(slides(op, read)[2:]) or (mixes and read.source in weights):
+                    return True
+    return False
+
+
+def is_channelwise(node: Node) -> bool:
+    """Whether each channel of the result comes from a window on that channel alone, as in pooling."""
+    op = expression(node)[1][0].op
+    if not isinstance(op, ComputeOp) or len(op.axis) < 3:
+        return False
+    windows = [read for read in reduced_reads(op) if any(slides(op, read))]
+    return bool(windows) and all(read.indices[1:2] == (as_index(op.axis[1].var),) for read in windows)
+
+
+def keeps_rows_whole(node: Node) -> bool:
+    """Whether a view has each element once, and only reorders, splits or merges axes, but splits or moves no row."""
+    op = expression(node)[1][0].op
+    if not isinstance(op, ComputeOp) or not op.axis or len(op.reads) != 1 or not (read := op.reads[0]).indices:
+        return False
+    mixed = any(len(atom.free) > 1 for index in read.indices for atom in index.atoms())
+    whole = read.indices[-1] == as_index(op.axis[-1].var) % read.source.dims[-1]
+    return whole and not mixed and node.inputs[0].type.size == node.output.type.size
 
 
 def _is_aligned(op: ComputeOp, read: Load) -> bool:

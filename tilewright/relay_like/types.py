@@ -66,6 +66,12 @@ class TensorType:
         return count if count.value is None else count.const
 
     @property
+    def nbytes(self) -> int:
+        size = self.size
+        assert isinstance(size, int), "sizes are fixed before memory is planned"
+        return size * dtypes.itemsize(self.dtype)
+
+    @property
     def physical_shape(self) -> tuple[Dim, ...]:
         return self.layout.physical_shape(self.shape) if self.layout else self.shape
 

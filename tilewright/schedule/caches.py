@@ -75,7 +75,7 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, .
     cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(op.body, renamed))
     schedule.add_stage(cache, scope, schedule.stages.index(stage))
     stage.op = op.with_body([nodes.load(tensor, _values(op.axis)) for tensor in cache.outputs])
-    _replace_reduction_axes(stage, [])
+    replace_reduction_axes(stage, [])
     return cache.outputs
 
 
@@ -117,7 +117,7 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
         )
 
     stage.op = op.with_body(nodes.rewrite(op.body, finish))
-    _replace_reduction_axes(stage, [remaining])
+    replace_reduction_axes(stage, [remaining])
     return partial.outputs
 
 
@@ -131,11 +131,11 @@ def _check_reads(schedule: Schedule, tensor: Tensor, stages: Sequence[Stage]) ->
         raise ScheduleError(f"{problem}.\n  Stages that read {tensor.name}: {names(readers)}.")
     for stage in stages:
         stage.check_computed()
-        if any(tensor is each for each, _, _ in stage.prefetches):
+        if any(tensor is hint.tensor for hint in stage.prefetches):
             raise ScheduleError(f"{stage} prefetches {tensor.name}; make the copy first, and call prefetch after")
 
 
-def _replace_reduction_axes(stage: Stage, axes: list[Axis]) -> None:
+def replace_reduction_axes(stage: Stage, axes: list[Axis]) -> None:
     stage.roots = [axis for axis in stage.roots if not axis.is_reduction] + axes
     stage.leaves = [axis for axis in stage.leaves if not axis.is_reduction] + axes
     stage.relations = [relation for relation in stage.relations if not relation.inner.is_reduction]

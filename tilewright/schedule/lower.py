@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright import dtypes
 from tilewright.errors import ScheduleError
-from tilewright.schedule.footprints import CACHE_LINE
-from tilewright.schedule.nests import Loop, Nest, infer_nests, read_region
+from tilewright.schedule.borders import peel_borders
+from tilewright.schedule.nests import Loop, Nest, infer_nests
+from tilewright.schedule.prefetches import prefetch
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import MAX_UNROLL, names
 from tilewright.schedule.statements import StageWriter
@@ -18,14 +17,13 @@ from tilewright.schedule.unswitch import unswitch
 from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
 from tilewright.te.expr import Expr
-from tilewright.te.index import ONE, ZERO, Index, Var, ceil_div, product
-from tilewright.te.loops import Allocate, Block, Buffer, For, Function, Prefetch
+from tilewright.te.index import ONE, ZERO, Index, Var
+from tilewright.te.loops import Allocate, Block, Buffer, For, Function
 from tilewright.te.nodes import IndexValue, Load, Node, Storage
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MAX_LOCAL_BYTES = 1 << 20
 MAX_NESTED_LOOPS = 100
-MAX_UNROLLED_PREFETCHES = 16
 
 
 def lower(
@@ -52,7 +50,7 @@ def lower(
         plain = Schedule(list(dict.fromkeys(tensor.op for tensor in owed)))
         body += _Lowering(infer_nests(plain, given), inputs | owed).body()
     _check_unrolling(body)
-    body = unswitch(bound_loops(peel_tails(body)))
+    body = unswitch(bound_loops(peel_tails(peel_borders(body))))
     outputs = frozenset(buffer for tensor, buffer in params.items() if tensor not in inputs)
     return Function(name, tuple(params.values()), outputs, _sizes(list(params.values()), body), body)
 
@@ -121,35 +119,10 @@ class _Lowering:
 
         def enter(loop: Loop, body: Block) -> Block:
             attached = [other for other in self.nests if other.outer and other.outer[-1].var is loop.var]
-            hints = [self.prefetch(nest, t, loop, ahead) for t, at, ahead in nest.stage.prefetches if at is loop.axis]
+            hints = [prefetch(h, nest, self.nests, self.place) for h in nest.stage.prefetches if h.at is loop.axis]
             return loops.join(hints) + self.produce(attached, body) if body else ()
 
         return StageWriter(nest, self.place, enter).write()
-
-    def prefetch(self, nest: Nest, tensor: Tensor, loop: Loop, ahead: int) -> Block:
-        outer = nest.down_to(loop.axis)
-        for producer in self.nests:
-            if tensor in producer.stage.op.outputs and len(producer.outer) > len(outer) - 1:
-                raise ScheduleError(
-                    f"{nest.stage} prefetches {tensor.name} at {loop.axis}, but that is computed inside the loop.\n"
-                    f"  Prefetch what {tensor.name} is computed from, in its own stage."
-                )
-        reads = [read for read in nodes.loads(nest.body) if read.source is tensor]
-        if not reads or not tensor.dims:
-            return ()
-        region = read_region(tensor.dims, reads, outer)
-        steps = [1] * (tensor.ndim - 1) + [CACHE_LINE // dtypes.itemsize(tensor.dtype)]
-        counts = [ceil_div(part.extent, step) for part, step in zip(region, steps)]
-        variables = [Var(f"line{n}", count) for n, count in enumerate(counts)]
-        later = {loop.var: ZERO + loop.var + ahead}
-        at = [part.start.substitute(later) + ONE * var * step for part, var, step in zip(region, variables, steps)]
-        [target] = self.place([nodes.load(tensor, at)])
-        assert isinstance(target, Load)
-        block: Block = (Prefetch(target),)
-        few = (product(counts).value or math.inf) <= MAX_UNROLLED_PREFETCHES
-        for var in reversed(variables):
-            block = loops.loop(var, block, "unrolled" if few else "serial")
-        return block
 
 
 def _buffer(tensor: Tensor, nest: Nest) -> Buffer:

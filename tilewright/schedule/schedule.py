@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, trace
+from tilewright.schedule import caches, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.stage import Stage, names, positive
 from tilewright.schedule.trace import primitive
@@ -21,9 +21,11 @@ SYMBOLIC_EXTENT = 1024  # Tiles of an axis whose size is symbolic are drawn as i
 class Schedule:
     """How to compute some tensors. `s[tensor]` is the stage that computes one of them."""
 
-    def __init__(self, outputs: Sequence[Operation], sampler: Sampler = take_defaults) -> None:
+    def __init__(self, outputs: Sequence[Operation], sampler: Sampler = take_defaults, direct: bool = True) -> None:
+        self.direct = direct  # Rules must keep to the expressions' own algorithm, and may only reorder sums.
         self.stages = [Stage(self, op) for op in operations(outputs)]  # Producers first.
         self.created = list(self.stages)
+        self.written = tuple(self.stages)  # Those that no primitive added.
         self._by_tensor = {tensor: stage for stage in self.stages for tensor in stage.op.outputs}
         self.output_stages = [self[op] for op in outputs]
         self.steps: list[tuple[str, Stage | None, tuple[Any, ...], dict[str, Any]]] = []
@@ -101,6 +103,14 @@ class Schedule:
         """Turn the reduction loop `axis` into dimension `factor_axis` of a new tensor of partial results."""
         partial = caches.rfactor(self, self[tensor], axis, factor_axis)
         return partial[0] if len(partial) == 1 else list(partial)
+
+    @primitive
+    def winograd(self, tensor: Tensor, tile: int) -> winograd.Winograd:
+        """Compute a convolution by minimal filtering, in tiles of `tile` outputs along each window axis.
+
+        It takes fewer multiplications, rounds a little worse, and spreads a NaN or an infinity over its tiles.
+        """
+        return winograd.winograd(self, self[tensor], positive(tile, "the tile"))
 
     # Sampling.
 

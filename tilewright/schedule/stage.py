@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
@@ -30,6 +30,15 @@ def names(things: Iterable[Any]) -> str:
     return ", ".join(thing.name for thing in things) or "none"
 
 
+class Hint(NamedTuple):
+    """The arguments of a call of `prefetch`."""
+
+    tensor: Tensor
+    at: Axis
+    ahead: int
+    across: Axis | None
+
+
 class Stage:
     """The loops of one operation, and where in its readers' loops it is computed."""
 
@@ -46,7 +55,7 @@ class Stage:
         self.attachment: tuple[Stage, Axis] | None = None
         self.tensorized: tuple[Axis, TensorIntrin] | None = None
         self.alignments: dict[Axis, tuple[int, int]] = {}
-        self.prefetches: list[tuple[Tensor, Axis, int]] = []
+        self.prefetches: list[Hint] = []
 
     def __repr__(self) -> str:
         return self.name
@@ -186,13 +195,21 @@ class Stage:
         self.tensorized = var, tensor_intrin
 
     @primitive
-    def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
-        """In each iteration of `var`, prefetch the part of `tensor` that is read `offset` iterations later."""
+    def prefetch(self, tensor: Tensor, var: Axis, offset: int, across: Axis | None = None) -> None:
+        """In each iteration of `var`, prefetch the part of `tensor` that is read `offset` iterations later.
+
+        With the outer loop `across`, a part is what one iteration of that loop reads. The part that lies `offset`
+        parts further on in memory is then fetched evenly, a slice in each iteration of `var`.
+        """
         self._check_holds_loops(var)
+        if across is not None:
+            self._check_holds_loops(across)
+            if across not in (outside := self.leaves[: self.leaves.index(var)]):
+                raise ScheduleError(f"{across} is not outside {var}.\n  Loops outside it: {names(outside)}.")
         readable = self.schedule.tensors_read(self)
         if not any(tensor is each for each in readable):
             raise ScheduleError(f"{self} does not read {getattr(tensor, 'name', tensor)}; it reads {names(readable)}")
-        self.prefetches.append((tensor, var, positive(offset, "the offset", least=0)))
+        self.prefetches.append(Hint(tensor, var, positive(offset, "the offset", least=0), across))
 
     # Where the stage is computed and stored.
 
@@ -324,7 +341,7 @@ class Stage:
             raise ScheduleError(
                 f"{attached[0]} is computed at {axis}; shape the loops first, and call compute_at after"
             )
-        if any(at is axis for _, at, _ in self.prefetches):
+        if any(hint.at is axis or hint.across is axis for hint in self.prefetches):
             raise ScheduleError(f"{axis} holds a prefetch; shape the loops first, and call prefetch after")
 
     def _check_holds_loops(self, axis: Axis) -> None:

@@ -1,12 +1,12 @@
-"""Testing a condition once per row of vectors instead of once per element, as in the copy that pads an image."""
+"""Testing a condition once for a tile instead of once for each element, as at the padding of an image."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from tilewright.te import loops, nodes
-from tilewright.te.loops import Block, For, Stmt, Store
-from tilewright.te.nodes import Call
+from tilewright.te.loops import Block, For, If, Stmt, Store
+from tilewright.te.nodes import Call, Node
 
 
 def unswitch(block: Block) -> Block:
@@ -14,14 +14,36 @@ def unswitch(block: Block) -> Block:
 
 
 def _visit(stmt: Stmt) -> Block:
+    inside = list(loops.statements((stmt,)))
+    tile = [each for each in inside if isinstance(each, For)]
+    if isinstance(stmt, For) and all(loop.kind in ("unrolled", "vectorized") for loop in tile):
+        stores, variables = [each for each in inside if isinstance(each, Store)], {loop.var for loop in tile}
+        tests = {test: None for store in stores for test in loops.selecting_tests(store)}
+        steady: list[Node] = [test for test in tests if variables.isdisjoint(test.free)]
+        if steady and len(stores) == 1:
+            return loops.branch(nodes.all_of(steady), _all_hold(stmt, steady), _some_fail(stmt, steady))
+        return (stmt,)
+    return loops.join(map(_lift, loops.map_blocks(stmt, unswitch)))
+
+
+def _all_hold(stmt: Stmt, tests: list[Node]) -> Block:
+    return loops.map_all_nodes((stmt,), lambda roots: nodes.rewrite(roots, lambda n: nodes.TRUE if n in tests else n))
+
+
+def _some_fail(stmt: Stmt, tests: list[Node]) -> Block:
+    """A select that needs them all is decided. Any other must still test for itself."""
+
+    def decide(node: Node) -> Node:
+        needs_all = isinstance(node, Call) and node.op == "select" and set(tests) <= set(nodes.conjuncts(node.args[0]))
+        return node.children[2] if needs_all else node
+
+    return loops.map_all_nodes((stmt,), lambda roots: nodes.rewrite(roots, decide))
+
+
+def _lift(stmt: Stmt) -> Block:
+    """A loop around nothing but a branch that does not depend on it becomes a loop on each side."""
     match stmt:
-        case For(var, _, (Store((target,), (Call("select", (condition, a, b)) as value,)),), "vectorized"):
-            parts = nodes.conjuncts(condition)
-            steady = [part for part in parts if var not in part.free and not part.reads]
-            if steady and value.reads:
-                rest = nodes.all_of(part for part in parts if part not in steady)
-                then, otherwise = (
-                    replace(stmt, body=(loops.store(target, side),)) for side in (nodes.call("select", rest, a, b), b)
-                )
-                return loops.branch(nodes.all_of(steady), (then,), (otherwise,))
-    return loops.map_blocks(stmt, unswitch)
+        case For(var, _, (If(condition, then, otherwise),), "serial") if otherwise and not condition.reads:
+            if var not in condition.free:
+                return loops.branch(condition, (replace(stmt, body=then),), (replace(stmt, body=otherwise),))
+    return (stmt,)

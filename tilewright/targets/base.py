@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.types import TensorType
 from tilewright.runtime.program import Machine
 from tilewright.schedule import Schedule
 from tilewright.te.index import ZERO, Index
@@ -57,8 +59,11 @@ class Target(ABC):
         """Numbers from which a cost model can learn how fast a schedule is. They need no lowering."""
 
     @abstractmethod
-    def layout(self, image: TensorType) -> Blocked | None:
-        """The layout for a batch of images, whose dimensions are batch, channel and then space."""
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        """With `layout_cost`, what `assign_layouts` asks of a target."""
+
+    @abstractmethod
+    def layout_cost(self, kernel: ImageKernel) -> float: ...
 
     @abstractmethod
     def schedule(self, schedule: Schedule) -> None:

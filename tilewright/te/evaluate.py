@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "fma": lambda a, b, c: a * b + c,
     "div": np.divide,
     "floordiv": np.floor_divide,
     "floormod": np.mod,

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from tilewright import dtypes
 from tilewright.te import nodes
 from tilewright.te.index import ONE, ZERO, Index, Var, product, total
-from tilewright.te.nodes import Load, Node, Storage
+from tilewright.te.nodes import Call, Holds, Load, Node, Storage
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized"]
 
@@ -171,6 +171,15 @@ def expressions(stmt: Stmt) -> tuple[Node, ...]:
         case Native():
             return stmt.addresses + stmt.values
     return ()
+
+
+def selecting_tests(stmt: Store) -> list[Holds]:
+    """The tests of indices on which it depends whether the statement reads something."""
+    selects = [
+        node for node in nodes.walk(stmt.values) if isinstance(node, Call) and node.op == "select" and node.reads
+    ]
+    parts = [part for select in selects for part in nodes.conjuncts(select.args[0])]
+    return [part for part in dict.fromkeys(parts) if isinstance(part, Holds) and not part.reads]
 
 
 def statements(block: Block) -> Iterator[Stmt]:

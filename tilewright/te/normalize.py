@@ -38,12 +38,19 @@ def normalize(
     ops = operations(tensor.op for tensor in outputs)
     stored = {tensor.op for tensor in outputs}
     stored |= {tensor.op for op in ops if isinstance(op, ExternOp) for tensor in op.inputs}
+    # A reduction's epilogue belongs to it, and must not leave it for the stage that reads the result.
+    reducing: set[Operation] = set()
+    for op in ops:
+        if isinstance(op, ComputeOp):
+            size = product(op.outputs[0].dims)
+            if op.reduction is not None or any(t.op in reducing and product(t.dims) == size for t in op.inputs):
+                reducing.add(op)
     # Readers come first, so that each stage is judged by how the stages that remain would read it.
     kept: dict[Operation, ComputeOp] = {}
     for op in reversed(ops):
         if isinstance(op, ComputeOp):
             uses = [(old, read) for old, new in kept.items() for read in new.reads if read.source in op.outputs]
-            if op in stored or not _should_inline(op, [(kept[old], read) for old, read in uses]):
+            if op in stored or not _should_inline(op, op in reducing, [(kept[old], read) for old, read in uses]):
                 kept[op] = op
                 continue
             for old in dict.fromkeys(old for old, _ in uses):
@@ -60,7 +67,7 @@ def _inline(op: ComputeOp, body: Sequence[Node]) -> list[Node]:
     return nodes.rewrite(body, expand)
 
 
-def _should_inline(op: ComputeOp, uses: Sequence[tuple[ComputeOp, Load]]) -> bool:
+def _should_inline(op: ComputeOp, reduces: bool, uses: Sequence[tuple[ComputeOp, Load]]) -> bool:
     if not uses:
         return True
     if max(node.depth for node in op.body) + max(n.depth for user, _ in uses for n in user.body) > MAX_INLINED_DEPTH:
@@ -71,7 +78,7 @@ def _should_inline(op: ComputeOp, uses: Sequence[tuple[ComputeOp, Load]]) -> boo
         return False
     user, read = uses[0]
     spatial = [axis.var for axis in user.axis if axis.extent != 1]
-    if op.reduction is not None:
+    if reduces:
         # It would run for every element of its reader, so that must ask for each of its elements just once.
         same_size = product(op.outputs[0].dims) == product(user.outputs[0].dims)
         plain = nodes.in_bounds(read) is nodes.TRUE and not read.children

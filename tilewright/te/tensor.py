@@ -32,6 +32,11 @@ class Tensor(Storage, Unindexed):
     def ndim(self) -> int:
         return len(self.dims)
 
+    @property
+    def nbytes(self) -> int:
+        """For a tensor whose sizes are all integers."""
+        return product(self.dims).const * dtypes.itemsize(self.dtype)
+
     def __getitem__(self, indices: Any) -> Any:
         return element(self, indices)
 

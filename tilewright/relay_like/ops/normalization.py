@@ -17,8 +17,8 @@ from tilewright.relay_like.registry import operator
 def softmax(x: te.Tensor, *, axis: int = -1) -> te.Tensor:
     axes, peak = _peak(x, axis)
     weights = map_elements("weights", lambda value, top: te.exp(widen(value) - top), x, peak)
-    total = reduce_over("total", x.dims, axes, True, lambda i, k: te.sum(weights[i], axis=k))
-    return map_elements("softmax", lambda weight, whole: (weight / whole).astype(x.dtype), weights, total)
+    share = reduce_over("share", x.dims, axes, True, lambda i, k: 1 / te.sum(weights[i], axis=k))
+    return map_elements("softmax", lambda weight, factor: (weight * factor).astype(x.dtype), weights, share)
 
 
 @operator

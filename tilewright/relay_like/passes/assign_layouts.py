@@ -1,35 +1,124 @@
-"""Giving images the blocked layout that the target asks for, and carrying it from kernel to kernel.
+"""Choosing the layouts of all images together, by dynamic programming over what each kernel would cost.
 
-Every kernel can read any layout and write any layout, so there are no conversion nodes: the first convolution
-reads row-major and writes blocked, and the last reader of a blocked tensor writes row-major.
+Every kernel can read any layout and write any layout, so there are no conversion nodes. A conversion is what a kernel
+pays for reading one layout and writing another, and the target's estimate includes it.
+
+The nodes are visited in order. What the rest of the graph costs depends only on the layouts of the values that are
+still to be read, so of all plans that agree on those, only the cheapest is kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import heapq
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache
+from typing import Protocol, TypeAlias
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.patterns import Pattern, classify, expression, reduced_reads, slides
+from tilewright.relay_like.patterns import Pattern, classify, convolves, expression, is_channelwise
+from tilewright.relay_like.places import stacks
 from tilewright.relay_like.types import Blocked, TensorType
-from tilewright.te.tensor import ComputeOp, operations
+from tilewright.te.index import ONE, product
+from tilewright.te.tensor import ComputeOp
+
+MAX_PLANS = 48  # With few images alive at once the result is the optimum. With many, the dearest plans are dropped.
+
+Layout: TypeAlias = Blocked | None
 
 
-def assign_layouts(graph: Graph, choose: Callable[[TensorType], Blocked | None]) -> Graph:
-    """`choose` gives the layout for a batch of images of some type."""
-    # The caller's arrays are row-major, and hand-written loops may count on that too.
-    opaque = [node for node in graph.nodes if any(classify(inner) is Pattern.OPAQUE for inner, _ in _members(node))]
-    fixed = {*graph.outputs, *(value for node in opaque for value in (*node.inputs, *node.outputs))}
+class Use(Enum):
+    """What a kernel does with the channels of images."""
+
+    MIXES = auto()  # Each channel of the result needs many of the operand's: a convolution.
+    KEEPS = auto()  # Each needs its own: pooling, a depthwise convolution, arithmetic.
+    READS = auto()  # The result is no image.
+
+
+@dataclass(frozen=True)
+class ImageKernel:
+    """As much of a kernel as its layouts' costs depend on."""
+
+    use: Use
+    steps: int  # Of the sum that mixes channels, if there is one.
+    taps: int  # Of the window on each channel, if there is one.
+    result: TensorType
+    images: tuple[TensorType, ...] = ()  # Its operands of three or more dimensions, without the weights.
+
+
+class LayoutCosts(Protocol):
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        """The candidates for a batch of images, whose dimensions are batch, channel and then space."""
+
+    def layout_cost(self, kernel: ImageKernel) -> float:
+        """An estimate of the kernel's time with the layouts in its types, in any one unit."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    cost: float
+    layout: Layout = None  # Of the latest image.
+    before: _Plan | None = None
+
+
+def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
+    uses, free = _find_images(graph)
+    last_reader = {value: node for node in uses for value in node.inputs}
+    estimate, laid_out = cache(costs.layout_cost), cache(lambda type_, layout: replace(type_, layout=layout))
+
+    def cost(node: Node, chosen: dict[Value, Layout]) -> float:
+        *images, result = (
+            laid_out(value.type, chosen[value]) if value in chosen else value.type
+            for value in (*(x for x in node.inputs if x.data is None and x.type.rank >= 3), node.output)
+        )
+        if stacks(node, result) and all(image.layout == result.layout for image in images):
+            return 0  # Its operands are written where they belong.
+        total: float = estimate(replace(uses[node], result=result, images=tuple(images)))
+        return total
+
+    alive: list[Value] = []
+    plans: dict[tuple[Layout, ...], _Plan] = {(): _Plan(0)}
+    for node in uses:
+        is_free = node.output in free
+        known = alive + [node.output] * is_free
+        alive = [value for value in known if last_reader.get(value, node) is not node]
+        extended: dict[tuple[Layout, ...], _Plan] = {}
+        for layouts, plan in plans.items():
+            for layout in costs.layouts(node.output.type) if is_free else [None]:
+                chosen = dict(zip(known, (*layouts, layout)))
+                total, key = plan.cost + cost(node, chosen), tuple(chosen[value] for value in alive)
+                if key not in extended or total < extended[key].cost:
+                    extended[key] = _Plan(total, layout, plan) if is_free else replace(plan, cost=total)
+        plans = dict(heapq.nsmallest(MAX_PLANS, extended.items(), key=lambda entry: entry[1].cost))
+
     new: dict[Value, Value] = {}
-    nodes = []
-    for node in graph.nodes:
-        node = replace(node, inputs=tuple(new.get(value, value) for value in node.inputs))
-        result = node.outputs[0]
-        if result not in fixed and result.type.rank >= 3 and result.type.size != 0 and _makes_images(node):
-            new[result] = replace(result, type=replace(result.type, layout=choose(result.type)))
-            node = replace(node, outputs=(new[result], *node.outputs[1:]))
-        nodes.append(node)
+    best: _Plan | None = plans[()]
+    for value in reversed(free):
+        assert best is not None
+        new[value], best = replace(value, type=replace(value.type, layout=best.layout)), best.before
+    nodes = [
+        replace(n, inputs=tuple(new.get(x, x) for x in n.inputs), outputs=tuple(new.get(x, x) for x in n.outputs))
+        for n in graph.nodes
+    ]
     return replace(graph, nodes=tuple(nodes))
+
+
+def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, None]]:
+    """The nodes that touch images, and the images whose layouts are to be chosen, in order."""
+    # The caller's arrays are row-major, and hand-written loops may count on that too.
+    opaque = {node for node in graph.nodes if any(classify(inner) is Pattern.OPAQUE for inner, _ in _members(node))}
+    fixed = {*graph.outputs, *(value for node in opaque for value in (*node.inputs, *node.outputs))}
+    images: dict[Value, None] = {}
+    found = {}
+    for node in graph.nodes:
+        if node not in opaque and node.output.type.size != 0:
+            kernel = _describe(node, images)
+            if kernel.use is not Use.READS:
+                images[node.output] = None
+            if any(value in images for value in (*node.inputs, node.output)):
+                found[node] = kernel
+    return found, {value: None for value in images if value not in fixed}
 
 
 def _members(node: Node) -> Iterator[tuple[Node, set[Value]]]:
@@ -43,24 +132,20 @@ def _members(node: Node) -> Iterator[tuple[Node, set[Value]]]:
             yield inner, own | constants
 
 
-def _makes_images(node: Node) -> bool:
+def _describe(node: Node, images: Container[Value]) -> ImageKernel:
+    result = node.output.type
+    # Without a contraction, a kernel makes an image of an image as long as the channels stay where they were.
+    alike = [value.shape for value in node.inputs if value in images and value.type.rank == result.rank]
+    keeps = any(shape[1] == result.shape[1] or shape[2:] == result.shape[2:] for shape in alike)
+    kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result)
     for member, constants in _members(node):
         if classify(member) is Pattern.CONTRACTION:
-            return _convolves(member, constants)
-    # Other kernels keep the layout that they are given, as long as the channels stay where they were.
-    shape = node.outputs[0].shape
-    images = [value.shape for value in node.inputs if value.type.layout and value.type.rank == len(shape)]
-    return any(image[1] == shape[1] or image[2:] == shape[2:] for image in images)
-
-
-def _convolves(node: Node, constants: set[Value]) -> bool:
-    """Whether a window slides over the trailing dimensions, or weights mix dimension 1 alike for all of those."""
-    inputs, [result] = expression(node)
-    weights = {tensor for tensor, value in zip(inputs, node.inputs) if value in constants}
-    for op in operations([result.op]):
-        if isinstance(op, ComputeOp) and len(op.axis) >= 3:
-            for read in reduced_reads(op):
-                mixes = op.axis[1].var in read.free and all(axis.var not in read.free for axis in op.axis[2:])
-                if any(slides(op, read)[2:]) or (mixes and read.source in weights):
-                    return True
-    return False
+            if result.rank < 3 or not convolves(member, constants):
+                return replace(kernel, use=Use.READS)
+            op = expression(member)[1][0].op
+            steps = (product(axis.extent for axis in op.reduce_axis) if isinstance(op, ComputeOp) else ONE).value or 1
+            if is_channelwise(member):
+                kernel = replace(kernel, use=Use.MIXES if kernel.use is Use.MIXES else Use.KEEPS, taps=steps)
+            else:
+                kernel = replace(kernel, use=Use.MIXES, steps=steps)
+    return kernel

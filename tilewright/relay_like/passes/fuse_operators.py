@@ -3,6 +3,9 @@
 A group has one result, so no group can depend on itself. First each contraction takes the elementwise operators
 that follow it as its epilogue. Then, from the outputs backwards, an operator joins the group that holds all its
 users. A view costs nothing, so it joins every group that uses it.
+
+Last, contractions are chained where one block of the second needs just one block of the first: attention, and a
+convolution before a depthwise one. The schedule decides whether the values between them are ever whole in memory.
 """
 
 from __future__ import annotations
@@ -13,7 +16,8 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
-from tilewright.relay_like.patterns import Pattern, classify
+from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, keeps_rows_whole
+from tilewright.relay_like.places import stacks
 
 MAX_GROUP_NODES = 48
 MAX_GROUP_REDUCTIONS = 4
@@ -32,19 +36,26 @@ def fuse_operators(graph: Graph) -> Graph:
     outputs = set(graph.outputs)
     homes: dict[Node, list[_Group]] = {}
 
-    def is_free(node: Node) -> bool:
-        return patterns[node] is Pattern.ELEMENTWISE and node not in homes
+    def free(node: Node) -> Pattern | None:
+        return None if node in homes else patterns[node]
 
     for node in graph.nodes:
         if patterns[node] is Pattern.CONTRACTION:
-            members = _epilogue(graph, node, is_free, position, outputs)
+            members = _epilogue(graph, node, free, position, outputs)
             group = _Group(members[-1], members)
             homes |= {member: [group] for member in members}
+
+    contracted = {node.output for node in homes}
+
+    def is_stored(value: Value) -> bool:
+        return value in contracted or (value in graph.producers and len(graph.users[value]) > 1)
 
     def accepts(group: _Group, node: Node) -> bool:
         held = [patterns[member] for member in group.members]
         if len(held) >= MAX_GROUP_NODES or Pattern.OPAQUE in (patterns[node], *held):
             return False
+        if stacks(group.last, group.last.output.type) and any(map(is_stored, group.last.inputs)):
+            return False  # It needs no kernel, if all its operands are written where they belong.
         if Pattern.CONTRACTION in held:
             # A contraction reads each element many times, and would repeat any work that was fused into its reads.
             return patterns[node] is Pattern.VIEW
@@ -58,14 +69,60 @@ def fuse_operators(graph: Graph) -> Graph:
             for group in homes[node]:
                 group.members.append(node)
 
-    groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
-    return replace(graph, nodes=tuple(_as_node(sorted(group.members, key=position.__getitem__)) for group in groups))
+    groups = _chain(graph, [homes[node][0] for node in graph.nodes if homes[node][0].last is node], homes, patterns)
+    return replace(graph, nodes=tuple(_as_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
+
+
+def _chain(
+    graph: Graph, groups: list[_Group], homes: Mapping[Node, list[_Group]], patterns: Mapping[Node, Pattern]
+) -> list[_Group]:
+    makers, outputs = {group.last.outputs[0]: group for group in groups}, set(graph.outputs)
+    merged: set[_Group] = set()
+
+    def members(group: _Group, pattern: Pattern) -> list[Node]:
+        return [node for node in group.members if patterns[node] is pattern]
+
+    def feeding(value: Value, reader: _Group) -> _Group | None:
+        """The group that makes `value` for `reader` alone."""
+        private = value not in outputs and all(homes[user] == [reader] for user in graph.users[value])
+        return makers.get(value) if private and makers.get(value) is not reader else None
+
+    def is_product(group: _Group | None, *, of_images: bool) -> bool:
+        found = members(group, Pattern.CONTRACTION) if group else []
+        return len(found) == 1 and convolves(found[0]) == of_images and not is_channelwise(found[0])
+
+    for group in groups:
+        anchor = next(iter(members(group, Pattern.CONTRACTION)), None)
+        if anchor is None or (before := feeding(anchor.inputs[0], group)) is None:
+            continue
+        chained = []
+        if is_channelwise(anchor) and is_product(before, of_images=True) and group.last.output not in outputs:
+            chained = [before]
+        elif (
+            is_product(group, of_images=False)
+            and members(before, Pattern.REDUCTION)
+            and not members(before, Pattern.CONTRACTION)
+        ):
+            # Rows of scores, which a reduction such as softmax weighs, and which then meet values that are no weights.
+            scores = [x for node in before.members for x in node.inputs if x.shape == anchor.inputs[0].shape]
+            first = next((each for x in scores if is_product(each := feeding(x, before), of_images=False)), None)
+            chained = [first, before] if first and all(x.data is None for x in anchor.inputs) else []
+        group.members += [node for each in chained for node in each.members]
+        merged.update(chained)
+    return [group for group in groups if group not in merged]
 
 
 def _epilogue(
-    graph: Graph, anchor: Node, is_free: Callable[[Node], bool], position: Mapping[Node, int], outputs: set[Value]
+    graph: Graph,
+    anchor: Node,
+    free: Callable[[Node], Pattern | None],
+    position: Mapping[Node, int],
+    outputs: set[Value],
 ) -> list[Node]:
-    """The anchor, and the longest run of its elementwise descendants from which only the last result escapes."""
+    """The anchor, and the longest run of its elementwise descendants from which only the last result escapes.
+
+    A matmul can store its rows anywhere, so it also takes views. `free` is a node's pattern, unless the node is taken.
+    """
     members, length = [anchor], 1
     waiting: list[int] = []
     while len(members) < MAX_GROUP_NODES and members[-1].output not in outputs:
@@ -73,7 +130,12 @@ def _epilogue(
             if position[user] not in waiting:
                 heapq.heappush(waiting, position[user])
         following = graph.nodes[heapq.heappop(waiting)] if waiting else None
-        if following is None or not is_free(following) or following.output.shape != anchor.output.shape:
+        if following is None:
+            break
+        if free(following) is Pattern.VIEW:
+            if waiting or convolves(anchor) or not keeps_rows_whole(following):
+                break
+        elif free(following) is not Pattern.ELEMENTWISE or following.output.shape != members[-1].output.shape:
             break
         members.append(following)
         if not waiting:

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilewright.errors import OptionError
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.passes.assign_layouts import assign_layouts
+from tilewright.relay_like.passes.assign_layouts import LayoutCosts, assign_layouts
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
@@ -19,7 +19,6 @@ from tilewright.relay_like.passes.fuse_operators import fuse_operators
 from tilewright.relay_like.passes.merge_projections import merge_projections
 from tilewright.relay_like.passes.recognize_composites import recognize_composites
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
-from tilewright.relay_like.types import Blocked, TensorType
 
 _O1 = (
     "fold_constants",
@@ -43,9 +42,7 @@ def passes_at(opt_level: int) -> tuple[str, ...]:
     return LEVELS[opt_level]
 
 
-def run_passes(
-    graph: Graph, names: Sequence[str], choose_layout: Callable[[TensorType], Blocked | None]
-) -> Iterator[tuple[str, Graph]]:
+def run_passes(graph: Graph, names: Sequence[str], costs: LayoutCosts) -> Iterator[tuple[str, Graph]]:
     """Each pass's name, and the graph after it."""
     table: dict[str, Callable[[Graph], Graph]] = {
         function.__name__: function
@@ -63,7 +60,7 @@ def run_passes(
             fuse_operators,
         )
     }
-    table["assign_layouts"] = partial(assign_layouts, choose=choose_layout)
+    table["assign_layouts"] = partial(assign_layouts, costs=costs)
     if unknown := [name for name in names if name not in table]:
         raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
     for name in names:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import TargetError
-from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.types import TensorType
 from tilewright.runtime.program import Machine
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
-from tilewright.targets.cpu import codegen, features, hardware, llvm, rules
+from tilewright.targets.cpu import codegen, features, hardware, layouts, llvm, rules
 from tilewright.targets.cpu.hardware import KNOWN_CPUS, Cpu
-from tilewright.targets.cpu.layouts import choose_layout
 from tilewright.targets.cpu.support import support_module
 from tilewright.te.loops import Function
 
@@ -61,8 +61,11 @@ class CpuTarget(Target):
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.cpu, self.threads)
 
-    def layout(self, image: TensorType) -> Blocked | None:
-        return choose_layout(image, self.cpu)
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        return layouts.candidates(image, self.cpu)
+
+    def layout_cost(self, kernel: ImageKernel) -> float:
+        return layouts.cycles(kernel, self.cpu)
 
     def schedule(self, schedule: Schedule) -> None:
         rules.apply_rules(schedule, self.cpu, self.threads)

@@ -6,256 +6,102 @@ shape carries over to others. Most describe the stage with the most work; the re
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.footprints import coverage, extents, iteration_sizes, touched_bytes, unfused
-from tilewright.schedule.relations import Split
+from tilewright.schedule.nests import infer_nests
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.te import nodes
-from tilewright.te.expr import Axis
-from tilewright.te.index import Var, as_index
-from tilewright.te.nodes import Load
+from tilewright.targets.cpu.stage_features import StageFeatures, log2, trips
 from tilewright.te.tensor import ComputeOp
 
-COUNT = 58
-MAX_SIMULATED_TASKS = 32  # For each thread. More than that always balance.
-_MAIN_READS = 2
+COUNT = 70
+_LIGHT_CYCLES = 2  # For each vector of a stage that uses its operands once.
 
 
 def describe(schedule: Schedule, cpu: Cpu, threads: int) -> tuple[float, ...]:
     stages = [s for s in schedule.stages if isinstance(s.op, ComputeOp) and not s.inlined and not is_constant(s)]
-    stages = [stage for stage in stages if _trips(stage.roots)]
+    stages = [stage for stage in stages if trips(stage.roots)]
     if not stages:
         return (0.0,) * COUNT
-    main = max(reversed(stages), key=lambda stage: (_trips(stage.roots), stage.op.reduction is not None))
-    nest = _Nest(main, cpu)
-    others = _other_stages(nest, [stage for stage in stages if stage is not main])
-    values = [*nest.problem(), *nest.registers(), *nest.memory(), *nest.threads(threads), *others]
-    values += nest.estimate(threads, other_work=others[0] + others[1])
+    *others, main = sorted(stages, key=lambda stage: (trips(stage.roots), stage.op.reduction is not None))
+    first, done = StageFeatures(main, cpu), _work_done(schedule, stages)
+    heavy = [StageFeatures(stage, cpu) for stage in others if reuses_elements(stage.op)]
+    values = [*first.problem(), *first.registers(), *first.memory(), *first.threads(threads)]
+    values += [*_other_stages(first, others, done), *_second_stage(first, heavy[-1:])]
+    values += _estimates(first, heavy, done, threads)
     assert len(values) == COUNT, len(values)
     return tuple(round(float(value), 4) for value in values)
 
 
-def _trips(loops: Sequence[Axis]) -> int:
-    return math.prod(axis.extent.const for axis in loops)
+@dataclass(frozen=True)
+class _Done:
+    points: int  # With all that is computed twice.
+    buffer: int = 0  # Bytes, if the stage is computed in another's loops.
 
 
-def _log(number: float) -> float:
-    return math.log2(max(number, 2**-20))
+def _work_done(schedule: Schedule, stages: Sequence[Stage]) -> dict[Stage, _Done]:
+    done = {stage: _Done(trips(stage.roots)) for stage in stages}
+    for nest in infer_nests(schedule) if any(stage.attachment for stage in stages) else ():
+        if nest.stage in done and nest.outer:
+            box, op = math.prod(part.extent.const for part in nest.region), nest.stage.op
+            points = box * trips(op.reduce_axis) * math.prod(loop.extent.const for loop in nest.outer)
+            done[nest.stage] = _Done(points, box * dtypes.itemsize(op.outputs[0].dtype))
+    return done
 
 
-class _Nest:
-    def __init__(self, stage: Stage, cpu: Cpu) -> None:
-        self.stage, self.cpu, op = stage, cpu, stage.op
-        self.work = _trips(stage.roots)
-        self.lanes = cpu.vector_bytes // max(dtypes.itemsize((op.reduction or op.body[0]).dtype), 4)
-        self.output = nodes.load(op.outputs[0], [as_index(axis.var) for axis in op.axis])
-        self.operands: list[Load] = nodes.loads(op.reduction.sources) if op.reduction else list(op.reads)
-        self.loops = [axis for axis in stage.leaves if axis.extent != 1]
-        self.vector = [axis for axis in self.loops if stage.kinds.get(axis) == "vectorized"]
-        if stage.tensorized:
-            self.vector = [axis for axis in self.loops if not axis.is_reduction][-1:]
-        # The body is the straight-line code: the loops inside the innermost one that really loops.
-        inside = stage.leaves[stage.leaves.index(stage.tensorized[0]) :] if stage.tensorized else self.vector
-        self.body = [axis for axis in self.loops if axis in inside]
-        for axis in reversed([axis for axis in self.loops if axis not in inside]):
-            if stage.kinds.get(axis) != "unrolled":
-                break
-            self.body.append(axis)
-        self.outside = [axis for axis in self.loops if axis not in self.body]
-        self.vectors = -(-_trips(self.vector) // self.lanes)
+def _other_stages(main: StageFeatures, others: Sequence[Stage], done: Mapping[Stage, _Done]) -> list[float]:
+    """Their work as a share of the main stage's, by where they stand, and the memory that they take."""
 
-    def problem(self) -> list[float]:
-        """What the kernel computes, which lets one model serve many tasks."""
-        op, whole = self.stage.op, coverage(self.stage, self.stage.leaves)
-        sizes = sorted((touched_bytes(read, whole) for read in self.operands), reverse=True) + [0, 0]
-        return [
-            _log(self.work),
-            _log(_trips(op.reduce_axis)),
-            _log(touched_bytes(self.output, whole) / self.cpu.l2),
-            _log(sizes[0] / self.cpu.l2),
-            _log(sizes[1] / self.cpu.l2),
-            len(list(nodes.walk(op.body))),
-        ]
+    def share(stages: Iterable[Stage]) -> float:
+        return sum(done[stage].points for stage in stages) / main.work
 
-    def registers(self) -> list[float]:
-        stage, width = self.stage, _trips(self.vector)
-        rows = _trips([axis for axis in self.body if not axis.is_reduction and axis not in self.vector])
-        unrolled = _trips([axis for axis in self.body if axis.is_reduction and axis not in self.vector])
-        accumulators, operations = rows * self.vectors, rows * self.vectors * unrolled
-        in_body, in_vector = coverage(stage, self.body), coverage(stage, self.vector)
-        loads = scattered = 0.0
-        for read in self.operands:
-            lanes = math.prod(extents(read, in_vector))
-            loads += min(math.prod(extents(read, in_body)) / (min(lanes, self.lanes)), operations * self.lanes)
-            scattered += self._scatter(read, in_vector)
-        serial_reduction = self._innermost_reduction()
-        passes = _trips([axis for axis in self.outside if axis.is_reduction]) / _trips(serial_reduction)
-        splits = [r for r in stage.relations if isinstance(r, Split)]
-        waste = {r: _trips([r.outer, r.inner]) / r.parent.extent.const for r in splits}
-        return [
-            rows,
-            self.vectors,
-            accumulators,
-            (accumulators + self.vectors + 1) / self.cpu.registers,
-            width / (self.vectors * self.lanes),
-            unrolled,
-            _log(operations),
-            loads / operations,
-            # Cycles for each vector operation: two start per cycle, as do two loads, and each takes four.
-            max(0.5, loads / operations / 2, 4 / accumulators if stage.op.reduction else 0),
-            scattered,
-            self._scatter(self.output, in_vector),
-            _log(_trips(self.outside[-1:])),
-            _log(_trips(serial_reduction) * unrolled),
-            _log(passes),
-            math.prod(ratio for r, ratio in waste.items() if r.inner in self.body and r.inner not in self.vector),
-            math.prod(ratio for r, ratio in waste.items() if r.inner in self.vector),
-            math.prod(waste.values()),
-            sum(_log(1 + ahead * operations) for _, _, ahead in stage.prefetches),
-        ]
-
-    def _scatter(self, read: Load, in_vector: dict[Var, int]) -> float:
-        """The cache lines that a row of vectors touches, beyond those that it would if it were contiguous."""
-        contiguous = max(_trips(self.vector) * dtypes.itemsize(read.dtype), 64)
-        return max(_log(touched_bytes(read, in_vector) / contiguous), 0)
-
-    def memory(self) -> list[float]:
-        """For each cache, the largest loop nest that fits, and the bytes that each tensor then moves into it."""
-        stage, loops = self.stage, unfused(self.stage, self.loops)
-        accesses = [self.output, *self.operands]
-        levels = [coverage(stage, loops[depth:]) for depth in range(len(loops) + 1)]
-        sizes = [[touched_bytes(read, covered) for read in accesses] for covered in levels]
-        # Weights come from far away and other operands do not, so each kind has a place of its own.
-        weights = {t for t in stage.op.inputs if is_constant(stage.schedule[t])}
-        order = sorted(range(1, len(accesses)), key=lambda n: (accesses[n].source in weights, -sizes[0][n]))
-        picked = [0, *(order[:1] + order[-1:] or [0] * _MAIN_READS)]
-        values: list[float] = []
-        for capacity in (self.cpu.l1, self.cpu.l2):
-            depth = next((d for d, row in enumerate(sizes) if sum(row) <= capacity), len(loops))
-            # The loop just outside streams its new data past what stays, so one more level costs only its footprint.
-            outer = max(depth - 1, 0)
-            moved = [size * _trips(loops[:outer]) * self.lanes / self.work for size in sizes[outer]]
-            values += [_log(sum(moved)), *(_log(moved[n]) for n in picked)]
-            values += [sum(sizes[depth]) / capacity, _log(sum(sizes[outer]) / capacity)]
-        for n in picked[1:]:
-            # How far apart two uses of one element are, and how many follow each other at that distance.
-            reuse = next(
-                (
-                    d
-                    for d in reversed(range(len(loops)))
-                    if sizes[d][n] == sizes[d + 1][n] and loops[d] not in self.body and loops[d].extent != 1
-                ),
-                None,
-            )
-            values += (
-                [-20, 0] if reuse is None else [_log(sum(sizes[reuse + 1]) / self.cpu.l1), _log(_trips([loops[reuse]]))]
-            )
-        return values
-
-    def threads(self, threads: int) -> list[float]:
-        host, parallel = self._parallel_loops()
-        tasks = _trips(parallel)
-        parts = [axis for axis in unfused(host, parallel) if axis.extent != 1]
-        # Threads take contiguous ranges, so the outermost part decides which tensors they divide and which they share.
-        rest = coverage(self.stage, [axis for axis in unfused(self.stage, self.loops) if axis not in parts[:1]])
-        whole = coverage(self.stage, self.stage.leaves)
-        shared = sum(
-            size for read in self.operands if (size := touched_bytes(read, whole)) == touched_bytes(read, rest)
-        )
-        return [
-            _log(tasks / threads),
-            self.balance(threads),
-            _log(self.work / self.lanes / tasks),
-            _log(shared / self.cpu.l2),
-            _log(self.work / self.lanes) * (tasks == 1),
-        ]
-
-    def _parallel_loops(self) -> tuple[Stage, list[Axis]]:
-        host = self.stage
-        while host.attachment:
-            host = host.attachment[0]
-        return host, [axis for axis in host.leaves if host.kinds.get(axis) == "parallel"]
-
-    def balance(self, threads: int) -> float:
-        """The share of the time in which threads are busy, found by playing the thread pool's part."""
-        host, parallel = self._parallel_loops()
-        if _trips(parallel) > MAX_SIMULATED_TASKS * threads:
-            return 1
-        tasks = [
-            math.prod(sizes)
-            for sizes in itertools.product(*[iteration_sizes(host, a) for a in unfused(host, parallel)])
-        ]
-        queues = [deque(tasks[len(tasks) * n // threads : len(tasks) * (n + 1) // threads]) for n in range(threads)]
-        clocks = [(0.0, n) for n in range(threads)]
-        for _ in tasks:
-            time, thread = clocks[0]
-            queue = next(queue for queue in queues[thread:] + queues[:thread] if queue)
-            heapq.heapreplace(clocks, (time + queue.popleft(), thread))
-        return sum(tasks) / (threads * max(clocks)[0])
-
-    def estimate(self, threads: int, other_work: float) -> list[float]:
-        """Cycles for each vector operation if memory were free. Trees are poor at products, so they get this one."""
-        parents = {r.inner: r.parent.extent.const for r in self.stage.relations if isinstance(r, Split)}
-
-        def tiles(loops: list[Axis]) -> list[tuple[int, float]]:
-            """Each size of tile that occurs, and how many there are of it for each element."""
-            size, total = _trips(loops), math.prod(parents.get(axis, axis.extent.const) for axis in loops)
-            return [(part, count / total) for part, count in ((size, total // size), (total % size, 1)) if part]
-
-        rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]
-        steps = _trips(self._innermost_reduction()) * _trips(
-            [a for a in self.body if a.is_reduction and a not in self.vector]
-        )
-        arithmetic = around = 0.0
-        for (height, down), (width, across) in itertools.product(tiles(rows), tiles(self.vector)):
-            vectors, share = -(-width // self.lanes), down * across * self.lanes
-            arithmetic += share * max(
-                height * vectors / 2, (height + vectors) / 2, 4.5 if self.stage.op.reduction else 0
-            )
-            around += share * (2 * height * vectors + 12) / steps
-        cycles = arithmetic + around + 2 * other_work
-        return [_log(arithmetic), _log(arithmetic + around), _log(cycles), _log(cycles / self.balance(threads))]
-
-    def _innermost_reduction(self) -> list[Axis]:
-        """The loops through which the accumulators stay in registers."""
-        return list(itertools.takewhile(lambda axis: axis.is_reduction, reversed(self.outside)))
-
-
-def _other_stages(main: _Nest, others: Sequence[Stage]) -> list[float]:
-    """Their work as a share of the main stage's, counting what is computed twice, by where they stand."""
-    at_root = attached = buffer = serial = scalar = lanes = 0.0
-    for stage in others:
-        work: float = _trips(stage.roots)
-        if stage.attachment:
-            host, axis = stage.attachment
-            outer = host.leaves[: host.leaves.index(axis) + 1]
-            inside = coverage(host, host.leaves[len(outer) :])
-            boxes = [math.prod(extents(read, inside)) for read in host.op.reads if read.source in stage.op.outputs]
-            if boxes:
-                work = max(boxes) * _trips(outer) * _trips(stage.op.reduce_axis)
-                buffer = max(buffer, max(boxes) * dtypes.itemsize(stage.op.outputs[0].dtype))
-            attached += work
-        else:
-            at_root += work
-            serial += work * ("parallel" not in stage.kinds.values())
-        width = _trips([axis for axis, kind in stage.kinds.items() if kind == "vectorized" and axis.is_reduction])
-        lanes += _log(width)
-        scalar += work * ("vectorized" not in stage.kinds.values())
-    inlined = sum(stage.inlined for stage in main.stage.schedule.stages)
-    shares = [part / main.work for part in (at_root, attached, serial, scalar)]
+    at_root = [stage for stage in others if not stage.attachment]
+    lanes = [[a for a, kind in stage.kinds.items() if kind == "vectorized" and a.is_reduction] for stage in others]
     return [
-        *shares,
-        _log(at_root + attached) - _log(main.work),
-        _log(buffer / main.cpu.l1),
-        lanes,
-        inlined,
+        share(at_root),
+        share(stage for stage in others if stage.attachment),
+        share(stage for stage in at_root if "parallel" not in stage.kinds.values()),
+        share(stage for stage in others if "vectorized" not in stage.kinds.values() and not stage.tensorized),
+        log2(share(others)),
+        log2(max((done[stage].buffer for stage in others), default=0) / main.cpu.l1),
+        log2(sum(each.buffer for each in done.values()) / main.cpu.l2),
+        log2(
+            sum(stage.op.outputs[0].nbytes for stage in done if not (stage.attachment or stage.is_output)) / main.cpu.l2
+        ),
+        sum(log2(trips(axes)) for axes in lanes),
+        sum(stage.inlined for stage in main.stage.schedule.stages),
         len(others),
+        share([main.stage]),
     ]
+
+
+def _second_stage(main: StageFeatures, second: Sequence[StageFeatures]) -> list[float]:
+    """The register tile of the other contraction or window in a chain."""
+    return next(([each.work / main.work, *each.registers()[:2], log2(sum(each.cycles()))] for each in second), [0] * 4)
+
+
+def _estimates(
+    main: StageFeatures, heavy: Sequence[StageFeatures], done: Mapping[Stage, _Done], threads: int
+) -> list[float]:
+    """Cycles for each vector operation. Trees are poor at products and sums, so they get these.
+
+    The operations are those that the expression asks for, so another algorithm shows in what it saves.
+    """
+    schedule, (arithmetic, around) = main.stage.schedule, main.cycles()
+    ops = [stage.op.outputs[0].op for stage in schedule.written]
+    asked = max(trips([*op.axis, *op.reduce_axis]) for op in ops if isinstance(op, ComputeOp))
+    rates = {each.stage: sum(each.cycles()) for each in (main, *heavy)}
+    busy = sum(each.points * rates.get(stage, _LIGHT_CYCLES) for stage, each in done.items()) / asked
+    weights = sum(t.nbytes for t in main.stage.op.inputs if is_constant(schedule[t]))
+    fetching = weights / main.cpu.memory_bytes_per_cycle * main.lanes / asked
+    # Only a prefetch across panels lets memory work while the registers do.
+    overlap = any(hint.across is not None for hint in main.stage.prefetches)
+    total = max(busy, fetching) + min(busy, fetching) * (0.3 if overlap else 0.7)
+    balance = main.balance(threads)
+    estimates = arithmetic, arithmetic + around, busy, busy / balance, main.work / asked, fetching / busy
+    return [*map(log2, estimates), log2(total), log2(total / balance)]

@@ -25,6 +25,7 @@ class Cpu:
     fma_ports: int = 2  # Multiply-adds of full vectors that a core starts in a cycle.
     fma_latency: int = 4  # Cycles until one can use the sum of another.
     load_ports: int = 2  # Loads of full vectors in a cycle.
+    memory_bytes_per_cycle: int = 4  # What main memory gives each core while all of them read.
 
     @property
     def is_arm(self) -> bool:

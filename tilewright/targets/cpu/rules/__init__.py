@@ -5,14 +5,15 @@ Each rule samples its decisions. The defaults come from the registers and caches
 
 from __future__ import annotations
 
+from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule
 from tilewright.schedule.constants import is_constant
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.targets.cpu.rules import contraction, rows, windowed
+from tilewright.targets.cpu.rules import contraction, roles, rows, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.tensor import ComputeOp
 
-VERSION = "cpu@1"
+VERSION = "cpu@2"
 
 
 def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
@@ -21,14 +22,21 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
     while pending := [s for s in schedule.stages if isinstance(s.op, ComputeOp) and s not in done]:
         stage = pending[-1]
         done.add(stage)
-        if stage.inlined or stage.attachment or is_constant(stage):
+        if stage.inlined or stage.kinds or is_constant(stage):
             continue
         if any(axis.extent == 0 for axis in stage.leaves):
             continue
         context = Context(schedule, stage, cpu, threads)
+        if stage.attachment and not reuses_elements(stage.op):
+            continue
+        if not stage.attachment and (tile := winograd.choose_tile(context)):
+            winograd.apply(context, tile)
+            continue
         context.split_at_divisions()
-        if operands := contraction.match(context):
-            contraction.apply(context, operands)
+        if operands := roles.match(context):
+            (contraction.apply_attached if stage.attachment else contraction.apply)(context, operands)
+        elif stage.attachment:
+            rows.vectorize_inner(context)
         elif windowed.match(context):
             windowed.apply(context)
         else:

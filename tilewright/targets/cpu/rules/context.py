@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.schedule import Schedule, Stage
+from tilewright.schedule.nests import Nest, infer_nests
 from tilewright.schedule.sampling import nearest
 from tilewright.schedule.schedule import SYMBOLIC_EXTENT
 from tilewright.targets.cpu.hardware import Cpu
@@ -106,9 +107,16 @@ class Context:
         reads = self.accesses(nodes.loads(self.op.reduction.sources))
         return [read for read in reads if any(map(read.moves_with, self.reducing))]
 
+    def nest(self) -> Nest:
+        """The part of the stage that is computed where it is attached, and the loops that this leaves."""
+        return next(nest for nest in infer_nests(self.schedule) if nest.stage is self.stage)
+
     def choose(self, name: str, options: Sequence[Any], default: Any) -> Any:
         """Sample a decision. The default is the option nearest to the one that is asked for."""
-        label = f"{self.schedule.created.index(self.stage)}.{name}"
+        # Counted back from the result, a stage has the same label in similar tasks, whatever their inputs.
+        written = [stage for stage in reversed(self.schedule.written) if isinstance(stage.op, ComputeOp)]
+        added = self.schedule.created.index(self.stage) - len(self.schedule.written)
+        label = f"{written.index(self.stage) if added < 0 else f'+{added}'}.{name}"
         return self.schedule.sample_choice(options, nearest(tuple(options), default), label)
 
     def split_at_divisions(self) -> None:

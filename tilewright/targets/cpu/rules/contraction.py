@@ -1,136 +1,134 @@
-"""Contractions: matmuls, convolutions, and whatever else reuses each element of its operands many times.
-
-All are a batch of matrix products. *Columns* are the axes that only one operand, the *panel*, moves with; *rows*
-are those that it does not move with. A register tile of rows by vectors of columns takes, for each step of the
-reduction, one load per vector and one broadcast per row. The panel is packed in the order in which it is read:
-at compile time if it is constant.
+"""Contractions. A register tile of rows by vectors of columns takes, for each step of the reduction, one load per
+vector and one broadcast per row. The panel is packed in the order of its use: at compile time if it is constant.
 
     parallel over (batch, block of rows, block of columns):
+        what makes this block's rows, if that can be done here
         for each block of the reduction, each tile of columns, each tile of rows:
             for the rest of the reduction: update the register tile
+
+A contraction that another rule has placed in its own loops is one such block.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
 from tilewright import dtypes
-from tilewright.relay_like.patterns import slides
-from tilewright.schedule.constants import is_constant
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.schedule import Stage
 from tilewright.schedule.sampling import divisors
 from tilewright.targets.cpu import intrinsics
+from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules import rows as row_rule
-from tilewright.targets.cpu.rules.context import Access, Context, estimate, tile_counts, volume
+from tilewright.targets.cpu.rules.context import Context, estimate, tile_counts, volume
+from tilewright.targets.cpu.rules.roles import Roles
+from tilewright.targets.cpu.rules.tiles import register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
 from tilewright.te.nodes import Call, Load, Node
 from tilewright.te.tensor import Tensor
 
-MAX_ROWS = 14  # Each row of a convolution's tile may need an address register.
-MAX_VECTORS = 8
-# Two multiply-adds start each cycle, and each takes four.
-FMA_PORTS, FMA_LATENCY = 2, 4
+MAX_CHAINED_ROWS = 48
 
 
 @dataclass(frozen=True)
-class Roles:
-    panel: Access
-    others: list[Access]
-    batch: list[Axis]
-    rows: list[Axis]
-    columns: list[Axis]
-
-
-def match(c: Context) -> Roles | None:
-    """The roles of the loops, if the stage is a contraction."""
-    operands = c.operands() if c.reducing else []
-    if len(operands) < 2 or not c.spatial:
-        return None
-    candidates = [roles for panel in operands if (roles := _roles(c, panel, operands))]
-    natural = next((roles for roles in candidates if c.spatial[-1] in roles.columns), None)
-    # Vectors along the output's last axis store best. But weights pack for free, and if the reduction is long
-    # enough, that is worth storing lane by lane.
-    weights = [r for r in candidates if r is not natural and _is_constant(c, r) and volume(r.columns) >= c.lanes]
-    if weights and natural and not _is_constant(c, natural):
-        better = volume(c.reducing) >= 64 or volume(natural.columns) < c.lanes
-        return (
-            weights[0]
-            if c.choose("vectors", ("output", "weights"), "weights" if better else "output") == "weights"
-            else natural
-        )
-    if natural and not _is_constant(c, natural) and volume(natural.rows) < 4:
-        needs_packing = natural.panel.stride(c.spatial[-1]) != 1 or any(slides(c.op, natural.panel.original))
-        if needs_packing:
-            return None  # With so few rows, that would cost as much as the product.
-    return natural or next(iter(weights), None)
-
-
-def _roles(c: Context, panel: Access, operands: list[Access]) -> Roles | None:
-    others = [operand for operand in operands if operand is not panel]
-    columns = [axis for axis in c.spatial if panel.moves_with(axis) and not any(o.moves_with(axis) for o in others)]
-    if not columns:
-        return None
-    # Several axes make one axis of columns only if no vector then straddles a gap in the output.
-    output, first = c.output(), len(columns) - 1
-    while first and (
-        output.stride(columns[first - 1]) == output.stride(columns[first]) * volume(columns[first : first + 1])
-        or product(axis.extent for axis in columns[first:]) % c.lanes == 0
-    ):
-        first -= 1
-    rows = [axis for axis in c.spatial if not panel.moves_with(axis)]
-    columns = columns[first:]
-    return Roles(panel, others, [axis for axis in c.spatial if axis not in rows + columns], rows, columns)
-
-
-def _is_constant(c: Context, roles: Roles) -> bool:
-    return is_constant(c.schedule[roles.panel.tensor])
+class _Tiling:
+    height: int  # Of the register tile, in elements.
+    width: int
+    row_block: int  # In tiles.
+    column_block: int
+    in_pairs: bool = False  # Bytes are multiplied several steps at a time, in whole tiles.
 
 
 def apply(c: Context, roles: Roles) -> None:
-    stage, work = c.stage, c.cost()
-    m, n, k = volume(roles.rows), volume(roles.columns), volume(c.reducing)
-    factors = _factors(c, roles)
-    # Bytes are multiplied two steps at a time, in whole tiles, and that takes two more registers.
-    in_pairs = bool(factors) and _pairs_pay(c, roles)
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu.registers - 2 * in_pairs))
-    width = vectors * c.lanes
-    row_tiles, column_tiles = -(-m // height), -(-n // width)
-    default_blocks = _default_blocks(c, roles, (height, width), (row_tiles, column_tiles))
+    m, n = volume(roles.rows), volume(roles.columns)
+    in_pairs = bool(_factors(c, roles)) and _pairs_pay(c, roles)
+    # Widening bytes takes two more registers.
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, c.cpu.registers - 2 * in_pairs))
+    tile = height, vectors * c.lanes
+    tiles = -(-m // tile[0]), -(-n // tile[1])
 
-    def three_levels(axes: list[Axis], tile: int, name: str, tiles: int, default: int) -> tuple[list[Axis], ...]:
+    feeders = [] if in_pairs else chains.feeding(c, roles.others[0])
+    heavy = any(stage.op.reduction is not None for stage in feeders)
+    if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy else "root") == "root":
+        feeders = []
+    if feeders and heavy:
+        # Each further block of columns would make the rows again.
+        blocks = c.choose("chained_block", tile_counts(tiles[0]), _chained_block(c, roles, height, tiles[0])), tiles[1]
+    else:
+        defaults = _default_blocks(c, roles, tile, tiles)
+        blocks = (
+            c.choose("row_block", tile_counts(tiles[0]), defaults[0]),
+            c.choose("column_block", tile_counts(tiles[1]), defaults[1]),
+        )
+    task = _write_loops(c, roles, _Tiling(*tile, *blocks, in_pairs))
+    if feeders and task is not None:
+        _place_feeders(c, feeders, task)
+
+
+def apply_attached(c: Context, roles: Roles) -> None:
+    """For a stage that computes one region at a time. Its blocks are as large as the region, so it runs just one."""
+    nest = c.nest()
+    extents = {loop.axis: estimate(loop.extent) for loop in nest.loops}
+    starts = {axis: part.start for axis, part in zip(c.op.axis, nest.region)}
+
+    def fusible(axes: list[Axis]) -> list[Axis]:
+        """A tile may run over the end of one axis into the next only where the region holds all of both."""
+        first = max((n + 1 for n, axis in enumerate(axes) if extents[axis] != volume([axis])), default=0)
+        return axes[first:] or axes[-1:]
+
+    rows, columns = fusible(roles.rows), fusible(roles.columns)
+    m, n = (math.prod(extents[axis] for axis in axes) for axes in (rows, columns))
+    # The panel is packed in tiles that count from its first column, and no region may start inside one.
+    step = 0 if n == volume(columns) else math.gcd(starts[columns[0]].step, starts[columns[0]].const)
+    if (step and step % c.lanes) or (n != volume(columns) and columns[0] not in starts):
+        c.stage.compute_root()
+        return apply(c, roles)
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, c.cpu.registers, step // c.lanes))
+    roles = replace(roles, batch=[a for a in c.spatial if a not in rows + columns], rows=rows, columns=columns)
+    _write_loops(c, roles, _Tiling(height, vectors * c.lanes, -(-m // height), -(-n // (vectors * c.lanes))))
+
+
+def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
+    """Returns the loop over the blocks, which threads share."""
+    stage, work, factors, in_pairs = c.stage, c.cost(), _factors(c, roles), tiling.in_pairs
+
+    def three_levels(axes: list[Axis], tile: int, block: int, padded: bool) -> tuple[list[Axis], ...]:
         if (loop := c.fuse(axes)) is None:
             return [], [], []
-        outer, inner = stage.split(loop, tile, tail="pad" if in_pairs else "peel")
-        blocks, within = stage.split(outer, c.choose(name, tile_counts(tiles), default))
+        outer, inner = stage.split(loop, tile, tail="pad" if padded else "peel")
+        blocks, within = stage.split(outer, block)
         return [blocks], [within], [inner]
 
-    row_blocks, row_steps, tile_rows = three_levels(roles.rows, height, "row_block", row_tiles, default_blocks[0])
-    column_blocks, column_steps, tile_columns = three_levels(
-        roles.columns, width, "column_block", column_tiles, default_blocks[1]
-    )
-    by_rows = not row_blocks or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
-    blocks = roles.batch + (row_blocks + column_blocks if by_rows else column_blocks + row_blocks)
+    row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, in_pairs)
+    # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
+    padded = in_pairs or volume(roles.columns) % c.lanes != 0
+    column_blocks, column_steps, tile_columns = three_levels(roles.columns, tiling.width, tiling.column_block, padded)
+    either = volume(row_blocks) > 1 and volume(column_blocks) > 1 and not stage.attachment
+    by_rows = not either or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
+    blocks = row_blocks + column_blocks if by_rows else column_blocks + row_blocks
+    blocks = blocks + roles.batch if stage.attachment else roles.batch + blocks
     steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    if in_pairs and (m % height or not _has_plain_rows(c, roles, tile_rows, steps[-1])):
+    if in_pairs and (volume(roles.rows) % tiling.height or not _has_plain_rows(c, roles, tile_rows, steps[-1])):
         # The intrinsic takes whole tiles of evenly spaced rows, so those are packed too.
         c.order(*blocks, *column_steps, *row_steps, *tile_rows, *steps, *tile_columns)
         c.schedule.pack(roles.others[0].tensor, stage)
+    panel_bytes = volume(steps) * tiling.width * dtypes.itemsize(roles.panel.tensor.dtype)
     pair = []
     if in_pairs:
-        steps[-1], inner = stage.split(steps[-1], 2)
+        steps[-1], inner = stage.split(steps[-1], c.cpu.dot_depth if steps[-1].extent % c.cpu.dot_depth == 0 else 2)
         pair.append(inner)
-    passes, reduction, unrolled = _reduction_loops(c, steps, k * width * dtypes.itemsize(roles.panel.tensor.dtype))
+    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes)
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
-    packed = _pack_panel(c, roles, tile_columns[0], row_tiles, forced=in_pairs)
-    c.share(blocks, work)
+    packed = _pack_panel(c, roles, tile_columns[0], volume(row_blocks + row_steps), forced=in_pairs)
+    task = None if stage.attachment else c.share(blocks, work)
     for axis in unrolled:
         stage.unroll(axis)
     tile, shape = tile_rows + tile_columns, (volume(tile_rows), volume(tile_columns))
     if in_pairs:
-        stage.tensorize(tile[0], intrinsics.int8_dot(*shape, factors[0].dtype, factors[1].dtype, c.lanes))
+        stage.tensorize(tile[0], intrinsics.int8_dot(*shape, factors[0].dtype, factors[1].dtype, c.lanes, volume(pair)))
     elif factors and factors[0].dtype == "float32" and _is_linear(c, tile):
         # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
         stage.tensorize(tile[0], intrinsics.outer_product(*shape, c.lanes))
@@ -139,19 +137,39 @@ def apply(c: Context, roles: Roles) -> None:
             stage.unroll(axis)
         stage.vectorize(tile_columns[0])
 
-    if packed is not None and _is_constant(c, roles):
-        # The first tile of rows waits for each panel to arrive from memory, which matters if few others follow.
-        if reduction and (ahead := c.choose("prefetch", (0, 1024, 4096), 1024 * (1 < row_tiles <= 16))):
-            step_bytes = volume(unrolled + pair) * width * dtypes.itemsize(packed.dtype)
-            stage.prefetch(packed, reduction[-1], max(ahead // step_bytes, 1))
+    if packed is not None and roles.has_weights and reduction:
+        # The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle.
+        far = estimate(product(packed.dims)) * c.itemsize > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads
+        how = c.choose(
+            "prefetch", ("none", "ahead", "next panel"), "next panel" if far and volume(row_steps) > 1 else "none"
+        )
+        if how == "ahead":
+            step_bytes = volume(unrolled + pair) * tiling.width * dtypes.itemsize(packed.dtype)
+            stage.prefetch(packed, reduction[-1], max(1024 // step_bytes, 1))
+        elif how == "next panel":
+            stage.prefetch(packed, reduction[-1], 1, column_steps[0])
     # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
-    elif packed and c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root") == "panel":
-        c.schedule[packed].compute_at(stage, column_steps[0])
-        row_rule.vectorize_inner(c.of(packed))
-    producer = c.schedule[roles.others[0].tensor]
-    if blocks and row_rule.can_follow(c, producer) and c.choose("rows_at", ("root", "task"), "root") == "task":
-        producer.compute_at(stage, stage.leaves[0])
-        row_rule.vectorize_inner(c.of(producer))
+    elif packed and not roles.has_weights:
+        place = c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root")
+        if place == "panel":
+            c.schedule[packed].compute_at(stage, column_steps[0])
+            row_rule.vectorize_inner(c.of(packed))
+    return task
+
+
+def _place_feeders(c: Context, feeders: list[Stage], task: Axis) -> None:
+    """A contraction among them fills a block of rows, and the stages after it then take a few rows at a time."""
+    for stage in feeders:
+        stage.compute_at(c.stage, task)
+    last, *light = [stage for stage in feeders if stage is feeders[0] or not reuses_elements(stage.op)]
+    if not reuses_elements(last.op):
+        row_rule.apply_attached(c.of(last), light)
+
+
+def _chained_block(c: Context, roles: Roles, height: int, row_tiles: int) -> int:
+    """Tiles of rows in a block whose rows are made just before use, and twice held in the second cache meanwhile."""
+    rows = min(c.cpu.l2 * 0.6 / (2 * volume(c.reducing) * c.itemsize), MAX_CHAINED_ROWS)
+    return max(1, min(round(rows / height), row_tiles * volume(roles.batch) // (2 * c.threads)))
 
 
 def _factors(c: Context, roles: Roles) -> list[Load]:
@@ -171,9 +189,9 @@ def _factors(c: Context, roles: Roles) -> list[Load]:
 
 def _pairs_pay(c: Context, roles: Roles) -> bool:
     """Whether the int8 intrinsic applies, and its packed operands are used often enough to repay making them."""
-    reused = _is_constant(c, roles) or volume(roles.rows) >= 16
+    reused = roles.has_weights or volume(roles.rows) >= 16
     innermost = min(c.reducing, key=roles.others[0].stride)
-    wide = c.cpu.integer_lanes == c.lanes > 4
+    wide = c.cpu.integer_lanes == c.lanes and (c.lanes > 4 or c.cpu.is_arm)
     return roles.panel.tensor.dtype != "float32" and wide and reused and innermost.extent % 2 == 0
 
 
@@ -193,7 +211,7 @@ def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forc
     panel = roles.panel
     if panel.original.children:
         return None  # Where it reads depends on data.
-    if not (forced or _is_constant(c, roles) or c.accesses([panel.original])[0].stride(columns) != 1):
+    if not (forced or roles.has_weights or c.accesses([panel.original])[0].stride(columns) != 1):
         small = estimate(product(panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
         if not c.choose("pack", (False, True), row_tiles > 2 and not small):
             return None
@@ -203,41 +221,13 @@ def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forc
     return c.schedule.pack(panel.tensor, c.stage, read=places.index(panel.original))
 
 
-@cache
-def register_tiles(m: int, n: int, lanes: int, registers: int) -> tuple[list[tuple[int, int]], tuple[int, int]]:
-    """The (rows, vectors) that fit the registers and are not hopeless for an m by n result, and the best of them."""
-    across = -(-n // lanes)
-
-    def cycles(tile: tuple[int, int]) -> float:
-        """For one step of the reduction, over all tiles. Loads are nearly free until they outnumber the arithmetic."""
-        parts = [[(size, total // size), (total % size, 1)] for size, total in zip(tile, (m, across))]
-        return sum(
-            count
-            * more
-            * (max(rows * vectors / FMA_PORTS, (rows + vectors) / 2, FMA_LATENCY + 1) + (rows + 2 * vectors) / 50)
-            for rows, count in parts[0]
-            for vectors, more in parts[1]
-            if rows and vectors
-        )
-
-    # Beside the accumulators, a tile holds its vectors of the panel, unless it has one row, and one broadcast.
-    tiles = [
-        (rows, vectors)
-        for rows in range(1, min(m, MAX_ROWS) + 1)
-        for vectors in range(1, min(across, MAX_VECTORS) + 1)
-        if rows * vectors + vectors * (rows > 1) + 1 <= registers
-    ]
-    best = min(tiles, key=cycles)
-    return [tile for tile in tiles if cycles(tile) <= 1.35 * cycles(best)], best
-
-
 def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tuple[int, int]) -> tuple[int, int]:
     """Tiles of rows and tiles of columns in a block."""
     batches, k = volume(roles.batch), volume(c.reducing)
     row_bytes = sum(estimate(product(o.tensor.dims)) for o in roles.others) * c.itemsize / batches / tiles[0]
     panel_bytes = k * tile[1] * c.itemsize
     # A panel that is not constant is best packed just before its one use, unless the rows then overflow the cache.
-    packed_ahead = _is_constant(c, roles) or row_bytes * tiles[0] > c.cpu.l2
+    packed_ahead = roles.has_weights or row_bytes * tiles[0] > c.cpu.l2
     if packed_ahead and row_bytes * tiles[0] >= panel_bytes * tiles[1]:
         # The rows are the larger operand, so threads divide those, and each block meets all panels.
         if panel_bytes * tiles[1] <= c.cpu.l1:

@@ -5,24 +5,22 @@ Such kernels are bound by memory, so the stages of a chain run one row at a time
 
 from __future__ import annotations
 
-from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
-from tilewright.schedule.constants import is_constant
+from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context, volume
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
-from tilewright.te.index import Var, as_index
 from tilewright.te.nodes import Holds, IndexValue
 from tilewright.te.reducers import BUILT_IN
-from tilewright.te.tensor import ComputeOp
 
 CHUNK_VECTORS = 64  # A longer row is shared among threads in chunks of this many vectors.
+GROUP_VECTORS = 128  # Short rows go through a chain together, up to this many vectors, to hide each other's latency.
 PARTIAL_SUMS = 64  # Of a long reduction that has too few results to share among threads.
 
 
 def apply(c: Context) -> None:
     stage = c.stage
-    row_axes, followers = _chain(c)
+    row_axes, followers = chains.rowwise(c)
     work = c.cost() + sum(c.of(follower).cost() for follower in followers)
     if not followers and _reduces_in_lanes(c) and volume(c.spatial) < c.threads and work > 16 * MIN_PARALLEL_WORK:
         longest = max(c.reducing, key=lambda axis: volume([axis]))
@@ -46,6 +44,8 @@ def apply(c: Context) -> None:
         # Each iteration of the fused loop works out its indices by division, which a short row does not repay.
         while volume(c.spatial) < CHUNK_VECTORS * c.lanes * volume(outer) and volume(outer[:-1]) >= 8 * c.threads:
             outer.pop()
+    if followers and outer and (vector is None or vector not in row_axes):
+        outer[-1] = _group_rows(c, outer[-1], volume(outer))
     task = c.share(outer, work)
     vectorize_inner(c, vector, keep=task)
     if task is not None:
@@ -54,9 +54,20 @@ def apply(c: Context) -> None:
             vectorize_inner(c.of(follower))
 
 
-def can_follow(c: Context, producer: Stage) -> bool:
-    """Whether `producer` may be computed inside the loops of this stage, its only reader."""
-    return _is_light(c, producer) and c.schedule.readers(producer) == [c.stage]
+def apply_attached(c: Context, followers: list[Stage]) -> None:
+    """For a stage that is computed some rows at a time, and the stages that can be computed for each of its rows."""
+    if followers and len(c.spatial) > 1 and not c.reducing:
+        groups = _group_rows(c, c.spatial[-2], volume(c.spatial[:-1]))
+        for follower in followers:
+            follower.compute_at(c.stage, groups)
+    for stage in (c.stage, *followers):
+        vectorize_inner(c.of(stage))
+
+
+def _group_rows(c: Context, axis: Axis, rows: int) -> Axis:
+    together = min(GROUP_VECTORS * c.lanes * rows // volume(c.stage.leaves), rows // (2 * c.threads))
+    count = c.choose("rows", [count for count in (1, 2, 4, 8) if count <= volume([axis])], together)
+    return c.stage.split(axis, count)[0] if count > 1 else axis
 
 
 def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = None) -> None:
@@ -120,41 +131,3 @@ def _merge_contiguous(c: Context) -> None:
                 break
             c.order(*[axis for axis in c.stage.leaves if axis in axes])
             axes = [*axes[:-2], c.stage.fuse(outer, inner)]
-
-
-def _is_light(c: Context, stage: Stage) -> bool:
-    op = stage.op
-    return isinstance(op, ComputeOp) and not (
-        stage.is_output or stage.attachment or reuses_elements(op) or is_constant(stage)
-    )
-
-
-def _chain(c: Context) -> tuple[list[Axis], list[Stage]]:
-    """The axes that number the rows, and the stages that can be computed for one row at a time."""
-    # For each stage, which of its axes always equal which axis of ours.
-    same: dict[Stage, dict[Var, Axis]] = {c.stage: {axis.var: axis for axis in c.op.axis if axis in c.spatial}}
-    shared = set(same[c.stage].values())
-    for stage in reversed(c.schedule.stages):
-        readers = c.schedule.readers(stage) if _is_light(c, stage) else []
-        if not readers or any(reader not in same for reader in readers):
-            continue
-        reads = [
-            (same[reader], read) for reader in readers for read in reader.op.reads if read.source in stage.op.outputs
-        ]
-        own = {}
-        for position, axis in enumerate(stage.op.axis):
-            ours = {
-                next((a for v, a in known.items() if read.indices[position] == as_index(v)), None)
-                for known, read in reads
-            }
-            if len(ours) == 1 and (match := ours.pop()) is not None:
-                own[axis.var] = match
-        narrowed = shared & set(own.values())
-        # A reduction decides what a row is. Any other stage follows only if it is as large as the rows are many.
-        if narrowed and (narrowed == shared or stage.op.reduction or _feeds_on_reduction(c, stage)):
-            same[stage], shared = own, narrowed
-    return [axis for axis in c.spatial if axis in shared], list(same)[1:]
-
-
-def _feeds_on_reduction(c: Context, stage: Stage) -> bool:
-    return any(getattr(c.schedule[tensor].op, "reduction", None) for tensor in stage.op.inputs)

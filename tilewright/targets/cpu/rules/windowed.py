@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.relay_like.patterns import reduced_reads, slides
+from tilewright.relay_like.patterns import reduced_reads, reuses_elements, slides
+from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Access, Context, tile_counts, volume
 from tilewright.te.nodes import Call, Node, Reduce, walk
 
 MAX_UNROLLED_TAPS = 11
+MIN_STRIP = 12  # Lines. Shorter strips compute too much twice.
 
 
 def match(c: Context) -> bool:
@@ -46,21 +50,45 @@ def apply(c: Context) -> None:
     )
     row_steps, tile_windows = stage.split(row, windows)
     last_steps, tile_lanes = stage.split(last, vectors * c.lanes)
-    producer, place = c.schedule[image.tensor], "root"
-    if row_rule.can_follow(c, producer):
-        # Testing each load against the border costs less than a copy. Other work would be repeated for every tap.
-        places = ("task", "root") if producer.op.reduction else ("inline", "task", "root")
-        place = c.choose("padding_at", places, "inline" if _only_pads(producer.op.body) else "task")
-    inlined = place == "inline"
-    if outer:
-        count = volume(outer[-1:])
-        outer[-1], within = stage.split(outer[-1], c.choose("lines", tile_counts(count), 1 if inlined else 4))
-        lines, inner = [within], [row_steps, last_steps]
+    padding, source = _feeders(c, image)
+    place = "root"
+    if padding is not None:
+        # Testing each tile against the border costs less than a copy. Other work would be repeated for every tap.
+        places = ("task", "root") if padding.op.reduction else ("inline", "task", "root")
+        place = c.choose("padding_at", places, "inline" if only_pads(padding.op.body) else "task")
+    if (
+        source is None
+        or not outer
+        or (padding is not None and place == "root")
+        or c.choose(
+            "source_at",
+            ("task", "root"),
+            "task" if _default_strip(c, source)[0] >= min(volume(outer[-1:]), MIN_STRIP) else "root",
+        )
+        == "root"
+    ):
+        source = None
+
+    if source is not None:
+        lines, blocks = _default_strip(c, source)
+        outer[-1], within = stage.split(outer[-1], c.choose("strip", tile_counts(volume(outer[-1:])), lines))
+        sizes = [size for size in (2, 3, 4, 6, 8, 12, 16, 24) if size % vectors == 0 and size < across]
+        block, last_steps = stage.split(last_steps, -(-c.choose("channels", [*sizes, across], blocks) // vectors))
+        outer, inner = [*outer, block], [within, row_steps, last_steps]
+        work += c.of(source).cost()
+    elif outer:
+        counts = tile_counts(volume(outer[-1:]))
+        outer[-1], within = stage.split(outer[-1], c.choose("lines", counts, 1 if place == "inline" else 4))
+        inner = [within, row_steps, last_steps]
     else:
-        outer, lines, inner = [row_steps], [], [last_steps]
+        outer, inner = [row_steps], [last_steps]
     if len(inner) > 1 and c.choose("innermost", ("vectors", "windows"), "vectors") == "windows":
-        inner.reverse()
-    c.order(*outer, *lines, *inner, *taps, tile_windows, tile_lanes)
+        inner[-2:] = reversed(inner[-2:])
+    c.order(*outer, *inner, *taps, tile_windows, tile_lanes)
+    for operand in c.operands():
+        plain = not operand.original.children and sum(read.source is operand.tensor for read in c.op.reads) == 1
+        if plain and operand.stride(tile_lanes) > 1 and is_constant(c.schedule[operand.tensor]):
+            c.schedule.pack(operand.tensor, stage)
     task = c.share(outer, work)
 
     fixed = [axis for axis in taps if axis.extent.value is not None]
@@ -70,14 +98,39 @@ def apply(c: Context) -> None:
     stage.unroll(tile_windows)
     stage.vectorize(tile_lanes)
 
-    if inlined:
-        producer.compute_inline()
-    elif place == "task" and task is not None:
-        producer.compute_at(stage, task)
-        row_rule.vectorize_inner(c.of(producer))
+    if padding is not None and place == "inline":
+        padding.compute_inline()
+    elif padding is not None and place == "task" and task is not None:
+        padding.compute_at(stage, task)
+        row_rule.vectorize_inner(c.of(padding))
+    if source is not None and task is not None:
+        source.compute_at(stage, task)
 
 
-def _only_pads(body: Sequence[Node]) -> bool:
+def _feeders(c: Context, image: Access) -> tuple[Stage | None, Stage | None]:
+    """The light stage that makes the image, and the contraction before that, as far as nothing else reads them."""
+    reader, padding, stages = c.stage, None, [c.schedule[image.tensor]]
+    if chains.feeds_only(c, stages[0], reader) and not reuses_elements(stages[0].op):
+        reader = padding = stages[0]
+        stages = [c.schedule[tensor] for tensor in padding.op.inputs]
+    return padding, next((s for s in stages if chains.feeds_only(c, s, reader) and reuses_elements(s.op)), None)
+
+
+def _default_strip(c: Context, source: Stage) -> tuple[int, int]:
+    """The lines and the vectors of channels in a task that computes its own image, which should stay in the cache.
+
+    Strips overlap by the window's height, and that is computed twice. So tasks take few channels, and long strips.
+    """
+    *_, lines, row, last = c.spatial
+    across, count = -(-volume([last]) // c.lanes), volume([lines])
+    vectors = next((size for size in (3, 2) if across % size == 0), 2)
+    others = volume(c.spatial) // volume([lines, row, last])
+    image_bytes = volume(source.op.axis) // (others * volume([last])) * vectors * c.cpu.vector_bytes
+    strips = max(-(-image_bytes // (c.cpu.l2 // 2)), -(-2 * c.threads // (others * -(-across // vectors))))
+    return -(-count // strips), vectors
+
+
+def only_pads(body: Sequence[Node]) -> bool:
     work = [node for node in walk(body) if isinstance(node, Call | Reduce)]
     return all(isinstance(node, Call) and node.op in ("select", "and", "or", "not") for node in work)
 

@@ -1,0 +1,71 @@
+"""The statements that a stage's `prefetch` becomes: one for each cache line."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.schedule.footprints import CACHE_LINE
+from tilewright.schedule.nests import Loop, Nest, Range, read_region
+from tilewright.schedule.stage import Hint
+from tilewright.te import loops, nodes
+from tilewright.te.index import ONE, ZERO, Index, Var, ceil_div, product
+from tilewright.te.loops import Block, Buffer, Prefetch
+from tilewright.te.nodes import Load, Node
+
+MAX_UNROLLED = 16
+
+Place: TypeAlias = Callable[[Sequence[Node]], list[Node]]  # Moves reads from tensors to buffers.
+
+
+def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Block:
+    tensor, around = hint.tensor, nest.down_to(hint.at)
+    outer = around if hint.across is None else nest.down_to(hint.across)[: len(around)]
+    for producer in nests:
+        if tensor in producer.stage.op.outputs and len(producer.outer) >= len(outer):
+            raise ScheduleError(
+                f"{nest.stage} prefetches {tensor.name} at {outer[-1].axis}, but that is computed inside the loop.\n"
+                f"  Prefetch what {tensor.name} is computed from, in its own stage."
+            )
+    reads = [read for read in nodes.loads(nest.body) if read.source is tensor]
+    if not reads or not tensor.dims:
+        return ()
+    region, line = read_region(tensor.dims, reads, outer), CACHE_LINE // dtypes.itemsize(tensor.dtype)
+
+    def element(indices: Sequence[Index]) -> Load:
+        [placed] = place([nodes.load(tensor, indices)])
+        assert isinstance(placed, Load)
+        return placed
+
+    if hint.across is not None:
+        return _slice(element([part.start for part in region]), region, around[len(outer) :], hint.ahead, line)
+    steps = [1] * (tensor.ndim - 1) + [line]
+    variables = [Var(f"line{n}", ceil_div(part.extent, step)) for n, (part, step) in enumerate(zip(region, steps))]
+    later = {outer[-1].var: ZERO + outer[-1].var + hint.ahead}
+    at = [part.start.substitute(later) + ONE * var * step for part, var, step in zip(region, variables, steps)]
+    return _each_line(variables, element(at))
+
+
+def _slice(first: Load, region: Sequence[Range], over: Sequence[Loop], ahead: int, line: int) -> Block:
+    """This iteration's share of a later part. The parts are taken to follow each other in memory, as packed ones do."""
+    assert isinstance(first.source, Buffer)
+    size, count, iteration = product(part.extent for part in region), product(loop.extent for loop in over), ZERO
+    if not (size.value and count.value):
+        return ()
+    for loop in over:
+        iteration = iteration * loop.extent + loop.var
+    share = ceil_div(size, count)
+    var = Var("line", ceil_div(share, line))
+    position = loops.offset(first) + size * ahead + iteration * share + ONE * var * line
+    return _each_line([var], loops.element_at(first.source, position))
+
+
+def _each_line(variables: Sequence[Var], target: Load) -> Block:
+    block: Block = (Prefetch(target),)
+    few = math.prod(var.hi + 1 for var in variables) <= MAX_UNROLLED
+    for var in reversed(variables):
+        block = loops.loop(var, block, "unrolled" if few else "serial")
+    return block

@@ -1,0 +1,42 @@
+"""The register tiles of a contraction, and the cycles that each would take."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from tilewright.targets.cpu.hardware import Cpu
+
+MAX_ROWS = 14  # Each row of a convolution's tile may need an address register.
+MAX_VECTORS = 8
+
+
+def step_cycles(tile: tuple[int, int], m: int, across: int, cpu: Cpu) -> float:
+    """For one step of the reduction, over all tiles of a result of `m` rows and `across` vectors."""
+
+    def cycles(rows: int, vectors: int) -> float:
+        # Loads are nearly free until they outnumber the arithmetic.
+        busiest = max(rows * vectors / cpu.fma_ports, (rows + vectors) / cpu.load_ports, cpu.fma_latency + 1)
+        return busiest + (rows + 2 * vectors) / 50 if rows and vectors else 0
+
+    down, along = ([(size, total // size), (total % size, 1)] for size, total in zip(tile, (m, across)))
+    return sum(count * more * cycles(rows, vectors) for rows, count in down for vectors, more in along)
+
+
+@cache
+def register_tiles(
+    m: int, n: int, lanes: int, cpu: Cpu, registers: int, dividing: int = 0
+) -> tuple[list[tuple[int, int]], tuple[int, int]]:
+    """The (rows, vectors) that fit the registers and are not hopeless for an m by n result, and the best of them.
+
+    The number of vectors divides `dividing`.
+    """
+    across = -(-n // lanes)
+    # Beside the accumulators, a tile holds its vectors of the panel, unless it has one row, and one broadcast.
+    cycles = {
+        (rows, vectors): step_cycles((rows, vectors), m, across, cpu)
+        for rows in range(1, min(m, MAX_ROWS) + 1)
+        for vectors in range(1, min(across, MAX_VECTORS) + 1)
+        if rows * vectors + vectors * (rows > 1) + 1 <= registers and dividing % vectors == 0
+    }
+    best = min(cycles, key=cycles.__getitem__)
+    return [tile for tile in cycles if cycles[tile] <= 1.35 * cycles[best]], best

@@ -1,0 +1,150 @@
+"""Convolutions by Winograd's minimal filtering: whether it pays, and how its stages are tiled together.
+
+    parallel over (block of tiles, block of filters):
+        for each tile: transform its inputs
+        for each position: multiply the block's tiles by the transformed weights
+        for each tile: transform its products, apply the epilogue, and store
+
+Where the weights are the larger operand, threads divide the filters, and the inputs are transformed once, before.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.winograd import Convolution, find_convolution
+from tilewright.targets.cpu.rules import chains
+from tilewright.targets.cpu.rules.context import Context, tile_counts, volume
+from tilewright.targets.cpu.rules.tiles import register_tiles, step_cycles
+from tilewright.targets.cpu.rules.windowed import only_pads
+from tilewright.te.expr import Axis
+from tilewright.te.tensor import Tensor
+
+MAX_POSITIONS = 64  # In float32, the rounding error of more would come near 1e-4 of the largest result.
+CHUNK_VECTORS = 8  # A tile is transformed this many vectors of channels at a time, within the first cache.
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    positions: int
+    tiles: int
+    channels: int
+    filters: int
+
+    @classmethod
+    def of(cls, conv: Convolution, tile: int) -> _Sizes:
+        positions = math.prod(tile + volume([taps]) - 1 for _, taps in conv.windows)
+        tiles = volume(conv.batch) * math.prod(-(-volume([at]) // tile) for at, _ in conv.windows)
+        return cls(positions, tiles, volume(conv.channels), volume(conv.filters))
+
+
+def choose_tile(c: Context) -> int:
+    """Outputs along each side of a tile, or 0 for the direct method."""
+    conv = None if c.schedule.direct else find_convolution(c.op)
+    if conv is None or not isinstance(weights := conv.weights.source, Tensor) or not is_constant(c.schedule[weights]):
+        return 0
+    if min(volume(conv.channels), volume(conv.filters)) < c.lanes:
+        return 0
+    tiles = [tile for tile in conv.tile_sizes if _Sizes.of(conv, tile).positions <= MAX_POSITIONS]
+    cycles = {tile: _cycles(c, conv, tile) for tile in (1, *tiles)}
+    best = min(cycles, key=cycles.__getitem__)
+    # The direct method stays an option, since it is the most exact and needs the least memory.
+    options = [tile for tile in cycles if tile == 1 or cycles[tile] <= 1.4 * cycles[best]]
+    tile: int = c.choose("winograd", options, best)
+    return 0 if tile == 1 else tile
+
+
+def _cycles(c: Context, conv: Convolution, tile: int) -> float:
+    """An estimate for one core. Tiles of one output, without transforms, are the direct method."""
+    size = _Sizes.of(conv, tile)
+    across = -(-size.filters // c.lanes)
+    best = register_tiles(size.tiles, size.filters, c.lanes, c.cpu, c.cpu.registers)[1]
+    arithmetic = size.positions * (size.channels + 8 * (tile > 1)) * step_cycles(best, size.tiles, across, c.cpu)
+    memory = size.positions * size.channels * size.filters * c.itemsize / c.cpu.memory_bytes_per_cycle
+    # Each pass of a transform takes a cycle or two for a vector, and much longer for lanes that lie apart.
+    [image], output = c.accesses([conv.image]), c.output()
+    apart = [min(map(a.stride, axes)) > 1 for a, axes in ((image, conv.channels), (output, conv.filters))]
+    per_vector = [len(conv.windows) * (1 + tile / 6) + c.lanes * scattered for scattered in apart]
+    vectors = size.positions * size.tiles / c.lanes
+    transforms = vectors * (size.channels * per_vector[0] + size.filters * per_vector[1]) * (tile > 1)
+    return max(arithmetic, memory) + min(arithmetic, memory) / 3 + transforms
+
+
+def apply(c: Context, tile: int) -> None:
+    conv = find_convolution(c.op)
+    assert conv is not None and isinstance(conv.image.source, Tensor)
+    stage, work, size = c.stage, c.cost(), _Sizes.of(conv, tile)
+    padding = c.schedule[conv.image.source]
+    if chains.feeds_only(c, padding, stage) and only_pads(padding.op.body):
+        padding.compute_inline()
+    new = c.schedule.winograd(c.op.outputs[0], tile)
+
+    across = -(-size.filters // c.lanes)
+    default_tiles, default_vectors = _default_blocks(c, size)
+    counts = sorted({*tile_counts(size.tiles), *range(6, min(size.tiles, 49), 6)})
+    sizes = sorted({across, *(each for each in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if each < across)})
+    # With too few such tasks for the threads, the three steps run one after the other, each in many small ones.
+    enough = -(-size.tiles // default_tiles) * -(-across // default_vectors) >= 2 * c.threads - 2
+    if fused := c.choose("products_at", ("task", "root"), "task" if enough else "root") == "task":
+        tiles, vectors = c.choose("tiles", counts, default_tiles), c.choose("filters", sizes, default_vectors)
+    else:
+        tiles, vectors = 1, CHUNK_VECTORS
+
+    grid, position = zip(*[stage.split(at, tile) for at, _ in conv.windows])
+    numbers, filters = c.fuse([*conv.batch, *grid]), c.fuse(conv.filters)
+    assert numbers is not None and filters is not None
+    tile_blocks, number = stage.split(numbers, tiles)
+    filter_blocks, filters = stage.split(filters, vectors * c.lanes)
+    chunks = _transform_loops(
+        c, [tile_blocks, filter_blocks, number], position, len(position) - 1, filters, new.outputs
+    )
+    task = c.share([tile_blocks, filter_blocks], work)
+    assert task is not None
+
+    inputs = c.of(new.inputs[-1])
+    *position_axes, number, channel = inputs.op.axis
+    chunks = _transform_loops(inputs, [number], position_axes, len(position) - 1, channel, new.inputs[:-1])
+    if fused:
+        c.schedule[new.products].compute_at(stage, task)
+    if fused and vectors == across:
+        inputs.stage.compute_at(stage, task)
+    else:
+        inputs.stage.parallel(number)
+        inputs.stage.parallel(chunks)
+
+
+def _transform_loops(
+    c: Context, outer: list[Axis], position: Sequence[Axis], along: int, last: Axis, earlier: Sequence[Tensor] = ()
+) -> Axis:
+    """Schedule the pass along `position[along]`, with the `earlier` passes inside its loop over chunks of `last`."""
+    stage: Stage = c.stage
+    chunks, last = stage.split(last, CHUNK_VECTORS * c.lanes)
+    vectors, lanes = stage.split(last, c.lanes)
+    others = [axis for axis in position if axis is not position[along]]
+    c.order(*outer, chunks, *others, vectors, position[along], lanes)
+    stage.unroll(position[along])
+    stage.vectorize(lanes)
+    for number, tensor in enumerate(earlier):
+        before = c.of(tensor)
+        before.stage.compute_at(stage, chunks)
+        _transform_loops(before, [before.op.axis[0]], before.op.axis[1:-1], number, before.op.axis[-1])
+    return chunks
+
+
+def _default_blocks(c: Context, size: _Sizes) -> tuple[int, int]:
+    """Tiles, and vectors of filters, in a task."""
+    across = -(-size.filters // c.lanes)
+    tile_bytes = size.positions * (size.channels + size.filters) * c.itemsize
+    weight_bytes = size.positions * size.channels * size.filters * c.itemsize
+    # A task's tiles stay in the second cache, but are enough to repay fetching all the weights.
+    tiles = max(min(c.cpu.l2 // 2 // tile_bytes // 6 * 6, 48), 12 if weight_bytes <= c.cpu.l3 // 4 else 24)
+    if size.tiles >= 2 * c.threads * tiles or (size.tiles >= 12 * c.threads and size.tiles >= size.filters // 4):
+        return min(tiles, -(-size.tiles // (2 * c.threads))), across
+    blocks = -(-size.tiles // 64)
+    tiles = -(-size.tiles // blocks)
+    fitting = c.cpu.l2 // 2 // (size.positions * tiles * c.cpu.vector_bytes)
+    return tiles, max(min(fitting, across * blocks // (2 * c.threads)), 2)
