@@ -75,6 +75,9 @@ def derive_values(
             values[parent] = values[outer] * extents[inner] + values[inner]
             if not is_nonnegative(extents[parent] - extents[outer] * extents[inner]):
                 guards.append(Guard(extents[parent] - 1 - values[parent], relation.tail, parent.is_reduction))
+        elif extents[relation.outer] == 1:
+            # Under a split with a tail the algebra could not tell that the quotient is zero wherever the guard holds.
+            values[relation.outer], values[relation.inner] = ZERO, values[relation.fused]
         else:
             values[relation.outer], values[relation.inner] = _digits(values[relation.fused], extents[relation.inner])
     return values, guards

@@ -22,6 +22,7 @@ _TYPES = {
     "pointer": "ptr",
 }
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+USUAL_ODDS = 4  # The first side of a branch is mostly that for whole tiles, and for those away from a border.
 
 
 class Value(NamedTuple):
@@ -67,6 +68,10 @@ def literal(number: bool | int | float, dtype: str) -> Value:
         return Value(str(int(np.array(number, dtypes.to_numpy(dtype)).view(np.int16))), dtype)
     half = 1 << dtypes.BITS[dtype] - 1
     return Value(str((int(number) + half) % (2 * half) - half), dtype)
+
+
+def _odds(taken: int) -> str:
+    return f'!prof !{{!"branch_weights", i32 {taken}, i32 1}}'
 
 
 @dataclass
@@ -199,7 +204,8 @@ class Assembler:
     # Control flow.
 
     @contextmanager
-    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, trips: int) -> Iterator[Value]:
+        """`trips` is a guess. Without it LLVM takes the deepest loop for the hottest, and gives that the registers."""
         label, counter = self.fresh("loop"), Value(self.fresh(), "int64")
         with self.scope():
             if start.is_literal and stop.is_literal:
@@ -217,14 +223,14 @@ class Assembler:
             self.line(f"{label}.latch:")
             self.line(f"{counter.text}.next = add nsw {counter}, 1")
             again = self.binary("icmp slt", Value(f"{counter.text}.next", "int64"), stop)
-            self.line(f"br {again}, label %{label}, label %{label}.exit")
+            self.line(f"br {again}, label %{label}, label %{label}.exit, {_odds(max(trips - 1, 1))}")
             self.line(f"{label}.exit:")
 
     def branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """Run one side. If both return a value, so does this."""
         label, results = self.fresh("if"), []
         with self.scope():
-            self.line(f"br {condition}, label %{label}.then, label %{label}.else")
+            self.line(f"br {condition}, label %{label}.then, label %{label}.else, {_odds(USUAL_ODDS)}")
             for side, write in (("then", then), ("else", otherwise)):
                 with self.scope():
                     self.line(f"{label}.{side}:")

@@ -25,6 +25,7 @@ from tilewright.te.nodes import Storage
 
 MAX_STACK_BUFFER = 4096
 MAX_STACK_FRAME = 64 * 1024
+MAX_TRIPS = 256  # That a loop is said to make, and what one of symbolic size is taken to.
 _SYMBOL = "@tw_kernel"
 
 
@@ -135,7 +136,7 @@ class _FunctionWriter:
         self.exprs.forget()
 
     def loop(self, var: Var, start: Value, stop: Value, body: Block) -> None:
-        with self.asm.loop(start, stop) as counter:
+        with self.asm.loop(start, stop, int(min(var.hi + 1, MAX_TRIPS))) as counter:
             self.exprs.bindings[var] = Binding(counter, len(self.asm.scopes) - 1)
             self._apart(body)
         del self.exprs.bindings[var]

@@ -30,6 +30,8 @@ from tilewright.te.nodes import Call, Load, Node
 from tilewright.te.tensor import Tensor
 
 MAX_CHAINED_ROWS = 48
+MIN_LINE = 24  # Pixels.
+SHORT_REDUCTION = 256  # Steps, beside which a tile's setting up counts.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class _Tiling:
 
 
 def apply(c: Context, roles: Roles) -> None:
+    roles = _choose_rows(c, roles)
     m, n = volume(roles.rows), volume(roles.columns)
     in_pairs = bool(_factors(c, roles)) and _pairs_pay(c, roles)
     # Widening bytes takes two more registers.
@@ -65,6 +68,19 @@ def apply(c: Context, roles: Roles) -> None:
     task = _write_loops(c, roles, _Tiling(*tile, *blocks, in_pairs))
     if feeders and task is not None:
         _place_feeders(c, feeders, task)
+
+
+def _choose_rows(c: Context, roles: Roles) -> Roles:
+    """A tile may run from one line of an image into the next. It then has no tail, but finds each row by division."""
+    *lines, row = roles.rows or [None]
+    if row is None or not lines or volume([row]) < MIN_LINE:
+        return roles
+    if all(operand.stride(lines[-1]) == operand.stride(row) * volume([row]) for operand in roles.others):
+        return roles
+    short = volume(c.reducing) <= SHORT_REDUCTION and volume([row]) >= 2 * MIN_LINE
+    if c.choose("rows", ("pixels", "line"), "line" if short else "pixels") == "pixels":
+        return roles
+    return replace(roles, batch=roles.batch + lines, rows=[row])
 
 
 def apply_attached(c: Context, roles: Roles) -> None:
@@ -251,7 +267,7 @@ def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int) -> tuple[li
             passes.append(outer)
     # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
     length = volume(axes[-1:])
-    options = [copies for copies in (1, 2, 3, 4, 8) if length % copies == 0 or (copies != 3 and length > 8)]
+    options = [copies for copies in range(1, 9) if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))]
     if (copies := c.choose("unroll", options, 2 if length % 2 == 0 else 1)) == 1:
         return passes, [axis for axis in axes if axis.extent != 1], []
     outer, inner = c.stage.split(axes[-1], copies)

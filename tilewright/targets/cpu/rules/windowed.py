@@ -48,29 +48,22 @@ def apply(c: Context) -> None:
         [t for t in tiles if 3 * t[0] * t[1] >= max(w * v for w, v in tiles)],
         _default_tile(tiles, length, across),
     )
-    row_steps, tile_windows = stage.split(row, windows)
-    last_steps, tile_lanes = stage.split(last, vectors * c.lanes)
     padding, source = _feeders(c, image)
     place = "root"
     if padding is not None:
         # Testing each tile against the border costs less than a copy. Other work would be repeated for every tap.
         places = ("task", "root") if padding.op.reduction else ("inline", "task", "root")
         place = c.choose("padding_at", places, "inline" if only_pads(padding.op.body) else "task")
-    if (
-        source is None
-        or not outer
-        or (padding is not None and place == "root")
-        or c.choose(
-            "source_at",
-            ("task", "root"),
-            "task" if _default_strip(c, source)[0] >= min(volume(outer[-1:]), MIN_STRIP) else "root",
-        )
-        == "root"
-    ):
+    if not outer or (padding is not None and place == "root"):
         source = None
-
     if source is not None:
         lines, blocks = _default_strip(c, source)
+        worthwhile = lines >= min(volume(outer[-1:]), MIN_STRIP)
+        source = source if c.choose("source_at", ("task", "root"), "task" if worthwhile else "root") == "task" else None
+
+    row_steps, tile_windows = stage.split(row, windows)
+    last_steps, tile_lanes = stage.split(last, vectors * c.lanes)
+    if source is not None:
         outer[-1], within = stage.split(outer[-1], c.choose("strip", tile_counts(volume(outer[-1:])), lines))
         sizes = [size for size in (2, 3, 4, 6, 8, 12, 16, 24) if size % vectors == 0 and size < across]
         block, last_steps = stage.split(last_steps, -(-c.choose("channels", [*sizes, across], blocks) // vectors))
@@ -123,10 +116,10 @@ def _default_strip(c: Context, source: Stage) -> tuple[int, int]:
     """
     *_, lines, row, last = c.spatial
     across, count = -(-volume([last]) // c.lanes), volume([lines])
-    vectors = next((size for size in (3, 2) if across % size == 0), 2)
+    vectors = next((size for size in (2, 3) if across % size == 0), 2)
     others = volume(c.spatial) // volume([lines, row, last])
     image_bytes = volume(source.op.axis) // (others * volume([last])) * vectors * c.cpu.vector_bytes
-    strips = max(-(-image_bytes // (c.cpu.l2 // 2)), -(-2 * c.threads // (others * -(-across // vectors))))
+    strips = max(-(-image_bytes // (c.cpu.l2 // 3)), -(-2 * c.threads // (others * -(-across // vectors))))
     return -(-count // strips), vectors
 
 
