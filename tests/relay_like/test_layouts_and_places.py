@@ -45,7 +45,7 @@ class ArbitraryCosts:
         return [None, Blocked(1, 2), Blocked(1, 4)]
 
     def layout_cost(self, kernel):
-        return self.of(kernel.images, kernel.result)
+        return self.of([operand.type for operand in kernel.operands], kernel.result)
 
     def of(self, operands, result):
         return zlib.crc32(" ".join(map(str, (*operands, result))).encode()) % 1000
@@ -74,6 +74,14 @@ def test_channels_go_last_between_convolutions():
     b = GraphBuilder()
     graph = planned(b.finish(conv(b, conv(b, conv(b, b.input("x", (1, 3, 28, 28)), 64, 3), 96, 3), 10)))
     assert [node.output.type.layout for node in graph.nodes] == [Blocked(1, 64), Blocked(1, 96), None]
+
+
+def test_a_transposed_input_counts_as_channels_last():
+    b = GraphBuilder()
+    x = b.transpose(b.input("x", (1, 20, 20, 32)), perm=(0, 3, 1, 2))
+    y = b.max_pool(x, kernel=(3, 3))
+    graph = planned(b.finish(b.softmax(b.transpose(y, perm=(0, 2, 3, 1)))))
+    assert graph.nodes[0].output.type.layout == Blocked(1, 32)
 
 
 def fire(batch, widths=(64, 32)):

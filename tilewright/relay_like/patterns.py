@@ -9,7 +9,7 @@ from tilewright.relay_like.graph import FUSED, Node, Value
 from tilewright.relay_like.registry import find_operator
 from tilewright.te import nodes
 from tilewright.te.index import as_index
-from tilewright.te.nodes import Load
+from tilewright.te.nodes import Load, Storage
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
 
@@ -92,6 +92,25 @@ def keeps_rows_whole(node: Node) -> bool:
     mixed = any(len(atom.free) > 1 for index in read.indices for atom in index.atoms())
     whole = read.indices[-1] == as_index(op.axis[-1].var) % read.source.dims[-1]
     return whole and not mixed and node.inputs[0].type.size == node.output.type.size
+
+
+def advancing(node: Node, dimension: int) -> dict[Value, int]:
+    """For each input, the dimension that advances as this one of the node's result does, if there is one."""
+    if node.body is not None:
+        found = {node.body.outputs[0]: dimension}
+        for member in reversed(node.body.nodes):
+            found = (advancing(member, found[member.output]) if member.output in found else {}) | found
+        return {outer: found[inner] for inner, outer in zip(node.body.inputs, node.inputs) if inner in found}
+    inputs, [result] = expression(node)
+    dims: dict[Storage, int] = {result: dimension}
+    for op in reversed(operations([result.op])):
+        if isinstance(op, ComputeOp) and 0 <= dims.get(op.outputs[0], -1) < len(op.axis):
+            var = op.axis[dims[op.outputs[0]]].var
+            moving = [
+                (read.source, n) for read in op.reads for n, index in enumerate(read.indices) if var in index.free
+            ]
+            dims = dict(moving) | dims
+    return {value: dims[tensor] for tensor, value in zip(inputs, node.inputs) if tensor in dims}
 
 
 def _is_aligned(op: ComputeOp, read: Load) -> bool:

@@ -25,12 +25,13 @@ def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Blo
     tensor, around = hint.tensor, nest.down_to(hint.at)
     outer = around if hint.across is None else nest.down_to(hint.across)[: len(around)]
     for producer in nests:
-        if tensor in producer.stage.op.outputs and len(producer.outer) >= len(outer):
+        if tensor in producer.stage.op.outputs and producer is not nest and len(producer.outer) >= len(outer):
             raise ScheduleError(
                 f"{nest.stage} prefetches {tensor.name} at {outer[-1].axis}, but that is computed inside the loop.\n"
                 f"  Prefetch what {tensor.name} is computed from, in its own stage."
             )
     reads = [read for read in nodes.loads(nest.body) if read.source is tensor]
+    reads += [nodes.load(tensor, nest.element)] if tensor in nest.stage.op.outputs else []
     if not reads or not tensor.dims:
         return ()
     region, line = read_region(tensor.dims, reads, outer), CACHE_LINE // dtypes.itemsize(tensor.dtype)
@@ -42,9 +43,17 @@ def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Blo
 
     if hint.across is not None:
         return _slice(element([part.start for part in region]), region, around[len(outer) :], hint.ahead, line)
+    later = {outer[-1].var: ZERO + outer[-1].var + hint.ahead}
+    inside = [loop for loop in nest.loops[len(outer) - len(nest.outer) :] if loop.var in reads[0].free]
+    if len(reads) == 1 and not reads[0].children and _volume(inside) < _volume(region):
+        # What the loops touch is no box, as when a tile of pixels runs over the end of a line. So follow the loops.
+        offset = loops.offset(element(reads[0].indices))
+        steps = [line if offset.stride(loop.var) == 1 else 1 for loop in inside]
+        variables = [Var(f"line{n}", ceil_div(loop.extent, step)) for n, (loop, step) in enumerate(zip(inside, steps))]
+        moved = {loop.var: ONE * var * step for loop, var, step in zip(inside, variables, steps)} | later
+        return _each_line(variables, element([index.substitute(moved) for index in reads[0].indices]))
     steps = [1] * (tensor.ndim - 1) + [line]
     variables = [Var(f"line{n}", ceil_div(part.extent, step)) for n, (part, step) in enumerate(zip(region, steps))]
-    later = {outer[-1].var: ZERO + outer[-1].var + hint.ahead}
     at = [part.start.substitute(later) + ONE * var * step for part, var, step in zip(region, variables, steps)]
     return _each_line(variables, element(at))
 
@@ -61,6 +70,10 @@ def _slice(first: Load, region: Sequence[Range], over: Sequence[Loop], ahead: in
     var = Var("line", ceil_div(share, line))
     position = loops.offset(first) + size * ahead + iteration * share + ONE * var * line
     return _each_line([var], loops.element_at(first.source, position))
+
+
+def _volume(parts: Sequence[Loop | Range]) -> float:
+    return math.prod(part.extent.hi for part in parts)
 
 
 def _each_line(variables: Sequence[Var], target: Load) -> Block:

@@ -196,7 +196,7 @@ class Stage:
 
     @primitive
     def prefetch(self, tensor: Tensor, var: Axis, offset: int, across: Axis | None = None) -> None:
-        """In each iteration of `var`, prefetch the part of `tensor` that is read `offset` iterations later.
+        """In each iteration of `var`, prefetch the part of `tensor` that is used `offset` iterations later.
 
         With the outer loop `across`, a part is what one iteration of that loop reads. The part that lies `offset`
         parts further on in memory is then fetched evenly, a slice in each iteration of `var`.
@@ -207,7 +207,7 @@ class Stage:
             if across not in (outside := self.leaves[: self.leaves.index(var)]):
                 raise ScheduleError(f"{across} is not outside {var}.\n  Loops outside it: {names(outside)}.")
         readable = self.schedule.tensors_read(self)
-        if not any(tensor is each for each in readable):
+        if not any(tensor is each for each in (*readable, *self.op.outputs)):
             raise ScheduleError(f"{self} does not read {getattr(tensor, 'name', tensor)}; it reads {names(readable)}")
         self.prefetches.append(Hint(tensor, var, positive(offset, "the offset", least=0), across))
 

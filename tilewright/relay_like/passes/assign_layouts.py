@@ -17,7 +17,7 @@ from functools import cache
 from typing import Protocol, TypeAlias
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.patterns import Pattern, classify, convolves, expression, is_channelwise
+from tilewright.relay_like.patterns import Pattern, advancing, classify, convolves, expression, is_channelwise
 from tilewright.relay_like.places import stacks
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.te.index import ONE, product
@@ -37,6 +37,15 @@ class Use(Enum):
 
 
 @dataclass(frozen=True)
+class Operand:
+    """An input of three or more dimensions. Views may come between it and the result, so its dimensions may be any."""
+
+    type: TensorType
+    with_channels: int | None  # The dimension that advances with the result's channels, if any does.
+    with_rows: int | None  # And with the result's last dimension.
+
+
+@dataclass(frozen=True)
 class ImageKernel:
     """As much of a kernel as its layouts' costs depend on."""
 
@@ -44,7 +53,7 @@ class ImageKernel:
     steps: int  # Of the sum that mixes channels, if there is one.
     taps: int  # Of the window on each channel, if there is one.
     result: TensorType
-    images: tuple[TensorType, ...] = ()  # Its operands of three or more dimensions, without the weights.
+    operands: tuple[Operand, ...]  # Without the weights.
 
 
 class LayoutCosts(Protocol):
@@ -70,11 +79,13 @@ def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
     def cost(node: Node, chosen: dict[Value, Layout]) -> float:
         *images, result = (
             laid_out(value.type, chosen[value]) if value in chosen else value.type
-            for value in (*(x for x in node.inputs if x.data is None and x.type.rank >= 3), node.output)
+            for value in (*_operands(node), node.output)
         )
+        kernel = uses[node]
         if stacks(node, result) and all(image.layout == result.layout for image in images):
             return 0  # Its operands are written where they belong.
-        total: float = estimate(replace(uses[node], result=result, images=tuple(images)))
+        operands = tuple(Operand(x, old.with_channels, old.with_rows) for x, old in zip(images, kernel.operands))
+        total: float = estimate(ImageKernel(kernel.use, kernel.steps, kernel.taps, result, operands))
         return total
 
     alive: list[Value] = []
@@ -132,12 +143,18 @@ def _members(node: Node) -> Iterator[tuple[Node, set[Value]]]:
             yield inner, own | constants
 
 
+def _operands(node: Node) -> list[Value]:
+    return [x for x in node.inputs if x.data is None and x.type.rank >= 3]
+
+
 def _describe(node: Node, images: Container[Value]) -> ImageKernel:
     result = node.output.type
     # Without a contraction, a kernel makes an image of an image as long as the channels stay where they were.
     alike = [value.shape for value in node.inputs if value in images and value.type.rank == result.rank]
     keeps = any(shape[1] == result.shape[1] or shape[2:] == result.shape[2:] for shape in alike)
-    kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result)
+    channels, rows = advancing(node, 1), advancing(node, result.rank - 1)
+    operands = tuple(Operand(x.type, channels.get(x), rows.get(x)) for x in _operands(node))
+    kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result, operands)
     for member, constants in _members(node):
         if classify(member) is Pattern.CONTRACTION:
             if result.rank < 3 or not convolves(member, constants):

@@ -8,8 +8,9 @@ needs no conversion at the model's ends, and fills the vectors when channels are
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout, Use
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout, Operand, Use
 from tilewright.relay_like.types import Blocked, Dim, TensorType
 from tilewright.schedule.schedule import SYMBOLIC_EXTENT
 from tilewright.targets.cpu.hardware import Cpu
@@ -30,44 +31,49 @@ def candidates(image: TensorType, cpu: Cpu) -> list[Layout]:
 
 def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
     result, lanes = kernel.result, cpu.vector_bytes // 4
-    size = _size(result)
+    size, images = _size(result), [operand.type for operand in kernel.operands]
 
     def vectors(run: int) -> float:
         """That hold the result, if it is cut into runs of this length."""
         return size / run * -(-run // lanes)
 
-    moved = sum(_size(each) / lanes * (1 + BLOCK_STEPS / _run(each)) for each in (*kernel.images, result))
+    def apart(operands: Sequence[Operand], by_channels: bool) -> int:
+        return sum(not _is_contiguous(operand, by_channels, lanes) for operand in operands)
+
+    moved = sum(_size(each) / lanes * (1 + BLOCK_STEPS / _run(each)) for each in (*images, result)) * VECTOR_CYCLES
     if kernel.use is Use.READS:
         # Whatever order it wants, it must take smaller blocks apart by division.
-        cut = [image for image in kernel.images if image.layout and image.layout.size != image.shape[1]]
-        return moved * VECTOR_CYCLES + sum(map(_size, cut)) * LANE_CYCLES
+        cut = [image for image in images if image.layout and image.layout.size != image.shape[1]]
+        return moved + (sum(map(_size, cut)) + size * apart(kernel.operands, False)) * LANE_CYCLES
     # Along a row of pixels, each lane meets the border and the stride for itself.
-    windows = vectors(_run(result)) * kernel.taps * (1 if result.layout or kernel.taps == 1 else lanes / 2)
+    loads = vectors(_run(result)) * kernel.taps
+    windows = loads * (1 if result.layout or kernel.taps == 1 else lanes / 2)
     if kernel.use is Use.KEEPS:
-        apart = [image for image in kernel.images if not _share_vectors(image, result, lanes)]
-        return moved * VECTOR_CYCLES + windows + vectors(_run(result)) * kernel.taps * len(apart) * lanes * LANE_CYCLES
+        return moved + windows + loads * apart(kernel.operands, bool(result.layout)) * lanes * LANE_CYCLES
 
-    first, *others = kernel.images or [result]
+    # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
+    first = next((operand.type for operand in kernel.operands if operand.with_channels is None), result)
     work = kernel.steps / cpu.fma_ports
-    # Vectors run along the filters, and the operand is broadcast from anywhere. The epilogue's are loaded as they lie.
-    apart = [image for image in others if image.shape == result.shape and not _share_vectors(image, result, lanes)]
     by_filters = vectors(_extent(result.shape[1])) * work * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
-    by_filters += size * LANE_CYCLES * (len(apart) + (not result.layout))
-    # Or they run along the pixels, and the operand's windows are packed first.
+    by_filters += size * LANE_CYCLES * (apart(kernel.operands, True) + (not result.layout))
+    # Or they run along the pixels, and the image's windows are packed first.
     packing = size / _extent(result.shape[1]) * kernel.steps * (LANE_CYCLES if first.layout else VECTOR_CYCLES / lanes)
     by_pixels = math.inf if result.layout else size / lanes * work * UNPACKED_WEIGHTS + packing
-    return moved * VECTOR_CYCLES + windows + min(by_filters, by_pixels)
+    return moved + windows + min(by_filters, by_pixels)
 
 
-def _share_vectors(a: TensorType, b: TensorType, lanes: int) -> bool:
-    """Whether what one vector holds of `a` lies together in `b` too. What is broadcast does."""
-    if a.layout and b.layout:
-        return a.layout.size % lanes == b.layout.size % lanes == 0 or all(
-            t.layout and t.layout.size == t.shape[1] for t in (a, b)
-        )
-    return a.layout == b.layout or any(
-        t.shape[1] == 1 or _size(t) == _extent(t.shape[0]) * _extent(t.shape[1]) for t in (a, b)
+def _is_contiguous(operand: Operand, by_channels: bool, lanes: int) -> bool:
+    """Whether a vector along the result's channels, or along its rows, is one load of the operand."""
+    along, shape, layout = (
+        operand.with_channels if by_channels else operand.with_rows,
+        operand.type.shape,
+        operand.type.layout,
     )
+    if along is None:
+        return True
+    if layout:
+        return along == layout.axis and (layout.size == shape[along] or layout.size % lanes == 0)
+    return all(size == 1 for size in shape[along + 1 :])
 
 
 def _run(image: TensorType) -> int:

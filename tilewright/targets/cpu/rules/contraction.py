@@ -23,14 +23,14 @@ from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context, estimate, tile_counts, volume
 from tilewright.targets.cpu.rules.roles import Roles
-from tilewright.targets.cpu.rules.tiles import register_tiles
+from tilewright.targets.cpu.rules.tiles import least_cycles, register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
 from tilewright.te.nodes import Call, Load, Node
-from tilewright.te.tensor import Tensor
+from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MAX_CHAINED_ROWS = 48
-MIN_LINE = 24  # Pixels.
+MIN_LINE = 7  # Pixels.
 SHORT_REDUCTION = 256  # Steps, beside which a tile's setting up counts.
 
 
@@ -54,7 +54,9 @@ def apply(c: Context, roles: Roles) -> None:
 
     feeders = [] if in_pairs else chains.feeding(c, roles.others[0])
     heavy = any(stage.op.reduction is not None for stage in feeders)
-    if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy else "root") == "root":
+    # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
+    grouped = roles.has_weights and len(roles.rows) == 1 and any(map(roles.panel.moves_with, roles.batch))
+    if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy or grouped else "root") == "root":
         feeders = []
     if feeders and heavy:
         # Each further block of columns would make the rows again.
@@ -72,12 +74,14 @@ def apply(c: Context, roles: Roles) -> None:
 
 def _choose_rows(c: Context, roles: Roles) -> Roles:
     """A tile may run from one line of an image into the next. It then has no tail, but finds each row by division."""
-    *lines, row = roles.rows or [None]
-    if row is None or not lines or volume([row]) < MIN_LINE:
+    if len(roles.rows) < 2 or volume(roles.rows[-1:]) < MIN_LINE:
         return roles
+    *lines, row = roles.rows
     if all(operand.stride(lines[-1]) == operand.stride(row) * volume([row]) for operand in roles.others):
         return roles
-    short = volume(c.reducing) <= SHORT_REDUCTION and volume([row]) >= 2 * MIN_LINE
+    n = volume(roles.columns)
+    along_lines, over_all = (least_cycles(m, n, c.lanes, c.cpu) / m for m in (volume([row]), volume(roles.rows)))
+    short = volume(c.reducing) <= SHORT_REDUCTION and along_lines <= 1.05 * over_all
     if c.choose("rows", ("pixels", "line"), "line" if short else "pixels") == "pixels":
         return roles
     return replace(roles, batch=roles.batch + lines, rows=[row])
@@ -117,6 +121,7 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
         blocks, within = stage.split(outer, block)
         return [blocks], [within], [inner]
 
+    row_stride = min(map(roles.others[0].stride, roles.rows), default=0)
     row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, in_pairs)
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
     padded = in_pairs or volume(roles.columns) % c.lanes != 0
@@ -124,7 +129,11 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     either = volume(row_blocks) > 1 and volume(column_blocks) > 1 and not stage.attachment
     by_rows = not either or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
     blocks = row_blocks + column_blocks if by_rows else column_blocks + row_blocks
-    blocks = blocks + roles.batch if stage.attachment else roles.batch + blocks
+    # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are near.
+    inner = [
+        a for a in roles.batch if stage.attachment or (roles.has_weights and roles.others[0].stride(a) < row_stride)
+    ]
+    blocks = [axis for axis in roles.batch if axis not in inner] + blocks + inner
     steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
     if in_pairs and (volume(roles.rows) % tiling.height or not _has_plain_rows(c, roles, tile_rows, steps[-1])):
         # The intrinsic takes whole tiles of evenly spaced rows, so those are packed too.
@@ -133,8 +142,8 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     panel_bytes = volume(steps) * tiling.width * dtypes.itemsize(roles.panel.tensor.dtype)
     pair = []
     if in_pairs:
-        steps[-1], inner = stage.split(steps[-1], c.cpu.dot_depth if steps[-1].extent % c.cpu.dot_depth == 0 else 2)
-        pair.append(inner)
+        steps[-1], group = stage.split(steps[-1], c.cpu.dot_depth if steps[-1].extent % c.cpu.dot_depth == 0 else 2)
+        pair.append(group)
     passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes)
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
@@ -153,6 +162,8 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
             stage.unroll(axis)
         stage.vectorize(tile_columns[0])
 
+    if row_steps and not passes and not stage.attachment:
+        _prefetch_epilogue(c, row_steps[0])
     if packed is not None and roles.has_weights and reduction:
         # The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle.
         far = estimate(product(packed.dims)) * c.itemsize > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads
@@ -171,6 +182,18 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
             c.schedule[packed].compute_at(stage, column_steps[0])
             row_rule.vectorize_inner(c.of(packed))
     return task
+
+
+def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
+    """While a tile is summed, fetch the lines that it will be stored to, and those of a residual that it is added to."""
+    result, size = c.op.outputs[0], estimate(product(c.op.outputs[0].dims))
+    operands = [operand.tensor for operand in c.operands()]
+    residuals = [t for t in c.op.inputs if t not in operands and estimate(product(t.dims)) == size]
+    if size * c.itemsize > c.cpu.l1 * c.threads and c.output().stride(c.spatial[-1]) == 1:
+        which = c.choose("prefetch_epilogue", ("none", "residuals", "all"), "all")
+        for tensor in residuals * (which != "none") + [result] * (which == "all"):
+            if isinstance(tensor.op, PlaceholderOp) or tensor is result:
+                c.stage.prefetch(tensor, tiles, 0)
 
 
 def _place_feeders(c: Context, feeders: list[Stage], task: Axis) -> None:
@@ -267,7 +290,11 @@ def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int) -> tuple[li
             passes.append(outer)
     # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
     length = volume(axes[-1:])
-    options = [copies for copies in range(1, 9) if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))]
+    options = [
+        copies
+        for copies in range(1, 9)
+        if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))
+    ]
     if (copies := c.choose("unroll", options, 2 if length % 2 == 0 else 1)) == 1:
         return passes, [axis for axis in axes if axis.extent != 1], []
     outer, inner = c.stage.split(axes[-1], copies)

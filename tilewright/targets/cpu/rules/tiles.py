@@ -14,8 +14,8 @@ def step_cycles(tile: tuple[int, int], m: int, across: int, cpu: Cpu) -> float:
     """For one step of the reduction, over all tiles of a result of `m` rows and `across` vectors."""
 
     def cycles(rows: int, vectors: int) -> float:
-        # Loads are nearly free until they outnumber the arithmetic.
-        busiest = max(rows * vectors / cpu.fma_ports, (rows + vectors) / cpu.load_ports, cpu.fma_latency + 1)
+        # Loads are nearly free until they come close to filling their ports.
+        busiest = max(rows * vectors / cpu.fma_ports, 1.2 * (rows + vectors) / cpu.load_ports, cpu.fma_latency + 1)
         return busiest + (rows + 2 * vectors) / 50 if rows and vectors else 0
 
     down, along = ([(size, total // size), (total % size, 1)] for size, total in zip(tile, (m, across)))
@@ -40,3 +40,8 @@ def register_tiles(
     }
     best = min(cycles, key=cycles.__getitem__)
     return [tile for tile in cycles if cycles[tile] <= 1.35 * cycles[best]], best
+
+
+def least_cycles(m: int, n: int, lanes: int, cpu: Cpu) -> float:
+    """For one step of the reduction, with the best tile."""
+    return step_cycles(register_tiles(m, n, lanes, cpu, cpu.registers)[1], m, -(-n // lanes), cpu)

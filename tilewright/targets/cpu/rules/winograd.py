@@ -5,7 +5,7 @@
         for each position: multiply the block's tiles by the transformed weights
         for each tile: transform its products, apply the epilogue, and store
 
-Where the weights are the larger operand, threads divide the filters, and the inputs are transformed once, before.
+Where tiles are too few to repay each task's pass over the weights, the three steps run one after the other.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tilewright.schedule.constants import is_constant
 from tilewright.schedule.winograd import Convolution, find_convolution
 from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules.context import Context, tile_counts, volume
-from tilewright.targets.cpu.rules.tiles import register_tiles, step_cycles
+from tilewright.targets.cpu.rules.tiles import least_cycles
 from tilewright.targets.cpu.rules.windowed import only_pads
 from tilewright.te.expr import Axis
 from tilewright.te.tensor import Tensor
@@ -51,9 +51,10 @@ def choose_tile(c: Context) -> int:
         return 0
     tiles = [tile for tile in conv.tile_sizes if _Sizes.of(conv, tile).positions <= MAX_POSITIONS]
     cycles = {tile: _cycles(c, conv, tile) for tile in (1, *tiles)}
-    best = min(cycles, key=cycles.__getitem__)
+    # A larger tile rounds worse and has more weights, so it must be clearly faster.
+    best = min(cycles, key=lambda tile: cycles[tile] * (1 + tile**2 / 200))
     # The direct method stays an option, since it is the most exact and needs the least memory.
-    options = [tile for tile in cycles if tile == 1 or cycles[tile] <= 1.4 * cycles[best]]
+    options = [tile for tile in cycles if tile == 1 or cycles[tile] <= 1.5 * cycles[best]]
     tile: int = c.choose("winograd", options, best)
     return 0 if tile == 1 else tile
 
@@ -61,9 +62,9 @@ def choose_tile(c: Context) -> int:
 def _cycles(c: Context, conv: Convolution, tile: int) -> float:
     """An estimate for one core. Tiles of one output, without transforms, are the direct method."""
     size = _Sizes.of(conv, tile)
-    across = -(-size.filters // c.lanes)
-    best = register_tiles(size.tiles, size.filters, c.lanes, c.cpu, c.cpu.registers)[1]
-    arithmetic = size.positions * (size.channels + 8 * (tile > 1)) * step_cycles(best, size.tiles, across, c.cpu)
+    arithmetic = (
+        size.positions * (size.channels + 8 * (tile > 1)) * least_cycles(size.tiles, size.filters, c.lanes, c.cpu)
+    )
     memory = size.positions * size.channels * size.filters * c.itemsize / c.cpu.memory_bytes_per_cycle
     # Each pass of a transform takes a cycle or two for a vector, and much longer for lanes that lie apart.
     [image], output = c.accesses([conv.image]), c.output()
@@ -84,13 +85,11 @@ def apply(c: Context, tile: int) -> None:
     new = c.schedule.winograd(c.op.outputs[0], tile)
 
     across = -(-size.filters // c.lanes)
-    default_tiles, default_vectors = _default_blocks(c, size)
-    counts = sorted({*tile_counts(size.tiles), *range(6, min(size.tiles, 49), 6)})
+    default_tiles = _default_block(c, size)
+    counts = sorted({*tile_counts(size.tiles), default_tiles or 1, *range(6, min(size.tiles, 49), 6)})
     sizes = sorted({across, *(each for each in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if each < across)})
-    # With too few such tasks for the threads, the three steps run one after the other, each in many small ones.
-    enough = -(-size.tiles // default_tiles) * -(-across // default_vectors) >= 2 * c.threads - 2
-    if fused := c.choose("products_at", ("task", "root"), "task" if enough else "root") == "task":
-        tiles, vectors = c.choose("tiles", counts, default_tiles), c.choose("filters", sizes, default_vectors)
+    if fused := c.choose("products_at", ("task", "root"), "task" if default_tiles else "root") == "task":
+        tiles, vectors = c.choose("tiles", counts, default_tiles or size.tiles), c.choose("filters", sizes, across)
     else:
         tiles, vectors = 1, CHUNK_VECTORS
 
@@ -135,16 +134,14 @@ def _transform_loops(
     return chunks
 
 
-def _default_blocks(c: Context, size: _Sizes) -> tuple[int, int]:
-    """Tiles, and vectors of filters, in a task."""
-    across = -(-size.filters // c.lanes)
+def _default_block(c: Context, size: _Sizes) -> int:
+    """The tiles in a task that takes all filters, or 0 if such tasks would be too small or too few."""
     tile_bytes = size.positions * (size.channels + size.filters) * c.itemsize
     weight_bytes = size.positions * size.channels * size.filters * c.itemsize
-    # A task's tiles stay in the second cache, but are enough to repay fetching all the weights.
-    tiles = max(min(c.cpu.l2 // 2 // tile_bytes // 6 * 6, 48), 12 if weight_bytes <= c.cpu.l3 // 4 else 24)
-    if size.tiles >= 2 * c.threads * tiles or (size.tiles >= 12 * c.threads and size.tiles >= size.filters // 4):
-        return min(tiles, -(-size.tiles // (2 * c.threads))), across
-    blocks = -(-size.tiles // 64)
-    tiles = -(-size.tiles // blocks)
-    fitting = c.cpu.l2 // 2 // (size.positions * tiles * c.cpu.vector_bytes)
-    return tiles, max(min(fitting, across * blocks // (2 * c.threads)), 2)
+    # A task's tiles stay in the second cache, but must be enough to repay fetching all the weights.
+    least = 12 if weight_bytes <= c.cpu.l3 // 8 else 24
+    tiles = max(min(c.cpu.l2 // 2 // tile_bytes // 6 * 6, 48), least)
+    rounds = max(round(size.tiles / tiles / c.threads), 1)
+    if rounds < 4:
+        tiles = -(-size.tiles // (rounds * c.threads))
+    return tiles if tiles >= least * 3 // 4 and weight_bytes <= c.cpu.l3 // 2 else 0
