@@ -202,4 +202,17 @@ def training_set():
         depthwise(144, 56),
         depthwise(120, 30, window=5),
         depthwise(320, 16, window=5, stride=2),
+        *(
+            conv(channels, channels, size, window=3)
+            for channels, size in ((32, 80), (64, 56), (128, 28), (256, 14), (512, 7))
+        ),
+        conv(104, 104, 28, window=3, groups=13),
+        *(
+            expansion(*shape)
+            for shape in ((16, 96, 112, 3, 2), (24, 144, 56), (32, 192, 28), (96, 576, 14), (160, 960, 7))
+        ),
+        expansion(40, 240, 28, window=5),
+        *(attention(*shape) for shape in ((12, 128, 32), (6, 257, 64), (2, 700, 64), (16, 49, 32), (12, 64, 64))),
+        *(conv(3, filters, size, window, 2) for filters, size, window in ((32, 224, 3), (64, 112, 3), (96, 96, 7))),
+        *(dense(m, k, n) for m, k, n in ((16, 384, 1536), (6, 1280, 1024), (14, 640, 2048))),
     ]

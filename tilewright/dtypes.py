@@ -43,6 +43,17 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
+def convert(values: Any, dtype: str) -> Array:
+    """As NumPy's `astype`, but a double is rounded to bfloat16 once, which older releases of ml_dtypes do twice."""
+    array = np.asarray(values)
+    if dtype == "bfloat16" and array.dtype == np.float64:
+        # Two roundings agree with one if the first goes to the neighbour whose last bit is odd.
+        single = array.astype(np.float32)
+        odd = (single.view(np.uint32) - (np.abs(single) > np.abs(array)).astype(np.uint32)) | np.uint32(1)
+        array = np.where((single < array) | (single > array), odd.view(np.float32), single)
+    return array.astype(to_numpy(dtype))
+
+
 def itemsize(dtype: str) -> int:
     return BITS[dtype] // 8
 

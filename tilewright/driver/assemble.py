@@ -23,6 +23,8 @@ from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered
 from tilewright.te.tensor import Tensor, operations
 
+PACKING_THREADS = 2
+
 
 def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target) -> Program:
     """`kernels` has an entry for the key of each task."""
@@ -47,10 +49,11 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
 
     calls = [(call, tuple(arguments(call))) for call in graph.calls]
     # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
-    with ThreadPoolExecutor(1) as packer:
-        packed = packer.submit(weights.fill)
+    with ThreadPoolExecutor(PACKING_THREADS) as packers:
+        block, packing = weights.fill(packers)
         compiled = {key: compile_kernel(kernel) for key, kernel in kernels.items()}
         works = {key: count_work(kernel) for key, kernel in kernels.items()}
+        list(packing)
 
     def step(call: KernelCall, args: tuple[tuple[int, int], ...]) -> Step:
         symbol, work = compiled[call.task.key].symbol, works[call.task.key]
@@ -63,7 +66,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
         tuple(step(call, args) for call, args in calls),
         {kernel.symbol: kernel.code for kernel in compiled.values()},
         support_code(target),
-        packed.result(),
+        block,
         plan.nbytes,
         max((kernel.scratch for kernel in compiled.values()), default=0),
         max((kernel.thread_scratch for kernel in compiled.values()), default=0),
@@ -99,10 +102,13 @@ class _Weights:
             self._nbytes += abi.aligned(tensor.nbytes)
         return self._entries[key].offset
 
-    def fill(self) -> Array:
+    def fill(self, packers: ThreadPoolExecutor) -> tuple[Array, Iterator[None]]:
+        """The block, which is complete once the iterator has been exhausted."""
         block = allocate(self._nbytes)
-        for entry in self._entries.values():
+
+        def pack(entry: _Weight) -> None:
             tensor = entry.tensor
             place = np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), block, entry.offset)
             place[...] = entry.kernel.precompute(tensor, entry.constants)
-        return block
+
+        return block, packers.map(pack, self._entries.values())

@@ -137,17 +137,17 @@ class _Builder:
     def weights(self) -> Tensor:
         conv, sizes = self.conv, [tap.extent.const for _, tap in self.conv.windows]
 
-        def element(channel: Index, taps: Sequence[Index], filter_: Index) -> Node:
-            values = dict(zip(_variables([tap for _, tap in conv.windows]), taps))
-            return conv.weights.substitute(values | _spread(channel, conv.channels) | _spread(filter_, conv.filters))
-
-        position = [Axis(f"p{n}", as_index(count)) for n, count in enumerate(self.points)]
-        channel, filter_ = Axis("channel", self.channels), Axis("filter", self.filters)
+        # First a copy with a contiguous matrix for each tap, which NumPy transforms several times as fast.
+        *taps, channel, filter_ = axes = self._matrix_axes(sizes)
+        values = dict(zip(_variables([tap for _, tap in conv.windows]), _values(taps)))
+        values |= _spread(as_index(channel.var), conv.channels) | _spread(as_index(filter_.var), conv.filters)
+        by_tap = self._add("taps", axes, conv.weights.substitute(values))
+        *position, channel, filter_ = self._matrix_axes(self.points)
 
         def transformed(taps: tuple[Index, ...]) -> Node:
             # Here the coefficients are selected and not the sums, so that NumPy computes no sum in vain.
             if (along := len(taps)) == len(sizes):
-                return element(as_index(channel.var), taps, as_index(filter_.var))
+                return nodes.load(by_tap, [*taps, *_values([channel, filter_])])
             terms = []
             for tap, column in enumerate(zip(*cook_toom.tap_coefficients(self.points[along], sizes[along]))):
                 coefficients = [nodes.const(number, conv.weights.dtype) for number in column]
@@ -156,6 +156,10 @@ class _Builder:
             return reduce(lambda a, b: nodes.call("add", a, b), terms)
 
         return self._add("weights", [*position, channel, filter_], transformed(()))
+
+    def _matrix_axes(self, sizes: Sequence[int]) -> list[Axis]:
+        position = [Axis(f"p{n}", as_index(size)) for n, size in enumerate(sizes)]
+        return [*position, Axis("channel", self.channels), Axis("filter", self.filters)]
 
     def products(self, inputs: Tensor, weights: Tensor) -> Tensor:
         position = [Axis(f"p{n}", as_index(count)) for n, count in enumerate(self.points)]

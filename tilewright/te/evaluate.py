@@ -6,6 +6,7 @@ Each loop variable becomes one dimension of a grid, and each node an array that 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -62,10 +63,16 @@ def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[
         if not isinstance(op, ComputeOp):
             raise UnsupportedError(f"{op.name} has no value and no tensor expression to compute one from")
         grid = Grid([axis.var for axis in op.axis], arrays)
+        uses = Counter([*op.body, *(child for node in nodes.walk(op.body) for child in node.children)])
+        grid.transient = {
+            node
+            for node, count in uses.items()
+            if count == 1 and isinstance(node, Call) and node.op in _FUNCTIONS and node.dtype != "bool"
+        }
         for tensor, node in zip(op.outputs, op.body):
-            arrays[tensor] = np.empty(grid.shape, dtypes.to_numpy(tensor.dtype))
-            if arrays[tensor].size:
-                arrays[tensor][...] = grid.value(node)
+            found = grid.value(node) if math.prod(grid.shape) else np.zeros((), dtypes.to_numpy(tensor.dtype))
+            is_new = found.shape == grid.shape and found.flags.owndata and found.flags.c_contiguous
+            arrays[tensor] = found if is_new and len(op.body) == 1 else np.broadcast_to(found, grid.shape).copy()
     return [arrays[tensor] for tensor in outputs]
 
 
@@ -78,6 +85,7 @@ class Grid:
         self.arrays = arrays
         self.ranges = {var: (ranges or {}).get(var) or _full_range(var) for var in variables}
         self.shape = tuple(map(len, self.ranges.values()))
+        self.transient: set[Node] = set()  # Needed once. Their memory is used again, which is faster than fresh.
         self._values: dict[tuple[Node, Node], Array] = {}
 
     def value(self, node: Node, live: Node = nodes.TRUE) -> Array:
@@ -88,7 +96,7 @@ class Grid:
                 self._values[key] = np.asarray(self._compute(node, live)).astype(
                     dtypes.to_numpy(node.dtype), copy=False
                 )
-        return self._values[key]
+        return self._values.pop(key) if node in self.transient else self._values[key]
 
     def _compute(self, node: Node, live: Node) -> Any:
         match node:
@@ -124,7 +132,7 @@ class Grid:
     @staticmethod
     def _narrow(live: Node, condition: Node, node: Node) -> Node:
         """Only a run-time check cares which points are live, and tracking that for others would repeat work."""
-        checks = any(isinstance(inner, Call) and inner.op == "require" for inner in nodes.walk([node]))
+        checks = node.reads and any(isinstance(inner, Call) and inner.op == "require" for inner in nodes.walk([node]))
         return nodes.call("and", live, condition) if checks else nodes.TRUE
 
     def _index(self, index: Index, live: Node) -> Any:
@@ -140,19 +148,27 @@ class Grid:
         array = self.arrays[read.source]
         if array.size == 0:
             return np.zeros((), array.dtype)
-        if nodes.in_bounds(read) is nodes.TRUE and not any(index.opaque for index in read.indices):
-            # A linear read is a view with other strides, which spares building its indices.
-            offset = sum((index * stride for index, stride in zip(read.indices, array.strides)), as_index(0))
-            strides = [offset.stride(var) for var in self.ranges]
-            if all(stride is not None and stride.value is not None for stride in strides):
-                origin = {var: as_index(values.start) for var, values in self.ranges.items()}
-                starts: list[Any] = [slice(index.substitute(origin).const, None) for index in read.indices]
-                corner = array[(*starts, ...)]
-                steps = [stride.const for stride in strides if stride is not None]
-                shape = [size if step else 1 for size, step in zip(self.shape, steps)]
-                raw = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, steps, writeable=False)
-                return raw.view(array.dtype)
+        # A linear read is a view with other strides, which spares building its indices.
+        linear = not read.children and all(
+            len(term) == 1 and isinstance(term[0], Var) for i in read.indices for term in i.terms
+        )
+        if linear and all(index.lo >= 0 for index in read.indices):
+            # The last tile of packed weights may hang over their end.
+            shape = [int(max(index.hi + 1, size)) for index, size in zip(read.indices, array.shape)]
+            if shape == list(array.shape):
+                return self._view(array, read.indices)
+            if math.prod(shape) <= 2 * array.size:
+                return self._view(np.pad(array, [(0, a - b) for a, b in zip(shape, array.shape)], "edge"), read.indices)
         return array[tuple(np.clip(self._index(i, live), 0, size - 1) for i, size in zip(read.indices, array.shape))]
+
+    def _view(self, array: Array, indices: Sequence[Index]) -> Array:
+        offset = sum((index * stride for index, stride in zip(indices, array.strides)), as_index(0))
+        steps = [stride.const for var in self.ranges if (stride := offset.stride(var)) is not None]
+        origin = {var: as_index(values.start) for var, values in self.ranges.items()}
+        starts: list[Any] = [slice(index.substitute(origin).const, None) for index in indices]
+        corner = array[(*starts, ...)].view(f"u{array.itemsize}")
+        shape = [size if step else 1 for size, step in zip(self.shape, steps)]
+        return np.lib.stride_tricks.as_strided(corner, shape, steps, writeable=False).view(array.dtype)
 
     def _reduce(self, node: Reduce) -> Any:
         combiner, first = node.combiner, node.axes[0]
@@ -188,7 +204,7 @@ def _full_range(var: Var) -> range:
 
 def _cast(array: Array, source: str, dtype: str) -> Array:
     if not (dtypes.is_float(source) and dtypes.is_integer(dtype)):
-        return array.astype(dtypes.to_numpy(dtype))
+        return dtypes.convert(array, dtype)
     lo, hi = dtypes.integer_range(dtype)
     wide = array.astype(np.float64)
     inside = np.where((wide > lo) & (wide < hi), wide, 0).astype(dtype)

@@ -179,7 +179,7 @@ def const(value: bool | int | float, dtype: str) -> Const:
     """`value`, rounded to `dtype`. An integer must fit."""
     if dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
-            value = float(dtypes.to_numpy(dtype).type(float(value)))
+            value = float(dtypes.convert(float(value), dtype))
         # The bits tell 0.0 from -0.0, and make NaN equal to itself.
         node = _intern(Const, dtype, (struct.pack("d", value),))
         node.value = value

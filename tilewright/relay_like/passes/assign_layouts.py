@@ -10,7 +10,7 @@ still to be read, so of all plans that agree on those, only the cheapest is kept
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
@@ -74,31 +74,36 @@ class _Plan:
 def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
     uses, free = _find_images(graph)
     last_reader = {value: node for node in uses for value in node.inputs}
-    estimate, laid_out = cache(costs.layout_cost), cache(lambda type_, layout: replace(type_, layout=layout))
 
-    def cost(node: Node, chosen: dict[Value, Layout]) -> float:
-        *images, result = (
-            laid_out(value.type, chosen[value]) if value in chosen else value.type
-            for value in (*_operands(node), node.output)
-        )
-        kernel = uses[node]
-        if stacks(node, result) and all(image.layout == result.layout for image in images):
-            return 0  # Its operands are written where they belong.
-        operands = tuple(Operand(x, old.with_channels, old.with_rows) for x, old in zip(images, kernel.operands))
-        total: float = estimate(ImageKernel(kernel.use, kernel.steps, kernel.taps, result, operands))
-        return total
+    @cache
+    def estimator(kernel: ImageKernel) -> Callable[..., float]:
+        """The cost, given the layouts of the operands and the result. Models repeat their layers, and so share it."""
+
+        @cache
+        def cost(*layouts: Layout) -> float:
+            operands = [replace(x, type=replace(x.type, layout=layout)) for x, layout in zip(kernel.operands, layouts)]
+            result = replace(kernel.result, layout=layouts[-1])
+            return costs.layout_cost(replace(kernel, result=result, operands=tuple(operands)))
+
+        return cost
+
+    def cost(node: Node, estimate: Callable[..., float], layouts: list[Layout]) -> float:
+        in_place = node.op == "concat" and len(set(layouts)) == 1
+        return 0 if in_place and stacks(node, replace(node.output.type, layout=layouts[-1])) else estimate(*layouts)
 
     alive: list[Value] = []
     plans: dict[tuple[Layout, ...], _Plan] = {(): _Plan(0)}
     for node in uses:
-        is_free = node.output in free
+        is_free, estimate, touched = node.output in free, estimator(uses[node]), [*_operands(node), node.output]
+        options = costs.layouts(node.output.type) if is_free else [None]
         known = alive + [node.output] * is_free
         alive = [value for value in known if last_reader.get(value, node) is not node]
         extended: dict[tuple[Layout, ...], _Plan] = {}
         for layouts, plan in plans.items():
-            for layout in costs.layouts(node.output.type) if is_free else [None]:
+            for layout in options:
                 chosen = dict(zip(known, (*layouts, layout)))
-                total, key = plan.cost + cost(node, chosen), tuple(chosen[value] for value in alive)
+                total = plan.cost + cost(node, estimate, [chosen.get(x, x.type.layout) for x in touched])
+                key = tuple([chosen[value] for value in alive])
                 if key not in extended or total < extended[key].cost:
                     extended[key] = _Plan(total, layout, plan) if is_free else replace(plan, cost=total)
         plans = dict(heapq.nsmallest(MAX_PLANS, extended.items(), key=lambda entry: entry[1].cost))

@@ -185,7 +185,7 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
 
 
 def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
-    """While a tile is summed, fetch the lines that it will be stored to, and those of a residual that it is added to."""
+    """While a tile is summed, fetch the lines that it will be stored to, and those of its residual."""
     result, size = c.op.outputs[0], estimate(product(c.op.outputs[0].dims))
     operands = [operand.tensor for operand in c.operands()]
     residuals = [t for t in c.op.inputs if t not in operands and estimate(product(t.dims)) == size]

@@ -17,7 +17,7 @@ from tilewright.targets.cpu.rules.context import Access, Context, tile_counts, v
 from tilewright.te.nodes import Call, Node, Reduce, walk
 
 MAX_UNROLLED_TAPS = 11
-MIN_STRIP = 12  # Lines. Shorter strips compute too much twice.
+MIN_STRIP = 10  # Lines. Shorter strips compute too much twice.
 
 
 def match(c: Context) -> bool:
@@ -42,7 +42,12 @@ def apply(c: Context) -> None:
 
     length, across = volume([row]), -(-volume([last]) // c.lanes)
     spare = c.cpu.registers - 4
-    tiles = [(w, v) for w in range(1, min(length, 8) + 1) for v in range(1, min(across, 4) + 1) if w * v <= spare]
+    tiles = [
+        (w, v)
+        for w in range(1, min(length, c.cpu.registers // 2) + 1)
+        for v in range(1, min(across, 4) + 1)
+        if w * v <= spare
+    ]
     windows, vectors = c.choose(
         "tile",
         [t for t in tiles if 3 * t[0] * t[1] >= max(w * v for w, v in tiles)],
@@ -56,23 +61,23 @@ def apply(c: Context) -> None:
         place = c.choose("padding_at", places, "inline" if only_pads(padding.op.body) else "task")
     if not outer or (padding is not None and place == "root"):
         source = None
-    if source is not None:
-        lines, blocks = _default_strip(c, source)
-        worthwhile = lines >= min(volume(outer[-1:]), MIN_STRIP)
-        source = source if c.choose("source_at", ("task", "root"), "task" if worthwhile else "root") == "task" else None
+    strip = None if source is None else _default_strip(c, source)
+    if source is not None and c.choose("source_at", ("task", "root"), "task" if strip else "root") == "root":
+        source = None
+    if source is not None and strip:
+        lines, channels = strip
+    else:
+        # A task takes whole pixels, unless lines are too few for the threads.
+        lines = 1 if place == "inline" else 4
+        channels = max(across * volume(outer) // (lines * 2 * c.threads), 1)
 
     row_steps, tile_windows = stage.split(row, windows)
     last_steps, tile_lanes = stage.split(last, vectors * c.lanes)
-    if source is not None:
-        outer[-1], within = stage.split(outer[-1], c.choose("strip", tile_counts(volume(outer[-1:])), lines))
+    if outer:
+        outer[-1], within = stage.split(outer[-1], c.choose("lines", tile_counts(volume(outer[-1:])), lines))
         sizes = [size for size in (2, 3, 4, 6, 8, 12, 16, 24) if size % vectors == 0 and size < across]
-        block, last_steps = stage.split(last_steps, -(-c.choose("channels", [*sizes, across], blocks) // vectors))
+        block, last_steps = stage.split(last_steps, -(-c.choose("channels", [*sizes, across], channels) // vectors))
         outer, inner = [*outer, block], [within, row_steps, last_steps]
-        work += c.of(source).cost()
-    elif outer:
-        counts = tile_counts(volume(outer[-1:]))
-        outer[-1], within = stage.split(outer[-1], c.choose("lines", counts, 1 if place == "inline" else 4))
-        inner = [within, row_steps, last_steps]
     else:
         outer, inner = [row_steps], [last_steps]
     if len(inner) > 1 and c.choose("innermost", ("vectors", "windows"), "vectors") == "windows":
@@ -82,7 +87,7 @@ def apply(c: Context) -> None:
         plain = not operand.original.children and sum(read.source is operand.tensor for read in c.op.reads) == 1
         if plain and operand.stride(tile_lanes) > 1 and is_constant(c.schedule[operand.tensor]):
             c.schedule.pack(operand.tensor, stage)
-    task = c.share(outer, work)
+    task = c.share(outer, work + (c.of(source).cost() if source else 0))
 
     fixed = [axis for axis in taps if axis.extent.value is not None]
     depths = [depth for depth in range(len(fixed) + 1) if volume(fixed[len(fixed) - depth :]) <= MAX_UNROLLED_TAPS]
@@ -109,18 +114,20 @@ def _feeders(c: Context, image: Access) -> tuple[Stage | None, Stage | None]:
     return padding, next((s for s in stages if chains.feeds_only(c, s, reader) and reuses_elements(s.op)), None)
 
 
-def _default_strip(c: Context, source: Stage) -> tuple[int, int]:
+def _default_strip(c: Context, source: Stage) -> tuple[int, int] | None:
     """The lines and the vectors of channels in a task that computes its own image, which should stay in the cache.
 
     Strips overlap by the window's height, and that is computed twice. So tasks take few channels, and long strips.
+    None if that leaves threads without a task.
     """
     *_, lines, row, last = c.spatial
     across, count = -(-volume([last]) // c.lanes), volume([lines])
     vectors = next((size for size in (2, 3) if across % size == 0), 2)
     others = volume(c.spatial) // volume([lines, row, last])
     image_bytes = volume(source.op.axis) // (others * volume([last])) * vectors * c.cpu.vector_bytes
-    strips = max(-(-image_bytes // (c.cpu.l2 // 3)), -(-2 * c.threads // (others * -(-across // vectors))))
-    return -(-count // strips), vectors
+    blocks = others * -(-across // vectors)
+    strips = min(max(-(-image_bytes // (c.cpu.l2 // 3)), -(-2 * c.threads // blocks)), max(count // MIN_STRIP, 1))
+    return (-(-count // strips), vectors) if blocks * strips >= 2 * c.threads else None
 
 
 def only_pads(body: Sequence[Node]) -> bool:
@@ -131,7 +138,7 @@ def only_pads(body: Sequence[Node]) -> bool:
 def _default_tile(tiles: list[tuple[int, int]], length: int, across: int) -> tuple[int, int]:
     """The tile that needs the fewest loads of weights and halo, with enough accumulators to hide their latency.
 
-    It is one vector wide if the row is long enough to fill it, since each vector tests for the border anew.
+    It is one vector wide if the row is long enough to fill it, since only neighbouring windows share their loads.
     """
 
     def cost(tile: tuple[int, int]) -> float:
