@@ -184,28 +184,27 @@ def test_loading_lists_everything_unsupported_at_once():
     with pytest.raises(UnsupportedError) as caught:
         OnnxModel.load(model)
     assert str(caught.value).splitlines() == [
-        "the model uses 5 operators that cannot be imported:",
+        "the model uses 4 operators that cannot be imported:",
         '  com.acme.Warp (opset 1)    2 nodes, first "neck/warp_0"',
         '  Pad (opset 20)             "head/pad": mode "mirror" is not one of constant, edge, reflect, wrap',
         '  Relu (opset 20)            "head/relu": the attribute "slope" is unknown in this opset',
         '  Det (opset 20)             "Det_4"',
-        '  If (opset 20)              "If_5"',
     ]
 
 
 def test_converting_lists_everything_unsupported_at_once():
     nodes = [
-        node("Reshape", "x shape", "a", name="view"),
-        node("Neg", "a"),
-        node("MaxPool", "x", "pooled z", kernel_shape=[1, 1], name="pool"),
+        node("Range", "zero huge one", "a", name="count"),
+        node("Cast", "a", to=1),
+        node("Dropout", "x half true", "z", name="drop"),
     ]
-    model = OnnxModel.load(typed(make_model(nodes, {"x": IMAGE, "shape": np.int64([32])}, outputs="y z")))
+    constants = {"zero": 0, "one": 1, "huge": 1 << 40, "half": np.float32(0.5), "true": True}
+    model = OnnxModel.load(typed(make_model(nodes, {"x": IMAGE}, constants, outputs="y z")))
     with pytest.raises(UnsupportedError) as caught:
         model.to_graph({})
-    assert str(caught.value).splitlines()[1:] == [
-        '  Reshape (opset 20)    "view": the shape must be constant, but depends on the values in the input "shape"',
-        '  MaxPool (opset 20)    "pool": its output number 2 is used, but not supported',
-    ]
+    first, second = str(caught.value).splitlines()[1:]
+    assert first.startswith('  Range (opset 20)      "count": it needs a table of 1099511627776 positions')
+    assert second.startswith('  Dropout (opset 20)    "drop": ') and "training" in second
 
 
 @pytest.mark.parametrize(

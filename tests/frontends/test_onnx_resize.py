@@ -142,7 +142,7 @@ def test_refusals(operands, options, error, cause):
         OnnxModel.load(model).to_graph({})
 
 
-def test_scales_must_be_constant():
+def test_scales_may_be_an_input():
     feeds = {"x": IMAGE, "scales": np.float32([1, 1, 2, 2])}
-    with pytest.raises(UnsupportedError, match="the scales must be constant"):
-        run_model(make_model([node("Resize", "x - scales")], feeds), feeds)
+    [result] = run_model(make_model([node("Resize", "x - scales")], feeds), feeds)
+    assert_close(result, IMAGE.repeat(2, axis=2).repeat(2, axis=3))

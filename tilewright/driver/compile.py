@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.driver.assemble import assemble
 from tilewright.driver.dump import Dump
 from tilewright.driver.records import Choice, Records, log_path, open_records
-from tilewright.driver.sources import open_source, static_shapes
+from tilewright.driver.sources import ImportedSource, Source, open_source, static_shapes
 from tilewright.errors import LogError
 from tilewright.files import PathLike
+from tilewright.frontends.staging import Cut
 from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.passes.pipeline import passes_at
-from tilewright.runtime.model import CompileReport, Model, Shapes
+from tilewright.runtime.model import CompileReport, Model, Shapes, Stage
+from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.targets import Target, parse_target
 
@@ -38,26 +41,41 @@ def compile(
     it. Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at
     all. With `require_tuned`, a kernel without a record is an error. `dump_ir` names a folder to write each stage to.
     """
-    machine, dump = parse_target(target, threads), Dump(dump_ir)
-    passes_at(opt_level)
-    # A relative path should mean the same when an open shape is compiled later.
-    if (path := log_path(log)) and not isinstance(log, bool | None):
-        log = path.absolute()
+    compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, Dump(dump_ir))
     model = open_source(source)
-    inputs = model.with_shapes(shapes)
+    return compiler.model(model, model.with_shapes(shapes))
 
-    def compile_for(shapes: Shapes) -> tuple[Program, CompileReport]:
-        with open_records(log, machine) as records:
-            graph = best_cut(model.kernels(shapes, machine, opt_level, dump), records)
+
+class Compiler:
+    """The options, which hold also for whatever a model compiles later, as it meets new shapes and values."""
+
+    def __init__(self, target: Target, opt_level: int, log: Any, require_tuned: bool, dump: Dump) -> None:
+        passes_at(opt_level)
+        self.target, self.opt_level, self.require_tuned, self.dump = target, opt_level, require_tuned, dump
+        # A relative path should mean the same then.
+        self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
+
+    def model(self, source: Source, inputs: Sequence[Port], first: Stage | None = None) -> Model:
+        if first is None and (fixed := static_shapes(inputs)) is not None:
+            first = self.stage(source, fixed, ())
+        if first and first.program and not first.question:
+            return Model.of(first.program, self.target.threads, first.report)  # This lets go of the source's weights.
+        return Model(inputs, source.outputs, self.target.threads, partial(self.stage, source), first)
+
+    def stage(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> Stage:
+        cut = source.cut(shapes, answers)
+        if not (graphs := source.kernels(cut, shapes, self.target, self.opt_level, self.dump)):
+            return self.completed(cut, None, None)
+        with open_records(self.log, self.target) as records:
+            graph = best_cut(graphs, records)
             choices = {key: records.choose(task) for key, task in graph.tasks.items()}
-        if require_tuned:
+        if self.require_tuned:
             _refuse_misses(choices)
-        return build_program(graph, choices, machine, dump)
+        return self.completed(cut, *build_program(graph, choices, self.target, self.dump))
 
-    if (fixed := static_shapes(inputs)) is None:
-        return Model(inputs, model.outputs, machine.threads, compile_for)
-    program, report = compile_for(fixed)
-    return Model.of(program, machine.threads, report)
+    def completed(self, cut: Cut, program: Program | None, report: CompileReport | None) -> Stage:
+        body = self.model(ImportedSource(cut.body), cut.body.inputs) if cut.body else None
+        return Stage(program, report, cut.reads, cut.question, body)
 
 
 def best_cut(graphs: Sequence[KernelGraph], records: Records) -> KernelGraph:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.driver.sources import GraphSource, IrSource, open_source, static_shapes
+from tilewright.driver.sources import ExpressionSource, IrSource, open_source, static_shapes
 from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.pipeline import run_passes
@@ -14,14 +14,14 @@ from tilewright.targets import Target
 def import_graph(source: Any, shapes: Mapping[str, Sequence[int]]) -> Graph:
     """A graph keeps its size symbols unless shapes are given. Other formats are imported for fixed shapes."""
     model = open_source(source)
-    if not isinstance(model, GraphSource):
+    if isinstance(model, ExpressionSource):
         raise ModelError("tensor expressions have no graph")
     if isinstance(model, IrSource) and not shapes:
         return model.symbolic
     inputs = model.with_shapes(shapes)
     if (fixed := static_shapes(inputs)) is None:
         raise open_shapes_error(inputs, "be imported")
-    return model.graph(fixed)
+    return model.cut(fixed).whole_graph()
 
 
 def apply_passes(graph: Graph, names: Sequence[str], target: Target) -> Graph:

@@ -8,11 +8,13 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
+from tilewright.frontends.folding import import_stage
+from tilewright.frontends.staging import Cut, Function
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.kernels import KernelGraph, expression_kernels, extract_kernels
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
@@ -34,8 +36,17 @@ class Source(ABC):
     outputs: tuple[Port, ...]
 
     @abstractmethod
-    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        """The kernels, given the shape of every input. Further entries are other ways to cut the same work."""
+    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
+        """The model, given the shape of every input. If it runs in stages, the one that follows the answers."""
+
+    def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        """The kernels of a stage, if it has any. Further entries are other ways to divide the same work."""
+        if (graph := cut.graph) is None:
+            return []
+        dump.graph("imported", graph)
+        for name, graph in run_passes(graph, passes_at(opt_level), target):  # noqa: B020
+            dump.graph(name, graph)
+        return [extract_kernels(graph, opt_level)]
 
     def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
         """The inputs, narrowed by the `shapes` option. A size given for one input holds for all that share it."""
@@ -61,30 +72,24 @@ class Source(ABC):
         return tuple(map(narrow, self.inputs))
 
 
-class GraphSource(Source):
-    @abstractmethod
-    def graph(self, shapes: Shapes) -> Graph: ...
+class ImportedSource(Source):
+    """What a frontend has read."""
 
-    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        graph = self.graph(shapes)
-        dump.graph("imported", graph)
-        for name, graph in run_passes(graph, passes_at(opt_level), target):  # noqa: B020
-            dump.graph(name, graph)
-        return [extract_kernels(graph, opt_level)]
+    def __init__(self, function: Function, outputs: Sequence[Port] = ()) -> None:
+        self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
+
+    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
+        return import_stage(self.function, shapes, answers)
 
 
-class OnnxSource(GraphSource):
-    def __init__(self, source: Any) -> None:
-        from tilewright.frontends.onnx import OnnxModel
+def _open_onnx(source: Any) -> Source:
+    from tilewright.frontends.onnx import OnnxModel
 
-        self._model = OnnxModel.load(source)
-        self.inputs, self.outputs = self._model.inputs, self._model.outputs
-
-    def graph(self, shapes: Shapes) -> Graph:
-        return self._model.to_graph(shapes)
+    model = OnnxModel.load(source)
+    return ImportedSource(model.function, model.outputs)
 
 
-class IrSource(GraphSource):
+class IrSource(Source):
     def __init__(self, graph: Graph) -> None:
         self.symbolic = graph
         self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
@@ -92,10 +97,10 @@ class IrSource(GraphSource):
         self.inputs = tuple(port(value.name, value.shape, value.dtype) for value in graph.inputs)
         self.outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
 
-    def graph(self, shapes: Shapes) -> Graph:
+    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
         values = [*self.symbolic.inputs, *self.symbolic.producers]
         static = all(value.type.is_static for value in values)
-        return self.symbolic if static else fix_sizes(self.symbolic, _sizes(self._dims, shapes))
+        return Cut(self.symbolic if static else fix_sizes(self.symbolic, _sizes(self._dims, shapes)))
 
 
 class ExpressionSource(Source):
@@ -114,7 +119,10 @@ class ExpressionSource(Source):
         self.inputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
         self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
-    def kernels(self, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
+        return Cut(None)
+
+    def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         sizes = _sizes(self._dims, shapes)
         if unknown := size_symbols(self._tensors) - sizes.keys():
             raise ModelError(f"the size {min(each.name for each in unknown)} does not follow from the inputs' shapes")
@@ -134,9 +142,9 @@ def open_source(source: Any) -> Source:
             raise ModelError(f"{os.fspath(source)} is compiled already; load it with tw.load or `tilewright run`")
         if is_text_ir(start) or (start and os.fspath(source).lower().endswith(SUFFIX)):
             return IrSource(load_text(source))
-        return OnnxSource(source)
+        return _open_onnx(source)
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
-        return OnnxSource(source)
+        return _open_onnx(source)
     raise ModelError(
         f"cannot compile a {type(source).__name__}; give the path of an ONNX or {SUFFIX} file, an onnx.ModelProto, "
         "a relay_like graph, or a list of tensor expressions"

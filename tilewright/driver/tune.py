@@ -16,14 +16,13 @@ from tqdm import tqdm
 
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
-from tilewright.driver.compile import best_cut, build_program
+from tilewright.driver.compile import Compiler, best_cut, build_program
 from tilewright.driver.dump import Dump
 from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, open_source, static_shapes
 from tilewright.errors import OptionError
 from tilewright.files import PathLike
-from tilewright.relay_like.passes.pipeline import passes_at
-from tilewright.runtime.model import Model, open_shapes_error
+from tilewright.runtime.model import Model, open_shapes_error, staged_error
 from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
@@ -77,9 +76,9 @@ def tune(
     """
     start = time.monotonic()
     _check_options(seconds, trials, seed, strategy)
-    passes_at(opt_level)
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
-    machine, dump, model = parse_target(target, threads), Dump(dump_ir), open_source(source)
+    machine, dump = parse_target(target, threads), Dump(dump_ir)
+    compiler, model = Compiler(machine, opt_level, log, False, dump), open_source(source)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
     inputs = model.with_shapes(shapes)
@@ -96,7 +95,10 @@ def tune(
         from tilewright.autotune.tuner import Tuner
         from tilewright.driver.finals import Finals
 
-        cuts = model.kernels(fixed, machine, opt_level, dump)
+        # Of a model that runs in stages, only the first is known before it runs.
+        stage = model.cut(fixed)
+        if not (cuts := model.kernels(stage, fixed, machine, opt_level, dump)):
+            raise staged_error(stage.question, "be tuned")
         graph = cuts[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
         finals = Finals(graph, machine, records, devices, budget)
@@ -114,7 +116,7 @@ def tune(
         graph = best_cut(cuts, records)
         choices = finals.choices(graph)
         program, report = build_program(graph, choices, machine, dump)
-    tuned = Model.of(program, machine.threads, report)
+    tuned = compiler.model(model, inputs, compiler.completed(stage, program, report))
     decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 

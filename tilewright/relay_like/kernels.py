@@ -22,6 +22,7 @@ from tilewright.te.nodes import Load, load
 from tilewright.te.normalize import normalize
 from tilewright.te.sizes import size_symbols
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations, to_dims
+from tilewright.te.windows import read_windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,7 @@ class KernelCall:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     sources: tuple[str, ...] = ()
+    places: Places = field(default_factory=dict)  # Of the inputs that are a part of some value.
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,18 +91,22 @@ def extract_kernels(graph: Graph, opt_level: int) -> KernelGraph:
     nodes = [node for node in nodes if any(value.type.size != 0 for value in node.outputs)]
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
     call_for = cache(partial(_kernel_call, direct=opt_level < 2))
-    needed, places = (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node).task))
-    return KernelGraph(graph.inputs, tuple(map(call_for, needed)), graph.outputs, graph.output_names, places)
+    needed, places = (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)))
+    calls = tuple(map(call_for, needed))
+    places |= {part: place for call in calls for part, place in call.places.items()}
+    return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
 
 
-def _shift(task: Task) -> int | None:
-    """If the task copies one run of its input's bytes and does nothing else, the offset of that run."""
-    op = task.outputs[0].op
+def _shift(call: KernelCall) -> int | None:
+    """If the kernel copies one run of its input's bytes and does nothing else, the offset of that run."""
+    task, op = call.task, call.task.outputs[0].op
     if len(task.outputs) > 1 or not isinstance(op, ComputeOp) or not isinstance(read := op.body[0], Load):
         return None
     written = load(op.outputs[0], [as_index(axis.var) for axis in op.axis])
     distance = (loops.offset(read) - loops.offset(written)).value
-    return distance * dtypes.itemsize(read.dtype) if distance is not None and read.source in task.inputs else None
+    if distance is None or read.source not in task.inputs:
+        return None
+    return distance * dtypes.itemsize(read.dtype) + sum(offset for _, offset in call.places.values())
 
 
 def _kernel_call(node: Node, direct: bool) -> KernelCall:
@@ -151,12 +157,23 @@ def _kernel_call(node: Node, direct: bool) -> KernelCall:
         raise ModelError(
             f"the size {min(each.name for each in symbols)} in {names[-1]} does not follow from its inputs"
         )
-    renewed = normalize(stored, layout_of)
+    renewed, places = normalize(stored, layout_of), {}
+    # Kernels that each read another part of a tensor, as the steps of an unrolled loop do, are one task on the parts.
+    variable = {renewed[t]: t for t, value in values.items() if t in renewed and value.data is None}
+    if windows := read_windows([renewed[tensor] for tensor in stored], variable):
+        for tensor, window in windows.items():
+            whole = values[variable[tensor]]
+            values[variable[tensor]] = part = Value(
+                whole.name, TensorType(window.physical_shape(tensor.dims), whole.dtype)
+            )
+            places[part] = whole, window.start * part.type.nbytes // window.size
+        narrowed = normalize([renewed[tensor] for tensor in stored], windows.get)
+        renewed = {old: narrowed[new] for old, new in renewed.items() if new in narrowed}
     # A kernel that has no other algorithm is the same task at every level, and shares its tuning.
     direct = direct or not any(isinstance(t.op, ComputeOp) and find_convolution(t.op) for t in renewed.values())
     task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored), direct)
     originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
-    return KernelCall(task, tuple(originals[tensor] for tensor in task.inputs), node.outputs, node.sources)
+    return KernelCall(task, tuple(originals[tensor] for tensor in task.inputs), node.outputs, node.sources, places)
 
 
 def _name(operators: Sequence[str], result: Value) -> str:

@@ -24,7 +24,6 @@ class Executable:
         self._plan = Plan([(self._library[step.kernel], step.arguments) for step in program.steps])
         self._outputs = [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in program.outputs]
         self._idle: list[Context] = []
-        self.last_used = 0.0  # Kept by the model, to choose which executable to drop.
 
     def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
         """One native call. The inputs have been checked, and are contiguous."""

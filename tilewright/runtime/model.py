@@ -5,12 +5,12 @@ from __future__ import annotations
 import shlex
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilewright.dtypes import Array
-from tilewright.errors import InputError, OptionError
+from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.runtime import twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
@@ -18,10 +18,12 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
+from tilewright.runtime.stages import Question
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
-# A model with open dimensions keeps the code for this many shapes, and drops that which was used longest ago.
+# A model that is compiled as it runs keeps the code for this many shapes or values,
+# and drops that which was used longest ago.
 MAX_SPECIALISATIONS = 64
 MAX_SPECIALISED_BYTES = 2 << 30
 
@@ -43,6 +45,31 @@ class CompileReport:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A compiled model for some shapes or, if it has a question, the part up to that. See `stages.py`."""
+
+    program: Program | None
+    report: CompileReport | None = None
+    reads: tuple[int, ...] | None = None  # The slots that the program takes. None is the model's inputs.
+    question: Question | None = None
+    body: Model | None = None  # Of the loop that the question runs.
+
+    @property
+    def nbytes(self) -> int:
+        return self.program.weights.nbytes + self.program.arena_bytes if self.program else 0
+
+
+@dataclass(eq=False)
+class _Ready:
+    stage: Stage
+    executable: Executable | None
+    last_used: float = 0
+
+
+_Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes, and then the answers so far.
+
+
 class Model:
     """Made by `tilewright.compile` and `tilewright.load`. It can be called from several threads at once."""
 
@@ -51,22 +78,23 @@ class Model:
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         threads: int,
-        compile_for: Callable[[Shapes], tuple[Program, CompileReport | None]],
+        compile_for: Callable[[Shapes, Sequence[Hashable]], Stage],
+        first: Stage | None = None,
     ) -> None:
+        """`first` is the first stage, if the inputs' shapes are fixed."""
         self.inputs, self.outputs, self.threads = tuple(inputs), tuple(outputs), threads
-        self.report: CompileReport | None = None  # Of the latest compilation; None for a loaded model.
+        self.report = first.report if first else None  # Of the latest compilation; None for a loaded model.
         self._compile_for = compile_for
         self._names = frozenset(port.name for port in inputs)
-        self._program: Program | None = None
-        self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
-        self._compiling = threading.Lock()  # Held to change `_executables`, and never to run.
+        self._first = first
+        self._stages: dict[_Key, _Ready] = {}
+        self._compiling = threading.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
     def of(cls, program: Program, threads: int, report: CompileReport | None = None) -> Model:
         """The model that runs one program. It is linked on first use, so one for another CPU can still be saved."""
-        model = cls(program.inputs, program.outputs, threads, lambda _: (program, report))
-        model._program, model.report = program, report
-        return model
+        stage = Stage(program, report)
+        return cls(program.inputs, program.outputs, threads, lambda *_: stage, stage)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`."""
@@ -88,45 +116,75 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write the model as one `.twm` file."""
-        if self._program is None:
+        if self._first is None:
             raise open_shapes_error(self.inputs, "be saved")
-        twm.write(self._program, path)
+        if self._first.program is None or self._first.question:
+            raise staged_error(self._first.question, "be saved")
+        twm.write(self._first.program, path)
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
-        executable, arrays = self._bind(values)
-        return executable.run(arrays)
+        key, slots = self._check(values)
+        while True:
+            ready = self._ready(key)
+            stage, results = ready.stage, []
+            if ready.executable is not None:
+                results = ready.executable.run(slots if stage.reads is None else [slots[n] for n in stage.reads])
+            if stage.question is None:
+                return results
+            slots += results
+            key = (*key, stage.question.answer(slots, stage.body._run if stage.body else None))
 
-    def _bind(self, values: Sequence[Any]) -> tuple[Executable, list[Array]]:
+    def _check(self, values: Sequence[Any]) -> tuple[_Key, list[Array]]:
         arrays = [to_array(value, f"input {port.name!r}", port.dtype) for port, value in zip(self.inputs, values)]
         shapes = tuple([array.shape for array in arrays])
-        executable = self._executables.get(shapes) or self._prepare(shapes)
-        executable.last_used = time.monotonic()
-        return executable, [to_native(array) for array in arrays]
+        if (shapes,) not in self._stages:
+            check_shapes(self.inputs, {port.name: shape for port, shape in zip(self.inputs, shapes)})
+        return (shapes,), [to_native(array) for array in arrays]
 
-    def _prepare(self, shapes: tuple[tuple[int, ...], ...]) -> Executable:
-        by_name = {port.name: shape for port, shape in zip(self.inputs, shapes)}
-        check_shapes(self.inputs, by_name)
+    def _ready(self, key: _Key) -> _Ready:
+        ready = self._stages.get(key) or self._prepare(key)
+        ready.last_used = time.monotonic()
+        return ready
+
+    def _prepare(self, key: _Key) -> _Ready:
         with self._compiling:
-            if found := self._executables.get(shapes):
+            if found := self._stages.get(key):
                 return found
-            program, self.report = self._compile_for(by_name)
-            held = program.weights.nbytes
-            newest_first = sorted(self._executables.items(), key=lambda entry: -entry[1].last_used)
-            for age, (key, other) in enumerate(newest_first, start=2):
-                held += other.program.weights.nbytes + other.program.arena_bytes
-                if age > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES:
-                    del self._executables[key]
-            self._executables[shapes] = executable = Executable(program, self.threads)
-            return executable
+            shapes, *answers = key
+            stage = None if answers else self._first
+            stage = stage or self._compile_for({port.name: shape for port, shape in zip(self.inputs, shapes)}, answers)
+            self.report = stage.report or self.report
+            # Each call uses one last stage, so counting those never drops a stage that the newest calls pass through.
+            held, ends = stage.nbytes, 1
+            for old, other in sorted(self._stages.items(), key=lambda entry: -entry[1].last_used):
+                held, ends = held + other.stage.nbytes, ends + (other.stage.question is None)
+                if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and old != key[: len(old)]:
+                    del self._stages[old]
+            self._stages[key] = ready = _Ready(
+                stage, Executable(stage.program, self.threads) if stage.program else None
+            )
+            return ready
 
 
 def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
     """The executable that `model.run(inputs)` calls, and the arrays that it hands to it."""
     check_names(model.inputs, list(inputs))
-    return model._bind([inputs[port.name] for port in model.inputs])
+    key, arrays = model._check([inputs[port.name] for port in model.inputs])
+    ready = model._ready(key)
+    if ready.executable is None or ready.stage.question:
+        raise staged_error(ready.stage.question, "be profiled")
+    return ready.executable, arrays
+
+
+def staged_error(question: Question | None, purpose: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the model is compiled in stages as it runs, so it cannot {purpose}.\n"
+        f"  The first stage ends at {question and question.origin}.\n"
+        "  Make those values constants of the model, or export the part before that node by itself."
+    )
 
 
 def open_shapes_error(inputs: Sequence[Port], purpose: str) -> OptionError:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.problems import blame
 from tilewright.frontends.onnx.table import NEWEST_CHECKED_OPSET, OLDEST_OPSET, Converter, find_converter
 from tilewright.frontends.onnx.tensors import to_array
+from tilewright.frontends.problems import blame
+
+if TYPE_CHECKING:
+    from tilewright.frontends.onnx.graphs import SourceGraph
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class SourceNode:
     inputs: tuple[str, ...]  # An empty name is an optional input or output that is left out.
     outputs: tuple[str, ...]
     keywords: Mapping[str, Any]
+    captures: tuple[str, ...]  # The outer values that its graphs read.
 
 
 def read_opsets(proto: onnx.ModelProto) -> dict[str, int]:
@@ -53,7 +57,13 @@ def describe_operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str:
     return f"{domain}{'.' * bool(domain)}{node.op_type} (opset {opsets.get(domain, 'undeclared')})"
 
 
-def read_node(name: str, node: onnx.NodeProto, opsets: Mapping[str, int], model_path: Path | None) -> SourceNode:
+def read_node(
+    name: str,
+    node: onnx.NodeProto,
+    opsets: Mapping[str, int],
+    model_path: Path | None,
+    read_graph: Callable[[onnx.GraphProto], SourceGraph],
+) -> SourceNode:
     domain = _domain(node.domain)
     if domain not in opsets:
         raise UnsupportedError("the model declares no opset for its domain")
@@ -65,14 +75,19 @@ def read_node(name: str, node: onnx.NodeProto, opsets: Mapping[str, int], model_
         schema = _schema(node.op_type, opsets[domain])
         _check_operands(node, schema)
         keywords = {key: value for key, value in _checked_defaults(node, schema).items() if key in converter.keywords}
+    captures: dict[str, None] = {}
     for attribute in node.attribute:
         with blame(f'the attribute "{attribute.name}"'):
-            keywords[attribute.name] = _attribute_value(attribute, model_path)
+            if attribute.type == AttributeProto.GRAPH:
+                keywords[attribute.name] = graph = read_graph(attribute.g)
+                captures |= dict.fromkeys(graph.captures)
+            else:
+                keywords[attribute.name] = _attribute_value(attribute, model_path)
         converter.check_attribute(attribute.name, keywords[attribute.name])
     if "output_count" in converter.keywords:
         keywords["output_count"] = max(position + 1 for position, output in enumerate(node.output) if output)
     operator = describe_operator(node, opsets)
-    return SourceNode(name, operator, converter, tuple(node.input), tuple(node.output), keywords)
+    return SourceNode(name, operator, converter, tuple(node.input), tuple(node.output), keywords, tuple(captures))
 
 
 def _domain(name: str) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx
 
 from tilewright.errors import ModelError
 
 
-def needed_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
+def needed_nodes(graph: onnx.GraphProto, is_outer: Callable[[str], bool]) -> list[tuple[str, onnx.NodeProto]]:
     """The nodes that the outputs depend on, producers first, each with its name or a generated one."""
     nodes = list(graph.node)
     names = _node_names(nodes)
@@ -19,15 +19,15 @@ def needed_nodes(graph: onnx.GraphProto) -> list[tuple[str, onnx.NodeProto]]:
     reads = []
     for name, node in zip(names, nodes):
         for value in node.input:
-            if value and value not in producers:
+            if value and value not in producers and not is_outer(value):
                 raise ModelError(f'node "{name}" reads "{value}", which nothing defines')
         values = (*node.input, *_read_by_subgraphs(node))
         reads.append({producer for value in values if (producer := producers.get(value)) is not None})
     for output in graph.output:
-        if output.name not in producers:
+        if output.name not in producers and not is_outer(output.name):
             raise ModelError(f'nothing defines the output "{output.name}"')
     order = _sorted(reads, names)
-    needed = {producers[output.name] for output in graph.output}
+    needed = {producers.get(output.name) for output in graph.output}
     for position in reversed(order):
         if position in needed:
             needed |= reads[position]
@@ -66,13 +66,15 @@ def _producers(graph: onnx.GraphProto, names: list[str]) -> dict[str, int | None
 
 def _read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
     """The body of an If or a Loop reads outer values by name, without listing them as inputs."""
-    pending = [node]
+    pending: list[tuple[onnx.NodeProto, frozenset[str]]] = [(node, frozenset())]
     while pending:
-        for attribute in pending.pop().attribute:
-            if attribute.HasField("g"):
-                pending.extend(attribute.g.node)
-                yield from (name for inner in attribute.g.node for name in inner.input)
-                yield from (output.name for output in attribute.g.output)
+        holder, hidden = pending.pop()
+        for graph in (attribute.g for attribute in holder.attribute if attribute.HasField("g")):
+            # A graph may use a name of an outer one for a value of its own.
+            own = hidden.union([x.name for x in (*graph.input, *graph.initializer)], *[x.output for x in graph.node])
+            pending += [(inner, own) for inner in graph.node]
+            read = [name for inner in graph.node for name in inner.input] + [output.name for output in graph.output]
+            yield from (name for name in read if name not in own)
 
 
 def _sorted(reads: list[set[int]], names: list[str]) -> list[int]:

@@ -8,8 +8,8 @@ from itertools import count
 import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.problems import blame
 from tilewright.frontends.onnx.tensors import check_shape, to_dtype
+from tilewright.frontends.problems import blame
 from tilewright.runtime.ports import Port
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +59,8 @@ def converter(op: str, *, since: int = 1, domain: str = "", in_float32: bool = F
     The function takes the builder and then the node's inputs, with None for one that is left out, and returns a
     value or a sequence of them. Its keyword-only parameters are the attributes that it reads; a node with any
     other is refused, as is a value outside a `Literal` annotation. The standard's defaults are filled in. The
-    parameter `output_count` receives the number of the node's outputs.
+    parameter `output_count` receives the number of the node's outputs, and `captured` the outer values that its graphs
+    read, by name.
 
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
     That is for formulas of several steps, which would otherwise round or overflow at each.

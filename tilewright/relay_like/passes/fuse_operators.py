@@ -21,6 +21,7 @@ from tilewright.relay_like.places import stacks
 
 MAX_GROUP_NODES = 48
 MAX_GROUP_REDUCTIONS = 4
+MAX_VIEW_READERS = 8  # More are the steps of a loop, which share one kernel if each reads a contiguous part.
 
 
 @dataclass(eq=False)
@@ -64,7 +65,9 @@ def fuse_operators(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if node not in homes:
             users = list({group: None for x in node.outputs for user in graph.users[x] for group in homes[user]})
-            joins = outputs.isdisjoint(node.outputs) and (len(users) == 1 or patterns[node] is Pattern.VIEW)
+            joins = outputs.isdisjoint(node.outputs) and len(users) <= (
+                MAX_VIEW_READERS if patterns[node] is Pattern.VIEW else 1
+            )
             homes[node] = users if joins and all(accepts(group, node) for group in users) else [_Group(node)]
             for group in homes[node]:
                 group.members.append(node)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.converters.arithmetic import log1p
-from tilewright.frontends.onnx.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.relay_like import Value

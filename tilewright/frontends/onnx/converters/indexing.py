@@ -5,27 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilewright import dtypes
 from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.constants import diagonal_numbers
-from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-from tilewright.relay_like.ops.stages import replaced
 
 
 @converter("Gather")
 def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
-    axis = to_axis(axis, x.type.rank)
-    if indices.data is None or indices.data.size != 1 or not dtypes.is_integer(indices.dtype):
-        return b.gather(x, indices, axis=axis)
-    # One known index is a slice, which needs no check at run time and which passes can see through.
-    index, size = indices.data.item(), shape_of(x)[axis]
-    if not -size <= index < size:
-        raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
-    row = b.slice(x, starts=replaced((0,) * x.type.rank, axis, index % size), sizes=replaced(x.shape, axis, 1))
-    return b.reshape(row, shape=replaced(x.shape, axis, *indices.shape))
+    return b.take(x, indices, to_axis(axis, x.type.rank))
 
 
 @converter("GatherElements")

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.reductions import position_of
-from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis

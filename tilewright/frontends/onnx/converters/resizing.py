@@ -15,7 +15,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_flag, to_axes, to_tuple

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.folding import FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers

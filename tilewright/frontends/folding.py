@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +11,18 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.relay_like import Graph, GraphBuilder, Value
+from tilewright.frontends.staging import Cut, Function, Stager, Unanswered
+from tilewright.relay_like import GraphBuilder, TensorType, Value
 from tilewright.relay_like.graph import Node
-from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.ops.stages import replaced
+from tilewright.relay_like.patterns import expression
+from tilewright.runtime.stages import Look
+from tilewright.te.builder import ExternOp
 from tilewright.te.evaluate import evaluate
+from tilewright.te.tensor import operations
 
 SMALL = 64  # Nodes on constants of up to this many elements are folded at once. That covers shape arithmetic.
+MAX_ASKED = 1 << 16  # Elements of a value for which code is specialised at run time.
 LARGEST = 1 << 26  # The importer computes no tensor with more elements.
 
 
@@ -29,17 +35,28 @@ def size_of(value: Value) -> int:
     return math.prod(shape_of(value))
 
 
+def _has_expression(node: Node) -> bool:
+    return not any(isinstance(op, ExternOp) for op in operations(tensor.op for tensor in expression(node)[1]))
+
+
 class FoldingBuilder(GraphBuilder):
     """Large constant subgraphs are computed only if a converter asks; otherwise they are left to constant folding."""
 
-    def __init__(self) -> None:
+    def __init__(self, answers: Sequence[Hashable] = ()) -> None:
         super().__init__()
+        self.stager = Stager(self, answers)
         self._computed: dict[Value, Array] = {}
         self._from_constants: set[Value] = set()
+        self._known: set[Value] = set()  # Those, the values that have been asked for, and what follows from both.
 
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
         result = super().call(op, *inputs, **attrs)
         node = self.nodes[-1]
+        self.stager.note(node)
+        # NumPy cannot run hand-written loops, so what those make of constants is computed by a kernel.
+        if not all(x.data is not None or x in self._known for x in node.inputs) or not _has_expression(node):
+            return result
+        self._known.update(node.outputs)
         if all(map(self.is_constant, node.inputs)):
             self._from_constants.update(node.outputs)
         if any(x.data is None for x in node.inputs) or any(size_of(x) > SMALL for x in node.inputs + node.outputs):
@@ -63,16 +80,20 @@ class FoldingBuilder(GraphBuilder):
         return self.constant(np.arange(count, dtype=np.int64).reshape(count, *[1] * trailing_axes))
 
     def array(self, value: Value, what: str) -> Array:
-        """The contents of `value`, which must not depend on those of an input."""
+        """The contents of `value`. If they depend on those of an input, the rest is compiled for each that occurs."""
+        if self._lookup(value) is None and value not in self._known:
+            if size_of(value) > MAX_ASKED:
+                raise UnsupportedError(f"{what} must be constant, or have at most {MAX_ASKED} elements")
+            answer = self.stager.ask(
+                [value], lambda: Look(self.origin(f"{what} depends on values"), self.stager.slots[value])
+            )
+            self._computed[value] = np.frombuffer(answer, dtypes.to_numpy(value.dtype)).reshape(shape_of(value))
+            self._known.add(value)
         pending = [value]
         while pending:
             wanted = pending.pop()
             if self._lookup(wanted) is not None:
                 continue
-            if wanted not in self.producers:
-                raise UnsupportedError(
-                    f'{what} must be constant, but depends on the values in the input "{wanted.name}"'
-                )
             if size_of(wanted) > LARGEST:
                 raise UnsupportedError(f"{what} is computed from a tensor of {size_of(wanted)} elements")
             node = self.producers[wanted]
@@ -92,18 +113,41 @@ class FoldingBuilder(GraphBuilder):
             raise ModelError(f"{what} must be one number, not {value.type}")
         return self.array(value, what).item()
 
-    def graph(self, names: Sequence[str], outputs: Sequence[Value]) -> Graph:
-        """The graph, less the nodes that served only to work out constants. ONNX may list an output twice."""
-        needed, kept = set(outputs), []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                kept.append(node)
-        return Graph(tuple(self.inputs), tuple(reversed(kept)), tuple(outputs), tuple(names))
+    def take(self, x: Value, index: Value, axis: int = 0) -> Value:
+        """As `numpy.take`. One known index is a slice, which needs no check and which passes can see through."""
+        if index.data is None or index.data.size != 1 or not dtypes.is_integer(index.dtype):
+            return cast(Value, self.call("gather", x, index, axis=axis))
+        at, size = index.data.item(), shape_of(x)[axis]
+        if not -size <= at < size:
+            raise ModelError(f"the index {at} is out of range for axis {axis} of {x.type}")
+        row = self.slice(x, starts=replaced((0,) * x.type.rank, axis, at % size), sizes=replaced(x.shape, axis, 1))
+        return cast(Value, self.reshape(row, shape=replaced(x.shape, axis, *index.shape)))
+
+    def origin(self, why: str) -> str:
+        return f'node "{self.sources[-1]}": {why}' if self.sources else why
+
+    def outside_value(self, type_: TensorType) -> Value:
+        """A value that the runtime puts in the next slot."""
+        self.inputs.append(Value("", type_))
+        self.stager.give_slots(self.inputs[-1:])
+        return self.inputs[-1]
 
     def _lookup(self, value: Value) -> Array | None:
+        if value.data is None and not size_of(value):
+            return np.empty(shape_of(value), dtypes.to_numpy(value.dtype))
         return self._computed.get(value, value.data)
 
     def _evaluate(self, node: Node) -> list[Array]:
-        placeholders, results = find_operator(node.op).sample([x.type for x in node.inputs], node.attrs)
+        placeholders, results = expression(node)
         return evaluate(results, {tensor: np.asarray(self._lookup(x)) for tensor, x in zip(placeholders, node.inputs)})
+
+
+def import_stage(function: Function, shapes: Mapping[str, tuple[int, ...]], answers: Sequence[Hashable]) -> Cut:
+    """The stage that follows these answers, for inputs of these shapes."""
+    b = FoldingBuilder(answers)
+    inputs = [b.input(port.name, shapes[port.name], port.dtype) for port in function.inputs]
+    b.stager.give_slots(inputs)
+    try:
+        return b.stager.finish(function.build(b, inputs), function.output_names)
+    except Unanswered as stop:
+        return stop.cut

@@ -13,12 +13,13 @@ MAX_REASONS = 5  # For each operator.
 @contextmanager
 def blame(place: str) -> Iterator[None]:
     """Name the place in any error of the block. An ill-formed expression or a bad index is the model's fault."""
+    prefix = f"{place}: " if place else ""
     try:
         yield
     except (ModelError, ExpressionError, ExecutionError) as error:
-        raise ModelError(f"{place}: {error}") from None
+        raise ModelError(f"{prefix}{error}") from None
     except UnsupportedError as error:
-        raise UnsupportedError(f"{place}: {error}") from None
+        raise UnsupportedError(f"{prefix}{error}") from None
 
 
 class Refusals:
@@ -26,6 +27,9 @@ class Refusals:
 
     def __init__(self) -> None:
         self._nodes: dict[str, dict[str, list[str]]] = {}  # Their names, by operator and then by reason.
+
+    def __bool__(self) -> bool:
+        return bool(self._nodes)
 
     @contextmanager
     def watch(self, node: str, operator: str) -> Iterator[None]:

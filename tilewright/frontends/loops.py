@@ -1,0 +1,140 @@
+"""Loops, for any importer: unrolled into the graph if their length is known and modest, and otherwise a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.staging import Function
+from tilewright.relay_like import TensorType, Value
+from tilewright.runtime.ports import Port
+from tilewright.runtime.stages import Repeat
+
+MAX_UNROLLED_NODES = 12_000
+
+
+class Iteration(NamedTuple):
+    carried: Sequence[Any]
+    stacked: Sequence[Value] = ()  # One element of each result that has one for every iteration.
+    condition: Value | None = None  # Whether to go on. None leaves it as it was.
+
+
+# From the builder, the iteration's number, the condition, the carried values and the invariant ones.
+Step: TypeAlias = Callable[[FoldingBuilder, Value, Value, Sequence[Any], Sequence[Any]], Iteration]
+
+
+def repeat(
+    b: FoldingBuilder,
+    step: Step,
+    count: Value | None,
+    condition: Value | None,
+    carried: Sequence[Any],
+    invariant: Sequence[Any],
+    empty: Sequence[tuple[tuple[int, ...], str]],
+    max_nodes: int = MAX_UNROLLED_NODES,
+) -> list[Any]:
+    """The carried values at the end, and then the stacked results, whose elements are as `empty` if there are none.
+
+    `step` may be given another builder, so it must use no value but its arguments. Without a `condition`, that of
+    an iteration is ignored.
+    """
+    for limit, what, is_right in ((count, "count", dtypes.is_integer), (condition, "condition", "bool".__eq__)):
+        if limit is not None and (limit.type.size != 1 or not is_right(limit.dtype)):
+            raise ModelError(f"the loop's {what} cannot be a {limit.type}")
+    if count is None and condition is None:
+        raise ModelError("the loop has neither a count nor a condition, so it would never end")
+    unrolled = _unroll(b, step, count, condition, carried, invariant, empty, max_nodes)
+    return _as_stage(b, step, count, condition, carried, invariant, empty) if unrolled is None else unrolled
+
+
+def _unroll(
+    b: FoldingBuilder,
+    step: Step,
+    count: Value | None,
+    condition: Value | None,
+    carried: Sequence[Any],
+    invariant: Sequence[Any],
+    empty: Sequence[tuple[tuple[int, ...], str]],
+    max_nodes: int,
+) -> list[Any] | None:
+    """None if that turns out to be impossible. The nodes that were built until then are never used."""
+    # Only tensors can pass from stage to stage, so a loop over anything else is unrolled for each length that it has.
+    must = not all(isinstance(value, Value) for value in (*carried, *invariant))
+    if count is not None and not (must or b.is_constant(count)):
+        return None
+    going, first_node = condition or b.constant(True), len(b.nodes)
+    rows: list[Sequence[Value]] = []
+    length = None if count is None else b.number(count, "the loop's count")
+    while length is None or len(rows) < length:
+        if condition is not None and not (must or b.is_constant(going)):
+            return None
+        if condition is not None and not b.number(going, "the loop's condition"):
+            break
+        # A loop that may yet end early is judged by what it has built, and another by what it will.
+        built = len(b.nodes) - first_node + len(rows)
+        if built * (length / max(len(rows), 1) if length and condition is None else 1) > max_nodes:
+            if must:
+                raise UnsupportedError(
+                    f"a loop over other things than tensors must unroll to {max_nodes} nodes or fewer"
+                )
+            return None
+        result = step(b, b.constant(len(rows), "int64"), going, carried, invariant)
+        carried, going = result.carried, result.condition or going
+        rows.append(result.stacked)
+    nothing = [b.constant(np.empty((0, *shape)), dtype) for shape, dtype in empty]
+    return [*carried, *([stack(b, column) for column in zip(*rows)] if rows else nothing)]
+
+
+def stack(b: FoldingBuilder, values: Sequence[Value]) -> Value:
+    """Along a new first axis."""
+    result: Value = b.concat(*[b.reshape(value, shape=(1, *shape_of(value))) for value in values], axis=0)
+    return result
+
+
+def _as_stage(
+    b: FoldingBuilder,
+    step: Step,
+    count: Value | None,
+    condition: Value | None,
+    carried: Sequence[Value],
+    invariant: Sequence[Value],
+    empty: Sequence[tuple[tuple[int, ...], str]],
+) -> list[Value]:
+    # Weights stay constants of the body, where they can be packed.
+    weights = {
+        x: Value(x.name, x.type, b.array(x, "a weight")) if x.data is None else x for x in invariant if b.is_constant(x)
+    }
+    passed = [value for value in invariant if value not in weights]
+
+    def build(inner: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        number, going, *rest = inputs
+        inside = weights | dict(zip(passed, rest[len(carried) :]))
+        result = step(inner, number, going, rest[: len(carried)], [inside[value] for value in invariant])
+        outputs = [result.condition or going, *result.carried, *result.stacked]
+        if not all(isinstance(value, Value) for value in outputs):
+            raise UnsupportedError("a loop whose length is not known in advance can return only tensors")
+        if (found := [x.dtype for x in outputs[: len(carried) + 1]]) != (
+            wanted := [x.dtype for x in (going, *carried)]
+        ):
+            raise ModelError(f"the loop's body takes {', '.join(wanted)}, and returns {', '.join(found)}")
+        return outputs
+
+    kinds = ["int64", "bool", *(value.dtype for value in (*carried, *passed))]
+    ports = tuple(Port(f"loop{n}", None, dtype) for n, dtype in enumerate(kinds))
+    body = Function(ports, build, tuple(map(str, range(1 + len(carried) + len(empty)))))
+    slots, limits = b.stager.slots, (count, condition)
+
+    def question() -> Repeat:
+        first, second = (None if limit is None else slots[limit] for limit in limits)
+        groups = (tuple(slots[value] for value in group) for group in (carried, passed))
+        return Repeat(
+            b.origin("its loop runs as long as values say"), first, second, next(groups), next(groups), tuple(empty)
+        )
+
+    types = b.stager.ask([*filter(None, limits), *carried, *passed], question, body)
+    return [b.outside_value(TensorType(shape, dtype)) for shape, dtype in types]
