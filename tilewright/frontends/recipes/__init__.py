@@ -1,0 +1,1 @@
+"""Operations that several importers spell out in the graph's operators in the same way."""

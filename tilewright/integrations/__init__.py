@@ -1,0 +1,1 @@
+"""The entry points through which other frameworks call the compiler."""
