@@ -89,6 +89,8 @@ def keeps_rows_whole(node: Node) -> bool:
     op = expression(node)[1][0].op
     if not isinstance(op, ComputeOp) or not op.axis or len(op.reads) != 1 or not (read := op.reads[0]).indices:
         return False
+    if node.output.type.size == 0:
+        return False
     mixed = any(len(atom.free) > 1 for index in read.indices for atom in index.atoms())
     whole = read.indices[-1] == as_index(op.axis[-1].var) % read.source.dims[-1]
     return whole and not mixed and node.inputs[0].type.size == node.output.type.size

@@ -11,6 +11,7 @@ from tilewright.schedule.constants import is_constant
 from tilewright.targets.cpu.rules.context import Access, Context
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
+from tilewright.te.nodes import Call, Reduce, walk
 from tilewright.te.tensor import ComputeOp
 
 # For each stage of a chain, which of its axes always equal which axis of the chain's last stage.
@@ -25,6 +26,11 @@ def is_unplaced(stage: Stage) -> bool:
 
 def feeds_only(c: Context, producer: Stage, reader: Stage) -> bool:
     return is_unplaced(producer) and c.schedule.readers(producer) == [reader]
+
+
+def only_pads(stage: Stage) -> bool:
+    work = [node for node in walk(stage.op.body) if isinstance(node, Call | Reduce)]
+    return all(isinstance(node, Call) and node.op in ("select", "and", "or", "not") for node in work)
 
 
 def rowwise(c: Context) -> tuple[list[Axis], list[Stage]]:

@@ -25,7 +25,7 @@ from tilewright.targets.cpu.rules.context import Context, estimate, tile_counts,
 from tilewright.targets.cpu.rules.roles import Roles
 from tilewright.targets.cpu.rules.tiles import least_cycles, register_tiles
 from tilewright.te.expr import Axis
-from tilewright.te.index import product
+from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.nodes import Call, Load, Node
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
@@ -101,8 +101,8 @@ def apply_attached(c: Context, roles: Roles) -> None:
     rows, columns = fusible(roles.rows), fusible(roles.columns)
     m, n = (math.prod(extents[axis] for axis in axes) for axes in (rows, columns))
     # The panel is packed in tiles that count from its first column, and no region may start inside one.
-    step = 0 if n == volume(columns) else math.gcd(starts[columns[0]].step, starts[columns[0]].const)
-    if (step and step % c.lanes) or (n != volume(columns) and columns[0] not in starts):
+    start = ZERO if n == volume(columns) else starts.get(columns[0], ONE)
+    if (step := math.gcd(start.step, start.const)) % c.lanes:
         c.stage.compute_root()
         return apply(c, roles)
     height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, c.cpu.registers, step // c.lanes))

@@ -6,15 +6,12 @@ unrolled with it, so a value that several windows cover is loaded once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilewright.relay_like.patterns import reduced_reads, reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.targets.cpu.rules import chains
+from tilewright.targets.cpu.rules import chains, winograd
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Access, Context, tile_counts, volume
-from tilewright.te.nodes import Call, Node, Reduce, walk
 
 MAX_UNROLLED_TAPS = 11
 MIN_STRIP = 10  # Lines. Shorter strips compute too much twice.
@@ -58,7 +55,7 @@ def apply(c: Context) -> None:
     if padding is not None:
         # Testing each tile against the border costs less than a copy. Other work would be repeated for every tap.
         places = ("task", "root") if padding.op.reduction else ("inline", "task", "root")
-        place = c.choose("padding_at", places, "inline" if only_pads(padding.op.body) else "task")
+        place = c.choose("padding_at", places, "inline" if chains.only_pads(padding) else "task")
     if not outer or (padding is not None and place == "root"):
         source = None
     strip = None if source is None else _default_strip(c, source)
@@ -118,8 +115,10 @@ def _default_strip(c: Context, source: Stage) -> tuple[int, int] | None:
     """The lines and the vectors of channels in a task that computes its own image, which should stay in the cache.
 
     Strips overlap by the window's height, and that is computed twice. So tasks take few channels, and long strips.
-    None if that leaves threads without a task.
+    None if that leaves threads without a task, or if Winograd's method, which needs loops of its own, saves more.
     """
+    if winograd.tile_options(c.of(source))[1] > 1:
+        return None
     *_, lines, row, last = c.spatial
     across, count = -(-volume([last]) // c.lanes), volume([lines])
     vectors = next((size for size in (2, 3) if across % size == 0), 2)
@@ -128,11 +127,6 @@ def _default_strip(c: Context, source: Stage) -> tuple[int, int] | None:
     blocks = others * -(-across // vectors)
     strips = min(max(-(-image_bytes // (c.cpu.l2 // 3)), -(-2 * c.threads // blocks)), max(count // MIN_STRIP, 1))
     return (-(-count // strips), vectors) if blocks * strips >= 2 * c.threads else None
-
-
-def only_pads(body: Sequence[Node]) -> bool:
-    work = [node for node in walk(body) if isinstance(node, Call | Reduce)]
-    return all(isinstance(node, Call) and node.op in ("select", "and", "or", "not") for node in work)
 
 
 def _default_tile(tiles: list[tuple[int, int]], length: int, across: int) -> tuple[int, int]:

@@ -20,7 +20,6 @@ from tilewright.schedule.winograd import Convolution, find_convolution
 from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules.context import Context, tile_counts, volume
 from tilewright.targets.cpu.rules.tiles import least_cycles
-from tilewright.targets.cpu.rules.windowed import only_pads
 from tilewright.te.expr import Axis
 from tilewright.te.tensor import Tensor
 
@@ -44,19 +43,24 @@ class _Sizes:
 
 def choose_tile(c: Context) -> int:
     """Outputs along each side of a tile, or 0 for the direct method."""
+    options, best = tile_options(c)
+    tile: int = c.choose("winograd", options, best) if len(options) > 1 else 1
+    return 0 if tile == 1 else tile
+
+
+def tile_options(c: Context) -> tuple[list[int], int]:
+    """The tile sizes that are worth trying, and the most promising. Size 1 is the direct method."""
     conv = None if c.schedule.direct else find_convolution(c.op)
     if conv is None or not isinstance(weights := conv.weights.source, Tensor) or not is_constant(c.schedule[weights]):
-        return 0
+        return [1], 1
     if min(volume(conv.channels), volume(conv.filters)) < c.lanes:
-        return 0
+        return [1], 1
     tiles = [tile for tile in conv.tile_sizes if _Sizes.of(conv, tile).positions <= MAX_POSITIONS]
     cycles = {tile: _cycles(c, conv, tile) for tile in (1, *tiles)}
     # A larger tile rounds worse and has more weights, so it must be clearly faster.
     best = min(cycles, key=lambda tile: cycles[tile] * (1 + tile**2 / 200))
     # The direct method stays an option, since it is the most exact and needs the least memory.
-    options = [tile for tile in cycles if tile == 1 or cycles[tile] <= 1.5 * cycles[best]]
-    tile: int = c.choose("winograd", options, best)
-    return 0 if tile == 1 else tile
+    return [tile for tile in cycles if tile == 1 or cycles[tile] <= 1.5 * cycles[best]], best
 
 
 def _cycles(c: Context, conv: Convolution, tile: int) -> float:
@@ -80,7 +84,7 @@ def apply(c: Context, tile: int) -> None:
     assert conv is not None and isinstance(conv.image.source, Tensor)
     stage, work, size = c.stage, c.cost(), _Sizes.of(conv, tile)
     padding = c.schedule[conv.image.source]
-    if chains.feeds_only(c, padding, stage) and only_pads(padding.op.body):
+    if chains.feeds_only(c, padding, stage) and chains.only_pads(padding):
         padding.compute_inline()
     new = c.schedule.winograd(c.op.outputs[0], tile)
 
