@@ -22,10 +22,12 @@ from tilewright.errors import (
 from tilewright.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tilewright import relay_like, runtime, te
+    from tilewright import integrations, relay_like, runtime, te
     from tilewright.driver.compile import compile
     from tilewright.driver.kernel import Kernel, build
     from tilewright.driver.tune import TuneResult, tune
+    from tilewright.frontends.onnx import onnx_converter
+    from tilewright.frontends.pytorch import torch_converter
     from tilewright.runtime import Model, load
     from tilewright.schedule import Schedule, create_schedule
     from tilewright.schedule.lower import lower
@@ -51,12 +53,15 @@ __all__ = [
     "build",
     "compile",
     "create_schedule",
+    "integrations",
     "intrinsics",
     "load",
     "lower",
+    "onnx_converter",
     "relay_like",
     "runtime",
     "te",
+    "torch_converter",
     "tune",
 ]
 
@@ -64,6 +69,8 @@ _HOMES = {
     "driver.compile": ("compile",),
     "driver.kernel": ("Kernel", "build"),
     "driver.tune": ("TuneResult", "tune"),
+    "frontends.onnx": ("onnx_converter",),
+    "frontends.pytorch": ("torch_converter",),
     "runtime": ("Model", "load"),
     "schedule": ("Schedule", "create_schedule", "lower"),
     "targets.cpu": ("intrinsics",),

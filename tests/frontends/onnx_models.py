@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 from onnx import helper, numpy_helper
 
 import tilewright as tw
@@ -63,3 +64,16 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(actual.astype("float64"), expected.astype("float64"), rtol, atol)
     else:
         np.testing.assert_array_equal(actual, expected)
+
+
+def parse(text, opsets='"": 20, "local": 1'):
+    """A model from ONNX's textual syntax: its graph, and then its functions."""
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]>\n{text}")
+
+
+def assert_matches_reference(model, *calls):
+    compiled = tw.compile(model, threads=2, log=False)
+    for feeds in calls:
+        for found, wanted in zip(compiled.run(feeds), run_reference(model, feeds), strict=True):
+            assert_close(found, wanted, 1e-4, 1e-5)
+    return compiled

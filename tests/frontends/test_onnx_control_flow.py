@@ -231,3 +231,17 @@ def test_an_unknown_operator_in_a_branch_is_refused_before_anything_runs():
     )
     with pytest.raises(tw.UnsupportedError, match=r"com\.acme\.Warp"):
         tw.compile(model)
+
+
+def test_a_loop_whose_body_branches_on_values_is_compiled_once_for_each_branch(compilations):
+    then, otherwise = (graph([node(op, "v x", "r")], {}, {"r": FLOAT}) for op in ("Sub", "Add"))
+    steps = [
+        node("ReduceSum", "v", "total", keepdims=0),
+        node("Greater", "total limit", "large"),
+        node("If", "large", "next", then_branch=then, else_branch=otherwise),
+        node("Identity", "going", "more"),
+    ]
+    body = graph(steps, {"i": (INT, []), "going": (BOOL, []), "v": FLOAT}, {"more": (BOOL, []), "next": FLOAT})
+    constants = {"n": np.int64(50), "true": True, "limit": np.float32(9)}
+    check(typed_model([node("Loop", "n true x", body=body)], X, constants, {"y": FLOAT}), X)
+    assert len(compilations) == 2 + 3  # Before and after the loop; the body's start, and its two ends.

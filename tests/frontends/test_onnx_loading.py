@@ -1,16 +1,27 @@
 """Reading a model: its ports, its order, its weights and their files."""
 
 import os
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.frontends.onnx_models import assert_close, floats, make_model, node, one_node, run_model
+import tilewright as tw
+from tests.frontends.onnx_models import (
+    assert_close,
+    floats,
+    make_model,
+    node,
+    one_node,
+    parse,
+    run_model,
+    run_reference,
+)
 from tilewright import dtypes
 from tilewright.errors import ModelError, OptionError
-from tilewright.frontends.onnx import OnnxModel
+from tilewright.frontends.onnx import OnnxModel, storage
 from tilewright.runtime.ports import Port
 
 X, WEIGHTS = floats(3), floats(2, 3)
@@ -58,7 +69,7 @@ def test_a_long_reversed_chain_of_unnamed_nodes():
 
 
 def test_what_no_output_needs_may_be_unsupported():
-    nodes = [node("NonZero", "x", "unused"), node("MaxPool", "x", "y indices", kernel_shape=[1])]
+    nodes = [node("RandomNormalLike", "x", "unused"), node("MaxPool", "x", "y indices", kernel_shape=[1])]
     feeds = {"x": floats(1, 1, 3)}
     assert_close(run_model(make_model(nodes, feeds), feeds)[0], feeds["x"])
 
@@ -129,3 +140,99 @@ def test_damaged_external_data(tmp_path, entries, cause):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ModelError, match=f'the initialiser "c0": .*{cause}'):
         OnnxModel.load(save_with_external_data(tmp_path, **entries))
+
+
+def with_table(folder, rows, columns):
+    """A model that looks rows up in a table of float32, which lies 4 bytes into a sparse file of zeros."""
+    model = parse(f"g (int64[n] i) => (float[n, {columns}] y) {{ y = Gather(table, i) }}")
+    table = model.graph.initializer.add(name="table", data_type=TensorProto.FLOAT, dims=[rows, columns])
+    table.data_location = TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="веса 权重.bin")
+    table.external_data.add(key="offset", value="4")
+    (folder / "模型 1.onnx").write_bytes(model.SerializeToString())
+    with open(folder / "веса 权重.bin", "wb") as file:
+        file.seek(4 + (rows - 1) * columns * 4)
+        file.write(floats(columns).tobytes())
+    return folder / "模型 1.onnx", folder / "веса 权重.bin"
+
+
+def test_mapped_weights_may_be_deleted_but_not_overwritten(tmp_path):
+    path, data = with_table(tmp_path, 1024, 512)
+    overwritten = tw.compile(path, log=False)
+    data.write_bytes(b"")
+    with pytest.raises(ModelError, match="overwritten"):
+        overwritten(np.int64([-1]))
+    deleted = tw.compile(with_table(tmp_path, 1024, 512)[0], log=False)
+    data.unlink()
+    assert_close(deleted(np.int64([-1]))[0], floats(512))
+
+
+def test_a_file_for_each_weight_does_not_use_up_the_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "SMALLEST_MAPPED", 1)
+    monkeypatch.setattr(storage, "MAX_MAPPED_FILES", 2)
+    weights = {f"w{n}": X * n for n in range(5)}
+    model = make_model([node("Sum", "x " + " ".join(weights))], {"x": X}, weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    assert len(OnnxModel.load(tmp_path / "m.onnx")._files._mapped) == 2
+    assert_close(run_model(tmp_path / "m.onnx", {"x": X})[0], 11 * X)
+
+
+@pytest.mark.full
+def test_a_model_over_2_gb(tmp_path):
+    rows, columns = 600_000, 1024
+    path, _ = with_table(tmp_path, rows, columns)
+    tracemalloc.start()
+    try:
+        model = tw.compile(path, shapes={"i": (2,)}, log=False)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    # Neither the file nor the compiled model's block of weights is on the heap, where any other copy would be.
+    assert peak < 200e6 and model.report.weight_bytes == rows * columns * 4
+    assert_close(model(np.int64([rows - 1, 5])), np.stack([floats(columns), np.zeros(columns, "float32")]))
+
+
+def with_sparse_weight(indices):
+    model = make_model([node("Add", "x w")], {"x": X})
+    values, indices = numpy_helper.from_array(np.float32([5, 7]), "w"), numpy_helper.from_array(np.int64(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2, 3]))
+    return model
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initialiser(indices):
+    assert_close(run_model(with_sparse_weight(indices), {"x": X})[0], X + np.float32([[0, 5, 0], [0, 0, 7]]))
+
+
+@pytest.mark.parametrize("indices", [[1, 6], [-1, 2], [[0, 3], [1, 2]], [1, 2, 3]])
+def test_a_sparse_initialiser_with_bad_indices(indices):
+    with pytest.raises(ModelError, match=r'the initialiser "w": .*indices'):
+        OnnxModel.load(with_sparse_weight(indices))
+
+
+def test_an_initialiser_that_is_listed_as_an_input_is_a_weight():
+    model = make_model([node("Add", "x w")], {"w": WEIGHTS, "x": X}, {"w": WEIGHTS})
+    assert_close(tw.compile(model, log=False)(X), X + WEIGHTS)
+
+
+def test_a_float16_model():
+    nodes = [
+        node("Conv", "x w", "c", pads=[1] * 4),
+        node("Relu", "c", "r"),
+        node("GlobalAveragePool", "r", "p"),
+        node("Flatten", "p", "f"),
+        node("Gemm", "f v", "g"),
+        node("Softmax", "g"),
+    ]
+    arrays = {"x": floats(1, 3, 9, 9), "w": floats(8, 3, 3, 3) / 5, "v": floats(8, 5) / 3}
+
+    def case(dtype):
+        typed = {name: x.astype("float16").astype(dtype) for name, x in arrays.items()}
+        feeds = {"x": typed.pop("x")}
+        return make_model(nodes, feeds, typed), feeds
+
+    assert_close(*run_model(*case("float16")), run_reference(*case("float32"))[0].astype("float16"), rtol=2**-8)
+
+
+def test_an_old_opset_imports_where_it_means_the_same():
+    assert_close(run_model(*one_node("Neg", X, opset=6))[0], -X)

@@ -102,7 +102,7 @@ def test_an_inconsistent_graph(nodes, cause):
     [
         ({"dims": [2, 3], "raw_data": bytes(20)}, "20 bytes of data, and its shape needs 24"),
         ({"dims": [2, 3], "float_data": [1]}, "1 values, and its shape needs 6"),
-        ({"dims": [2**20, 2**20]}, "0 values"),
+        ({"dims": [2**18, 2**18]}, "0 values"),
         ({"dims": [2**40, 2**40, 0]}, "impossible"),
         ({"dims": [-1]}, "impossible"),
         ({"dims": [1] * 100}, "100 dimensions"),
@@ -166,7 +166,7 @@ def test_wrong_operands_name_the_node(op, operands, attributes, cause):
 @pytest.mark.parametrize(("opset", "cause"), [(6, "older than 7"), (onnx.defs.onnx_opset_version() + 1, "newer than")])
 def test_an_opset_out_of_range(opset, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        OnnxModel.load(one_node("Neg", X, opset=opset)[0])
+        OnnxModel.load(one_node("Add", X, X, opset=opset)[0])
 
 
 def test_loading_lists_everything_unsupported_at_once():
@@ -176,7 +176,7 @@ def test_loading_lists_everything_unsupported_at_once():
         node("Warp", "a", "b", domain="com.acme"),
         node("Pad", "b pads", "c", mode="mirror", name="head/pad"),
         node("Relu", "c", "d", slope=0.5, name="head/relu"),
-        node("Det", "d", "e"),
+        node("Multinomial", "d", "e"),
         node("If", "x", then_branch=body, else_branch=body),
     ]
     model = make_model(nodes, {"x": X}, {"pads": [0] * 4})
@@ -188,7 +188,7 @@ def test_loading_lists_everything_unsupported_at_once():
         '  com.acme.Warp (opset 1)    2 nodes, first "neck/warp_0"',
         '  Pad (opset 20)             "head/pad": mode "mirror" is not one of constant, edge, reflect, wrap',
         '  Relu (opset 20)            "head/relu": the attribute "slope" is unknown in this opset',
-        '  Det (opset 20)             "Det_4"',
+        '  Multinomial (opset 20)     "Multinomial_4"',
     ]
 
 
@@ -213,7 +213,6 @@ def test_converting_lists_everything_unsupported_at_once():
         ("Gelu", [X], {"opset": 19}, "no such operator"),
         ("MaxPool", [IMAGE], {"kernel_shape": [1, 1], "ceil_mode": 1, "opset": 9}, '"ceil_mode" is unknown'),
         ("BatchNormalization", [X, *floats(4, 3)], {"outputs": "y a b c d", "opset": 9}, "training"),
-        ("BatchNormalization", [X, *floats(4, 3)], {"spatial": 0, "opset": 7}, "spatial 0 is not 1"),
         ("Dropout", [X, np.float32(0.5), True], {}, "training"),
         ("Cast", [X], {"to": TensorProto.STRING}, "element type string"),
     ],
@@ -231,7 +230,7 @@ def test_an_attribute_that_the_converter_does_not_read():
 def test_an_enormous_constant_is_not_computed():
     nodes = [node("ConstantOfShape", "big", "a"), node("ArgMax", "a", "b"), node("Expand", "x b")]
     with pytest.raises(UnsupportedError, match="limit"):
-        convert(typed(make_model(nodes, {"x": X}, {"big": [2**40]})))
+        convert(typed(make_model(nodes, {"x": X}, {"big": [2**36]})))
     nodes[1:2] = [node("ReduceSum", "a", "sum"), node("Cast", "sum", "b", to=TensorProto.INT64)]
     with pytest.raises(UnsupportedError, match="computed from a tensor of"):
-        convert(typed(make_model(nodes, {"x": X}, {"big": [2**40]})))
+        convert(typed(make_model(nodes, {"x": X}, {"big": [2**36]})))

@@ -23,6 +23,7 @@ from tilewright.te.tensor import operations
 
 SMALL = 64  # Nodes on constants of up to this many elements are folded at once. That covers shape arithmetic.
 MAX_ASKED = 1 << 16  # Elements of a value for which code is specialised at run time.
+MAX_ELEMENTS = 1 << 38  # A larger tensor, of a terabyte in float32, is taken for a mistake.
 LARGEST = 1 << 26  # The importer computes no tensor with more elements.
 
 
@@ -33,6 +34,11 @@ def shape_of(value: Value) -> tuple[int, ...]:
 
 def size_of(value: Value) -> int:
     return math.prod(shape_of(value))
+
+
+def _check_size(value: Value, what: str) -> None:
+    if size_of(value) > MAX_ELEMENTS:
+        raise ModelError(f"{what} is {value.type}, which has {size_of(value)} elements; the limit is {MAX_ELEMENTS}")
 
 
 def _has_expression(node: Node) -> bool:
@@ -52,6 +58,8 @@ class FoldingBuilder(GraphBuilder):
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
         result = super().call(op, *inputs, **attrs)
         node = self.nodes[-1]
+        for value in node.outputs:
+            _check_size(value, "a result")
         self.stager.note(node)
         # NumPy cannot run hand-written loops, so what those make of constants is computed by a kernel.
         if not all(x.data is not None or x in self._known for x in node.inputs) or not _has_expression(node):
@@ -63,6 +71,9 @@ class FoldingBuilder(GraphBuilder):
             return result
         constants = tuple(map(self.constant, self._evaluate(node)))
         return constants if isinstance(result, tuple) else constants[0]
+
+    def owns(self, value: Value) -> bool:
+        return value.data is not None or value in self.producers or value in self.inputs
 
     def is_constant(self, value: Value) -> bool:
         """Whether `value` depends on the contents of no input."""
@@ -77,7 +88,9 @@ class FoldingBuilder(GraphBuilder):
         """The int64 constant 0, 1, ..., `count - 1`, followed by axes of size 1."""
         if count > LARGEST:
             raise UnsupportedError(f"it needs a table of {count} positions; the limit is {LARGEST}")
-        return self.constant(np.arange(count, dtype=np.int64).reshape(count, *[1] * trailing_axes))
+        table = np.arange(count, dtype=np.int64).reshape(count, *[1] * trailing_axes)
+        table.flags.writeable = False  # Otherwise it would be copied.
+        return self.constant(table)
 
     def array(self, value: Value, what: str) -> Array:
         """The contents of `value`. If they depend on those of an input, the rest is compiled for each that occurs."""
@@ -146,6 +159,8 @@ def import_stage(function: Function, shapes: Mapping[str, tuple[int, ...]], answ
     """The stage that follows these answers, for inputs of these shapes."""
     b = FoldingBuilder(answers)
     inputs = [b.input(port.name, shapes[port.name], port.dtype) for port in function.inputs]
+    for value in inputs:
+        _check_size(value, f"the input {value.name!r}")
     b.stager.give_slots(inputs)
     try:
         return b.stager.finish(function.build(b, inputs), function.output_names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.staging import Function
+from tilewright.frontends.problems import blame
+from tilewright.frontends.staging import Function, WouldCut
 from tilewright.relay_like import TensorType, Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.stages import Repeat
@@ -83,7 +85,12 @@ def _unroll(
                     f"a loop over other things than tensors must unroll to {max_nodes} nodes or fewer"
                 )
             return None
-        result = step(b, b.constant(len(rows), "int64"), going, carried, invariant)
+        try:
+            # Unrolled, a body that asks for values would be compiled anew for every history of answers.
+            with nullcontext() if must else b.stager.without_questions():
+                result = step(b, b.constant(len(rows), "int64"), going, carried, invariant)
+        except WouldCut:
+            return None
         carried, going = result.carried, result.condition or going
         rows.append(result.stacked)
     nothing = [b.constant(np.empty((0, *shape)), dtype) for shape, dtype in empty]
@@ -109,12 +116,14 @@ def _as_stage(
     weights = {
         x: Value(x.name, x.type, b.array(x, "a weight")) if x.data is None else x for x in invariant if b.is_constant(x)
     }
-    passed = [value for value in invariant if value not in weights]
+    passed, sources = [value for value in invariant if value not in weights], b.sources
 
     def build(inner: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         number, going, *rest = inputs
         inside = weights | dict(zip(passed, rest[len(carried) :]))
-        result = step(inner, number, going, rest[: len(carried)], [inside[value] for value in invariant])
+        inner.sources = sources
+        with blame(f'node "{sources[-1]}"' if sources else ""):
+            result = step(inner, number, going, rest[: len(carried)], [inside[value] for value in invariant])
         outputs = [result.condition or going, *result.carried, *result.stacked]
         if not all(isinstance(value, Value) for value in outputs):
             raise UnsupportedError("a loop whose length is not known in advance can return only tensors")

@@ -22,6 +22,14 @@ def blame(place: str) -> Iterator[None]:
         raise UnsupportedError(f"{prefix}{error}") from None
 
 
+class _RefusedInside(UnsupportedError):
+    """Carries the refusals of a graph to those of the node that holds or calls it."""
+
+    def __init__(self, refusals: Refusals, inlined: bool) -> None:
+        super().__init__(refusals.report("its graph"))
+        self.refusals, self.inlined = refusals, inlined
+
+
 class Refusals:
     """Collects the nodes that cannot be imported, so that the user hears of them all at once."""
 
@@ -37,12 +45,26 @@ class Refusals:
         with blame(f'node "{node}", {operator}'):
             try:
                 yield
+            except _RefusedInside as error:
+                for inner, reasons in error.refusals._nodes.items():
+                    for reason, names in reasons.items():
+                        if error.inlined:
+                            self._note(inner, f"inside {operator}{': ' * bool(reason)}{reason}", [node])
+                        else:
+                            self._note(inner, reason, names)
             except UnsupportedError as error:
-                self._nodes.setdefault(operator, {}).setdefault(str(error), []).append(node)
+                self._note(operator, str(error), [node])
 
     def raise_if_any(self, model: str) -> None:
-        if not self._nodes:
-            return
+        if self._nodes:
+            raise UnsupportedError(self.report(model))
+
+    def pass_up(self, inlined: bool) -> None:
+        """End the enclosing `watch`, which takes these over. An inlined body's nodes go by the name of its caller."""
+        if self._nodes:
+            raise _RefusedInside(self, inlined)
+
+    def report(self, model: str) -> str:
         count, width = len(self._nodes), max(map(len, self._nodes))
         lines = [f"{model} uses {count} operator{'s' * (count > 1)} that cannot be imported:"]
         for operator, reasons in self._nodes.items():
@@ -51,4 +73,7 @@ class Refusals:
                 lines.append(f"  {operator:{width}}    {where}{': ' * bool(reason)}{reason}")
             if len(reasons) > MAX_REASONS:
                 lines.append(f"  {operator:{width}}    and for {len(reasons) - MAX_REASONS} more reasons")
-        raise UnsupportedError("\n".join(lines))
+        return "\n".join(lines)
+
+    def _note(self, operator: str, reason: str, names: list[str]) -> None:
+        self._nodes.setdefault(operator, {}).setdefault(reason, []).extend(names)

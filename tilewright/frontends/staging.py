@@ -8,7 +8,8 @@ becomes a stage. Once the answer is known, the function runs again from its star
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,10 @@ class Unanswered(Exception):
         self.cut = cut
 
 
+class WouldCut(Exception):
+    """Ends a block of `Stager.without_questions` at its first question, which is then not asked."""
+
+
 class Stager:
     """Keeps track of which of a builder's values have a slot."""
 
@@ -65,6 +70,15 @@ class Stager:
         self.scopes: list[dict[str, Any]] = []
         self._users: defaultdict[Value, list[Node]] = defaultdict(list)
         self._positions: dict[Node, int] = {}
+        self._may_ask = True
+
+    @contextmanager
+    def without_questions(self) -> Iterator[None]:
+        before, self._may_ask = self._may_ask, False
+        try:
+            yield
+        finally:
+            self._may_ask = before
 
     def note(self, node: Node) -> None:
         self._positions[node] = len(self._positions)
@@ -77,6 +91,8 @@ class Stager:
 
     def ask(self, about: Sequence[Value], question: Callable[[], Question], body: Function | None = None) -> Any:
         """The answer, if it is known. By the time that `question` is called, `about` have their slots."""
+        if not self._may_ask:
+            raise WouldCut
         nodes = self._needed(about)
         inside, named = set(nodes), {x for scope in self.scopes for x in scope.values() if isinstance(x, Value)}
 

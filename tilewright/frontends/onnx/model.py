@@ -9,14 +9,17 @@ from pathlib import Path
 
 import onnx
 
-from tilewright.errors import ModelError, OptionError
+from tilewright.errors import ModelError, OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.frontends.folding import FoldingBuilder, import_stage
-from tilewright.frontends.onnx.graphs import Reader, SourceGraph
-from tilewright.frontends.onnx.nodes import read_opsets
-from tilewright.frontends.onnx.ports import read_ports
-from tilewright.frontends.onnx.storage import read_proto
-from tilewright.frontends.problems import Refusals, blame
+from tilewright.frontends.onnx.functions import read_functions
+from tilewright.frontends.onnx.graphs import SourceGraph
+from tilewright.frontends.onnx.ports import UNKNOWN, read_ports
+from tilewright.frontends.onnx.reading import Reader
+from tilewright.frontends.onnx.schemas import read_opsets
+from tilewright.frontends.onnx.storage import ExternalData, read_proto
+from tilewright.frontends.onnx.values import KINDS
+from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function
 from tilewright.relay_like import Graph, Value
 from tilewright.runtime.ports import Port
@@ -30,19 +33,22 @@ class OnnxModel:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     _graph: SourceGraph = field(repr=False)
+    _files: ExternalData = field(repr=False)
 
     @classmethod
     def load(cls, source: PathLike | onnx.ModelProto) -> OnnxModel:
         """Read a model, and refuse whatever in it can be refused without knowing the shapes."""
         path = None if isinstance(source, onnx.ModelProto) else Path(source)
-        name, refusals = "the model" if path is None else os.fspath(path), Refusals()
+        name = "the model" if path is None else os.fspath(path)
         with blame(name):
             proto = source if isinstance(source, onnx.ModelProto) else read_proto(Path(source))
-            _check_graph(proto)
-            graph = Reader(read_opsets(proto), path, refusals).read(proto.graph)
-        refusals.raise_if_any(name)
+            _check_whole(proto)
+            opsets = read_opsets(proto.opset_import)
+            reader = Reader(opsets, ExternalData(path), read_functions(proto, opsets))
+            graph = reader.read(proto.graph)
+        reader.refusals.raise_if_any(name)
         with blame(name):
-            return cls(name, *read_ports(proto), graph)
+            return cls(name, *read_ports(proto), graph, reader.files)
 
     @property
     def function(self) -> Function:
@@ -56,17 +62,22 @@ class OnnxModel:
         return import_stage(self.function, fixed, ()).whole_graph()
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        with blame(self.name):
+            self._files.check_unchanged()
         outputs = self._graph.build(b, inputs, {}, self.name)
         for port, value in zip(self.outputs, outputs):
-            if value.dtype != port.dtype:
-                raise ModelError(
-                    f'{self.name}: the output "{port.name}" is declared as {port.dtype}, but is {value.dtype}'
-                )
+            with blame(f'{self.name}: the output "{port.name}"'):
+                if not isinstance(value, Value):
+                    raise UnsupportedError(f"it is {KINDS[type(value)]}, and only tensors are supported")
+                if port.dtype not in (value.dtype, UNKNOWN):
+                    raise ModelError(f"it is declared as {port.dtype}, but is {value.dtype}")
         return outputs
 
 
-def _check_graph(proto: onnx.ModelProto) -> None:
+def _check_whole(proto: onnx.ModelProto) -> None:
     if not proto.HasField("graph"):
         raise ModelError("there is no graph; this is not an ONNX model, or it is truncated")
     if not proto.graph.output:
         raise ModelError("the graph has no outputs")
+    if not proto.opset_import:
+        raise ModelError("the model declares no opset; it may be truncated")

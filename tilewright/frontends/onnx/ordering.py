@@ -11,6 +11,16 @@ import onnx
 from tilewright.errors import ModelError
 
 
+def weight_names(graph: onnx.GraphProto) -> list[str]:
+    """Of the initialisers, and then of the sparse ones."""
+    return [tensor.name for tensor in graph.initializer] + [each.values.name for each in graph.sparse_initializer]
+
+
+def defined_names(graph: onnx.GraphProto) -> frozenset[str]:
+    results = (name for node in graph.node for name in node.output)
+    return frozenset([*(value.name for value in graph.input), *weight_names(graph), *results])
+
+
 def needed_nodes(graph: onnx.GraphProto, is_outer: Callable[[str], bool]) -> list[tuple[str, onnx.NodeProto]]:
     """The nodes that the outputs depend on, producers first, each with its name or a generated one."""
     nodes = list(graph.node)
@@ -49,12 +59,12 @@ def _producers(graph: onnx.GraphProto, names: list[str]) -> dict[str, int | None
     """The position of the node that computes each value, or None for an input or an initialiser."""
     producers: dict[str, int | None] = {}
     # An input may also have an initialiser, which is how older models list their weights.
-    for kind, values in (("inputs", graph.input), ("initialisers", graph.initializer)):
+    for kind, values in (("inputs", [value.name for value in graph.input]), ("initialisers", weight_names(graph))):
         seen = set()
-        for value in values:
-            if value.name in seen:
-                raise ModelError(f'"{value.name}" is defined twice: two {kind} have that name')
-            seen.add(value.name)
+        for name in values:
+            if name in seen:
+                raise ModelError(f'"{name}" is defined twice: two {kind} have that name')
+            seen.add(name)
         producers.update(dict.fromkeys(seen - {""}))
     for position, node in enumerate(graph.node):
         for name in filter(None, node.output):
@@ -71,7 +81,7 @@ def _read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
         holder, hidden = pending.pop()
         for graph in (attribute.g for attribute in holder.attribute if attribute.HasField("g")):
             # A graph may use a name of an outer one for a value of its own.
-            own = hidden.union([x.name for x in (*graph.input, *graph.initializer)], *[x.output for x in graph.node])
+            own = hidden | defined_names(graph)
             pending += [(inner, own) for inner in graph.node]
             read = [name for inner in graph.node for name in inner.input] + [output.name for output in graph.output]
             yield from (name for name in read if name not in own)

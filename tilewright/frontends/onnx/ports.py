@@ -8,14 +8,17 @@ from itertools import count
 import onnx
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.onnx.ordering import weight_names
 from tilewright.frontends.onnx.tensors import check_shape, to_dtype
 from tilewright.frontends.problems import blame
 from tilewright.runtime.ports import Port
 
+UNKNOWN = "unknown"  # The dtype of an output that only its converter can tell.
+
 
 def read_ports(proto: onnx.ModelProto) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """The inputs and the outputs. An input that has an initialiser is a weight, and is left out."""
-    weights = {tensor.name for tensor in proto.graph.initializer}
+    weights = set(weight_names(proto.graph))
     inputs = [value for value in proto.graph.input if value.name not in weights]
     outputs = list(proto.graph.output)
     if not all(value.type.tensor_type.elem_type for value in outputs):
@@ -37,6 +40,8 @@ def _port(role: str, value: onnx.ValueInfoProto, fresh_names: Iterator[str]) -> 
             raise UnsupportedError(f"its type is {kind.removesuffix('_type')}, and only tensors are supported")
         declared = value.type.tensor_type
         if not declared.elem_type:
+            if role == "output":
+                return Port(value.name, None, UNKNOWN)
             raise ModelError("it has no element type")
         if not declared.HasField("shape"):
             return Port(value.name, None, to_dtype(declared.elem_type))
@@ -55,8 +60,12 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension, fresh_names: Iterator[str])
 def _inferred_outputs(proto: onnx.ModelProto, inputs: list[onnx.ValueInfoProto]) -> list[onnx.ValueInfoProto]:
     """Outputs that were added by hand often have no type. Inference finds it without the weights' values."""
     weights = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in proto.graph.initializer]
+    for sparse in proto.graph.sparse_initializer:
+        weights.append(onnx.helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims))
     graph = onnx.GraphProto(node=proto.graph.node, input=inputs + weights, output=proto.graph.output)
-    outline = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import, graph=graph)
+    outline = onnx.ModelProto(
+        ir_version=proto.ir_version, opset_import=proto.opset_import, graph=graph, functions=proto.functions
+    )
     try:
         inferred = onnx.shape_inference.infer_shapes(outline).graph.output
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):

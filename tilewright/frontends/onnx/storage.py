@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
+import pickletools
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -11,11 +14,14 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from tilewright.errors import ModelError
 
-_LOOKALIKES = {
-    b"version https://git-lfs": "this is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
-    b"PK\x03\x04": "this is a zip archive, such as a PyTorch checkpoint, not an ONNX model; unpack or export it",
-    b"\x80\x02": "this is a pickle, which is never loaded; export the model with torch.onnx.export",
-}
+SMALLEST_MAPPED = 1 << 20  # Bytes. A smaller tensor is read.
+MAX_MAPPED_FILES = 128  # Each holds a file descriptor. Further files are read.
+
+_SNIFFED = 1 << 16
+_HOW_TO_EXPORT = (
+    "Build the module in Python and pass it to tw.compile with example_inputs=, "
+    "or export it with torch.export.save or torch.onnx.export"
+)
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
@@ -28,45 +34,90 @@ def read_proto(path: Path) -> onnx.ModelProto:
             raise ModelError("the file is empty")
         # The parser copies what it reads, so mapping the file saves holding the weights twice.
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            for signature, message in _LOOKALIKES.items():
-                if content[: len(signature)] == signature:
-                    raise ModelError(message)
+            _refuse_lookalikes(content[:_SNIFFED])
             with memoryview(content) as view:
                 proto.ParseFromString(view)  # type: ignore[arg-type, unused-ignore]
     except OSError as error:
         raise ModelError(f"the file cannot be read: {error.strerror or error}") from None
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError("the file is truncated, damaged or not an ONNX model: it is not a valid protobuf") from None
+        raise ModelError(
+            "the file is truncated, damaged, nested too deeply or not an ONNX model: it is not a valid protobuf"
+        ) from None
     return proto
 
 
-def read_external_data(tensor: onnx.TensorProto, size: int, model_path: Path | None) -> bytes:
-    """The `size` bytes that `tensor` keeps in another file."""
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location")
-    if not location or not isinstance(location, str) or "\0" in location:
-        raise ModelError("its data is external, but has no valid location")
-    if model_path is None:
-        raise ModelError(f"its data is in {location!r}, which a ModelProto cannot locate; pass the model's path")
-    offset = _count("offset", entries.get("offset", "0"))
-    length = _count("length", entries.get("length", str(size)))
-    if length != size:
-        raise ModelError(f"its external data is {length} bytes long, and its shape needs {size}")
+def _refuse_lookalikes(start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError("this is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
+    if start.startswith(b"PK\x03\x04"):
+        raise ModelError(
+            "this is a zip archive, not an ONNX model. If it is a PyTorch checkpoint, it holds a pickle, "
+            f"which is never loaded. {_HOW_TO_EXPORT}"
+        )
+    if _is_pickle(start):
+        raise ModelError(f"this is a pickle, which is never loaded, since loading one can run code. {_HOW_TO_EXPORT}")
+
+
+def _is_pickle(start: bytes) -> bool:
+    """Protocols 0 and 1 have no signature, so the opcodes are listed, which executes none of them."""
+    stream = io.BytesIO(start)
     try:
-        path = _locate(location, model_path)
-        if not path.is_file():
-            raise ModelError(f"its data is in {location!r}, but {_why_no_file(path)}")
-        available = path.stat().st_size
-        if offset + size > available:
-            raise ModelError(
-                f"its data ends at byte {offset + size} of {location!r}, which has only {available}; "
-                "that file may be truncated, or a Git LFS pointer"
-            )
+        return len(list(pickletools.genops(stream))) > 1
+    except (ValueError, OverflowError):
+        return start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or stream.tell() == _SNIFFED
+
+
+class ExternalData:
+    """The files beside a model. Large tensors are mapped, so they take memory only while the system has it to spare."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._mapped: dict[Path, tuple[mmap.mmap, os.stat_result]] = {}
+
+    def read(self, tensor: onnx.TensorProto, size: int) -> bytes | memoryview:
+        """The `size` bytes that `tensor` keeps in another file."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location")
+        if not location or not isinstance(location, str) or "\0" in location:
+            raise ModelError("its data is external, but has no valid location")
+        if self._model_path is None:
+            raise ModelError(f"its data is in {location!r}, which a ModelProto cannot locate; pass the model's path")
+        offset = _count("offset", entries.get("offset", "0"))
+        length = _count("length", entries.get("length", str(size)))
+        if length != size:
+            raise ModelError(f"its external data is {length} bytes long, and its shape needs {size}")
+        try:
+            path = _locate(location, self._model_path)
+            if not path.is_file():
+                raise ModelError(f"its data is in {location!r}, but {_why_no_file(path)}")
+            available = path.stat().st_size
+            if offset + size > available:
+                raise ModelError(
+                    f"its data ends at byte {offset + size} of {location!r}, which has only {available}; "
+                    "that file may be truncated, or a Git LFS pointer"
+                )
+            return self._bytes(path, offset, size)
+        except OSError as error:
+            raise ModelError(f"its data in {location!r} cannot be read: {error.strerror or error}") from None
+
+    def check_unchanged(self) -> None:
+        """A model that compiles as it runs reads its weights again. Deleting or replacing the file does no harm."""
+        for path, (_, then) in self._mapped.items():
+            with suppress(OSError):
+                now = path.stat()
+                if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                    raise ModelError(
+                        f"its weights in {path} have been overwritten since it was opened; compile it anew"
+                    )
+
+    def _bytes(self, path: Path, offset: int, size: int) -> bytes | memoryview:
         with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
-    except OSError as error:
-        raise ModelError(f"its data in {location!r} cannot be read: {error.strerror or error}") from None
+            if size < SMALLEST_MAPPED or (path not in self._mapped and len(self._mapped) == MAX_MAPPED_FILES):
+                file.seek(offset)
+                return file.read(size)
+            if path not in self._mapped:
+                self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), os.fstat(file.fileno())
+        return memoryview(self._mapped[path][0])[offset : offset + size]
 
 
 def _locate(location: str, model_path: Path) -> Path:

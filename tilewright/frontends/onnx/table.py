@@ -3,35 +3,54 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import ModelError, OptionError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.onnx.schemas import domain_name
+from tilewright.frontends.onnx.values import KINDS
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-OLDEST_OPSET = 7
-# A later version of an operator may change its meaning and keep its signature, so it is refused until it is checked.
-NEWEST_CHECKED_OPSET = 29
+_FORM = "write it as f(b, x, y, *, attribute=default)"
 
 
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
-    in_float32: bool
+    in_float32: bool = False
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        try:
+            return list(inspect.signature(self.function, eval_str=True).parameters.values())
+        except NameError:  # An annotation names what only a type checker imports.
+            return list(inspect.signature(self.function).parameters.values())
 
     @cached_property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
-        parameters = inspect.signature(self.function, eval_str=True).parameters
-        return {name: each for name, each in parameters.items() if each.kind == each.KEYWORD_ONLY}
+        return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
+
+    @cached_property
+    def _inputs(self) -> list[inspect.Parameter]:
+        positional = [each for each in self._parameters if each.kind < each.KEYWORD_ONLY]
+        return positional if positional[0].kind == inspect.Parameter.VAR_POSITIONAL else positional[1:]
+
+    @cached_property
+    def _kinds(self) -> list[list[type]]:
+        """What each input may be: a tensor, unless its annotation says otherwise."""
+        named = [get_args(each.annotation) or [each.annotation] for each in self._inputs]
+        return [[kind for kind in KINDS if kind in each] or [Value] for each in named]
 
     def check_attribute(self, name: str, value: Any) -> None:
         if name not in self.keywords:
-            raise UnsupportedError(f'the attribute "{name}" is not supported')
+            misplaced = any(each.name == name for each in self._inputs)
+            hint = "; in its converter, that parameter must follow a *" * misplaced
+            raise UnsupportedError(f'the attribute "{name}" is not supported{hint}')
         annotation = self.keywords[name].annotation
         if get_origin(annotation) is Literal and value not in (choices := get_args(annotation)):
             shown = f'"{value}"' if isinstance(value, str) else value
@@ -39,15 +58,47 @@ class Converter:
                 f"{name} {shown} is not {'one of ' * (len(choices) > 1)}{', '.join(map(str, choices))}"
             )
 
-    def run(self, b: FoldingBuilder, inputs: Sequence[Value | None], keywords: Mapping[str, Any]) -> list[Value]:
+    def check_call(self, inputs: Sequence[str], keywords: Collection[str]) -> tuple[str, ...]:
+        """The inputs to pass, which are the node's, less any that it leaves out and the function has no place for."""
+        single = [each for each in self._inputs if each.kind != each.VAR_POSITIONAL]
+        most = len(single) if len(single) == len(self._inputs) else len(inputs)
+        if any(inputs[most:]):
+            raise UnsupportedError(f"it has {len(inputs)} inputs, and its converter takes {most} after the builder")
+        if lacking := [each.name for each in single[len(inputs) :] if each.default is each.empty]:
+            raise ModelError(f'it has {len(inputs)} inputs, and none for its converter\'s "{lacking[0]}"; {_FORM}')
+        for name, parameter in self.keywords.items():
+            if name not in keywords and parameter.default is parameter.empty and name != "captured":
+                raise ModelError(f'the attribute "{name}" is missing')
+        return tuple(inputs[:most])
+
+    def run(self, b: FoldingBuilder, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        for position, x in enumerate(inputs):
+            kinds = self._kinds[min(position, len(self._kinds) - 1)]
+            if x is not None and type(x) not in kinds:
+                wanted = " or ".join(KINDS[kind] for kind in kinds)
+                raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
         operands = inputs
         if self.in_float32:
             operands = [b.convert(x, "float32") if x and x.dtype in ("float16", "bfloat16") else x for x in inputs]
-        result = self.function(b, *operands, **keywords)
-        results = [result] if isinstance(result, Value) else list(result)
-        if self.in_float32 and inputs[0]:
+        results = _checked_results(b, self.function(b, *operands, **keywords))
+        if self.in_float32 and inputs and inputs[0]:
             results[0] = b.convert(results[0], inputs[0].dtype)
         return results
+
+
+def _checked_results(b: FoldingBuilder, result: Any) -> list[Any]:
+    """Among several results, None stands for one that the converter does not compute."""
+    several = isinstance(result, list | tuple | Iterator)
+    results = list(result) if several else [result]
+    for each in results:
+        if type(each) not in KINDS and not (several and each is None):
+            raise ModelError(
+                f"its converter returned {'None' if each is None else f'a {type(each).__name__}'}; "
+                "it must return what the builder's methods return, such as b.add(x, y) or b.constant(array)"
+            )
+        if isinstance(each, Value) and not b.owns(each):
+            raise ModelError("its converter returned a value of another graph; use the builder that it is given")
+    return results
 
 
 CONVERTERS: dict[tuple[str, str, int], Converter] = {}
@@ -65,15 +116,22 @@ def converter(op: str, *, since: int = 1, domain: str = "", in_float32: bool = F
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
     That is for formulas of several steps, which would otherwise round or overflow at each.
     """
+    if not (isinstance(op, str) and isinstance(domain, str) and type(since) is int):
+        raise OptionError(
+            'a converter is registered by name, as in @onnx_converter("Warp", domain="com.acme", since=1)'
+        )
 
     def register(function: F) -> F:
-        CONVERTERS[domain, op, since] = Converter(function, in_float32)
+        parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+        if not any(each.kind < each.KEYWORD_ONLY for each in parameters):
+            raise OptionError(f"the converter for {op} must be a function that takes the builder first; {_FORM}")
+        CONVERTERS[domain_name(domain), op, since] = Converter(function, in_float32)
         return function
 
     return register
 
 
 def find_converter(domain: str, op: str, opset: int) -> Converter | None:
-    versions = [since for each_domain, each_op, since in CONVERTERS if (each_domain, each_op) == (domain, op)]
+    versions = [since for each_domain, each_op, since in CONVERTERS if each_op == op and each_domain == domain]
     since = max((version for version in versions if version <= opset), default=None)
     return None if since is None else CONVERTERS[domain, op, since]

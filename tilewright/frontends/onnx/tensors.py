@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import SparseTensorProto, TensorProto, helper
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.onnx.storage import read_external_data
-from tilewright.te.expr import MAX_EXTENT
+from tilewright.frontends.folding import MAX_ELEMENTS
+from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.te.tensor import MAX_RANK
+
+MAX_DENSE_BYTES = 1 << 31  # Of a sparse tensor, once it is filled in.
 
 _DTYPES: dict[int, str] = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype
@@ -35,17 +36,17 @@ def check_shape(shape: Sequence[int | str]) -> None:
     sizes = [size for size in shape if isinstance(size, int)]
     if len(shape) > MAX_RANK:
         raise ModelError(f"it has {len(shape)} dimensions; the limit is {MAX_RANK}")
-    if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) > MAX_EXTENT:
+    if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) > MAX_ELEMENTS:
         raise ModelError(f"its shape {list(shape)} is impossible")
 
 
-def to_array(tensor: TensorProto, model_path: Path | None) -> Array:
+def to_array(tensor: TensorProto, files: ExternalData) -> Array:
     """The tensor's value. Nothing is allocated until the data is known to be as long as the shape says."""
     dtype, shape = to_dtype(tensor.data_type), tuple(tensor.dims)
     check_shape(shape)
     count = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        array = _from_bytes(read_external_data(tensor, count * dtypes.itemsize(dtype), model_path), dtype, count)
+        array = _from_bytes(files.read(tensor, count * dtypes.itemsize(dtype)), dtype, count)
     elif tensor.HasField("raw_data"):
         array = _from_bytes(tensor.raw_data, dtype, count)
     else:
@@ -54,7 +55,27 @@ def to_array(tensor: TensorProto, model_path: Path | None) -> Array:
     return array.reshape(shape)
 
 
-def _from_bytes(data: bytes, dtype: str, count: int) -> Array:
+def to_dense(sparse: SparseTensorProto, files: ExternalData) -> Array:
+    """A sparse tensor with its zeros filled in. Its indices are either flat, or one row for each value."""
+    shape, values = tuple(sparse.dims), to_array(sparse.values, files)
+    check_shape(shape)
+    count = math.prod(shape)
+    if count * values.itemsize > MAX_DENSE_BYTES:
+        raise UnsupportedError(f"it is sparse, and would fill {count * values.itemsize} bytes; the limit is 2 GiB")
+    array = np.zeros(shape, values.dtype)
+    if values.size:
+        indices = to_array(sparse.indices, files)
+        if indices.dtype.kind != "i" or indices.shape not in ((values.size,), (values.size, len(shape))):
+            raise ModelError(f"its {values.size} values cannot have indices of {indices.dtype}{list(indices.shape)}")
+        if np.any(indices < 0) or np.any(indices >= (count if indices.ndim == 1 else shape)):
+            raise ModelError(f"one of its indices lies outside the shape {list(shape)}")
+        strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
+        array.flat[indices if indices.ndim == 1 else indices @ strides] = values.reshape(-1)
+    array.flags.writeable = False
+    return array
+
+
+def _from_bytes(data: bytes | memoryview, dtype: str, count: int) -> Array:
     if len(data) != count * dtypes.itemsize(dtype):
         raise ModelError(f"it has {len(data)} bytes of data, and its shape needs {count * dtypes.itemsize(dtype)}")
     if dtype == "bool":

@@ -10,6 +10,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.loops import Iteration, repeat, stack
 from tilewright.frontends.onnx.graphs import SourceGraph
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.values import KINDS, Operand
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 
@@ -36,7 +37,7 @@ def loop(
     b: FoldingBuilder,
     count: Value | None = None,
     condition: Value | None = None,
-    *carried: Any,
+    *carried: Operand,
     body: SourceGraph,
     captured: Mapping[str, Any],
 ) -> Any:
@@ -45,6 +46,9 @@ def loop(
 
     def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
         going, *results = body.build(b, [number, going, *values], dict(zip(captured, outer)))
+        _check_tensors([going, *results[len(carried) :]])
+        if going.dtype != "bool":
+            raise ModelError(f"its body's condition is {going.dtype}, not bool")
         return Iteration(results[: len(carried)], results[len(carried) :], going)
 
     return repeat(b, step, count, condition, carried, list(captured.values()), body.declared[1 + len(carried) :])
@@ -73,6 +77,7 @@ def scan(
     def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
         elements = [b.take(x, number) for x in outer[: len(scanned)]]
         results = body.build(b, [*values, *elements], dict(zip(captured, outer[len(scanned) :])))
+        _check_tensors(results)
         return Iteration(results[:states], results[states:])
 
     count, invariant = b.constant(lengths.pop(), "int64"), [*scanned, *captured.values()]
@@ -94,6 +99,8 @@ def batched_scan(
     directions: tuple[int, ...] = (),
 ) -> Any:
     """In its first version every operand has a batch axis, and each row a length of its own."""
+    if not 0 < num_scan_inputs <= len(operands):
+        raise ModelError(f"it cannot scan {num_scan_inputs} of {len(operands)} inputs")
     if any(x.type.rank < 1 + (n >= len(operands) - num_scan_inputs) for n, x in enumerate(operands)):
         raise ModelError("an input lacks its batch axis or its sequence axis")
     states, (batch, longest) = len(operands) - num_scan_inputs, shape_of(operands[-1])[:2]
@@ -109,6 +116,12 @@ def batched_scan(
         padded = [b.pad(x, pads=((0, longest - count), *[(0, 0)] * (x.type.rank - 1))) for x in results[states:]]
         rows.append(results[:states] + padded)
     return [stack(b, column) for column in zip(*rows)]
+
+
+def _check_tensors(results: Sequence[Operand]) -> None:
+    for each in results:
+        if not isinstance(each, Value):
+            raise ModelError(f"its body returns {KINDS[type(each)]} in place of a tensor")
 
 
 def _walks(values: Sequence[Value], axes: Sequence[int], directions: Sequence[int]) -> list[tuple[Value, int, int]]:

@@ -1,0 +1,102 @@
+"""The function bodies by which the standard defines composite operators. They serve where there is no converter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import shape_of
+from tilewright.frontends.onnx.functions import bind
+from tilewright.frontends.onnx.schemas import check_node, find_schema
+from tilewright.relay_like import Value
+
+if TYPE_CHECKING:
+    from tilewright.frontends.onnx.graphs import SourceGraph
+
+# The bodies of the losses take any other word for "sum".
+_CHOICES = {"reduction": (b"none", b"sum", b"mean")}
+
+
+def has_body(op: str, opset: int) -> bool:
+    schema: Any = find_schema(op, opset)
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+class StandardBody:
+    """The body for a node's attributes and present operands. Some depend on the types of the inputs, too."""
+
+    def __init__(
+        self, node: onnx.NodeProto, opset: int, read: Callable[[onnx.GraphProto, Mapping[str, int]], SourceGraph]
+    ) -> None:
+        self._schema: Any = find_schema(node.op_type, opset)  # Its type stubs omit the functions.
+        self._defaults, self._read = check_node(node, self._schema), read
+        for attribute in node.attribute:
+            if attribute.name in _CHOICES and attribute.s not in _CHOICES[attribute.name]:
+                raise ModelError(f'there is no {attribute.name} "{attribute.s.decode(errors="replace")}"')
+        self._node = onnx.NodeProto(
+            op_type=node.op_type,
+            input=[f"input{n}" if name else "" for n, name in enumerate(node.input)],
+            output=[f"output{n}" if name else "" for n, name in enumerate(node.output)],
+            attribute=node.attribute,
+        )
+        # A body is written in one opset, and is read in that. All of a schema's bodies mean the same.
+        versions = [*self._schema.function_opset_versions, *self._schema.context_dependent_function_opset_versions]
+        self._version = max((each for each in versions if each <= opset), default=min(versions))
+        self._graphs: dict[tuple[Any, ...], SourceGraph] = {}
+        self._fixed = None
+        if self._version in self._schema.function_opset_versions:
+            self._fixed = self._graph(self._schema.get_function_with_opset_version(self._version))
+        else:
+            # The types are not known yet, but hardly decide which operators a body needs, and those may be missing.
+            with suppress(ModelError):
+                self._graph(self._write(self._likely_types()))
+
+    def for_inputs(self, inputs: Sequence[Value | None]) -> SourceGraph:
+        if self._fixed is not None:
+            return self._fixed
+        if (key := tuple(x and x.type for x in inputs)) not in self._graphs:
+            types = [_type_proto(x) for x in inputs]
+            try:
+                onnx.shape_inference.infer_node_outputs(
+                    self._schema, self._node, {name: each for name, each in zip(self._node.input, types) if name}
+                )
+            except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+                raise ModelError(str(error).strip()) from None
+            if (graph := self._graph(self._write(types))) is None:
+                raise UnsupportedError("the standard has no function body for these inputs and attributes")
+            self._graphs[key] = graph
+        return self._graphs[key]
+
+    def _write(self, types: Sequence[onnx.TypeProto]) -> bytes:
+        write = self._schema.get_context_dependent_function_with_opset_version
+        try:
+            return bytes(write(self._version, self._node.SerializeToString(), [t.SerializeToString() for t in types]))
+        except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+            raise ModelError(str(error).strip()) from None
+
+    def _graph(self, serialized: bytes) -> SourceGraph | None:
+        function = onnx.FunctionProto.FromString(serialized)
+        if not function.output:
+            return None
+        return self._read(bind(function, self._node, self._defaults), {"": self._version})
+
+    def _likely_types(self) -> list[onnx.TypeProto]:
+        types = []
+        for position, name in enumerate(self._node.input):
+            allowed = self._schema.inputs[min(position, len(self._schema.inputs) - 1)].types
+            found = [each for each in ("FLOAT", "INT64", "UINT8", "BOOL") if f"tensor({each.lower()})" in allowed]
+            element = TensorProto.DataType.Value(found[0]) if name and found else None
+            types.append(helper.make_tensor_type_proto(element, None) if element else onnx.TypeProto())
+        return types
+
+
+def _type_proto(x: Value | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(x.dtype)), shape_of(x))

@@ -1,0 +1,92 @@
+"""Opsets, and checking a node against the standard's schema for its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+from onnx.defs import OpSchema
+
+from tilewright.errors import ModelError, UnsupportedError
+
+OLDEST_OPSET = 7  # In an older one, only the operators that are the same in this one can be imported.
+# A later version of an operator may change its meaning and keep its signature, so it is refused until it is checked.
+NEWEST_CHECKED_OPSET = 29
+
+
+def domain_name(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The version of each domain."""
+    opsets = {domain_name(entry.domain): entry.version for entry in imports}
+    version, newest = opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if version < 1:
+        raise ModelError(f"there is no opset {version}; the model may be truncated")
+    if version > newest:
+        raise UnsupportedError(
+            f"opset {version} is newer than {newest}, the last that onnx {onnx.__version__} knows; "
+            "upgrade onnx, or export the model for an older opset"
+        )
+    return opsets
+
+
+def describe_operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str:
+    domain = domain_name(node.domain)
+    return f"{domain}{'.' * bool(domain)}{node.op_type} (opset {opsets.get(domain, 'undeclared')})"
+
+
+def is_standard(domain: str, op: str) -> bool:
+    """Whether any opset of the default domain has this operator. Some runtimes put their own there too."""
+    return not domain and isinstance(op, str) and onnx.defs.has(op)  # Protobuf hands over invalid UTF-8 as bytes.
+
+
+@lru_cache(maxsize=1024)
+def find_schema(op: str, opset: int) -> OpSchema:
+    try:
+        schema = onnx.defs.get_schema(op, opset)
+    except onnx.defs.SchemaError:
+        raise UnsupportedError("this opset has no such operator") from None
+    if opset < OLDEST_OPSET and schema.since_version != onnx.defs.get_schema(op, OLDEST_OPSET).since_version:
+        raise UnsupportedError(
+            f"it differs in opsets older than {OLDEST_OPSET}; upgrade the model with onnx.version_converter"
+        )
+    if schema.since_version > NEWEST_CHECKED_OPSET:
+        raise UnsupportedError(f"it changed in opset {schema.since_version}; export for opset {NEWEST_CHECKED_OPSET}")
+    return schema
+
+
+def check_node(node: onnx.NodeProto, schema: OpSchema) -> dict[str, AttributeProto]:
+    """Returns the defaults of the attributes that the node leaves out."""
+    _check_operands(node, schema)
+    unused = dict(schema.attributes)
+    for attribute in node.attribute:
+        if attribute.name not in unused:
+            raise UnsupportedError(f'the attribute "{attribute.name}" is unknown in this opset')
+        expected: Any = unused.pop(attribute.name).type  # An enum, whose type stubs omit its members.
+        if attribute.type != int(expected):
+            found = AttributeProto.AttributeType.Name(attribute.type)
+            raise ModelError(f'the attribute "{attribute.name}" is of type {found}, not {expected.name}')
+    for name, formal in unused.items():
+        if formal.required:
+            raise ModelError(f'the attribute "{name}" is missing')
+    return {name: default for name, formal in unused.items() if (default := formal.default_value).type}
+
+
+def _check_operands(node: onnx.NodeProto, schema: OpSchema) -> None:
+    for role, names, least, most in (
+        ("inputs", node.input, schema.min_input, schema.max_input),
+        ("outputs", node.output, schema.min_output, schema.max_output),
+    ):
+        if not least <= len(names) <= most:
+            bound = f"at least {least}" if len(names) < least else f"at most {most}"
+            raise ModelError(f"it has {len(names)} {role}, and the operator has {bound}")
+    for position, name in enumerate(node.input):
+        if not name:
+            formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+            if formal.option != OpSchema.FormalParameterOption.Optional:
+                raise ModelError(f"its input {formal.name} is missing")
