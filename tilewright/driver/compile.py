@@ -27,6 +27,8 @@ def compile(
     source: Any,
     target: str = "cpu",
     *,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -36,13 +38,15 @@ def compile(
 ) -> Model:
     """Compile a model, without measuring anything.
 
-    `source` is the path of an ONNX or text IR file, an `onnx.ModelProto`, a `relay_like` graph, or a list of
-    tensor expressions. A dimension that `shapes` leaves open is compiled for when the model is first called with
-    it. Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at
-    all. With `require_tuned`, a kernel without a record is an error. `dump_ir` names a folder to write each stage to.
+    `source` is the path of an ONNX, .pt2 or text IR file, an `onnx.ModelProto`, a `torch.nn.Module`, an
+    `ExportedProgram`, a `relay_like` graph, or a list of tensor expressions. A module is traced on `example_inputs`
+    (a tuple, one tensor, or a dict of keywords) and `example_kwargs`. A dimension that `shapes` leaves open is
+    compiled for when the model is first called with it. Each kernel takes the best schedule in `log`: None is the
+    user's default log, and False uses no records at all. With `require_tuned`, a kernel without a record is an error.
+    `dump_ir` names a folder to write each stage to.
     """
     compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, Dump(dump_ir))
-    model = open_source(source)
+    model = open_source(source, example_inputs, example_kwargs)
     return compiler.model(model, model.with_shapes(shapes))
 
 
@@ -59,8 +63,9 @@ class Compiler:
         if first is None and (fixed := static_shapes(inputs)) is not None:
             first = self.stage(source, fixed, ())
         if first and first.program and not first.question:
-            return Model.of(first.program, self.target.threads, first.report)  # This lets go of the source's weights.
-        return Model(inputs, source.outputs, self.target.threads, partial(self.stage, source), first)
+            # This lets go of the source's weights.
+            return Model.of(first.program, self.target.threads, first.report, source.convention)
+        return Model(inputs, source.outputs, self.target.threads, partial(self.stage, source), first, source.convention)
 
     def stage(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> Stage:
         cut = source.cut(shapes, answers)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from tilewright.driver import torch_sources
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
 from tilewright.frontends.folding import import_stage
@@ -22,7 +23,7 @@ from tilewright.relay_like.passes.pipeline import passes_at, run_passes
 from tilewright.relay_like.text import SUFFIX, is_text_ir, load_text
 from tilewright.runtime import twm
 from tilewright.runtime.arrays import check_names, check_shapes
-from tilewright.runtime.model import Shapes
+from tilewright.runtime.model import Convention, Shapes
 from tilewright.runtime.ports import Port
 from tilewright.targets import Target
 from tilewright.te.index import Index, Var, as_index
@@ -34,6 +35,7 @@ from tilewright.te.tensor import PlaceholderOp, Tensor
 class Source(ABC):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    convention: Convention | None = None
 
     @abstractmethod
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
@@ -75,8 +77,9 @@ class Source(ABC):
 class ImportedSource(Source):
     """What a frontend has read."""
 
-    def __init__(self, function: Function, outputs: Sequence[Port] = ()) -> None:
+    def __init__(self, function: Function, outputs: Sequence[Port] = (), convention: Convention | None = None) -> None:
         self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
+        self.convention = convention
 
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
         return import_stage(self.function, shapes, answers)
@@ -87,6 +90,14 @@ def _open_onnx(source: Any) -> Source:
 
     model = OnnxModel.load(source)
     return ImportedSource(model.function, model.outputs)
+
+
+def _open_torch(source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> Source:
+    torch_sources.require_torch(os.fspath(source) if isinstance(source, str | os.PathLike) else "the source")
+    from tilewright.frontends.pytorch.model import TorchModel
+
+    model = TorchModel.load(source, example_inputs, example_kwargs)
+    return ImportedSource(model.function, model.outputs, model.call)
 
 
 class IrSource(Source):
@@ -131,7 +142,13 @@ class ExpressionSource(Source):
         return [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
 
 
-def open_source(source: Any) -> Source:
+def open_source(source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> Source:
+    if torch_sources.is_module(source):
+        return _open_torch(source, example_inputs, example_kwargs)
+    if example_inputs is not None or example_kwargs is not None:
+        raise OptionError(f"example inputs are for tracing a torch.nn.Module, and this is a {type(source).__name__}")
+    if torch_sources.is_program(source):
+        return _open_torch(source)
     if isinstance(source, Graph):
         return IrSource(source)
     if isinstance(source, list | tuple):
@@ -142,12 +159,12 @@ def open_source(source: Any) -> Source:
             raise ModelError(f"{os.fspath(source)} is compiled already; load it with tw.load or `tilewright run`")
         if is_text_ir(start) or (start and os.fspath(source).lower().endswith(SUFFIX)):
             return IrSource(load_text(source))
-        return _open_onnx(source)
+        return _open_torch(source) if torch_sources.is_archive(source, start) else _open_onnx(source)
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
         return _open_onnx(source)
     raise ModelError(
-        f"cannot compile a {type(source).__name__}; give the path of an ONNX or {SUFFIX} file, an onnx.ModelProto, "
-        "a relay_like graph, or a list of tensor expressions"
+        f"cannot compile a {type(source).__name__}; give the path of an ONNX, .pt2 or {SUFFIX} file, "
+        "an onnx.ModelProto, a torch.nn.Module or ExportedProgram, a relay_like graph, or a list of tensor expressions"
     )
 
 

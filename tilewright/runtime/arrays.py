@@ -11,6 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.runtime.ports import Port
+from tilewright.runtime.tensors import from_tensor, is_tensor
 
 
 def to_array(value: Any, name: str, dtype: str) -> Array:
@@ -21,14 +22,15 @@ def to_array(value: Any, name: str, dtype: str) -> Array:
         array = np.asarray(value)
     elif hasattr(value, "__dlpack__"):
         try:
-            array = np.from_dlpack(value)
+            array = from_tensor(value) if is_tensor(value) else np.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"{name} cannot be read as an array on the CPU: {error}") from None
     else:
         raise InputError(f"{name} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}")
     wanted = dtypes.to_numpy(dtype)
     if array.dtype != wanted and array.dtype.newbyteorder("=") != wanted:
-        raise InputError(f"{name} has dtype {array.dtype}, but must be {dtype}; convert it with .astype('{dtype}')")
+        how = f".to(torch.{dtype})" if is_tensor(value) else f".astype('{dtype}')"
+        raise InputError(f"{name} has dtype {array.dtype}, but must be {dtype}; convert it with {how}")
     return array
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, OptionError, UnsupportedError
@@ -19,6 +19,7 @@ from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.stages import Question
+from tilewright.runtime.tensors import like_inputs
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -70,6 +71,14 @@ class _Ready:
 _Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes, and then the answers so far.
 
 
+class Convention(Protocol):
+    """How a model is called, if its source had more to say about that than a list of inputs."""
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]: ...
+
+    def nest(self, outputs: Sequence[Any]) -> Any: ...
+
+
 class Model:
     """Made by `tilewright.compile` and `tilewright.load`. It can be called from several threads at once."""
 
@@ -80,38 +89,53 @@ class Model:
         threads: int,
         compile_for: Callable[[Shapes, Sequence[Hashable]], Stage],
         first: Stage | None = None,
+        convention: Convention | None = None,
     ) -> None:
         """`first` is the first stage, if the inputs' shapes are fixed."""
         self.inputs, self.outputs, self.threads = tuple(inputs), tuple(outputs), threads
         self.report = first.report if first else None  # Of the latest compilation; None for a loaded model.
-        self._compile_for = compile_for
+        self._compile_for, self._convention = compile_for, convention
         self._names = frozenset(port.name for port in inputs)
         self._first = first
         self._stages: dict[_Key, _Ready] = {}
         self._compiling = threading.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
-    def of(cls, program: Program, threads: int, report: CompileReport | None = None) -> Model:
+    def of(
+        cls, program: Program, threads: int, report: CompileReport | None = None, convention: Convention | None = None
+    ) -> Model:
         """The model that runs one program. It is linked on first use, so one for another CPU can still be saved."""
         stage = Stage(program, report)
-        return cls(program.inputs, program.outputs, threads, lambda *_: stage, stage)
+        return cls(program.inputs, program.outputs, threads, lambda *_: stage, stage, convention)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Array]:
-        """Run on arrays given by input name. Returns new arrays, in the order of `outputs`."""
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
+
+        If any input is a PyTorch tensor, so are the outputs.
+        """
         if not isinstance(inputs, Mapping):
             raise InputError(
                 f"run takes a dict of arrays by name, not a {type(inputs).__name__}; or call model(*arrays)"
             )
         if inputs.keys() != self._names:
             check_names(self.inputs, list(inputs))
-        return self._run([inputs[port.name] for port in self.inputs])
+        values = [inputs[port.name] for port in self.inputs]
+        return like_inputs(self._run(values), values)
 
-    def __call__(self, *inputs: Any) -> Any:
-        """Run on arrays given in the order of `inputs`. Returns one array, or a tuple if there are several."""
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """Run on arrays given in the order of `inputs`. Returns one array, or a tuple if there are several.
+
+        A model that was compiled from PyTorch takes and returns what its module does.
+        """
+        if self._convention is not None:
+            values = self._convention.flatten(inputs, keywords)
+            return self._convention.nest(like_inputs(self._run(values), values))
+        if keywords:
+            raise InputError("this model is called with arrays by position; to give them by name, use model.run({...})")
         if len(inputs) != len(self.inputs):
             wanted = ", ".join(map(str, self.inputs))
             raise InputError(f"the model takes {len(self.inputs)} inputs ({wanted}), but got {len(inputs)}")
-        outputs = self._run(inputs)
+        outputs = like_inputs(self._run(inputs), inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: PathLike) -> None:

@@ -1,0 +1,88 @@
+"""Tensors that are made from numbers. A `dtype` argument shows in `result_dtype`, and `empty` gives zeros."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
+from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
+from tilewright.frontends.pytorch.converters.operands import Integers, Operand, as_dtype, aten, stretched
+from tilewright.frontends.pytorch.table import converter
+from tilewright.relay_like import Value
+
+
+@converter(*aten("full"))
+def full(b: FoldingBuilder, shape: Integers, value: Operand, *, dtype: Any = None, result_dtype: str) -> Any:
+    return stretched(b, as_dtype(b, value, result_dtype), shape)
+
+
+@converter(*aten("full_like", "fill.Scalar|Tensor"))
+def full_like(b: FoldingBuilder, x: Value, value: Operand, *, dtype: Any = None, result_dtype: str) -> Any:
+    return full(b, shape_of(x), value, result_dtype=result_dtype)
+
+
+@converter(*aten("new_full"))
+def new_full(b: FoldingBuilder, x: Value, shape: Integers, value: Operand, *, dtype: Any, result_dtype: str) -> Any:
+    return full(b, shape, value, result_dtype=result_dtype)
+
+
+@converter(*aten("scalar_tensor"))
+def scalar_tensor(b: FoldingBuilder, value: Operand, *, dtype: Any, result_dtype: str) -> Any:
+    return as_dtype(b, value, result_dtype)
+
+
+def _all(
+    value: int, b: FoldingBuilder, *operands: Any, dtype: Any = None, stride: Any = None, result_dtype: str
+) -> Any:
+    """The last operand is the shape, or a tensor that has it."""
+    shape = shape_of(operands[-1]) if isinstance(operands[-1], Value) else operands[-1]
+    return full(b, shape, value, result_dtype=result_dtype)
+
+
+converter(*aten("zeros", "zeros_like", "new_zeros", "zero"))(partial(_all, 0))
+converter(*aten("empty.memory_format", "empty_like", "new_empty", "empty_strided", "new_empty_strided"))(
+    partial(_all, 0)
+)
+converter(*aten("ones", "ones_like", "new_ones"))(partial(_all, 1))
+
+
+@converter(*aten("empty_permuted"))
+def empty_permuted(b: FoldingBuilder, shape: Integers, order: Integers, *, dtype: Any, result_dtype: str) -> Any:
+    return full(b, shape, 0, result_dtype=result_dtype)
+
+
+@converter(*aten("arange.default|start|start_step"))
+def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype: Any, result_dtype: str) -> Any:
+    if result_dtype == "int64":
+        start, end, step = int(start), int(end), int(step)
+    if step == 0:
+        raise ModelError("the step is 0")
+    is_whole = all(isinstance(x, int) for x in (start, end, step))
+    count = max(-((start - end) // step) if is_whole else math.ceil((end - start) / step), 0)
+    if not dtypes.is_float(result_dtype):
+        start, step = int(start), int(step)
+    return b.constant(dtypes.convert(start + step * np.arange(_checked(count)), result_dtype))
+
+
+@converter(*aten("linspace"))
+def linspace(b: FoldingBuilder, start: Any, end: Any, count: int, *, dtype: Any, result_dtype: str) -> Any:
+    if not dtypes.is_float(result_dtype):
+        start, end = int(start), int(end)
+    return b.constant(dtypes.convert(np.linspace(start, end, _checked(count)), result_dtype))
+
+
+@converter(*aten("eye.default|m"))
+def eye(b: FoldingBuilder, rows: int, *, m: int | None = None, dtype: Any, result_dtype: str) -> Any:
+    return b.convert(b.equal(diagonal_numbers(b, rows, rows if m is None else m), 0), result_dtype)
+
+
+def _checked(count: int) -> int:
+    if count > LARGEST:
+        raise UnsupportedError(f"it needs a table of {count} numbers; the limit is {LARGEST}")
+    return count

@@ -1,0 +1,58 @@
+"""Matrix products, and distances between rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.pytorch.converters.operands import as_dtype, aten
+from tilewright.frontends.pytorch.converters.reductions import vector_norm
+from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.einsum import einsum
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.stages import replaced
+
+
+@converter(*aten("matmul", "mm", "bmm", "mv", "dot"))
+def matmul(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    return b.matmul(x, y)
+
+
+@converter(*aten("linear"))
+def linear(b: FoldingBuilder, x: Value, weights: Value, bias: Value | None) -> Any:
+    product = b.matmul(x, b.transpose(weights, perm=(1, 0)) if weights.type.rank == 2 else weights)
+    return product if bias is None else b.add(product, bias)
+
+
+@converter(*aten("addmm", "baddbmm", "addmv"))
+def add_product(b: FoldingBuilder, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Any:
+    """With a `beta` of 0 the bias is not read, so a NaN in it does not spread."""
+
+    def scaled(value: Value, factor: Any) -> Any:
+        return value if factor == 1 else b.mul(value, as_dtype(b, factor, value.dtype))
+
+    product = scaled(b.matmul(x, y), alpha)
+    return product if beta == 0 else b.add(product, scaled(bias, beta))
+
+
+@converter(*aten("einsum"))
+def einstein_sum(b: FoldingBuilder, equation: str, operands: Sequence[Value], path: Any, *, result_dtype: str) -> Any:
+    """`path` is advice on the order of the products, which the recipe works out for itself."""
+    return einsum(b, equation, [b.convert(x, result_dtype) for x in operands])
+
+
+@converter(*aten("cdist", "_cdist_forward"), in_float32=True)
+def distances(b: FoldingBuilder, x: Value, y: Value, p: float, compute_mode: int | None) -> Any:
+    """`compute_mode` permits a less accurate formula, which is not used."""
+    rows = b.reshape(x, shape=replaced(x.shape, x.type.rank - 1, 1, x.shape[-1]))
+    columns = b.reshape(y, shape=replaced(y.shape, y.type.rank - 2, 1, y.shape[-2]))
+    return vector_norm(b, b.sub(rows, columns), p, [-1], result_dtype=x.dtype)
+
+
+@converter(*aten("pdist", "_pdist_forward"), in_float32=True)
+def pairwise_distances(b: FoldingBuilder, x: Value, p: float) -> Any:
+    first, second = (b.gather(x, b.constant(rows)) for rows in np.triu_indices(shape_of(x)[0], 1))
+    return vector_norm(b, b.sub(first, second), p, [-1], result_dtype=x.dtype)

@@ -1,0 +1,138 @@
+"""Cutting tensors apart, joining them, and padding them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.pytorch.converters.operands import Integers, as_dtype, aten, axis_of, reshaped, stretched
+from tilewright.frontends.pytorch.converters.shapes import unsqueeze
+from tilewright.frontends.pytorch.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.stages import replaced
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+@converter(*aten("slice.Tensor", "slice_copy.Tensor"))
+def slice_(b: FoldingBuilder, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Any:
+    axis, rank = axis_of(x, dim), x.type.rank
+    kept = range(shape_of(x)[axis])[start:end:step]
+    if len(kept) == x.shape[axis]:
+        return x
+    return b.slice(
+        x,
+        starts=replaced((0,) * rank, axis, kept.start if kept else 0),
+        sizes=replaced(x.shape, axis, len(kept)),
+        steps=replaced((1,) * rank, axis, step if len(kept) > 1 else 1),
+    )
+
+
+@converter(*aten("narrow", "narrow_copy"))
+def narrow(b: FoldingBuilder, x: Value, dim: int, start: int, length: int) -> Any:
+    start += shape_of(x)[dim] * (start < 0)
+    return slice_(b, x, dim, start, start + length)
+
+
+@converter(*aten("select.int", "select_copy.int"))
+def select(b: FoldingBuilder, x: Value, dim: int, index: int) -> Any:
+    return b.take(x, b.constant(index, "int64"), axis_of(x, dim))
+
+
+@converter(*aten("unbind.int", "unbind_copy.int"))
+def unbind(b: FoldingBuilder, x: Value, dim: int) -> Any:
+    return [select(b, x, dim, index) for index in range(shape_of(x)[dim])]
+
+
+@converter(*aten("split.Tensor|sizes", "split_with_sizes", "split_with_sizes_copy", "unsafe_split.Tensor"))
+def split(b: FoldingBuilder, x: Value, sizes: Integers | int, dim: int) -> Any:
+    length = shape_of(x)[dim]
+    if isinstance(sizes, int):
+        sizes = [min(sizes, length - start) for start in range(0, max(length, 1), max(sizes, 1))]
+    if sum(sizes) != length or min(sizes, default=0) < 0:
+        raise ModelError(f"{length} elements cannot be split into {list(sizes)}")
+    return [slice_(b, x, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
+
+
+@converter(*aten("chunk", "unsafe_chunk"))
+def chunk(b: FoldingBuilder, x: Value, count: int, dim: int) -> Any:
+    return split(b, x, -(-shape_of(x)[dim] // count) or [0] * count, dim)
+
+
+@converter(*aten("cat", "concat", "concatenate"))
+def concatenate(b: FoldingBuilder, parts: Sequence[Value], dim: int, *, result_dtype: str) -> Any:
+    """An empty vector may stand among tensors of any shape."""
+    kept = [b.convert(x, result_dtype) for x in [x for x in parts if x.shape != (0,)] or parts[:1]]
+    return kept[0] if len(kept) == 1 else b.concat(*kept, axis=axis_of(kept[0], dim))
+
+
+@converter(*aten("stack"))
+def stack(b: FoldingBuilder, parts: Sequence[Value], dim: int, *, result_dtype: str) -> Any:
+    return concatenate(b, [unsqueeze(b, x, dim) for x in parts], dim, result_dtype=result_dtype)
+
+
+@converter(*aten("slice_scatter"))
+def slice_scatter(
+    b: FoldingBuilder, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Any:
+    axis = axis_of(x, dim)
+    written = range(length := shape_of(x)[axis])[start:end:step]
+    if not written:
+        return x
+    new = stretched(b, b.convert(new, x.dtype), replaced(x.shape, axis, len(written)))
+    if step == 1 or len(written) == 1:
+        parts = [slice_(b, x, axis, 0, written[0]), new, slice_(b, x, axis, written[-1] + 1, length)]
+        return concatenate(b, [each for each in parts if each.shape[axis]], axis, result_dtype=x.dtype)
+    rows = np.full(length, -1)
+    rows[start:end:step] = np.arange(len(written))
+    is_new = b.constant((rows >= 0).reshape(length, *[1] * (x.type.rank - 1 - axis)))
+    return b.where(is_new, b.gather(new, b.constant(rows.clip(0), "uint32"), axis=axis), x)
+
+
+@converter(*aten("select_scatter"))
+def select_scatter(b: FoldingBuilder, x: Value, new: Value, dim: int, index: int) -> Any:
+    axis = axis_of(x, dim)
+    if not -(length := shape_of(x)[axis]) <= index < length:
+        raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
+    row = reshaped(b, stretched(b, new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))
+    return slice_scatter(b, x, row, axis, index % length, index % length + 1, 1)
+
+
+@converter(*aten("pad"))
+def pad(b: FoldingBuilder, x: Value, amounts: Integers, mode: str, value: float | None = None) -> Any:
+    """The amounts are pairs, from the last axis forwards. A negative one crops."""
+    if mode not in _PAD_MODES:
+        raise ModelError(f"the mode {mode!r} is not one of {', '.join(_PAD_MODES)}")
+    pairs = [(0, 0)] * (x.type.rank - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2]))[::-1]
+
+    def crop(x: Value) -> Value:
+        for axis, (before, after) in enumerate(pairs):
+            x = slice_(b, x, axis, max(-before, 0), shape_of(x)[axis] + min(after, 0))
+        return x
+
+    def extend(x: Value) -> Any:
+        margins = [(max(before, 0), max(after, 0)) for before, after in pairs]
+        fill = b.number(as_dtype(b, value or 0, x.dtype), "the value")
+        return b.pad(x, pads=margins, mode=_PAD_MODES[mode], value=fill) if max(amounts, default=0) > 0 else x
+
+    # Only the circular mode repeats what a crop leaves, and not what was there before.
+    return extend(crop(x)) if mode == "circular" else crop(extend(x))
+
+
+@converter(*aten("constant_pad_nd"))
+def constant_pad(b: FoldingBuilder, x: Value, amounts: Integers, value: float) -> Any:
+    return pad(b, x, amounts, "constant", value)
+
+
+def _pad_with(mode: str, b: FoldingBuilder, x: Value, amounts: Integers) -> Any:
+    return pad(b, x, amounts, mode)
+
+
+for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    converter(*aten(*[f"{_name}_pad{rank}d" for rank in (1, 2, 3)]))(partial(_pad_with, _mode))

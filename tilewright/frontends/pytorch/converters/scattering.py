@@ -1,0 +1,129 @@
+"""Writing the elements that other tensors name. Where several write to one place without reducing, the last wins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.pytorch.converters.arithmetic import divide
+from tilewright.frontends.pytorch.converters.indexing import Subscript, embedding, from_the_front
+from tilewright.frontends.pytorch.converters.operands import (
+    Operand,
+    as_dtype,
+    aten,
+    axis_of,
+    permuted,
+    reshaped,
+    stretched,
+    with_an_axis,
+)
+from tilewright.frontends.pytorch.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.stages import replaced
+
+_REDUCTIONS = {None: "none", "add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
+_ON_BOOLS = {"add": "max", "mul": "min"}
+
+
+def _scatter(b: FoldingBuilder, op: str, x: Value, indices: Value, updates: Value, reduction: str, **attrs: Any) -> Any:
+    if x.dtype != "bool":
+        return b.call(op, x, indices, updates, reduction=reduction, **attrs)
+    x, updates, reduction = b.convert(x, "uint8"), b.convert(updates, "uint8"), _ON_BOOLS.get(reduction, reduction)
+    return b.convert(b.call(op, x, indices, updates, reduction=reduction, **attrs), "bool")
+
+
+@converter(*aten("scatter.src|value|reduce|value_reduce"))
+def scatter(b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Operand, reduce: str | None = None) -> Any:
+    if reduce not in _REDUCTIONS:
+        raise ModelError(f"there is no reduction {reduce!r}")
+    if not size_of(indices):
+        return x
+    rows, indices, axis = with_an_axis(b, x), with_an_axis(b, indices), axis_of(x, dim)
+    updates = as_dtype(b, source, x.dtype)
+    if updates.shape and updates.shape != indices.shape:
+        updates = b.slice(updates, starts=(0,) * updates.type.rank, sizes=indices.shape)
+    indices, updates = from_the_front(b, indices, rows.shape[axis]), stretched(b, updates, indices.shape)
+    return reshaped(b, _scatter(b, "scatter_elements", rows, indices, updates, _REDUCTIONS[reduce], axis=axis), x.shape)
+
+
+@converter(*aten("scatter_add"))
+def scatter_add(b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Value) -> Any:
+    return scatter(b, x, dim, indices, source, "add")
+
+
+@converter(*aten("scatter_reduce.two"), in_float32=True)
+def scatter_reduce(
+    b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Operand, reduce: str, include_self: bool
+) -> Any:
+    if reduce == "mean":
+        total = scatter_reduce(b, x, dim, indices, source, "sum", include_self)
+        count = scatter_reduce(b, stretched(b, b.constant(1, x.dtype), x.shape), dim, indices, 1, "sum", include_self)
+        return divide(b, total, count, None if dtypes.is_float(x.dtype) else "floor", result_dtype=x.dtype)
+    if not include_self:
+        lowest, highest = (-math.inf, math.inf) if dtypes.is_float(x.dtype) else dtypes.integer_range(x.dtype)
+        x = scatter(b, x, dim, indices, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0))
+    return scatter(b, x, dim, indices, source, reduce)
+
+
+@converter(*aten("index_put", "_unsafe_index_put"))
+def index_put(b: FoldingBuilder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Any:
+    values = b.convert(values, x.dtype)
+    given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
+    if len(given) == 1 and given[0][1].dtype == "bool" and size_of(values) == 1 and not accumulate:
+        # One number for all that a mask selects needs no count of those, and so no second stage.
+        [(axis, mask)] = given
+        mask = reshaped(b, mask, (*mask.shape, *[1] * (x.type.rank - axis - mask.type.rank)))
+        return b.where(mask, reshaped(b, values, ()), x)
+    at = Subscript.of(b, x, indices)
+    shape, count = replaced(at.merged.shape, at.axis, *at.rows.shape), size_of(at.rows)
+    values = stretched(b, reshaped(b, values, values.shape[max(values.type.rank - len(shape), 0) :]), shape)
+    values = reshaped(b, values, replaced(at.merged.shape, at.axis, count))
+    front = [at.axis, *replaced(range(at.merged.type.rank), at.axis)]
+    rows, reduction = b.reshape(b.convert(at.rows, "int64"), shape=(count, 1)), "add" if accumulate else "none"
+    result = _scatter(b, "scatter_nd", permuted(b, at.merged, front), rows, permuted(b, values, front), reduction)
+    result = reshaped(b, permuted(b, result, np.argsort(front).tolist()), at.arranged.shape)
+    return permuted(b, result, np.argsort(at.order).tolist())
+
+
+@converter(*aten("masked_scatter"))
+def masked_scatter(b: FoldingBuilder, x: Value, mask: Value, source: Value) -> Any:
+    chosen = reshaped(b, stretched(b, mask, x.shape), (size_of(x),))
+    turn = b.cumulative(b.convert(chosen, "int64"), axis=0, kind="sum", exclusive=False, reverse=False)
+    # Counting from 1, behind an element for those that are not chosen, keeps an empty source readable.
+    supply = b.pad(reshaped(b, source, (size_of(source),)), pads=((1, 0),))
+    return b.where(mask, reshaped(b, b.gather(supply, turn), x.shape), x)
+
+
+def _has_padding(given: Mapping[str, Any]) -> str | None:
+    return "padding_idx is not supported" if given.get("padding_idx") not in (None, -1) else None
+
+
+@converter(
+    *aten("embedding_bag.default|padding_idx", "_embedding_bag", "_embedding_bag_forward_only"), unless=_has_padding
+)
+def embedding_bag(
+    b: FoldingBuilder,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    *for_gradients: Any,
+    mode: int,
+    per_sample_weights: Value | None,
+    include_last_offset: bool,
+) -> Any:
+    """Each row is scattered to its bag. The other three results serve the backward pass."""
+    rows, count = embedding(b, table, indices), size_of(indices)
+    if per_sample_weights is not None:
+        rows = b.mul(rows, b.reshape(per_sample_weights, shape=(count, 1)))
+    bags = shape_of(offsets)[0] - include_last_offset
+    starts = b.slice(b.convert(offsets, "int64"), starts=(0,), sizes=(bags,))
+    begun = b.convert(b.less_equal(starts, b.positions(count, trailing_axes=1)), "int64")
+    bag = stretched(b, b.sub(b.reduce_sum(begun, axes=(1,), keepdims=True), 1), rows.shape)
+    zeros = b.broadcast_to(b.constant(0, table.dtype), shape=(bags, table.shape[1]))
+    return scatter_reduce(b, zeros, 0, bag, rows, ("sum", "mean", "amax")[mode], False), None, None, None

@@ -1,0 +1,89 @@
+"""Python numbers in a graph: sizes, arithmetic on them, and the checks that an export puts in."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tilewright.errors import InputError, ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, size_of
+from tilewright.frontends.pytorch.converters.operands import aten
+from tilewright.frontends.pytorch.table import converter
+from tilewright.relay_like import Value
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "lshift", "rshift")
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "not_")
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"operator.{name}": getattr(operator, name) for name in (*_ARITHMETIC, *_TESTS)},
+    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
+    "torch.sym_int": int, "torch.sym_float": float, "torch.sym_max": max, "torch.sym_min": min,
+    "torch.sym_not": operator.not_, "torch.sym_sqrt": math.sqrt, "torch._sym_sqrt": math.sqrt,
+    "torch.sym_ite": lambda condition, yes, no: yes if condition else no,
+    "torch.sym_sum": sum,
+    "builtins.round": round,
+}
+
+
+def _has_tensors(given: Mapping[str, Any]) -> str | None:
+    found = any(hasattr(getattr(x, "meta", {}).get("val"), "shape") for x in given.values())
+    return "it is supported on sizes, and not on tensors" if found else None
+
+
+def _evaluate(function: Callable[..., Any], b: FoldingBuilder, *numbers: Any) -> Any:
+    try:
+        return function(*numbers)
+    except (ArithmeticError, ValueError) as error:
+        raise ModelError(f"it fails on {', '.join(map(str, numbers))}: {error}") from None
+
+
+for _name, _function in _FUNCTIONS.items():
+    converter(_name, unless=_has_tensors)(partial(_evaluate, _function))
+
+
+@converter("operator.getitem", unless=_has_tensors)
+def get_item(b: FoldingBuilder, results: Sequence[Any], index: int, *, result_dtype: str | None) -> Any:
+    if index >= len(results):
+        raise ModelError(f"it takes result number {index + 1} of {len(results)}")
+    if results[index] is None and result_dtype is not None:
+        raise UnsupportedError(f"result number {index + 1} of the node before it is used, but not supported")
+    return results[index]
+
+
+@converter(*aten("sym_size.int"))
+def size(b: FoldingBuilder, x: Value, dim: int) -> Any:
+    return x.shape[dim]
+
+
+@converter(*aten("sym_numel"))
+def element_count(b: FoldingBuilder, x: Value) -> Any:
+    return size_of(x)
+
+
+@converter(*aten("item", "_local_scalar_dense"))
+def item(b: FoldingBuilder, x: Value) -> Any:
+    return b.number(x, "the item")
+
+
+@converter(*aten("is_nonzero"))
+def truth(b: FoldingBuilder, x: Value) -> Any:
+    return b.number(b.convert(x, "bool"), "the condition")
+
+
+@converter(*aten("_assert_scalar", "_assert_async.default|msg"))
+def assertion(b: FoldingBuilder, condition: Any, message: str = "a tensor must be true") -> None:
+    if not (truth(b, condition) if isinstance(condition, Value) else condition):
+        raise InputError(b.origin(f"the inputs fail a check in the program: {message}"))
+
+
+@converter(*aten("sym_constrain_range", "sym_constrain_range_for_size"))
+def constrain(b: FoldingBuilder, number: int, least: int | None, most: int | None) -> None:
+    holds = (least is None or least <= number) and (most is None or number <= most)
+    assertion(b, holds, f"{number} must lie between {least} and {most}")
+
+
+@converter(*aten("_assert_tensor_metadata"))
+def assert_metadata(b: FoldingBuilder, x: Value, shape: Any, strides: Any, dtype: Any) -> None:
+    """Every node's dtype and shape are checked anyway, and strides mean nothing here."""

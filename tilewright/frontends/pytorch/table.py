@@ -1,0 +1,195 @@
+"""The table of converters. A converter's signature says what it supports, so that is known before it runs.
+
+Nothing here or in `converters/` imports torch: operators are known by name, and dtypes by ours.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from tilewright import dtypes
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.relay_like import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]
+
+HALVES = ("float16", "bfloat16")
+# These say where and how a tensor is stored, which changes no value. What they lead to is checked on the result.
+_STORAGE_ARGUMENTS = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
+_WITHOUT_OVERLOADS = ("higher_order", "operator", "math", "torch", "builtins")
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    in_float32: bool = False
+    unless: Objection | None = None
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        return frozenset(each.name for each in self._parameters if each.kind == each.KEYWORD_ONLY)
+
+    @cached_property
+    def _positions(self) -> int | None:
+        """How many arguments the function takes by position. None is all."""
+        if any(each.kind == each.VAR_POSITIONAL for each in self._parameters):
+            return None
+        return sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in self._parameters)
+
+    def bind(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of an FX node as the function takes them. Refuses a node that has others."""
+        given, defaults = _arguments(node)
+        if self.unless and (reason := self.unless(given)):
+            raise UnsupportedError(reason)
+        keywords = {name: value for name, value in given.items() if name in self.keywords}
+        rest = [name for name in given if name not in keywords and name not in _STORAGE_ARGUMENTS]
+        by_position = rest[: self._positions]
+        for name in rest[len(by_position) :]:
+            if name not in defaults or given[name] != defaults[name]:
+                raise UnsupportedError(f"the argument {name}={given[name]!r} is not supported")
+        return [given[name] for name in by_position], keywords
+
+    def run(self, b: FoldingBuilder, args: Sequence[Any], keywords: Mapping[str, Any], kinds: Sequence[Any]) -> Any:
+        """`kinds` are the dtypes that PyTorch gives the results."""
+        first = kinds[0] if kinds else None
+        if self.in_float32:
+            args, first = [_widened(b, x) for x in args], "float32" if first in HALVES else first
+            keywords = {name: _widened(b, x) for name, x in keywords.items()}
+        extra = {"result_dtype": first} if "result_dtype" in self.keywords else {}
+        result = self.function(b, *args, **keywords, **extra)
+        if not self.in_float32:
+            return result
+        if isinstance(result, tuple | list):
+            return [_narrowed(b, x, dtype) for x, dtype in zip(result, kinds)]
+        return _narrowed(b, result, kinds[0])
+
+
+CONVERTERS: dict[str, Converter] = {}  # By names such as "aten.add.Tensor".
+
+
+def converter(*operators: Any, in_float32: bool = False, unless: Objection | None = None) -> Callable[[F], F]:
+    """Register a function as the meaning of PyTorch operators, each given by its name or as the object.
+
+    A name is "aten.add.Tensor", or "mylib.warp" or "mylib::warp" for the default overload. The function takes the
+    builder and then the operator's arguments, with defaults filled in: tensors as graph values, dtypes as names,
+    and the rest as Python values. Keyword-only parameters take the arguments of their names, and the positional ones
+    take the others in the schema's order. An argument that is left over must have its default, or the node is refused.
+    The keyword-only parameter `result_dtype` receives the dtype that PyTorch gives the first result. The function
+    returns a value, or a sequence of them with None for any that it cannot compute.
+
+    With `in_float32`, 16-bit floats are widened on the way in and rounded once on the way out. `unless` gets a node's
+    arguments by name, with FX nodes for tensors, and returns the reason why it cannot be converted, or None.
+    """
+    names = [name for each in operators for name in _names(each)]
+    if not names:
+        raise OptionError('name the operator to convert, as in @tw.torch_converter("mylib::warp")')
+
+    def register(function: F) -> F:
+        CONVERTERS.update(dict.fromkeys(names, Converter(function, in_float32, unless)))
+        return function
+
+    return register
+
+
+def operator_name(target: Any) -> str:
+    """What the table and messages call the target of an FX node."""
+    if hasattr(target, "_schema") or isinstance(target, str):
+        return str(target)
+    if getattr(target, "namespace", None) == "higher_order":
+        return f"higher_order.{target.name()}"
+    module = (getattr(target, "__module__", None) or "").lstrip("_")
+    return f"{module}.{getattr(target, '__name__', target)}"
+
+
+def is_supported(node: Any) -> str | None:
+    """None if an FX node of ATen operators can be imported, and otherwise the reason why not.
+
+    The node needs its `meta["val"]`. Inputs, attributes and the output are judged by the tensors that they hold.
+    """
+    try:
+        for each in (node, *node.all_input_nodes):
+            check_tensors(each.meta.get("val"))
+        if node.op in ("placeholder", "get_attr", "output"):
+            return None
+        if node.op != "call_function" or (found := CONVERTERS.get(operator_name(node.target))) is None:
+            return "it has no converter"
+        found.bind(node)
+    except UnsupportedError as error:
+        return str(error)
+    for inner in (each for module in subgraphs(node) for each in module.graph.nodes):
+        if reason := is_supported(inner):
+            return f"{operator_name(inner.target)} in its body: {reason}"
+    return None
+
+
+def subgraphs(node: Any) -> list[Any]:
+    """The graph modules among a node's arguments."""
+    found = [attribute(each) for each in node.all_input_nodes if each.op == "get_attr"]
+    return [each for each in found if hasattr(each, "graph")]
+
+
+def attribute(node: Any) -> Any:
+    """What a `get_attr` node stands for."""
+    value = node.graph.owning_module
+    for name in node.target.split("."):
+        value = getattr(value, name, None)
+    return value
+
+
+def dtype_of(dtype: Any) -> str:
+    """Our name for a `torch.dtype`."""
+    return dtypes.dtype_name(str(dtype).removeprefix("torch."))
+
+
+def check_tensors(example: Any) -> None:
+    """Refuse the kinds of tensor that a graph cannot hold."""
+    if isinstance(example, tuple | list):
+        for each in example:
+            check_tensors(each)
+    elif hasattr(example, "is_nested"):
+        dtype_of(example.dtype)
+        if example.is_nested or str(example.layout) != "torch.strided":
+            raise UnsupportedError("sparse and nested tensors are not supported")
+        if example.device.type != "cpu":
+            raise UnsupportedError(f'a tensor is on the device "{example.device}", and must be on the CPU')
+
+
+def _arguments(node: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All of a node's arguments by name, in the schema's order, and the defaults of those that have one."""
+    if (schema := getattr(node.target, "_schema", None)) is None:
+        return {**{str(n): x for n, x in enumerate(node.args)}, **node.kwargs}, {}
+    defaults = {each.name: each.default_value for each in schema.arguments if each.has_default_value()}
+    given = {**defaults, **dict(zip([each.name for each in schema.arguments], node.args)), **node.kwargs}
+    return {each.name: given.get(each.name) for each in schema.arguments}, defaults
+
+
+def _names(operator: Any) -> list[str]:
+    operator = getattr(operator, "_opoverload", operator)  # What `torch.library.custom_op` returns holds one.
+    if hasattr(operator, "overloads"):
+        return [f"{operator}.{overload}" for overload in operator.overloads()]
+    if not isinstance(operator, str) and not hasattr(operator, "_schema"):
+        raise OptionError(f'an operator is a name such as "mylib::warp", or one of torch.ops, not {operator!r}')
+    parts = str(operator).removeprefix("torch.ops.").replace("::", ".").split(".")
+    if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
+        raise OptionError(f'an operator\'s name has a namespace, as "mylib::warp" does; {operator!r} is not one')
+    return [".".join(parts + ["default"] * (len(parts) == 2 and parts[0] not in _WITHOUT_OVERLOADS))]
+
+
+def _widened(b: FoldingBuilder, x: Any) -> Any:
+    if isinstance(x, list):
+        return [_widened(b, each) for each in x]
+    return b.convert(x, "float32") if isinstance(x, Value) and x.dtype in HALVES else x
+
+
+def _narrowed(b: FoldingBuilder, x: Any, dtype: Any) -> Any:
+    return b.convert(x, dtype) if isinstance(x, Value) and x.dtype == "float32" and dtype in HALVES else x
