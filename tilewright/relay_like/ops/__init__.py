@@ -3,6 +3,36 @@
 An operator's name and attributes are part of the stored graph format: add to them, but never change a meaning.
 """
 
-from tilewright.relay_like.ops import elementwise, indexing, matmul, movement, normalization, reductions, windows
+from tilewright.relay_like.ops import (
+    bitwise,
+    determinant,
+    elementwise,
+    indexing,
+    matmul,
+    movement,
+    normalization,
+    reductions,
+    scans,
+    scatter,
+    sorting,
+    spreading,
+    suppression,
+    windows,
+)
 
-__all__ = ["elementwise", "indexing", "matmul", "movement", "normalization", "reductions", "windows"]
+__all__ = [
+    "bitwise",
+    "determinant",
+    "elementwise",
+    "indexing",
+    "matmul",
+    "movement",
+    "normalization",
+    "reductions",
+    "scans",
+    "scatter",
+    "sorting",
+    "spreading",
+    "suppression",
+    "windows",
+]

@@ -1,0 +1,235 @@
+"""Recurrent layers, one direction at a time. Sequences are [steps, batch, features], and states [batch, hidden].
+
+The inputs of all steps are projected by one matmul before the loop. A step is then a matmul with the state's weights
+and a little arithmetic, and all steps share those kernels and one packed copy of the weights.
+
+A row of the batch that is shorter than the sequence, by `lengths`, keeps its state through the steps that it lacks,
+and its outputs there are zero. A state that is left out starts as zero. 16-bit floats are rounded once, at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.loops import Iteration, repeat
+from tilewright.frontends.recipes.selection import checked_lengths
+from tilewright.relay_like import Value
+
+MAX_UNROLLED_NODES = 24_000  # Over a thousand steps of an LSTM. A longer sequence is stepped through from Python.
+
+Activation: TypeAlias = Callable[[FoldingBuilder, Value], Any]
+# The next states, from the builder, the step's projected input, the states and the layer's own constants.
+_Cell: TypeAlias = Callable[[FoldingBuilder, Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+class Weights(NamedTuple):
+    """As ONNX and PyTorch both store them: the gates one after another along the first axis."""
+
+    input: Value  # [gates * hidden, features]
+    state: Value  # [gates * hidden, hidden]
+    input_bias: Value | None = None  # [gates * hidden]
+    state_bias: Value | None = None
+
+
+def sigmoid(b: FoldingBuilder, x: Value) -> Any:
+    return b.sigmoid(x)
+
+
+def tanh(b: FoldingBuilder, x: Value) -> Any:
+    return b.tanh(x)
+
+
+def relu(b: FoldingBuilder, x: Value) -> Any:
+    return b.relu(x)
+
+
+def rnn(
+    b: FoldingBuilder,
+    x: Value,
+    weights: Weights,
+    hidden: Value | None = None,
+    *,
+    reverse: bool = False,
+    lengths: Value | None = None,
+    activation: Activation = tanh,
+) -> list[Value]:
+    """The output of every step, and the last state."""
+    w = _prepared(b, x, weights, gates=1)
+
+    def step(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
+        return [activation(b, b.add(b.matmul(states[0], own[0]), row))]
+
+    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
+    return _run(b, step, x, rows, [hidden], [w.state], reverse, lengths)
+
+
+def gru(
+    b: FoldingBuilder,
+    x: Value,
+    weights: Weights,
+    hidden: Value | None = None,
+    *,
+    order: str = "zrh",
+    reverse: bool = False,
+    lengths: Value | None = None,
+    activations: Sequence[Activation] = (sigmoid, tanh),
+    linear_before_reset: bool = False,
+) -> list[Value]:
+    """The output of every step, and the last state. PyTorch has the `order` "rzh", and `linear_before_reset`."""
+    assert order in ("zrh", "rzh")
+    w, (gate, candidate) = _prepared(b, x, weights, gates=3), activations
+    size = shape_of(w.state)[0]
+
+    def blend(b: FoldingBuilder, update: Value, old: Value, new: Value) -> list[Value]:
+        return [b.add(new, b.mul(update, b.sub(old, new)))]
+
+    def reset_after(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
+        product = b.matmul(states[0], own[0])
+        given, found = _gates(b, row, order), _gates(b, b.add(product, own[1]) if own[1:] else product, order)
+        update, reset = (gate(b, b.add(given[name], found[name])) for name in "zr")
+        return blend(b, update, states[0], candidate(b, b.add(given["h"], b.mul(reset, found["h"]))))
+
+    def reset_before(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
+        gates = _gates(b, gate(b, b.add(b.matmul(states[0], own[0]), _columns(b, row, 0, 2 * size))), order[:2])
+        total = b.add(b.matmul(b.mul(gates["r"], states[0]), own[1]), _columns(b, row, 2 * size, size))
+        return blend(b, gates["z"], states[0], candidate(b, total))
+
+    if linear_before_reset:
+        # The reset gate scales the state's bias too, so that cannot join the input's.
+        own = [w.state] if w.state_bias is None else [w.state, w.state_bias]
+        return _run(b, reset_after, x, _project(b, x, w.input, w.input_bias), [hidden], own, reverse, lengths)
+    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
+    own = [_columns(b, w.state, 0, 2 * size), _columns(b, w.state, 2 * size, size)]
+    return _run(b, reset_before, x, rows, [hidden], own, reverse, lengths)
+
+
+def lstm(
+    b: FoldingBuilder,
+    x: Value,
+    weights: Weights,
+    hidden: Value | None = None,
+    cell: Value | None = None,
+    *,
+    order: str = "iofc",
+    reverse: bool = False,
+    lengths: Value | None = None,
+    activations: Sequence[Activation] = (sigmoid, tanh, tanh),
+    peepholes: Value | None = None,
+    coupled: bool = False,
+) -> list[Value]:
+    """The output of every step, the last state and the last cell. PyTorch has the `order` "ifco".
+
+    The activations are those of the gates, of the candidate and of the cell. `peepholes` are for the gates i, o and f.
+    If `coupled`, the forget gate is one less the input gate.
+    """
+    w, (gate, candidate, squash) = _prepared(b, x, weights, gates=4), activations
+    own = [w.state]
+    if peepholes is not None:
+        _check(x, "the peepholes", peepholes, (3 * shape_of(w.state)[0],))
+        own += _gates(b, _widened(b, peepholes), "iof").values()
+
+    def step(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
+        hidden, old = states
+        totals, holes = _gates(b, b.add(b.matmul(hidden, own[0]), row), order), dict(zip("iof", own[1:]))
+
+        def opening(name: str, seen: Value) -> Any:
+            return gate(b, b.add(totals[name], b.mul(holes[name], seen)) if holes else totals[name])
+
+        admit = opening("i", old)
+        keep = b.sub(1.0, admit) if coupled else opening("f", old)
+        new = b.add(b.mul(keep, old), b.mul(admit, candidate(b, totals["c"])))
+        return [b.mul(opening("o", new), squash(b, new)), new]
+
+    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
+    return _run(b, step, x, rows, [hidden, cell], own, reverse, lengths)
+
+
+def _prepared(b: FoldingBuilder, x: Value, weights: Weights, gates: int) -> Weights:
+    """The weights checked, widened, and with the gates along their last axis."""
+    if x.type.rank != 3 or not dtypes.is_float(x.dtype) or weights.state.type.rank != 2:
+        raise ModelError(f"it needs a batch of sequences of floats and a matrix, not {x.type} and {weights.state.type}")
+    size = shape_of(weights.state)[1]
+    _check(x, "the state's weights", weights.state, (gates * size, size))
+    _check(x, "the input's weights", weights.input, (gates * size, shape_of(x)[2]))
+    for bias in filter(None, weights[2:]):
+        _check(x, "a bias", bias, (gates * size,))
+    first, second = (b.transpose(_widened(b, each), perm=(1, 0)) for each in (weights.input, weights.state))
+    return Weights(first, second, *[bias and _widened(b, bias) for bias in weights[2:]])
+
+
+def _check(x: Value, what: str, value: Value, shape: tuple[int, ...]) -> None:
+    if (value.shape, value.dtype) != (shape, x.dtype):
+        raise ModelError(f"for each direction, {what} must be {x.dtype}{list(shape)}, not {value.type}")
+
+
+def _widened(b: FoldingBuilder, x: Value) -> Value:
+    return x if x.dtype == "float64" else b.convert(x, "float32")
+
+
+def _project(b: FoldingBuilder, x: Value, matrix: Value, *biases: Value | None) -> Any:
+    product, given = b.matmul(_widened(b, x), matrix), list(filter(None, biases))
+    if not given:
+        return product
+    return b.add(product, b.add(*given) if given[1:] else given[0])
+
+
+def _columns(b: FoldingBuilder, x: Value, start: int, count: int) -> Any:
+    return b.slice(x, starts=(*[0] * (x.type.rank - 1), start), sizes=(*x.shape[:-1], count))
+
+
+def _gates(b: FoldingBuilder, x: Value, names: str) -> dict[str, Value]:
+    size = shape_of(x)[-1] // len(names)
+    return {name: _columns(b, x, n * size, size) for n, name in enumerate(names)}
+
+
+def _run(
+    b: FoldingBuilder,
+    cell: _Cell,
+    x: Value,
+    rows: Value,
+    initial: Sequence[Value | None],
+    own: Sequence[Value],
+    reverse: bool,
+    lengths: Value | None,
+) -> list[Value]:
+    """`rows` are the projected inputs, and `own[0]` has a row for each element of the state."""
+    steps, batch, _ = shape_of(x)
+    shape = (batch, shape_of(own[0])[0])
+    for state in filter(None, initial):
+        _check(x, "an initial state", state, shape)
+    zeros = b.constant(np.zeros(shape), rows.dtype)
+    # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.
+    states = [b.reshape(_widened(b, state or zeros), shape=(1, *shape)) for state in initial]
+    masks = _masks(b, lengths, steps, batch)
+
+    def step(b: FoldingBuilder, number: Value, going: Value, old: Sequence[Value], outer: Sequence[Value]) -> Iteration:
+        at = b.reshape(b.sub(steps - 1, number) if reverse else number, shape=(1,))
+        row, *mask = (b.take(each, at) for each in outer[len(own) :])
+        new = cell(b, row, old, outer[: len(own)])
+        if mask:
+            new = [b.where(mask[0], after, before) for after, before in zip(new, old)]
+        return Iteration(new, [b.reshape(new[0], shape=shape)])
+
+    count, invariant = b.constant(steps, "int64"), [*own, rows, *masks]
+    *states, y = repeat(b, step, count, None, states, invariant, [(shape, rows.dtype)], MAX_UNROLLED_NODES)
+    if reverse and steps:
+        y = b.slice(y, starts=(steps - 1, 0, 0), sizes=y.shape, steps=(-1, 1, 1))
+    if masks:
+        y = b.where(masks[0], y, 0.0)
+    return [b.convert(result, x.dtype) for result in (y, *[b.reshape(state, shape=shape) for state in states])]
+
+
+def _masks(b: FoldingBuilder, lengths: Value | None, steps: int, batch: int) -> list[Value]:
+    """Whether each row has each step, as bool[steps, batch, 1]; or nothing, if all are known to have all."""
+    if lengths is None:
+        return []
+    lengths = checked_lengths(b, lengths, batch, steps)
+    if b.is_constant(lengths) and (b.array(lengths, "the lengths") == steps).all():
+        return []
+    return [b.less(b.positions(steps, trailing_axes=2), b.reshape(lengths, shape=(batch, 1)))]

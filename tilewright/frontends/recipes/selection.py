@@ -1,0 +1,82 @@
+"""Choosing elements by their values. Unless those are constant, the rest of the model is compiled for each count."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.relay_like import Value
+
+
+class Distinct(NamedTuple):
+    values: Value
+    firsts: Value  # Where each of the values first occurs.
+    inverse: Value  # Which of the values each element is.
+    counts: Value
+
+
+def flat_nonzero(b: FoldingBuilder, x: Value) -> Value:
+    """As `numpy.flatnonzero`: int64[count]."""
+    mask = b.reshape(b.convert(x, "bool"), shape=(size_of(x),))
+    if b.is_constant(mask) or not size_of(mask):
+        return b.constant(np.flatnonzero(b.array(mask, "the mask")), "int64")
+    positions, count = b.true_positions(mask)
+    return _leading(b, positions, b.number(count, "the number of selected elements"))
+
+
+def nonzero(b: FoldingBuilder, x: Value) -> Value:
+    """The indices of the elements that are not zero, in row-major order: int64[rank, count]."""
+    return unravel(b, flat_nonzero(b, x), shape_of(x))
+
+
+def unravel(b: FoldingBuilder, flat: Value, shape: tuple[int, ...]) -> Value:
+    """Positions in a flattened tensor of this shape, as indices: int64[rank, count]."""
+    if not shape or not size_of(flat):
+        return b.constant(np.empty((len(shape), size_of(flat)), np.int64))
+    # A divisor that is one number becomes a literal, and its division a multiplication.
+    row = b.reshape(flat, shape=(1, size_of(flat)))
+    digits = [b.mod(b.div(row, math.prod(shape[axis + 1 :])), size, fmod=True) for axis, size in enumerate(shape)]
+    result: Value = b.concat(*digits, axis=0)
+    return result
+
+
+def unique(b: FoldingBuilder, x: Value, *, axis: int | None, ascending: bool) -> Distinct:
+    """The distinct elements, or slices along `axis`: ascending, or else as they first occur. All NaNs are one."""
+    if axis is None:
+        x, axis = b.reshape(x, shape=(size_of(x),)), 0
+    shape, others = shape_of(x), [each for each in range(x.type.rank) if each != axis]
+    if not shape[axis]:
+        nothing = b.positions(0)
+        return Distinct(x, nothing, nothing, nothing)
+    rows = b.reshape(b.transpose(x, perm=(axis, *others)), shape=(shape[axis], size_of(x) // shape[axis]))
+    firsts, inverse, counts, total = b.distinct_rows(rows, ascending=ascending)
+    count = b.number(total, "the number of distinct elements")
+    firsts = _leading(b, firsts, count)
+    return Distinct(b.gather(x, firsts, axis=axis), firsts, inverse, _leading(b, counts, count))
+
+
+def checked_lengths(b: FoldingBuilder, lengths: Value, batch: int, longest: int) -> Any:
+    """The lengths of a batch of sequences, as int64. To compute them fails unless all are from 0 to `longest`."""
+    if lengths.shape != (batch,) or not dtypes.is_integer(lengths.dtype):
+        raise ModelError(f"the lengths must be {batch} integers, one for each sequence, not {lengths.type}")
+    lengths = b.convert(lengths, "int64")
+    if not b.is_constant(lengths):
+        return b.gather(b.positions(longest + 1), never_negative(b, lengths, longest + 1))
+    if strays := [length for length in b.array(lengths, "the lengths").tolist() if not 0 <= length <= longest]:
+        raise ModelError(f"the length {strays[0]} is not from 0 to {longest}")
+    return lengths
+
+
+def never_negative(b: FoldingBuilder, indices: Value, size: int) -> Any:
+    """Indices into `size` elements, of which a negative one is out of range instead of counting from the back."""
+    return b.where(b.less(indices, 0), size, indices)
+
+
+def _leading(b: FoldingBuilder, x: Value, count: int) -> Value:
+    result: Value = b.slice(x, starts=(0,), sizes=(count,))
+    return result

@@ -1,0 +1,67 @@
+"""Operators that carry something along an axis, from each element to the next."""
+
+from __future__ import annotations
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_flag, to_axis
+from tilewright.relay_like.ops.looping import Variable, each_index, in_vectors, sharing
+from tilewright.relay_like.ops.stages import widen
+from tilewright.relay_like.registry import operator
+from tilewright.te.builder import View
+from tilewright.te.index import product
+
+
+@operator
+def cumulative(
+    x: te.Tensor, *, axis: int, kind: str = "sum", exclusive: bool = False, reverse: bool = False
+) -> te.Tensor:
+    """The running sum or product along `axis`. 16-bit floats accumulate in float32.
+
+    If `exclusive`, each result leaves out its own element. With `reverse`, it runs from the last to the first.
+    """
+    check_dtypes("numbers", x)
+    check_choice("kind", kind, ("sum", "prod"))
+    check_flag("exclusive", exclusive)
+    check_flag("reverse", reverse)
+    axis = to_axis(axis, x.ndim)
+    before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+
+    def accumulate(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        [source], [result] = ins, outs
+        identity = widen(te.const(int(kind == "prod"), x.dtype))
+        with each_index(builder, before, sharing(product(x.dims))) as outer:
+            totals = builder.allocate(identity.dtype, after, "totals")
+            with in_vectors(builder, after) as inner:
+                totals[inner] = identity
+            with builder.for_range(0, length) as step, in_vectors(builder, after) as inner:
+                at = (*outer, -step + length - 1 if reverse else step, *inner)
+                total, value = totals[inner], widen(source[at])
+                if exclusive:
+                    result[at] = total.astype(x.dtype)
+                totals[inner] = total + value if kind == "sum" else total * value
+                if not exclusive:
+                    result[at] = total.astype(x.dtype)
+
+    result: te.Tensor = te.extern(x.dims, [x], accumulate, "cumulative")
+    return result
+
+
+@operator
+def true_positions(mask: te.Tensor) -> tuple[te.Tensor, ...]:
+    """Where a vector is true, padded with zeros to the vector's length, and how often it is. Both are int64."""
+    check_dtypes("bools", mask)
+    if mask.ndim != 1:
+        raise ModelError(f"it takes a vector, not a tensor of {mask.ndim} dimensions")
+
+    def collect(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        [source], (positions, total) = ins, outs
+        count = Variable(builder, 0, "count")
+        # Writing at every step is faster than a branch that cannot be predicted.
+        with builder.for_range(0, mask.dims[0]) as at:
+            found = builder.let(source[at].astype("int64"), "found")
+            positions[count.now] = found * at
+            count.set(count.now + found)
+        total[()] = count.now
+
+    return tuple(te.extern([mask.dims, ()], [mask], collect, "true_positions", "int64"))
