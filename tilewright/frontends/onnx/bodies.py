@@ -23,8 +23,12 @@ if TYPE_CHECKING:
 _CHOICES = {"reduction": (b"none", b"sum", b"mean")}
 
 
+def _schema(op: str, opset: int) -> Any:
+    return find_schema(op, opset)  # Its type stubs omit the functions.
+
+
 def has_body(op: str, opset: int) -> bool:
-    schema: Any = find_schema(op, opset)
+    schema = _schema(op, opset)
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
@@ -34,7 +38,7 @@ class StandardBody:
     def __init__(
         self, node: onnx.NodeProto, opset: int, read: Callable[[onnx.GraphProto, Mapping[str, int]], SourceGraph]
     ) -> None:
-        self._schema: Any = find_schema(node.op_type, opset)  # Its type stubs omit the functions.
+        self._schema = _schema(node.op_type, opset)
         self._defaults, self._read = check_node(node, self._schema), read
         for attribute in node.attribute:
             if attribute.name in _CHOICES and attribute.s not in _CHOICES[attribute.name]:
