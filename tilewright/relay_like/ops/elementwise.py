@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
+from tilewright.relay_like.ops import inverses
 from tilewright.relay_like.ops.broadcasting import map_elements
 from tilewright.relay_like.ops.checks import Kind, check_choice, check_dtypes, check_flag
 from tilewright.relay_like.ops.stages import widen
@@ -62,6 +63,47 @@ def sin(x: te.Tensor) -> te.Tensor:
 @operator
 def cos(x: te.Tensor) -> te.Tensor:
     return _apply("cos", "floats", te.cos, x)
+
+
+def _in_float32(function: Callable[..., te.Expr], *operands: te.Tensor) -> te.Tensor:
+    dtype = operands[0].dtype
+    return _apply(function.__name__, "floats", lambda *x: function(*map(widen, x)).astype(dtype), *operands)
+
+
+@operator
+def asin(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.asin, x)
+
+
+@operator
+def acos(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.acos, x)
+
+
+@operator
+def atan(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.atan, x)
+
+
+@operator
+def asinh(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.asinh, x)
+
+
+@operator
+def acosh(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.acosh, x)
+
+
+@operator
+def atanh(x: te.Tensor) -> te.Tensor:
+    return _in_float32(inverses.atanh, x)
+
+
+@operator
+def atan2(y: te.Tensor, x: te.Tensor) -> te.Tensor:
+    """The angle of the point (x, y), from -pi to pi."""
+    return _in_float32(inverses.atan2, y, x)
 
 
 @operator

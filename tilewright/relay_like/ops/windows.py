@@ -179,3 +179,48 @@ def average_pool(
         return (total / te.cast(count, total.dtype)).astype(x.dtype)
 
     return stage("average_pool", (*x.dims[:2], *window.counts), element)
+
+
+@operator
+def sum_pool(
+    x: te.Tensor,
+    *,
+    kernel: tuple[Size, ...],
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    check_dtypes("numbers", x)
+    window = _Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    return stage(
+        "sum_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.sum(window.read(n, c, at), axis=window.taps)
+    )
+
+
+@operator
+def max_pool_indices(
+    x: te.Tensor,
+    *,
+    kernel: tuple[Size, ...],
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """Where in its channel's flattened image `max_pool` first finds each result; -1 for a window of only padding."""
+    peaks = max_pool(x, kernel=kernel, strides=strides, pads=pads, dilations=dilations, ceil_mode=ceil_mode)
+    window = _Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
+
+    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
+        flat, inside = te.const(0, "int64"), []
+        for i, k, slide in zip(at, window.taps, window.slides):
+            position = i * slide.stride + k * slide.dilation - slide.before
+            flat = flat * slide.size + position
+            inside += [position >= 0, position < slide.size]
+        value = window.read(n, c, at)
+        wins = (value == peaks[(n, c, *at)]) | te.isnan(value)
+        first = te.min(flat, axis=window.taps, where=te.all(*inside, wins))
+        return te.select(first == te.max_value("int64"), -1, first)
+
+    return stage("max_pool_indices", peaks.dims, element)

@@ -11,7 +11,9 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, rewrite
+from tilewright.te.index import as_index
 
+PRODUCTS = ("conv", "conv_transpose", "matmul")
 # `x * factor + shift` subtracts the mean after scaling, and so loses as many digits as the mean exceeds the spread.
 MAX_CANCELLATION = {"bfloat16": 16, "float16": 16, "float32": 1024, "float64": 1024}
 _SMALLEST_NORMAL = {"bfloat16": 2.0**-126, "float16": 2.0**-14, "float32": 2.0**-126, "float64": 2.0**-1022}
@@ -56,15 +58,14 @@ def scaled_product(
     """
     addition = b.sole_producer(scaled, reader, "add")
     for value, bias in constant_operands(addition) if addition else [(scaled, None)]:
-        product = b.sole_producer(value, addition or reader, "conv", "matmul")
+        product = b.sole_producer(value, addition or reader, *PRODUCTS)
         if not product or not is_per_channel(product, factor, bias):
             continue
         x, weights = product.inputs
         if weights.data is None or not (copy_shared or b.is_read_only_by(weights, [product])):
             continue
         # One operation in the weights' own dtype is rounded correctly, so a wider one would gain nothing.
-        trailing = [1] * (weights.type.rank - 1) if product.op == "conv" else []
-        new_weights = scale(weights.data, factor.reshape(factor.size, *trailing))
+        new_weights = scale(weights.data, _along_filters(product, factor))
         new_bias = None if bias is None else scale(bias, factor)
         if _keeps_precision(new_weights) and (new_bias is None or np.isfinite(new_bias).all()):
             result = b.redo(product, x, b.adopt(new_weights, weights.name))
@@ -72,11 +73,24 @@ def scaled_product(
     return None
 
 
+def _along_filters(product: Node, factor: Array) -> Array:
+    """One factor, or one for each output channel, in the shape that broadcasts over the product's weights."""
+    weights = product.inputs[1]
+    if product.op == "matmul" or factor.size == 1:
+        return factor.reshape(factor.size)
+    if product.op == "conv":
+        return factor.reshape(factor.size, *[1] * (weights.type.rank - 1))
+    # A transposed convolution's weights begin with the input channel, whose group says which outputs follow.
+    groups = product.attrs["groups"]
+    by_group = factor.reshape(groups, factor.size // groups, *[1] * (weights.type.rank - 2))
+    return by_group.repeat(as_index(weights.shape[0]).const // groups, axis=0)
+
+
 def _merge_biases(b: Rewriter, node: Node) -> Replacement:
     for shifted, second in constant_operands(node):
         addition = b.sole_producer(shifted, node, "add")
         for value, first in constant_operands(addition) if addition else ():
-            product = b.producer(value, "conv", "matmul")
+            product = b.producer(value, *PRODUCTS)
             if product and is_per_channel(product, first, second) and np.isfinite(first + second).all():
                 return b.add(value, b.adopt(first + second))
     return None
@@ -93,7 +107,7 @@ def is_per_channel(product: Node, *operands: Array | None) -> bool:
     """Whether the operands, broadcast over the result of `product`, vary at most from one output channel to another."""
     result = product.output.type
     # Counted from the back, as broadcasting counts. A product with a vector has no channels.
-    axis = 1 - result.rank if product.op == "conv" else -1 if product.inputs[1].type.rank > 1 else None
+    axis = 1 - result.rank if product.op != "matmul" else -1 if product.inputs[1].type.rank > 1 else None
     return all(
         operand.ndim <= result.rank
         and all(size == 1 or (at == axis and size == result.shape[at]) for at, size in _from_back(operand))

@@ -11,6 +11,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
+from tilewright.frontends.recipes.einsum import einsum
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
@@ -18,6 +19,8 @@ _SAME_MEANING = {
     **{op: op.lower() for op in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "Relu")},
     **{op: op.lower() for op in ("Floor", "Ceil", "Round", "Sign", "Add", "Sub", "Mul", "Div", "Equal", "Less")},
     **{op: f"logical_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
+    **{op: op.lower() for op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
+    **{f"Bitwise{op}": f"bit_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
     "IsNaN": "is_nan",
     "LessOrEqual": "less_equal",
     "MatMul": "matmul",
@@ -59,6 +62,11 @@ def reciprocal(b: FoldingBuilder, x: Value) -> Any:
 @converter("Mod")
 def mod(b: FoldingBuilder, x: Value, y: Value, *, fmod: Literal[0, 1]) -> Any:
     return b.mod(x, y, fmod=bool(fmod))
+
+
+@converter("BitShift")
+def bit_shift(b: FoldingBuilder, x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Any:
+    return b.call(f"shift_{direction.lower()}", x, count)
 
 
 @converter("Pow")
@@ -121,6 +129,16 @@ def cast(b: FoldingBuilder, x: Value, *, to: int, saturate: int = 1, round_mode:
 @converter("CastLike")
 def cast_like(b: FoldingBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Any:
     return b.convert(x, like.dtype)
+
+
+@converter("BitCast")
+def bit_cast(b: FoldingBuilder, x: Value, *, to: int) -> Any:
+    return b.bit_cast(x, dtype=to_dtype(to))
+
+
+@converter("Einsum")
+def einsum_(b: FoldingBuilder, *inputs: Value, equation: str) -> Any:
+    return einsum(b, equation, inputs)
 
 
 @converter("Gemm")

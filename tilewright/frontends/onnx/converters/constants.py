@@ -21,12 +21,13 @@ def constant(
     b: FoldingBuilder,
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: tuple[float, ...] | None = None,
     value_int: int | None = None,
     value_ints: tuple[int, ...] | None = None,
 ) -> Any:
-    forms = [(value, None), (value_float, "float32"), (value_floats, "float32")]
+    forms = [(value, None), (sparse_value, None), (value_float, "float32"), (value_floats, "float32")]
     forms += [(value_int, "int64"), (value_ints, "int64")]
     given = [b.constant(data, dtype) for data, dtype in forms if data is not None]
     if len(given) != 1:
@@ -54,20 +55,30 @@ def size(b: FoldingBuilder, x: Value) -> Any:
 
 @converter("Range", in_float32=True)
 def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value, *, stash_type: Literal[1] = 1) -> Any:
-    first, stop, step = b.number(start, "the start"), b.number(limit, "the limit"), b.number(delta, "the delta")
-    if step == 0:
-        raise ModelError("the delta is 0")
+    """Only the length is asked for, so a range that moves along, as a decoder's positions do, is compiled once."""
     if not start.dtype == limit.dtype == delta.dtype:
         raise ModelError(f"the operands mix {start.dtype}, {limit.dtype} and {delta.dtype}")
+    if any(size_of(each) != 1 for each in (start, limit, delta)):
+        raise ModelError(f"each operand must be one number, not {start.type}, {limit.type} and {delta.type}")
+    start, limit, delta = (b.reshape(each, shape=()) for each in (start, limit, delta))
+    if b.is_constant(delta) and b.number(delta, "the delta") == 0:
+        raise ModelError("the delta is 0")
     if dtypes.is_float(start.dtype):
         # In the operands' own precision 0.3 / 0.1 is 3; after widening float32 ones, it is a little more.
         steps = b.number(b.ceil(b.div(b.sub(limit, start), delta)), "the length")
-        if not math.isfinite(steps):
-            raise ModelError(f"the range from {first} to {stop} by {step} has no end")
     else:
-        steps = -((first - stop) // step)
-    positions = b.convert(b.positions(max(int(steps), 0)), start.dtype)
-    return b.add(b.mul(positions, step), first)
+        steps = _integer_steps(b, *(b.convert(each, "int64") for each in (start, limit, delta)))
+    if not math.isfinite(steps):
+        raise ModelError("the range has no end: its delta is 0, or an operand is not finite")
+    return b.add(b.mul(b.convert(b.positions(max(int(steps), 0)), start.dtype), delta), start)
+
+
+def _integer_steps(b: FoldingBuilder, start: Value, limit: Value, delta: Value) -> float:
+    """The distance may exceed an int64, so it is taken as unsigned."""
+    first, last = b.where(b.less(delta, 0), limit, start), b.where(b.less(delta, 0), start, limit)
+    distance, step = b.convert(b.sub(last, first), "uint64"), b.convert(b.abs(delta), "uint64")
+    steps = b.where(b.less(first, last), b.add(b.div(b.sub(distance, 1), step), 1), 0)
+    return float(b.number(b.where(b.equal(delta, 0), math.inf, b.convert(steps, "float64")), "the length"))
 
 
 @converter("EyeLike")

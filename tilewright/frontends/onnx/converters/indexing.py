@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from tilewright.errors import ModelError
@@ -49,13 +50,16 @@ def trilu(b: FoldingBuilder, x: Value, k: Value | None = None, *, upper: int) ->
     return b.where(b.less_equal(edge, diagonals) if upper else b.less_equal(diagonals, edge), x, 0)
 
 
-@converter("OneHot", since=11)
-def one_hot(b: FoldingBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
+def _one_hot(wraps: bool, b: FoldingBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
     axis, count = to_axis(axis, indices.type.rank + 1), b.number(b.convert(depth, "int64"), "the depth")
     if count < 1 or values.shape != (2,):
         raise ModelError(f"it needs a positive depth and two values, not {count} and {values.type}")
     indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
-    wrapped = b.where(b.less(indices, 0), b.add(indices, count), indices)
+    wrapped = b.where(b.less(indices, 0), b.add(indices, count), indices) if wraps else indices
     hot = b.equal(wrapped, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
     off, on = (gather(b, values, b.constant(position), axis=0) for position in (0, 1))
     return b.where(hot, on, off)
+
+
+converter("OneHot")(partial(_one_hot, False))
+converter("OneHot", since=11)(partial(_one_hot, True))

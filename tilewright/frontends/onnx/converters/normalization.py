@@ -49,21 +49,56 @@ for _op, _normalizer in _NORMALIZERS.items():
 
 
 @converter("BatchNormalization")
-def batch_norm(
+def batch_norm_by_outputs(
     b: FoldingBuilder,
-    *inputs: Value,
+    x: Value,
+    *parameters: Value,
     epsilon: float,
     momentum: float,
-    spatial: Literal[1] = 1,
-    training_mode: Literal[0] = 0,
+    spatial: Literal[0, 1] = 1,
     output_count: int,
 ) -> Any:
-    # Before opset 14, asking for the statistics is what selects training, even if nothing reads them.
+    """In these opsets, asking for the statistics is what selects training, even if nothing reads them."""
     if output_count > 1:
-        raise UnsupportedError("training mode is not supported; export the model for inference")
-    x, found = inputs[0], {each.dtype for each in inputs}
-    if len(found) > 1 and all(map(dtypes.is_float, found)):
-        inputs = tuple(b.convert(each, "float64" if "float64" in found else "float32") for each in inputs)
+        raise UnsupportedError("training mode has outputs that are undefined before opset 14; export for inference")
+    if spatial:
+        return _batch_norm(b, x, parameters, epsilon)
+    features = _channels(x) * math.prod(shape_of(x)[2:])
+    vectors = [b.reshape(each, shape=(features,)) for each in parameters]
+    return b.reshape(_batch_norm(b, b.reshape(x, shape=(x.shape[0], features)), vectors, epsilon), shape=x.shape)
+
+
+@converter("BatchNormalization", since=14)
+def batch_norm(
+    b: FoldingBuilder,
+    x: Value,
+    *parameters: Value,
+    epsilon: float,
+    momentum: float,
+    training_mode: Literal[0, 1],
+    output_count: int,
+) -> Any:
+    if not training_mode:
+        if output_count > 1:
+            raise ModelError("it has the running statistics as outputs, which only training mode computes")
+        return _batch_norm(b, x, parameters, epsilon)
+    wide, axes = b.convert(x, "float64" if x.dtype == "float64" else "float32"), (0, *range(2, x.type.rank))
+    mean = b.reduce_mean(wide, axes=axes)
+    centred = b.sub(wide, b.reshape(mean, shape=(_channels(x), *[1] * (x.type.rank - 2))))
+    current = mean, b.reduce_mean(b.mul(centred, centred), axes=axes)
+    results = [_batch_norm(b, x, (*parameters[:2], *current), epsilon)]
+    for old, new in zip(parameters[2:], current):
+        if old.shape != new.shape:
+            raise ModelError(f"the statistics are {old.type}, and the input has {_channels(x)} channels")
+        running = b.add(b.mul(b.convert(old, new.dtype), momentum), b.mul(new, 1 - momentum))
+        results.append(b.convert(running, old.dtype))
+    return results
+
+
+def _batch_norm(b: FoldingBuilder, x: Value, parameters: Sequence[Value], epsilon: float) -> Value:
+    inputs = [x, *parameters]
+    if len(found := {each.dtype for each in inputs}) > 1 and all(map(dtypes.is_float, found)):
+        inputs = [b.convert(each, "float64" if "float64" in found else "float32") for each in inputs]
     return b.convert(b.batch_norm(*inputs, epsilon=epsilon), x.dtype)
 
 

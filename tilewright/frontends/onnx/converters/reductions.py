@@ -83,6 +83,19 @@ def global_max_pool(b: FoldingBuilder, x: Value) -> Any:
     return b.reduce_max(x, axes=_spatial_axes(x), keepdims=True)
 
 
+@converter("GlobalLpPool", in_float32=True)
+def global_lp_pool(b: FoldingBuilder, x: Value, *, p: int) -> Any:
+    return p_norm(b, x, p, "reduce_sum", axes=_spatial_axes(x), keepdims=True)
+
+
+def p_norm(b: FoldingBuilder, x: Value, p: int, summation: str, **attrs: Any) -> Any:
+    """The norms of the elements that the operator `summation` adds up."""
+    if p < 1:
+        raise ModelError(f"p is {p}, and must be positive")
+    total = b.call(summation, b.abs(x) if p == 1 else b.mul(x, x) if p == 2 else b.pow(b.abs(x), p), **attrs)
+    return total if p == 1 else b.sqrt(total) if p == 2 else b.pow(total, 1 / p)
+
+
 def _spatial_axes(x: Value) -> tuple[int, ...]:
     if x.type.rank < 2:
         raise ModelError(f"{x.type} lacks a batch axis and a channel axis")

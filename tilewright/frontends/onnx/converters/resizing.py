@@ -1,109 +1,18 @@
-"""Resize and Upsample. Resampling is separable, so it goes one axis at a time, by tables worked out here."""
+"""Resize and Upsample."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from fractions import Fraction
-from functools import partial, reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import Array
-from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import LARGEST, FoldingBuilder, size_of
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.recipes.resizing import Policy, Transformation, resize
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import check_flag, to_axes, to_tuple
-from tilewright.relay_like.ops.stages import replaced
-
-Transformation: TypeAlias = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-]
-Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
-
-MAX_UNROLLED_TAPS = 4
-MAX_DENOMINATOR = 4096
-DECIMALS = 9  # Coordinates are rounded to so many before any decision, so that rounding errors never break a tie.
-WHOLE_AXIS = (0.0, 1.0)
-
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-
-
-@dataclass(frozen=True)
-class _Stretch:
-    """What happens to one axis. `scale` is not `new / old` where `new` was rounded."""
-
-    axis: int
-    old: int
-    new: int
-    scale: float
-    region: tuple[float, float]
-
-    def coordinates(self, transformation: Transformation) -> Array:
-        """Where in the input each element of the result lies."""
-        at = np.arange(self.new, dtype=np.float64)
-        centres = (at + 0.5) / self.scale - 0.5
-        match transformation:
-            case "half_pixel":
-                return centres
-            case "half_pixel_symmetric":
-                return centres + (self.old - self.new / self.scale) / 2
-            case "pytorch_half_pixel":
-                return centres if self.new > 1 else at
-            case "align_corners":
-                return at * (self.old - 1) / max(self.new - 1, 1)
-            case "asymmetric":
-                return at / self.scale
-            case "tf_half_pixel_for_nn":
-                return centres + 0.5
-            case "tf_crop_and_resize":
-                start, end = self.region
-                return (start + (end - start) * (at / (self.new - 1) if self.new > 1 else at + 0.5)) * (self.old - 1)
-
-
-@dataclass(frozen=True)
-class _Filter:
-    weight: Callable[[Array], Array]  # Of an element at some distance.
-    radius: int
-    antialias: bool = False
-    exclude_outside: bool = False
-
-    def tables(self, stretch: _Stretch, coordinates: Array) -> tuple[Array, Array]:
-        """For each element of the result, a row of positions in the input and a row of their weights."""
-        squeeze = min(stretch.scale, 1) if self.antialias else 1
-        reach = math.ceil(self.radius / squeeze)
-        _check_table(2 * reach * stretch.new)
-        positions = np.floor(coordinates.round(DECIMALS))[:, None] + np.arange(1 - reach, reach + 1)
-        weights = self.weight(np.abs(positions - coordinates[:, None]) * squeeze)
-        if self.exclude_outside:
-            weights = np.where((positions < 0) | (positions >= stretch.old), 0, weights)
-        totals = weights.sum(axis=1, keepdims=True)
-        return positions.clip(0, stretch.old - 1), weights / np.where(totals == 0, 1, totals)
-
-
-def _linear(distance: Array) -> Array:
-    return np.where(distance < 1, 1 - distance, 0)
-
-
-def _cubic(a: float, distance: Array) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    return np.where(distance < 1, near, np.where(distance < 2, a * (distance - 1) * (distance - 2) ** 2, 0))
+from tilewright.relay_like.ops.checks import check_flag, to_tuple
 
 
 @converter("Upsample")
@@ -119,16 +28,11 @@ def resize_from_the_corner(
     """These opsets name no rounding. Their node tests round down when enlarging, and up when shrinking."""
     if scales_input is not None:
         scales = _floats(b, scales_input, "the scales")
-    stretches = _by_scales(x, range(x.type.rank), scales, [WHOLE_AXIS] * x.type.rank)
-    if mode == "linear":
-        return _interpolate(b, x, stretches, "asymmetric", _Filter(_linear, 1))
-    for stretch in stretches:
-        x = _nearest(b, x, stretch, "asymmetric", "ceil" if stretch.scale < 1 else "floor")
-    return x
+    return resize(b, x, mode=mode, transformation="asymmetric", scales=scales, rounding="floor_unless_shrinking")
 
 
 @converter("Resize", since=11)
-def resize(
+def resize_(
     b: FoldingBuilder,
     x: Value,
     roi: Value | None = None,
@@ -147,32 +51,27 @@ def resize(
 ) -> Any:
     check_flag("antialias", antialias)
     check_flag("exclude_outside", exclude_outside)
-    transformation, crops = coordinate_transformation_mode, coordinate_transformation_mode == "tf_crop_and_resize"
-    resized = range(x.type.rank) if axes is None else to_axes(axes, x.type.rank)
     # Before opset 13, an input is left out by passing an empty tensor.
     roi, scales, sizes = (each if each is not None and size_of(each) else None for each in (roi, scales, sizes))
-    regions = _regions(b, roi, len(resized)) if crops else [WHOLE_AXIS] * len(resized)
-    if scales is not None and sizes is None:
-        stretches = _by_scales(x, resized, _floats(b, scales, "the scales"), regions)
-    elif sizes is not None and scales is None:
-        stretches = _by_sizes(x, resized, b.integers(sizes, "the sizes"), regions, keep_aspect_ratio_policy)
-    else:
+    if (scales is None) == (sizes is None):
         raise ModelError("it needs either scales or sizes, and not both")
-
-    if mode == "nearest":
-        for stretch in stretches:
-            x = _nearest(b, x, stretch, transformation, nearest_mode)
-    else:
-        weight, radius = (_linear, 1) if mode == "linear" else (partial(_cubic, cubic_coeff_a), 2)
-        x = _interpolate(
-            b, x, stretches, transformation, _Filter(weight, radius, bool(antialias), bool(exclude_outside))
-        )
-    for stretch in stretches if crops else ():
-        coordinates = stretch.coordinates(transformation).round(DECIMALS)
-        if (outside := (coordinates < 0) | (coordinates > stretch.old - 1)).any():
-            fill = b.convert(b.constant(extrapolation_value, "float32"), x.dtype)
-            x = b.where(_along(b, x, stretch.axis, outside, "bool"), fill, x)
-    return x
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    return resize(
+        b,
+        x,
+        mode=mode,
+        transformation=coordinate_transformation_mode,
+        axes=axes,
+        sizes=None if sizes is None else b.integers(sizes, "the sizes"),
+        scales=None if scales is None else _floats(b, scales, "the scales"),
+        antialias=bool(antialias),
+        rounding=nearest_mode,
+        cubic_coefficient=cubic_coeff_a,
+        exclude_outside=bool(exclude_outside),
+        policy=keep_aspect_ratio_policy,
+        regions=_regions(b, roi, x.type.rank if axes is None else len(axes)) if crops else None,
+        fill=extrapolation_value,
+    )
 
 
 def _floats(b: FoldingBuilder, value: Value, what: str) -> tuple[float, ...]:
@@ -181,126 +80,10 @@ def _floats(b: FoldingBuilder, value: Value, what: str) -> tuple[float, ...]:
     return tuple(b.array(value, what).astype(np.float64).tolist())
 
 
-def _as_meant(number: float) -> float:
-    """The simple fraction that a float32 stands for, if there is one: 3 / 0.6 must be 5, and not just below it."""
-    fraction = float(Fraction(number).limit_denominator(MAX_DENOMINATOR))
-    return fraction if float(np.float32(fraction)) == number else number
-
-
 def _regions(b: FoldingBuilder, roi: Value | None, count: int) -> list[tuple[float, float]]:
     if roi is None:
         raise ModelError("tf_crop_and_resize needs a roi")
     ends = to_tuple("roi", _floats(b, roi, "the roi"), 2 * count)
     if not all(abs(end) <= LARGEST for end in ends):
         raise ModelError(f"the roi {list(ends)} is nowhere near the input, which lies between 0 and 1")
-    return [(_as_meant(start), _as_meant(end)) for start, end in zip(ends, ends[count:])]
-
-
-def _by_scales(
-    x: Value, axes: Sequence[int], scales: tuple[float, ...], regions: Sequence[tuple[float, float]]
-) -> list[_Stretch]:
-    if not all(0 < scale < math.inf for scale in to_tuple("scales", scales, len(axes))):
-        raise ModelError(f"the scales {list(scales)} must be positive and finite")
-    stretches = []
-    for axis, scale, (start, end) in zip(axes, map(_as_meant, scales), regions):
-        old = shape_of(x)[axis]
-        new = math.floor(round(old * (end - start) * scale, DECIMALS))
-        stretches.append(_Stretch(axis, old, new, scale, (start, end)))
-    return _in_order(x, stretches)
-
-
-def _by_sizes(
-    x: Value, axes: Sequence[int], sizes: tuple[int, ...], regions: Sequence[tuple[float, float]], policy: Policy
-) -> list[_Stretch]:
-    olds = [shape_of(x)[axis] for axis in axes]
-    scales = [Fraction(new, old or 1) for new, old in zip(to_tuple("sizes", sizes, len(axes)), olds)]
-    if policy != "stretch":
-        common = (min if policy == "not_larger" else max)(scales)
-        scales, sizes = [common] * len(axes), tuple(math.floor(common * old + Fraction(1, 2)) for old in olds)
-    return _in_order(x, list(map(_Stretch, axes, olds, sizes, map(float, scales), regions)))
-
-
-def _in_order(x: Value, stretches: Sequence[_Stretch]) -> list[_Stretch]:
-    """Those that change something, after a check. Shrinking comes first, which leaves less for the others to do."""
-    for each in stretches:
-        if each.new < 0 or (each.new and not each.old):
-            raise ModelError(f"axis {each.axis} of {x.type} cannot be resized to {each.new} elements")
-        _check_table(each.new)
-    changes = [each for each in stretches if (each.new, each.scale, each.region) != (each.old, 1, WHOLE_AXIS)]
-    return sorted((each for each in changes if each.old), key=lambda each: (each.new / each.old, -each.axis))
-
-
-def _check_table(entries: int) -> None:
-    if entries > LARGEST:
-        raise UnsupportedError(f"it needs a table of {entries} positions; the limit is {LARGEST}")
-
-
-def _nearest(b: FoldingBuilder, x: Value, stretch: _Stretch, transformation: Transformation, rounding: str) -> Any:
-    if stretch.new == 0:
-        return _emptied(b, x, stretch.axis)
-    positions = _ROUNDINGS[rounding](stretch.coordinates(transformation).round(DECIMALS))
-    return _pick(b, x, stretch.axis, positions.clip(0, stretch.old - 1))
-
-
-def _interpolate(
-    b: FoldingBuilder, x: Value, stretches: Sequence[_Stretch], transformation: Transformation, kernel: _Filter
-) -> Any:
-    """Integers are interpolated as floats, and then rounded and saturated."""
-    dtype = x.dtype
-    if dtype == "bool":
-        raise ModelError("bools cannot be interpolated; the mode nearest can resize them")
-    if not stretches:
-        return x
-    x = b.convert(x, "float32" if dtype == "float32" or dtypes.BITS[dtype] <= 16 else "float64")
-    for stretch in stretches:
-        if stretch.new == 0:
-            x = _emptied(b, x, stretch.axis)
-        else:
-            x = _blend(b, x, stretch.axis, *kernel.tables(stretch, stretch.coordinates(transformation)))
-    x = b.convert(b.round(x) if dtypes.is_integer(dtype) else x, dtype)
-    # Constant folding takes a much enlarged constant to be cheaper to compute than to store, which is not so here.
-    if b.is_constant(x):
-        with suppress(UnsupportedError):
-            return b.constant(b.array(x, "the result"))
-    return x
-
-
-def _blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array) -> Any:
-    """Element `i` along the axis becomes the sum over `k` of `weights[i, k]` times the element `positions[i, k]`."""
-    used = weights.any(axis=0) if weights.any() else slice(1)
-    positions, weights = positions[:, used], weights[:, used]
-    if weights.shape[1] == 1 and (weights == 1).all():
-        return _pick(b, x, axis, positions[:, 0])
-    if weights.shape[1] <= MAX_UNROLLED_TAPS:
-        taps = zip(positions.T, weights.T)
-        return reduce(b.add, [b.mul(_pick(b, x, axis, at), _along(b, x, axis, by, x.dtype)) for at, by in taps])
-    neighbours = b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    return b.reduce_sum(b.mul(neighbours, _along(b, x, axis, weights, x.dtype)), axes=(axis + 1,))
-
-
-def _pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
-    """The elements at `positions`: a view, which its readers absorb, if they are evenly spaced and repeated."""
-    repeats = int(np.argmax(positions != positions[0])) or len(positions)
-    distinct = positions[::repeats]
-    first, count = int(positions[0]), len(distinct)
-    step = int(distinct[1]) - first if count > 1 else 1
-    if step == 0 or not np.array_equal(positions, np.repeat(first + step * np.arange(count), repeats)):
-        return b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    shape, rank = shape_of(x), x.type.rank
-    if (first, count) != (0, shape[axis]):
-        starts, steps = replaced((0,) * rank, axis, first), replaced((1,) * rank, axis, step)
-        x = b.slice(x, starts=starts, sizes=replaced(shape, axis, count), steps=steps)
-    if repeats == 1:
-        return x
-    x = b.reshape(x, shape=replaced(shape, axis, count, 1))
-    x = b.broadcast_to(x, shape=replaced(shape, axis, count, repeats))
-    return b.reshape(x, shape=replaced(shape, axis, count * repeats))
-
-
-def _along(b: FoldingBuilder, x: Value, axis: int, table: Array, dtype: str) -> Value:
-    """`table` as a constant that broadcasts over the axes of `x` that follow `axis`."""
-    return b.constant(table.reshape(*table.shape, *[1] * (x.type.rank - 1 - axis)), dtype)
-
-
-def _emptied(b: FoldingBuilder, x: Value, axis: int) -> Any:
-    return b.slice(x, starts=(0,) * x.type.rank, sizes=replaced(x.shape, axis, 0))
+    return list(zip(ends, ends[count:]))

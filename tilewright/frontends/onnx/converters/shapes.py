@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
@@ -133,23 +136,51 @@ def slice_by_attributes(
 def slice_(
     b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Any:
-    return _slice(
-        b,
-        x,
-        b.integers(starts, "the starts"),
-        b.integers(ends, "the ends"),
-        None if axes is None else b.integers(axes, "the axes"),
-        None if steps is None else b.integers(steps, "the steps"),
-    )
+    listed = None if axes is None else b.integers(axes, "the axes")
+    strides = None if steps is None else b.integers(steps, "the steps")
+    if b.is_constant(starts):
+        return _slice(b, x, b.integers(starts, "the starts"), b.integers(ends, "the ends"), listed, strides)
+    if any(each.type.rank > 1 or not dtypes.is_signed(each.dtype) for each in (starts, ends)):
+        raise ModelError(f"the starts and the ends must be lists of integers, not {starts.type} and {ends.type}")
+    return _moving_slice(b, x, starts, ends, *_axes_and_steps(x, size_of(starts), size_of(ends), listed, strides))
+
+
+def _moving_slice(b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Integers, steps: Integers) -> Any:
+    """Only the lengths are asked for, so a window that moves along `x` is compiled once. See `_clamped_range`."""
+    sizes = np.array([shape_of(x)[axis] for axis in axes], "int64")
+    strides = np.clip(np.array(steps, "int64"), -sizes - 1, sizes + 1)
+    backward = (strides < 0).astype("int64")
+
+    def clamped(ends: Value, lowest: Any) -> Any:
+        at = b.reshape(b.convert(ends, "int64"), shape=(len(axes),))
+        return b.minimum(b.maximum(b.where(b.less(at, 0), b.add(at, sizes), at), lowest), sizes - backward)
+
+    firsts = clamped(starts, 0)
+    distances = b.add(b.sub(clamped(ends, -backward), firsts), strides - np.sign(strides))
+    lengths = b.integers(b.maximum(b.div(distances, strides), 0), "the size of the slice")
+    for n, (axis, length, stride) in enumerate(zip(axes, lengths, strides.tolist())):
+        if (length, stride) != (sizes[n], 1):
+            x = b.gather(x, b.add(b.take(firsts, b.constant(n)), b.mul(b.positions(length), stride)), axis=axis)
+    return x
+
+
+def _axes_and_steps(
+    x: Value, starts: int, ends: int, axes: Integers | None, steps: Integers | None
+) -> tuple[Integers, Integers]:
+    """For so many starts and ends."""
+    axes = to_axes(tuple(range(starts)) if axes is None else axes, x.type.rank)
+    steps = (1,) * starts if steps is None else steps
+    if not starts == ends == len(axes) == len(steps):
+        raise ModelError("the starts, ends, axes and steps differ in length")
+    if 0 in steps:
+        raise ModelError("a step is 0")
+    return axes, steps
 
 
 def _slice(
     b: FoldingBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None, steps: Integers | None
 ) -> Any:
-    axes = to_axes(tuple(range(len(starts))) if axes is None else axes, x.type.rank)
-    steps = (1,) * len(starts) if steps is None else steps
-    if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise ModelError("the starts, ends, axes and steps differ in length")
+    axes, steps = _axes_and_steps(x, len(starts), len(ends), axes, steps)
     ranges = [range(size) for size in shape_of(x)]
     for axis, start, end, step in zip(axes, starts, ends, steps):
         ranges[axis] = _clamped_range(shape_of(x)[axis], start, end, step)
@@ -163,8 +194,6 @@ def _slice(
 
 def _clamped_range(size: int, start: int, end: int, step: int) -> range:
     """Unlike Python, ONNX clamps the start of a backward slice to the first element, not to before it."""
-    if step == 0:
-        raise ModelError("a step is 0")
     start, end = (at + size if at < 0 else at for at in (start, end))
     lowest_end, highest = (0, size) if step > 0 else (-1, size - 1)
     return range(min(max(start, 0), highest), min(max(end, lowest_end), highest), step)

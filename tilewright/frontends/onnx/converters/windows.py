@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.onnx.converters.reductions import p_norm
 from tilewright.frontends.onnx.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
@@ -28,18 +30,26 @@ def conv(
     pads: Integers = (),
     dilations: Integers = (),
 ) -> Any:
+    window = read_window(x.shape, read_kernel(weights, kernel_shape), auto_pad, strides, pads, dilations)
+    return with_bias(b, b.conv(x, weights, **window, groups=group), bias)
+
+
+def read_kernel(weights: Value, kernel_shape: Integers) -> Integers:
     kernel = shape_of(weights)[2:]
     if kernel_shape not in ((), kernel):
         raise ModelError(f"kernel_shape is {list(kernel_shape)}, and the weights are {weights.type}")
-    result = b.conv(x, weights, **_window(x, kernel, auto_pad, strides, pads, dilations), groups=group)
+    return kernel
+
+
+def with_bias(b: FoldingBuilder, x: Value, bias: Value | None) -> Any:
     if bias is None:
-        return result
-    if bias.shape != weights.shape[:1]:
-        raise ModelError(f"the bias is {bias.type}, and there are {weights.shape[0]} output channels")
-    shape = (*shape_of(bias), *[1] * len(kernel))
+        return x
+    if bias.shape != x.shape[1:2]:
+        raise ModelError(f"the bias is {bias.type}, and there are {x.shape[1]} output channels")
+    shape = (*shape_of(bias), *[1] * (x.type.rank - 2))
     if bias.data is None:
-        return b.add(result, b.reshape(bias, shape=shape))
-    return b.add(result, b.constant(bias.data.reshape(shape), name=bias.name))
+        return b.add(x, b.reshape(bias, shape=shape))
+    return b.add(x, b.constant(bias.data.reshape(shape), name=bias.name))
 
 
 @converter("MaxPool")
@@ -53,11 +63,22 @@ def max_pool(
     pads: Integers = (),
     dilations: Integers = (),
     ceil_mode: int = 0,
-    storage_order: int = 0,
+    storage_order: Literal[0, 1] = 0,
+    output_count: int,
 ) -> Any:
-    """`storage_order` concerns only the second output, the indices, which is not supported."""
-    window = _window(x, kernel_shape, auto_pad, strides, pads, dilations)
-    return b.max_pool(x, kernel=kernel_shape, **window, ceil_mode=_rounds_up(ceil_mode, auto_pad))
+    window = _pool(x, kernel_shape, auto_pad, strides, pads, dilations, ceil_mode)
+    peaks = b.max_pool(x, **window)
+    if output_count == 1:
+        return peaks
+    count, channels, *sizes = shape_of(x)
+    found = indices = b.max_pool_indices(x, **window)
+    if storage_order:
+        indices = b.constant(0, "int64")
+        for axis, size in enumerate(sizes):
+            at = b.mod(b.div(found, math.prod(sizes[axis + 1 :])), size)
+            indices = b.add(indices, b.mul(at, math.prod(sizes[:axis])))
+    images = b.reshape(b.positions(count * channels), shape=(count, channels, *[1] * len(sizes)))
+    return peaks, b.where(b.less(found, 0), found, b.add(indices, b.mul(images, math.prod(sizes))))
 
 
 @converter("AveragePool")
@@ -73,30 +94,46 @@ def average_pool(
     dilations: Integers = (),
     ceil_mode: int = 0,
 ) -> Any:
-    if count_include_pad and _rounds_up(ceil_mode, auto_pad) and max(dilations, default=1) > 1:
-        # The standard's text is silent. Its test of this case counts what hangs over the end; ONNX Runtime does not.
-        raise UnsupportedError("the divisor is ambiguous with dilations, ceil_mode and count_include_pad together")
-    return b.average_pool(
-        x,
-        kernel=kernel_shape,
-        **_window(x, kernel_shape, auto_pad, strides, pads, dilations),
-        ceil_mode=_rounds_up(ceil_mode, auto_pad),
-        count_include_pad=bool(count_include_pad),
-    )
+    window = _pool(x, kernel_shape, auto_pad, strides, pads, dilations, ceil_mode)
+    if count_include_pad and window["ceil_mode"] and max(dilations, default=1) > 1:
+        # The standard's text is silent on what hangs over the end. Its one test of that has dilations, and counts it
+        # as padding. ONNX Runtime does not, and without dilations neither does PyTorch.
+        total = b.sum_pool(b.convert(x, "float64" if x.dtype == "float64" else "float32"), **window)
+        return b.convert(b.div(total, math.prod(kernel_shape)), x.dtype)
+    return b.average_pool(x, **window, count_include_pad=bool(count_include_pad))
 
 
-def _rounds_up(ceil_mode: int, auto_pad: AutoPad) -> bool:
-    """Under `auto_pad`, the standard's formulas give the same number of windows with `ceil_mode` as without."""
-    return bool(ceil_mode) and auto_pad == "NOTSET"
+@converter("LpPool", in_float32=True)
+def lp_pool(
+    b: FoldingBuilder,
+    x: Value,
+    *,
+    auto_pad: AutoPad,
+    kernel_shape: Integers,
+    p: int,
+    strides: Integers = (),
+    pads: Integers = (),
+    dilations: Integers = (),
+    ceil_mode: int = 0,
+) -> Any:
+    return p_norm(b, x, p, "sum_pool", **_pool(x, kernel_shape, auto_pad, strides, pads, dilations, ceil_mode))
 
 
-def _window(
-    x: Value, kernel: Integers, auto_pad: AutoPad, strides: Integers, pads: Integers, dilations: Integers
+def _pool(
+    x: Value, kernel: Integers, auto_pad: AutoPad, strides: Integers, pads: Integers, dilations: Integers, ceil: int
 ) -> dict[str, Any]:
-    """The strides, pads and dilations as the graph's operators take them."""
+    """Under `auto_pad`, the standard's formulas give the same number of windows with `ceil_mode` as without."""
+    window = read_window(x.shape, kernel, auto_pad, strides, pads, dilations)
+    return {"kernel": kernel, **window, "ceil_mode": bool(ceil) and auto_pad == "NOTSET"}
+
+
+def read_window(
+    shape: tuple[Any, ...], kernel: Integers, auto_pad: AutoPad, strides: Integers, pads: Integers, dilations: Integers
+) -> dict[str, Any]:
+    """The strides, pads and dilations as the graph's operators take them, for images of this shape."""
     rank = len(kernel)
-    if rank == 0 or x.type.rank != rank + 2:
-        raise ModelError(f"a kernel of shape {list(kernel)} does not fit the input {x.type}")
+    if rank == 0 or len(shape) != rank + 2:
+        raise ModelError(f"a kernel of shape {list(kernel)} does not fit an input of shape {list(shape)}")
     if rank > 3:
         raise UnsupportedError(f"it has {rank} spatial dimensions; the limit is 3")
     strides = to_integers("strides", strides or (1,) * rank, rank, least=1)
@@ -106,9 +143,22 @@ def _window(
         raise ModelError(f"it has both pads and auto_pad {auto_pad}")
     pairs = list(zip(pads[:rank], pads[rank:]))
     if auto_pad.startswith("SAME"):
-        for axis, (size, taps, stride, dilation) in enumerate(zip(shape_of(x)[2:], kernel, strides, dilations)):
+        for axis, (size, taps, stride, dilation) in enumerate(zip(shape[2:], kernel, strides, dilations)):
             last_start = (size - 1) // stride * stride
             total = max(last_start + (taps - 1) * dilation + 1 - size, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             pairs[axis] = before, total - before
     return {"strides": strides, "pads": pairs, "dilations": dilations}
+
+
+def count_windows(sizes: Integers, kernel: Integers, window: dict[str, Any]) -> list[tuple[int, int]]:
+    """Along each axis, how many windows fit into the padded image, and how many elements they leave at its end."""
+    counts = []
+    for size, taps, stride, pads, dilation in zip(
+        sizes, kernel, window["strides"], window["pads"], window["dilations"]
+    ):
+        steps, rest = divmod(size + sum(pads) - (taps - 1) * dilation - 1, stride)
+        if steps < 0 or taps < 1:
+            raise ModelError(f"a kernel of shape {list(kernel)} does not fit into an image of shape {list(sizes)}")
+        counts.append((steps + 1, rest))
+    return counts

@@ -1,0 +1,145 @@
+"""Reading images at positions that are known only at run time.
+
+The pixels of all images become the rows of one table, so that a read takes a pixel's channels as whole vectors, and
+its position is worked out once for all of them. One more row, of zeros, stands for everything outside.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_choice
+
+Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+Padding: TypeAlias = Literal["zeros", "border", "reflection"]
+
+MAX_READS = 1 << 29  # Of pixels. The position and the weight of each read are stored.
+CUBIC_COEFFICIENT = -0.75
+
+
+class Taps(NamedTuple):
+    """What is read along one axis of the images. The parts broadcast with each other, and with those of other axes."""
+
+    at: Value  # Whole numbers, as floats. One beyond the image reads its edge.
+    weight: Value | None = None
+    inside: Value | None = None  # Where this is false, the pixel reads as zero.
+
+
+def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps]) -> Any:
+    """The weighted pixels of the images number `image` of `x`, which must exist. The channels are the last axis."""
+    count, channels, *sizes = shape_of(x)
+    if 0 in sizes:
+        raise ModelError(f"the images of {x.type} have no pixels to sample")
+    rows = count * math.prod(sizes)
+    dtype = "int32" if rows < 1 << 31 else "int64"
+    table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(rows, channels))
+    row = b.convert(image, dtype)
+    for taps, size in zip(axes, sizes, strict=True):
+        row = b.add(b.mul(row, size), b.minimum(b.maximum(b.convert(taps.at, dtype), 0), size - 1))
+    if tests := [taps.inside for taps in axes if taps.inside is not None]:
+        table, row = b.pad(table, pads=((0, 1), (0, 0))), b.where(reduce(b.logical_and, tests), row, rows)
+    if size_of(row) > MAX_READS:
+        raise UnsupportedError(f"it would read {size_of(row)} pixels; the limit is {MAX_READS}")
+    pixels = b.gather(table, b.convert(row, f"u{dtype}"))
+    if weights := [taps.weight for taps in axes if taps.weight is not None]:
+        weight = b.convert(reduce(b.mul, weights), x.dtype)
+        return b.mul(pixels, b.reshape(weight, shape=(*weight.shape, 1)))
+    return pixels
+
+
+def interpolate(
+    b: FoldingBuilder,
+    x: Value,
+    image: Value,
+    coordinates: Sequence[Value],
+    mode: Mode = "linear",
+    padding: Padding = "zeros",
+    align_corners: bool = False,
+) -> Any:
+    """`x` at coordinates in pixels, one tensor of them for each spatial axis, all of one rank. The channels come last.
+
+    `align_corners` says that reflection is about the centres of the outermost pixels, and not about their edges.
+    """
+    axes = []
+    for axis, (at, size) in enumerate(zip(coordinates, shape_of(x)[2:], strict=True)):
+        if padding != "reflection":
+            at = b.minimum(b.maximum(at, -3), size + 2)  # No tap reaches the image from further away.
+        taps = _neighbours(b, at, mode, at.type.rank + len(coordinates) - 1 - axis)
+        if padding == "zeros":
+            taps = taps._replace(inside=b.logical_and(b.less_equal(0, taps.at), b.less(taps.at, size)))
+        elif padding == "reflection":
+            taps = taps._replace(at=_reflected(b, taps.at, size, align_corners))
+        axes.append(taps)
+    pixels = read_pixels(b, x, image, axes)
+    return pixels if mode == "nearest" else b.reduce_sum(pixels, axes=tuple(range(len(axes))))
+
+
+def grid_sample(
+    b: FoldingBuilder,
+    x: Value,
+    grid: Value,
+    *,
+    mode: Mode = "linear",
+    padding: Padding = "zeros",
+    align_corners: bool = False,
+    round_first: bool = False,
+) -> Value:
+    """As PyTorch's `grid_sample`, for any number of spatial axes.
+
+    With `round_first`, the nearest pixel is found before it is reflected, as in ONNX. That shows only in ties.
+    """
+    check_choice("the mode", mode, ("nearest", "linear", "cubic"))
+    check_choice("the padding", padding, ("zeros", "border", "reflection"))
+    rank = x.type.rank - 2
+    if rank < 1 or grid.type.rank != rank + 2 or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise ModelError(f"the grid {grid.type} does not hold a point of {x.type} for each result")
+    if not dtypes.is_float(grid.dtype):
+        raise ModelError(f"the grid is {grid.dtype}, and must be floats")
+    (count, channels, *sizes), outputs = shape_of(x), shape_of(grid)[1:-1]
+    wide = "float32" if x.dtype == "float32" or dtypes.BITS[x.dtype] <= 16 else "float64"
+    grid = b.convert(grid, "float64" if grid.dtype == "float64" else wide)
+    grid = b.reshape(grid, shape=(count, math.prod(outputs), rank))
+    coordinates = []
+    for axis, size in enumerate(sizes):
+        unit = b.add(b.take(grid, b.constant(rank - 1 - axis), 2), 1)
+        at = b.mul(unit, (size - 1) / 2) if align_corners else b.sub(b.mul(unit, size / 2), 0.5)
+        mirrors = (mode, padding, round_first) == ("nearest", "reflection", False)
+        coordinates.append(_reflected(b, at, size, align_corners) if mirrors else at)
+    source = x if mode == "nearest" else b.convert(x, wide)
+    pixels = b.convert(
+        interpolate(b, source, b.positions(count, 1), coordinates, mode, padding, align_corners), x.dtype
+    )
+    result: Value = b.reshape(b.transpose(pixels, perm=(0, 2, 1)), shape=(count, channels, *outputs))
+    return result
+
+
+def _neighbours(b: FoldingBuilder, at: Value, mode: Mode, trailing_axes: int) -> Taps:
+    """The pixels around `at`, along a new axis that has so many after it."""
+    if mode == "nearest":
+        return Taps(b.round(at))
+    steps = np.arange(2) if mode == "linear" else np.arange(-1, 3)
+    offsets, low = b.constant(steps.reshape(-1, *[1] * trailing_axes), at.dtype), b.floor(at)
+    distance = b.abs(b.sub(b.sub(at, low), offsets))
+    if mode == "linear":
+        return Taps(b.add(low, offsets), b.sub(1, distance))
+    a, square = CUBIC_COEFFICIENT, b.mul(distance, distance)
+    near = b.add(b.mul(b.sub(b.mul(distance, a + 2), a + 3), square), 1)
+    rest = b.sub(distance, 2)
+    far = b.mul(b.mul(b.sub(distance, 1), a), b.mul(rest, rest))
+    return Taps(b.add(low, offsets), b.where(b.less(distance, 1), near, far))
+
+
+def _reflected(b: FoldingBuilder, at: Value, size: int, align_corners: bool) -> Any:
+    margin, period = (0, max(2 * size - 2, 1)) if align_corners else (0.5, 2 * size)
+    distance = b.abs(b.add(at, margin))
+    phase = b.sub(distance, b.mul(b.floor(b.div(distance, period)), period))
+    return b.sub(b.minimum(phase, b.sub(period, phase)), margin)
