@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from tilewright.errors import OptionError
 
-SourceFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or .twir file.", readable=False)]
-AnyModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .twm, ONNX or .twir file.", readable=False)]
+SourceFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, .pt2 or .twir file.", readable=False)]
+AnyModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .twm, ONNX, .pt2 or .twir file.", readable=False)]
+FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or .pt2 file.", readable=False)]
 Target = Annotated[str, Option("--target", help="What to compile for, such as cpu or cpu:x86-64-v4.")]
 Shapes = Annotated[
     list[str] | None,

@@ -153,7 +153,7 @@ def _open_model(
 ) -> tw.Model:
     """Load a compiled model, or compile any other."""
     shapes, records = options.parse_shapes(shape), options.choose_log(log, no_log)
-    if _is_compiled(path):
+    if is_compiled(path):
         if target != "cpu" or opt_level != 2 or any((shapes, log, no_log, require_tuned, dump_ir)):
             tell(f"warning: {path} is compiled already, so the options for compiling have no effect")
         return tw.load(path, threads)
@@ -169,7 +169,7 @@ def _open_model(
     )
 
 
-def _is_compiled(path: Path) -> bool:
+def is_compiled(path: Path) -> bool:
     """The suffix counts too, so that a damaged .twm file is reported as one."""
     from tilewright.runtime.twm import MAGIC
 

@@ -33,7 +33,7 @@ def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array
     Integers are ones, which keep every position of a mask and divide safely. If the model finds that an index of one
     is out of range, they are zeros.
     """
-    missing = _missing_ports(model.inputs, given)
+    missing = missing_ports(model.inputs, given, "be timed")
     inputs = {**given, **_make_up(missing, integer=1)}
     try:
         model.run(inputs)
@@ -64,7 +64,7 @@ def _time_runs(model: Model, inputs: Mapping[str, Array], seconds: float, at_lea
     return times
 
 
-def _missing_ports(ports: Sequence[Port], given: Mapping[str, Array]) -> list[Port]:
+def missing_ports(ports: Sequence[Port], given: Mapping[str, Array], purpose: str) -> list[Port]:
     """The inputs that are not given, with the open dimensions that they share with those that are."""
     shapes = {name: array.shape for name, array in given.items()}
     check_shapes(ports, shapes)
@@ -75,7 +75,7 @@ def _missing_ports(ports: Sequence[Port], given: Mapping[str, Array]) -> list[Po
         if port.name not in given
     ]
     if not all(port.is_static for port in missing):
-        raise open_shapes_error(missing, "be timed")
+        raise open_shapes_error(missing, purpose)
     return missing
 
 

@@ -1,0 +1,77 @@
+"""A part of an exported PyTorch program as a source of its own, for the torch.compile backend and for `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright.driver.sources import ImportedSource, Source
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.problems import Refusals
+from tilewright.frontends.pytorch.decomposing import decomposed
+from tilewright.frontends.pytorch.exporting import torch_failures
+from tilewright.frontends.pytorch.graphs import read_graph
+from tilewright.frontends.pytorch.table import check_tensors, dtype_of
+from tilewright.frontends.pytorch.weights import Weights
+from tilewright.frontends.staging import Function
+from tilewright.relay_like import Value
+from tilewright.runtime.ports import Port
+
+
+def calls_of(program: Any) -> list[Node]:
+    return [node for node in program.graph.nodes if node.op == "call_function"]
+
+
+def without_writes(program: Any) -> Any:
+    """A program that `decomposed` returned may still write in place, which is safe only while it stays whole."""
+    if not any(hasattr(node.target, "_schema") and node.target._schema.is_mutable for node in calls_of(program)):  # type: ignore[union-attr, unused-ignore]
+        return program
+    with torch_failures("PyTorch cannot remove its writes in place"):
+        return decomposed(program.run_decompositions({}))
+
+
+def bind_inputs(program: Any, arguments: Sequence[Any]) -> dict[Node, Any]:
+    """The value of each placeholder. Those that the program does not store take the `arguments`, in order."""
+    stored, given = {**program.state_dict, **program.constants}, iter(arguments)
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return {node: next(given) if spec.kind.name == "USER_INPUT" else stored[spec.target] for node, spec in specs}
+
+
+def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mapping[Node, Any]) -> Source:
+    """What `nodes` compute. Whatever else they read is a constant or an input. Ports have the names of nodes."""
+    inside, graph = set(nodes), torch.fx.Graph(outputs[0].graph.owning_module)
+    read = dict.fromkeys([*(x for node in nodes for x in node.all_input_nodes), *outputs])
+    outside = [x for x in read if x not in inside and x.op != "get_attr"]
+    copies = {}
+    for node in outside:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta["val"] = node.meta.get("val")
+    for node in (*(x for x in read if x.op == "get_attr"), *nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+
+    weights, refusals = Weights(), Refusals()
+    part = read_graph(graph, weights, refusals)
+    refusals.raise_if_any("the graph")
+    known = {x.name: constants[x] for x in outside if x in constants}
+    known |= {name: weights.constant(x, name) for name, x in known.items() if isinstance(x, torch.Tensor)}
+    ports, order = tuple(_port(x) for x in outside if x not in constants), [x.name for x in outside]
+
+    def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        values = known | {port.name: value for port, value in zip(ports, inputs)}
+        return part.build(b, [values[name] for name in order], "the graph")
+
+    return ImportedSource(Function(ports, build, tuple(node.name for node in outputs)))
+
+
+def is_static(example: Any) -> bool:
+    """Whether a node's example value is a tensor, and its sizes are plain numbers."""
+    return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
+
+
+def _port(node: Node) -> Port:
+    check_tensors(example := node.meta["val"])
+    return Port(node.name, tuple(example.shape) if is_static(example) else None, dtype_of(example.dtype))

@@ -1,0 +1,90 @@
+"""Giving results the strides and the shared memory that they have in eager PyTorch.
+
+Compiled code returns new, contiguous arrays. The code after a graph may call `view`, which only some strides allow, or
+write through one result and read through another, or through an input.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.driver.torch_graphs import bind_inputs, is_static
+from tilewright.errors import UnsupportedError
+
+
+def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
+    """The same values, copied only if they lie otherwise."""
+    if (own := tensor.stride()) == strides:
+        return tensor
+    if all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, own, strides)):
+        return tensor.as_strided(tensor.shape, strides)
+    return _filled(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu"), tensor)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    input: int | None  # The argument whose memory it lies in.
+    shared: tuple[int, int] | None  # Or else the memory that it shares with other results: a name, and its elements.
+
+
+class OutputLayouts:
+    def __init__(self, exported: Any, positions: Sequence[int]) -> None:
+        """The program must be as it was traced, since decomposing it changes strides and removes views."""
+        bound = bind_inputs(exported, positions)
+        inputs = {_memory(x.meta["val"]): (n, x.meta["val"]) for x, n in bound.items() if isinstance(n, int)}
+        results = [node.meta["val"] for node in exported.graph.output_node().args[0]]
+        counts, first = Counter(map(_memory, results)), {_memory(x): x for x in results}
+
+        def layout(x: Any) -> _Layout | None:
+            position, base = inputs.get(memory := _memory(x), (None, first[memory]))
+            is_shared = position is not None or counts[memory] > 1
+            is_plain = is_static(x) and isinstance(x.storage_offset(), int) and not x.is_conj() and not x.is_neg()
+            if is_shared and not (is_plain and x.dtype == base.dtype):
+                raise UnsupportedError("it returns a view that changes the dtype, or whose size depends on values")
+            if not is_plain:
+                return None
+            shared = (memory, x.untyped_storage().nbytes() // x.element_size()) if is_shared else None
+            return _Layout(tuple(x.shape), x.stride(), x.storage_offset(), position, shared)
+
+        self._layouts = list(map(layout, results))
+        self.computes = any(each is None or each.input is None for each in self._layouts)
+
+    def apply(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        memories: dict[tuple[int, int], Any] = {}
+
+        def placed(tensor: Any, layout: _Layout | None) -> Any:
+            if layout is None:
+                return tensor
+            if layout.input is not None:
+                base = arguments[layout.input]
+                if (layout.shape, layout.strides, layout.offset) == (base.shape, base.stride(), 0):
+                    return base
+                return base.as_strided(layout.shape, layout.strides, base.storage_offset() + layout.offset)
+            if layout.shared is None:
+                return with_strides(tensor, layout.strides)
+            if layout.shared not in memories:
+                memories[layout.shared] = tensor.new_empty(layout.shared[1])
+            return _filled(memories[layout.shared].as_strided(layout.shape, layout.strides, layout.offset), tensor)
+
+        return list(map(placed, outputs, self._layouts))
+
+
+def _memory(example: Any) -> int:
+    if example.layout != torch.strided:
+        raise UnsupportedError("it returns a sparse tensor")
+    return int(example.untyped_storage()._cdata)
+
+
+def _filled(place: Any, values: Any) -> Any:
+    """PyTorch refuses to write to an expanded tensor, so only one of its copies is written."""
+    once = tuple(slice(None if stride else 1) for stride in place.stride())
+    place[once].copy_(values[once])
+    return place

@@ -1,0 +1,104 @@
+"""Dynamo's graph as an exported program for one set of shapes, by the road that `tw.compile(module)` takes.
+
+The same road gives the same kernels, and so the same tuning records. Weights are inputs of the program, so that it
+need not be traced again when they change.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tilewright.driver.torch_graphs import calls_of, without_writes
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.pytorch.decomposing import decomposed
+from tilewright.frontends.pytorch.exporting import torch_failures
+from tilewright.frontends.pytorch.table import operator_name
+from tilewright.integrations.dynamo.capture import Capture
+from tilewright.integrations.dynamo.layouts import OutputLayouts
+
+_EXPORTING = threading.RLock()  # torch.export patches global state.
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    program: Any
+    positions: tuple[int, ...]  # Of the program's inputs among the arguments.
+    results: tuple[Any, ...]  # Those that are not tensors, with `...` for each that is.
+    layouts: OutputLayouts
+
+    @cached_property
+    def divisible(self) -> Any:
+        with _EXPORTING, torch.inference_mode(False), torch.no_grad():
+            return without_writes(self.program)
+
+
+def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
+    positions = tuple(n for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and n not in capture.floats)
+    count, results = len(arguments) - len(capture.attributes), []
+    fixed = [_Box(x.item()) if n in capture.floats else x for n, x in enumerate(arguments)]
+
+    def forward(*tensors: Any) -> tuple[Any, ...]:
+        given = dict(zip(positions, tensors))
+        values = [given.get(n, x) for n, x in enumerate(fixed)]
+        outputs = _Interpreter(capture.module, dict(zip(capture.attributes, values[count:]))).run(*values[:count])
+        results[:] = [... if isinstance(x, torch.Tensor) else x for x in outputs]
+        return tuple(x for x in outputs if isinstance(x, torch.Tensor))
+
+    with _EXPORTING, torch.inference_mode(False), torch.no_grad():
+        # Nothing reads these, so they cost addresses and no memory.
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in map(fixed.__getitem__, positions)]
+        with torch_failures("torch.export cannot trace it"):
+            exported = torch.export.export(_Module(forward), tuple(examples), strict=False)
+        if not all(x is ... or isinstance(x, int | float | None) for x in results):
+            raise UnsupportedError("it returns a Python value that depends on the contents of a tensor")
+        if any("as_strided" in operator_name(node.target) for node in calls_of(exported)):
+            raise UnsupportedError("it calls as_strided, which depends on how tensors lie in memory")
+        layouts = OutputLayouts(exported, positions)
+        program = _decomposed(exported)
+    return Trace(program, positions, tuple(results), layouts)
+
+
+def _decomposed(exported: Any) -> Any:
+    try:
+        program = decomposed(exported)
+    except UnsupportedError as error:
+        if "in place" in str(error):  # That message has the names of our own making.
+            raise UnsupportedError("it changes an input, a buffer or a parameter in place") from None
+        raise
+    if any(spec.kind.name != "USER_OUTPUT" for spec in program.graph_signature.output_specs):
+        raise UnsupportedError("it has side effects")
+    return program
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *tensors: Any) -> Any:
+        return self._function(*tensors)
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def __init__(self, module: Any, attributes: dict[str, Any]) -> None:
+        super().__init__(module)
+        self._attributes, self.extra_traceback = attributes, False
+
+    def fetch_attr(self, target: str) -> Any:
+        return self._attributes[target] if target in self._attributes else super().fetch_attr(target)
+
+
+@dataclass(frozen=True)
+class _Box:
+    """Stands for a tensor that holds a Python number, so that the number is compiled in."""
+
+    number: float
+
+    def item(self) -> float:
+        return self.number

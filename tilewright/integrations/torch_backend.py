@@ -1,0 +1,138 @@
+"""`torch.compile(model, backend="tilewright")`. PyTorch finds `backend` by its entry point."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tilewright.driver.compile import Compiler
+from tilewright.driver.dump import Dump
+from tilewright.errors import OptionError
+from tilewright.integrations.dynamo.capture import Capture, passing_objection
+from tilewright.integrations.dynamo.plans import REFUSALS, Plan
+from tilewright.integrations.dynamo.tracing import Trace, trace
+from tilewright.integrations.dynamo.weights import WeightWatch
+from tilewright.runtime.model import MAX_SPECIALISATIONS, MAX_SPECIALISED_BYTES
+from tilewright.targets import parse_target
+
+DEFAULTS: Mapping[str, Any] = {
+    "target": "cpu",
+    "threads": None,
+    "opt_level": 2,
+    "log": None,
+    "require_tuned": False,
+    "check_weights": True,
+}
+MAX_NUMBERS = 8  # Values of the Python numbers for one set of shapes. A counter would have every call compile.
+
+
+def backend(
+    module: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """Nothing is compiled before the first call, which has the real shapes.
+
+    A mistake in the options is raised there too, where Dynamo neither wraps nor suppresses it.
+    """
+    return CompiledGraph(Capture(module, examples), dict(options or {}), mode, _warnings_given()).call
+
+
+class CompiledGraph:
+    def __init__(self, capture: Capture, options: Mapping[str, Any], mode: str | None, warned: set[str]) -> None:
+        self._capture, self._options, self._mode, self._warned = capture, options, mode, warned
+        self._ready: tuple[Compiler, WeightWatch] | None = None
+        self._objection = capture.objection
+        self._traces: dict[Hashable, Trace] = {}
+        self._lock = threading.Lock()  # Held to find or make a plan, and never to run one.
+
+    def call(self, *given: Any) -> Any:
+        arguments = self._capture.arguments(given)
+        with self._lock:
+            plan = self._find_plan(arguments)
+        if plan is not None:
+            try:
+                with torch.no_grad():
+                    return plan.run(arguments)
+            except REFUSALS as error:  # From a later stage, which is compiled only as the model runs.
+                self._give_up(str(error))
+        return self._capture.module(*given)
+
+    def _find_plan(self, arguments: Sequence[Any]) -> Plan | None:
+        compiler, watch = self._ready = self._ready or self._set_up()
+        if objection := self._objection or passing_objection():
+            self._warn(f"a graph runs in PyTorch: {objection}")
+            return None
+        key = self._capture.signature(arguments)
+        try:
+            if (traced := self._trace(key, arguments)) is None or not traced.layouts.computes:
+                return None
+            snapshot = watch.current(arguments)
+            plan: Plan = snapshot.plans.pop(key, None) or Plan(traced, arguments, set(snapshot.positions), compiler)
+        except REFUSALS as error:
+            self._give_up(str(error))
+            return None
+        _keep(snapshot.plans, key, plan, lambda each: each.nbytes)
+        if plan.left_out:
+            lines = "".join(f"\n  {name}: {why}" for name, why in plan.left_out.items())
+            self._warn(f"these run in PyTorch, and the rest of their graph in Tilewright:{lines}")
+        return plan
+
+    def _trace(self, key: tuple[Hashable, Hashable], arguments: Sequence[Any]) -> Trace | None:
+        if (traced := self._traces.pop(key, None)) is None:
+            if sum(shapes == key[0] for shapes, _ in self._traces) >= MAX_NUMBERS:
+                self._warn(
+                    "a graph runs in PyTorch: it takes a Python number that keeps changing, "
+                    "and each value would be compiled anew; pass it as a tensor"
+                )
+                return None
+            traced = trace(self._capture, arguments)
+        _keep(self._traces, key, traced, lambda each: 0)
+        return traced
+
+    def _set_up(self) -> tuple[Compiler, WeightWatch]:
+        if self._mode is not None:
+            raise OptionError(f"the tilewright backend has no mode {self._mode!r}; to search for speed, use tw.tune")
+        if unknown := [name for name in self._options if name not in DEFAULTS]:
+            raise OptionError(f"the tilewright backend has no option {unknown[0]!r}; it has {', '.join(DEFAULTS)}")
+        options = {**DEFAULTS, **self._options}
+        for name in ("require_tuned", "check_weights"):
+            if not isinstance(options[name], bool):
+                raise OptionError(f"{name} is True or False, not {options[name]!r}")
+        target = parse_target(options["target"], options["threads"])
+        target.machine.check_host()
+        compiler = Compiler(target, options["opt_level"], options["log"], options["require_tuned"], Dump(None))
+        message = "weights that keep changing are now passed as inputs, which needs no compiling but runs slower"
+        checker = target if options["check_weights"] else None
+        return compiler, WeightWatch(self._capture.weights, checker, lambda: self._warn(message))
+
+    def _give_up(self, reason: str) -> None:
+        self._objection = reason
+        self._warn(f"a graph runs in PyTorch: {reason}")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"tilewright: {message}", stacklevel=2)
+
+
+def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any, nbytes: Callable[[Any], int]) -> None:
+    """Add the newest entry, and drop the oldest while there is too much."""
+    cache[key] = value
+    while len(cache) > MAX_SPECIALISATIONS or (
+        len(cache) > 1 and sum(map(nbytes, list(cache.values()))) > MAX_SPECIALISED_BYTES
+    ):
+        cache.pop(next(iter(cache)), None)
+
+
+def _warnings_given() -> set[str]:
+    """One set for each call of torch.compile, whose graph breaks and new shapes make many graphs with one fault."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    given: set[str] = set()
+    with suppress(AttributeError, TypeError):  # Dynamo's insides may change, and then each graph warns for itself.
+        given = vars(InstructionTranslator.current_tx().output.compiler_fn).setdefault("_tilewright_warned", given)
+    return given
