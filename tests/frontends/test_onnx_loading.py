@@ -204,6 +204,14 @@ def test_a_sparse_initialiser(indices):
     assert_close(run_model(with_sparse_weight(indices), {"x": X})[0], X + np.float32([[0, 5, 0], [0, 0, 7]]))
 
 
+def test_a_sparse_constant():
+    [sparse] = with_sparse_weight([0, 4]).graph.sparse_initializer
+    assert run_model(make_model([node("Constant", "", sparse_value=sparse)], {}), {})[0].tolist() == [
+        [5, 0, 0],
+        [0, 7, 0],
+    ]
+
+
 @pytest.mark.parametrize("indices", [[1, 6], [-1, 2], [[0, 3], [1, 2]], [1, 2, 3]])
 def test_a_sparse_initialiser_with_bad_indices(indices):
     with pytest.raises(ModelError, match=r'the initialiser "w": .*indices'):
