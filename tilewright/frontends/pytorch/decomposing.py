@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +29,9 @@ def decomposed(program: Any) -> Any:
     refused = {operator_name(node.target) for node in nodes if _objects(node)}
     if refused or any(find_converter(node) is None for node in nodes):
         kept = CONVERTERS.keys() - refused
-        with torch_failures("PyTorch cannot decompose its operators"):
+        with torch_failures("PyTorch cannot decompose its operators"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns of its own use of it.
+            program = _without_dropout(program) if any(map(_is_in_place, nodes)) else program
             table = torch.export.default_decompositions().items()
             program = program.run_decompositions({op: rule for op, rule in table if str(op) not in kept})
     specs = program.graph_signature.output_specs
@@ -52,6 +56,17 @@ def _calls(graph: Any) -> Iterator[Any]:
             yield node
             for module in subgraphs(node):
                 yield from _calls(module.graph)
+
+
+def _without_dropout(program: Any) -> Any:
+    """In inference, dropout hands back its operand. Its decomposition clones it, which would hide writes to either."""
+    module = copy.deepcopy(program.graph_module)
+    for node in _calls(module.graph):
+        if operator_name(node.target) == "aten.dropout.default":
+            node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
+    for each in module.modules():
+        each.recompile()
+    return program._update(module, program.graph_signature)
 
 
 def _objects(node: Any) -> bool:

@@ -17,16 +17,39 @@ from tilewright.errors import InputError, UnsupportedError
 Inputs: TypeAlias = Mapping[tuple[Any, ...], Any]
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: math.pow, ast.USub: operator.neg,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
-    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Not: operator.not_,
-    ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Not: operator.not_,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "max": max, "min": min, "abs": abs, "round": round, "int": int, "float": float,
-    "math.floor": math.floor, "math.ceil": math.ceil, "math.trunc": math.trunc, "math.sqrt": math.sqrt,
-    "torch.sym_float": float, "torch.sym_max": max, "torch.sym_min": min, "torch._sym_sqrt": math.sqrt,
+    "max": max,
+    "min": min,
+    "abs": abs,
+    "round": round,
+    "int": int,
+    "float": float,
+    "math.floor": math.floor,
+    "math.ceil": math.ceil,
+    "math.trunc": math.trunc,
+    "math.sqrt": math.sqrt,
+    "torch.sym_float": float,
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+    "torch._sym_sqrt": math.sqrt,
 }
 
 

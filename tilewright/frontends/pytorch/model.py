@@ -58,10 +58,11 @@ class TorchModel:
         """`source` is a module, which needs examples, an `ExportedProgram`, or the path of a .pt2 file."""
         if isinstance(source, torch.export.ExportedProgram):
             return cls("the program", source)
-        is_module = isinstance(source, torch.nn.Module)
-        with blame(name := type(source).__name__ if is_module else os.fspath(source)):
-            program = export_module(source, example_inputs, example_kwargs) if is_module else read_archive(source)
-        return cls(name, program, source if is_module else None)
+        if isinstance(source, torch.nn.Module):
+            return cls(type(source).__name__, export_module(source, example_inputs, example_kwargs), source)
+        with blame(name := os.fspath(source)):
+            program = read_archive(source)
+        return cls(name, program)
 
     @property
     def function(self) -> Function:

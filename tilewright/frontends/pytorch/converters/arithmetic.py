@@ -62,7 +62,10 @@ def _floor_divide(b: FoldingBuilder, x: Value, y: Value) -> Any:
 _UNARY: dict[str, Formula] = {
     **{op: _operator(op) for op in ("abs", "neg", "exp", "log", "sqrt", "erf", "tanh", "sigmoid", "sin", "cos")},
     **{op: _operator(op) for op in ("floor", "ceil", "round", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
-    "sinh": formulas.sinh, "cosh": formulas.cosh, "expm1": formulas.expm1, "log1p": formulas.log1p,
+    "sinh": formulas.sinh,
+    "cosh": formulas.cosh,
+    "expm1": formulas.expm1,
+    "log1p": formulas.log1p,
     "tan": lambda b, x: b.div(b.sin(x), b.cos(x)),
     "log2": lambda b, x: b.div(b.log(x), math.log(2)),
     "log10": lambda b, x: b.div(b.log(x), math.log(10)),
