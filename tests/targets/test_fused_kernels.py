@@ -1,5 +1,6 @@
 """Kernels of several heavy stages: Winograd's convolution, attention, and a convolution before a depthwise one."""
 
+import math
 import random
 
 import numpy as np
@@ -12,7 +13,10 @@ from tests.kernels import RUNNABLE_TARGETS
 from tests.random_graphs import assert_same_results
 from tests.slices import seeds
 from tilewright.relay_like import GraphBuilder
+from tilewright.relay_like.kernels import extract_kernels
+from tilewright.relay_like.passes.pipeline import passes_at, run_passes
 from tilewright.relay_like.types import Blocked
+from tilewright.schedule.nests import infer_nests
 from tilewright.schedule.trace import decisions
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import CpuTarget
@@ -99,6 +103,30 @@ def test_attention_never_holds_the_scores_whole():
     packed_keys_and_values = 2 * heads * length * depth * 4
     assert source.scratch.const <= 1.1 * packed_keys_and_values
     assert source.thread_scratch.const < length * length * 4 / 10
+
+
+def shared_heads(b):
+    q, k, v = b.input("q", (2, 4, 300, 64)), b.input("k", (2, 1, 64, 300)), b.input("v", (2, 1, 300, 64))
+    return b.reduce_sum(b.matmul(b.softmax(b.matmul(q, k)), v), axes=(0,))
+
+
+def shared_scores(b):
+    return b.matmul(b.softmax(b.matmul(b.input("q", (256, 32)), b.input("k", (32, 256)))), b.input("v", (12, 256, 20)))
+
+
+def deep_window(b):
+    x = b.conv(b.input("x", (1, 24, 16, 14, 14)), b.constant(np.ones((96, 24, 1, 1, 1), np.float32)))
+    return b.reduce_sum(b.max_pool(x, kernel=(3, 3, 3)), axes=(2, 3, 4))
+
+
+@pytest.mark.parametrize("define", [shared_heads, shared_scores, deep_window])
+def test_a_chain_does_not_multiply_the_work(define):
+    b, target = GraphBuilder(), parse_target("cpu:x86-64-v3", 2)
+    *_, (_, graph) = run_passes(b.finish(define(b)), passes_at(2), target)
+    for nest in infer_nests(default_schedule(extract_kernels(graph, 2).calls[0].task, target)):
+        if nest.stage.op.reduction is not None:
+            computed = math.prod(each.extent.const for each in (*nest.outer, *nest.region))
+            assert computed <= 1.5 * trips(nest.stage.op.axis)
 
 
 def test_a_large_expansion_stays_in_the_second_cache():

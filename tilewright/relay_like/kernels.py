@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.places import Places, find_places
-from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.schedule.winograd import find_convolution
 from tilewright.te import loops
@@ -90,11 +90,41 @@ def extract_kernels(graph: Graph, opt_level: int) -> KernelGraph:
             nodes.append(Node("reshape", (value,), {"shape": value.shape}, (outputs[position],)))
     nodes = [node for node in nodes if any(value.type.size != 0 for value in node.outputs)]
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
-    call_for = cache(partial(_kernel_call, direct=opt_level < 2))
+    first_alike: dict[Hashable, Node] = {}
+
+    @cache
+    def call_for(node: Node) -> KernelCall:
+        """Models repeat their layers, and each kind is worked out once."""
+        first = first_alike.setdefault(_signature(node), node)
+        if first is node:
+            return _kernel_call(node, direct=opt_level < 2)
+        call, ours = call_for(first), dict(zip(first.inputs, node.inputs))
+        ours |= {part: replace(part) for part in call.places}
+        parts = {ours[part]: (ours[whole], offset) for part, (whole, offset) in call.places.items()}
+        return KernelCall(call.task, tuple(ours.get(x, x) for x in call.inputs), node.outputs, node.sources, parts)
+
     needed, places = (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)))
     calls = tuple(map(call_for, needed))
     places |= {part: place for call in calls for part, place in call.places.items()}
     return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
+
+
+def _signature(node: Node) -> Hashable:
+    """Equal for nodes that come to the same kernel on their inputs."""
+    numbers: dict[Value, int] = {}
+
+    def describe(value: Value, is_argument: bool) -> Hashable:
+        # A single number becomes a literal, and any other constant in a body belongs to that node alone.
+        constant = value.data is not None and (value.data.tobytes() if value.data.size == 1 else is_argument or value)
+        return numbers.setdefault(value, len(numbers)), value.type, constant
+
+    def walk(each: Node) -> Hashable:
+        ports = tuple(describe(value, each is node) for value in (*each.inputs, *each.outputs))
+        if (body := each.body) is None:
+            return each.op, attribute_key(each.attrs), ports
+        return ports, tuple(describe(x, False) for x in (*body.inputs, *body.outputs)), tuple(map(walk, body.nodes))
+
+    return walk(node)
 
 
 def _shift(call: KernelCall) -> int | None:

@@ -54,6 +54,7 @@ class ImageKernel:
     taps: int  # Of the window on each channel, if there is one.
     result: TensorType
     operands: tuple[Operand, ...]  # Without the weights.
+    groups: int = 1  # Channels mix only within each.
 
 
 class LayoutCosts(Protocol):
@@ -123,7 +124,11 @@ def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
 def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, None]]:
     """The nodes that touch images, and the images whose layouts are to be chosen, in order."""
     # The caller's arrays are row-major, and hand-written loops may count on that too.
-    opaque = {node for node in graph.nodes if any(classify(inner) is Pattern.OPAQUE for inner, _ in _members(node))}
+    opaque = {
+        node
+        for node in graph.nodes
+        if len(node.outputs) > 1 or any(classify(inner) is Pattern.OPAQUE for inner, _ in _members(node))
+    }
     fixed = {*graph.outputs, *(value for node in opaque for value in (*node.inputs, *node.outputs))}
     images: dict[Value, None] = {}
     found = {}
@@ -169,5 +174,5 @@ def _describe(node: Node, images: Container[Value]) -> ImageKernel:
             if is_channelwise(member):
                 kernel = replace(kernel, use=Use.MIXES if kernel.use is Use.MIXES else Use.KEEPS, taps=steps)
             else:
-                kernel = replace(kernel, use=Use.MIXES, steps=steps)
+                kernel = replace(kernel, use=Use.MIXES, steps=steps, groups=member.attrs.get("groups", 1))
     return kernel

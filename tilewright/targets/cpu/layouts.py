@@ -16,6 +16,8 @@ from tilewright.schedule.schedule import SYMBOLIC_EXTENT
 from tilewright.targets.cpu.hardware import Cpu
 
 LANE_CYCLES = 1.0  # To load or store one lane of a vector by itself.
+GATHER_CYCLES = 4.0  # To find a lane's pixel by division first.
+NARROW_GROUPS = 4.0
 VECTOR_CYCLES = 2.0  # To move a vector through the outer caches.
 UNPACKED_WEIGHTS = 1.25  # The slowdown of a product whose weights are its rows, and are neither packed nor prefetched.
 BLOCK_STEPS = 0.5  # A reduction over blocks of channels loses this many steps at the end of each block.
@@ -52,12 +54,14 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
         return moved + windows + loads * apart(kernel.operands, bool(result.layout)) * lanes * LANE_CYCLES
 
     # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
-    first = next((operand.type for operand in kernel.operands if operand.with_channels is None), result)
-    work = kernel.steps / cpu.fma_ports
-    by_filters = vectors(_extent(result.shape[1])) * work * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
-    by_filters += size * LANE_CYCLES * (apart(kernel.operands, True) + (not result.layout))
+    first = images[0] if images else result
+    work, filters = kernel.steps / cpu.fma_ports, max(_extent(result.shape[1]) // kernel.groups, 1)
+    # Groups that fill no vector also store, and pad, in parts of vectors.
+    narrow = NARROW_GROUPS if filters < lanes and kernel.groups > 1 else 1
+    by_filters = vectors(filters) * work * narrow * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
+    by_filters += size * LANE_CYCLES * (apart(kernel.operands[1:], True) + (not result.layout))
     # Or they run along the pixels, and the image's windows are packed first.
-    packing = size / _extent(result.shape[1]) * kernel.steps * (LANE_CYCLES if first.layout else VECTOR_CYCLES / lanes)
+    packing = size / filters * kernel.steps * (GATHER_CYCLES if first.layout else VECTOR_CYCLES / lanes)
     by_pixels = math.inf if result.layout else size / lanes * work * UNPACKED_WEIGHTS + packing
     return moved + windows + min(by_filters, by_pixels)
 

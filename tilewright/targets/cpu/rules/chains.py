@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.targets.cpu.rules.context import Access, Context
+from tilewright.schedule.nests import infer_nests
+from tilewright.targets.cpu.rules.context import Access, Context, estimate, volume
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
 from tilewright.te.nodes import Call, Reduce, walk
@@ -26,6 +28,20 @@ def is_unplaced(stage: Stage) -> bool:
 
 def feeds_only(c: Context, producer: Stage, reader: Stage) -> bool:
     return is_unplaced(producer) and c.schedule.readers(producer) == [reader]
+
+
+def attach(c: Context, stages: Sequence[Stage], task: Axis, most_work: float) -> bool:
+    """Compute the stages in the loop `task`, unless that would multiply a reduction's work by more than `most_work`."""
+    for stage in stages:
+        stage.compute_at(c.stage, task)
+    sums = [stage for stage in stages if stage.op.reduction is not None]
+    for nest in infer_nests(c.schedule) if sums else ():
+        elements = math.prod(estimate(each.extent) for each in (*nest.outer, *nest.region))
+        if nest.stage in sums and elements > most_work * volume(nest.stage.op.axis):
+            for stage in stages:
+                stage.compute_root()
+            return False
+    return True
 
 
 def only_pads(stage: Stage) -> bool:

@@ -44,7 +44,12 @@ class _Tiling:
 
 
 def apply(c: Context, roles: Roles) -> None:
-    roles = _choose_rows(c, roles)
+    feeders = chains.feeding(c, roles.others[0])
+    heavy = any(stage.op.reduction is not None for stage in feeders)
+    # Rows that are made for one block must be a box, which a block that runs on into the next head is not.
+    roles = (
+        replace(roles, batch=roles.batch + roles.rows[:-1], rows=roles.rows[-1:]) if heavy else _choose_rows(c, roles)
+    )
     m, n = volume(roles.rows), volume(roles.columns)
     in_pairs = bool(_factors(c, roles)) and _pairs_pay(c, roles)
     # Widening bytes takes two more registers.
@@ -52,8 +57,7 @@ def apply(c: Context, roles: Roles) -> None:
     tile = height, vectors * c.lanes
     tiles = -(-m // tile[0]), -(-n // tile[1])
 
-    feeders = [] if in_pairs else chains.feeding(c, roles.others[0])
-    heavy = any(stage.op.reduction is not None for stage in feeders)
+    feeders = [] if in_pairs else feeders
     # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
     grouped = roles.has_weights and len(roles.rows) == 1 and any(map(roles.panel.moves_with, roles.batch))
     if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy or grouped else "root") == "root":
@@ -124,7 +128,7 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     row_stride = min(map(roles.others[0].stride, roles.rows), default=0)
     row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, in_pairs)
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
-    padded = in_pairs or volume(roles.columns) % c.lanes != 0
+    padded = in_pairs or (volume(roles.columns) > c.lanes and volume(roles.columns) % c.lanes != 0)
     column_blocks, column_steps, tile_columns = three_levels(roles.columns, tiling.width, tiling.column_block, padded)
     either = volume(row_blocks) > 1 and volume(column_blocks) > 1 and not stage.attachment
     by_rows = not either or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
@@ -198,8 +202,8 @@ def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
 
 def _place_feeders(c: Context, feeders: list[Stage], task: Axis) -> None:
     """A contraction among them fills a block of rows, and the stages after it then take a few rows at a time."""
-    for stage in feeders:
-        stage.compute_at(c.stage, task)
+    if not chains.attach(c, feeders, task, most_work=2):
+        return
     last, *light = [stage for stage in feeders if stage is feeders[0] or not reuses_elements(stage.op)]
     if not reuses_elements(last.op):
         row_rule.apply_attached(c.of(last), light)

@@ -99,7 +99,7 @@ def apply(c: Context) -> None:
         padding.compute_at(stage, task)
         row_rule.vectorize_inner(c.of(padding))
     if source is not None and task is not None:
-        source.compute_at(stage, task)
+        chains.attach(c, [source], task, most_work=1.5)
 
 
 def _feeders(c: Context, image: Access) -> tuple[Stage | None, Stage | None]:
