@@ -7,7 +7,7 @@ and erf within 8. NaN gives NaN, and infinities give the function's limits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.targets.cpu.assembler import Assembler, Operand, Value
 
@@ -21,17 +21,15 @@ _ROUNDER_BITS, _SQRT_HALF_BITS = 0x4B400000, 0x3F3504F3
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559)  # |x| <= ln(2) / 2
 # (log(1 + x) - x) / x**2, for sqrt(1/2) <= 1 + x <= sqrt(2).
 _LOG = (-0.49999988, 0.33333325, -0.25001585, 0.20001987, -0.16609, 0.1418151, -0.13243394, 0.12906761, -0.076236926)
-# f(x) / x as a ratio of polynomials in x**2, up to the x at which f rounds to 1.
+# tanh(x) / x as a ratio of polynomials in x**2, up to the x at which tanh rounds to 1.
 _TANH = (
     (1.0, 0.13374476, 0.0034878128, 2.0481215e-05, 1.3177559e-08),
     (1.0, 0.4670779, 0.025847396, 0.0003272923, 7.7040613e-07),
     9.1,
 )
-_ERF = (
-    (1.1283791, 0.19354543, 0.0531018, 0.003883362, 0.0002845667, 1.9867841e-06),
-    (1.0, 0.5048577, 0.11535016, 0.015207286, 0.0011855763, 3.7420235e-05),
-    4.0,
-)
+# (erfc(x) ** (-1 / 16) - 1) / x, for 0 <= x <= 4. At _ERF_LIMIT the result has rounded to 1.
+_ERF = (0.0705237, 0.04227533, 0.009290422, 0.00013676834, 0.00025897875, 7.6654935e-05, -1.782372e-05, 3.1263855e-06)
+_ERF_LIMIT = 4.25
 
 
 def exp(asm: Assembler, x: Value) -> Value:
@@ -66,17 +64,27 @@ def log(asm: Assembler, x: Value) -> Value:
     return result
 
 
-def _saturating(
-    numerator: Sequence[float], denominator: Sequence[float], limit: float
-) -> Callable[[Assembler, Value], Value]:
-    def function(asm: Assembler, x: Value) -> Value:
-        square = asm.binary("fmul", x, x)
-        square = asm.select(asm.binary("fcmp ogt", square, limit**2), limit**2, square)
-        # Past the limit the ratio stands still while x grows, so the product passes 1, and is clamped to exactly that.
-        ratio = asm.binary("fdiv", _polynomial(asm, square, numerator), _polynomial(asm, square, denominator))
-        return _clamp(asm, asm.binary("fmul", x, ratio), -1.0, 1.0)
+def tanh(asm: Assembler, x: Value) -> Value:
+    numerator, denominator, limit = _TANH
+    square = asm.binary("fmul", x, x)
+    square = asm.select(asm.binary("fcmp ogt", square, limit**2), limit**2, square)
+    # Past the limit the ratio stands still while x grows, so the product passes 1, and is clamped to exactly that.
+    ratio = asm.binary("fdiv", _polynomial(asm, square, numerator), _polynomial(asm, square, denominator))
+    return _clamp(asm, asm.binary("fmul", x, ratio), -1.0, 1.0)
 
-    return function
+
+def erf(asm: Assembler, x: Value) -> Value:
+    """erf(x) = q / (q + 1), where q + 1 = 1 / erfc(x) is the 16th power of a polynomial.
+
+    Near 1 only the division's rounding shows. That matters to the tail of GELU, which takes 1 + erf(x) at negative x.
+    """
+    size = asm.intrinsic("fabs", x)
+    size = asm.select(asm.binary("fcmp ogt", size, _ERF_LIMIT), _ERF_LIMIT, size)
+    q = asm.binary("fmul", size, _polynomial(asm, size, [16 * each for each in _ERF]))
+    for n in (16, 8, 4, 2):
+        # Squares 1 + q / n to 1 + q / (n / 2), in a form that keeps the bits of a small q.
+        q = asm.intrinsic("fmuladd", asm.binary("fmul", q, 0.5 / n), q, q)
+    return asm.intrinsic("copysign", asm.binary("fdiv", q, asm.binary("fadd", q, 1.0)), x)
 
 
 def _polynomial(asm: Assembler, x: Value, coefficients: Sequence[float]) -> Value:
@@ -92,4 +100,4 @@ def _clamp(asm: Assembler, x: Value, lo: float, hi: float) -> Value:
     return asm.select(asm.binary("fcmp ogt", x, hi), hi, x)
 
 
-FLOAT32 = {"exp": exp, "log": log, "tanh": _saturating(*_TANH), "erf": _saturating(*_ERF)}
+FLOAT32 = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
