@@ -101,6 +101,13 @@ def test_suppression_with_constants_and_defaults(count, given):
     check(make_model([node("NonMaxSuppression", " ".join([*feeds, *constants]))], feeds, constants), feeds)
 
 
+def test_suppression_reaches_a_box_behind_many_that_are_dropped():
+    boxes = np.tile(np.float32([0, 0, 1, 1]), (1, 300, 1))
+    boxes[0, 290] += 5
+    [result] = run(*with_inputs("NonMaxSuppression", boxes, np.ones((1, 1, 300), "float32"), np.int64([2])))
+    assert_close(result, np.int64([[0, 0, 0], [0, 0, 290]]))
+
+
 @pytest.mark.full
 def test_suppression_of_many_boxes():
     boxes, scores = detections(1, 80, 20_000)

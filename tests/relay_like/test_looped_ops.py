@@ -61,6 +61,7 @@ def check_top_k(x, k, axis, largest, **options):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_top_k_is_stable_and_takes_nan_for_largest(dtype):
     check_top_k(awkward(3, 201, dtype=dtype), 23, 1, True)
+    check_top_k(awkward(30, 9, dtype=dtype), 8, 1, False)
     check_top_k(awkward(67, 2, dtype=dtype), 67, 0, False, opt_level=0)
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import dtypes, te
 from tilewright.relay_like.ops.looping import Variable
 from tilewright.te.expr import MAX_EXTENT, Operand
-from tilewright.te.index import Index
+from tilewright.te.index import Index, ceil_div
+
+BLOCK = 16  # Positions that `select` looks at before it asks whether the list is full.
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
 
@@ -49,6 +52,37 @@ class SortedList:
         self.set_key(self.count.now, key)
         self._items[self._base.now + self.count.now] = item
         self.count.set(self.count.now + 1)
+
+    def select(
+        self,
+        wanted: te.Expr | Index,
+        length: Index,
+        key_at: Callable[[te.Expr], te.Expr],
+        is_eligible: Callable[[te.Expr], Operand] = lambda _: True,
+    ) -> None:
+        """Become the `wanted` positions below `length` with the least keys, sorted. It needs room for twice as many,
+        and a `BLOCK`.
+
+        Whenever there are twice too many, the worse half is dropped and sets the bar for the rest. That takes
+        O(length log wanted) steps, and little more than one look at each key if few are wanted.
+        """
+        builder, count, blocks = self._builder, self.count, ceil_div(length, BLOCK)
+        bar = Variable(builder, te.max_value("int64"), "bar")
+        count.set(0)
+        with builder.for_range(0, blocks, "block") as block:
+            with (
+                builder.for_range(block * BLOCK, te.min(block * BLOCK + BLOCK, length)) as at,
+                builder.if_scope(is_eligible(at)),
+            ):
+                key = builder.let(key_at(at), "key")
+                with builder.if_scope(key <= bar.now):
+                    self.append(key, at)
+            with builder.if_scope((count.now >= 2 * wanted) | (block + 1 >= blocks)):
+                self.sort()
+                with builder.if_scope(count.now >= wanted):
+                    count.set(wanted)
+                    # A tie loses to the earlier position. Should this wrap, the bar only lets more through.
+                    bar.set(self.key(wanted - 1) - 1)
 
     def sort(self) -> None:
         """By ascending key. Pairs with equal keys keep their order."""

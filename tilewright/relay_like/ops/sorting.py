@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_flag, to_axis
 from tilewright.relay_like.ops.looping import Variable, each_index, sharing
-from tilewright.relay_like.ops.sorted_list import SortedList, sort_key
+from tilewright.relay_like.ops.sorted_list import BLOCK, SortedList, sort_key
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
 from tilewright.te.expr import Size, to_size
-from tilewright.te.index import ceil_div, minimum, product
+from tilewright.te.index import Index, minimum, product
 
-BLOCK = 16  # Elements that `top_k` looks at before it asks whether its list is full.
+MAX_INSERTED = 8  # Up to so many winners are kept in order as they come, in registers.
 
 
 @operator
 def top_k(x: te.Tensor, *, k: Size, axis: int = -1, largest: bool = True) -> tuple[te.Tensor, ...]:
-    """The `k` largest or smallest elements along `axis`, the most extreme first, and their int64 positions.
-
-    Candidates are collected until there are twice `k`, and then the worse half is dropped and sets the bar for the
-    rest. That takes O(n log k) steps for a row, and little more than one look at each element if `k` is small.
-    """
+    """The `k` largest or smallest elements along `axis`, the most extreme first, and their int64 positions."""
     check_flag("largest", largest)
     axis, wanted = to_axis(axis, x.ndim), to_size(k, "k")
     length = x.dims[axis]
@@ -32,24 +30,40 @@ def top_k(x: te.Tensor, *, k: Size, axis: int = -1, largest: bool = True) -> tup
     def select(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
         [source], (values, positions) = ins, outs
         with each_index(builder, replaced(x.dims, axis, 1), sharing(product(x.dims))) as row:
-            best, blocks = SortedList(builder, minimum(length, 2 * wanted + BLOCK)), ceil_div(length, BLOCK)
-            bar = Variable(builder, te.max_value("int64"), "bar")
-            with builder.for_range(0, blocks, "block") as block:
-                with builder.for_range(block * BLOCK, te.min(block * BLOCK + BLOCK, length)) as at:
-                    key = builder.let(sort_key(source[replaced(row, axis, at)], descending=largest), "key")
-                    with builder.if_scope(key <= bar.now):
-                        best.append(key, at)
-                with builder.if_scope((best.count.now >= 2 * wanted) | (block + 1 >= blocks)):
-                    best.sort()
-                    best.count.set(wanted)
-                    # A tie loses to the earlier element. Should this wrap, the bar only lets more through.
-                    bar.set(best.key(wanted - 1) - 1)
+
+            def key_at(at: te.Expr) -> te.Expr:
+                return sort_key(source[replaced(row, axis, at)], descending=largest)
+
+            if wanted.value is not None and 0 < wanted.const <= MAX_INSERTED:
+                winner = _insert_least(builder, wanted.const, length, key_at)
+            else:
+                best = SortedList(builder, minimum(length, 2 * wanted + BLOCK))
+                best.select(wanted, length, key_at)
+                winner = best.item
             with builder.for_range(0, wanted) as rank:
-                positions[replaced(row, axis, rank)] = at = builder.let(best.item(rank), "at")
+                positions[replaced(row, axis, rank)] = at = builder.let(winner(rank), "at")
                 values[replaced(row, axis, rank)] = source[replaced(row, axis, at)]
 
     dims = replaced(x.dims, axis, wanted)
     return tuple(te.extern([dims, dims], [x], select, "top_k", [x.dtype, "int64"]))
+
+
+def _insert_least(
+    builder: te.LoopBuilder, count: int, length: Index, key_at: Callable[[te.Expr], te.Expr]
+) -> Callable[[te.Expr], te.Expr]:
+    """Finds the `count` positions below `length` with the least keys. The result gives the one of each rank."""
+    keys, items = (builder.allocate("int64", count, name) for name in ("keys", "items"))
+    for rank in range(count):
+        keys[rank] = items[rank] = 0
+    with builder.for_range(0, length) as at:
+        key = builder.let(key_at(at), "key")
+        with builder.if_scope((at < count) | (key < keys[count - 1])):
+            beats = [builder.let((at <= rank) | (key < keys[rank]), "beats") for rank in range(count)]
+            for held, new in ((keys, key), (items, at)):
+                for rank in reversed(range(count)):
+                    entering = te.select(beats[rank - 1], held[rank - 1], new) if rank else new
+                    held[rank] = te.select(beats[rank], entering, held[rank])
+    return items.__getitem__
 
 
 @operator

@@ -14,9 +14,10 @@ from tilewright.relay_like.ops.stages import widen
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
 from tilewright.te.expr import Size, to_size
-from tilewright.te.index import ceil_div, product
+from tilewright.te.index import Index, as_index, ceil_div, product
 
-GROUP = 16  # Boxes that are compared with a kept one at once.
+GROUP = 8  # Kept boxes that a candidate is compared with at once.
+SPARE = 64  # At first only twice the limit and so many more candidates are sorted, which is mostly enough.
 
 
 @operator
@@ -39,52 +40,78 @@ def suppress_boxes(
     bars = [] if score_bar is None else [score_bar]
     check_dtypes("floats", low, high, scores, most_overlap, *bars)
     check_dtypes("integers", limit)
-    if scores.ndim != 3 or not low.dims == high.dims == (scores.dims[0], scores.dims[2], 2):
+    if scores.ndim != 3 or not low.dims == high.dims == (scores.dims[0], scores.dims[2], as_index(2)):
         raise ModelError("the corners must be [batch, boxes, 2], and the scores [batch, classes, boxes]")
     if any(scalar.ndim for scalar in (limit, most_overlap, *bars)):
         raise ModelError("the limit and the thresholds must be scalars")
     boxes, room = scores.dims[2], to_size(capacity, "capacity")
 
     def suppress(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        if room == 0:
+            return
         (low, high, score, limit, most_overlap, *bar), [result] = ins, outs
         with each_index(builder, scores.dims[:2], sharing(product(scores.dims))) as (image, kind):
-            order = SortedList(builder, boxes)
-            with builder.for_range(0, boxes) as box:
-                value = score[image, kind, box]
-                with builder.if_scope(value > bar[0][()] if bar else True):
-                    order.append(sort_key(value, descending=True), box)
-            order.sort()
-
-            # In the order of the scores, each coordinate has a row of its own, so that vectors load whole.
-            groups, threshold = ceil_div(boxes, GROUP), builder.let(widen(most_overlap[()]), "threshold")
-            sides = builder.allocate(threshold.dtype, (4, groups, GROUP), "sides")
-            dropped = builder.allocate("int32", (groups, GROUP), "dropped")
-            with builder.for_range(0, order.count.now) as at:
-                box, dropped[at // GROUP, at % GROUP] = builder.let(order.item(at), "box"), 0
-                for n, value in enumerate(corner[image, box, axis] for corner in (low, high) for axis in (0, 1)):
-                    sides[n, at // GROUP, at % GROUP] = widen(value)
-
             with in_vectors(builder, (room,)) as place:
                 result[(image, kind, *place)] = -1
-            kept, most = Variable(builder, 0, "kept"), builder.let(te.min(limit[()].astype("int64"), room), "most")
+            most = builder.let(te.min(limit[()].astype("int64"), room), "most")
+            order, kept = SortedList(builder, boxes), _Kept(builder, room, widen(most_overlap[()]))
+            seen, wanted = Variable(builder, 0, "seen"), Variable(builder, 0, "wanted")
             with (
-                builder.for_range(0, order.count.now) as at,
-                builder.if_scope((kept.now < most) & (dropped[at // GROUP, at % GROUP] == 0)),
+                builder.for_range(0, 2, "attempt") as attempt,
+                builder.if_scope((kept.count.now < most) & (seen.now == wanted.now)),
             ):
-                result[image, kind, kept.now] = order.item(at)
-                kept.set(kept.now + 1)
-                winner = [builder.let(sides[n, at // GROUP, at % GROUP], "side") for n in range(4)]
-                # The first group and the last also hold what is settled or unused, and marking that does no harm.
-                with (
-                    builder.for_range(at // GROUP, (order.count.now + GROUP - 1) // GROUP, "group") as group,
-                    builder.for_range(0, GROUP, kind="vectorize") as lane,
-                ):
-                    beaten = _overlaps(winner, [sides[n, group, lane] for n in range(4)], threshold)
-                    dropped[group, lane] = te.select(beaten, 1, dropped[group, lane])
+                wanted.set(te.select(attempt == 0, 2 * most + SPARE, boxes + 1))
+                order.select(
+                    wanted.now,
+                    boxes,
+                    lambda box: sort_key(score[image, kind, box], descending=True),
+                    lambda box: score[image, kind, box] > bar[0][()] if bar else True,
+                )
+                with builder.for_range(seen.now, order.count.now) as rank, builder.if_scope(kept.count.now < most):
+                    box = builder.let(order.item(rank), "box")
+                    sides = [builder.let(widen(corner[image, box, axis])) for corner in (low, high) for axis in (0, 1)]
+                    with builder.if_scope(~kept.suppresses(sides)):
+                        result[image, kind, kept.count.now] = box
+                        kept.append(sides)
+                seen.set(order.count.now)
 
     inputs = [low, high, scores, limit, most_overlap, *bars]
     result: te.Tensor = te.extern((*scores.dims[:2], room), inputs, suppress, "suppress_boxes", "int64")
     return result
+
+
+class _Kept:
+    """The boxes that have been kept. Each side has a row of its own, so that vectors load whole."""
+
+    def __init__(self, builder: te.LoopBuilder, room: Index, threshold: te.Expr) -> None:
+        self._builder, self._groups = builder, ceil_div(room, GROUP)
+        self._threshold = builder.let(threshold, "threshold")
+        self._sides = builder.allocate(threshold.dtype, (self._groups, 4, GROUP), "sides")
+        self.count = Variable(builder, 0, "count")
+
+    def append(self, box: Sequence[te.Expr]) -> None:
+        builder = self._builder
+        group, lane = builder.let(self.count.now // GROUP, "group"), builder.let(self.count.now % GROUP, "lane")
+        # The rest of a new group is boxes without area, which overlap nothing.
+        with builder.if_scope(lane == 0), in_vectors(builder, self._sides.storage.dims[1:]) as at:
+            self._sides[(group, *at)] = 0
+        for n, side in enumerate(box):
+            self._sides[group, n, lane] = side
+        self.count.set(self.count.now + 1)
+
+    def suppresses(self, box: Sequence[te.Expr]) -> te.Expr:
+        builder = self._builder
+        hits = builder.allocate("int32", GROUP, "hits")
+        with builder.for_range(0, GROUP, kind="vectorize") as lane:
+            hits[lane] = 0
+        with (
+            builder.for_range(0, (self.count.now + GROUP - 1) // GROUP, "group") as group,
+            builder.for_range(0, GROUP, kind="vectorize") as lane,
+        ):
+            # The minimum changes nothing. It shows that the reads are in bounds, so that they need no masks.
+            others = [self._sides[te.min(group, self._groups - 1), n, lane] for n in range(4)]
+            hits[lane] |= _overlaps(box, others, self._threshold).astype("int32")
+        return te.any(*[hits[n] != 0 for n in range(GROUP)])
 
 
 def _overlaps(a: Sequence[te.Expr], b: Sequence[te.Expr], threshold: te.Expr) -> Any:
