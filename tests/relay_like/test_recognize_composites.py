@@ -232,3 +232,12 @@ def test_rms_norm_compiles_and_squares_in_float32():
     assert_same_results([tw.compile(graph, log=False)(x)], [expected], tolerance=1e-3)
     with pytest.raises(ModelError, match="the scale"):
         build(lambda b, x: b.rms_norm(x, np.ones((2, *SHAPE), np.float32)))
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_log_softmax(shift):
+    def define(b, x):
+        x = b.sub(x, b.reduce_max(x, axes=(1,), keepdims=True)) if shift else x
+        return b.sub(x, b.log(b.reduce_sum(b.exp(x), axes=(1,), keepdims=True)))
+
+    check(define, "log_softmax", X - np.log(np.exp(X.astype(np.float64)).sum(1, keepdims=True)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import te
@@ -28,7 +29,18 @@ def log_softmax(x: te.Tensor, *, axis: int = -1) -> te.Tensor:
     def shifted(i: tuple[te.Expr, ...]) -> Any:
         return widen(x[i]) - peak[broadcast_index(peak.dims, i)]
 
-    log_total = reduce_over("log_total", x.dims, axes, True, lambda i, k: te.log(te.sum(te.exp(shifted(i)), axis=k)))
+    def total(name: str, term: Callable[[te.Expr], Any]) -> te.Tensor:
+        return reduce_over(name, x.dims, axes, True, lambda i, k: te.sum(term(shifted(i)), axis=k))
+
+    def log_of_sum(peaks: te.Expr, others: te.Expr) -> Any:
+        rest = (peaks - 1) + others
+        rounded = rest + 1
+        return te.select(rounded == 1, rest, te.log(rounded) * (rest / (rounded - 1)))  # log(1 + rest), by Kahan.
+
+    # The peak adds 1 to the sum, beside which the other terms would round away, and with them its own result.
+    peaks = total("peaks", lambda value: (value == 0).astype(value.dtype))
+    others = total("others", lambda value: te.exp(value) * (value != 0).astype(value.dtype))
+    log_total = map_elements("log_total", log_of_sum, peaks, others)
     return stage(
         "log_softmax", x.dims, lambda *i: (shifted(i) - log_total[broadcast_index(peak.dims, i)]).astype(x.dtype)
     )

@@ -44,7 +44,8 @@ EXPANDED_LAYER_NORM = either(
 _WEIGHTS = call("exp", "x")
 _TOTAL = Reduced("reduce_sum", _WEIGHTS)
 SOFTMAX = either(call("div", _WEIGHTS, _TOTAL), times(_WEIGHTS, call("div", 1, _TOTAL)))
-SHIFTED_SOFTMAX = call("softmax", call("sub", "x", Reduced("reduce_max", "x")))
+LOG_SOFTMAX = call("sub", "x", call("log", _TOTAL))
+_SHIFTED = call("sub", "x", Reduced("reduce_max", "x"))
 
 _ROOT_HALF, _SLOPE, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 _ERFC = call("sub", 1, call("erf", either(times(call("neg", "x"), _ROOT_HALF), times("x", -_ROOT_HALF))))
@@ -76,9 +77,9 @@ def _is_parameter(value: Value, x: Value) -> bool:
     return stretches and value.type.rank <= x.type.rank and (value.data is not None or value.shape != x.shape)
 
 
-def _softmax(b: Rewriter, _: Node, names: Mapping[str, Any]) -> Value | None:
+def _softmax(op: str, b: Rewriter, _: Node, names: Mapping[str, Any]) -> Value | None:
     shape, axes = names["space"]
-    return b.softmax(names["x"], axis=axes[0] - len(shape)) if len(axes) == 1 else None
+    return b.call(op, names["x"], axis=axes[0] - len(shape)) if len(axes) == 1 else None
 
 
 def _without_shift(b: Rewriter, softmax: Node, names: Mapping[str, Any]) -> Value | None:
@@ -126,8 +127,9 @@ RULES: list[Rule] = [
     _rule("mul div", RMS_NORM, partial(_norm, "rms_norm")),
     (Pattern("mul"), _take_scale),
     (Pattern("add"), _take_bias),
-    _rule("mul div", SOFTMAX, _softmax),
-    _rule("softmax", SHIFTED_SOFTMAX, _without_shift),
+    _rule("mul div", SOFTMAX, partial(_softmax, "softmax")),
+    _rule("sub", LOG_SOFTMAX, partial(_softmax, "log_softmax")),
+    *[_rule(op, call(op, _SHIFTED), _without_shift) for op in ("softmax", "log_softmax")],
     _rule("mul div", ERF_GELU, partial(_gelu, "none")),
     _rule("mul div", TANH_GELU, partial(_gelu, "tanh")),
 ]
