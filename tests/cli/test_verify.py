@@ -110,7 +110,7 @@ def test_generated_integers_suit_the_model(command):
     onnx.save(make_model([node("Gather", "w at")], feeds, {"w": floats(1, 3)}), "one_row.onnx")
     onnx.save(make_model([node("Div", "w at")], feeds, {"w": np.arange(20)}), "divide.onnx")
     command("verify one_row.onnx")
-    command("verify divide.onnx")
+    assert verdict(command, "divide.onnx")["reference"].startswith("ONNX Runtime")
 
 
 def test_a_pytorch_program(command, request):

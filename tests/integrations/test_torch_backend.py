@@ -317,6 +317,26 @@ def test_the_kernels_are_those_of_tw_compile(monkeypatch):
     assert len(direct) > 2 and keys == direct * 2
 
 
+@pytest.mark.parametrize(
+    ("options", "masks"),
+    [
+        ({}, {"src_key_padding_mask": torch.arange(5) > torch.tensor([[2], [4]])}),
+        ({"norm_first": True, "activation": "gelu"}, {"src_mask": nn.Transformer.generate_square_subsequent_mask(5)}),
+    ],
+)
+def test_the_fused_paths_of_transformer_layers_are_compiled(built, options, masks):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+    for parameter in layer.parameters():
+        parameter.normal_(std=0.3)
+
+    def model(x):
+        y = layer(x, **masks)
+        return y, layer.self_attn(y, y, y), layer.linear2.bias.data + 1
+
+    agree(compiled(model), model, torch.randn(2, 5, 8))
+    assert len(built) == 1
+
+
 def test_a_tuned_module_finds_its_records(built, tmp_path):
     net, log = Net(), tmp_path / "tuning.db"
     result = tw.tune(net, example_inputs=(X,), trials=4, threads=1, log=log, defaults=False, progress=False)

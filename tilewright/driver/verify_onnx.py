@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import to_array
 from tilewright.frontends.staging import Function
+from tilewright.runtime.arrays import to_native
 
 
 class OnnxSubject(Subject):
@@ -44,24 +47,10 @@ class OnnxSubject(Subject):
         return [Step(x.name, x.operator, (*x.inputs, *x.captures), tuple(filter(None, x.outputs))) for x in nodes]
 
     def outputs(self, inputs: Arrays) -> list[Array]:
-        if self._runtime:
-            try:
-                return self._run(inputs, self._results, os.fspath(self._path))
-            except ModelError as error:
-                # It lacks many dtypes and the newest opsets. If the inputs are at fault, the other fails too.
-                runtime, self._runtime = self._runtime, None
-                try:
-                    results = self._run(inputs, self._results)
-                except ModelError:
-                    self._runtime = runtime
-                    raise error from None
-                warnings.warn(str(error), stacklevel=2)
-                self.framework = f"onnx.reference {onnx.__version__}, since ONNX Runtime cannot run the model"
-                return results
-        return self._run(inputs, self._results)
+        return self._run(self._whole, inputs, self._results)
 
     def values(self, inputs: Arrays, names: Sequence[str]) -> dict[str, Array]:
-        found = zip(names, self._run(inputs, names))
+        found = zip(names, self._run(self._exposing_all(names), inputs, names))
         return {name: x for name, x in found if isinstance(x, np.ndarray) and x.dtype.name in dtypes.BITS}
 
     def exposing(self, inputs: Arrays, names: Sequence[str]) -> tuple[Source, Arrays]:
@@ -83,29 +72,49 @@ class OnnxSubject(Subject):
         self._proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
         return self._proto
 
-    def _run(self, inputs: Arrays, names: Sequence[str], file: str | None = None) -> list[Any]:
-        feeds = {name: np.asarray(array, array.dtype.newbyteorder("="), order="C") for name, array in inputs.items()}
-        try:
-            results = self._evaluator(names, file).run(list(names), feeds)
-        except Exception as error:  # Neither library has a base class for its errors.
-            who = "ONNX Runtime" if self._runtime else "onnx.reference"
-            raise ModelError(f"{who} cannot run {self._path}: {cause_of(error)}") from None
-        return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
+    @cached_property
+    def _whole(self) -> Any:
+        """What runs the model as it is. ONNX Runtime lacks some dtypes and the newest opsets."""
+        if self._runtime:
+            try:
+                if any(port.dtype == "bfloat16" for port in (*self.source.inputs, *self.source.outputs)):
+                    raise ModelError("ONNX Runtime cannot take or return bfloat16 arrays")
+                return self._session(os.fspath(self._path))
+            except ModelError as error:
+                warnings.warn(str(error), stacklevel=2)
+                self.framework = f"onnx.reference {onnx.__version__}, since ONNX Runtime cannot run the model"
+                self._runtime = None
+        from onnx.reference import ReferenceEvaluator
 
-    def _evaluator(self, names: Sequence[str], file: str | None) -> Any:
-        if self._runtime is None:
-            from onnx.reference import ReferenceEvaluator
-
-            # It can return any value, so the outputs stay as they are.
+        with self._failures():
             return ReferenceEvaluator(self._with_data())
+
+    def _exposing_all(self, names: Sequence[str]) -> Any:
+        """onnx.reference can return any value as it is."""
+        return self._session(self._returning(names).SerializeToString()) if self._runtime else self._whole
+
+    def _session(self, model: str | bytes) -> Any:
         options = self._runtime.SessionOptions()
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        if file is None:
+        if isinstance(model, bytes):
             folder = os.fspath(self._path.absolute().parent)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        model = file or self._returning(names).SerializeToString()
-        return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        with self._failures():
+            return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def _run(self, evaluator: Any, inputs: Arrays, names: Sequence[str]) -> list[Any]:
+        with self._failures():
+            results = evaluator.run(list(names), {name: to_native(array) for name, array in inputs.items()})
+        return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Neither library has a base class for its errors.
+            who = "ONNX Runtime" if self._runtime else "onnx.reference"
+            raise ModelError(f"{who} cannot run {self._path}: {cause_of(error)}") from None
 
     def _with_data(self) -> onnx.ModelProto:
         """Our reader is used for the weights, because onnx's refuses the links of Hugging Face's cache."""

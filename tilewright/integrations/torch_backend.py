@@ -46,7 +46,7 @@ class CompiledGraph:
         self._capture, self._options, self._mode, self._warned = capture, options, mode, warned
         self._ready: tuple[Compiler, WeightWatch] | None = None
         self._objection = capture.objection
-        self._traces: dict[Hashable, Trace] = {}
+        self._traces: dict[tuple[Hashable, Hashable], Trace] = {}
         self._lock = threading.Lock()  # Held to find or make a plan, and never to run one.
 
     def call(self, *given: Any) -> Any:
@@ -119,7 +119,7 @@ class CompiledGraph:
             warnings.warn(f"tilewright: {message}", stacklevel=2)
 
 
-def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any, nbytes: Callable[[Any], int]) -> None:
+def _keep(cache: dict[Any, Any], key: Hashable, value: Any, nbytes: Callable[[Any], int]) -> None:
     """Add the newest entry, and drop the oldest while there is too much."""
     cache[key] = value
     while len(cache) > MAX_SPECIALISATIONS or (

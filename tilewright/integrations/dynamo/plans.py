@@ -56,6 +56,10 @@ class _Eager:
 
 
 class Plan:
+    _inputs: dict[Node, int]  # The position of each among the arguments.
+    _literals: dict[Node, Any]  # Tensors that are written out in the code.
+    _outputs: list[Node]
+
     def __init__(self, trace: Trace, arguments: Sequence[Any], weights: Collection[int], compiler: Compiler) -> None:
         """The arguments at the positions `weights` are compiled in."""
         self._trace, self.left_out = trace, dict[str, str]()  # Why each operator that runs in PyTorch does.

@@ -21,6 +21,7 @@ from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.table import operator_name
 from tilewright.integrations.dynamo.capture import Capture
 from tilewright.integrations.dynamo.layouts import OutputLayouts
+from tilewright.integrations.dynamo.substitutes import SUBSTITUTES
 
 _EXPORTING = threading.RLock()  # torch.export patches global state.
 
@@ -40,19 +41,20 @@ class Trace:
 
 def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
     positions = tuple(n for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and n not in capture.floats)
-    count, results = len(arguments) - len(capture.attributes), []
+    count, results = len(arguments) - len(capture.attributes), list[Any]()
     fixed = [_Box(x.item()) if n in capture.floats else x for n, x in enumerate(arguments)]
 
     def forward(*tensors: Any) -> tuple[Any, ...]:
-        given = dict(zip(positions, tensors))
-        values = [given.get(n, x) for n, x in enumerate(fixed)]
+        traced = dict(zip(positions, tensors))
+        values = [traced.get(n, x) for n, x in enumerate(fixed)]
         outputs = _Interpreter(capture.module, dict(zip(capture.attributes, values[count:]))).run(*values[:count])
         results[:] = [... if isinstance(x, torch.Tensor) else x for x in outputs]
         return tuple(x for x in outputs if isinstance(x, torch.Tensor))
 
+    given = [arguments[n] for n in positions]
     with _EXPORTING, torch.inference_mode(False), torch.no_grad():
         # Nothing reads these, so they cost addresses and no memory.
-        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in map(fixed.__getitem__, positions)]
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in given]
         with torch_failures("torch.export cannot trace it"):
             exported = torch.export.export(_Module(forward), tuple(examples), strict=False)
         if not all(x is ... or isinstance(x, int | float | None) for x in results):
@@ -89,6 +91,10 @@ class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: Any, attributes: dict[str, Any]) -> None:
         super().__init__(module)
         self._attributes, self.extra_traceback = attributes, False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(target, "__name__", "")
+        return SUBSTITUTES[name](*args) if name in SUBSTITUTES and not kwargs else target(*args, **kwargs)
 
     def fetch_attr(self, target: str) -> Any:
         return self._attributes[target] if target in self._attributes else super().fetch_attr(target)
