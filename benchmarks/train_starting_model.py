@@ -3,8 +3,8 @@
     python -m benchmarks.train_starting_model training.db
 
 It measures the training set into the log, which takes some minutes on an idle machine, and then trains on all that
-the log holds. To learn from several chips, merge their logs and pass --no-measure. Run it whenever the rules or
-the features change.
+the log holds. To learn from several chips, merge their logs and pass --no-measure. Run it whenever the rules
+change, and with --no-measure when only the features do.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from tilewright.autotune.cost_model import STARTING_MODEL, CostModel, save_start
 from tilewright.autotune.local import LocalDevices
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import features
+from tilewright.targets.lowered import new_schedule
 from tilewright.tuning_logs import TuningLog, shipped
 
 MAX_SHIPPED_BYTES = 2_000_000
@@ -33,11 +34,22 @@ def measure(log, target, trials):
                 search(graph, target, devices, log, Settings(strategy=strategy), count)
 
 
+def with_features(log, target):
+    """Features of this machine's trials are worked out anew, so changing them needs no new measurements."""
+    tasks = {key: task for _, define in training_set() for key, task in kernel(define).tasks.items()}
+    for trial in log.trials():
+        if trial.rule == target.rule and trial.features:
+            if trial.target == target.key and trial.task in tasks:
+                yield trial, target.features(new_schedule(tasks[trial.task]).replay(trial.trace))
+            elif len(trial.features) == features.COUNT:
+                yield trial, trial.features
+
+
 def train(log, target):
     model = CostModel()
-    trials = [t for t in log.trials() if t.rule == target.rule and len(t.features) == features.COUNT]
-    for trial in trials:
-        model.add(f"{trial.task} {trial.target}", trial.features, trial.seconds)
+    trials = list(with_features(log, target))
+    for trial, found in trials:
+        model.add(f"{trial.task} {trial.target}", found, trial.seconds)
     save_starting_model(model.train(rounds=400, max_depth=6, eta=0.04, subsample=0.8, min_child_weight=2))
     tasks = {info.key: info for info in log.tasks()}
     winners = [winner for winner in log.standing_winners() if winner.rule == target.rule]

@@ -1,7 +1,8 @@
 """What the cost model sees of a CPU schedule.
 
 The features are ratios to the machine's own sizes wherever possible, so that what is learnt on one chip and one
-shape carries over to others. Most describe the stage with the most work; the rest sum up the other stages.
+shape carries over to others. Most describe the stage with the most work (`stage_features.py`); the rest sum up the
+other stages, and estimate the whole.
 """
 
 from __future__ import annotations

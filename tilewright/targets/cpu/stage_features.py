@@ -66,7 +66,8 @@ class StageFeatures:
         ]
 
     def registers(self) -> list[float]:
-        stage, width = self.stage, trips(self.vector)
+        stage, cpu, width = self.stage, self.cpu, trips(self.vector)
+        latency = cpu.fma_latency if stage.op.reduction else 0
         rows = trips([axis for axis in self.body if not axis.is_reduction and axis not in self.vector])
         unrolled = trips([axis for axis in self.body if axis.is_reduction and axis not in self.vector])
         accumulators, operations = rows * self.vectors, rows * self.vectors * unrolled
@@ -89,8 +90,8 @@ class StageFeatures:
             unrolled,
             log2(operations),
             loads / operations,
-            # Cycles for each vector operation: two start per cycle, as do two loads, and each takes four.
-            max(0.5, loads / operations / 2, 4 / accumulators if stage.op.reduction else 0),
+            # Cycles for each vector operation, by whichever limit is met first.
+            max(1 / cpu.fma_ports, loads / operations / cpu.load_ports, latency / accumulators),
             scattered,
             self._scatter(self.output, in_vector),
             log2(trips(self.outside[-1:])),
