@@ -172,3 +172,18 @@ def test_errors_worked_out_on_paper(actual, expected, error, problem):
     assert not found.matches and found.error == error
     assert problem in found.problem if problem else found.problem is None
     assert compare("y", np.array(expected), np.array(expected)).matches
+
+
+@pytest.mark.full
+def test_a_model_over_two_gigabytes(command, wrong_converter):
+    rows, columns = 1 << 19, 1100
+    with open("weights", "wb") as file:
+        file.write(floats(2, columns).tobytes())
+        file.truncate(rows * columns * 4)
+    nodes = [node("Gather", "w at", "row"), node("Tanh", "row", name="squash")]
+    model = make_model(nodes, {"at": np.zeros(4, "int64")})
+    table = model.graph.initializer.add(name="w", dims=(rows, columns), data_type=onnx.TensorProto.FLOAT)
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="weights")
+    onnx.save(model, "large.onnx")
+    assert blamed(command, "large.onnx") == ("squash", False)

@@ -188,6 +188,7 @@ def test_the_parts_around_an_unsupported_operator_are_compiled(built):
     assert len(built) == 2 and all(report.weight_bytes for report in built)
 
 
+@pytest.mark.full
 def test_complex_numbers_stay_in_pytorch(built):
     def model(x):
         return torch.fft.rfft(x.tanh()).abs() + 1

@@ -19,15 +19,16 @@ from tilewright.targets import Target
 from tilewright.te.loops import Function
 
 PAGE = 4096  # Bytes that share one sum.
-_WORDS, _SUM_BYTES = PAGE // 4, 8
-_KEYS = np.random.default_rng(0).integers(0, 1 << 32, _WORDS, np.uint32)
+_WORD_BYTES = 8
+_WORDS = PAGE // _WORD_BYTES
+_KEYS = np.random.default_rng(0).integers(0, 1 << 64, _WORDS, np.uint64)
 
 
 class Checksums:
     """Of runs of memory, given as (address, bytes). The caller must know that they still exist whenever it asks.
 
-    A whole page is summed as in the NH hash: each word is offset by a random key, and pairs of them are multiplied to
-    64 bits. Whatever changes, it goes unseen with a chance of at most 2**-32. A plain sum would miss a permutation,
+    A whole page is summed as in the NH hash: each word is offset by a random key, and its two halves are multiplied.
+    Whatever changes, it goes unseen with a chance of at most 2**-31. A plain sum would miss a permutation,
     or an even number of flipped signs. The bytes before the first aligned word and after the last page are copied.
     """
 
@@ -38,11 +39,11 @@ class Checksums:
         steps: list[tuple[int, list[tuple[int, int]]]] = []
         self._ends, used = [0], 0
         for start, nbytes in runs:
-            head = min(-start % 4, nbytes)
+            head = min(-start % _WORD_BYTES, nbytes)
             pages, tail = divmod(nbytes - head, PAGE)
             for kernel, at, keys, count, written in (
                 (copy_bytes, start, [], head, head),
-                (sum_pages, start + head, [(abi.NOTHING, address(_KEYS))], pages, pages * _SUM_BYTES),
+                (sum_pages, start + head, [(abi.NOTHING, address(_KEYS))], pages, pages * _WORD_BYTES),
                 (copy_bytes, start + nbytes - tail, [], tail, tail),
             ):
                 if count:
@@ -51,7 +52,7 @@ class Checksums:
             self._ends.append(used)
         self._context = Context(load_support(support_code(target)), Plan(steps), ports=1, threads=target.threads)
         self._lock = threading.Lock()
-        self._first, self._latest = (np.zeros(used // _SUM_BYTES, np.uint64) for _ in range(2))
+        self._first, self._latest = (np.zeros(used // _WORD_BYTES, np.uint64) for _ in range(2))
         self._measure(self._first)
 
     def changed(self) -> list[int]:
@@ -60,7 +61,7 @@ class Checksums:
             self._measure(self._latest)
             if not (differs := self._first != self._latest).any():
                 return []
-        spans = pairwise(end // _SUM_BYTES for end in self._ends)
+        spans = pairwise(end // _WORD_BYTES for end in self._ends)
         return [position for position, (start, end) in enumerate(spans) if differs[start:end].any()]
 
     def _measure(self, sums: Array) -> None:
@@ -69,14 +70,13 @@ class Checksums:
 
 
 def _sum_pages() -> Function:
-    pages, k = te.var("pages"), te.reduce_axis((0, _WORDS // 2), name="k")
-    words, keys = te.placeholder((pages, _WORDS), "uint32", "words"), te.placeholder((_WORDS,), "uint32", "keys")
+    pages, k = te.var("pages"), te.reduce_axis((0, _WORDS), name="k")
+    words, keys = te.placeholder((pages, _WORDS), "uint64", "words"), te.placeholder((_WORDS,), "uint64", "keys")
 
-    def term(page: te.Expr, at: te.Expr) -> te.Expr:
-        offset: te.Expr = words[page, at] + keys[at]
-        return offset.astype("uint64")
+    def product_of_halves(word: te.Expr) -> te.Expr:
+        return word.astype("uint32").astype("uint64") * (word >> 32)
 
-    sums = te.compute((pages,), lambda page: te.sum(term(page, k) * term(page, k + _WORDS // 2), axis=k), "sums")
+    sums = te.compute((pages,), lambda page: te.sum(product_of_halves(words[page, k] + keys[k]), axis=k), "sums")
     s = create_schedule(sums.op)
     s[sums].parallel(s[sums].split(sums.op.axis[0], 16)[0])
     s[sums].vectorize(s[sums].split(k, 16)[1])
