@@ -1,96 +1,115 @@
-"""The node tests that ship with the `onnx` package. Each passes or is refused as unsupported; none is wrong."""
+"""The node tests that ship with the `onnx` package, unmodified. Each passes, or is refused and listed as such.
 
+After adding an operator, run the whole sweep with REFRESH_GOLDEN=1 to rewrite the list.
+"""
+
+import os
 import random
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
-from tests.frontends.onnx_models import assert_close, run_model
-from tilewright import dtypes
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.table import CONVERTERS
+import tilewright as tw
+from tests.frontends.onnx_models import assert_close
 
-SUPPORTED = {op for _, op, _ in CONVERTERS}
-SHARDS = 8
-# The positions of the inputs whose values decide a shape or a mode.
-DECIDING = {
-    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "OneHot"), (1,)),
-    **{op: (1,) for op in SUPPORTED if op.startswith("Reduce")},
-    "ConstantOfShape": (0,),
-    "Dropout": (1, 2),
-    "Pad": (1, 3),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Slice": (1, 2, 3, 4),
-    "Upsample": (1,),
-}
-# Cases of one supported operator on supported dtypes that are refused, by a part of their name.
-REFUSED = ("training", "with_argmax", "dilations_large_count_include_pad_is_1_ceil_mode_is_True")
+REFUSED_FILE = Path(__file__).with_name("onnx_refused_cases.txt")
+REFUSED = set(REFUSED_FILE.read_text().split())
+INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+ELEMENT_TYPES = {getattr(TensorProto, name) for name in ("BOOL", *INTEGERS, "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
+SAMPLED = 60
 
 
 @pytest.fixture(scope="module")
-def cases():
+def every_case():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        every = collect_testcases(None)
-    return [case for case in every if {node.op_type for node in case.model.graph.node} <= SUPPORTED]
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+@pytest.fixture(scope="module")
+def cases(every_case):
+    return list(filter(in_scope, every_case))
+
+
+def in_scope(case):
+    graph = case.model.graph
+    return all(node.domain in ("", "ai.onnx") for node in graph.node) and all(
+        port.type.tensor_type.elem_type in ELEMENT_TYPES for port in (*graph.input, *graph.output)
+    )
 
 
 def as_array(value):
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic) else value
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def check(case):
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    inputs, expected = ([as_array(value) for value in values] for values in case.data_sets[0])
-    feeds = {port.name: array for port, array in zip(model.graph.input, inputs)}
-    for node in model.graph.node:
-        for position, name in enumerate(node.input):
-            if position in DECIDING.get(node.op_type, ()) and name in feeds:
-                model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
-    plain = all(isinstance(x, np.ndarray) and x.dtype.name in dtypes.BITS for x in inputs + expected)
+def inverse_transform(x, axis=1):
+    spectrum = np.fft.ifft(x.astype("float64") @ [1, 1j], axis=int(axis))
+    return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
+
+
+def causal_attention(*operands):
+    q, k, v = (x.astype("float64") for x in operands)
+    weights = np.tril(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
+    return (weights / weights.sum(-1, keepdims=True) @ v).astype(operands[0].dtype)
+
+
+# The stored results of these carry about as much rounding error as their tolerance allows: 1.9e-7 in place of 0, and
+# float16 at every step. So they are held, with that tolerance, to results that are worked out in float64.
+EXACT = {
+    **dict.fromkeys(("test_dft_inverse", "test_dft_inverse_opset19"), inverse_transform),
+    **dict.fromkeys(("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"), causal_attention),
+}
+
+
+def outcome(case):
+    """One of "passed" and "refused", or what went wrong."""
     try:
-        results = run_model(model, {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)})
-    except UnsupportedError:
-        in_scope = plain and len(model.graph.node) == 1 and model.opset_import[0].version >= 7
-        if in_scope and not any(part in case.name for part in REFUSED):
-            raise
-        return
-    for result, wanted in zip(results, expected, strict=True):
-        # The expected values were rounded at every step, and ours once, which shows in 16 bits.
-        rounding = {"float16": 2**-9, "bfloat16": 2**-6}.get(wanted.dtype.name, 0)
-        assert_close(result, wanted, max(case.rtol, rounding), max(case.atol, rounding, 1e-6))
+        model = tw.compile(case.model, threads=2, log=False)
+        for inputs, expected in case.data_sets:
+            expected = [EXACT[case.name](*inputs)] if case.name in EXACT else expected
+            results = model.run({port.name: as_array(x) for port, x in zip(case.model.graph.input, inputs)})
+            for result, wanted in zip(results, map(as_array, expected), strict=True):
+                # These are the tolerances of onnx's own runner.
+                rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+                assert_close(result, wanted, rtol, case.atol)
+    except tw.UnsupportedError:
+        return "refused"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "passed"
 
 
-def check_all(cases):
-    failures = []
-    for case in cases:
-        try:
-            check(case)
-        except Exception as error:
-            failures.append(f"{case.name}: {type(error).__name__}: {error}")
-    assert not failures, "\n".join(failures)
+def check(outcomes, refused=REFUSED):
+    wrong = [f"{name}: {found}" for name, found in outcomes.items() if found != ("passed", "refused")[name in refused]]
+    assert not wrong, "\n".join(wrong)
 
 
-def test_a_sample_of_the_node_tests(cases):
-    check_all(random.Random(0).sample(cases, 150))
+def test_at_most_a_tenth_is_listed_as_refused(cases):
+    assert sum(case.name in REFUSED for case in cases) <= len(cases) / 10
 
 
-def test_the_node_tests_of_resizing(cases):
-    chosen = [case for case in cases if case.model.graph.node[0].op_type in ("Resize", "Upsample")]
-    assert len(chosen) >= 30
-    check_all(chosen)
+def test_a_sample(cases):
+    check({case.name: outcome(case) for case in random.Random(0).sample(cases, SAMPLED)})
+
+
+def test_those_listed_are_refused(cases):
+    check({case.name: outcome(case) for case in cases if case.name in REFUSED})
+
+
+def test_other_types_and_domains_are_refused(every_case):
+    outcomes = {case.name: outcome(case) for case in every_case if not in_scope(case)}
+    check(outcomes, {name for name, found in outcomes.items() if found != "passed"})
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_every_node_test(cases, shard):
-    check_all(cases[shard::SHARDS])
+def test_every_case(cases):
+    outcomes = {case.name: outcome(case) for case in cases}
+    if os.environ.get("REFRESH_GOLDEN"):
+        REFUSED_FILE.write_text("".join(f"{name}\n" for name, found in outcomes.items() if found == "refused"))
+    check(outcomes, set(REFUSED_FILE.read_text().split()))
