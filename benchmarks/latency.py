@@ -2,8 +2,10 @@
 
 A machine's speed drifts from minute to minute, so the engines take turns in short blocks, and every ratio is the
 median over the rounds of a ratio within one round. Speed is the time of the faster of ONNX Runtime and OpenVINO over
-ours. Floor is the time that the direct multiply-adds of the convolutions and matrix products would take at the FMA
-peak, over ours. Errors are against ONNX Runtime, relative to each output's largest magnitude.
+ours, and "vs ORT" that of ONNX Runtime alone. Floor is the time that the direct multiply-adds of the convolutions and
+matrix products would take at the FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
+untuned too, but compiled from the PyTorch module; "vs ONNX" is its time over untuned's, so there less is better.
+Errors are against ONNX Runtime, relative to each output's largest magnitude.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import Case, add_case_arguments, chosen_cases, positive
-from benchmarks.reference import REFERENCES, onnxruntime_engine, relative_error, run_reloaded
+from benchmarks.reference import REFERENCES, direct_engine, onnxruntime_engine, relative_error, run_reloaded
 from tilewright.driver.roofline import Peak
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.runtime.host import host_cpu
@@ -32,6 +34,14 @@ BLOCK_SECONDS = 0.06
 MIN_RUNS_PER_BLOCK = 3
 IDLE_WINDOW_SECONDS = 0.025  # Several of the scheduler's ticks, at which a running thread's time is counted.
 MAX_IDLE_WINDOWS = 80
+RATIO_COLUMNS = {
+    "speedups": ("speed", "{:.2f}x"),
+    "speedups_over_onnxruntime": ("vs ORT", "{:.2f}x"),
+    "time_over_onnx": ("vs ONNX", "{:.2f}"),
+    "floor_shares": ("floor", "{:.0%}"),
+}
+
+Ratios = dict[str, dict[str, float]]  # By kind, and then by which of our engines.
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,11 @@ class Row:
     rounds: int
     gflop: float
     peak_gflops: float
-    milliseconds: dict[str, float]  # By engine. Ours are untuned, and perhaps tuned.
+    milliseconds: dict[str, float]  # By engine. Ours are untuned, and perhaps tuned and direct.
     speedups: dict[str, float]  # Of each of ours, over the faster rival.
     speedups_over: dict[str, dict[str, float]]  # Of each of ours, over each reference.
     floor_shares: dict[str, float]
+    direct_over_onnx: float | None
     errors: dict[str, float]
 
 
@@ -113,6 +124,8 @@ def multiply_adds(case: Case, batch: int) -> int:
             varying.update(node.outputs)
             if node.op == "conv":
                 total += math.prod(node.output.shape) * math.prod(node.inputs[1].shape[1:])
+            elif node.op == "conv_transpose":
+                total += math.prod(node.inputs[0].shape) * math.prod(node.inputs[1].shape[1:])
             elif node.op == "matmul":
                 total += math.prod(node.output.shape) * node.inputs[0].shape[-1]
     return total
@@ -136,7 +149,10 @@ def measure(case: Case, options: Options) -> Row:
     references = [name for name in REFERENCES if name not in options.without]
     engines = {name: REFERENCES[name](case, options.batch, options.threads) for name in references}
     expected = (engines.get("onnxruntime") or onnxruntime_engine(case, options.batch, options.threads))()
-    engines |= {name: partial(model.run, inputs) for name, model in models.items()}
+    own = {name: partial(model.run, inputs) for name, model in models.items()}
+    if "direct" not in options.without:
+        own = {"direct": direct_engine(case, options.batch, options.threads), **own}
+    engines |= own
     errors = {name: relative_error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
     errors["reloaded"] = relative_error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
     if not affinities() <= allowed:
@@ -145,10 +161,10 @@ def measure(case: Case, options: Options) -> Row:
     gflop, peak = 2e-9 * multiply_adds(case, options.batch), Peak(options.threads)
     timers = {name: partial(time_block, run) for name, run in engines.items()} | {"peak": peak.gflops}
     # Ours run between the rivals, so that the least time passes between the blocks that are compared.
-    order = [name for name in ("onnxruntime", *models, "openvino", "peak", "torch") if name in timers]
+    order = [name for name in ("onnxruntime", *own, "openvino", "peak", "torch") if name in timers]
     times = take_turns({name: timers[name] for name in order}, options.seconds, options.rounds)
     peaks = times.pop("peak")
-    over = {ours: {name: median_ratio(times[name], times[ours]) for name in references} for ours in models}
+    over = {ours: {name: median_ratio(times[name], times[ours]) for name in references} for ours in own}
     rivals = [name for name in RIVALS if name in references]
     return Row(
         case.name,
@@ -156,24 +172,37 @@ def measure(case: Case, options: Options) -> Row:
         gflop,
         statistics.median(peaks),
         milliseconds={name: statistics.median(times[name]) * 1e3 for name in engines},
-        speedups={ours: min(over[ours][name] for name in rivals) for ours in models if rivals},
+        speedups={ours: min(over[ours][name] for name in rivals) for ours in own if rivals},
         speedups_over=over,
-        floor_shares={ours: median_ratio([gflop / each for each in peaks], times[ours]) for ours in models},
+        floor_shares={ours: median_ratio([gflop / each for each in peaks], times[ours]) for ours in own},
+        direct_over_onnx=median_ratio(times["direct"], times["untuned"]) if "direct" in own else None,
         errors=errors,
     )
 
 
-def summarise(rows: Sequence[Row], combine: Callable[[Iterable[float]], float]) -> dict[str, dict[str, float]]:
+def _ratios(row: Row) -> Ratios:
+    over_onnxruntime = {ours: over["onnxruntime"] for ours, over in row.speedups_over.items() if "onnxruntime" in over}
     return {
-        "speedups": {ours: combine(row.speedups[ours] for row in rows) for ours in rows[0].speedups},
-        "floor_shares": {ours: combine(row.floor_shares[ours] for row in rows) for ours in rows[0].floor_shares},
+        "speedups": row.speedups,
+        "speedups_over_onnxruntime": over_onnxruntime,
+        "time_over_onnx": {} if row.direct_over_onnx is None else {"direct": row.direct_over_onnx},
+        "floor_shares": row.floor_shares,
     }
 
 
-def _ratio_cells(speedups: Mapping[str, float], floor_shares: Mapping[str, float]) -> dict[tuple[str, str], str]:
+def summarise(rows: Sequence[Row], combine: Callable[[Iterable[float]], float]) -> Ratios:
+    tables = [_ratios(row) for row in rows]
     return {
-        **{(name, "speed"): f"{value:.2f}x" for name, value in speedups.items()},
-        **{(name, "floor"): f"{value:.0%}" for name, value in floor_shares.items()},
+        kind: {ours: combine(table[kind][ours] for table in tables) for ours in ratios}
+        for kind, ratios in tables[0].items()
+    }
+
+
+def _ratio_cells(ratios: Ratios) -> dict[tuple[str, str], str]:
+    return {
+        (name, heading): form.format(value)
+        for kind, (heading, form) in RATIO_COLUMNS.items()
+        for name, value in ratios[kind].items()
     }
 
 
@@ -181,7 +210,7 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
     """By the two lines of each column's heading."""
     return {
         **{(name, "ms"): f"{value:.2f}" for name, value in row.milliseconds.items()},
-        **_ratio_cells(row.speedups, row.floor_shares),
+        **_ratio_cells(_ratios(row)),
         ("peak", "GFLOP/s"): f"{row.peak_gflops:.0f}",
         **{(name, "error"): f"{value:.1e}" for name, value in row.errors.items()},
     }
@@ -200,7 +229,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="the tuning log to tune into, or to take schedules from")
     parser.add_argument("--seconds", type=float, default=15.0, help="time each model for at least this long")
     parser.add_argument("--rounds", type=positive, default=11, help="and for at least this many rounds")
-    parser.add_argument("--without", action="append", default=[], choices=list(REFERENCES), help="may be repeated")
+    parser.add_argument("--without", action="append", default=[], choices=[*REFERENCES, "direct"], help="repeatable")
     parser.add_argument("--json", action="store_true")
     arguments = vars(parser.parse_args())
     cases, as_json = chosen_cases(arguments.pop("cases")), arguments.pop("json")
@@ -223,7 +252,7 @@ def main() -> None:
         print(json.dumps({**setting, "models": [asdict(row) for row in rows], **summary}, indent=2))
         return
     for title, ratios in summary.items():
-        _print_line(title.replace("_", " "), _cells(rows[0]), _ratio_cells(**ratios))
+        _print_line(title.replace("_", " "), _cells(rows[0]), _ratio_cells(ratios))
 
 
 if __name__ == "__main__":

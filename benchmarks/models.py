@@ -64,18 +64,25 @@ class Case:
 
         return getattr(networks, self.shares or self.name)()
 
+    def tensors(self, batch: int = 1) -> tuple[torch.Tensor, ...]:
+        """The inputs, as the network's positional arguments."""
+        import torch
+
+        return tuple(map(torch.from_numpy, self.inputs(batch=batch).values()))
+
     def export(self, batch: int) -> bytes:
         """The network as one ONNX file, weights included."""
         import torch
 
-        inputs = self.inputs(batch=batch)
-        program: Any = torch.onnx.export(
-            self.network(),
-            tuple(map(torch.from_numpy, inputs.values())),
-            input_names=list(inputs),
-            output_names=self.output_names,
-            verbose=False,
-        )
+        # PyTorch's exporter fails on attention whose mask needs a gradient, as T5's position bias would.
+        with torch.no_grad():
+            program: Any = torch.onnx.export(
+                self.network(),
+                self.tensors(batch),
+                input_names=list(self.shapes(batch)),
+                output_names=self.output_names,
+                verbose=False,
+            )
         return bytes(program.model_proto.SerializeToString())
 
 
@@ -89,8 +96,8 @@ def download(repository: str, filename: str) -> bytes:
     return Path(hf_hub_download(repository, filename)).read_bytes()
 
 
-def images(rng: np.random.Generator, batch: int) -> dict[str, Array]:
-    return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), dtype=np.float32)}
+def images(rng: np.random.Generator, batch: int, size: int = 224) -> dict[str, Array]:
+    return {"pixel_values": rng.standard_normal((batch, 3, size, size), dtype=np.float32)}
 
 
 def spectrograms(rng: np.random.Generator, batch: int) -> dict[str, Array]:
@@ -105,6 +112,37 @@ def sentences(rng: np.random.Generator, batch: int, tokens: int = 128, typed: bo
     ids = np.array([[cls, *words, sep, *[0] * padding] for words in rows], dtype=np.int64)
     types = {"token_type_ids": np.zeros_like(ids)} if typed else {}
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), **types}
+
+
+def prompts(rng: np.random.Generator, batch: int, tokens: int = 64) -> dict[str, Array]:
+    """Tokens that both GPT-2 and T5 have."""
+    return {"input_ids": rng.integers(2, 32000, (batch, tokens))}
+
+
+def padded_prompts(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+    ids = prompts(rng, batch)["input_ids"]
+    ids[:, -int(ids.shape[1] * PADDING_SHARE) :] = 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
+
+
+def decoder_states(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+    """For T5-small: one new token, 64 encoded ones, and a cache of 16 for each of 6 layers and 8 heads."""
+    encoded = rng.standard_normal((batch, 64, 512), dtype=np.float32) / 5  # The size of the encoder's own outputs.
+    keys, values = rng.standard_normal((2, 6, batch, 8, 16, 64), dtype=np.float32)
+    return {**prompts(rng, batch, tokens=1), "encoded": encoded, "past_keys": keys, "past_values": values}
+
+
+def series(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+    return {"input": rng.standard_normal((100, batch, 128), dtype=np.float32)}
+
+
+def latents(rng: np.random.Generator, batch: int, size: int = 16) -> dict[str, Array]:
+    return {"latents": rng.standard_normal((batch, 4, size, size), dtype=np.float32)}
+
+
+def noisy_latents(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+    context = rng.standard_normal((batch, 77, 256), dtype=np.float32)
+    return {**latents(rng, batch, size=32), "timestep": rng.integers(1000, size=batch), "context": context}
 
 
 HEADLINE = (
@@ -123,8 +161,18 @@ FURTHER = (
     Case("distilbert", partial(sentences, typed=False), ("last_hidden_state",)),
     Case("unet", images, ("logits",)),
 )
-CASES = {case.name: case for case in (*HEADLINE, *FURTHER)}
-SETS = {"headline": HEADLINE, "further": FURTHER, "all": (*HEADLINE, *FURTHER)}
+# These need much more of an importer: masks, caches, recurrences, position tables and group norms.
+IMPORTS = (
+    Case("distilgpt2", prompts, ("logits",)),
+    Case("t5_encoder", padded_prompts, ("last_hidden_state",)),
+    Case("t5_step", decoder_states, ("logits", "keys", "values")),
+    Case("detr", partial(images, size=320), ("logits", "pred_boxes")),
+    Case("lstm", series, ("output", "hidden", "cell")),
+    Case("diffusion_unet", noisy_latents, ("noise",)),
+    Case("vae_decoder", latents, ("image",)),
+)
+CASES = {case.name: case for case in (*HEADLINE, *FURTHER, *IMPORTS)}
+SETS = {"headline": HEADLINE, "further": FURTHER, "imports": IMPORTS, "all": tuple(CASES.values())}
 
 
 def add_case_arguments(parser: argparse.ArgumentParser, default: str = "headline") -> None:
@@ -155,7 +203,7 @@ def main() -> None:
     add_case_arguments(parser, default="all")
     arguments = parser.parse_args()
     for case in chosen_cases(arguments.cases):
-        print(f"{case.name:<12} {case.path(arguments.batch)}", flush=True)
+        print(f"{case.name:<16} {case.path(arguments.batch)}", flush=True)
 
 
 if __name__ == "__main__":

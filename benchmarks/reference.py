@@ -60,6 +60,7 @@ def openvino_engine(case: Case, batch: int, threads: int) -> Engine:
 def torch_engine(case: Case, batch: int, threads: int) -> Engine:
     """Eager, in inference mode."""
     import torch
+    from torch.utils._pytree import tree_leaves
 
     torch.set_num_threads(threads)
     network = case.network()
@@ -68,9 +69,16 @@ def torch_engine(case: Case, batch: int, threads: int) -> Engine:
     def run() -> list[Array]:
         with torch.inference_mode():
             result = network(**inputs)
-        return [each.numpy() for each in ([result] if isinstance(result, torch.Tensor) else result.to_tuple())]
+        return [each.numpy() for each in tree_leaves(result)]
 
     return run
+
+
+def direct_engine(case: Case, batch: int, threads: int) -> Engine:
+    """Tilewright, untuned, from the PyTorch module and not from its ONNX file."""
+    model = tw.compile(case.network(), example_inputs=case.tensors(batch), threads=threads, log=False)
+    arrays = case.inputs(batch=batch).values()
+    return partial(model.run, {port.name: array for port, array in zip(model.inputs, arrays, strict=True)})
 
 
 REFERENCES = {"onnxruntime": onnxruntime_engine, "openvino": openvino_engine, "torch": torch_engine}

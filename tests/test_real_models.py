@@ -1,10 +1,12 @@
-"""The benchmark's models against ONNX Runtime. They are fetched or exported on first use."""
+"""The benchmark's models against ONNX Runtime and PyTorch. They are fetched or exported on first use."""
+
+from functools import cache
 
 import pytest
 
 import tilewright as tw
-from benchmarks.models import CASES, FURTHER, HEADLINE
-from benchmarks.reference import onnxruntime_session, relative_error, run_reloaded
+from benchmarks.models import CASES, FURTHER, HEADLINE, IMPORTS
+from benchmarks.reference import direct_engine, onnxruntime_session, relative_error, run_reloaded, torch_engine
 
 pytestmark = pytest.mark.full
 
@@ -29,6 +31,22 @@ def test_other_architectures_and_batches(name, batch):
     path, inputs = CASES[name].path(batch), CASES[name].inputs(batch=batch)
     expected = onnxruntime_session(path, threads=2).run(None, inputs)
     assert relative_error(tw.compile(path, threads=2, log=False).run(inputs), expected) <= TOLERANCE
+
+
+@cache
+def eager_outputs(name):
+    return torch_engine(CASES[name], batch=1, threads=2)()
+
+
+@pytest.mark.parametrize("name", [case.name for case in (*HEADLINE, *IMPORTS)])
+class TestAgainstEagerPyTorch:
+    def test_through_onnx(self, name):
+        outputs = tw.compile(CASES[name].path(), threads=2, log=False).run(CASES[name].inputs())
+        assert relative_error(outputs, eager_outputs(name)) <= TOLERANCE
+
+    def test_directly(self, name):
+        outputs = direct_engine(CASES[name], batch=1, threads=2)()
+        assert relative_error(outputs, eager_outputs(name)) <= TOLERANCE
 
 
 def test_the_arena_of_resnet50():
