@@ -28,8 +28,7 @@ def model(body, outputs="float[?, ?] y", inputs=""):
         "s = SplitToSequence(x, two); m = ReduceMax(x);"
         "t = SequenceMap <body = f (float[?, 3] a, float[1, 1] b) => (float[?, 3] c) { c = Sub(a, b) }> (s, m);"
         "y = ConcatFromSequence <axis = 0> (t)",
-        "s = SequenceConstruct(x); o = Optional(s); p = Identity(o); t = OptionalGetElement(p);"
-        "y = SequenceAt(t, zero)",
+        "s = SequenceConstruct(x); o = Optional(s); p = Identity(o); t = OptionalGetElement(p);y = SequenceAt(t, zero)",
     ],
 )
 def test_a_sequence_leaves_one_program(body, tmp_path):
