@@ -72,9 +72,9 @@ def test_an_invalid_model(command):
 
 
 def test_all_unsupported_operators_are_listed_at_once(command):
-    onnx.save(make_model([node("Det", "x", "d"), node("NonZero", "d")], {"x": X}), "odd.onnx")
+    onnx.save(make_model([node("Twist", "x", "d"), node("Untwist", "d")], {"x": X}), "odd.onnx")
     message = refusal(command, "compile odd.onnx")
-    assert "Det" in message and "NonZero" in message
+    assert "Twist" in message and "Untwist" in message
 
 
 def test_external_data_outside_the_folder(command):
