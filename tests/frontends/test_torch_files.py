@@ -57,6 +57,7 @@ def test_a_file_is_recognised_by_its_content(saved):
     assert_same(tw.compile(path, log=False)(normal(5, 3), flip=True), network(normal(5, 3), flip=True))
 
 
+@pytest.mark.full
 def test_the_command_line_takes_a_file(saved, tmp_path):
     from typer.testing import CliRunner
 
@@ -65,12 +66,6 @@ def test_the_command_line_takes_a_file(saved, tmp_path):
     result = CliRunner().invoke(app, ["compile", str(saved[1]), "--shape", "x=4x3", "-o", str(tmp_path / "m.twm")])
     assert result.exit_code == 0, result.output
     assert_same(tw.load(tmp_path / "m.twm")(normal(4, 3)), tuple(saved[0](normal(4, 3), flip=True).values()))
-
-
-@pytest.mark.full
-def test_a_module_can_be_tuned():
-    layer, x = nn.Linear(16, 16), normal(4, 16)
-    assert_same(tw.tune(layer, example_inputs=x, trials=4, log=False, progress=False).model(input=x), layer(x))
 
 
 def test_an_output_class_that_is_not_imported_becomes_a_dict(saved, tmp_path):

@@ -119,6 +119,7 @@ def test_indexing_and_scattering(core):
         written[:, 1] = 5
         written[1, :, ::2] += x[0, :, :3]
         written[x > 1] = 0
+        written.diagonal(-1, 2, 1).mul_(3)
         written[:, i, j] = x[:, 0, :3]
         rows = x[0]
         return {
@@ -211,3 +212,42 @@ def test_16_bit_floats_keep_their_dtype(dtype):
         )
 
     check(layers, normal(3, 8, dtype=dtype), normal(5, 8, seed=1, dtype=dtype))
+
+
+@pytest.mark.full
+def test_tensors_without_axes_or_elements_and_bools():
+    def corners(one, none, flags):
+        return {
+            "no axes": (one.softmax(0), one.cumsum(0), *one.sort(), *one.max(0), one.t(), one.flip(0), one.repeat(2)),
+            "empty": (none.sum(0), none.mean(0), none.t() @ none, none.chunk(2), none.any(), F.pad(none, (0, 0, 1, 0))),
+            "bools": (*flags.max(1), *flags.sort(stable=True), F.pad(flags, (1, 0), value=True), flags.tril()),
+        }
+
+    check(corners, torch.tensor(1.5), torch.zeros(0, 3), normal(3, 4) > 0)
+
+
+@pytest.mark.full
+def test_masks_that_decide_shapes():
+    def masked(x, mask):
+        doubled = x.clone()
+        doubled[:, mask] = x[:, mask] * 2
+        return doubled, x.masked_select(mask), *torch.where(mask)
+
+    check(masked, normal(2, 3, 4), normal(3, 4, seed=1) > 0)
+
+
+@pytest.mark.full
+def test_windows_in_three_dimensions():
+    def volumes(x):
+        return {
+            "conv": F.conv3d(x, x[:, :, :2, :2, :2], padding="same"),
+            "pools": (
+                *F.max_pool3d(x, 2, return_indices=True),
+                F.avg_pool3d(x, 2),
+                F.adaptive_avg_pool3d(x, (2, 2, 3)),
+            ),
+            "resized": F.interpolate(x, scale_factor=1.5, mode="trilinear"),
+            "antialiased": F.interpolate(x[0], (2, 3), mode="bilinear", antialias=True),
+        }
+
+    check(volumes, normal(1, 2, 3, 4, 5))

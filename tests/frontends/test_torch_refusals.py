@@ -32,7 +32,7 @@ def compiled(module):
     return tw.compile(module, example_inputs=normal(2, 3), log=False)
 
 
-def test_every_converter_names_an_operator_and_only_arguments_that_exist():
+def test_every_converter_names_an_operator_that_exists():
     for name in [name for name in CONVERTERS if name.startswith("aten.")]:
         _, op, overload = name.split(".")
         assert overload in getattr(torch.ops.aten, op).overloads(), name

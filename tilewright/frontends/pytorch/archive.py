@@ -28,7 +28,7 @@ def read_archive(path: PathLike) -> Any:
         name = archive.program_name()
         description = screened(json.loads(archive.read(f"models/{name}.json")))
         weights, constants = (archive.tensors(kind, name) for kind in ("weights", "constants"))
-        program = serialize._dict_to_dataclass(schema.ExportedProgram, description)
+        program = serialize._bytes_to_dataclass(schema.ExportedProgram, json.dumps(description).encode())
         return serialize.ExportedProgramDeserializer().deserialize(program, weights, constants)
 
 

@@ -34,7 +34,8 @@ class ModuleCall:
     results: tuple[Leaf, ...]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        given, leaves, inputs = self._by_name(args, kwargs), [], []
+        given, inputs = self._by_name(args, kwargs), []
+        leaves: list[Any] = []
         for name, tree in self.parameters.items():
             try:
                 leaves += [given[name]] if tree.is_leaf() else tree.flatten_up_to(given[name])

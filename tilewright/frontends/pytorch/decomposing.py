@@ -32,8 +32,8 @@ def decomposed(program: Any) -> Any:
         with torch_failures("PyTorch cannot decompose its operators"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns of its own use of it.
             program = _without_dropout(program) if any(map(_is_in_place, nodes)) else program
-            table = torch.export.default_decompositions().items()
-            program = program.run_decompositions({op: rule for op, rule in table if str(op) not in kept})
+            table: Any = torch.export.default_decompositions()
+            program = program.run_decompositions({op: rule for op, rule in table.items() if str(op) not in kept})
     specs = program.graph_signature.output_specs
     if changed := [f'the {_MUTATED[s.kind.name]} "{s.target}"' for s in specs if s.kind.name in _MUTATED]:
         raise UnsupportedError(

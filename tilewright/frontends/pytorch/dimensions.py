@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import InputError
 from tilewright.frontends.pytorch.expectations import Expected, Symbols
@@ -33,7 +33,8 @@ class Dimensions:
 
     def check(self, values: Sequence[Any]) -> None:
         """Refuse inputs, which are graph values and integers, whose sizes the program was not exported for."""
-        symbols, found = Symbols(), []
+        symbols = Symbols()
+        found: list[tuple[str, Any, Any]] = []
         for (name, expected), value in zip(self._inputs.items(), values):
             symbols.learn(expected, value)
             if isinstance(value, Value):

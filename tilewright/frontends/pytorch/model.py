@@ -70,7 +70,8 @@ class TorchModel:
 
     def _read_inputs(self, program: Any, weights: Weights) -> tuple[dict[int, Value | None], list[Any]]:
         """The weights by their position among the graph's inputs, and an example of each of the others."""
-        stored, constants, examples = {**program.state_dict, **program.constants}, {}, []
+        stored, examples = {**program.state_dict, **program.constants}, []
+        constants: dict[int, Value | None] = {}
         placeholders = program.graph.find_nodes(op="placeholder")
         for position, (node, spec) in enumerate(zip(placeholders, program.graph_signature.input_specs)):
             if spec.kind.name == "USER_INPUT":
@@ -120,7 +121,7 @@ def _leaves(paths: Sequence[Any], examples: Sequence[Any]) -> tuple[tuple[calls.
 
 def _by_path(leaves: Sequence[calls.Leaf], values: Mapping[str, Any]) -> dict[tuple[Any, ...], Any]:
     """Each input's shape or value, under every name that a guard may have for it."""
-    found = {}
+    found: dict[tuple[Any, ...], Any] = {}
     for position, leaf in enumerate(leaves):
         value, (first, *rest) = values.get(leaf.name, leaf.constant), leaf.path
         paths = [("flat_args", position), ("kwargs", *leaf.path)]

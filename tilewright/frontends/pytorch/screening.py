@@ -11,7 +11,7 @@ import json
 import re
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped, unused-ignore]
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions

@@ -95,7 +95,7 @@ _POWERS: dict[float, Formula] = {0.5: _UNARY["sqrt"], -0.5: _UNARY["rsqrt"], -1:
 
 for _adapter, _table in ((_unary, _UNARY), (_binary, _BINARY)):
     for _name, _formula in _table.items():
-        converter(*aten(_name), in_float32=True)(partial(_adapter, _formula))  # type: ignore[arg-type]
+        converter(*aten(_name), in_float32=True)(partial(_adapter, _formula))
 converter(*aten("add.Tensor|Scalar"), in_float32=True)(partial(_scaled, _operator("add")))
 converter(*aten("sub.Tensor|Scalar"), in_float32=True)(partial(_scaled, _operator("sub")))
 

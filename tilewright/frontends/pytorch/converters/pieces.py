@@ -11,8 +11,16 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.operands import Integers, as_dtype, aten, axis_of, reshaped, stretched
-from tilewright.frontends.pytorch.converters.shapes import unsqueeze
+from tilewright.frontends.pytorch.converters.operands import (
+    Integers,
+    as_dtype,
+    aten,
+    axis_of,
+    permuted,
+    reshaped,
+    stretched,
+)
+from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
@@ -102,6 +110,17 @@ def select_scatter(b: FoldingBuilder, x: Value, new: Value, dim: int, index: int
         raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
     row = reshaped(b, stretched(b, new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))
     return slice_scatter(b, x, row, axis, index % length, index % length + 1, 1)
+
+
+@converter(*aten("diagonal_scatter"))
+def diagonal_scatter(b: FoldingBuilder, x: Value, new: Value, offset: int, first: int, second: int) -> Any:
+    order = with_last(x, first, second)
+    matrices = permuted(b, x, order)
+    *outer, rows, columns = shape_of(matrices)
+    start, step = max(-offset, 0) * columns + max(offset, 0), columns + 1
+    flat = b.reshape(matrices, shape=(*outer, rows * columns))
+    flat = slice_scatter(b, flat, new, -1, start, start + step * shape_of(new)[-1], step)
+    return permuted(b, b.reshape(flat, shape=matrices.shape), np.argsort(order).tolist())
 
 
 @converter(*aten("pad"))

@@ -35,7 +35,7 @@ def _max_pool(rank: int, b: FoldingBuilder, x: Value, *window: Integers, dilatio
 def _max_pool_with_indices(
     rank: int, b: FoldingBuilder, x: Value, *window: Integers, dilation: Integers, ceil_mode: bool
 ) -> Any:
-    attrs = {"dilations": per_axis(dilation, rank), "ceil_mode": ceil_mode}
+    attrs: dict[str, Any] = {"dilations": per_axis(dilation, rank), "ceil_mode": ceil_mode}
     return [_pool(op, rank, b, x, *window, **attrs) for op in ("max_pool", "max_pool_indices")]
 
 

@@ -29,7 +29,7 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
 
 def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None, *given: Any) -> Any:
     """PyTorch finds the positions in the tensor's own precision, and so at times one before the exact one."""
-    real = np.float64 if x.dtype == "float64" else np.float32
+    real: Any = np.float64 if x.dtype == "float64" else np.float32
     for axis, (new, scale) in enumerate(zip(*_sizes_and_scales(x, sizes, given)), 2):
         old = shape_of(x)[axis]
         step = real(1 / scale) if scale else real(old) / real(max(new, 1))

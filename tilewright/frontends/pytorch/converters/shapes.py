@@ -132,10 +132,15 @@ def flip(b: FoldingBuilder, x: Value, dims: Integers) -> Any:
     return b.slice(x, starts=starts, sizes=x.shape, steps=[-1 if back else 1 for back in backwards])
 
 
+def with_last(x: Value, *dims: int) -> list[int]:
+    """The order of axes that ends in these."""
+    last = [axis_of(x, dim) for dim in dims]
+    return [axis for axis in range(x.type.rank) if axis not in last] + last
+
+
 @converter(*aten("diagonal", "diagonal_copy"))
 def diagonal(b: FoldingBuilder, x: Value, offset: int, first: int, second: int) -> Any:
-    pair = [axis_of(x, first), axis_of(x, second)]
-    x = permuted(b, x, [axis for axis in range(x.type.rank) if axis not in pair] + pair)
+    x = permuted(b, x, with_last(x, first, second))
     *outer, rows, columns = shape_of(x)
     row, column = max(-offset, 0), max(offset, 0)
     length = max(min(rows - row, columns - column), 0)
