@@ -1,5 +1,7 @@
 """Comparing a model with a reference at several optimisation levels, on a few seeds in CI and many in full runs."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,12 @@ from tests.frontends.onnx_models import assert_close, make_model, node, run_refe
 
 def seeds(quick, many):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(quick, many))]
+
+
+def combinations(*choices, quick):
+    """Every combination, of which those with the numbers `quick` run in CI."""
+    cases = enumerate(itertools.product(*choices))
+    return [pytest.param(*case, marks=() if n in quick else pytest.mark.full) for n, case in cases]
 
 
 def check(model, feeds, expected=None, levels=(0, 2)):

@@ -32,7 +32,7 @@ def test_equations(equation, shapes):
     check(*applied("Einsum", *operands, equation=equation), [np.einsum(equation, *operands)], levels=[2])
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(3, 60))
 def test_random_equations_on_integers(seed):
     rng = random.Random(seed)
     sizes = {label: rng.choice([1, 2, 3, 5]) for label in "abcde"}

@@ -59,7 +59,9 @@ def test_convolutions():
     check(*one_node("QLinearConv", x, *operands, **options))
 
 
-@pytest.mark.parametrize("name", _FORMATS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("q4_k", "q5_0") else pytest.param(name, marks=pytest.mark.full) for name in _FORMATS]
+)
 def test_packed_formats(name):
     elements, size, _ = _FORMATS[name]
     options = {"format": f"gguf:{name}", "shape": [3, 2 * elements], "output_dtype": TensorProto.FLOAT}

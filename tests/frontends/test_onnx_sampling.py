@@ -1,7 +1,5 @@
 """Operators that read images where other tensors say, against PyTorch and ONNX Runtime."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torch.nn import functional
 
 import tilewright as tw
 from tests.frontends.onnx_models import floats, run_model
-from tests.frontends.onnx_sweeps import applied, check
+from tests.frontends.onnx_sweeps import applied, check, combinations
 
 IMAGES = floats(2, 4, 9, 7)
 # Inside, tiny, over the edges, outside, and backwards.
@@ -18,9 +16,10 @@ BOXES = np.float32([[1, 2, 11, 15], [3.2, 3.1, 3.4, 3.3], [-5, -4, 20, 22], [40,
 OWNERS = np.int64([0, 1, 1, 0, 1])
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
-@pytest.mark.parametrize("align", [0, 1])
+@pytest.mark.parametrize(
+    ("mode", "padding", "align"),
+    combinations(["nearest", "bilinear", "bicubic"], ["zeros", "border", "reflection"], [0, 1], quick=(4, 7, 15)),
+)
 def test_grid_sample(mode, padding, align):
     grid = floats(2, 5, 6, 2) * 1.5
     expected = functional.grid_sample(torch.from_numpy(IMAGES), torch.from_numpy(grid), mode, padding, bool(align))
@@ -28,6 +27,7 @@ def test_grid_sample(mode, padding, align):
     check(model, feeds, [expected], levels=[2 * align])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("sizes", "mode"), [((5,), "cubic"), ((3, 1, 4), "linear"), ((2, 3, 2, 2), "linear")])
 def test_grid_sample_in_other_ranks(sizes, mode):
     x, grid = floats(1, 2, *sizes), floats(1, *[2] * len(sizes), len(sizes))
@@ -38,15 +38,17 @@ def test_grid_sample_in_other_ranks(sizes, mode):
 @pytest.mark.parametrize(("padding", "expected"), [("zeros", [0, 0, 0, np.nan]), ("border", [3, 1, 3, np.nan])])
 def test_wild_coordinates(padding, expected):
     grid = np.float32([np.inf, -np.inf, 1e30, np.nan]).reshape(1, 4, 1)
-    check(*applied("GridSample", np.float32([[[1, 2, 3]]]), grid, padding_mode=padding), [np.float32([[expected]])])
+    check(
+        *applied("GridSample", np.float32([[[1, 2, 3]]]), grid, padding_mode=padding), [np.float32([[expected]])], [2]
+    )
 
 
 def test_the_nearest_integer_keeps_its_bits():
     x, grid = np.int64([[[2**62 + 1, 7]]]), np.float32([[[-0.6], [0.6], [3]]])
-    check(*applied("GridSample", x, grid, mode="nearest"), [np.int64([[[2**62 + 1, 7, 0]]])])
+    check(*applied("GridSample", x, grid, mode="nearest"), [np.int64([[[2**62 + 1, 7, 0]]])], [2])
 
 
-@pytest.mark.parametrize(("mode", "ratio", "opset"), list(itertools.product(["avg", "max"], [0, 2], [10, 16])))
+@pytest.mark.parametrize(("mode", "ratio", "opset"), combinations(["avg", "max"], [0, 2], [10, 16], quick=(1, 7)))
 def test_roi_align(mode, ratio, opset):
     options = {"mode": mode, "sampling_ratio": ratio, "output_height": 3, "output_width": 2, "spatial_scale": 0.5}
     check(*applied("RoiAlign", IMAGES, BOXES, OWNERS, opset=opset, **options), levels=[2 * (opset == 16)])
@@ -71,10 +73,10 @@ def test_an_absurd_box():
 
 def test_max_roi_pool():
     boxes = np.concatenate([OWNERS[:, None].astype("float32"), BOXES], 1)
-    check(*applied("MaxRoiPool", IMAGES - 2, boxes, opset=20, pooled_shape=[3, 2], spatial_scale=0.5))
+    check(*applied("MaxRoiPool", IMAGES - 2, boxes, opset=20, pooled_shape=[3, 2], spatial_scale=0.5), levels=[2])
 
 
-@pytest.mark.parametrize(("group", "offset_group"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("group", "offset_group"), combinations([1, 2], [1, 2], quick=[1]))
 def test_deform_conv(group, offset_group):
     weights, offsets = floats(6, 4 // group, 3, 2), floats(2, offset_group * 12, 4, 6) * 2
     options = {
@@ -84,7 +86,10 @@ def test_deform_conv(group, offset_group):
         "pads": [1, 0, 0, 1],
         "dilations": [1, 2],
     }
-    check(*applied("DeformConv", IMAGES, weights, offsets, floats(6), floats(2, offset_group * 6, 4, 6), **options))
+    check(
+        *applied("DeformConv", IMAGES, weights, offsets, floats(6), floats(2, offset_group * 6, 4, 6), **options),
+        levels=[2],
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def as_parts(x):
     return np.stack([x.real, x.imag] if np.iscomplexobj(x) else [x], -1).astype("float32")
 
 
-@pytest.mark.parametrize("length", [None, 5, 16])
+@pytest.mark.parametrize("length", [5, *(pytest.param(length, marks=pytest.mark.full) for length in (None, 16))])
 @pytest.mark.parametrize(("name", "parts"), [("fft", 1), ("fft", 2), ("ifft", 2), ("rfft", 1), ("irfft", 2)])
 def test_dft(name, parts, length):
     x, options = floats(2, 7, 3, parts), {"inverse": int(name[0] == "i"), "onesided": int("r" in name)}

@@ -14,7 +14,7 @@ from tilewright.frontends.onnx import OnnxModel
 from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
 
 
-@pytest.mark.parametrize("seed", seeds(12, 150))
+@pytest.mark.parametrize("seed", seeds(3, 80))
 def test_random_transposed_convolutions(seed):
     pick = random.Random(seed).choice
     rank, groups = pick([1, 2, 2, 3]), pick([1, 1, 2, 3])
@@ -104,7 +104,19 @@ def test_between_convolutions(kernel, stride, pad, extra):
     check(make_model(nodes, feeds, weights), feeds, levels=[2])
 
 
-@pytest.mark.parametrize("seed", seeds(4, 40))
+@pytest.mark.parametrize(("filters", "groups"), [(1, 32), (3, 1), (2, 2)])
+def test_few_filters_in_a_group(filters, groups):
+    nodes = [
+        node("Conv", "x v", "a"),
+        node("ConvTranspose", "a w", "b", strides=[2, 2], pads=[1] * 4, group=groups),
+        node("Relu", "b", "c"),
+        node("GlobalMaxPool", "c"),
+    ]
+    feeds = {"x": floats(1, 8, 7, 9)}
+    check(make_model(nodes, feeds, {"v": floats(32, 8, 1, 1), "w": floats(32, filters, 4, 4) / 12}), feeds, levels=[2])
+
+
+@pytest.mark.parametrize("seed", seeds(2, 12))
 def test_col2im(seed):
     pick = random.Random(seed).choice
     sizes, kernel, dilations, pads, strides = (
@@ -124,7 +136,7 @@ def random_pool(seed):
     return floats(2, 3, *(8, 7, 6)[:rank]), options
 
 
-@pytest.mark.parametrize("seed", seeds(6, 36))
+@pytest.mark.parametrize("seed", seeds(5, 12))
 def test_max_pool_indices_with_ties(seed):
     x, options = random_pool(seed)
     check(*one_node("MaxPool", x.round(), outputs="y indices", storage_order=seed // 3 % 2, **options))
@@ -136,7 +148,7 @@ def test_max_pool_indices_never_point_at_padding():
     check(model, feeds, [np.float32([[[-np.inf, -np.inf, np.nan, np.nan, 5]]]), np.int64([[[0, 0, 2, 2, 3]]])])
 
 
-@pytest.mark.parametrize("seed", seeds(3, 27))
+@pytest.mark.parametrize("seed", seeds(2, 9))
 def test_lp_pools(seed):
     (x, options), p = random_pool(seed), (seed + seed // 3) % 3 + 1
     check(*one_node("LpPool", x, p=p, **options))

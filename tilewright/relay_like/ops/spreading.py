@@ -8,7 +8,7 @@ those taps, and no zeros are inserted between the elements.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from tilewright.relay_like.ops.windows import Steps
 from tilewright.relay_like.registry import operator
 from tilewright.te.expr import to_index
 from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, maximum, minimum
+
+FEW_FILTERS = 8  # Fewer would not fill a vector, so the taps join them in a matrix product, whose windows are added up.
 
 
 @dataclass(frozen=True)
@@ -123,13 +125,34 @@ def conv_transpose(
     if x.dims[1] % groups != 0:
         raise ModelError(f"{x.dims[1]} channels cannot be divided into {groups} groups")
     spreads = _spreads(x.dims[2:], tuple(weights.shape[2:]), strides, pads, dilations, output_padding)
+    if weights.dims[1].hi < FEW_FILTERS <= x.dims[1].lo // groups:
+        return _added(_products(x, weights, groups), spreads, x.dtype)
+    return _by_phases(x, weights, spreads, groups)
+
+
+def _products(x: te.Tensor, weights: te.Tensor, groups: int) -> te.Tensor:
+    """What each element of `x` adds through each tap, laid out as (N, O, *taps, *elements)."""
+    depth, per_group, rank = x.dims[1] // groups, weights.dims[1], x.ndim - 2
+    c = te.reduce_axis((0, depth), "c")
+
+    def element(n: te.Expr, o: te.Expr, *rest: te.Expr) -> Any:
+        index = to_index(o, "a channel")
+        source = c + index // per_group * depth
+        term = widen(x[(n, source, *rest[rank:])]) * widen(weights[(source, index % per_group, *rest[:rank])])
+        return te.sum(term, axis=c)
+
+    return stage("products", (x.dims[0], per_group * groups, *weights.dims[2:], *x.dims[2:]), element)
+
+
+def _by_phases(x: te.Tensor, weights: te.Tensor, spreads: Sequence[_Spread], groups: int) -> te.Tensor:
+    """A convolution of stride 1 with a set of filters for each phase, whose results are then interleaved."""
     padded, origins = _padded(x, spreads)
     depth, per_group, filters = x.dims[1] // groups, weights.dims[1], weights.dims[1] * groups
     c = te.reduce_axis((0, depth), "c")
     steps = [te.reduce_axis((0, spread.taps), f"k{name}") for spread, name in zip(spreads, "dhw"[-len(spreads) :])]
     places = [math.prod(spread.stride for spread in spreads[axis + 1 :]) for axis in range(len(spreads))]
 
-    def by_phase(n: te.Expr, channel: te.Expr, *at: te.Expr) -> Any:
+    def convolved(n: te.Expr, channel: te.Expr, *at: te.Expr) -> Any:
         index = to_index(channel, "a channel")
         phase, o = index // filters, index % filters
         found = [s.locate(phase // place % s.stride, k.value) for s, place, k in zip(spreads, places, steps)]
@@ -139,14 +162,20 @@ def conv_transpose(
         term = widen(value) * widen(weights[(source, o % per_group, *taps)])
         return te.sum(term, axis=[c, *steps], where=te.all(*exist)).astype(x.dtype)
 
-    def element(n: te.Expr, o: te.Expr, *at: te.Expr) -> Any:
-        phase: Any = sum(i % spread.stride * place for i, spread, place in zip(at, spreads, places))
-        return phases[(n, phase * filters + o, *[i // spread.stride for i, spread in zip(at, spreads)])]
+    def interleaved(read: Callable[..., Any]) -> te.Tensor:
+        def element(n: te.Expr, o: te.Expr, *at: te.Expr) -> Any:
+            phase: Any = sum(i % spread.stride * place for i, spread, place in zip(at, spreads, places))
+            return read(n, phase * filters + o, *[i // spread.stride for i, spread in zip(at, spreads)])
 
-    # Where the strides divide the result, the two stages become one, which stores each phase in its place.
+        return stage("conv_transpose", (x.dims[0], filters, *[spread.length for spread in spreads]), element)
+
+    # One stage can store each phase in its place if the strides divide the result. Without a window to slide, it would
+    # not be seen to be a convolution, and get no layout; the two stages then become one later.
+    if all(s.length % s.stride == 0 for s in spreads) and any(s.taps > 1 for s in spreads):
+        return interleaved(convolved)
     channels = filters * places[0] * spreads[0].stride
-    phases = stage("phases", (x.dims[0], channels, *[spread.count for spread in spreads]), by_phase)
-    return stage("conv_transpose", (x.dims[0], filters, *[spread.length for spread in spreads]), element)
+    phases = stage("phases", (x.dims[0], channels, *[spread.count for spread in spreads]), convolved)
+    return interleaved(lambda *index: phases[index])
 
 
 @operator
@@ -162,7 +191,10 @@ def add_windows(
     if x.ndim < 4 or x.ndim % 2:
         raise ModelError("the input needs a batch axis, a channel axis, and two axes for each spatial one")
     rank = x.ndim // 2 - 1
-    spreads = _spreads(x.dims[-rank:], tuple(x.shape[2:-rank]), strides, pads, dilations, None)
+    return _added(x, _spreads(x.dims[-rank:], tuple(x.shape[2:-rank]), strides, pads, dilations, None), x.dtype)
+
+
+def _added(x: te.Tensor, spreads: Sequence[_Spread], dtype: str) -> te.Tensor:
     padded, origins = _padded(x, spreads)
     steps = [te.reduce_axis((0, spread.taps), f"k{axis}") for axis, spread in enumerate(spreads)]
 
@@ -170,6 +202,6 @@ def add_windows(
         found = [s.locate(to_index(i % s.stride, "a phase"), k.value) for s, i, k in zip(spreads, at, steps)]
         aheads, taps, exist = zip(*found)
         windows = [i // s.stride + origin + ahead for i, s, origin, ahead in zip(at, spreads, origins, aheads)]
-        return te.sum(padded[(n, c, *taps, *windows)], axis=steps, where=te.all(*exist))
+        return te.sum(padded[(n, c, *taps, *windows)], axis=steps, where=te.all(*exist)).astype(dtype)
 
     return stage("add_windows", (*x.dims[:2], *[spread.length for spread in spreads]), element)

@@ -123,6 +123,9 @@ def roi_align(
         at = b.add(at, b.div(b.mul(b.add(samples, 0.5), length), divisor))
         inside = b.logical_and(b.less(samples, count), b.logical_and(b.less_equal(-1, at), b.less_equal(at, size)))
         at, corners = b.minimum(b.maximum(at, 0), size - 1), _counting(b, 2, 6 - 2 * axis, boxes.dtype)
+        if mode == "avg" and sampling_ratio <= 0:
+            axes.append(_merged(b, at, inside, divisor, most))
+            continue
         weight = b.sub(1, b.abs(b.sub(b.sub(at, b.floor(at)), corners)))
         axes.append(Taps(b.add(b.floor(at), corners), b.div(weight, divisor) if mode == "avg" else weight, inside))
     pixels = read_pixels(b, x, _checked(b, images, x), axes)
@@ -154,6 +157,15 @@ def max_roi_pool(b: FoldingBuilder, x: Value, boxes: Value, *, pooled_shape: Int
         axes.append(Taps(b.add(first, steps), inside=b.less(0, count)))
     pixels = read_pixels(b, x, _checked(b, _column(b, boxes, 0), x), axes)
     return b.transpose(b.reduce_max(pixels, axes=(0, 1)), perm=(0, 3, 1, 2))
+
+
+def _merged(b: FoldingBuilder, at: Value, inside: Value, divisor: Value, most: int) -> Taps:
+    """Adaptive samples, along the first axis, lie at most a pixel apart. So they share their pixels, each read once."""
+    first = b.floor(b.reduce_min(at, axes=(0,), keepdims=True))
+    pixels = b.add(first, _counting(b, most + 1, at.type.rank, at.dtype))
+    shares = b.where(inside, b.relu(b.sub(1, b.abs(b.sub(at, pixels)))), 0)
+    weight = b.div(b.reduce_sum(shares, axes=(1,), keepdims=True), divisor)
+    return Taps(pixels, weight, b.less(0, weight))
 
 
 def _check_boxes(x: Value, boxes: Value, columns: int) -> None:
