@@ -20,7 +20,7 @@ def gather(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Tensor:
     stop = axis + indices.ndim
 
     def element(*i: te.Expr) -> Any:
-        return x[(*i[:axis], _from_front(indices[i[axis:stop]], x.dims[axis]), *i[stop:])]
+        return x[(*i[:axis], from_front(indices[i[axis:stop]], x.dims[axis]), *i[stop:])]
 
     return stage("gather", replaced(x.dims, axis, *indices.dims), element)
 
@@ -35,12 +35,10 @@ def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Te
     for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
         if other != axis and (wanted - size).lo > 0:
             raise ModelError(f"along axis {other} there are {wanted} indices for {size} elements")
-    return stage(
-        "gather_elements", indices.dims, lambda *i: x[replaced(i, axis, _from_front(indices[i], x.dims[axis]))]
-    )
+    return stage("gather_elements", indices.dims, lambda *i: x[replaced(i, axis, from_front(indices[i], x.dims[axis]))])
 
 
-def _from_front(index: te.Expr, size: Index) -> te.Expr:
+def from_front(index: te.Expr, size: Index) -> te.Expr:
     """A negative index counts from the back. It wraps only once, so one below `-size` stays out of range."""
     if not dtypes.is_signed(index.dtype):
         return index

@@ -12,7 +12,7 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, to_axis
-from tilewright.relay_like.ops.indexing import _from_front
+from tilewright.relay_like.ops.indexing import from_front
 from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.registry import operator
@@ -47,7 +47,7 @@ def scatter_elements(
             each_index(builder, indices.dims[axis:]) as inner,
         ):
             source = (*outer, *inner)
-            at = replaced(source, axis, _from_front(where[source], x.dims[axis]))
+            at = replaced(source, axis, from_front(where[source], x.dims[axis]))
             result[at] = _REDUCTIONS[reduction](result[at], what[source])
 
     return _scattered("scatter_elements", x, indices, updates, reduction, update)
@@ -64,7 +64,7 @@ def scatter_nd(x: te.Tensor, indices: te.Tensor, updates: te.Tensor, *, reductio
 
     def update(builder: te.LoopBuilder, where: View, what: View, result: View) -> None:
         with each_index(builder, indices.dims[:-1]) as row:
-            start = [builder.let(_from_front(where[(*row, axis)], x.dims[axis]), "start") for axis in range(depth)]
+            start = [builder.let(from_front(where[(*row, axis)], x.dims[axis]), "start") for axis in range(depth)]
             with in_vectors(builder, x.dims[depth:]) as inner:
                 at = (*start, *inner)
                 result[at] = _REDUCTIONS[reduction](result[at], what[(*row, *inner)])

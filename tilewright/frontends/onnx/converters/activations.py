@@ -7,8 +7,8 @@ from typing import Any, Literal
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.onnx.converters.arithmetic import log1p
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.recipes.formulas import softplus
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
@@ -99,9 +99,7 @@ def celu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
     return b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(b.div(x, alpha)), 1.0), alpha), x)
 
 
-@converter("Softplus", in_float32=True)
-def softplus(b: FoldingBuilder, x: Value) -> Any:
-    return b.add(b.relu(x), log1p(b, b.exp(b.neg(b.abs(x)))))  # log(1 + exp(x)) would overflow.
+converter("Softplus", in_float32=True)(softplus)
 
 
 @converter("Mish", in_float32=True)

@@ -12,6 +12,7 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.einsum import einsum
+from tilewright.frontends.recipes.formulas import cosh, expm1, log1p, sinh
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
@@ -95,29 +96,8 @@ def tan(b: FoldingBuilder, x: Value) -> Any:
     return b.div(b.sin(x), b.cos(x))
 
 
-@converter("Cosh", in_float32=True)
-def cosh(b: FoldingBuilder, x: Value) -> Any:
-    root = b.exp(b.mul(b.abs(x), 0.5))  # exp(x) itself overflows before cosh(x) does.
-    half = b.mul(b.mul(root, 0.5), root)
-    return b.add(half, b.div(0.25, half))
-
-
-@converter("Sinh", in_float32=True)
-def sinh(b: FoldingBuilder, x: Value) -> Any:
-    return b.mul(b.tanh(x), cosh(b, x))  # exp(x) - exp(-x) would cancel near zero.
-
-
-@converter("Expm1", in_float32=True)
-def expm1(b: FoldingBuilder, x: Value) -> Any:
-    return b.mul(b.tanh(b.mul(x, 0.5)), b.add(b.exp(x), 1.0))  # exp(x) - 1 would cancel near zero.
-
-
-@converter("Log1p", in_float32=True)
-def log1p(b: FoldingBuilder, x: Value) -> Any:
-    # Kahan's correction: x / (rounded - 1) undoes the error of rounding 1 + x.
-    rounded = b.add(x, 1.0)
-    corrected = b.mul(b.log(rounded), b.div(x, b.sub(rounded, 1.0)))
-    return b.where(b.logical_or(b.equal(rounded, 1.0), b.equal(x, math.inf)), x, corrected)
+for _op, _formula in {"Cosh": cosh, "Sinh": sinh, "Expm1": expm1, "Log1p": log1p}.items():
+    converter(_op, in_float32=True)(_formula)
 
 
 @converter("Cast")

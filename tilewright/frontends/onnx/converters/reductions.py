@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.recipes import formulas
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 
@@ -23,12 +24,7 @@ def _l2(b: FoldingBuilder, x: Value, **over: Any) -> Any:
 
 
 def _log_sum_exp(b: FoldingBuilder, x: Value, *, axes: Sequence[int], keepdims: bool) -> Any:
-    # Subtracting the peak keeps exp() finite, but an infinite peak would turn itself into NaN.
-    x = _as_float(b, x)
-    peak = b.reduce_max(x, axes=axes, keepdims=True)
-    shift = b.where(b.is_inf(peak), 0.0, peak)
-    total = b.reduce_sum(b.exp(b.sub(x, shift)), axes=axes, keepdims=keepdims)
-    return b.add(b.log(total), b.reshape(shift, shape=total.shape))
+    return formulas.log_sum_exp(b, _as_float(b, x), axes=axes, keepdims=keepdims)
 
 
 def _as_float(b: FoldingBuilder, x: Value) -> Value:
@@ -105,17 +101,8 @@ def _spatial_axes(x: Value) -> tuple[int, ...]:
 def position_of(
     extreme: str, b: FoldingBuilder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
 ) -> Any:
-    """Where along `axis` the reduction `extreme` finds its result. As in NumPy, a NaN beats every number."""
     axis = to_axis(axis, x.type.rank)
-    length = shape_of(x)[axis]
-    if length == 0:
-        raise ModelError(f"axis {axis} of {x.type} is empty")
-    found = b.equal(x, b.call(extreme, x, axes=(axis,), keepdims=True))
-    if dtypes.is_float(x.dtype):
-        found = b.logical_or(found, b.is_nan(x))
-    pick, loser = ("reduce_max", -1) if select_last_index else ("reduce_min", length)
-    candidates = b.where(found, b.positions(length, trailing_axes=x.type.rank - 1 - axis), loser)
-    return b.call(pick, candidates, axes=(axis,), keepdims=bool(keepdims))
+    return formulas.position_of(b, extreme, x, axis=axis, keepdims=bool(keepdims), last=bool(select_last_index))
 
 
 converter("ArgMax")(partial(position_of, "reduce_max"))

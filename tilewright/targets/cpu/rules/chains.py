@@ -36,7 +36,9 @@ def attach(c: Context, stages: Sequence[Stage], task: Axis, most_work: float) ->
         stage.compute_at(c.stage, task)
     sums = [stage for stage in stages if stage.op.reduction is not None]
     for nest in infer_nests(c.schedule) if sums else ():
-        elements = math.prod(estimate(each.extent) for each in (*nest.outer, *nest.region))
+        elements = math.prod(
+            map(estimate, [loop.extent for loop in nest.outer] + [part.extent for part in nest.region])
+        )
         if nest.stage in sums and elements > most_work * volume(nest.stage.op.axis):
             for stage in stages:
                 stage.compute_root()
