@@ -100,6 +100,11 @@ def images(rng: np.random.Generator, batch: int, size: int = 224) -> dict[str, A
     return {"pixel_values": rng.standard_normal((batch, 3, size, size), dtype=np.float32)}
 
 
+def mosaics(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+    """Squares of colour, 320 by 320. On white noise, a last bit of the input can move a detector's box by 1e-4."""
+    return {"pixel_values": images(rng, batch, size=8)["pixel_values"].repeat(40, axis=2).repeat(40, axis=3)}
+
+
 def spectrograms(rng: np.random.Generator, batch: int) -> dict[str, Array]:
     return {"input_features": rng.standard_normal((batch, 80, 3000), dtype=np.float32)}
 
@@ -166,7 +171,7 @@ IMPORTS = (
     Case("distilgpt2", prompts, ("logits",)),
     Case("t5_encoder", padded_prompts, ("last_hidden_state",)),
     Case("t5_step", decoder_states, ("logits", "keys", "values")),
-    Case("detr", partial(images, size=320), ("logits", "pred_boxes")),
+    Case("detr", mosaics, ("logits", "pred_boxes")),
     Case("lstm", series, ("output", "hidden", "cell")),
     Case("diffusion_unet", noisy_latents, ("noise",)),
     Case("vae_decoder", latents, ("image",)),

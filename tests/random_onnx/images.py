@@ -169,7 +169,7 @@ def image_norm(m, x):
     _require_image(x)
     size = x.shape[1]
     parameters = m.positive(size, x.dtype), m.random(size, x.dtype)
-    if m.chance(0.2):
+    if x.rank == 4 and m.chance(0.2):
         return m.op("LRN", x, size=3, alpha=0.5)
     if m.opset >= 21 and m.chance(0.6):
         groups = m.pick([n for n in (1, 2, 3, 4, 8) if size % n == 0])

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from tests.frontends.onnx_models import run_reference
 
-MAX_ELEMENTS = 8000
+MAX_ELEMENTS = 16_000
 MAX_FLOAT, MAX_INTEGER = 40, 10_000  # A larger float would hide the errors of small ones, and an integer overflow.
 MARGIN = 1e-3  # How far a rounded value must be from a jump, which is ten times the tolerance.
 CHANNELS = (1, 3, 5, 9, 12, 8, 8, 16, 16, 24, 32)

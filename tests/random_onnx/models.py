@@ -13,6 +13,7 @@ from tests.random_onnx.maker import CHANNELS, Maker, assemble
 OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 16, 17, 18, 18, 19, 20, 21, 22, 23, 24)
 MIN_NODES, MAX_NODES = 3, 15
 MAX_ATTEMPTS = 200
+GENERAL = pointwise.STEPS + movement.STEPS
 
 
 @dataclass(frozen=True)
@@ -62,29 +63,34 @@ def random_sample(seed):
     return Sample(m.opset, 1 + seed % 3, m.nodes, m.inputs, m.constants, m.computed, outputs)
 
 
-def _grow(m):
-    """Start from an image, from rows of features, or from any tensor, and favour the steps that suit it."""
-    general = pointwise.STEPS + movement.STEPS
-    match m.pick(("image", "image", "rows", "any", "any")):
+def _start(m):
+    """The first input's shape and dtype, the steps that may come first, and those to favour later."""
+    batch = m.pick((1, 1, 2))
+    match m.pick(("image",) * 6 + ("wide image",) * 2 + ("rows",) * 4 + ("tokens",) + ("any",) * 6):
         case "image":
             axes, sizes = m.pick(((2, range(3, 15)),) * 6 + ((1, range(3, 40)), (3, range(2, 6))))
-            shape, dtype = (m.pick((1, 1, 2)), m.pick(CHANNELS), *(m.pick(sizes) for _ in range(axes))), "float32"
-            steps = images.STEPS * 4 + sequences.STEPS + general
+            shape = (batch, m.pick(CHANNELS), *(m.pick(sizes) for _ in range(axes)))
+            return shape, "float32", images.STEPS, images.STEPS * 4 + sequences.STEPS
+        case "wide image":
+            shape = (batch, m.pick((8, 16, 32, 32, 64)), m.pick(range(6, 20)), m.pick(range(6, 20)))
+            return shape, "float32", [images.wide_3x3], images.STEPS * 3 + [images.wide_3x3] * 20
         case "rows":
-            batch = m.pick(((), (1,), (1,), (2,), (3,), (1, 2), (2, 3)))
-            shape, dtype = (
-                (*batch, m.pick((1, 4, 7, 16, 19)), m.pick(CHANNELS)),
-                m.pick(("float32",) * 7 + ("float64",)),
-            )
-            steps = sequences.STEPS * 5 + general
-        case _:
-            shape = tuple(m.pick((1, 2, 3, 4, 5, 8, 17)) for _ in range(m.pick((0, 1, 2, 2, 3, 3, 4, 4))))
-            dtype, steps = m.pick(pointwise.DTYPES), general * 3 + sequences.STEPS
-    values, wanted = [m.input(m.random(shape, dtype))], m.pick(range(MIN_NODES, MAX_NODES - 2))
+            batches = m.pick(((), (1,), (2,), (3,), (1, 2), (2, 3)))
+            shape = (*batches, m.pick((1, 4, 7, 16, 19)), m.pick(CHANNELS))
+            return shape, "float64" if m.chance(0.12) else "float32", sequences.STEPS, sequences.STEPS * 5
+        case "tokens":
+            shape = (m.pick((1, 2, 3)), m.pick((1, 4, 7, 16, 19)), m.pick(CHANNELS))
+            return shape, "float32", [sequences.attention_with_heads] * 3 + [sequences.recurrent], sequences.STEPS * 5
+    shape = tuple(m.pick((1, 2, 3, 4, 5, 8, 17)) for _ in range(m.pick((0, 1, 2, 2, 3, 3, 4, 4))))
+    return shape, m.pick(pointwise.DTYPES), GENERAL, GENERAL * 2 + sequences.STEPS
+
+
+def _grow(m):
+    shape, dtype, first, favoured = _start(m)
+    latest, wanted = m.input(m.random(shape, dtype)), m.pick(range(MIN_NODES, MAX_NODES - 2))
     for _ in range(MAX_ATTEMPTS):
-        x = values[-1] if m.chance(0.85) else m.pick([values[0], *m.computed])
-        if y := m.attempt(m.pick(steps), x, MAX_NODES):
-            values.append(y)
+        x = latest if m.chance(0.85) else m.pick([m.inputs[0], *m.computed])
+        latest = m.attempt(m.pick(favoured + GENERAL if m.nodes else first), x, MAX_NODES) or latest
         if len(m.nodes) >= wanted:
             return True
     return False

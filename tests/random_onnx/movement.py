@@ -25,7 +25,7 @@ def reshape(m, x):
 
 def computed_shape(m, x):
     """`x.view(x.size(0), -1)`, as exporters write it."""
-    require(x.rank)
+    require(x.rank and x.array.size)
     first = m.op("Unsqueeze", m.op("Gather", m.op("Shape", x), np.int64(0)), axes=[0])
     return m.op("Reshape", x, m.op("Concat", first, [-1], axis=0))
 
@@ -36,10 +36,12 @@ def regroup(m, x):
         lambda: m.op("Flatten", x, axis=m.maybe(m.axis(x), 0.8)),
         lambda: m.op("Unsqueeze", x, axes=[m.pick(range(x.rank + 1))]),
         lambda: m.op("Squeeze", x, axes=m.maybe([m.pick(ones)]) if ones else None),
-        lambda: m.op("DepthToSpace", x, blocksize=2, mode=m.maybe("CRD")),
-        lambda: m.op("SpaceToDepth", x, blocksize=2),
         lambda: m.op("Trilu", x, k=m.maybe(np.int64(m.pick(range(-2, 3)))), upper=m.maybe(0)),
     ]
+    if x.rank == 4 and x.shape[1] % 4 == 0:
+        choices += [lambda: m.op("DepthToSpace", x, blocksize=2, mode=m.maybe("CRD"))] * 2
+    if x.rank == 4 and x.shape[2] % 2 == x.shape[3] % 2 == 0:
+        choices += [lambda: m.op("SpaceToDepth", x, blocksize=2)] * 4
     return m.pick(choices)()
 
 

@@ -80,7 +80,7 @@ def binary(m, x):
     if x.is_real and m.chance(0.15):
         return m.op("Div", x, m.pick((2.0, 3.0, m.operand(m.positive(m.stretchable(x.shape), x.dtype)))))
     if m.chance(0.1):
-        return m.op(m.pick(("Sum", "Mean", "Max", "Min")), x, m.peer(x), partner(m, x))
+        return m.op(m.pick(("Sum", "Mean", "Max", "Min")), x, m.peer(x), partner(m, x) if m.opset > 7 else x)
     return commuted(m, m.pick(("Add", "Add", "Add", "Sub", "Mul", "Mul", "Max", "Min")), x, partner(m, x))
 
 
