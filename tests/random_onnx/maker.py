@@ -165,7 +165,8 @@ class Maker:
         from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
         model = assemble(self.opset, [node], read, [], [onnx.ValueInfoProto(name=name) for name in node.output])
+        refusals = errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.NotImplemented
         try:
             return run_reference(model, {x.name: x.array for x in read})
-        except (errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.NotImplemented) as error:
+        except (*refusals, errors.RuntimeException) as error:
             raise Unsuitable from error
