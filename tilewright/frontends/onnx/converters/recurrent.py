@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.activations import elu, hard_sigmoid, leaky_relu, softplus, softsign
+from tilewright.frontends.onnx.converters.activations import elu, hard_sigmoid, leaky_relu, softsign
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes import recurrent
+from tilewright.frontends.recipes.formulas import softplus
 from tilewright.frontends.recipes.recurrent import Activation, Weights
 from tilewright.relay_like import Value
 
