@@ -67,7 +67,10 @@ class FoldingBuilder(GraphBuilder):
         self._known.update(node.outputs)
         if all(map(self.is_constant, node.inputs)):
             self._from_constants.update(node.outputs)
-        if any(x.data is None for x in node.inputs) or any(size_of(x) > SMALL for x in node.inputs + node.outputs):
+        large = any(x.data is None or size_of(x) > SMALL for x in node.inputs) or any(
+            size_of(x) > SMALL for x in node.outputs
+        )
+        if large or op == "dequantize":  # Quantised weights must still be bytes when their product is folded.
             return result
         constants = tuple(map(self.constant, self._evaluate(node)))
         return constants if isinstance(result, tuple) else constants[0]

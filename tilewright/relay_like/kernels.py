@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.places import Places, find_places
 from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
@@ -113,16 +114,18 @@ def _signature(node: Node) -> Hashable:
     """Equal for nodes that come to the same kernel on their inputs."""
     numbers: dict[Value, int] = {}
 
-    def describe(value: Value, is_argument: bool) -> Hashable:
-        # A single number becomes a literal, and any other constant in a body belongs to that node alone.
-        constant = value.data is not None and (value.data.tobytes() if value.data.size == 1 else is_argument or value)
+    def describe(value: Value, user: Node) -> Hashable:
+        # A constant in a body that is no literal belongs to that node alone.
+        data = value.data
+        constant = data is not None and (data.tobytes() if is_literal(user, value) else user is node or value)
         return numbers.setdefault(value, len(numbers)), value.type, constant
 
     def walk(each: Node) -> Hashable:
-        ports = tuple(describe(value, each is node) for value in (*each.inputs, *each.outputs))
+        ports = tuple(describe(value, each) for value in (*each.inputs, *each.outputs))
         if (body := each.body) is None:
             return each.op, attribute_key(each.attrs), ports
-        return ports, tuple(describe(x, False) for x in (*body.inputs, *body.outputs)), tuple(map(walk, body.nodes))
+        ends = tuple(describe(x, each) if x.data is None else x for x in (*body.inputs, *body.outputs))
+        return ports, ends, tuple(map(walk, body.nodes))
 
     return walk(node)
 
@@ -144,9 +147,9 @@ def _kernel_call(node: Node, direct: bool) -> KernelCall:
     tensors: dict[Value, Tensor] = {}
     names: list[str] = []
 
-    def operand(value: Value) -> Tensor:
+    def operand(value: Value, user: Node) -> Tensor:
         if value not in tensors:
-            if value.data is not None and value.data.size == 1:
+            if value.data is not None and is_literal(user, value):
                 number = te.const(value.data.item(), value.dtype)
                 tensors[value] = te.compute(value.shape, lambda *_: number, "literal")
             else:
@@ -162,11 +165,11 @@ def _kernel_call(node: Node, direct: bool) -> KernelCall:
             return find_operator(node.op).express(inputs, node.attrs)
         inner = dict(zip(node.body.inputs, inputs))
         for member in node.body.nodes:
-            inner |= zip(member.outputs, express(member, [inner.get(x) or operand(x) for x in member.inputs]))
-        return [inner.get(value) or operand(value) for value in node.body.outputs]
+            inner |= zip(member.outputs, express(member, [inner.get(x) or operand(x, member) for x in member.inputs]))
+        return [inner.get(value) or operand(value, node) for value in node.body.outputs]
 
     # A copy of each result gives it a stage of its own, even if an operator returns its input. Most are inlined.
-    results = express(node, [operand(value) for value in node.inputs])
+    results = express(node, [operand(value, node) for value in node.inputs])
     ops = operations(tensor.op for tensor in results)
     in_place = [
         isinstance(t.op, ExternOp) and not x.type.layout and t not in results[:n]

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from enum import Enum, auto
 
 from tilewright.relay_like.graph import FUSED, Node, Value
+from tilewright.relay_like.ops import integer_products, quantized
 from tilewright.relay_like.registry import find_operator
 from tilewright.te import nodes
 from tilewright.te.index import as_index
@@ -20,6 +21,16 @@ class Pattern(Enum):
     REDUCTION = auto()  # Reduces, but uses each element once: sum, softmax, the norms.
     CONTRACTION = auto()  # Reduces, and uses each element many times: matmul, convolution, pooling.
     OPAQUE = auto()  # Has hand-written loops or several results, or is fused already.
+
+
+def is_literal(node: Node, value: Value) -> bool:
+    """Whether an operand is written into the kernel's code, as single numbers are.
+
+    Scales and zero points are not. Layers that differ only in those then share one kernel, and its tuning.
+    """
+    if value.data is None or value.data.size != 1 or node.op == FUSED:
+        return False
+    return find_operator(node.op).define.__module__ not in (quantized.__name__, integer_products.__name__)
 
 
 def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -30,6 +30,12 @@ def check_dtypes(kind: Kind, *tensors: te.Tensor) -> None:
         raise ModelError(f"expected {kind}, not {found[0]}")
 
 
+def check_one_of(allowed: Sequence[str], **tensors: te.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in allowed:
+            raise ModelError(f"{name} is {tensor.dtype}, not {' or '.join(allowed)}")
+
+
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise ModelError(f"{name} is {value!r}, not one of {', '.join(map(repr, choices))}")

@@ -16,6 +16,11 @@ from tilewright.relay_like.registry import operator
 def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """As `numpy.matmul`: axes before the last two broadcast, and a vector adds no axis to the result."""
     check_dtypes("numbers", a, b)
+    return multiply(a, b, a.dtype)
+
+
+def multiply(a: te.Tensor, b: te.Tensor, dtype: str) -> te.Tensor:
+    """A matrix product whose result is a `dtype`."""
     if a.ndim == 0 or b.ndim == 0:
         raise ModelError("a scalar is not a matrix; use mul")
     rows = a.dims[-2:-1]
@@ -29,6 +34,6 @@ def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
         outer, inner = index[: len(batch)], index[len(batch) :]
         left = a[(*broadcast_index(a.dims[:-2], outer), *inner[: len(rows)], k)]
         right = b[(*broadcast_index(b.dims[:-2], outer), k, *inner[len(rows) :])]
-        return te.sum(widen(left) * widen(right), axis=k).astype(a.dtype)
+        return te.sum(widen(left.astype(dtype)) * widen(right.astype(dtype)), axis=k).astype(dtype)
 
     return stage("matmul", (*batch, *rows, *columns), element)

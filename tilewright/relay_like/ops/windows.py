@@ -67,7 +67,7 @@ class _Slide:
         return maximum(stop - first, ZERO)
 
 
-class _Window:
+class Window:
     """A window on `x`, which is surrounded by `fill`."""
 
     def __init__(
@@ -119,10 +119,24 @@ def conv(
 ) -> te.Tensor:
     """Cross-correlate `x`, laid out as (N, C, ...), with `weights`, laid out as (O, C / groups, ...)."""
     check_dtypes("numbers", x, weights)
+    return correlate(x, weights, te.const(0, x.dtype), x.dtype, strides, pads, dilations, groups)
+
+
+def correlate(
+    x: te.Tensor,
+    weights: te.Tensor,
+    fill: te.Expr,
+    dtype: str,
+    strides: Steps,
+    pads: Pads,
+    dilations: Steps,
+    groups: int,
+) -> te.Tensor:
+    """A convolution whose result is a `dtype`, of an image that is surrounded by `fill`."""
     to_integers("groups", (groups,), least=1)
     if weights.ndim != x.ndim:
         raise ModelError(f"the weights have {weights.ndim} dimensions, and need the input's {x.ndim}")
-    window = _Window(x, te.const(0, x.dtype), weights.dims[2:], strides, pads, dilations, False)
+    window = Window(x, fill, weights.dims[2:], strides, pads, dilations, False)
     filters, depth = weights.dims[:2]
     if depth * groups != x.dims[1]:
         raise ModelError(f"the input has {x.dims[1]} channels, and the weights expect {depth * groups}")
@@ -132,8 +146,8 @@ def conv(
 
     def element(n: te.Expr, o: te.Expr, *at: te.Expr) -> Any:
         channel = c if groups == 1 or filters == 0 else o // (filters // groups) * depth + c
-        term = widen(window.read(n, channel, at)) * widen(weights[(o, c, *window.taps)])
-        return te.sum(term, axis=[c, *window.taps]).astype(x.dtype)
+        term = widen(window.read(n, channel, at).astype(dtype)) * widen(weights[(o, c, *window.taps)].astype(dtype))
+        return te.sum(term, axis=[c, *window.taps]).astype(dtype)
 
     return stage("conv", (x.dims[0], filters, *window.counts), element)
 
@@ -150,7 +164,7 @@ def max_pool(
 ) -> te.Tensor:
     """The largest element in each window. Padding never wins."""
     check_dtypes("numbers", x)
-    window = _Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    window = Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
     return stage(
         "max_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.max(window.read(n, c, at), axis=window.taps)
     )
@@ -170,7 +184,7 @@ def average_pool(
     """The mean of each window. What hangs over the padding under `ceil_mode` never counts."""
     check_dtypes("floats", x)
     check_flag("count_include_pad", count_include_pad)
-    window = _Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
     counted = [(ZERO, s.padded_size) if count_include_pad else (s.before, s.before + s.size) for s in window.slides]
 
     def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
@@ -192,7 +206,7 @@ def sum_pool(
     ceil_mode: bool = False,
 ) -> te.Tensor:
     check_dtypes("numbers", x)
-    window = _Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
     return stage(
         "sum_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.sum(window.read(n, c, at), axis=window.taps)
     )
@@ -210,7 +224,7 @@ def max_pool_indices(
 ) -> te.Tensor:
     """Where in its channel's flattened image `max_pool` first finds each result; -1 for a window of only padding."""
     peaks = max_pool(x, kernel=kernel, strides=strides, pads=pads, dilations=dilations, ceil_mode=ceil_mode)
-    window = _Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    window = Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
 
     def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
         flat, inside = te.const(0, "int64"), []

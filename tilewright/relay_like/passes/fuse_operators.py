@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
-from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, keeps_rows_whole
+from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
 from tilewright.relay_like.places import stacks
 
 MAX_GROUP_NODES = 48
@@ -150,10 +150,7 @@ def _as_node(members: list[Node]) -> Node:
     if len(members) == 1:
         return members[0]
     made = {node.output for node in members}
-    # A single number becomes a literal in the kernel, so it stays inside.
-    needed = [
-        x for node in members for x in node.inputs if x not in made and not (x.data is not None and x.data.size == 1)
-    ]
+    needed = [x for node in members for x in node.inputs if x not in made and not is_literal(node, x)]
     inner = {value: Value(value.name, replace(value.type, layout=None)) for value in dict.fromkeys([*needed, *made])}
     nodes = [
         replace(node, inputs=tuple(inner.get(x, x) for x in node.inputs), outputs=(inner[node.output],))

@@ -1,0 +1,99 @@
+"""Convolutions, matrix products and pooling of quantised bytes. Every sum is exact in int32, or wraps.
+
+`integer_conv` and `integer_matmul` take zero points off first, which leaves factors of 9 bits. Hardware that
+multiplies bytes needs `byte_conv` and `byte_matmul`, and the pass `expand_zero_points` turns the one into the other.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import te
+from tilewright.errors import ModelError
+from tilewright.relay_like.ops.broadcasting import check_stretches, map_elements
+from tilewright.relay_like.ops.checks import check_dtypes, check_one_of
+from tilewright.relay_like.ops.matmul import multiply
+from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.relay_like.ops.stages import replaced, stage
+from tilewright.relay_like.ops.windows import Pads, Steps, Window, correlate
+from tilewright.relay_like.registry import operator
+from tilewright.te.expr import Size
+
+
+@operator
+def integer_conv(
+    x: te.Tensor,
+    weights: te.Tensor,
+    x_zero: te.Tensor,
+    weights_zero: te.Tensor | None = None,
+    *,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
+) -> te.Tensor:
+    """`conv(x - x_zero, weights - weights_zero)`. The image has one zero point, and each filter may have its own."""
+    image = _centred(x, x_zero, (1,) * x.ndim)
+    filters = _centred(weights, weights_zero, (*weights.dims[:1], *[1] * (weights.ndim - 1)))
+    return correlate(image, filters, te.const(0, "int16"), "int32", strides, pads, dilations, groups)
+
+
+@operator
+def integer_matmul(a: te.Tensor, b: te.Tensor, a_zero: te.Tensor, b_zero: te.Tensor | None = None) -> te.Tensor:
+    """`matmul(a - a_zero, b - b_zero)`. A zero point broadcasts, but not along the axis that is summed."""
+    rows = _centred(a, a_zero, replaced(a.dims, a.ndim - 1, 1))
+    return multiply(rows, _centred(b, b_zero, replaced(b.dims, max(b.ndim - 2, 0), 1)), "int32")
+
+
+@operator
+def byte_conv(
+    x: te.Tensor,
+    weights: te.Tensor,
+    fill: te.Tensor,
+    *,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
+) -> te.Tensor:
+    """`conv` of the bytes as they are, with the one number `fill` as padding."""
+    check_one_of(BYTES, x=x, weights=weights)
+    check_dtypes("integers", x, fill)
+    check_stretches("the padding", fill.dims, (1,) * x.ndim)
+    return correlate(x, weights, fill[(0,) * fill.ndim], "int32", strides, pads, dilations, groups)
+
+
+@operator
+def byte_matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    check_one_of(BYTES, a=a, b=b)
+    return multiply(a, b, "int32")
+
+
+@operator
+def byte_sum_pool(
+    x: te.Tensor,
+    *,
+    kernel: tuple[Size, ...],
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """The sum of the bytes in each window, as they are. Padding adds nothing."""
+    check_one_of(BYTES, x=x)
+    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+
+    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
+        return te.sum(window.read(n, c, at).astype("int32"), axis=window.taps)
+
+    return stage("sum_pool", (*x.dims[:2], *window.counts), element)
+
+
+def _centred(x: te.Tensor, zero: te.Tensor | None, most: tuple[Any, ...]) -> te.Tensor:
+    check_one_of(BYTES, operand=x)
+    if zero is None:
+        return x
+    if zero.dtype != x.dtype:
+        raise ModelError(f"an operand is {x.dtype}, but its zero point is {zero.dtype}")
+    check_stretches("a zero point", zero.dims, most)
+    return map_elements("centred", lambda q, z: q.astype("int16") - z.astype("int16"), x, zero)
