@@ -234,14 +234,15 @@ class Index:
         return Index(terms, const)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        if self.free.isdisjoint(values):
+        # An opaque value may hold a reduction, whose axes are replaced although they are not free.
+        if self.free.isdisjoint(values) and not self.opaque:
             return self
         if all(len(term) == 1 and isinstance(term[0], Var) for term in self.terms):
             parts = [(values[var], self.terms[var,]) for var in self.free if var in values]
             return _combine(parts, {t: s for t, s in self.terms.items() if t[0] not in values}, self.const)
         return self.replace(
             lambda atom: values[atom] if isinstance(atom, Var) else atom.value.substitute(values).as_index(),
-            lambda atom: not atom.free.isdisjoint(values),
+            lambda atom: atom.opaque or not atom.free.isdisjoint(values),
         )
 
     def replace(self, leaf: Callable[[Var | Opaque], Index], affected: Callable[[Atom], bool]) -> Index:
