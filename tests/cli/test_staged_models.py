@@ -25,6 +25,12 @@ def test_what_needs_one_graph_names_the_node(command, folder, model, line):
     assert not list(folder.glob("out.*"))
 
 
+def test_tuning_for_a_file_is_refused_before_any_trial(command, folder):
+    done = command("tune found.onnx --trials 2 --log tuning.db -o out.twm", 1)
+    assert "cannot be saved" in done.err and 'node "find"' in done.err
+    assert not (folder / "tuning.db").exists()
+
+
 def test_running_timing_and_verifying(command):
     assert "y: int64[2, 5] = [0, 0, 0, 1, 1, 0, 1, 2, ...]" in command("run found.onnx -i x.npy").out
     assert "y: float32[2, 2]" in command("run asked.onnx -i 1x1xf32=1 -i 2xi64=2").out

@@ -85,7 +85,10 @@ def tune_model(
     shapes, records = options.parse_shapes(shape), options.choose_log(log, no_log)
     log_file = log or default_log()
     if output:
+        from tilewright.driver.tune import check_savable
+
         check_destination(output, {"the model": model, "the tuning log": log_file})
+        check_savable(model, shapes)
     elif no_log:
         tell("warning: with --no-log and no -o, nothing that is found will be kept")
     try:

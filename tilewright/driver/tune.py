@@ -124,6 +124,13 @@ def tune(
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
 
+def check_savable(source: Any, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
+    """Refuse a model that runs in stages, before minutes go into a result that could not be saved."""
+    model = open_source(source)
+    if (fixed := static_shapes(model.with_shapes(shapes))) is not None and (question := model.cut(fixed).question):
+        raise staged_error(question, "be saved")
+
+
 def _check_options(seconds: Any, trials: Any, seed: Any, strategy: Any) -> None:
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):
         raise OptionError(f"seconds is a positive number, not {seconds!r}")
