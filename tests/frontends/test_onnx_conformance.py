@@ -59,11 +59,13 @@ def causal_attention(*operands):
     return (weights / weights.sum(-1, keepdims=True) @ v).astype(operands[0].dtype)
 
 
-# The stored results of these carry about as much rounding error as their tolerance allows: 1.9e-7 in place of 0, and
-# float16 at every step. So they are held, with that tolerance, to results that are worked out in float64.
+# These miss their stored results, and are held, at the same tolerance, to results that are worked out in float64.
+# The transforms store 1.9e-7 where the answer is 0, and allow 1e-7, so that the exact answer fails too. The expanded
+# attention rounds to float16 after each node, as its types demand, and its stored result was rounded at other places:
+# 2 of its 192 elements are two steps of float16 apart, where the tolerance allows one.
 EXACT = {
     **dict.fromkeys(("test_dft_inverse", "test_dft_inverse_opset19"), inverse_transform),
-    **dict.fromkeys(("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"), causal_attention),
+    "test_attention_4d_causal_fp16_expanded": causal_attention,
 }
 
 
@@ -96,6 +98,10 @@ def test_at_most_a_tenth_is_listed_as_refused(cases):
 
 def test_a_sample(cases):
     check({case.name: outcome(case) for case in random.Random(0).sample(cases, SAMPLED)})
+
+
+def test_the_standards_bodies_compute_in_float32(cases):
+    check({case.name: outcome(case) for case in cases if case.name == "test_attention_4d_causal_fp16"})
 
 
 def test_those_listed_are_refused(cases):

@@ -107,6 +107,17 @@ def test_gather_nd_does_not_stray_into_the_next_row():
         run_model(make_model([node("GatherND", "data i")], feeds, {"data": floats(2, 3)}), feeds)
 
 
+def test_an_unnamed_part_of_a_split_keeps_its_share():
+    x = np.arange(6, dtype="float32")
+    assert run_model(make_model([node("Split", "x", "- y -")], {"x": x}, opset=13), {"x": x})[0].tolist() == [2, 3]
+
+
+def test_batch_norm_takes_a_vector_as_one_channel():
+    scale, bias, mean, variance = np.float32([[3], [1], [2], [4]])
+    result = run_node("BatchNormalization", np.float32([0, 2, 6]), scale, bias, mean, variance, epsilon=0.0)
+    assert result.tolist() == [-2, 1, 7]
+
+
 def test_window_edges():
     x = np.arange(1, 10, dtype="float32").reshape(1, 1, 9)
     result = run_node("AveragePool", x, kernel_shape=[7], strides=[3], pads=[3, 3], ceil_mode=1, count_include_pad=1)

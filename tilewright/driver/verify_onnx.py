@@ -18,10 +18,8 @@ from tilewright.driver.sources import ImportedSource, Source
 from tilewright.driver.verify_search import Arrays, Step, Subject, cause_of
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.functions import read_functions
 from tilewright.frontends.onnx.graphs import SourceGraph
-from tilewright.frontends.onnx.reading import Reader
-from tilewright.frontends.onnx.schemas import read_opsets
+from tilewright.frontends.onnx.model import read_graph
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import to_array
 from tilewright.frontends.staging import Function
@@ -59,12 +57,7 @@ class OnnxSubject(Subject):
         return ImportedSource(function), inputs
 
     def _read(self, outputs: Sequence[str]) -> SourceGraph:
-        proto = self._returning(outputs)
-        opsets = read_opsets(proto.opset_import)
-        reader = Reader(opsets, ExternalData(self._path), read_functions(proto, opsets))
-        graph = reader.read(proto.graph)
-        reader.refusals.raise_if_any(os.fspath(self._path))
-        return graph
+        return read_graph(self._returning(outputs), ExternalData(self._path), os.fspath(self._path))
 
     def _returning(self, names: Iterable[str]) -> onnx.ModelProto:
         """The one proto is edited, since a copy would double whatever weights are inside it."""

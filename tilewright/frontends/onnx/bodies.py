@@ -11,9 +11,11 @@ from onnx import TensorProto, helper
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import shape_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.functions import bind
 from tilewright.frontends.onnx.schemas import check_node, find_schema
+from tilewright.frontends.onnx.table import widened
+from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.relay_like import Value
 
 if TYPE_CHECKING:
@@ -61,18 +63,30 @@ class StandardBody:
             with suppress(ModelError):
                 self._graph(self._write(self._likely_types()))
 
-    def for_inputs(self, inputs: Sequence[Value | None]) -> SourceGraph:
+    def build(self, b: FoldingBuilder, inputs: Sequence[Value | None]) -> list[Value]:
+        """A body is a formula of many steps, so 16-bit floats are widened first, and rounded once at its end."""
+        wide = [widened(b, x) for x in inputs]
+        results = self._for_inputs(wide).build(b, list(filter(None, wide)), {})
+        if all(x is y for x, y in zip(inputs, wide)):
+            return results
+        types = self._infer(inputs)
+        kinds = [to_dtype(types[name].tensor_type.elem_type) for name in self._node.output if name]
+        return [b.convert(x, dtype) for x, dtype in zip(results, kinds)]
+
+    def _infer(self, inputs: Sequence[Value | None]) -> dict[str, onnx.TypeProto]:
+        """The types of the outputs, which checks those of the inputs."""
+        types = {name: _type_proto(x) for name, x in zip(self._node.input, inputs) if name}
+        try:
+            return onnx.shape_inference.infer_node_outputs(self._schema, self._node, types)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise ModelError(str(error).strip()) from None
+
+    def _for_inputs(self, inputs: Sequence[Value | None]) -> SourceGraph:
         if self._fixed is not None:
             return self._fixed
         if (key := tuple(x and x.type for x in inputs)) not in self._graphs:
-            types = [_type_proto(x) for x in inputs]
-            try:
-                onnx.shape_inference.infer_node_outputs(
-                    self._schema, self._node, {name: each for name, each in zip(self._node.input, types) if name}
-                )
-            except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-                raise ModelError(str(error).strip()) from None
-            if (graph := self._graph(self._write(types))) is None:
+            self._infer(inputs)
+            if (graph := self._graph(self._write(list(map(_type_proto, inputs))))) is None:
                 raise UnsupportedError("the standard has no function body for these inputs and attributes")
             self._graphs[key] = graph
         return self._graphs[key]

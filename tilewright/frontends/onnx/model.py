@@ -42,13 +42,10 @@ class OnnxModel:
         name = "the model" if path is None else os.fspath(path)
         with blame(name):
             proto = source if isinstance(source, onnx.ModelProto) else read_proto(Path(source))
-            _check_whole(proto)
-            opsets = read_opsets(proto.opset_import)
-            reader = Reader(opsets, ExternalData(path), read_functions(proto, opsets))
-            graph = reader.read(proto.graph)
-        reader.refusals.raise_if_any(name)
+        files = ExternalData(path)
+        graph = read_graph(proto, files, name)
         with blame(name):
-            return cls(name, *read_ports(proto), graph, reader.files)
+            return cls(name, *read_ports(proto), graph, files)
 
     @property
     def function(self) -> Function:
@@ -72,6 +69,17 @@ class OnnxModel:
                 if port.dtype not in (value.dtype, UNKNOWN):
                     raise ModelError(f"it is declared as {port.dtype}, but is {value.dtype}")
         return outputs
+
+
+def read_graph(proto: onnx.ModelProto, files: ExternalData, name: str) -> SourceGraph:
+    """The model's own graph. `name` is what messages call the model."""
+    with blame(name):
+        _check_whole(proto)
+        opsets = read_opsets(proto.opset_import)
+        reader = Reader(opsets, files, read_functions(proto, opsets))
+        graph = reader.read(proto.graph)
+    reader.refusals.raise_if_any(name)
+    return graph
 
 
 def _check_whole(proto: onnx.ModelProto) -> None:

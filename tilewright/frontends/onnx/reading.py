@@ -17,7 +17,14 @@ from tilewright.frontends.onnx.bodies import StandardBody, has_body
 from tilewright.frontends.onnx.functions import Key, LocalFunction, callee
 from tilewright.frontends.onnx.graphs import SourceGraph, SourceNode
 from tilewright.frontends.onnx.ordering import defined_names, needed_nodes, weight_names
-from tilewright.frontends.onnx.schemas import OLDEST_OPSET, check_node, describe_operator, find_schema, is_standard
+from tilewright.frontends.onnx.schemas import (
+    OLDEST_OPSET,
+    check_node,
+    count_outputs,
+    describe_operator,
+    find_schema,
+    is_standard,
+)
 from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.frontends.onnx.table import Converter, find_converter
 from tilewright.frontends.onnx.tensors import to_array, to_dense, to_dtype
@@ -97,7 +104,7 @@ class Reader:
                     keywords[attribute.name] = attribute_value(attribute, self.files)
             converter.check_attribute(attribute.name, keywords[attribute.name])
         if "output_count" in converter.keywords:
-            keywords["output_count"] = max(position + 1 for position, output in enumerate(node.output) if output)
+            keywords["output_count"] = count_outputs(node)
         return keywords, tuple(captures)
 
     def _body(self, node: onnx.NodeProto) -> Any:
@@ -127,7 +134,7 @@ def _call(b: FoldingBuilder, *inputs: Operand | None, body: SourceGraph) -> Any:
 
 
 def _standard_call(b: FoldingBuilder, *inputs: Value | None, body: StandardBody) -> Any:
-    return _call(b, *inputs, body=body.for_inputs(inputs))
+    return body.build(b, inputs)
 
 
 _CALL, _STANDARD_CALL = Converter(_call), Converter(_standard_call)

@@ -77,6 +77,14 @@ def check_node(node: onnx.NodeProto, schema: OpSchema) -> dict[str, AttributePro
     return {name: default for name, formal in unused.items() if (default := formal.default_value).type}
 
 
+def count_outputs(node: onnx.NodeProto) -> int:
+    """Optional outputs at the end that have no name are left out. Variadic ones count: Split makes a part for each."""
+    formals = onnx.defs.get_schema(node.op_type).outputs if is_standard(domain_name(node.domain), node.op_type) else []
+    if any(formal.option == OpSchema.FormalParameterOption.Variadic for formal in formals):
+        return len(node.output)
+    return max(position + 1 for position, name in enumerate(node.output) if name)
+
+
 def _check_operands(node: onnx.NodeProto, schema: OpSchema) -> None:
     for role, names, least, most in (
         ("inputs", node.input, schema.min_input, schema.max_input),

@@ -77,13 +77,15 @@ class Converter:
             if x is not None and type(x) not in kinds:
                 wanted = " or ".join(KINDS[kind] for kind in kinds)
                 raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
-        operands = inputs
-        if self.in_float32:
-            operands = [b.convert(x, "float32") if x and x.dtype in ("float16", "bfloat16") else x for x in inputs]
+        operands = [widened(b, x) for x in inputs] if self.in_float32 else inputs
         results = _checked_results(b, self.function(b, *operands, **keywords))
         if self.in_float32 and inputs and inputs[0]:
             results[0] = b.convert(results[0], inputs[0].dtype)
         return results
+
+
+def widened(b: FoldingBuilder, x: Value | None) -> Value | None:
+    return b.convert(x, "float32") if x and x.dtype in ("float16", "bfloat16") else x
 
 
 def _checked_results(b: FoldingBuilder, result: Any) -> list[Any]:

@@ -95,7 +95,10 @@ def batch_norm(
     return results
 
 
-def _batch_norm(b: FoldingBuilder, x: Value, parameters: Sequence[Value], epsilon: float) -> Value:
+def _batch_norm(b: FoldingBuilder, x: Value, parameters: Sequence[Value], epsilon: float) -> Any:
+    if x.type.rank == 1:  # A vector is a batch with one channel.
+        column = _batch_norm(b, b.reshape(x, shape=(*x.shape, 1)), parameters, epsilon)
+        return b.reshape(column, shape=x.shape)
     inputs = [x, *parameters]
     if len(found := {each.dtype for each in inputs}) > 1 and all(map(dtypes.is_float, found)):
         inputs = [b.convert(each, "float64" if "float64" in found else "float32") for each in inputs]
