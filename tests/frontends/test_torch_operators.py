@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tilewright as tw
 from tests.frontends.torch_models import check, normal
 
 both_forms = pytest.mark.parametrize("core", [False, pytest.param(True, marks=pytest.mark.full)])
@@ -251,3 +252,76 @@ def test_windows_in_three_dimensions():
         }
 
     check(volumes, normal(1, 2, 3, 4, 5))
+
+
+def test_signs_lengths_and_bits():
+    def functions(x, y):
+        return x.hypot(y), (x * 1e30).hypot(y), x.copysign(y), x.copysign(-1), x.signbit(), x.view(torch.int32)
+
+    check(functions, EDGES[:, None].clone(), EDGES)
+
+
+@pytest.mark.parametrize(("dtype", "end", "tolerance"), [(torch.float32, 9, 1e-5), (torch.float64, 26, 1e-12)])
+def test_erfc_keeps_its_precision_in_the_tail(dtype, end, tolerance):
+    x = torch.linspace(-3, end, 500, dtype=dtype)
+    torch.testing.assert_close(check(torch.erfc, x)(x), torch.erfc(x), rtol=tolerance, atol=0)
+
+
+def test_searches_and_ranks():
+    def ranks(x, table, edges):
+        holes = x.masked_fill(x > 1.2, math.nan)
+        return {
+            "rows": [torch.searchsorted(table, table.roll(1, 1) + step, side="right") for step in (0, 0.3)],
+            "buckets": [torch.bucketize(edges, edges[2:n], right=right) for n in (2, 3, 10) for right in (False, True)],
+            "mixed": (torch.bucketize(x, torch.arange(-1, 2), out_int32=True), torch.searchsorted(table[0], 0.1)),
+            "medians": (x.median(), x.median(0), holes.median(1, keepdim=True), x[0, 0].median(0)),
+            "kth": (x.kthvalue(2), x.kthvalue(1, 0, keepdim=True)),
+            "histograms": (x.histc(5, -1, 1), edges.histc(4, -1, 1)),
+            "triangles": (torch.tril_indices(3, 4, -1), torch.triu_indices(4, 3, 1, dtype=torch.int32)),
+        }
+
+    check(ranks, normal(3, 6), normal(3, 7, seed=1).sort().values, EDGES)
+
+
+def test_counts_that_decide_shapes():
+    def counts(x, n):
+        found = torch.unique(n.view(2, 3), return_inverse=True, return_counts=True)
+        return x.repeat_interleave(n, dim=0), found, n.unique(), n.bincount(), n.bincount(x[:, 0], minlength=7)
+
+    check(counts, normal(6, 2), torch.tensor([2, 0, 4, 0, 1, 2]))
+
+
+def test_repeats_must_add_up_to_their_stated_total():
+    x = normal(3)
+    model = check(lambda x, n: x.repeat_interleave(n, output_size=4), x, torch.tensor([1, 0, 3]))
+    for counts in ([1, 1, 3], [3, -1, 2]):
+        with pytest.raises(tw.ExecutionError, match="repeat_interleave"):
+            model(x, torch.tensor(counts))
+
+
+def test_a_bilinear_layer():
+    layer = torch.nn.Bilinear(3, 4, 5)
+    check(lambda x, y: layer(x, y), normal(2, 6, 3), normal(2, 6, 4), layers=[layer])
+
+
+@pytest.mark.parametrize("size", [10, 70])
+def test_nearest_scales_that_barely_change_the_size(size):
+    scales = [1 + 0.5 / size, 2 + 0.5 / size, (1 + 0.5 / size, 1.7)]
+    check(lambda x: [F.interpolate(x, scale_factor=scale) for scale in scales], normal(1, 2, size, size))
+
+
+def test_comparisons_in_place_keep_the_dtype():
+    check(lambda x: ((x * 2).gt_(0), (x * 3).logical_not_()), normal(5))
+
+
+def test_a_write_through_an_einsum_reaches_its_operand():
+    def written(x):
+        y = x * 2
+        torch.einsum("ii->i", y).add_(1)
+        return y
+
+    check(written, normal(3, 3))
+
+
+def test_the_last_token_of_a_single_sequence():
+    check(lambda x, mask: x[torch.arange(1), mask.sum(1) - 1], normal(1, 6), torch.tensor([[1, 1, 1, 1, 0, 0]]))

@@ -20,6 +20,8 @@ _COMPOSITES_THAT_COMPUTE = frozenset(
     | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "max_pool1d", "max_pool2d", "max_pool3d"}
     | {"rms_norm", "scaled_dot_product_attention", "softmax", "relu6"}
 )
+# In place, these write 0 and 1 in the tensor's own dtype, where their twins give bools.
+_TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not"})
 _MUTATED = {"BUFFER_MUTATION": "buffer", "PARAMETER_MUTATION": "parameter", "USER_INPUT_MUTATION": "input"}
 
 
@@ -28,10 +30,11 @@ def decomposed(program: Any) -> Any:
     nodes = list(_calls(program.graph))
     refused = {operator_name(node.target) for node in nodes if _objects(node)}
     if refused or any(find_converter(node) is None for node in nodes):
-        kept = CONVERTERS.keys() - refused
+        writes = any(map(_is_in_place, nodes))
+        kept = CONVERTERS.keys() - refused - {operator_name(x.target) for x in nodes if writes and _may_be_view(x)}
         with torch_failures("PyTorch cannot decompose its operators"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns of its own use of it.
-            program = _without_dropout(program) if any(map(_is_in_place, nodes)) else program
+            program = _without_dropout(program) if writes else program
             table: Any = torch.export.default_decompositions()
             program = program.run_decompositions({op: rule for op, rule in table.items() if str(op) not in kept})
     specs = program.graph_signature.output_specs
@@ -69,6 +72,11 @@ def _without_dropout(program: Any) -> Any:
     return program._update(module, program.graph_signature)
 
 
+def _may_be_view(node: Any) -> bool:
+    """An einsum of one operand may be a view that its schema does not declare, and kept whole it would hide writes."""
+    return operator_name(node.target) == "aten.einsum.default" and len(node.args[1]) == 1
+
+
 def _objects(node: Any) -> bool:
     """Whether a converter refuses the node's arguments. PyTorch may then have a decomposition that takes them."""
     found = CONVERTERS.get(operator_name(node.target)) or (_twin(node) if _is_in_place(node) else None)
@@ -89,6 +97,8 @@ def _is_in_place(node: Any) -> bool:
 
 def _twin(node: Any) -> Converter | None:
     namespace, name, overload = operator_name(node.target).split(".")
+    if name[:-1] in _TESTS and node.meta["val"].dtype != torch.bool:
+        return None
     is_regular = namespace == "aten" and name.endswith("_") and torch.Tag.inplace_view not in node.target.tags
     return CONVERTERS.get(f"aten.{name[:-1]}.{overload}") if is_regular or name == "detach_" else None
 

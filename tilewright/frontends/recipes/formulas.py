@@ -33,6 +33,23 @@ def log1p(b: FoldingBuilder, x: Value) -> Any:
     return b.where(b.logical_or(b.equal(rounded, 1.0), b.equal(x, math.inf)), x, corrected)
 
 
+def erfc(b: FoldingBuilder, x: Value) -> Any:
+    """1 - erf(x) cancels as x grows, so from 1.5 on it is Laplace's continued fraction, taken two terms at a time."""
+    far = b.minimum(x, 30.0)  # There it is 0 in any precision.
+    square, tail = b.mul(far, far), b.constant(0, x.dtype)
+    for n in range(40 if x.dtype == "float64" else 10, 0, -1):
+        tail = b.div(n * (n - 0.5), b.sub(b.add(square, 2 * n + 0.5), tail))
+    fraction = b.div(b.mul(far, math.pi**-0.5), b.sub(b.add(square, 0.5), tail))
+    return b.where(b.less(1.5, x), b.mul(b.exp(b.neg(square)), fraction), b.sub(1.0, b.erf(x)))
+
+
+def hypot(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    large, small = b.maximum(b.abs(x), b.abs(y)), b.minimum(b.abs(x), b.abs(y))
+    ratio = b.where(b.equal(large, 0.0), 0.0, b.div(small, large))  # The squares themselves could overflow.
+    length = b.mul(large, b.sqrt(b.add(b.mul(ratio, ratio), 1.0)))
+    return b.where(b.logical_or(b.is_inf(x), b.is_inf(y)), math.inf, length)
+
+
 def softplus(b: FoldingBuilder, x: Value) -> Any:
     return b.add(b.relu(x), log1p(b, b.exp(b.neg(b.abs(x)))))  # log(1 + exp(x)) would overflow.
 

@@ -48,6 +48,14 @@ def _sign(b: FoldingBuilder, x: Value) -> Any:
     return b.sub(b.convert(b.less(0, x), x.dtype), b.convert(b.less(x, 0), x.dtype))
 
 
+@converter(*aten("signbit"))
+def sign_bit(b: FoldingBuilder, x: Value) -> Any:
+    is_float = dtypes.is_float(x.dtype)
+    return b.less(
+        b.bit_cast(x, dtype=f"int{dtypes.BITS[x.dtype]}") if is_float else b.convert(x, countable(x.dtype)), 0
+    )
+
+
 def _floor_divide(b: FoldingBuilder, x: Value, y: Value) -> Any:
     quotient, rest = b.div(x, y), b.mod(x, y, fmod=True)
     is_exact = b.logical_or(b.equal(rest, 0), b.equal(b.less(rest, 0), b.less(y, 0)))
@@ -70,7 +78,7 @@ _UNARY: dict[str, Formula] = {
     "log2": lambda b, x: b.div(b.log(x), math.log(2)),
     "log10": lambda b, x: b.div(b.log(x), math.log(10)),
     "exp2": lambda b, x: b.pow(2.0, x),
-    "erfc": lambda b, x: b.sub(1.0, b.erf(x)),
+    "erfc": formulas.erfc,
     "reciprocal": lambda b, x: b.div(1.0, x),
     "rsqrt": lambda b, x: b.div(1.0, b.sqrt(x)),
     "square": lambda b, x: b.mul(x, x),
@@ -86,6 +94,8 @@ _BINARY: dict[str, Formula] = {
     "fmod.Tensor|Scalar": _operator("mod", fmod=True),
     "pow.Tensor_Tensor|Scalar": _operator("pow"),
     "atan2": _operator("atan2"),
+    "hypot": formulas.hypot,
+    "copysign.Tensor|Scalar": lambda b, x, y: b.where(sign_bit(b, y), b.neg(b.abs(x)), b.abs(x)),
     **dict.fromkeys(("maximum", "max.other", "clamp_min.default|Tensor"), _operator("maximum")),
     **dict.fromkeys(("minimum", "min.other", "clamp_max.default|Tensor"), _operator("minimum")),
     "fmax": lambda b, x, y: b.where(b.logical_or(b.less(x, y), b.logical_not(b.equal(x, x))), y, x),

@@ -82,6 +82,17 @@ def eye(b: FoldingBuilder, rows: int, *, m: int | None = None, dtype: Any, resul
     return b.convert(b.equal(diagonal_numbers(b, rows, rows if m is None else m), 0), result_dtype)
 
 
+def _triangle(
+    find: Any, b: FoldingBuilder, rows: int, columns: int, offset: int, *, dtype: Any, result_dtype: str
+) -> Any:
+    _checked(rows * columns)
+    return b.constant(np.stack(find(rows, offset, columns)), result_dtype)
+
+
+converter(*aten("tril_indices"))(partial(_triangle, np.tril_indices))
+converter(*aten("triu_indices"))(partial(_triangle, np.triu_indices))
+
+
 def _checked(count: int) -> int:
     if count > LARGEST:
         raise UnsupportedError(f"it needs a table of {count} numbers; the limit is {LARGEST}")

@@ -27,6 +27,12 @@ def linear(b: FoldingBuilder, x: Value, weights: Value, bias: Value | None) -> A
     return product if bias is None else b.add(product, bias)
 
 
+@converter(*aten("bilinear"), in_float32=True)
+def bilinear(b: FoldingBuilder, x: Value, y: Value, weights: Value, bias: Value | None) -> Any:
+    product = einsum(b, "...i,oij,...j->...o", [x, weights, y])
+    return product if bias is None else b.add(product, bias)
+
+
 @converter(*aten("addmm", "baddbmm", "addmv"))
 def add_product(b: FoldingBuilder, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Any:
     """With a `beta` of 0 the bias is not read, so a NaN in it does not spread."""

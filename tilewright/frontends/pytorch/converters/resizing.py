@@ -16,6 +16,7 @@ from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
 from tilewright.relay_like import Value
 
+SMALL_IMAGE = 128  # Up to this sum of a result's height and width, PyTorch resizes by another kernel.
 _MODES: tuple[Mode, ...] = ("linear", "nearest", "cubic")
 _PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
 
@@ -30,8 +31,12 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
 def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None, *given: Any) -> Any:
     """PyTorch finds the positions in the tensor's own precision, and so at times one before the exact one."""
     real: Any = np.float64 if x.dtype == "float64" else np.float32
-    for axis, (new, scale) in enumerate(zip(*_sizes_and_scales(x, sizes, given)), 2):
+    sizes, scales = _sizes_and_scales(x, sizes, given)
+    is_small = not offset and len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
+    for axis, (new, scale) in enumerate(zip(sizes, scales), 2):
         old = shape_of(x)[axis]
+        if is_small and new in (old, 2 * old):
+            scale = None  # That kernel copies or doubles such an axis, whatever the scale.
         step = real(1 / scale) if scale else real(old) / real(max(new, 1))
         positions = np.floor(((np.arange(new, dtype=real) + real(offset)) * step).astype(np.float32)).clip(0, old - 1)
         if np.array_equal(positions, np.arange(new) * old // max(new, 1)):

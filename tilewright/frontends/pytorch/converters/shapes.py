@@ -28,6 +28,16 @@ def cast(b: FoldingBuilder, x: Value, dtype_or_example: Any, *, copy: bool = Fal
     return b.convert(x, result_dtype)
 
 
+def _changes_width(given: Mapping[str, Any]) -> str | None:
+    is_same = given["self"].meta["val"].dtype.itemsize == given["dtype"].itemsize
+    return None if is_same else "a tensor can be viewed only as a dtype of the same width"
+
+
+@converter(*aten("view.dtype", "view_copy.dtype"), unless=_changes_width)
+def reinterpret(b: FoldingBuilder, x: Value, dtype: str) -> Any:
+    return b.bit_cast(x, dtype=dtype)
+
+
 @converter(*aten("copy"))
 def copy(b: FoldingBuilder, x: Value, source: Value) -> Any:
     return stretched(b, b.convert(source, x.dtype), x.shape)
