@@ -74,10 +74,10 @@ def test_packed_formats(name):
 @pytest.mark.parametrize(
     ("op", "operands", "attributes", "cause"),
     [
-        ("QuantizeLinear", [floats(2, 3), floats(2)], {}, "each position along axis 1"),
-        ("QuantizeLinear", [floats(2, 3), floats(2, 3)], {"block_size": 2}, "each block of 2"),
+        ("QuantizeLinear", [floats(2, 3), abs(floats(2))], {}, "each position along axis 1"),
+        ("QuantizeLinear", [floats(2, 3), abs(floats(2, 3))], {"block_size": 2}, "each block of 2"),
         ("QuantizeLinear", [floats(2), floats(), np.int8(0)], {"output_dtype": TensorProto.UINT8}, "its zero point"),
-        ("DequantizeLinear", [integers("uint8", 2), floats(), np.int8(0)], {}, "the same dtype"),
+        ("DequantizeLinear", [integers("uint8", 2), abs(floats()), np.int8(0)], {}, "mix uint8 and int8"),
         ("MatMulInteger", [integers("int8", 2, 3), integers("int8", 3, 2), integers("int8", 3)], {}, "broadcast"),
     ],
 )

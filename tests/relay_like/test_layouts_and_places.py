@@ -169,3 +169,9 @@ def test_a_matmul_stores_its_rows_where_a_transpose_wants_them():
     graph = b.finish(b.relu(b.reshape(mixed, shape=(5, 24))))
     assert len(kernel_names(graph)) == 1
     check(graph)
+
+
+def test_an_image_may_be_reduced_to_one_number():
+    b, x = GraphBuilder(), np.arange(2 * 8 * 5 * 5, dtype=np.float32).reshape(2, 8, 5, 5)
+    graph = b.finish(b.reduce_max(b.max_pool(b.input("x", x.shape), kernel=(2, 2))))
+    assert tw.compile(graph, log=False)(x) == x.max()

@@ -127,8 +127,8 @@ def test_bytes_are_multiplied_in_whole_vectors(cpu, rows, vectors, depth, instru
 
 
 def test_a_depth_of_four_is_refused_where_no_instruction_has_it():
-    with pytest.raises(tw.OptionError, match="not 4 with 8 lanes"):
-        tw.intrinsics.int8_dot(2, 8, lanes=8, depth=4)
+    with pytest.raises(tw.OptionError, match="at this depth, not int16 and int8"):
+        tw.intrinsics.int8_dot(2, 8, "int16", lanes=8, depth=4)
     tensors = byte_product(*byte_operands(2, 8, 4, "int8", "int8"))
     with pytest.raises(tw.TargetError, match="requires dotprod, which x86-64-v3 lacks"):
         tw.build(tile_bytes(tw.create_schedule(tensors[-1]), 2, 4, 4, 4), tensors, "cpu:x86-64-v3")

@@ -78,6 +78,8 @@ def convolves(node: Node, constants: Collection[Value] = ()) -> bool:
     inputs, [result] = expression(node)
     weights = {tensor for tensor, x in zip(inputs, node.inputs) if x.data is not None or x in constants}
     for op in operations([result.op]):
+        if op.inputs and weights.issuperset(op.inputs):
+            weights.update(op.outputs)
         if isinstance(op, ComputeOp) and len(op.axis) >= 3:
             for read in reduced_reads(op):
                 mixes = op.axis[1].var in read.free and all(axis.var not in read.free for axis in op.axis[2:])

@@ -66,6 +66,10 @@ class Target(ABC):
     def layout_cost(self, kernel: ImageKernel) -> float: ...
 
     @abstractmethod
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
+        """What `expand_zero_points` asks of a target."""
+
+    @abstractmethod
     def schedule(self, schedule: Schedule) -> None:
         """Apply the rules. They sample their decisions, with defaults that are fast."""
 

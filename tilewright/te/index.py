@@ -406,7 +406,20 @@ def _rejoin(index: Index) -> Index:
                 if partner.terms and all(t != term and index.terms.get(t) == s for t, s in partner.terms.items()):
                     rest = {t: s for t, s in index.terms.items() if t != term and t not in partner.terms}
                     return _combine([(atom.left * weight, 1)], rest, index.const - partner.const)
+                if not others and (quotient := _quotient_for(atom, scale, index)):
+                    rest = {t: s for t, s in index.terms.items() if t not in (term, (quotient,))}
+                    return _combine([(quotient.left, scale)], rest, index.const)
     return index
+
+
+def _quotient_for(remainder: Compound, scale: int, index: Index) -> Compound | None:
+    """A partner whose dividend differs from the remainder's, which has dropped what makes no difference to it."""
+    for (atom, *others), weight in index.terms.items():
+        if not others and isinstance(atom, Compound) and atom.op == "//" and atom.right == remainder.right:
+            matches = atom.right * scale == weight and (atom.left % atom.right).atom is remainder
+            if matches:
+                return atom
+    return None
 
 
 def _multiply(a: Index, b: Index) -> Index:

@@ -19,8 +19,8 @@ MAX_GROWTH = 4  # A larger result may have so many elements for each one that it
 MAX_POINTS = 1 << 27  # Work beyond this is left to compiled code, unless it is linear in the stored constants.
 
 
-def fold_constants(graph: Graph) -> Graph:
-    """Replace each node that reads only constants by its results.
+def fold_constants(graph: Graph, keep: str = "") -> Graph:
+    """Replace each node that reads only constants by its results, but for those of the operator `keep`.
 
     A *bloated* result, such as a scalar broadcast to an image, is cheaper to compute than to store. It is computed
     only on the way to a result that is worth storing. A node that cannot be computed here stays for run time.
@@ -34,7 +34,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(b: Rewriter, node: Node) -> Replacement:
         operands = [array for value in node.inputs if (array := unstored.get(value, value.data)) is not None]
-        if wanted.isdisjoint(node.outputs) or len(operands) < len(node.inputs):
+        if node.op == keep or wanted.isdisjoint(node.outputs) or len(operands) < len(node.inputs):
             return None
         results = _compute(node, operands)
         if results is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 from tilewright.errors import OptionError
 from tilewright.relay_like.graph import Graph
@@ -12,8 +13,10 @@ from tilewright.relay_like.passes.eliminate_common_subexpressions import elimina
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
 from tilewright.relay_like.passes.eliminate_transposes import eliminate_transposes
+from tilewright.relay_like.passes.expand_zero_points import ByteProducts, expand_zero_points
 from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
 from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.fold_quantization import fold_quantization
 from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
 from tilewright.relay_like.passes.merge_projections import merge_projections
@@ -21,6 +24,7 @@ from tilewright.relay_like.passes.recognize_composites import recognize_composit
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 
 _O1 = (
+    "fold_quantization",  # Before weights are folded into floats.
     "fold_constants",
     "simplify_algebra",
     "eliminate_common_subexpressions",
@@ -31,9 +35,14 @@ _O1 = (
     "fold_scales",
     "simplify_algebra",  # Folding leaves biases of zero behind.
     "merge_projections",
+    "expand_zero_points",
     "fuse_operators",
 )
 LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
+
+
+class PassTarget(LayoutCosts, ByteProducts, Protocol):
+    """All that passes know of a target."""
 
 
 def passes_at(opt_level: int) -> tuple[str, ...]:
@@ -42,12 +51,13 @@ def passes_at(opt_level: int) -> tuple[str, ...]:
     return LEVELS[opt_level]
 
 
-def run_passes(graph: Graph, names: Sequence[str], costs: LayoutCosts) -> Iterator[tuple[str, Graph]]:
+def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterator[tuple[str, Graph]]:
     """Each pass's name, and the graph after it."""
     table: dict[str, Callable[[Graph], Graph]] = {
         function.__name__: function
         for function in (
             fold_constants,
+            fold_quantization,
             simplify_algebra,
             eliminate_common_subexpressions,
             eliminate_dead_code,
@@ -60,7 +70,8 @@ def run_passes(graph: Graph, names: Sequence[str], costs: LayoutCosts) -> Iterat
             fuse_operators,
         )
     }
-    table["assign_layouts"] = partial(assign_layouts, costs=costs)
+    table["assign_layouts"] = partial(assign_layouts, costs=target)
+    table["expand_zero_points"] = partial(expand_zero_points, target=target)
     if unknown := [name for name in names if name not in table]:
         raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
     for name in names:

@@ -67,6 +67,12 @@ class CpuTarget(Target):
     def layout_cost(self, kernel: ImageKernel) -> float:
         return layouts.cycles(kernel, self.cpu)
 
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
+        # Without an instruction for bytes they are widened to 16 bits, and then centring costs nothing.
+        if channelwise or self.cpu.dot_depth < 4:
+            return None
+        return "int8" if self.cpu.is_arm else "uint8"
+
     def schedule(self, schedule: Schedule) -> None:
         rules.apply_rules(schedule, self.cpu, self.threads)
 

@@ -43,7 +43,8 @@ class Cpu:
     @property
     def dot_depth(self) -> int:
         """The most products of bytes that one instruction sums exactly into a lane: the `depth` of `int8_dot`."""
-        return 4 if "dotprod" in self.features else 2
+        vnni = "avx512vnni" if "avx512f" in self.features else "avxvnni"
+        return 4 if {"dotprod", vnni} & self.features else 2
 
     @property
     def registers(self) -> int:
@@ -63,6 +64,8 @@ KNOWN_CPUS = {
         Cpu("x86-64-v2", _X86, _V2, l2=256 * KIB),
         Cpu("x86-64-v3", _X86, _V3, l2=256 * KIB),
         Cpu("x86-64-v4", _X86, _V4, l2=1024 * KIB),
+        Cpu("alderlake", _X86, _V3 | {"avxvnni"}, l1=48 * KIB, l2=1280 * KIB),
+        Cpu("cascadelake", _X86, _V4 | {"avx512vnni"}, l2=1024 * KIB),
         Cpu("neoverse-n1", _ARM, frozenset({"neon", "dotprod", "lse"}), l1=64 * KIB, l2=1024 * KIB),
     )
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from tilewright import te
+from tilewright import dtypes, te
 from tilewright.errors import OptionError
 from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
 from tilewright.targets.cpu.hardware import host
@@ -18,7 +18,7 @@ from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 __all__ = ["int8_dot", "outer_product"]
 
 MAX_TILE = 1024  # Accumulators.
-_BYTES = ("int8", "uint8")
+DOT_OPERANDS = {2: ("int8", "uint8", "int16"), 4: ("int8", "uint8")}  # By depth.
 
 
 @cache
@@ -48,19 +48,21 @@ def int8_dot(
 ) -> TensorIntrin:
     """`c[i, j] += sum(a[i, k] * b[j, k] for k < depth)`, exactly: from int8 or uint8 (`left`, `right`) to int32.
 
-    Each run of `depth` bytes is contiguous, and so is all of `b`: pack it with that loop innermost.
+    At a depth of 2 an operand may also be int16. Each run of `depth` elements is contiguous, and so is all of `b`:
+    pack it with that loop innermost.
 
     | `depth` | `lanes` | Instructions |
     |---|---|---|
     | 2 | 8, 16 | AVX2's or AVX-512's `vpmaddwd`. `vpmaddubsw` would be faster, but saturates |
     | 2 | 4 | Widening multiply-adds on any CPU: NEON's `smlal` |
     | 4 | 4 | NEON's `sdot` or `udot`, which need the feature `dotprod` |
+    | 4 | 8, 16 | VNNI's `vpdpbusd`, which needs `avxvnni` or `avx512vnni` |
     """
     width = _checked_lanes(rows, columns, 4 if depth == 4 and lanes is None else lanes)
-    if left not in _BYTES or right not in _BYTES:
-        raise OptionError(f"int8_dot multiplies int8 and uint8, not {left} and {right}")
     if (depth, width) not in _BYTE_STEPS:
-        raise OptionError(f"int8_dot has a depth of 2, or with 4 lanes of 4; not {depth} with {width} lanes")
+        raise OptionError(f"int8_dot has a depth of 2 or 4, not {depth}")
+    if not {left, right} <= set(DOT_OPERANDS[depth]):
+        raise OptionError(f"int8_dot multiplies {', '.join(DOT_OPERANDS[depth])} at this depth, not {left} and {right}")
     if columns % width:
         raise OptionError(f"int8_dot works on whole vectors, so columns is a multiple of {width}, not {columns}")
     a, b = te.placeholder((rows, depth), left, "a"), te.placeholder((columns, depth), right, "b")
@@ -68,15 +70,17 @@ def int8_dot(
     c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), axis=k), "c")
 
     def load_row(asm: Assembler, pointer: Value) -> Value:
-        run = asm.splat(asm.emit(f"load i{8 * depth}, {pointer}, align 1", f"int{8 * depth}"), width)
-        return asm.emit(f"bitcast {run} to <{depth * width} x i8>", left, depth * width)
+        bits = dtypes.BITS[left] * depth
+        run = asm.splat(asm.emit(f"load i{bits}, {pointer}, align 1", f"int{bits}"), width)
+        return asm.emit(f"bitcast {run} to {type_name(left, depth * width)}", left, depth * width)
 
     def load_vector(asm: Assembler, pointer: Value, count: int) -> Value:
-        return asm.emit(f"load <{depth * count} x i8>, {pointer}, align 1", right, depth * count)
+        return asm.emit(f"load {type_name(right, depth * count)}, {pointer}, align 1", right, depth * count)
 
     step, feature = _BYTE_STEPS[depth, width]
     name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}" + f"/{depth}" * (depth != 2)
-    update = _updater(name, c, width, (1, depth), load_row, load_vector, step, feature)
+    sizes = dtypes.itemsize(left), dtypes.itemsize(right) * depth
+    update = _updater(name, c, width, sizes, load_row, load_vector, step, feature)
     return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (depth, 1)})
 
 
@@ -104,16 +108,31 @@ def _add_pairs(asm: Assembler, row: Value, vector: Value, total: Value) -> Value
     return total
 
 
-def _add_fours(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+def _add_fours_neon(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
     def dot(start: Value, data: Value) -> Value:
         name = "sdot" if row.dtype == "int8" else "udot"
         return asm.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", start, start, data, row)
 
-    if row.dtype == vector.dtype:
-        return dot(total, vector)
-    # The instruction takes bytes of one sign. Read with the row's sign, a byte with its top bit flipped has gained
-    # exactly what 0x80 is worth in that sign, so the row's product with 0x80 is taken off again.
-    top_bits, zeros = asm.splat(literal(0x80, "uint8"), 16), asm.splat(literal(0, "int32"), 4)
+    return dot(total, vector) if row.dtype == vector.dtype else _with_other_sign(asm, dot, row, vector, total)
+
+
+def _add_fours_vnni(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+    def dot(start: Value, data: Value) -> Value:
+        unsigned, signed = (row, data) if row.dtype == "uint8" else (data, row)
+        return asm.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", start, start, unsigned, signed)
+
+    return dot(total, vector) if row.dtype != vector.dtype else _with_other_sign(asm, dot, row, vector, total)
+
+
+def _with_other_sign(
+    asm: Assembler, dot: Callable[[Value, Value], Value], row: Value, vector: Value, total: Value
+) -> Value:
+    """For an instruction that reads the vector with the sign that it does not have.
+
+    Read so, a byte with its top bit flipped has gained exactly what 0x80 is worth in that sign. The row's product with
+    0x80 is therefore taken off again.
+    """
+    top_bits, zeros = asm.splat(literal(0x80, "uint8"), vector.lanes), asm.splat(literal(0, "int32"), total.lanes)
     flipped = asm.hoisted(0, vector, lambda: asm.binary("xor", vector, top_bits))
     return asm.binary("sub", dot(total, flipped), asm.hoisted(0, row, lambda: dot(zeros, top_bits)))
 
@@ -123,7 +142,9 @@ _BYTE_STEPS = {
     (2, 4): (_add_pairs, None),
     (2, 8): (_add_pairs_x86, "avx2"),
     (2, 16): (_add_pairs_x86, "avx512bw"),
-    (4, 4): (_add_fours, "dotprod"),
+    (4, 4): (_add_fours_neon, "dotprod"),
+    (4, 8): (_add_fours_vnni, "avxvnni"),
+    (4, 16): (_add_fours_vnni, "avx512vnni"),
 }
 
 

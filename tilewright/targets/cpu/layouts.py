@@ -81,7 +81,7 @@ def _is_contiguous(operand: Operand, by_channels: bool, lanes: int) -> bool:
 
 
 def _run(image: TensorType) -> int:
-    return max(_extent(image.physical_shape[-1]), 1)
+    return max(math.prod(map(_extent, image.physical_shape[-1:])), 1)
 
 
 def _size(image: TensorType) -> int:

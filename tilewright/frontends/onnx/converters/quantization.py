@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, conv
+from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_kernel, read_window, with_bias
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.quantized import QUANTIZED
 from tilewright.relay_like.ops.stages import replaced
-
-QUANTIZED = ("int8", "uint8", "int16", "uint16")
 
 
 @converter("QuantizeLinear")
@@ -35,8 +36,13 @@ def quantize(
     dtype = to_dtype(output_dtype) if output_dtype else zero.dtype if zero else "uint8"
     working = to_dtype(precision) if precision else scale.dtype
     working = working if dtypes.is_float(working) else "float64"
-    steps = b.div(b.convert(x, working), _stretched(b, b.convert(scale, working), x, axis, block_size))
-    return _rounded(b, steps, zero and _stretched(b, zero, x, axis, block_size), dtype)
+    if dtype not in QUANTIZED or (zero and zero.dtype != dtype):
+        raise ModelError(f"the result would be {dtype}, and must be like its zero point and in {', '.join(QUANTIZED)}")
+    check_scale(scale)
+    x, step = b.convert(x, working), _stretched(b, b.convert(scale, working), x, axis, block_size)
+    if working != "float32":
+        x, step = b.convert(b.round(b.div(x, step)), "float32"), b.constant(1, "float32")
+    return b.quantize(x, step, _stretched(b, zero, x, axis, block_size) if zero else b.constant(0, dtype))
 
 
 @converter("DequantizeLinear")
@@ -53,16 +59,18 @@ def dequantize(
     dtype = to_dtype(output_dtype) if output_dtype else scale.dtype
     if not dtypes.is_float(dtype):
         raise ModelError(f"the result would be {dtype}, and must be floats")
-    steps = b.convert(_centred(b, x, zero and _stretched(b, zero, x, axis, block_size)), "float32")
-    return b.convert(b.mul(steps, _stretched(b, b.convert(scale, "float32"), x, axis, block_size)), dtype)
+    check_scale(scale)
+    step = _stretched(b, b.convert(scale, "float32"), x, axis, block_size)
+    offset = _stretched(b, zero, x, axis, block_size) if zero else b.constant(0, x.dtype)
+    return b.convert(b.dequantize(x, step, offset), dtype)
 
 
 @converter("MatMulInteger")
 def matmul_integer(
     b: FoldingBuilder, left: Value, right: Value, left_zero: Value | None = None, right_zero: Value | None = None
 ) -> Any:
-    rows = _centred(b, left, left_zero and _per_line(b, left_zero, left, -1))
-    return b.matmul(rows, _centred(b, right, right_zero and _per_line(b, right_zero, right, -2)))
+    zeros = [_per_line(b, left_zero, left, -1) if left_zero else b.constant(0, left.dtype)]
+    return b.integer_matmul(left, right, *zeros, *([_per_line(b, right_zero, right, -2)] if right_zero else []))
 
 
 @converter("QLinearMatMul")
@@ -78,6 +86,7 @@ def quantized_matmul(
     zero: Value,
 ) -> Any:
     total = matmul_integer(b, left, right, left_zero, right_zero)
+    check_scale(left_scale, right_scale, scale)
     scales = _per_line(b, left_scale, left, -1), _per_line(b, right_scale, right, -2)
     if min(left.type.rank, right.type.rank) < 2 and any(each.shape for each in scales):
         raise UnsupportedError("a product with a vector must have one scale for each operand")
@@ -99,9 +108,10 @@ def conv_integer(
     pads: Integers = (),
     dilations: Integers = (),
 ) -> Any:
-    image, filters = _centred_images(b, x, weights, x_zero, weights_zero)
-    window = {"kernel_shape": kernel_shape, "strides": strides, "pads": pads, "dilations": dilations}
-    return conv(b, image, filters, None, auto_pad=auto_pad, group=group, **window)
+    window = read_window(x.shape, read_kernel(weights, kernel_shape), auto_pad, strides, pads, dilations)
+    zeros = [_stretched(b, x_zero, x) if x_zero else b.constant(0, x.dtype)]
+    zeros += [_stretched(b, weights_zero, weights, 0)] if weights_zero else []
+    return b.integer_conv(x, weights, *zeros, **window, groups=group)
 
 
 @converter("QLinearConv")
@@ -124,9 +134,11 @@ def quantized_conv(
     pads: Integers = (),
     dilations: Integers = (),
 ) -> Any:
-    image, filters = _centred_images(b, x, weights, x_zero, weights_zero)
     window = {"kernel_shape": kernel_shape, "strides": strides, "pads": pads, "dilations": dilations}
-    total = conv(b, image, filters, bias, auto_pad=auto_pad, group=group, **window)
+    total = with_bias(
+        b, conv_integer(b, x, weights, x_zero, weights_zero, auto_pad=auto_pad, group=group, **window), bias
+    )
+    check_scale(x_scale, weights_scale, scale)
     return _requantized(b, total, _stretched(b, x_scale, x), _stretched(b, weights_scale, total, 1), scale, zero)
 
 
@@ -160,30 +172,14 @@ def _per_line(b: FoldingBuilder, parameter: Value, matrix: Value, summed: int) -
     return parameter
 
 
-def _centred(b: FoldingBuilder, x: Value, zero: Value | None) -> Any:
-    if x.dtype not in (*QUANTIZED, "int32") or (zero and zero.dtype != x.dtype):
-        raise ModelError(f"{x.type} must be integers of up to 32 bits, and its zero point of the same dtype")
-    return b.convert(x, "int32") if zero is None else b.sub(b.convert(x, "int32"), b.convert(zero, "int32"))
-
-
-def _centred_images(
-    b: FoldingBuilder, x: Value, weights: Value, x_zero: Value | None, weights_zero: Value | None
-) -> tuple[Value, Value]:
-    """The padding stands for real zeros, so it is added once the zero point is gone."""
-    image = _centred(b, x, x_zero and _stretched(b, x_zero, x))
-    return image, _centred(b, weights, weights_zero and _stretched(b, weights_zero, weights, 0))
+def check_scale(*scales: Value) -> None:
+    for scale in scales:
+        numbers = np.zeros(0) if scale.data is None else scale.data.astype(np.float64)
+        if (bad := numbers[~(np.isfinite(numbers) & (numbers > 0))]).size:
+            name = f' "{scale.name}"' * bool(scale.name)
+            raise ModelError(f"the scale{name} holds {bad[0]}, and must be positive and finite")
 
 
 def _requantized(b: FoldingBuilder, total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Any:
-    """In float64, which holds every int32."""
     first, second, scale = (b.convert(each, "float64") for each in (first, second, _stretched(b, scale, total)))
-    steps = b.mul(b.convert(total, "float64"), b.div(b.mul(first, second), scale))
-    return _rounded(b, steps, _stretched(b, zero, total), zero.dtype)
-
-
-def _rounded(b: FoldingBuilder, steps: Value, zero: Value | None, dtype: str) -> Value:
-    """The cast saturates."""
-    if dtype not in QUANTIZED or (zero and zero.dtype != dtype):
-        raise ModelError(f"the result would be {dtype}, and must be like its zero point and in {', '.join(QUANTIZED)}")
-    whole = b.round(b.convert(steps, "float64" if steps.dtype == "float64" else "float32"))
-    return b.convert(whole if zero is None else b.add(whole, b.convert(zero, whole.dtype)), dtype)
+    return b.requantize(total, b.div(b.mul(first, second), scale), _stretched(b, zero, total), rounding="float32")

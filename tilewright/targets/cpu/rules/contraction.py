@@ -19,14 +19,13 @@ from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
 from tilewright.schedule.sampling import divisors
 from tilewright.targets.cpu import intrinsics
-from tilewright.targets.cpu.rules import chains
+from tilewright.targets.cpu.rules import chains, dots
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context, estimate, tile_counts, volume
 from tilewright.targets.cpu.rules.roles import Roles
 from tilewright.targets.cpu.rules.tiles import least_cycles, register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import ONE, ZERO, product
-from tilewright.te.nodes import Call, Load, Node
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MAX_CHAINED_ROWS = 48
@@ -40,7 +39,7 @@ class _Tiling:
     width: int
     row_block: int  # In tiles.
     column_block: int
-    in_pairs: bool = False  # Bytes are multiplied several steps at a time, in whole tiles.
+    depth: int  # The steps of the reduction that an instruction takes at once: several for small integers.
 
 
 def apply(c: Context, roles: Roles) -> None:
@@ -51,13 +50,14 @@ def apply(c: Context, roles: Roles) -> None:
         replace(roles, batch=roles.batch + roles.rows[:-1], rows=roles.rows[-1:]) if heavy else _choose_rows(c, roles)
     )
     m, n = volume(roles.rows), volume(roles.columns)
-    in_pairs = bool(_factors(c, roles)) and _pairs_pay(c, roles)
-    # Widening bytes takes two more registers.
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, c.cpu.registers - 2 * in_pairs))
+    depth = dots.depth(c, roles)
+    # A tile that ran on into the next group would need that group's rows.
+    whole = n // c.lanes if depth > 1 and n % c.lanes == 0 and roles.has_weights and roles.batch else 0
+    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), whole))
     tile = height, vectors * c.lanes
     tiles = -(-m // tile[0]), -(-n // tile[1])
 
-    feeders = [] if in_pairs else feeders
+    feeders = [] if depth > 1 and dots.needs_packed_rows(c, roles) else feeders
     # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
     grouped = roles.has_weights and len(roles.rows) == 1 and any(map(roles.panel.moves_with, roles.batch))
     if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy or grouped else "root") == "root":
@@ -71,7 +71,7 @@ def apply(c: Context, roles: Roles) -> None:
             c.choose("row_block", tile_counts(tiles[0]), defaults[0]),
             c.choose("column_block", tile_counts(tiles[1]), defaults[1]),
         )
-    task = _write_loops(c, roles, _Tiling(*tile, *blocks, in_pairs))
+    task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth))
     if feeders and task is not None:
         _place_feeders(c, feeders, task)
 
@@ -109,14 +109,17 @@ def apply_attached(c: Context, roles: Roles) -> None:
     if (step := math.gcd(start.step, start.const)) % c.lanes:
         c.stage.compute_root()
         return apply(c, roles)
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, c.cpu.registers, step // c.lanes))
+    depth = 1 if dots.needs_packed_rows(c, roles) else dots.depth(c, roles)
+    options = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), step // c.lanes)
+    height, vectors = c.choose("tile", *options)
     roles = replace(roles, batch=[a for a in c.spatial if a not in rows + columns], rows=rows, columns=columns)
-    _write_loops(c, roles, _Tiling(height, vectors * c.lanes, -(-m // height), -(-n // (vectors * c.lanes))))
+    _write_loops(c, roles, _Tiling(height, vectors * c.lanes, -(-m // height), -(-n // (vectors * c.lanes)), depth))
 
 
 def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     """Returns the loop over the blocks, which threads share."""
-    stage, work, factors, in_pairs = c.stage, c.cost(), _factors(c, roles), tiling.in_pairs
+    stage, work, factors, in_pairs = c.stage, c.cost() / tiling.depth, dots.factors(c, roles), tiling.depth > 1
+    packs_rows = in_pairs and dots.needs_packed_rows(c, roles)
 
     def three_levels(axes: list[Axis], tile: int, block: int, padded: bool) -> tuple[list[Axis], ...]:
         if (loop := c.fuse(axes)) is None:
@@ -126,7 +129,7 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
         return [blocks], [within], [inner]
 
     row_stride = min(map(roles.others[0].stride, roles.rows), default=0)
-    row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, in_pairs)
+    row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, False)
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
     padded = in_pairs or (volume(roles.columns) > c.lanes and volume(roles.columns) % c.lanes != 0)
     column_blocks, column_steps, tile_columns = three_levels(roles.columns, tiling.width, tiling.column_block, padded)
@@ -139,15 +142,13 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     ]
     blocks = [axis for axis in roles.batch if axis not in inner] + blocks + inner
     steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    if in_pairs and (volume(roles.rows) % tiling.height or not _has_plain_rows(c, roles, tile_rows, steps[-1])):
-        # The intrinsic takes whole tiles of evenly spaced rows, so those are packed too.
+    if packs_rows:
         c.order(*blocks, *column_steps, *row_steps, *tile_rows, *steps, *tile_columns)
         c.schedule.pack(roles.others[0].tensor, stage)
     panel_bytes = volume(steps) * tiling.width * dtypes.itemsize(roles.panel.tensor.dtype)
-    pair = []
+    pair: list[Axis] = []
     if in_pairs:
-        steps[-1], group = stage.split(steps[-1], c.cpu.dot_depth if steps[-1].extent % c.cpu.dot_depth == 0 else 2)
-        pair.append(group)
+        steps, pair = dots.split_reduction(c, roles, steps, tiling.depth)
     passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes)
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
@@ -156,13 +157,17 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     for axis in unrolled:
         stage.unroll(axis)
     tile, shape = tile_rows + tile_columns, (volume(tile_rows), volume(tile_columns))
-    if in_pairs:
-        stage.tensorize(tile[0], intrinsics.int8_dot(*shape, factors[0].dtype, factors[1].dtype, c.lanes, volume(pair)))
+    if in_pairs and dots.fits(c, packed, tile_columns[0], pair[0]):
+        # One row at a time, so that rows may lie anywhere, and a last tile of fewer rows is as fast.
+        for axis in tile_rows:
+            stage.unroll(axis)
+        dot = intrinsics.int8_dot(1, shape[1], factors[0].dtype, factors[1].dtype, c.lanes, tiling.depth)
+        stage.tensorize(tile_columns[0], dot)
     elif factors and factors[0].dtype == "float32" and _is_linear(c, tile):
         # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
         stage.tensorize(tile[0], intrinsics.outer_product(*shape, c.lanes))
     else:
-        for axis in tile_rows:
+        for axis in tile_rows + pair:
             stage.unroll(axis)
         stage.vectorize(tile_columns[0])
 
@@ -170,7 +175,7 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
         _prefetch_epilogue(c, row_steps[0])
     if packed is not None and roles.has_weights and reduction:
         # The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle.
-        far = estimate(product(packed.dims)) * c.itemsize > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads
+        far = _nbytes(packed) > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads
         how = c.choose(
             "prefetch", ("none", "ahead", "next panel"), "next panel" if far and volume(row_steps) > 1 else "none"
         )
@@ -215,34 +220,8 @@ def _chained_block(c: Context, roles: Roles, height: int, row_tiles: int) -> int
     return max(1, min(round(rows / height), row_tiles * volume(roles.batch) // (2 * c.threads)))
 
 
-def _factors(c: Context, roles: Roles) -> list[Load]:
-    """The two reads, the panel's last, if the stage sums their product in float32, or that of bytes in int32."""
-    assert c.op.reduction is not None
-    reads: list[Node] = []
-    match c.op.reduction.combiner.name, c.op.reduction.sources:
-        case "sum", [Call("mul", (a, b), dtype="float32")]:
-            reads = [a, b]
-        case "sum", [Call("mul", (Call("cast", (a,)), Call("cast", (b,))), dtype="int32")]:
-            reads = [read for read in (a, b) if read.dtype in ("int8", "uint8")]
-    plain = [read for read in reads if isinstance(read, Load) and not read.children]
-    if len({read.source for read in plain}) != 2 or len(c.op.reads) != len({read.source for read in c.op.reads}):
-        return []
-    return sorted(plain, key=lambda read: read.source is roles.panel.tensor)
-
-
-def _pairs_pay(c: Context, roles: Roles) -> bool:
-    """Whether the int8 intrinsic applies, and its packed operands are used often enough to repay making them."""
-    reused = roles.has_weights or volume(roles.rows) >= 16
-    innermost = min(c.reducing, key=roles.others[0].stride)
-    wide = c.cpu.integer_lanes == c.lanes and (c.lanes > 4 or c.cpu.is_arm)
-    return roles.panel.tensor.dtype != "float32" and wide and reused and innermost.extent % 2 == 0
-
-
-def _has_plain_rows(c: Context, roles: Roles, tile_rows: list[Axis], step: Axis) -> bool:
-    """Whether rows are contiguous along `step`, and evenly spaced however the loops outside come to be fused."""
-    [rows] = [operand for operand in c.operands() if operand.tensor is not roles.panel.tensor]
-    loops = [*tile_rows, step]
-    return rows.stride(step) == 1 and all(i.stride(axis.var) is not None for i in rows.indices for axis in loops)
+def _nbytes(tensor: Tensor) -> int:
+    return estimate(product(tensor.dims)) * dtypes.itemsize(tensor.dtype)
 
 
 def _is_linear(c: Context, tile: list[Axis]) -> bool:
@@ -255,7 +234,7 @@ def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forc
     if panel.original.children:
         return None  # Where it reads depends on data.
     if not (forced or roles.has_weights or c.accesses([panel.original])[0].stride(columns) != 1):
-        small = estimate(product(panel.tensor.dims)) * c.itemsize <= c.cpu.l1 // 2
+        small = _nbytes(panel.tensor) <= c.cpu.l1 // 2
         if not c.choose("pack", (False, True), row_tiles > 2 and not small):
             return None
     places = [read for read in c.op.reads if read.source is panel.tensor]
@@ -267,8 +246,8 @@ def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forc
 def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tuple[int, int]) -> tuple[int, int]:
     """Tiles of rows and tiles of columns in a block."""
     batches, k = volume(roles.batch), volume(c.reducing)
-    row_bytes = sum(estimate(product(o.tensor.dims)) for o in roles.others) * c.itemsize / batches / tiles[0]
-    panel_bytes = k * tile[1] * c.itemsize
+    row_bytes = sum(_nbytes(operand.tensor) for operand in roles.others) / batches / tiles[0]
+    panel_bytes = k * tile[1] * dtypes.itemsize(roles.panel.tensor.dtype)
     # A panel that is not constant is best packed just before its one use, unless the rows then overflow the cache.
     packed_ahead = roles.has_weights or row_bytes * tiles[0] > c.cpu.l2
     if packed_ahead and row_bytes * tiles[0] >= panel_bytes * tiles[1]:

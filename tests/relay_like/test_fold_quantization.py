@@ -1,0 +1,67 @@
+"""QDQ models run on integers, and each layer stays within one step of the standard's reference."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels import assert_equal
+from tests.quantized_layers import folded_operators, steps_by_layer
+from tests.quantized_networks import Network, random_network
+from tests.slices import seeds
+
+FLOAT_LAYERS = {"conv", "matmul", "average_pool", "reduce_mean", "relu"}
+
+
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_random_networks(seed):
+    model, feeds = random_network(seed)
+    operators = folded_operators(model, feeds)
+    assert FLOAT_LAYERS.isdisjoint(operators), operators
+    steps, outputs, _ = steps_by_layer(model, feeds)
+    assert max(steps.values()) <= 1, steps
+    # Without the taps, layers fuse and take other layouts. Integers leave no room for that to matter.
+    assert_equal(tw.compile(model, log=False).run(feeds)[0], outputs[0])
+
+
+def test_a_network_stays_in_integers_from_end_to_end():
+    net = Network(0, (1, 8, 9, 9))
+    operators = folded_operators(*net.finish(net.classifier(net.pool(net.residual(net.conv(net.input))))))
+    assert "quantized_add" in operators
+    assert (operators[0], operators[-1]) == ("quantize", "dequantize")
+
+
+def test_scales_along_the_summed_axis_stay_in_floats():
+    net = Network(1, (5, 6))
+    weights = net.node(
+        "DequantizeLinear", np.arange(24, dtype=np.int8).reshape(6, 4), np.float32([1, 2, 3] * 2) / 99, axis=0
+    )
+    model, feeds = net.finish(net.quantized(net.node("MatMul", net.input[0], weights), (5, 4)))
+    assert "matmul" in folded_operators(model, feeds)
+    assert max(steps_by_layer(model, feeds)[0].values()) <= 1
+
+
+@pytest.mark.parametrize(("bias", "factor"), [(2**31 - 1, 1), (1000, 3)])
+def test_a_bias_that_would_overflow_or_has_another_scale_is_added_in_floats(bias, factor):
+    net = Network(2, (3, 8))
+    scale = np.float32(1e-8 if factor == 1 else 0.01)
+    product = net.node("MatMul", net.input[0], net.node("DequantizeLinear", np.full((8, 2), 100, np.int8), scale))
+    offset = net.node("DequantizeLinear", np.int32([bias, -bias]), np.float32(scale * net.input[2] * factor))
+    model, feeds = net.finish(net.quantized(net.node("Add", product, offset), (3, 2)))
+    assert "integer_matmul" in folded_operators(model, feeds)
+    assert max(steps_by_layer(model, feeds)[0].values()) <= 1
+
+
+def test_a_sum_too_long_for_int32_stays_in_floats():
+    net = Network(3, (1, 40_000))
+    weights = net.node("DequantizeLinear", np.ones((40_000, 2), np.int8), np.float32(0.01))
+    assert "matmul" in folded_operators(*net.finish(net.quantized(net.node("MatMul", net.input[0], weights), (1, 2))))
+
+
+@pytest.mark.parametrize("scale", [0, -0.5, np.inf, np.nan])
+@pytest.mark.parametrize("op", ["QuantizeLinear", "DequantizeLinear"])
+def test_a_bad_scale_is_refused_by_name(op, scale):
+    net = Network(4, (2,))
+    x = "x" if op == "QuantizeLinear" else net.nodes[0].output[0]
+    y = net.node(op, x, name := net.constant(np.float32(scale)))
+    with pytest.raises(tw.ModelError, match=f'(?s){op}.*the scale "{name}" holds'):
+        tw.compile(net.finish((net.node("Cast", y, to=1), (2,)))[0])

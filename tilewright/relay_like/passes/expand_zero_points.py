@@ -1,0 +1,88 @@
+"""Turning products of centred operands into products of bytes, for hardware that multiplies only those.
+
+    sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a - za)
+
+With constant weights the corrections are a constant, which joins the bias. All of it is exact, even where it wraps.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, is_all, rewrite
+from tilewright.relay_like.patterns import is_channelwise
+
+
+class ByteProducts(Protocol):
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
+        """The dtype in which the target multiplies an activation with int8, or None if it is better centred."""
+
+
+def expand_zero_points(graph: Graph, target: ByteProducts) -> Graph:
+    if not any(node.op in ("integer_conv", "integer_matmul") for node in graph.nodes):
+        return graph
+    rules: list[Rule] = [
+        (Pattern("integer_conv"), partial(_conv, target)),
+        (Pattern("integer_matmul"), partial(_matmul, target)),
+    ]
+    return rewrite(fold_constants(rewrite(graph, rules)), [(Pattern("add"), _one_bias)])
+
+
+def _conv(target: ByteProducts, b: Rewriter, node: Node) -> Replacement:
+    x, weights, zero, *weights_zero = node.inputs
+    dtype = target.byte_operand(x.dtype, channelwise=is_channelwise(node))
+    if dtype is None or weights_zero:
+        return None  # That would take a second convolution, to sum the windows.
+    x, zero, rank = _signed_as(b, x, dtype), _signed_as(b, zero, dtype), x.type.rank
+    sums = b.reshape(_sums(b, weights, range(1, rank)), shape=(weights.shape[0], *[1] * (rank - 2)))
+    return _less(b, b.byte_conv(x, weights, zero, **node.attrs), zero, sums)
+
+
+def _matmul(target: ByteProducts, b: Rewriter, node: Node) -> Replacement:
+    left, right, left_zero, *given = node.inputs
+    dtype = target.byte_operand(left.dtype, channelwise=False)
+    depth = left.shape[-1]
+    if dtype is None or min(left.type.rank, right.type.rank) < 2 or not isinstance(depth, int):
+        return None
+    left, left_zero = _signed_as(b, left, dtype), _signed_as(b, left_zero, dtype)
+    right_zero = _signed_as(b, given[0] if given else b.constant(0, right.dtype), "int8")
+    right = _signed_as(b, right, "int8")
+    total = _less(b, b.byte_matmul(left, right), left_zero, _sums(b, right, [right.type.rank - 2]))
+    if is_all(right_zero, 0):
+        return total
+    rows = b.sub(_sums(b, left, [left.type.rank - 1]), b.mul(b.cast(left_zero, dtype="int32"), depth))
+    return _less(b, total, right_zero, rows)
+
+
+def _signed_as(b: Rewriter, x: Value, dtype: str) -> Value:
+    """Flipping the top bit of an operand and of its zero point moves both by 128."""
+    if x.dtype == dtype:
+        return x
+    if x.data is not None:
+        return b.adopt((x.data.view(np.uint8) ^ np.uint8(0x80)).view(dtype), x.name)
+    return b.add(b.cast(x, dtype=dtype), 128 if dtype == "uint8" else -128)
+
+
+def _sums(b: Rewriter, x: Value, axes: range | list[int]) -> Value:
+    if x.data is not None:
+        return b.adopt(x.data.sum(tuple(axes), np.int32, keepdims=True))
+    return b.reduce_sum(b.cast(x, dtype="int32"), axes=tuple(axes), keepdims=True)
+
+
+def _less(b: Rewriter, total: Value, zero: Value, sums: Value) -> Value:
+    return total if is_all(zero, 0) else b.add(total, b.mul(b.neg(b.cast(zero, dtype="int32")), sums))
+
+
+def _one_bias(b: Rewriter, node: Node) -> Replacement:
+    for total, bias in (node.inputs, node.inputs[::-1]):
+        inner = b.sole_producer(total, node, "add")
+        if not inner or total.dtype != "int32" or bias.data is None or (other := inner.inputs[1].data) is None:
+            continue
+        if np.broadcast(other, bias.data).size <= max(other.size, bias.data.size):
+            return b.add(inner.inputs[0], b.adopt(np.add(other, bias.data)))
+    return None

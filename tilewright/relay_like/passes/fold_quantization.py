@@ -1,0 +1,294 @@
+"""Folding float operators between `dequantize` and `quantize` into operators on integers.
+
+A `dequantize` moves towards the outputs, past operators that only move elements. At a product or an average it turns
+that into an exact sum, and goes on as the `dequantize` of the sum. A `quantize` moves the other way, and takes clamps
+as its limits. Where the two meet they cancel, or become a `requantize`. What cannot fold stays in floats, and is right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.ops.checks import to_axes
+from tilewright.relay_like.ops.quantized import BYTES, limits
+from tilewright.relay_like.passes.fold_constants import fold_constants
+from tilewright.relay_like.passes.rewrite import VIEWS, Pattern, Replacement, Rewriter, Rule, is_all, rewrite
+from tilewright.te.index import as_index
+
+LARGEST_PRODUCT = 255 * 255
+MAX_SUM = (1 << 31) - 1
+SAME_SCALE = 1e-6  # A bias's scale is a product, which quantisers round in their own ways.
+
+
+class _Quantized(NamedTuple):
+    """The operands of a `dequantize`."""
+
+    data: Value
+    scale: Value
+    zero: Value
+
+    @property
+    def is_uniform(self) -> bool:
+        return all(x.data is not None and x.shape == () for x in self[1:])
+
+    def varies_along(self, axes: Sequence[int]) -> bool:
+        rank = self.data.type.rank
+        return any(
+            size != 1 and axis % rank in axes for x in self[1:] for axis, size in enumerate(x.shape, -x.type.rank)
+        )
+
+
+def fold_quantization(graph: Graph) -> Graph:
+    """A result of a folded layer differs from that of its float formula by one step at most."""
+    if not any(node.op in ("quantize", "dequantize", "integer_conv", "integer_matmul") for node in graph.nodes):
+        return graph
+    return rewrite(fold_constants(graph, keep="dequantize"), RULES)
+
+
+def _source(b: Rewriter, value: Value, allowed: Sequence[str] = BYTES) -> _Quantized | None:
+    node = b.producer(value, "dequantize")
+    fits = node and node.inputs[0].dtype in allowed and node.inputs[0].shape == value.shape and value.type.is_static
+    return _Quantized(*node.inputs) if node and fits else None
+
+
+def _single_numbers(b: Rewriter, node: Node) -> Replacement:
+    """A scale or a zero point that is the same everywhere is per tensor, whatever its shape."""
+    x, *parameters = node.inputs
+    same = [p.data is not None and p.shape != () and np.unique(p.data).size == 1 for p in parameters]
+    single = [b.constant(p.data.flat[0]) if p.data is not None and one else p for p, one in zip(parameters, same)]
+    return b.redo(node, x, *single) if any(same) else None
+
+
+# Towards the outputs.
+
+
+def _past_movement(b: Rewriter, node: Node) -> Replacement:
+    if (q := _source(b, node.inputs[0])) is None or not q.is_uniform or not _keeps_values(node):
+        return None
+    zero = {"value": np.asarray(q.zero.data).item()} if node.op == "pad" else {}
+    return b.dequantize(b.redo(node, q.data, *node.inputs[1:], **zero), q.scale, q.zero)
+
+
+def _keeps_values(node: Node) -> bool:
+    """Whether every element of the result is one of the operand's, or zero."""
+    if node.op == "max_pool":
+        pads, dilations = node.attrs["pads"] or (), node.attrs["dilations"] or (1,)
+        return max(dilations) == 1 and all(max(pair) < taps for pair, taps in zip(pads, node.attrs["kernel"]))
+    return node.attrs["value"] == 0 if node.op == "pad" else node.op in (*VIEWS, "gather", "broadcast_to")
+
+
+def _past_view_of_weights(b: Rewriter, node: Node) -> Replacement:
+    """Scales for each channel are rearranged with their weights."""
+    q = _source(b, node.inputs[0], (*BYTES, "int32"))
+    if q is None or any(x.data is None for x in q):
+        return None
+
+    def viewed(x: Value) -> Any:
+        whole = np.broadcast_to(np.asarray(x.data), np.asarray(q.data.data).shape)
+        return whole.reshape(node.attrs["shape"]) if node.op == "reshape" else whole.transpose(node.attrs["perm"])
+
+    def compact(x: Value) -> Value:
+        array = viewed(x)
+        for axis in range(array.ndim):
+            first = array[(slice(None),) * axis + (slice(1),)]
+            array = first if array.strides[axis] == 0 or (array == first).all() else array
+        return b.constant(array.copy())
+
+    return b.dequantize(b.adopt(viewed(q.data), q.data.name), *[compact(x) if x.shape else x for x in q[1:]])
+
+
+def _past_relu(b: Rewriter, node: Node) -> Replacement:
+    q = _source(b, node.inputs[0])
+    return b.dequantize(b.maximum(q.data, q.zero), q.scale, q.zero) if q and q.is_uniform else None
+
+
+def _conv(b: Rewriter, node: Node) -> Replacement:
+    x, w = (_source(b, each) for each in node.inputs)
+    if not x or not w or x.varies_along(axes := range(x.data.type.rank)) or w.varies_along(axes[1:]):
+        return None
+    if _largest_sum(node) > MAX_SUM:
+        return None
+    total = b.integer_conv(x.data, w.data, x.zero, w.zero, **node.attrs)
+    per_filter = _shaped(b, w.scale, (_count(w.scale), *[1] * (len(axes) - 2))) if w.scale.shape else w.scale
+    return _sum_times(b, total, _times(b, _shaped(b, x.scale, ()), per_filter))
+
+
+def _matmul(b: Rewriter, node: Node) -> Replacement:
+    left, right = (_source(b, each) for each in node.inputs)
+    if not left or not right or _largest_sum(node) > MAX_SUM:
+        return None
+    ranks = left.data.type.rank, right.data.type.rank
+    if left.varies_along([ranks[0] - 1]) or right.varies_along([ranks[1] - 2]):
+        return None
+    if min(ranks) < 2 and not (left.is_uniform and right.is_uniform):
+        return None
+    return _sum_times(
+        b, b.integer_matmul(left.data, right.data, left.zero, right.zero), _times(b, left.scale, right.scale)
+    )
+
+
+def _largest_sum(product: Node) -> float:
+    left, right = product.inputs[:2]
+    steps = right.shape[1:] if product.op.endswith("conv") else left.shape[-1:]
+    return math.prod(as_index(size).hi for size in steps) * LARGEST_PRODUCT
+
+
+def _signed_weights(b: Rewriter, node: Node) -> Replacement:
+    """Constant weights that fit int8 once their zero point is off need none."""
+    x, weights, x_zero, *zero = node.inputs
+    if not zero or weights.data is None or zero[0].data is None:
+        return None
+    if weights.dtype == "int8" and is_all(zero[0], 0):
+        return b.redo(node, x, weights, x_zero)
+    centred = weights.data.astype(np.int16) - zero[0].data
+    narrow = centred.astype(np.int8)
+    return b.redo(node, x, b.adopt(narrow, weights.name), x_zero) if (narrow == centred).all() else None
+
+
+def _bias(b: Rewriter, node: Node) -> Replacement:
+    """An int32 bias at the scale of the sum is added to the sum."""
+    for first, second in (node.inputs, node.inputs[::-1]):
+        total, bias = _source(b, first, ("int32",)), _source(b, second, ("int32",))
+        product = total and b.producer(total.data, "integer_conv", "integer_matmul")
+        if not total or not bias or not product or not is_all(bias.zero, 0) or not is_all(total.zero, 0):
+            continue
+        if bias.data.data is None or bias.scale.data is None or total.scale.data is None:
+            continue
+        fits = np.abs(bias.data.data.astype(np.int64)).max(initial=0) + _largest_sum(product) <= MAX_SUM
+        if fits and np.allclose(bias.scale.data, total.scale.data, rtol=SAME_SCALE, atol=0):
+            return _sum_times(b, b.add(total.data, bias.data), total.scale)
+    return None
+
+
+def _average_pool(b: Rewriter, node: Node) -> Replacement:
+    q = _source(b, node.inputs[0])
+    if q is None or not q.is_uniform or (taps := math.prod(node.attrs["kernel"])) * 510 > MAX_SUM:
+        return None
+    window = {name: value for name, value in node.attrs.items() if name != "count_include_pad"}
+    total = b.byte_sum_pool(q.data, **window)
+    if not window["ceil_mode"] and not any(map(any, window["pads"] or ())):
+        return _mean(b, total, q, taps)
+    # At the border, windows hold fewer elements. Pooling ones counts them, at compile time.
+    ones = b.constant(np.ones((1, 1, *map(_count_of, q.data.shape[2:])), np.float32))
+    inside = b.sum_pool(ones, **window)
+    zeros = b.mul(b.cast(inside, dtype="int32"), b.cast(q.zero, dtype="int32"))
+    return _sum_times(b, b.sub(total, zeros), b.mul(b.div(b.redo(node, ones), b.maximum(inside, 1)), q.scale))
+
+
+def _reduce_mean(b: Rewriter, node: Node) -> Replacement:
+    if (q := _source(b, node.inputs[0])) is None or not q.is_uniform:
+        return None
+    axes, shape = node.attrs["axes"], q.data.shape
+    count = math.prod(
+        _count_of(shape[axis]) for axis in (range(len(shape)) if axes is None else to_axes(axes, len(shape)))
+    )
+    if not 0 < count * 510 <= MAX_SUM:
+        return None
+    return _mean(b, b.reduce_sum(b.cast(q.data, dtype="int32"), **node.attrs), q, count)
+
+
+def _mean(b: Rewriter, total: Value, q: _Quantized, count: int) -> Value:
+    scale, zero = (np.asarray(x.data).item() for x in q[1:])
+    return _sum_times(b, b.add(total, -zero * count), b.constant(scale / count, "float32"))
+
+
+def _sum_times(b: Rewriter, total: Value, scale: Value) -> Value:
+    return b.dequantize(total, scale, b.constant(0, "int32"))
+
+
+def _times(b: Rewriter, x: Value, y: Value) -> Value:
+    return b.mul(x, y) if x.data is None or y.data is None else b.constant(x.data * y.data)
+
+
+def _shaped(b: Rewriter, x: Value, shape: tuple[int, ...]) -> Value:
+    return b.reshape(x, shape=shape) if x.data is None else b.constant(x.data.reshape(shape))
+
+
+def _count(x: Value) -> int:
+    return _count_of(x.type.size)
+
+
+def _count_of(size: Any) -> int:
+    return as_index(size).const
+
+
+# Towards the inputs.
+
+
+def _before_movement(b: Rewriter, node: Node) -> Replacement:
+    x, *parameters = node.inputs
+    inner = b.sole_producer(x, node, *VIEWS, "max_pool", "concat")
+    if inner is None or any(p.shape for p in parameters) or not (inner.op == "concat" or _keeps_values(inner)):
+        return None
+    if inner.op == "slice" and not b.sole_producer(inner.inputs[0], inner):
+        return None  # It would quantise the whole for the sake of a part.
+    return b.redo(inner, *[b.redo(node, each, *parameters) for each in inner.inputs])
+
+
+def _clamp_as_limit(b: Rewriter, node: Node) -> Replacement:
+    """Quantising keeps the order of numbers, so a bound on them is a bound on the result."""
+    x, scale, zero = node.inputs
+    if (clamp := b.producer(x, "relu", "maximum", "minimum")) is None or node.attrs["rounding"] != "half_even":
+        return None
+    value, bound = (*clamp.inputs, b.constant(0, "float32"))[:2]
+    value, bound = (bound, value) if value.data is not None else (value, bound)
+    numbers = [each.data.reshape(()) for each in (bound, scale, zero) if each.data is not None and each.data.size == 1]
+    if len(numbers) < 3 or np.isnan(numbers[0]):
+        return None
+    low, high = limits(zero.dtype, node.attrs["low"], node.attrs["high"])
+    with np.errstate(over="ignore"):
+        limit = int(np.clip(np.rint(numbers[0] / numbers[1]) + numbers[2], low, high))
+    return b.redo(node, value, scale, zero, **{"high" if clamp.op == "minimum" else "low": limit})
+
+
+def _meet(b: Rewriter, node: Node) -> Replacement:
+    x, scale, zero = node.inputs
+    ends = {name: node.attrs[name] for name in ("low", "high")}
+    if (q := _source(b, x, ("int32",))) and is_all(q.zero, 0) and node.attrs["rounding"] == "half_even":
+        ratio = b.div(b.cast(q.scale, dtype="float64"), b.cast(scale, dtype="float64"))
+        return b.requantize(q.data, ratio, zero, rounding="float32", **ends)
+    q = _source(b, x, (zero.dtype,))
+    if q is None or not (_equal(q.scale, scale) and _equal(q.zero, zero)):
+        return None
+    result = q.data
+    for op, limit, end in zip(("maximum", "minimum"), ends.values(), dtypes.integer_range(zero.dtype)):
+        result = result if limit in (None, end) else b.call(op, result, limit)
+    return result
+
+
+def _equal(x: Value, y: Value) -> bool:
+    return x.data is not None and y.data is not None and np.array_equal(x.data, y.data)
+
+
+def _add(b: Rewriter, node: Node) -> Replacement:
+    x, scale, zero = node.inputs
+    if (inner := b.producer(x, "add", "sub")) is None or node.attrs["rounding"] != "half_even":
+        return None
+    left, right = (_source(b, each) for each in inner.inputs)
+    options = {**node.attrs, "rounding": "float32", "subtract": inner.op == "sub"}
+    return b.quantized_add(*left, *right, scale, zero, **options) if left and right else None
+
+
+RULES: list[Rule] = [
+    (Pattern("dequantize"), _single_numbers),
+    (Pattern(lambda node: node.op in ("reshape", "transpose")), _past_view_of_weights),
+    (Pattern(lambda node: node.op in (*VIEWS, "gather", "broadcast_to", "pad", "max_pool")), _past_movement),
+    (Pattern("relu"), _past_relu),
+    (Pattern("conv"), _conv),
+    (Pattern("matmul"), _matmul),
+    (Pattern(lambda node: node.op in ("integer_conv", "integer_matmul")), _signed_weights),
+    (Pattern("add"), _bias),
+    (Pattern("average_pool"), _average_pool),
+    (Pattern("reduce_mean"), _reduce_mean),
+    (Pattern("quantize"), _single_numbers),
+    (Pattern("quantize"), _clamp_as_limit),
+    (Pattern("quantize"), _meet),
+    (Pattern("quantize"), _add),
+    (Pattern("quantize"), _before_movement),
+]
