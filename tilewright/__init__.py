@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tilewright import integrations, relay_like, runtime, te
     from tilewright.driver.compile import compile
     from tilewright.driver.kernel import Kernel, build
+    from tilewright.driver.quantize import QuantizeResult, quantize
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.frontends.onnx import onnx_converter
     from tilewright.frontends.pytorch import torch_converter
@@ -43,6 +44,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OptionError",
+    "QuantizeResult",
     "Schedule",
     "ScheduleError",
     "TargetError",
@@ -58,6 +60,7 @@ __all__ = [
     "load",
     "lower",
     "onnx_converter",
+    "quantize",
     "relay_like",
     "runtime",
     "te",
@@ -68,6 +71,7 @@ __all__ = [
 _HOMES = {
     "driver.compile": ("compile",),
     "driver.kernel": ("Kernel", "build"),
+    "driver.quantize": ("QuantizeResult", "quantize"),
     "driver.tune": ("TuneResult", "tune"),
     "frontends.onnx": ("onnx_converter",),
     "frontends.pytorch": ("torch_converter",),

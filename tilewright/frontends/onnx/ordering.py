@@ -31,7 +31,7 @@ def needed_nodes(graph: onnx.GraphProto, is_outer: Callable[[str], bool]) -> lis
         for value in node.input:
             if value and value not in producers and not is_outer(value):
                 raise ModelError(f'node "{name}" reads "{value}", which nothing defines')
-        values = (*node.input, *_read_by_subgraphs(node))
+        values = (*node.input, *read_by_subgraphs(node))
         reads.append({producer for value in values if (producer := producers.get(value)) is not None})
     for output in graph.output:
         if output.name not in producers and not is_outer(output.name):
@@ -74,7 +74,7 @@ def _producers(graph: onnx.GraphProto, names: list[str]) -> dict[str, int | None
     return producers
 
 
-def _read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
+def read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
     """The body of an If or a Loop reads outer values by name, without listing them as inputs."""
     pending: list[tuple[onnx.NodeProto, frozenset[str]]] = [(node, frozenset())]
     while pending:

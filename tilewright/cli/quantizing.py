@@ -1,0 +1,99 @@
+"""`tilewright quantize`."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import tilewright as tw
+from tilewright.cli import options
+from tilewright.cli.printing import show, show_json, table
+from tilewright.driver.destinations import check_destination
+
+if TYPE_CHECKING:
+    from tilewright.driver.quantize import QuantizeResult
+
+
+def quantize_model(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A float32 ONNX file.", readable=False)],
+    calibration: Annotated[
+        Path,
+        Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
+    ],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="By default, the model's name with .int8.onnx, in the current folder."),
+    ] = None,
+    method: Annotated[str, Option(help="How ranges are found: minmax, percentile or mse.")] = "minmax",
+    percentile: Annotated[float | None, Option(help="For the method percentile. By default, 99.99.")] = None,
+    per_tensor: Annotated[
+        bool, Option("--per-tensor", help="One scale for a layer's weights, not one a channel.")
+    ] = False,
+    activations: Annotated[str, Option(help="int8 or uint8.")] = "int8",
+    error_budget: Annotated[
+        float | None,
+        Option(help="Leave layers in float until the outputs' relative error is within this, such as 0.02."),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="LAYER", help="A layer to leave in float. Takes wildcards. Repeatable.")
+    ] = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantise an ONNX model to int8, in QDQ form, and print the error of each layer."""
+    output = output or Path(f"{model.stem}.int8.onnx")
+    check_destination(output, {"the model": model, "the calibration data": calibration})
+    start = time.perf_counter()
+    result = tw.quantize(
+        model,
+        calibration,
+        method=method,
+        percentile=percentile,
+        per_channel=not per_tensor,
+        activations=activations,
+        error_budget=error_budget,
+        keep_float=keep_float or (),
+        threads=threads,
+    )
+    result.save(output)
+    seconds = time.perf_counter() - start
+    if as_json:
+        show_json({"output": str(output), "seconds": seconds, **_fields(result)})
+    else:
+        _show_text(result)
+        show(f"wrote {output} in {seconds:.1f} s")
+
+
+def _fields(result: QuantizeResult) -> dict[str, Any]:
+    def finite(value: Any) -> Any:
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {
+        "batches": result.batches,
+        "error": finite(result.error),
+        "output_errors": {name: finite(error) for name, error in result.output_errors.items()},
+        "layers": [{key: finite(value) for key, value in vars(layer).items()} for layer in result.layers],
+    }
+
+
+def _show_text(result: QuantizeResult) -> None:
+    rows = [["layer", "operator", "dtype", "own error", "error", "sensitivity"]]
+    for each in result.layers:
+        rows.append(
+            [each.name, each.operator, each.dtype, *map(_share, (each.own_error, each.error, each.sensitivity))]
+        )
+    if all(layer.sensitivity is None for layer in result.layers):
+        rows = [row[:-1] for row in rows]
+    show("\n".join(table(rows, numbers=[3, 4, 5])))
+    integer = sum(layer.dtype != "float32" for layer in result.layers)
+    show(f"{integer} of {len(result.layers)} layers in integers, calibrated on {result.batches} batches")
+    for name, error in result.output_errors.items():
+        show(f'error of the output "{name}": {_share(error)}')
+
+
+def _share(error: float | None) -> str:
+    return "-" if error is None else f"{error:.4f}"

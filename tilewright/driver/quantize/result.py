@@ -1,0 +1,48 @@
+"""What `tw.quantize` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
+
+from tilewright.errors import FileError
+from tilewright.files import PathLike, write_atomically
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A row of the table. Each error is relative: the norm of a difference over that of the float model's tensor."""
+
+    name: str
+    operator: str
+    dtype: str  # Of its result: int8 or uint8, or float32 if it stays in float.
+    error: float  # Of its result in the quantised model, with all that earlier layers have added.
+    own_error: float | None  # Of its result in integers, given exact operands. None if `keep_float` names it.
+    sensitivity: float | None  # Of the outputs if it alone is in integers. Measured only to meet a budget.
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizeResult:
+    model: onnx.ModelProto = field(repr=False)
+    error: float  # Of the worst output.
+    output_errors: Mapping[str, float]
+    layers: tuple[LayerError, ...] = field(repr=False)
+    batches: int  # Calls of the model that the calibration data made.
+
+    def save(self, path: PathLike) -> None:
+        """Write the model as one ONNX file."""
+        try:
+            content = self.model.SerializeToString()
+        except (EncodeError, ValueError):
+            content = None
+        if content is None or len(content) > onnx.checker.MAXIMUM_PROTOBUF:
+            raise FileError(
+                f"cannot write {os.fspath(path)}: one ONNX file holds at most 2 GiB; "
+                "use onnx.save(result.model, path, save_as_external_data=True)"
+            )
+        with write_atomically(path) as file:
+            file.write(content)

@@ -1,0 +1,165 @@
+"""`tw.quantize`: find the layers, calibrate, write them in integers, measure, and meet the budget."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from tilewright.driver.quantize.absorbing import absorb
+from tilewright.driver.quantize.budget import fit_budget
+from tilewright.driver.quantize.grids import ACTIVATION_TYPES, activation_grid
+from tilewright.driver.quantize.loading import load_network
+from tilewright.driver.quantize.measuring import Mixer, Probe, compare, observe
+from tilewright.driver.quantize.network import Network
+from tilewright.driver.quantize.placement import Layer, find_layers, make_plan
+from tilewright.driver.quantize.ranges import METHODS, choose_range
+from tilewright.driver.quantize.result import LayerError, QuantizeResult
+from tilewright.driver.quantize.samples import Calibration
+from tilewright.driver.quantize.writing import Recipe, write_quantized
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.onnx.ports import read_ports
+from tilewright.runtime.host import resolve_threads
+
+DEFAULT_PERCENTILE = 99.99
+TRIAL_BATCHES = 8  # On which layers are tried one by one.
+
+
+def quantize(
+    source: Any,
+    calibration: Any,
+    *,
+    method: str = "minmax",
+    percentile: float | None = None,
+    per_channel: bool = True,
+    activations: str = "int8",
+    error_budget: float | None = None,
+    keep_float: Iterable[str] = (),
+    threads: int | None = None,
+    progress: bool = True,
+) -> QuantizeResult:
+    """Quantise a float32 ONNX model, given as a path or an `onnx.ModelProto`, to int8 in QDQ form.
+
+    `calibration` holds typical inputs, stacked along the first axis: the path of an .npz or .npy file, a dict of
+    arrays by input name, one array, or an iterable of such batches. `method` finds the range of each activation:
+    "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
+    The layers that `keep_float` names, or matches with wildcards, stay in float. So do the most sensitive others,
+    until the relative error of every output is within `error_budget`.
+    """
+    _check_options(method, percentile, per_channel, activations, error_budget)
+    threads = resolve_threads(threads)
+    track = partial(tqdm, disable=not progress, leave=False, mininterval=0.5)
+    network = absorb(load_network(source))
+    layers = find_layers(network)
+    allowed = _without(layers, keep_float)
+    data = Calibration(calibration, read_ports(network.shell)[0])
+
+    # Ranges are shared as if all layers were in integers, so that none depends on which stay in float.
+    origins = make_plan(network, allowed).origins()
+    observed = dict.fromkeys(origins.values())
+    reference = Probe(network, [*observed, *(layer.result for layer in layers)], threads)
+    histograms = observe(reference, observed, track(data.first(), "calibrating"), counting=method != "minmax")
+    grids = {
+        name: activation_grid(
+            *choose_range(histograms.pop(name), method, percentile or DEFAULT_PERCENTILE), activations
+        )
+        for name in observed
+    }
+    recipe = Recipe(network, {name: grids[origin] for name, origin in origins.items()}, per_channel)
+
+    judge = _Judge(recipe, layers, reference, data, threads, track)
+    mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], threads)
+    sensitivities: dict[Layer, float] = {}
+    chosen, error = allowed, judge.measure(allowed)
+    if error_budget is not None and error > error_budget:
+        sensitivities = {layer: mixer.error([layer]) for layer in track(allowed, "ranking layers")}
+        chosen = fit_budget(sensitivities, error_budget, mixer.error, judge.measure, partial(track, desc="choosing"))
+        if not chosen:
+            raise _over_budget(error_budget, error, sensitivities)
+    rows = tuple(
+        LayerError(
+            layer.name,
+            layer.operator,
+            activations if layer in chosen else "float32",
+            judge.errors[layer.result],
+            mixer.own_errors.get(layer),
+            sensitivities.get(layer),
+        )
+        for layer in layers
+    )
+    outputs = {name: judge.errors[name] for name in network.outputs}
+    return QuantizeResult(judge.network.to_proto(), max(outputs.values()), outputs, rows, data.count)
+
+
+@dataclass(eq=False)
+class _Judge:
+    """Writes a model, and compares it with the float one on the calibration data. It remembers the latest."""
+
+    recipe: Recipe
+    layers: Sequence[Layer]
+    reference: Probe
+    data: Calibration
+    threads: int
+    track: Callable[..., Any]
+
+    def measure(self, integer: Sequence[Layer]) -> float:
+        self.network: Network = write_quantized(self.recipe, integer)
+        tensors = [*self.network.outputs, *(layer.result for layer in self.layers)]
+        probe = Probe(self.network, tensors, self.threads)
+        pairs = ((probe(batch), self.reference(batch)) for batch in self.track(self.data.again(), "measuring"))
+        self.errors = compare(pairs, tensors)
+        return max(self.errors[name] for name in self.network.outputs)
+
+
+def _check_options(method: Any, percentile: Any, per_channel: Any, activations: Any, error_budget: Any) -> None:
+    for option, value, choices in (("method", method, METHODS), ("activations", activations, ACTIVATION_TYPES)):
+        if not isinstance(value, str) or value not in choices:
+            raise OptionError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+    if not isinstance(per_channel, bool):
+        raise OptionError(f"per_channel must be True or False, not {per_channel!r}")
+    if percentile is not None and not (_is_number(percentile) and 50 < percentile <= 100):
+        raise OptionError(f"percentile must be above 50 and at most 100, such as 99.99, not {percentile!r}")
+    if percentile is not None and method != "percentile":
+        raise OptionError(f"a percentile is given, but the method is {method}; choose the method percentile")
+    if error_budget is not None and not (_is_number(error_budget) and 0 < error_budget < math.inf):
+        raise OptionError(f"error_budget must be a positive relative error, such as 0.02, not {error_budget!r}")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _without(layers: Sequence[Layer], keep_float: Any) -> list[Layer]:
+    if not layers:
+        raise UnsupportedError(
+            "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
+        )
+    patterns = (
+        list(keep_float) if isinstance(keep_float, Iterable) and not isinstance(keep_float, str) else [keep_float]
+    )
+    names, kept = [layer.name for layer in layers], set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise OptionError(f"keep_float takes the names of layers, not {pattern!r}")
+        if not (found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]):
+            nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
+            raise OptionError(f"keep_float: no layer is called {pattern!r}; the nearest names are {nearest}")
+        kept.update(found)
+    if len(kept) == len(layers):
+        raise OptionError("keep_float names every layer, which leaves nothing to quantise")
+    return [layer for layer in layers if layer.name not in kept]
+
+
+def _over_budget(budget: float, error: float, sensitivities: Mapping[Layer, float]) -> OptionError:
+    best = min(sensitivities, key=sensitivities.__getitem__)
+    return OptionError(
+        f"the error budget of {budget:g} cannot be met with any layer in integers. With all of them the error is "
+        f'{error:.2g}, and with only the least sensitive, "{best.name}", about {sensitivities[best]:.2g}'
+    )
