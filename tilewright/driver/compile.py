@@ -29,6 +29,7 @@ def compile(
     *,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
+    signature: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -38,15 +39,15 @@ def compile(
 ) -> Model:
     """Compile a model, without measuring anything.
 
-    `source` is the path of an ONNX, .pt2 or text IR file, an `onnx.ModelProto`, a `torch.nn.Module`, an
+    `source` is the path of an ONNX, TFLite, .pt2 or text IR file, an `onnx.ModelProto`, a `torch.nn.Module`, an
     `ExportedProgram`, a `relay_like` graph, or a list of tensor expressions. A module is traced on `example_inputs`
     (a tuple, one tensor, or a dict of keywords) and `example_kwargs`. A dimension that `shapes` leaves open is
     compiled for when the model is first called with it. Each kernel takes the best schedule in `log`: None is the
     user's default log, and False uses no records at all. With `require_tuned`, a kernel without a record is an error.
-    `dump_ir` names a folder to write each stage to.
+    `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file.
     """
     compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, Dump(dump_ir))
-    model = open_source(source, example_inputs, example_kwargs)
+    model = open_source(source, example_inputs, example_kwargs, signature)
     return compiler.model(model, model.with_shapes(shapes))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import operator
 import os
@@ -13,7 +14,7 @@ from typing import Any
 
 from tilewright.driver import torch_sources
 from tilewright.driver.dump import Dump
-from tilewright.errors import InputError, ModelError, OptionError
+from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
 from tilewright.frontends.folding import import_stage
 from tilewright.frontends.staging import Cut, Function
 from tilewright.relay_like.graph import Graph
@@ -100,6 +101,26 @@ def _open_torch(source: Any, example_inputs: Any = None, example_kwargs: Any = N
     return ImportedSource(model.function, model.outputs, model.call)
 
 
+class TfliteSource(ImportedSource):
+    def __init__(self, path: str | os.PathLike[str], signature: str | None) -> None:
+        try:
+            importlib.import_module("tflite")
+        except ImportError as error:
+            raise UnsupportedError(
+                f"{os.fspath(path)} is a TFLite model, and the package that reads those cannot be imported ({error}). "
+                "Install it with: pip install tflite"
+            ) from None
+        from tilewright.frontends.tflite.model import TfliteModel
+
+        self.model = TfliteModel.load(path, signature)
+        super().__init__(self.model.function, self.model.outputs)
+
+    def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
+        if isinstance(shapes, Mapping | None):
+            shapes = {**self.model.default_shapes, **(shapes or {})}
+        return super().with_shapes(shapes)
+
+
 class IrSource(Source):
     def __init__(self, graph: Graph) -> None:
         self.symbolic = graph
@@ -142,11 +163,18 @@ class ExpressionSource(Source):
         return [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
 
 
-def open_source(source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> Source:
+def open_source(
+    source: Any, example_inputs: Any = None, example_kwargs: Any = None, signature: str | None = None
+) -> Source:
+    is_tflite = isinstance(source, str | os.PathLike) and _is_tflite(source)
+    if signature is not None and not is_tflite:
+        raise OptionError("a signature chooses among the graphs of a TFLite file, and this is none")
     if torch_sources.is_module(source):
         return _open_torch(source, example_inputs, example_kwargs)
     if example_inputs is not None or example_kwargs is not None:
         raise OptionError(f"example inputs are for tracing a torch.nn.Module, and this is a {type(source).__name__}")
+    if is_tflite:
+        return TfliteSource(source, signature)
     if torch_sources.is_program(source):
         return _open_torch(source)
     if isinstance(source, Graph):
@@ -163,7 +191,7 @@ def open_source(source: Any, example_inputs: Any = None, example_kwargs: Any = N
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
         return _open_onnx(source)
     raise ModelError(
-        f"cannot compile a {type(source).__name__}; give the path of an ONNX, .pt2 or {SUFFIX} file, "
+        f"cannot compile a {type(source).__name__}; give the path of an ONNX, TFLite, .pt2 or {SUFFIX} file, "
         "an onnx.ModelProto, a torch.nn.Module or ExportedProgram, a relay_like graph, or a list of tensor expressions"
     )
 
@@ -173,6 +201,13 @@ def static_shapes(ports: Sequence[Port]) -> Shapes | None:
     if not all(port.is_static for port in ports):
         return None
     return {port.name: tuple(map(int, port.shape or ())) for port in ports}
+
+
+def _is_tflite(path: str | os.PathLike[str]) -> bool:
+    """The suffix counts too, so that a damaged file is reported as one."""
+    start = _first_bytes(path)
+    damaged = os.fspath(path).lower().endswith(".tflite") and not start.startswith(twm.MAGIC)
+    return start[4:8] == b"TFL3" or damaged
 
 
 def _first_bytes(path: str | os.PathLike[str]) -> bytes:

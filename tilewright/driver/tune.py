@@ -53,6 +53,7 @@ def tune(
     *,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
+    signature: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -81,7 +82,7 @@ def tune(
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
     machine, dump = parse_target(target, threads), Dump(dump_ir)
     compiler = Compiler(machine, opt_level, log, False, dump)
-    model = open_source(source, example_inputs, example_kwargs)
+    model = open_source(source, example_inputs, example_kwargs, signature)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
     inputs = model.with_shapes(shapes)

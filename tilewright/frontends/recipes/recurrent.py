@@ -122,11 +122,12 @@ def lstm(
     activations: Sequence[Activation] = (sigmoid, tanh, tanh),
     peepholes: Value | None = None,
     coupled: bool = False,
+    cell_limit: float | None = None,
 ) -> list[Value]:
     """The output of every step, the last state and the last cell. PyTorch has the `order` "ifco".
 
     The activations are those of the gates, of the candidate and of the cell. `peepholes` are for the gates i, o and f.
-    If `coupled`, the forget gate is one less the input gate.
+    If `coupled`, the forget gate is one less the input gate. The cell is clipped to `cell_limit` each way.
     """
     w, (gate, candidate, squash) = _prepared(b, x, weights, gates=4), activations
     own = [w.state]
@@ -144,6 +145,7 @@ def lstm(
         admit = opening("i", old)
         keep = b.sub(1.0, admit) if coupled else opening("f", old)
         new = b.add(b.mul(keep, old), b.mul(admit, candidate(b, totals["c"])))
+        new = new if cell_limit is None else b.minimum(b.maximum(new, -cell_limit), cell_limit)
         return [b.mul(opening("o", new), squash(b, new)), new]
 
     rows = _project(b, x, w.input, w.input_bias, w.state_bias)

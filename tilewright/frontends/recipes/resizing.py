@@ -203,7 +203,7 @@ def _nearest(b: FoldingBuilder, x: Value, stretch: _Stretch, transformation: Tra
     if rounding == "floor_unless_shrinking":
         rounding = "ceil" if stretch.scale < 1 else "floor"
     positions = _ROUNDINGS[rounding](stretch.coordinates(transformation).round(DECIMALS))
-    return _pick(b, x, stretch.axis, positions.clip(0, stretch.old - 1))
+    return pick(b, x, stretch.axis, positions.clip(0, stretch.old - 1))
 
 
 def _interpolate(
@@ -220,7 +220,7 @@ def _interpolate(
         if stretch.new == 0:
             x = _emptied(b, x, stretch.axis)
         else:
-            x = _blend(b, x, stretch.axis, *kernel.tables(stretch, stretch.coordinates(transformation)))
+            x = blend(b, x, stretch.axis, *kernel.tables(stretch, stretch.coordinates(transformation)))
     x = b.convert(b.round(x) if dtypes.is_integer(dtype) else x, dtype)
     # Constant folding takes a much enlarged constant to be cheaper to compute than to store, which is not so here.
     if b.is_constant(x):
@@ -229,20 +229,20 @@ def _interpolate(
     return x
 
 
-def _blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array) -> Any:
+def blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array) -> Any:
     """Element `i` along the axis becomes the sum over `k` of `weights[i, k]` times the element `positions[i, k]`."""
     used = weights.any(axis=0) if weights.any() else slice(1)
     positions, weights = positions[:, used], weights[:, used]
     if weights.shape[1] == 1 and (weights == 1).all():
-        return _pick(b, x, axis, positions[:, 0])
+        return pick(b, x, axis, positions[:, 0])
     if weights.shape[1] <= MAX_UNROLLED_TAPS:
         taps = zip(positions.T, weights.T)
-        return reduce(b.add, [b.mul(_pick(b, x, axis, at), _along(b, x, axis, by, x.dtype)) for at, by in taps])
+        return reduce(b.add, [b.mul(pick(b, x, axis, at), _along(b, x, axis, by, x.dtype)) for at, by in taps])
     neighbours = b.gather(x, b.constant(positions, "uint32"), axis=axis)
     return b.reduce_sum(b.mul(neighbours, _along(b, x, axis, weights, x.dtype)), axes=(axis + 1,))
 
 
-def _pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
+def pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
     """The elements at `positions`: a view, which its readers absorb, if they are evenly spaced and repeated."""
     repeats = int(np.argmax(positions != positions[0])) or len(positions)
     distinct = positions[::repeats]

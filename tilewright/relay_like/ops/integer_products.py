@@ -1,7 +1,7 @@
 """Convolutions, matrix products and pooling of quantised bytes. Every sum is exact in int32, or wraps.
 
 `integer_conv` and `integer_matmul` take zero points off first, which leaves factors of 9 bits. Hardware that
-multiplies bytes needs `byte_conv` and `byte_matmul`, and the pass `expand_zero_points` turns the one into the other.
+multiplies bytes needs `byte_conv` and `byte_matmul`, and the pass `fit_integer_products` turns the one into the other.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.ops.windows import Pads, Steps, Window, correlate
 from tilewright.relay_like.registry import operator
 from tilewright.te.expr import Size
+from tilewright.te.index import ONE, maximum, product
 
 
 @operator
@@ -87,6 +88,23 @@ def byte_sum_pool(
         return te.sum(window.read(n, c, at).astype("int32"), axis=window.taps)
 
     return stage("sum_pool", (*x.dims[:2], *window.counts), element)
+
+
+@operator
+def quantized_average_pool(
+    x: te.Tensor, *, kernel: tuple[Size, ...], strides: Steps = None, pads: Pads = None
+) -> te.Tensor:
+    """The mean of the bytes in each window, as they are, with halves rounded away from 0. Padding does not count."""
+    check_one_of(BYTES, x=x)
+    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, None, False)
+
+    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
+        total = te.sum(window.read(n, c, at).astype("int32"), axis=window.taps)
+        taps = product(s.taps_between(i, s.before, s.before + s.size) for s, i in zip(window.slides, at))
+        count = te.cast(maximum(taps, ONE), "int32")
+        return te.div(total + te.select(total < 0, -(count >> 1), count >> 1), count).astype(x.dtype)
+
+    return stage("average_pool", (*x.dims[:2], *window.counts), element)
 
 
 def _centred(x: te.Tensor, zero: te.Tensor | None, most: tuple[Any, ...]) -> te.Tensor:

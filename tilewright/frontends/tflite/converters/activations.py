@@ -1,0 +1,115 @@
+"""Activations and normalisations."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.formulas import expm1
+from tilewright.frontends.tflite.fixed_point import exponentials
+from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, Range, centred, clipped, requantized
+from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.relay_like import Value
+
+SMALLEST_NORM = 1e-6
+
+
+def _clip(ends: Range, b: FoldingBuilder, x: Value) -> Any:
+    return clipped(b, x, ends)
+
+
+def _quantized_clip(ends: Range, b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
+    kept = output.within(ends)
+    if x.grid == output:
+        return clipped(b, x.value, (kept.low, kept.high))
+    return requantized(b, centred(b, x), x.grid.scale / output.scale, kept)
+
+
+for _name in ACTIVATIONS.keys() - {"NONE"}:
+    converter(_name)(partial(_clip, ACTIVATIONS[_name]))
+    quantized_converter(_name)(partial(_quantized_clip, ACTIVATIONS[_name]))
+
+
+@converter("LOGISTIC")
+def logistic(b: FoldingBuilder, x: Value) -> Any:
+    return b.sigmoid(x)
+
+
+@converter("TANH")
+def tanh(b: FoldingBuilder, x: Value) -> Any:
+    return b.tanh(x)
+
+
+@converter("ELU")
+def elu(b: FoldingBuilder, x: Value) -> Any:
+    return b.where(b.less(x, 0), expm1(b, x), x)
+
+
+@converter("GELU")
+def gelu(b: FoldingBuilder, x: Value, *, approximate: bool = False) -> Any:
+    return b.gelu(x, approximate="tanh" if approximate else "none")
+
+
+@converter("HARD_SWISH")
+def hard_swish(b: FoldingBuilder, x: Value) -> Any:
+    return b.mul(b.mul(x, clipped(b, b.add(x, 3.0), (0, 6))), 1 / 6)
+
+
+@converter("PRELU")
+def prelu(b: FoldingBuilder, x: Value, alpha: Value) -> Any:
+    return b.where(b.less(x, 0), b.mul(x, alpha), x)
+
+
+@converter("LEAKY_RELU")
+def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float = 0.0) -> Any:
+    return b.where(b.less(x, 0), b.mul(x, alpha), x)
+
+
+def _two_slopes(b: FoldingBuilder, x: Operand, factor: Any, scale: np.float32, output: Grid) -> Any:
+    """The slope below zero is `factor * scale`."""
+    steps = centred(b, x)
+    below = requantized(b, b.mul(steps, factor), x.grid.scale * scale / output.scale, output)
+    return b.where(b.less(steps, 0), below, requantized(b, steps, x.grid.scale / output.scale, output))
+
+
+@quantized_converter("PRELU")
+def quantized_prelu(b: FoldingBuilder, x: Operand, alpha: Operand, *, output: Grid) -> Any:
+    return _two_slopes(b, x, centred(b, alpha), alpha.grid.scale, output)
+
+
+@quantized_converter("LEAKY_RELU")
+def quantized_leaky_relu(b: FoldingBuilder, x: Operand, *, output: Grid, alpha: float = 0.0) -> Any:
+    return _two_slopes(b, x, -1 if alpha < 0 else 1, np.float32(abs(alpha)), output)
+
+
+@converter("SOFTMAX")
+def softmax(b: FoldingBuilder, x: Value, *, beta: float) -> Any:
+    return b.softmax(x if beta == 1 else b.mul(x, beta))
+
+
+@quantized_converter("SOFTMAX")
+def quantized_softmax(b: FoldingBuilder, x: Operand, *, output: Grid, beta: float) -> Any:
+    lowest = dtypes.integer_range(output.dtype)[0]
+    if output.zero != lowest or not math.isclose(output.scale, 1 / 256, rel_tol=1e-3):
+        raise ModelError(
+            f"its result must have the scale 1/256 and the zero point {lowest}, not {output.scale} and {output.zero}"
+        )
+    if not 0 < beta < math.inf:
+        raise ModelError(f"beta is {beta}, and must be positive")
+    return b.quantized_softmax(x.value, exponentials(beta * float(x.grid.scale)), dtype=output.dtype)
+
+
+@converter("LOG_SOFTMAX", quantized="real")
+def log_softmax(b: FoldingBuilder, x: Value) -> Any:
+    return b.log_softmax(x)
+
+
+@converter("L2_NORMALIZATION", quantized="real")
+def l2_normalization(b: FoldingBuilder, x: Value) -> Any:
+    return b.div(x, b.maximum(b.sqrt(b.reduce_sum(b.mul(x, x), axes=(-1,), keepdims=True)), SMALLEST_NORM))

@@ -1,0 +1,165 @@
+"""Operators that choose elements by position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.recipes.selection import never_negative, nonzero
+from tilewright.frontends.tflite.converters.reductions import read_axis
+from tilewright.frontends.tflite.table import converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis, to_integers
+from tilewright.relay_like.ops.stages import replaced
+
+
+@converter("SLICE", quantized="stored")
+def slice_(b: FoldingBuilder, x: Value, begin: Value, size: Value) -> Any:
+    starts = to_integers("the starts", b.integers(begin, "the starts"), x.type.rank, least=0)
+    sizes = to_integers("the sizes", b.integers(size, "the sizes"), x.type.rank, least=-1)
+    counts = [whole - start if count == -1 else count for whole, start, count in zip(shape_of(x), starts, sizes)]
+    return b.slice(x, starts=starts, sizes=counts)
+
+
+@converter("STRIDED_SLICE", quantized="stored")
+def strided_slice(
+    b: FoldingBuilder,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    offset: bool = False,
+) -> Any:
+    """Python's subscripts, with a bit in each mask for each. With `offset`, the ends count from the starts."""
+    starts, stops, steps = (b.integers(each, "the subscripts") for each in (begin, end, strides))
+    if not len(starts) == len(stops) == len(steps) or 0 in steps:
+        raise ModelError(f"{list(starts)}, {list(stops)} and {list(steps)} are no starts, ends and steps of a slice")
+    ellipses = [n for n in range(len(starts)) if ellipsis_mask >> n & 1]
+    spare = x.type.rank - sum(not (ellipsis_mask | new_axis_mask) >> n & 1 for n in range(len(starts)))
+    if spare < 0 or len(ellipses) > 1:
+        raise ModelError(f"it has more subscripts than {x.type} has axes, or several ellipses")
+    sizes, shape = iter(shape_of(x)), []
+    runs: list[range] = []
+
+    def keep(count: int) -> None:
+        for _ in range(count):
+            runs.append(range(next(sizes)))
+            shape.append(len(runs[-1]))
+
+    for n, (start, stop, step) in enumerate(zip(starts, stops, steps)):
+        if n in ellipses:
+            keep(spare)
+        elif new_axis_mask >> n & 1:
+            shape.append(1)
+        elif shrink_axis_mask >> n & 1:
+            size, at = next(sizes), 0 if begin_mask >> n & 1 else start
+            if not -size <= at < size:
+                raise ModelError(f"the index {at} is out of range for an axis of {size} elements")
+            runs.append(range(at % size, at % size + 1))
+        else:
+            whole = range(next(sizes))
+            first = None if begin_mask >> n & 1 else start
+            stop += whole[first::step].start if offset else 0
+            runs.append(whole[first : None if end_mask >> n & 1 else stop : step])
+            shape.append(len(runs[-1]))
+    keep(0 if ellipses else spare)
+    x = b.slice(x, starts=[max(r.start, 0) for r in runs], sizes=list(map(len, runs)), steps=[r.step for r in runs])
+    return b.reshape(x, shape=shape)
+
+
+def _pieces(b: FoldingBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Any]:
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+        raise ModelError(f"axis {axis} of {x.type} cannot be cut into pieces of {list(sizes)}")
+    return [
+        b.slice(x, starts=replaced((0,) * x.type.rank, axis, start), sizes=replaced(x.shape, axis, size))
+        for start, size in zip(accumulate(sizes, initial=0), sizes)
+    ]
+
+
+@converter("SPLIT", quantized="stored")
+def split(b: FoldingBuilder, axis: Value, x: Value, *, output_count: int) -> Any:
+    along = read_axis(b, axis, x.type.rank)
+    return _pieces(b, x, along, [shape_of(x)[along] // output_count] * output_count)
+
+
+@converter("SPLIT_V", quantized="stored")
+def split_v(b: FoldingBuilder, x: Value, sizes: Value, axis: Value, *, output_count: int) -> Any:
+    along, counts = read_axis(b, axis, x.type.rank), to_integers("sizes", b.integers(sizes, "the sizes"), output_count)
+    if counts.count(-1) == 1:
+        counts = replaced(counts, counts.index(-1), shape_of(x)[along] - sum(counts) - 1)
+    return _pieces(b, x, along, counts)
+
+
+@converter("UNPACK", quantized="stored")
+def unpack(b: FoldingBuilder, x: Value, *, output_count: int, axis: int = 0) -> Any:
+    axis = to_axis(axis, x.type.rank)
+    return [b.reshape(piece, shape=replaced(x.shape, axis)) for piece in _pieces(b, x, axis, [1] * output_count)]
+
+
+def _checked(b: FoldingBuilder, indices: Value, size: int) -> Any:
+    """TFLite's indices never count from the back."""
+    if not dtypes.is_integer(indices.dtype):
+        raise ModelError(f"the indices are {indices.type}, and must be integers")
+    if indices.data is None:
+        return never_negative(b, b.convert(indices, "int64"), size)
+    if (bad := indices.data[(indices.data < 0) | (indices.data >= size)]).size:
+        raise ModelError(f"the index {bad[0]} is out of range for an axis of {size} elements")
+    return indices
+
+
+@converter("GATHER", quantized="stored")
+def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Any:
+    axis, sizes = to_axis(axis, x.type.rank), shape_of(x)
+    indices, shared = _checked(b, indices, sizes[axis]), batch_dims + indices.type.rank * (batch_dims < 0)
+    if not 0 <= shared <= min(axis, indices.type.rank) or sizes[:shared] != indices.shape[:shared]:
+        raise ModelError(f"{x.type} and {indices.type} do not share {batch_dims} batch dimensions before axis {axis}")
+    if not shared:
+        return b.take(x, indices, axis)
+    own = shape_of(indices)[shared:]
+    row = b.reshape(indices, shape=replaced((*sizes[:shared], *[1] * (len(sizes) - shared)), axis, math.prod(own)))
+    picked = b.gather_elements(x, b.broadcast_to(row, shape=replaced(sizes, axis, math.prod(own))), axis=axis)
+    return b.reshape(picked, shape=replaced(sizes, axis, *own))
+
+
+@converter("EMBEDDING_LOOKUP", quantized="weights")
+def embedding_lookup(b: FoldingBuilder, indices: Value, table: Value) -> Any:
+    return gather(b, table, indices)
+
+
+@converter("GATHER_ND", quantized="stored")
+def gather_nd(b: FoldingBuilder, x: Value, indices: Value) -> Any:
+    """A gather from `x` with its indexed axes flattened into one."""
+    sizes, depth = shape_of(x), shape_of(indices)[-1] if indices.type.rank else 0
+    if not 0 < depth <= len(sizes):
+        raise ModelError(f"{x.type} cannot be indexed by {indices.type}")
+    row = b.constant(0, "int64")
+    for component, size in enumerate(sizes[:depth]):
+        index = _checked(b, b.take(indices, b.constant(component), indices.type.rank - 1), size)
+        # Looking the index up checks it. In the flat index, one out of range would reach another row.
+        row = b.add(b.mul(row, size), b.gather(b.positions(size), index))
+    return b.gather(b.reshape(x, shape=(math.prod(sizes[:depth]), *sizes[depth:])), row)
+
+
+@converter("ONE_HOT")
+def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Any:
+    axis = to_axis(axis, indices.type.rank + 1)
+    (count,) = to_integers("the depth", (b.number(depth, "the depth"),), least=0)
+    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
+    hot = b.equal(indices, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
+    return b.where(hot, b.reshape(on, shape=()), b.reshape(off, shape=()))
+
+
+@converter("WHERE")
+def where(b: FoldingBuilder, condition: Value) -> Any:
+    return b.transpose(nonzero(b, condition), perm=(1, 0))

@@ -1,0 +1,94 @@
+"""Matrix products, and what they share with convolutions: the bias, and the way back from int32 to bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.problems import blame
+from tilewright.frontends.tflite.operands import Grid, Operand, quantization_of, requantized
+from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.relay_like import Value
+
+
+def with_bias(b: FoldingBuilder, x: Value, bias: Value | None, trailing_axes: int = 0) -> Any:
+    if bias is None:
+        return x
+    channels = shape_of(x)[-1 - trailing_axes]
+    if size_of(bias) != channels:
+        raise ModelError(f"the bias is {bias.type}, and there are {channels} channels")
+    return b.add(x, b.reshape(bias, shape=(channels, *[1] * trailing_axes)))
+
+
+def integer_bias(bias: Operand | None) -> Value | None:
+    """Its scale is by definition that of the sums."""
+    if bias and bias.tensor.quantization:
+        with blame(f'the tensor "{bias.tensor.name}"'):
+            bias.tensor.quantization.check_scales()
+    return bias.value if bias else None
+
+
+def per_channel(weights: Operand, axis: int, trailing_axes: int = 0) -> tuple[Array, list[Array]]:
+    """The scales of weights whose channels lie along `axis`, and their zero point unless that is 0."""
+    found = quantization_of(weights.tensor)
+    if not found.scale.ndim:
+        return found.scale, [found.zero] if found.zero else []
+    if found.scale.ndim != weights.value.type.rank or found.scale.shape[axis] != found.scale.size or found.zero.any():
+        raise UnsupportedError(
+            f'the scales of "{weights.tensor.name}" must be for its output channels, with zero points of 0'
+        )
+    return found.scale.reshape(-1, *[1] * trailing_axes), []
+
+
+def _rows(b: FoldingBuilder, x: Value, weights: Value, keep_num_dims: bool) -> tuple[Any, Any]:
+    """The two factors of a fully connected layer."""
+    depth = shape_of(weights)[1] if weights.type.rank == 2 else 0
+    if not depth or size_of(x) % depth or (keep_num_dims and x.shape[-1:] != (depth,)):
+        raise ModelError(f"{x.type} cannot be multiplied by the weights {weights.type}")
+    return x if keep_num_dims else b.reshape(x, shape=(size_of(x) // depth, depth)), b.transpose(weights, perm=(1, 0))
+
+
+@converter("FULLY_CONNECTED", quantized="weights")
+def fully_connected(
+    b: FoldingBuilder, x: Value, weights: Value, bias: Value | None = None, *, keep_num_dims: bool = False
+) -> Any:
+    return with_bias(b, b.matmul(*_rows(b, x, weights, keep_num_dims)), bias)
+
+
+@quantized_converter("FULLY_CONNECTED")
+def quantized_fully_connected(
+    b: FoldingBuilder,
+    x: Operand,
+    weights: Operand,
+    bias: Operand | None = None,
+    *,
+    output: Grid,
+    keep_num_dims: bool = False,
+) -> Any:
+    factors, (scales, zero) = _rows(b, x.value, weights.value, keep_num_dims), per_channel(weights, 0)
+    sums = with_bias(b, b.integer_matmul(*factors, x.grid.zero_point, *zero), integer_bias(bias))
+    return requantized(b, sums, np.float64(x.grid.scale) * scales / output.scale, output, "once")
+
+
+def _adjoint(b: FoldingBuilder, x: Value, wanted: bool) -> Any:
+    if (rank := x.type.rank) < 2:
+        raise ModelError(f"{x.type} is not a matrix")
+    return b.transpose(x, perm=(*range(rank - 2), rank - 1, rank - 2)) if wanted else x
+
+
+@converter("BATCH_MATMUL", quantized="weights")
+def batch_matmul(b: FoldingBuilder, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False) -> Any:
+    return b.matmul(_adjoint(b, x, adj_x), _adjoint(b, y, adj_y))
+
+
+@quantized_converter("BATCH_MATMUL")
+def quantized_batch_matmul(
+    b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid, adj_x: bool = False, adj_y: bool = False
+) -> Any:
+    zeros = [x.grid.zero_point, y.grid.zero_point][: 1 + bool(y.grid.zero)]
+    sums = b.integer_matmul(_adjoint(b, x.value, adj_x), _adjoint(b, y.value, adj_y), *zeros)
+    return requantized(b, sums, np.float64(x.grid.scale * y.grid.scale) / output.scale, output)

@@ -1,0 +1,44 @@
+"""Operators that change how numbers are stored."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, dequantized, quantized, requantized
+from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_choice
+from tilewright.relay_like.ops.quantized import QUANTIZED
+
+
+@quantized_converter("QUANTIZE", dtypes=QUANTIZED)
+def quantize(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
+    if x.value.dtype == "float32":
+        return quantized(b, x.value, output)
+    if x.grid.scale == output.scale:  # As between uint8 and int8, at the ends of many models.
+        steps = b.add(centred(b, x), output.zero)
+        return b.convert(b.minimum(b.maximum(steps, output.low), output.high), output.dtype)
+    return requantized(b, centred(b, x), np.float64(x.grid.scale) / output.scale, output)
+
+
+quantized_converter("DEQUANTIZE", dtypes=QUANTIZED)(dequantized)
+
+
+@converter("DEQUANTIZE")
+def widen(b: FoldingBuilder, x: Value) -> Any:
+    check_choice("the dtype of an input with no scale", x.dtype, ("float16", "bfloat16"))
+    return b.convert(x, "float32") if x.data is None else b.constant(x.data.astype(np.float32))
+
+
+@converter("CAST", quantized="stored")
+def cast(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
+    return b.convert(x, dtype)
+
+
+@converter("DENSIFY", quantized="stored")
+def densify(b: FoldingBuilder, x: Value) -> Any:
+    """Sparse tensors are made dense as they are read."""
+    return x

@@ -1,0 +1,230 @@
+"""Operators that rearrange, join, pad or make tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.frontends.tflite.converters.reductions import read_axis
+from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
+from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.frontends.tflite.tensors import MAX_RANK
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.broadcasting import broadcast_dims
+from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers
+from tilewright.relay_like.ops.quantized import QUANTIZED
+from tilewright.relay_like.ops.stages import replaced
+
+
+def _sizes(b: FoldingBuilder, value: Value, what: str = "the shape") -> tuple[int, ...]:
+    if size_of(value) > MAX_RANK:
+        raise ModelError(f"{what} has {size_of(value)} entries; the limit is {MAX_RANK}")
+    return b.integers(value, what)
+
+
+@converter("RESHAPE", quantized="stored")
+def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shape: tuple[int, ...] = ()) -> Any:
+    if shape is not None and shape.type.rank == 1:
+        sizes = _sizes(b, shape)
+    else:
+        sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
+    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
+        sizes = replaced(sizes, sizes.index(-1), size_of(x) // rest)
+    return b.reshape(x, shape=sizes)
+
+
+@converter("SQUEEZE", quantized="stored")
+def squeeze(b: FoldingBuilder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Any:
+    axes = {to_axis(axis, x.type.rank) for axis in squeeze_dims} or {n for n, size in enumerate(x.shape) if size == 1}
+    return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _with_axis(b: FoldingBuilder, x: Value, axis: int) -> Any:
+    return b.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@converter("EXPAND_DIMS", quantized="stored")
+def expand_dims(b: FoldingBuilder, x: Value, axis: Value) -> Any:
+    return _with_axis(b, x, read_axis(b, axis, x.type.rank + 1))
+
+
+@converter("TRANSPOSE", quantized="stored")
+def transpose(b: FoldingBuilder, x: Value, perm: Value) -> Any:
+    return b.transpose(x, perm=_sizes(b, perm, "the permutation"))
+
+
+@converter("BROADCAST_TO", quantized="stored")
+def broadcast_to(b: FoldingBuilder, x: Value, shape: Value) -> Any:
+    return b.broadcast_to(x, shape=_sizes(b, shape))
+
+
+@converter("TILE", quantized="stored")
+def tile(b: FoldingBuilder, x: Value, multiples: Value) -> Any:
+    pairs = list(zip(to_integers("multiples", _sizes(b, multiples), x.type.rank, least=0), shape_of(x)))
+    x = b.reshape(x, shape=[dim for _, size in pairs for dim in (1, size)])
+    x = b.broadcast_to(x, shape=[dim for pair in pairs for dim in pair])
+    return b.reshape(x, shape=list(map(math.prod, pairs)))
+
+
+@converter("REVERSE_V2", quantized="stored")
+def reverse(b: FoldingBuilder, x: Value, axes: Value) -> Any:
+    turned = to_axes(_sizes(b, axes, "the axes"), x.type.rank)
+    steps = [-1 if axis in turned and size else 1 for axis, size in enumerate(x.shape)]
+    starts = [size - 1 if step < 0 else 0 for step, size in zip(steps, shape_of(x))]
+    return b.slice(x, starts=starts, sizes=x.shape, steps=steps)
+
+
+@converter("CONCATENATION")
+def concatenation(b: FoldingBuilder, *xs: Value, axis: int = 0) -> Any:
+    return b.concat(*xs, axis=axis)
+
+
+@quantized_converter("CONCATENATION", dtypes=QUANTIZED)
+def quantized_concatenation(b: FoldingBuilder, *xs: Operand, output: Grid, axis: int = 0) -> Any:
+    def rescaled(x: Operand) -> Any:
+        if (x.grid.scale, x.grid.zero) == (output.scale, output.zero):
+            return clipped(b, x.value, (output.low, output.high))
+        if x.grid.dtype != "uint8":
+            raise ModelError(f'"{x.tensor.name}" must be quantised as the result is; only uint8 may differ')
+        ratio = x.grid.scale * (1 / output.scale)
+        return looked_up(
+            b, x.value, output.nearest(all_bytes("uint8").astype(np.float32) * ratio - x.grid.zero * ratio)
+        )
+
+    return b.concat(*map(rescaled, xs), axis=axis)
+
+
+@converter("PACK", quantized="stored")
+def pack(b: FoldingBuilder, *xs: Value, axis: int = 0) -> Any:
+    axis = to_axis(axis, xs[0].type.rank + 1)
+    return b.concat(*[_with_axis(b, x, axis) for x in xs], axis=axis)
+
+
+def _margins(b: FoldingBuilder, pads: Value, rank: int) -> list[list[int]]:
+    if pads.shape != (rank, 2) or not dtypes.is_integer(pads.dtype):
+        raise ModelError(f"the margins must be {rank} pairs of integers, not {pads.type}")
+    margins: list[list[int]] = b.array(pads, "the margins").tolist()
+    return margins
+
+
+@converter("PAD", "PADV2")
+def pad(b: FoldingBuilder, x: Value, pads: Value, fill: Value | None = None) -> Any:
+    return b.pad(x, pads=_margins(b, pads, x.type.rank), value=0 if fill is None else b.number(fill, "the padding"))
+
+
+@quantized_converter("PAD", "PADV2", dtypes=QUANTIZED)
+def quantized_pad(b: FoldingBuilder, x: Operand, pads: Operand, fill: Operand | None = None, *, output: Grid) -> Any:
+    return pad(b, x.value, pads.value, fill.value if fill else b.constant(output.zero_point))
+
+
+@converter("MIRROR_PAD", quantized="stored")
+def mirror_pad(b: FoldingBuilder, x: Value, pads: Value, *, mode: str) -> Any:
+    margins = _margins(b, pads, x.type.rank)
+    if any(min(pair) < 0 or max(pair) > max(size - (mode == "REFLECT"), 0) for pair, size in zip(margins, shape_of(x))):
+        raise ModelError(f"{x.type} has too few elements to mirror for the margins {margins}")
+    if mode == "REFLECT":
+        return b.pad(x, pads=margins, mode="reflect")
+    for axis, (pair, size) in enumerate(zip(margins, shape_of(x))):
+        if any(pair):
+            positions = np.pad(b.array(b.positions(size), "the positions"), pair, "symmetric")
+            x = b.gather(x, positions.astype(np.uint32), axis=axis)
+    return x
+
+
+def _regrouped(b: FoldingBuilder, x: Value, parts: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Any:
+    return b.reshape(b.transpose(b.reshape(x, shape=parts), perm=perm), shape=shape)
+
+
+def _image(x: Value, block: int) -> tuple[int, ...]:
+    if x.type.rank != 4 or block < 1:
+        raise ModelError(f"it needs an image and a positive block size, not {x.type} and {block}")
+    return shape_of(x)
+
+
+@converter("SPACE_TO_DEPTH", quantized="stored")
+def space_to_depth(b: FoldingBuilder, x: Value, *, block_size: int) -> Any:
+    (n, h, w, c), k = _image(x, block_size), block_size
+    return _regrouped(b, x, (n, h // k, k, w // k, k, c), (0, 1, 3, 2, 4, 5), (n, h // k, w // k, k * k * c))
+
+
+@converter("DEPTH_TO_SPACE", quantized="stored")
+def depth_to_space(b: FoldingBuilder, x: Value, *, block_size: int) -> Any:
+    (n, h, w, c), k = _image(x, block_size), block_size
+    return _regrouped(b, x, (n, h, w, k, k, c // k**2), (0, 1, 3, 2, 4, 5), (n, h * k, w * k, c // k**2))
+
+
+def _blocks(b: FoldingBuilder, x: Value, block: Value, margins: Value) -> tuple[tuple[int, ...], list[list[int]]]:
+    """The size of a block along each spatial axis, and margins for all axes."""
+    sizes = to_integers("the block", _sizes(b, block, "the block"), x.type.rank - 2, least=1)
+    return sizes, [[0, 0], *_margins(b, margins, len(sizes)), [0, 0]]
+
+
+@converter("SPACE_TO_BATCH_ND")
+def space_to_batch(b: FoldingBuilder, x: Value, block: Value, pads: Value, *, fill: int = 0) -> Any:
+    steps, margins = _blocks(b, x, block, pads)
+    x = b.pad(x, pads=margins, value=fill)
+    n, *sizes, c = shape_of(x)
+    counts, last = [size // step for size, step in zip(sizes, steps)], 2 * len(steps) + 1
+    parts = (n, *[dim for pair in zip(counts, steps) for dim in pair], c)
+    return _regrouped(
+        b, x, parts, (*range(2, last, 2), 0, *range(1, last, 2), last), (n * math.prod(steps), *counts, c)
+    )
+
+
+@quantized_converter("SPACE_TO_BATCH_ND", dtypes=QUANTIZED)
+def quantized_space_to_batch(b: FoldingBuilder, x: Operand, block: Operand, pads: Operand, *, output: Grid) -> Any:
+    return space_to_batch(b, x.value, block.value, pads.value, fill=output.zero)
+
+
+@converter("BATCH_TO_SPACE_ND", quantized="stored")
+def batch_to_space(b: FoldingBuilder, x: Value, block: Value, crops: Value) -> Any:
+    steps, margins = _blocks(b, x, block, crops)
+    (n, *counts, c), rank = shape_of(x), len(steps)
+    n //= math.prod(steps)
+    perm = (rank, *[axis for each in range(rank) for axis in (rank + 1 + each, each)], 2 * rank + 1)
+    x = _regrouped(b, x, (*steps, n, *counts, c), perm, (n, *map(math.prod, zip(counts, steps)), c))
+    return b.slice(x, starts=[pair[0] for pair in margins], sizes=[n - sum(pair) for n, pair in zip(x.shape, margins)])
+
+
+@converter("SHAPE", quantized="stored")
+def shape_(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
+    return b.convert(b.constant(shape_of(x), "int64"), dtype)
+
+
+@converter("RANK", quantized="stored")
+def rank_(b: FoldingBuilder, x: Value) -> Any:
+    return b.constant(x.type.rank, "int32")
+
+
+@converter("BROADCAST_ARGS")
+def broadcast_args(b: FoldingBuilder, first: Value, second: Value) -> Any:
+    return b.convert(
+        b.constant([dim.const for dim in broadcast_dims(_sizes(b, first), _sizes(b, second))], "int64"), first.dtype
+    )
+
+
+@converter("FILL", quantized="stored")
+def fill_(b: FoldingBuilder, shape: Value, value: Value) -> Any:
+    return b.broadcast_to(b.reshape(value, shape=()), shape=_sizes(b, shape))
+
+
+@converter("ZEROS_LIKE")
+def zeros_like(b: FoldingBuilder, x: Value) -> Any:
+    return b.broadcast_to(b.constant(0, x.dtype), shape=x.shape)
+
+
+@converter("RANGE")
+def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value) -> Any:
+    first, stop, step = (b.array(b.reshape(x, shape=()), "the range")[()] for x in (start, limit, delta))
+    if start.dtype == "bool" or len({start.dtype, limit.dtype, delta.dtype}) > 1 or not (stop - first) / step >= 0:
+        raise ModelError(f"steps of {step} do not lead from {first} to {stop}")
+    if (count := np.ceil((stop - first) / step)) > LARGEST:
+        raise UnsupportedError(f"it has {count:.0f} elements; the limit is {LARGEST}")
+    # Each element is the one before plus the step, with the rounding errors of that.
+    return b.constant(np.cumsum(np.append(first, np.full(int(count), step)), dtype=start.dtype)[:-1])

@@ -1,0 +1,46 @@
+"""The Fourier transform, and the ways back from its complex numbers to real ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.formulas import hypot
+from tilewright.frontends.tflite.operands import Operand
+from tilewright.frontends.tflite.table import converter
+from tilewright.relay_like import Value
+
+
+@converter("RFFT2D", takes_operands=True)
+def rfft2d(b: FoldingBuilder, x: Operand, lengths: Operand) -> Any:
+    from tilewright.frontends.onnx.converters.signals import dft  # Other models need not wait for onnx to load.
+
+    sizes = b.integers(lengths.value, "the lengths")
+    if len(sizes) != 2 or x.value.type.rank < 2 or x.tensor.dtype != "float32":
+        raise ModelError(f"it needs matrices of float32 and two lengths, not {x.value.type} and {list(sizes)}")
+    pairs = dft(b, b.reshape(x.value, shape=(*x.value.shape, 1)), b.constant(sizes[1]), inverse=0, onesided=1, axis=-2)
+    if (sizes[0], x.value.shape[-2]) != (1, 1):
+        pairs = dft(b, pairs, b.constant(sizes[0]), inverse=0, onesided=0, axis=-3)
+    return [b.take(pairs, b.constant(part), pairs.type.rank - 1) for part in (0, 1)]
+
+
+def _parts(x: Operand) -> tuple[Value, Value]:
+    if x.imaginary is None:
+        raise ModelError(f"it takes complex numbers, not {x.value.type}")
+    return x.value, x.imaginary
+
+
+@converter("COMPLEX_ABS", takes_operands=True)
+def complex_abs(b: FoldingBuilder, x: Operand) -> Any:
+    return hypot(b, *_parts(x))
+
+
+@converter("REAL", takes_operands=True)
+def real(b: FoldingBuilder, x: Operand) -> Any:
+    return _parts(x)[0]
+
+
+@converter("IMAG", takes_operands=True)
+def imag(b: FoldingBuilder, x: Operand) -> Any:
+    return _parts(x)[1]

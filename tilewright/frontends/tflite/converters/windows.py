@@ -1,0 +1,192 @@
+"""Convolutions and pools. TFLite keeps channels last and the graph keeps them first; passes remove the transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.tflite.converters.products import integer_bias, per_channel, with_bias
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, requantized
+from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.relay_like import Value
+
+MAX_REACH = 1 << 16  # Of a window, and of a stride.
+
+
+def channels_first(b: FoldingBuilder, x: Value, perm: Sequence[int] = (0, 3, 1, 2)) -> Any:
+    if x.type.rank != 4:
+        raise ModelError(f"{x.type} needs 4 dimensions")
+    return b.transpose(x, perm=perm)
+
+
+def channels_last(b: FoldingBuilder, x: Value) -> Any:
+    return b.transpose(x, perm=(0, 2, 3, 1))
+
+
+def _pads(
+    sizes: Sequence[int], kernel: Sequence[int], padding: str, strides: Sequence[int], dilations: Sequence[int] = (1, 1)
+) -> list[tuple[int, int]]:
+    """SAME gives one window for every `stride` elements, and puts the odd element of padding last."""
+    pads = []
+    for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations):
+        reach = (taps - 1) * dilation + 1
+        if min(taps, stride, dilation) < 1 or max(reach, stride, dilation) > MAX_REACH:
+            raise ModelError(f"a window cannot have {taps} taps, the stride {stride} and the dilation {dilation}")
+        total = max((size - 1) // stride * stride + reach - size, 0) if padding == "SAME" else 0
+        pads.append((total // 2, total - total // 2))
+    return pads
+
+
+def _factors(
+    b: FoldingBuilder,
+    x: Value,
+    weights: Value,
+    filter_axis: int,
+    padding: str,
+    strides: tuple[int, int],
+    dilations: tuple[int, int],
+) -> tuple[Value, Value, dict[str, Any]]:
+    """The operands and the attributes of a convolution. Depthwise weights have their filters last, others first."""
+    x, weights = channels_first(b, x), channels_first(b, weights, (filter_axis, 3 - filter_axis, 1, 2))
+    channels, depth = shape_of(x)[1], shape_of(weights)[1]
+    if not depth or channels % depth:
+        raise ModelError(f"the input has {channels} channels, and each filter takes {depth}")
+    pads = _pads(shape_of(x)[2:], shape_of(weights)[2:], padding, strides, dilations)
+    return x, weights, {"strides": strides, "pads": pads, "dilations": dilations, "groups": channels // depth}
+
+
+def _conv(
+    filter_axis: int,
+    b: FoldingBuilder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Any:
+    steps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
+    image, filters, window = _factors(b, x, weights, filter_axis, padding, *steps)
+    return channels_last(b, with_bias(b, b.conv(image, filters, **window), bias, 2))
+
+
+def _quantized_conv(
+    filter_axis: int,
+    b: FoldingBuilder,
+    x: Operand,
+    weights: Operand,
+    bias: Operand | None = None,
+    *,
+    output: Grid,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Any:
+    steps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
+    image, filters, window = _factors(b, x.value, weights.value, filter_axis, padding, *steps)
+    scales, zero = per_channel(weights, filter_axis, 2)
+    return _to_bytes(
+        b, b.integer_conv(image, filters, x.grid.zero_point, *zero, **window), bias, x.grid, scales, output
+    )
+
+
+def _to_bytes(b: FoldingBuilder, sums: Value, bias: Operand | None, grid: Grid, scales: Array, output: Grid) -> Any:
+    # The older kernels, for uint8, multiply the scales in float32.
+    product = (grid.scale if grid.dtype == "uint8" else np.float64(grid.scale)) * scales
+    sums = with_bias(b, sums, integer_bias(bias), 2)
+    return channels_last(b, requantized(b, sums, product.astype(np.float64) / output.scale, output))
+
+
+for _name, _axis in (("CONV_2D", 0), ("DEPTHWISE_CONV_2D", 3)):
+    converter(_name, quantized="weights")(partial(_conv, _axis))
+    quantized_converter(_name)(partial(_quantized_conv, _axis))
+
+
+def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, padding: str, strides: tuple[int, int]) -> Any:
+    """The padding is that of the convolution which would take the result back to the input."""
+    x, weights = channels_first(b, x), channels_first(b, weights, (3, 0, 1, 2))
+    wanted, kernel = b.integers(shape, "the output shape"), shape_of(weights)[2:]
+    if len(wanted) != 4 or min(wanted) < 1 or wanted[::3] != (x.shape[0], weights.shape[1]):
+        raise ModelError(
+            f"the shape {list(wanted)} does not fit a batch of {x.shape[0]} and {weights.shape[1]} filters"
+        )
+    axes = zip(_pads(wanted[1:3], kernel, padding, strides), shape_of(x)[2:], strides, kernel, wanted[1:3])
+    pads = [(before, (size - 1) * step + taps - before - new) for (before, _), size, step, taps, new in axes]
+    return b.conv_transpose(x, weights, strides=strides, pads=pads)
+
+
+@converter("TRANSPOSE_CONV", quantized="weights")
+def transpose_conv(
+    b: FoldingBuilder,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+) -> Any:
+    return channels_last(b, with_bias(b, _spread(b, shape, weights, x, padding, (stride_h, stride_w)), bias, 2))
+
+
+@quantized_converter("TRANSPOSE_CONV")
+def quantized_transpose_conv(
+    b: FoldingBuilder,
+    shape: Operand,
+    weights: Operand,
+    x: Operand,
+    bias: Operand | None = None,
+    *,
+    output: Grid,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+) -> Any:
+    sums = _spread(b, shape.value, centred(b, weights), centred(b, x), padding, (stride_h, stride_w))
+    return _to_bytes(b, sums, bias, x.grid, per_channel(weights, 0, 2)[0], output)
+
+
+def _pool(
+    pool: Callable[..., Any],
+    b: FoldingBuilder,
+    x: Value,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    filter_height: int,
+    filter_width: int,
+) -> Any:
+    x, kernel, strides = channels_first(b, x), (filter_height, filter_width), (stride_h, stride_w)
+    pads = _pads(shape_of(x)[2:], kernel, padding, strides)
+    return channels_last(b, pool(b, x, kernel=kernel, strides=strides, pads=pads))
+
+
+def _average(b: FoldingBuilder, x: Value, **window: Any) -> Any:
+    return b.call("quantized_average_pool" if dtypes.is_integer(x.dtype) else "average_pool", x, **window)
+
+
+def _largest(b: FoldingBuilder, x: Value, **window: Any) -> Any:
+    return b.max_pool(x, **window)
+
+
+def _root_mean_square(b: FoldingBuilder, x: Value, **window: Any) -> Any:
+    return b.sqrt(b.average_pool(b.mul(x, x), **window))
+
+
+converter("AVERAGE_POOL_2D", quantized="stored")(partial(_pool, _average))
+converter("MAX_POOL_2D", quantized="stored")(partial(_pool, _largest))
+converter("L2_POOL_2D")(partial(_pool, _root_mean_square))

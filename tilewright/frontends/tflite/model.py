@@ -1,0 +1,90 @@
+"""A TFLite model that has been read and checked, and can become a graph for any shapes of its inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.files import PathLike
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.problems import Refusals, blame
+from tilewright.frontends.staging import Function
+from tilewright.frontends.tflite.operands import Operand
+from tilewright.frontends.tflite.reading import LEFT_OUT, Subgraph, read_subgraph
+from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
+from tilewright.relay_like import Value
+from tilewright.runtime.ports import Port
+
+
+@dataclass(frozen=True, eq=False)
+class TfliteModel:
+    """The shapes of `outputs` are what the model declares, which may be stale. Those of a graph are computed."""
+
+    name: str  # What messages call the model.
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    graph: Subgraph = field(repr=False)
+
+    @classmethod
+    def load(cls, path: PathLike, signature: str | None = None) -> TfliteModel:
+        name = os.fspath(path)
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise ModelError(f"{name}: the file cannot be read: {error.strerror or error}") from None
+        graph = read_subgraph(content, signature, name)
+        with blame(name):
+            inputs, outputs = (
+                tuple(_port(label, graph.tensors[index]) for label, index in side)
+                for side in (graph.inputs, graph.outputs)
+            )
+        return cls(name, inputs, outputs, graph)
+
+    @property
+    def function(self) -> Function:
+        return self.returning(self.graph.outputs)
+
+    @property
+    def default_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Converters leave every batch open, and LiteRT runs the stored size of it unless it is told otherwise."""
+        tensors = {name: self.graph.tensors[index] for name, index in self.graph.inputs}
+        return {name: x.shape for name, x in tensors.items() if x.open_axes == (0,) and len(x.shape) > 1}
+
+    def returning(self, outputs: Sequence[tuple[str, int]]) -> Function:
+        """The model with these tensors as its outputs, under these names."""
+        names, indices = zip(*outputs)
+        return Function(self.inputs, partial(self._build, indices), names)
+
+    def _build(self, outputs: Sequence[int], b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        tensors, refusals = self.graph.tensors, Refusals()
+        known: dict[int, Operand | None] = {LEFT_OUT: None}  # A state is left out too, and so starts as zeros.
+        known |= {index: Operand(x, b.constant(x.data)) for index, x in tensors.items() if x.data is not None}
+        known |= {index: None for index, x in tensors.items() if x.is_state}
+        known |= {index: Operand(tensors[index], value) for (_, index), value in zip(self.graph.inputs, inputs)}
+        try:
+            for node in self.graph.nodes:
+                # Nothing is known about what follows a refused node, so that is passed over.
+                if not all(index in known for index in node.inputs):
+                    continue
+                b.sources = (node.name,)
+                # Scales may be extreme, and what overflows with them is caught where it is used.
+                with blame(self.name), refusals.watch(node.name, node.operator), np.errstate(all="ignore"):
+                    read, written = [known[index] for index in node.inputs], [tensors[index] for index in node.outputs]
+                    known.update(zip(node.outputs, node.converter.run(b, read, written, node.options)))
+        finally:
+            # Also if the import stops at a question, so that the user need not run a stage to hear of these.
+            refusals.raise_if_any(self.name)
+        return [operand.value for index in outputs if (operand := known[index])]
+
+
+def _port(name: str, tensor: Tensor) -> Port:
+    if tensor.dtype == COMPLEX:
+        raise UnsupportedError(f'"{name}" is {COMPLEX}, and inputs and outputs must be real')
+    dims = (f"{name}_{axis}" if axis in tensor.open_axes else size for axis, size in enumerate(tensor.shape))
+    return Port(name, tuple(dims), tensor.dtype)

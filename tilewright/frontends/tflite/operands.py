@@ -1,0 +1,125 @@
+"""Values with their quantisation, and the steps that the converters of quantised operators share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.tflite.tensors import Quantization, Tensor
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.fixed_point import MAX_LEFT_SHIFT
+
+Range = tuple[float, float]
+
+ACTIVATIONS: dict[str, Range] = {
+    "NONE": (-np.inf, np.inf),
+    "RELU": (0, np.inf),
+    "RELU6": (0, 6),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The numbers that a quantised tensor holds: `(q - zero) * scale`, for `q` from `low` to `high`."""
+
+    dtype: str
+    scale: np.float32
+    zero: int
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, ends: Range = ACTIVATIONS["NONE"]) -> Grid:
+        found = quantization_of(tensor)
+        if found.scale.ndim:
+            raise UnsupportedError(f'the tensor "{tensor.name}" has a scale for each channel, as only weights may')
+        whole = cls(tensor.dtype, np.float32(found.scale), int(found.zero), *dtypes.integer_range(tensor.dtype))
+        return whole.within(ends)
+
+    def within(self, ends: Range) -> Grid:
+        """The part that is left after an activation, which clips to these real numbers."""
+        return Grid(self.dtype, self.scale, self.zero, *self.nearest(np.float32(ends) / self.scale).tolist())
+
+    def nearest(self, steps: Any) -> Array:
+        """The integers that are so many steps from zero, with halves rounded away from it."""
+        steps = np.nan_to_num(np.asarray(steps, np.float64))
+        return np.clip(np.trunc(steps + np.copysign(0.5, steps)) + self.zero, self.low, self.high).astype(self.dtype)
+
+    @property
+    def zero_point(self) -> Array:
+        return np.array(self.zero, self.dtype)
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {"low": self.low, "high": self.high}
+
+
+@dataclass(frozen=True)
+class Operand:
+    tensor: Tensor
+    value: Value
+    imaginary: Value | None = None
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self.tensor)
+
+
+def quantization_of(tensor: Tensor) -> Quantization:
+    if tensor.quantization is None or not tensor.is_quantized:
+        raise ModelError(f'the tensor "{tensor.name}" is {tensor.dtype} with no scale, and must be quantised')
+    return tensor.quantization
+
+
+def clipped(b: FoldingBuilder, x: Value, ends: Range) -> Any:
+    low, high = dtypes.integer_range(x.dtype) if dtypes.is_integer(x.dtype) else (-np.inf, np.inf)
+    if ends[0] > low:
+        x = b.relu(x) if ends[0] == 0 else b.maximum(x, ends[0])
+    return b.minimum(x, ends[1]) if ends[1] < high else x
+
+
+def dequantized(b: FoldingBuilder, x: Operand) -> Any:
+    """Weights become float constants, which is what the passes look for."""
+    found = quantization_of(x.tensor)
+    if x.value.data is not None:
+        return b.constant((x.value.data.astype(np.float32) - found.zero.astype(np.float32)) * found.scale)
+    return b.dequantize(x.value, found.scale, found.zero)
+
+
+def quantized(b: FoldingBuilder, x: Value, grid: Grid) -> Any:
+    return b.quantize(x, grid.scale, grid.zero_point, rounding="half_away", **grid.limits)
+
+
+def centred(b: FoldingBuilder, x: Operand) -> Any:
+    """How many steps each element is from zero, in int32."""
+    zero = quantization_of(x.tensor).zero
+    return b.sub(b.convert(x.value, "int32"), zero.astype(np.int32)) if zero.any() else b.convert(x.value, "int32")
+
+
+def multiplier(scale: Any) -> Array:
+    """A ratio of scales. Each kernel of TFLite's works its own out in float32 or float64, so callers do the same."""
+    if not (np.asarray(scale) < 2.0**MAX_LEFT_SHIFT).all():
+        raise ModelError(f"the scales of its operands are {np.max(scale):g} times that of its result")
+    return np.asarray(scale, np.float64)
+
+
+def requantized(b: FoldingBuilder, steps: Value, scale: Any, grid: Grid, rounding: str = "twice") -> Any:
+    return b.requantize(steps, multiplier(scale), grid.zero_point, rounding=rounding, **grid.limits)
+
+
+def all_bytes(dtype: str) -> Array:
+    """The values of a dtype of 8 bits, in the order of a table for `looked_up`."""
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.int32)
+
+
+def looked_up(b: FoldingBuilder, x: Value, table: Array) -> Any:
+    """An index that is a uint8 needs no check."""
+    return b.gather(table, b.convert(x, "uint8"))

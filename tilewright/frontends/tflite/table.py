@@ -1,0 +1,161 @@
+"""The table of converters. A converter's signature says what it supports, so that is known before it runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, clipped, dequantized, quantized
+from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
+from tilewright.relay_like.ops.quantized import BYTES
+
+F = TypeVar("F", bound=Callable[..., Any])
+# What a converter of plain values is given where tensors are quantised:
+#   "refused"  nothing, unless the operator has a second converter
+#   "stored"   the integers as they are, since it only moves or orders them; complex numbers go part by part
+#   "real"     the real numbers, and its result is quantised
+#   "weights"  the real numbers, if only weights are quantised
+Quantized: TypeAlias = Literal["refused", "stored", "real", "weights"]
+
+ACTIVATION = "fused_activation_function"
+# These repeat what the tensors say, or choose among ways to approximate the result.
+REDUNDANT = {
+    *("depth_multiplier", "in_data_type", "out_data_type", "out_type", "output_type", "quantized_bias_type"),
+    *("num", "num_splits", "values_count", "asymmetric_quantize_inputs", "pot_scale_int16"),
+}
+_FROM_OUTPUTS = ("output", "output_count", "dtype")
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    quantized: Quantized = "refused"
+    takes_operands: bool = False
+    exact: bool = True  # Whether quantised results equal those of LiteRT's reference kernels, or may be a step off.
+    dtypes: Sequence[str] = BYTES  # Of the quantised tensors that it takes as operands.
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    @cached_property
+    def _keywords(self) -> Mapping[str, inspect.Parameter]:
+        return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
+
+    def check(self, inputs: Sequence[Tensor | None], options: Mapping[str, Any], changed: Collection[str]) -> None:
+        """`changed` are the options that differ from their defaults."""
+        for name in changed:
+            if name not in self._keywords and name not in REDUNDANT and name != ACTIVATION:
+                raise UnsupportedError(f"the option {name} = {options[name]} is not supported")
+        if ACTIVATION not in self._keywords and options.get(ACTIVATION, "NONE") not in ACTIVATIONS:
+            raise UnsupportedError(f"the fused activation {options[ACTIVATION]} is not supported")
+        for name, parameter in self._keywords.items():
+            if name not in options and name not in _FROM_OUTPUTS and parameter.default is parameter.empty:
+                raise ModelError(f"the option {name} is missing")
+        slots = [each for each in self._parameters if each.kind < each.KEYWORD_ONLY]
+        if len(inputs) > len(slots) and slots[-1].kind != inspect.Parameter.VAR_POSITIONAL:
+            raise ModelError(f"it has {len(inputs)} inputs, and takes {len(slots)}")
+        for position in range(max(len(inputs), len(slots))):
+            slot = slots[min(position, len(slots) - 1)]
+            optional = slot.default is None or "None" in str(slot.annotation)
+            if not optional and (position >= len(inputs) or inputs[position] is None):
+                raise ModelError(f"its input number {position + 1} is missing")
+
+    def run(
+        self, b: FoldingBuilder, inputs: Sequence[Operand | None], outputs: Sequence[Tensor], options: Mapping[str, Any]
+    ) -> list[Operand]:
+        ends = ACTIVATIONS["NONE" if ACTIVATION in self._keywords else options.get(ACTIVATION, "NONE")]
+        keywords = {**options, "output_count": len(outputs), "dtype": outputs[0].dtype}
+        if "output" in self._keywords:
+            keywords["output"] = Grid.of(outputs[0], ends)
+        keywords = {name: value for name, value in keywords.items() if name in self._keywords}
+
+        def call(operands: Sequence[Any]) -> list[Any]:
+            result = self.function(b, *operands, **keywords)
+            return list(result) if isinstance(result, list | tuple) else [result]
+
+        if self.takes_operands:
+            results = call(inputs)
+            return (
+                _typed(outputs, results[:1], results[1:]) if outputs[0].dtype == COMPLEX else _typed(outputs, results)
+            )
+        if self.quantized == "stored":
+            results = call([x and x.value for x in inputs])
+        else:
+            results = call([x and (dequantized(b, x) if x.tensor.is_quantized else x.value) for x in inputs])
+        if not outputs[0].is_quantized:
+            results[0] = clipped(b, results[0], ends)
+        elif self.quantized != "stored":
+            results[0] = quantized(b, results[0], Grid.of(outputs[0], ends))
+        elif ends != ACTIVATIONS["NONE"]:
+            grid = Grid.of(outputs[0], ends)
+            results[0] = clipped(b, results[0], (grid.low, grid.high))
+        is_complex = outputs[0].dtype == COMPLEX
+        return _typed(outputs, results, call([x and (x.imaginary or x.value) for x in inputs]) if is_complex else ())
+
+
+def _typed(outputs: Sequence[Tensor], results: Sequence[Any], imaginary: Sequence[Any] = ()) -> list[Operand]:
+    if len(results) != len(outputs):
+        raise ModelError(f"it lists {len(outputs)} outputs, and has {len(results)}")
+    found = []
+    for tensor, value, part in zip(outputs, results, imaginary or [None] * len(results)):
+        if tensor.dtype != (COMPLEX if part and value.dtype == "float32" else value.dtype):
+            raise ModelError(f'the tensor "{tensor.name}" is declared as {tensor.dtype}, but is {value.dtype}')
+        found.append(Operand(tensor, value, part))
+    return found
+
+
+CONVERTERS: dict[str, Converter] = {}
+QUANTIZED_CONVERTERS: dict[str, Converter] = {}
+
+
+def converter(*operators: str, quantized: Quantized = "refused", takes_operands: bool = False) -> Callable[[F], F]:
+    """Register a function as the meaning of some operators.
+
+    It takes the builder and then the inputs, with None for one that is left out, and returns a value or a sequence
+    of them. Its keyword-only parameters are the options that it reads; a node that sets any other is refused. `dtype`
+    receives that of the first output, and `output_count` their number. A fused activation is applied to its result.
+    With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts.
+    """
+
+    def register(function: F) -> F:
+        CONVERTERS.update(dict.fromkeys(operators, Converter(function, quantized, takes_operands, quantized != "real")))
+        return function
+
+    return register
+
+
+def quantized_converter(*operators: str, exact: bool = True, dtypes: Sequence[str] = BYTES) -> Callable[[F], F]:
+    """The same for quantised tensors. The inputs are `Operand`s, and `output` is the result's activated `Grid`."""
+
+    def register(function: F) -> F:
+        QUANTIZED_CONVERTERS.update(dict.fromkeys(operators, Converter(function, "refused", True, exact, dtypes)))
+        return function
+
+    return register
+
+
+def find_converter(operator: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Converter:
+    plain, tensors = CONVERTERS.get(operator), [each for each in (*inputs, *outputs) if each]
+    if any(each.dtype == COMPLEX for each in tensors):
+        moved = plain and plain.quantized == "stored" and outputs[0].dtype == COMPLEX
+        if not (plain and (plain.takes_operands or moved)):
+            raise UnsupportedError("it is not supported on complex numbers")
+    coded = [each for each in tensors if each.is_quantized]
+    if plain and (not coded or (plain.quantized == "weights" and outputs[0].dtype == "float32")):
+        return plain
+    special = QUANTIZED_CONVERTERS.get(operator)
+    if special and all(each.dtype in special.dtypes for each in coded):
+        return special
+    if plain and not special and (plain.quantized == "stored" or (plain.quantized == "real" and _in_bytes(coded))):
+        return plain
+    raise UnsupportedError(f"it is not supported on quantised {' and '.join(sorted({x.dtype for x in coded}))}")
+
+
+def _in_bytes(tensors: Sequence[Tensor]) -> bool:
+    return all(each.dtype in BYTES for each in tensors)

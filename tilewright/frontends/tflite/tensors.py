@@ -1,0 +1,118 @@
+"""What a model declares of each tensor: its type, its quantisation and, for a weight, its data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tflite
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import MAX_ELEMENTS
+from tilewright.frontends.tflite.schema import entry, names_of, numbers, vector
+from tilewright.frontends.tflite.sparsity import densify
+from tilewright.relay_like.ops.quantized import QUANTIZED
+
+MAX_RANK = 16
+COMPLEX = "complex64"  # The graph has no such dtype, so these are two tensors of float32.
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """The real number is `(q - zero) * scale`. Both are scalars, or have the tensor's rank and broadcast to it."""
+
+    scale: Array
+    zero: Array
+
+    def check_scales(self) -> None:
+        if (bad := self.scale[~((self.scale > 0) & np.isfinite(self.scale))]).size:
+            raise ModelError(f"it has the scale {bad[0]}; a scale must be positive and finite")
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    open_axes: tuple[int, ...]
+    dtype: str
+    quantization: Quantization | None
+    is_state: bool
+    data: Array | None = field(repr=False)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Wider integers have scales only as biases, which their operators do not read."""
+        return self.quantization is not None and self.dtype in QUANTIZED
+
+
+def read_tensor(table: Any, name: str, model: Any, content: bytes) -> Tensor:
+    shape, signature = numbers(table, "Shape"), numbers(table, "ShapeSignature")
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ModelError(f"its shape {list(shape[: MAX_RANK + 1])} is impossible")
+    if signature and len(signature) != len(shape):
+        raise ModelError(f"its shape has {len(shape)} dimensions, and its shape signature {len(signature)}")
+    stored = names_of(tflite.TensorType).get(table.Type(), f"number {table.Type()}").lower()
+    raw = _buffer(table.Buffer(), model, content)
+    dtype = "int8" if stored == "int4" and raw.size else stored
+    if dtype not in dtypes.BITS and (dtype != COMPLEX or raw.size):
+        raise UnsupportedError(f'the tensor "{name}" has the type {stored}')
+    data = None
+    if (sparsity := table.Sparsity()) is not None:
+        data = densify(_elements(raw, stored, raw.size // dtypes.itemsize(dtype)), shape, sparsity)
+    elif raw.size or (not math.prod(shape) and dtype != COMPLEX):
+        data = _elements(raw, stored if raw.size else dtype, math.prod(shape)).reshape(shape)
+    if data is not None:
+        data.flags.writeable = False  # Otherwise each graph would copy it.
+    open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
+    return Tensor(name, shape, open_axes, dtype, _quantization(table, name, shape, dtype), table.IsVariable(), data)
+
+
+def _buffer(index: int, model: Any, content: bytes) -> Array:
+    """A flatbuffer ends within 2 GB, so a larger model keeps its weights after it, at offsets into the file."""
+    if index == 0:
+        return np.empty(0, np.uint8)
+    buffer = entry(model, "Buffers", index)
+    if buffer.Offset() <= 1:
+        return vector(buffer, "Data")
+    if buffer.Offset() + buffer.Size() > len(content):
+        raise ModelError("its data lies beyond the end of the file, which is truncated or damaged")
+    return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+
+
+def _elements(raw: Array, stored: str, count: int) -> Array:
+    needed = (count + 1) // 2 if stored == "int4" else count * dtypes.itemsize(stored)
+    if raw.size != needed:
+        raise ModelError(f"its {count} elements of {stored} need {needed} bytes, and it has {raw.size}")
+    if stored == "int4":
+        return (np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4).reshape(-1)[:count]
+    return raw != 0 if stored == "bool" else np.frombuffer(raw, dtypes.to_numpy(stored))
+
+
+def _quantization(tensor: Any, name: str, shape: tuple[int, ...], dtype: str) -> Quantization | None:
+    table = tensor.Quantization()
+    if table is None or dtype == COMPLEX or not dtypes.is_integer(dtype):
+        return None
+    if table.DetailsType():
+        raise UnsupportedError(f'the tensor "{name}" is quantised by blocks, or in a custom way')
+    scales, zeros = vector(table, "Scale"), vector(table, "ZeroPoint")
+    if not scales.size:
+        return None
+    if zeros.size not in (1, scales.size):
+        raise ModelError(f"it has {scales.size} scales and {zeros.size} zero points")
+    # Early converters gave a bias the axis of its weights.
+    axis = 0 if len(shape) == 1 else table.QuantizedDimension()
+    if scales.size > 1 and not (0 <= axis < len(shape) and shape[axis] == scales.size):
+        raise ModelError(f"it has {scales.size} scales for axis {axis} of the shape {list(shape)}")
+    low, high = dtypes.integer_range(dtype)
+    if (bad := zeros[(zeros < low) | (zeros > high)]).size:
+        raise ModelError(f"its zero point {bad[0]} is no {dtype}")
+    dims = [size if each == axis else 1 for each, size in enumerate(shape)] if scales.size > 1 else []
+    zeros = np.broadcast_to(zeros, scales.shape).astype(dtype)
+    found = Quantization(scales.reshape(dims), zeros.reshape(dims))
+    if dtype in QUANTIZED:
+        found.check_scales()
+    return found
