@@ -36,27 +36,26 @@ def quantized_path(name: str, activations: str = "int8") -> Path:
 
 
 class IntegerPeak:
-    """This CPU's exact dot product in a register tile, on operands that stay in the first cache, with no epilogue."""
+    """This CPU's exact dot product on operands that stay in registers: a loop loads them once for many steps."""
 
     def __init__(self, threads: int) -> None:
         cpu = host()
-        lanes, depth, rows, steps = cpu.integer_lanes, cpu.dot_depth, cpu.registers // 4 + 1, 128
+        lanes, depth, rows, steps = cpu.integer_lanes, cpu.dot_depth, cpu.registers // 4, 16
         left, columns, tasks = "int16" if depth == 2 else "int8" if cpu.is_arm else "uint8", 2 * lanes, 8 * threads
-        a, b = te.placeholder((rows, steps, depth), left), te.placeholder((steps, columns, depth), "int8")
-        again, k, pair = (te.reduce_axis((0, extent)) for extent in (400, steps, depth))
+        a, b = te.placeholder((rows, depth), left), te.placeholder((columns, depth), "int8")
+        again, k, pair = (te.reduce_axis((0, extent)) for extent in (4000, steps, depth))
         c = te.compute(
             (tasks, rows, columns),
-            lambda _, i, j: te.sum(a[i, k, pair].astype("int32") * b[k, j, pair].astype("int32"), [again, k, pair]),
+            lambda _, i, j: te.sum(a[i, pair].astype("int32") * b[j, pair].astype("int32"), [again, k, pair]),
         )
         s, (task, i, j) = tw.create_schedule(c), c.op.axis
-        outer, inner = s[c].split(k, 2)
-        s[c].reorder(task, again, outer, inner, i, j, pair)
+        s[c].reorder(task, again, k, i, j, pair)
         s[c].parallel(task)
-        s[c].unroll(inner)
+        s[c].unroll(k)
         s[c].tensorize(i, tw.intrinsics.int8_dot(rows, columns, left, "int8", lanes, depth))
         self._kernel = tw.build(s, [a, b, c], threads=threads)
         self._arrays = [np.ones(tensor.shape, tensor.dtype) for tensor in (a, b, c)]
-        self._operations = 2 * tasks * rows * columns * 400 * steps * depth
+        self._operations = 2 * tasks * rows * columns * 4000 * steps * depth
 
     def gops(self) -> float:
         return self._operations / self._kernel.time(*self._arrays, seconds=0.05) / 1e9

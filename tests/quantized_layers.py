@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
@@ -16,6 +17,8 @@ def steps_by_layer(model, feeds, **options):
 
     In the reference, each layer reads our quantised tensors, so that differences do not add up.
     """
+    if model.opset_import[0].version < 19:  # The reference has no older DequantizeLinear.
+        model = onnx.version_converter.convert_version(model, 19)
     constants = {tensor.name for tensor in model.graph.initializer}
     layers = [node for node in model.graph.node if node.op_type in QUANTIZERS and node.input[0] not in constants]
     outputs = [port.name for port in model.graph.output]

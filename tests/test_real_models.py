@@ -2,11 +2,14 @@
 
 from functools import cache
 
+import onnx
 import pytest
 
 import tilewright as tw
 from benchmarks.models import CASES, FURTHER, HEADLINE, IMPORTS
+from benchmarks.quantized import MINILM, quantized_path
 from benchmarks.reference import direct_engine, onnxruntime_session, relative_error, run_reloaded, torch_engine
+from tests.quantized_layers import folded_operators, steps_by_layer
 
 pytestmark = pytest.mark.full
 
@@ -51,3 +54,15 @@ class TestAgainstEagerPyTorch:
 
 def test_the_arena_of_resnet50():
     assert tw.compile(CASES["resnet50"].path(), threads=2, log=False).report.arena_bytes <= 12e6
+
+
+@pytest.mark.parametrize(("name", "products", "in_floats"), [("resnet50", 54, 0), ("minilm", 36, 12)])
+def test_each_quantised_layer_is_within_a_step_of_the_reference(name, products, in_floats):
+    """The published MiniLM leaves the two products of each attention in floats."""
+    model, inputs = onnx.load(MINILM.path() if name == "minilm" else quantized_path(name)), CASES[name].inputs()
+    operators = folded_operators(model, inputs)
+    assert operators.count("integer_conv") + operators.count("integer_matmul") == products
+    assert operators.count("conv") + operators.count("matmul") == in_floats
+    steps, ours, expected = steps_by_layer(model, inputs)
+    assert len(steps) >= 24 and max(steps.values()) <= 1, steps
+    assert relative_error(ours, expected) <= TOLERANCE

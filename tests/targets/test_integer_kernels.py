@@ -2,16 +2,22 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
 from tests.emulated import needs_emulator, run_emulated
 from tests.kernels import assert_equal
 from tests.quantized_networks import Network, random_network
+from tests.relay_like.test_layouts_and_places import planned
 from tests.slices import seeds
 from tests.targets.byte_tiles import SIGNS, byte_operands, byte_product
+from tilewright import te
 from tilewright.relay_like import GraphBuilder
+from tilewright.relay_like.kernels import extract_kernels
+from tilewright.targets import parse_target
 from tilewright.targets.cpu import hardware, intrinsics
 from tilewright.targets.cpu.assembler import Assembler
+from tilewright.targets.lowered import default_schedule
 
 
 @pytest.fixture
@@ -101,3 +107,31 @@ def test_a_convolution_uses_the_dot_product_of_its_cpu(target, instruction, tmp_
     tw.compile(model, f"cpu:{target}", log=False, dump_ir=tmp_path)
     assembly = "".join(path.read_text() for path in tmp_path.rglob("*.s"))
     assert instruction in assembly and "vpmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize("extreme", [False, True])
+def test_winograd_is_exact_on_bytes(extreme):
+    b, rng = GraphBuilder(), np.random.default_rng(0)
+    x, weights = rng.integers(0, 256, (1, 64, 13, 14), np.uint8), rng.integers(-128, 128, (48, 64, 3, 3), np.int8)
+    if extreme:
+        x, weights = np.full_like(x, 255), np.full_like(weights, -128)
+    y = b.input("x", x.shape, "uint8")
+    graph = b.finish(
+        b.max_pool(b.integer_conv(b.maximum(y, 1), weights, np.uint8(0), pads=[(1, 1)] * 2), kernel=(1, 1))
+    )
+    [task] = [t for t in extract_kernels(planned(graph), 2).tasks.values() if "conv" in t.name]
+    assert "winograd" in default_schedule(task, parse_target("cpu:x86-64-v3", 2)).trace.replace(".winograd", "")
+    windows = sliding_window_view(np.pad(np.maximum(x, 1), [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    expected = np.einsum("ncyxij,fcij->nfyx", windows.astype(np.int32), weights.astype(np.int32))
+    assert_equal(tw.compile(graph, log=False)(x), expected)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(4000, "int8"), (4, "int16")])
+def test_winograd_refuses_integers_that_could_overflow(channels, dtype):
+    x, w = te.placeholder((6, 6, channels), dtype), te.placeholder((3, 3, channels), "int8")
+    i, j, c = (te.reduce_axis((0, extent)) for extent in w.shape)
+    y = te.compute(
+        (4, 4), lambda p, q: te.sum(x[p + i, q + j, c].astype("int32") * w[i, j, c].astype("int32"), [i, j, c])
+    )
+    with pytest.raises(tw.ScheduleError, match="stay exact"):
+        tw.create_schedule(y).winograd(y, 2)

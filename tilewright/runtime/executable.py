@@ -14,6 +14,8 @@ from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.runtime.program import Program
 
+_PLAIN = 0x101  # NumPy's flags for C order and for alignment.
+
 
 class Executable:
     def __init__(self, program: Program, threads: int) -> None:
@@ -22,8 +24,18 @@ class Executable:
         self._support = load_support(program.support)
         self._library = Library(program.kernels.values(), program.kernels)
         self._plan = Plan([(self._library[step.kernel], step.arguments) for step in program.steps])
-        self._outputs = [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in program.outputs]
+        self._inputs, self._outputs = (
+            [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in ports]
+            for ports in (program.inputs, program.outputs)
+        )
         self._idle: list[Context] = []
+
+    def takes(self, values: Sequence[object]) -> bool:
+        """Whether these are arrays that `run` can use as they are. It is the quick test for the usual case."""
+        for x, (shape, dtype) in zip(values, self._inputs):
+            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _PLAIN != _PLAIN:
+                return False
+        return True
 
     def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
         """One native call. The inputs have been checked, and are contiguous."""
@@ -35,7 +47,9 @@ class Executable:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
-        context.bases[abi.FIRST_PORT :] = [address(array) for array in (*inputs, *outputs)]
+        bases = context.bases
+        for position, array in enumerate((*inputs, *outputs), abi.FIRST_PORT):
+            bases[position] = address(array)
         failed = context.run(flush_denormals=True, times=times)
         self._idle.append(context)
         if failed is not None:

@@ -98,6 +98,7 @@ class Model:
         self._names = frozenset(port.name for port in inputs)
         self._first = first
         self._stages: dict[_Key, _Ready] = {}
+        self._whole: Executable | None = None  # Once it is linked, if the model is one program for fixed shapes.
         self._compiling = threading.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
@@ -113,14 +114,14 @@ class Model:
 
         If any input is a PyTorch tensor, so are the outputs.
         """
-        if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, (dict, Mapping)):
             raise InputError(
                 f"run takes a dict of arrays by name, not a {type(inputs).__name__}; or call model(*arrays)"
             )
         if inputs.keys() != self._names:
             check_names(self.inputs, list(inputs))
         values = [inputs[port.name] for port in self.inputs]
-        return like_inputs(self._run(values), values)
+        return self._run_like(values)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         """Run on arrays given in the order of `inputs`. Returns one array, or a tuple if there are several.
@@ -129,13 +130,13 @@ class Model:
         """
         if self._convention is not None:
             values = self._convention.flatten(inputs, keywords)
-            return self._convention.nest(like_inputs(self._run(values), values))
+            return self._convention.nest(self._run_like(values))
         if keywords:
             raise InputError("this model is called with arrays by position; to give them by name, use model.run({...})")
         if len(inputs) != len(self.inputs):
             wanted = ", ".join(map(str, self.inputs))
             raise InputError(f"the model takes {len(self.inputs)} inputs ({wanted}), but got {len(inputs)}")
-        outputs = like_inputs(self._run(inputs), inputs)
+        outputs = self._run_like(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: PathLike) -> None:
@@ -148,6 +149,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
+
+    def _run_like(self, values: Sequence[Any]) -> list[Any]:
+        if (whole := self._whole) is not None and whole.takes(values):
+            return whole.run(values)
+        return like_inputs(self._run(values), values)
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
         key, slots = self._check(values)
@@ -190,6 +196,8 @@ class Model:
             self._stages[key] = ready = _Ready(
                 stage, Executable(stage.program, self.threads) if stage.program else None
             )
+            if stage is self._first and not stage.question and stage.reads is None:
+                self._whole = ready.executable
             return ready
 
 

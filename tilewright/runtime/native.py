@@ -19,6 +19,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.memory import address, allocate
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
+_FLAGS = _INT(0), _INT(1)
 _library_numbers = itertools.count()
 
 
@@ -55,9 +56,9 @@ class Support:
 
     def __init__(self, code: bytes) -> None:
         self._library = library = Library([code], ["tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop"])
-        self.run = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _POINTER, _INT, _POINTER)(
-            library["tw_run"]
-        )
+        # Its arguments are ctypes values already, and declaring their types would only have them checked again.
+        self.run = ctypes.CFUNCTYPE(_INT)(library["tw_run"])
+        self.run.argtypes = None  # type: ignore[assignment]
         self.start_pool = ctypes.CFUNCTYPE(None, _POINTER, _INT)(library["tw_pool_start"])
         self.stop_pool = ctypes.CFUNCTYPE(None, _POINTER)(library["tw_pool_stop"])
         self.parallel_for = library["tw_parallel_for"]
@@ -133,6 +134,7 @@ class Context:
         self._record[abi.SCRATCH] = start + arena
         self._record[abi.THREAD_SCRATCH] = start + arena + scratch
         self._record[abi.THREAD_STRIDE] = thread_scratch
+        self._call = self._record, _POINTER(plan.address), _INT(plan.count), self.bases, self._arguments
 
     def run(self, *, flush_denormals: bool, times: Array | None = None) -> int | None:
         """Run the plan. Returns the position of the step that failed, if one did.
@@ -142,8 +144,6 @@ class Context:
         if self._threads > 1 and (self._pool is None or self._pool.pid != os.getpid()):
             self._pool = shared_pool(self._support, self._threads)
             self._record[abi.POOL] = self._pool.address
-        plan, clock = self._plan, None if times is None else address(times)
-        failed = self._support.run(
-            self._record, plan.address, plan.count, self.bases, self._arguments, flush_denormals, clock
-        )
+        clock = None if times is None else _POINTER(address(times))
+        failed = self._support.run(*self._call, _FLAGS[flush_denormals], clock)
         return failed - 1 if failed else None

@@ -3,6 +3,9 @@
 The output is cut into tiles. The inputs under each tile, and the weights, are transformed along one window axis
 after the other. At each position of the transformed tile, one matrix product then takes tiles by channels to tiles
 by filters, and the products are transformed back.
+
+On small integers the method is exact. With four points its only fraction is a half in the weights, so those are
+doubled along each axis, and the result is halved again.
 """
 
 from __future__ import annotations
@@ -12,12 +15,14 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
+from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
 from tilewright.schedule.stage import Stage
 from tilewright.te import cook_toom, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, minimum, product
+from tilewright.te.magnitudes import magnitude
 from tilewright.te.nodes import Call, Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor
 
@@ -46,18 +51,36 @@ class Convolution:
     batch: list[Axis]  # And its others.
 
     @property
+    def in_integers(self) -> bool:
+        return dtypes.is_integer(self.image.dtype)
+
+    @property
     def tile_sizes(self) -> list[int]:
-        sizes = [{points + 1 - taps.extent.const for points in cook_toom.PAIRS} for _, taps in self.windows]
+        counts = [4] if self.in_integers else list(cook_toom.PAIRS)
+        sizes = [{points + 1 - taps.extent.const for points in counts} for _, taps in self.windows]
         return sorted(size for size in set.intersection(*sizes) if size > 1)
 
 
 def find_convolution(op: ComputeOp) -> Convolution | None:
-    """The roles, if `op` is a float convolution without groups, with some window axis of stride and dilation 1."""
+    """The roles, if `op` is a convolution without groups, with some window axis of stride and dilation 1."""
     match op.reduction:
         case Reduce(combiner, [Call("mul", (Load() as a, Load() as b), dtype="float32" | "float64")]):
             if combiner.name == "sum" and not (a.children or b.children):
                 return _roles(op, a, b) or _roles(op, b, a)
+        case Reduce(
+            combiner, [Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32")]
+        ):
+            if combiner.name == "sum" and not any(x.children or not dtypes.is_integer(x.dtype) for x in (a, b)):
+                conv = _roles(op, a, b) or _roles(op, b, a)
+                return conv if conv and conv.tile_sizes and _cannot_overflow(op, conv) else None
     return None
+
+
+def _cannot_overflow(op: ComputeOp, conv: Convolution) -> bool:
+    """Whether the transformed operands fit int16, and the doubled result int32. In between, sums may wrap."""
+    image, weights, axes = magnitude(conv.image), magnitude(conv.weights), len(conv.windows)
+    terms = product(_extents(op.reduce_axis)).hi
+    return max(image << axes, weights * int(3**axes)) < 1 << 15 and terms * (image * weights << axes) < 1 << 31
 
 
 def _roles(op: ComputeOp, image: Load, weights: Load) -> Convolution | None:
@@ -82,7 +105,8 @@ def winograd(schedule: Schedule, stage: Stage, tile: int) -> Winograd:
     conv = find_convolution(stage.op)
     if conv is None:
         raise ScheduleError(
-            f"{stage} is not a sum of image[..., i + k, ...] * weights[..., k, ...] in float32 or float64.\n"
+            f"{stage} is not a sum of image[..., i + k, ...] * weights[..., k, ...] in float32 or float64,\n"
+            "  or one of bytes in int32 that is short enough to stay exact.\n"
             "  Groups do not fit, and at least one window axis needs a stride and a dilation of 1."
         )
     if tile not in conv.tile_sizes:
@@ -113,6 +137,9 @@ class _Builder:
         self.grid = [axis.extent for axis in conv.batch] + [ceil_div(at.extent, tile) for at, _ in conv.windows]
         self.channels, self.filters = (product(_extents(axes)) for axes in (conv.channels, conv.filters))
 
+    def _operand(self, read: Node) -> Node:
+        return nodes.cast(read, "int16") if self.conv.in_integers else read
+
     def inputs(self) -> tuple[Tensor, ...]:
         conv = self.conv
 
@@ -123,7 +150,7 @@ class _Builder:
                 # The last tile may hang over the image. What it reads there reaches no output that is stored.
                 last = at.extent + tap.extent - 2
                 values |= {at.var: minimum(start * self.tile + offset, last), tap.var: ZERO}
-            return conv.image.substitute(values)
+            return self._operand(conv.image.substitute(values))
 
         passes: list[Tensor] = []
         element: _Element = under_tile
@@ -141,7 +168,7 @@ class _Builder:
         *taps, channel, filter_ = axes = self._matrix_axes(sizes)
         values = dict(zip(_variables([tap for _, tap in conv.windows]), _values(taps)))
         values |= _spread(as_index(channel.var), conv.channels) | _spread(as_index(filter_.var), conv.filters)
-        by_tap = self._add("taps", axes, conv.weights.substitute(values))
+        by_tap = self._add("taps", axes, self._operand(conv.weights.substitute(values)))
         *position, channel, filter_ = self._matrix_axes(self.points)
 
         def transformed(taps: tuple[Index, ...]) -> Node:
@@ -150,7 +177,7 @@ class _Builder:
                 return nodes.load(by_tap, [*taps, *_values([channel, filter_])])
             terms = []
             for tap, column in enumerate(zip(*cook_toom.tap_coefficients(self.points[along], sizes[along]))):
-                coefficients = [nodes.const(number, conv.weights.dtype) for number in column]
+                coefficients = [nodes.const(number * (1 + conv.in_integers), by_tap.dtype) for number in column]
                 coefficient = _pick(as_index(position[along].var), coefficients)
                 terms.append(nodes.call("mul", coefficient, transformed((*taps, as_index(tap)))))
             return reduce(lambda a, b: nodes.call("add", a, b), terms)
@@ -167,7 +194,9 @@ class _Builder:
         channel = Axis("channel", self.channels, is_reduction=True)
         left = nodes.load(inputs, _values([*position, number, channel]))
         right = nodes.load(weights, _values([*position, channel, filter_]))
-        total = nodes.reduction(self.stage.op.reduction.combiner, [nodes.call("mul", left, right)], [channel.var])
+        reduction = self.stage.op.reduction
+        term = nodes.call("mul", nodes.cast(left, reduction.dtype), nodes.cast(right, reduction.dtype))
+        total = nodes.reduction(reduction.combiner, [term], [channel.var])
         return self._add("products", [*position, number, filter_], total)
 
     def outputs(self, products: Tensor) -> tuple[tuple[Tensor, ...], Node]:
@@ -183,7 +212,9 @@ class _Builder:
         places = _values([at for at, _ in conv.windows])
         number = _flat([*_values(conv.batch), *(at // self.tile for at in places)], self.grid)
         filter_ = _flat(_values(conv.filters), _extents(conv.filters))
-        return tuple(passes), element(number, [at % self.tile for at in places], filter_)
+        result = element(number, [at % self.tile for at in places], filter_)
+        halved = nodes.call("shr", result, nodes.const(len(self.points), "int32")) if conv.in_integers else result
+        return tuple(passes), halved
 
     def _along(self, source: _Element, along: int, transform: Callable[[Sequence[Node]], list[Node]]) -> _Element:
         """`source`, transformed along one window axis. Where that axis is unrolled, the selects fold away."""

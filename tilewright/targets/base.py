@@ -65,9 +65,13 @@ class Target(ABC):
     @abstractmethod
     def layout_cost(self, kernel: ImageKernel) -> float: ...
 
+    @property
     @abstractmethod
-    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
-        """What `expand_zero_points` asks of a target."""
+    def dot_depth(self) -> int:
+        """With `byte_operand`, what `fit_integer_products` asks of a target."""
+
+    @abstractmethod
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None: ...
 
     @abstractmethod
     def schedule(self, schedule: Schedule) -> None:

@@ -91,7 +91,10 @@ def _should_inline(op: ComputeOp, reduces: bool, uses: Sequence[tuple[ComputeOp,
 def _is_free(node: Node) -> bool:
     """Whether computing `node` costs no more than loading it would."""
     if isinstance(node, Call) and node.op == "cast":
-        node = node.args[0]
+        dtype, [node] = node.dtype, node.args
+        source = getattr(getattr(node, "source", None), "op", None)
+        if isinstance(source, PlaceholderOp) and source.constant and node.dtype == "float64" != dtype:
+            return False  # Narrowed at compile time, it lets vectors have twice the lanes.
     return not node.children and not isinstance(node, Reduce)
 
 

@@ -17,6 +17,7 @@ from functools import cache
 from typing import Protocol, TypeAlias
 
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.patterns import Pattern, advancing, classify, convolves, expression, is_channelwise
 from tilewright.relay_like.places import stacks
 from tilewright.relay_like.types import Blocked, TensorType
@@ -135,11 +136,21 @@ def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, Non
     for node in graph.nodes:
         if node not in opaque and node.output.type.size != 0:
             kernel = _describe(node, images)
+            if kernel.use is Use.READS and _feeds_dot_products(graph, node):
+                kernel = replace(kernel, use=Use.KEEPS)
             if kernel.use is not Use.READS:
                 images[node.output] = None
             if any(value in images for value in (*node.inputs, node.output)):
                 found[node] = kernel
     return found, {value: None for value in images if value not in fixed}
+
+
+def _feeds_dot_products(graph: Graph, node: Node) -> bool:
+    """Bytes for a convolution are best written with their channels together, since it sums several at once."""
+    if node.output.dtype not in BYTES or any(classify(inner) is Pattern.CONTRACTION for inner, _ in _members(node)):
+        return False
+    readers = [member for user in graph.users[node.output] for member in _members(user)]
+    return any(inner.inputs[0].shape == node.output.shape and convolves(inner, own) for inner, own in readers)
 
 
 def _members(node: Node) -> Iterator[tuple[Node, set[Value]]]:

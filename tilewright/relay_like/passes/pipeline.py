@@ -13,7 +13,7 @@ from tilewright.relay_like.passes.eliminate_common_subexpressions import elimina
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.eliminate_reshapes import eliminate_reshapes
 from tilewright.relay_like.passes.eliminate_transposes import eliminate_transposes
-from tilewright.relay_like.passes.expand_zero_points import ByteProducts, expand_zero_points
+from tilewright.relay_like.passes.fit_integer_products import ByteProducts, fit_integer_products
 from tilewright.relay_like.passes.fold_batch_norm import fold_batch_norm
 from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.fold_quantization import fold_quantization
@@ -35,7 +35,7 @@ _O1 = (
     "fold_scales",
     "simplify_algebra",  # Folding leaves biases of zero behind.
     "merge_projections",
-    "expand_zero_points",
+    "fit_integer_products",
     "fuse_operators",
 )
 LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
@@ -71,7 +71,7 @@ def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterat
         )
     }
     table["assign_layouts"] = partial(assign_layouts, costs=target)
-    table["expand_zero_points"] = partial(expand_zero_points, target=target)
+    table["fit_integer_products"] = partial(fit_integer_products, target=target)
     if unknown := [name for name in names if name not in table]:
         raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
     for name in names:

@@ -67,6 +67,10 @@ class CpuTarget(Target):
     def layout_cost(self, kernel: ImageKernel) -> float:
         return layouts.cycles(kernel, self.cpu)
 
+    @property
+    def dot_depth(self) -> int:
+        return self.cpu.dot_depth
+
     def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
         # Without an instruction for bytes they are widened to 16 bits, and then centring costs nothing.
         if channelwise or self.cpu.dot_depth < 4:

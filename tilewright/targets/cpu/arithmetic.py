@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.targets.cpu import transcendentals
-from tilewright.targets.cpu.assembler import Assembler, Value, literal
+from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
 
 HALVES = ("float16", "bfloat16")
 
@@ -102,6 +102,27 @@ def _on_integers(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
             return asm.binary("ashr", a, count)
         return asm.select(asm.binary("icmp ugt", b, most), 0, asm.binary("shl" if op == "shl" else "lshr", a, count))
     return _divide(asm, op, a, b, sign)
+
+
+def shifted_product(asm: Assembler, a: Value, b: Value, nudge: int, count: int) -> Value:
+    """The low half of `(int64(a) * int64(b) + nudge) >> count`, for int32 factors and a count of up to 32.
+
+    The even lanes and the odd ones are multiplied where they lie. Widening both halves would shuffle them four times.
+    """
+    a, b = asm.alike(a, b)
+    lanes, pairs = a.lanes, type_name("int64", a.lanes // 2)
+
+    def product(x: Value, y: Value) -> Value:
+        return asm.binary("add", asm.binary("mul", x, y), nudge)
+
+    if lanes < 8 or lanes % 2:
+        return cast(asm, asm.binary("lshr", product(cast(asm, a, "int64"), cast(asm, b, "int64")), count), "int32")
+    wide = [asm.emit(f"bitcast {x} to {pairs}", "int64", lanes // 2) for x in (a, b)]
+    even = asm.binary("lshr", product(*[asm.binary("ashr", asm.binary("shl", x, 32), 32) for x in wide]), count)
+    odd = asm.binary("shl", product(*[asm.binary("ashr", x, 32) for x in wide]), 32 - count)
+    even, odd = (asm.emit(f"bitcast {x} to {a.type}", "int32", lanes) for x in (even, odd))
+    order = ", ".join(f"i32 {n + lanes * (n % 2)}" for n in range(lanes))
+    return asm.emit(f"shufflevector {even}, {odd}, <{lanes} x i32> <{order}>", "int32", lanes)
 
 
 def _divide(asm: Assembler, op: str, a: Value, b: Value, sign: str) -> Value:

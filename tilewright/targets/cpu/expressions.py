@@ -88,6 +88,11 @@ class ExpressionWriter:
                 return self.value(a)
             case Call("cast", (IndexValue(index),)):
                 return arithmetic.cast(asm, self.index(index), node.dtype)
+            case Call("cast", (Call("shr", (Call("add", (product, Const(nudge))), Const(count))),), dtype="int32") if (
+                factors := _narrow_factors(product)
+            ) and 0 <= count <= 32:
+                left, right = map(self.value, factors)
+                return arithmetic.shifted_product(asm, left, right, int(nudge), int(count))
             case Call(op, args):
                 return arithmetic.apply(asm, op, [self.value(arg) for arg in args], node.dtype)
         raise AssertionError(node)
@@ -275,6 +280,13 @@ class ExpressionWriter:
 
     def _lane_mask(self, mask: Value | None) -> Value:
         return self.asm.splat(mask or literal(True, "bool"), self.lanes)
+
+
+def _narrow_factors(node: Node) -> tuple[Node, Node] | None:
+    match node:
+        case Call("mul", (Call("cast", (a,)), Call("cast", (b,))), dtype="int64") if a.dtype == b.dtype == "int32":
+            return a, b
+    return None
 
 
 def _stored(dtype: str) -> str:

@@ -16,7 +16,7 @@ from tilewright.targets.cpu.hardware import Cpu
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Compound, Index, Var, as_index
-from tilewright.te.nodes import Load
+from tilewright.te.nodes import Load, Node
 from tilewright.te.sizes import evaluate_size
 from tilewright.te.tensor import ComputeOp, Tensor
 
@@ -160,8 +160,13 @@ class Context:
 
     def cost(self) -> float:
         """Roughly the vector operations of the whole stage."""
-        operations = sum(_COSTS.get(getattr(node, "op", ""), 1) for node in nodes.walk(self.op.body))
-        return volume(self.stage.leaves) * operations / self.lanes
+
+        def operations(roots: Iterable[Node | None]) -> int:
+            return sum(_COSTS.get(getattr(node, "op", ""), 1) for node in nodes.walk(filter(None, roots)))
+
+        per_step = operations([self.op.reduction])
+        per_result = operations(self.op.body) - per_step
+        return volume(self.spatial) * (volume(self.reducing) * per_step + per_result) / self.lanes
 
 
 _COSTS = {"exp": 16, "log": 24, "tanh": 20, "erf": 20, "div": 6, "sqrt": 8, "pow": 100, "sin": 100, "cos": 100}

@@ -149,7 +149,9 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     pair: list[Axis] = []
     if in_pairs:
         steps, pair = dots.split_reduction(c, roles, steps, tiling.depth)
-    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes)
+    # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
+    sliding = in_pairs and len(steps) > 1 and volume(steps[-1:]) * tiling.depth > row_stride
+    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes, 1 if sliding else 2)
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
     packed = _pack_panel(c, roles, tile_columns[0], volume(row_blocks + row_steps), forced=in_pairs)
@@ -260,7 +262,7 @@ def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tupl
     return -(-tiles[0] // blocks), 1
 
 
-def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int) -> tuple[list[Axis], ...]:
+def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int, unroll: int) -> tuple[list[Axis], ...]:
     """The loops over blocks of the reduction, those within a block, and the innermost ones, which are unrolled."""
     axes, passes = list(axes), []
     if panel_bytes > c.cpu.l1 // 2:
@@ -271,14 +273,13 @@ def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int) -> tuple[li
         if (size := c.choose("reduction_block", options, fitting[-1])) < extent:
             outer, axes[0] = c.stage.split(axes[0], size)
             passes.append(outer)
-    # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
     length = volume(axes[-1:])
     options = [
         copies
         for copies in range(1, 9)
         if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))
     ]
-    if (copies := c.choose("unroll", options, 2 if length % 2 == 0 else 1)) == 1:
+    if (copies := c.choose("unroll", options, unroll if length % 2 == 0 else 1)) == 1:
         return passes, [axis for axis in axes if axis.extent != 1], []
     outer, inner = c.stage.split(axes[-1], copies)
     return passes, [axis for axis in (*axes[:-1], outer) if axis.extent != 1], [inner]

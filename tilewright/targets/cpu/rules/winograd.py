@@ -24,6 +24,7 @@ from tilewright.te.expr import Axis
 from tilewright.te.tensor import Tensor
 
 MAX_POSITIONS = 64  # In float32, the rounding error of more would come near 1e-4 of the largest result.
+DOT_SPEED = 1.5  # Of products of int16 in pairs, over those of floats. Four bytes at a time are twice as fast again.
 CHUNK_VECTORS = 8  # A tile is transformed this many vectors of channels at a time, within the first cache.
 
 
@@ -69,7 +70,10 @@ def _cycles(c: Context, conv: Convolution, tile: int) -> float:
     arithmetic = (
         size.positions * (size.channels + 8 * (tile > 1)) * least_cycles(size.tiles, size.filters, c.lanes, c.cpu)
     )
-    memory = size.positions * size.channels * size.filters * c.itemsize / c.cpu.memory_bytes_per_cycle
+    itemsize = _operand_bytes(c, conv) if tile > 1 or not conv.in_integers else 1
+    if conv.in_integers:
+        arithmetic /= DOT_SPEED * (2 if tile == 1 and c.cpu.dot_depth == 4 else 1)
+    memory = size.positions * size.channels * size.filters * itemsize / c.cpu.memory_bytes_per_cycle
     # Each pass of a transform takes a cycle or two for a vector, and much longer for lanes that lie apart.
     [image], output = c.accesses([conv.image]), c.output()
     apart = [min(map(a.stride, axes)) > 1 for a, axes in ((image, conv.channels), (output, conv.filters))]
@@ -77,6 +81,11 @@ def _cycles(c: Context, conv: Convolution, tile: int) -> float:
     vectors = size.positions * size.tiles / c.lanes
     transforms = vectors * (size.channels * per_vector[0] + size.filters * per_vector[1]) * (tile > 1)
     return max(arithmetic, memory) + min(arithmetic, memory) / 3 + transforms
+
+
+def _operand_bytes(c: Context, conv: Convolution) -> int:
+    """Of a transformed input or weight."""
+    return 2 if conv.in_integers else c.itemsize
 
 
 def apply(c: Context, tile: int) -> None:
@@ -89,7 +98,7 @@ def apply(c: Context, tile: int) -> None:
     new = c.schedule.winograd(c.op.outputs[0], tile)
 
     across = -(-size.filters // c.lanes)
-    default_tiles = _default_block(c, size)
+    default_tiles = _default_block(c, size, _operand_bytes(c, conv))
     counts = sorted({*tile_counts(size.tiles), default_tiles or 1, *range(6, min(size.tiles, 49), 6)})
     sizes = sorted({across, *(each for each in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if each < across)})
     if fused := c.choose("products_at", ("task", "root"), "task" if default_tiles else "root") == "task":
@@ -138,10 +147,10 @@ def _transform_loops(
     return chunks
 
 
-def _default_block(c: Context, size: _Sizes) -> int:
+def _default_block(c: Context, size: _Sizes, itemsize: int) -> int:
     """The tiles in a task that takes all filters, or 0 if such tasks would be too small or too few."""
-    tile_bytes = size.positions * (size.channels + size.filters) * c.itemsize
-    weight_bytes = size.positions * size.channels * size.filters * c.itemsize
+    tile_bytes = size.positions * (size.channels * itemsize + size.filters * c.itemsize)
+    weight_bytes = size.positions * size.channels * size.filters * itemsize
     # A task's tiles stay in the second cache, but must be enough to repay fetching all the weights.
     least = 12 if weight_bytes <= c.cpu.l3 // 8 else 24
     tiles = max(min(c.cpu.l2 // 2 // tile_bytes // 6 * 6, 48), least)

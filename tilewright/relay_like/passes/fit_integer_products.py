@@ -1,4 +1,6 @@
-"""Turning products of centred operands into products of bytes, for hardware that multiplies only those.
+"""Fitting integer products to the target's instruction for them.
+
+If that multiplies only bytes, the zero points move out of the sum:
 
     sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a - za)
 
@@ -17,20 +19,40 @@ from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, is_all, rewrite
 from tilewright.relay_like.patterns import is_channelwise
 
+FEW_CHANNELS = 7
+
 
 class ByteProducts(Protocol):
+    @property
+    def dot_depth(self) -> int:
+        """The neighbouring steps of a sum that one lane takes at once."""
+
     def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
         """The dtype in which the target multiplies an activation with int8, or None if it is better centred."""
 
 
-def expand_zero_points(graph: Graph, target: ByteProducts) -> Graph:
+def fit_integer_products(graph: Graph, target: ByteProducts) -> Graph:
     if not any(node.op in ("integer_conv", "integer_matmul") for node in graph.nodes):
         return graph
     rules: list[Rule] = [
+        (Pattern("integer_conv"), partial(_wider_window, target.dot_depth)),
         (Pattern("integer_conv"), partial(_conv, target)),
         (Pattern("integer_matmul"), partial(_matmul, target)),
     ]
     return rewrite(fold_constants(rewrite(graph, rules)), [(Pattern("add"), _one_bias)])
+
+
+def _wider_window(depth: int, b: Rewriter, node: Node) -> Replacement:
+    """With too few channels, steps are taken together along the row. Taps of zero make its length divide."""
+    x, weights, zero, *weights_zero = node.inputs
+    if weights.data is None or weights_zero or is_channelwise(node) or (node.attrs["dilations"] or (1,))[-1] != 1:
+        return None
+    _, channels, *others, taps = weights.data.shape
+    if channels % depth == 0 or channels > FEW_CHANNELS or taps == 1 or not (extra := -taps % depth):
+        return None
+    *pads, (before, after) = node.attrs["pads"] or [(0, 0)] * (len(others) + 1)
+    wider = np.pad(weights.data, [(0, 0)] * (len(others) + 2) + [(0, extra)])
+    return b.redo(node, x, b.adopt(wider, weights.name), zero, pads=(*pads, (before, after + extra)))
 
 
 def _conv(target: ByteProducts, b: Rewriter, node: Node) -> Replacement:
