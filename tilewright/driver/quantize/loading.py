@@ -108,15 +108,29 @@ def _modernised(outline: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if outline.functions:
             outline = onnx.inliner.inline_local_functions(outline, convert_version=True)
-        outline = onnx.shape_inference.infer_shapes(outline, data_prop=True)
         if opset < OPSET:
-            outline = onnx.shape_inference.infer_shapes(onnx.version_converter.convert_version(outline, OPSET))
+            outline = onnx.version_converter.convert_version(_with_ranks(outline), OPSET)
+        return onnx.shape_inference.infer_shapes(outline)
     except Exception as error:  # These tools have no base class for their errors.
         raise UnsupportedError(
             f"onnx cannot bring it to opset {max(opset, OPSET)} with no functions ({str(error).strip()}); "
             f"export it for opset {OPSET} or newer"
         ) from None
-    return outline
+
+
+def _with_ranks(outline: onnx.ModelProto) -> onnx.ModelProto:
+    """Old opsets lose the rank at a Reshape. Without it, the converter wraps each Softmax in two more."""
+    while True:
+        outline = onnx.shape_inference.infer_shapes(outline)
+        types, is_done = {value.name: value.type.tensor_type for value in outline.graph.value_info}, True
+        for node in outline.graph.node:
+            if kind(node) == "Reshape" and node.input[1] in types and node.output[0] in types:
+                sizes, result = types[node.input[1]].shape.dim, types[node.output[0]]
+                if len(sizes) == 1 and sizes[0].dim_value and not result.HasField("shape"):
+                    result.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * sizes[0].dim_value)
+                    is_done = False
+        if is_done:
+            return outline
 
 
 def _network(outline: onnx.ModelProto, weights: Mapping[str, Array]) -> Network:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tqdm import tqdm
 
 from tilewright.driver.quantize.absorbing import absorb
-from tilewright.driver.quantize.budget import fit_budget
+from tilewright.driver.quantize.budget import Layers, fit_budget
 from tilewright.driver.quantize.grids import ACTIVATION_TYPES, activation_grid
 from tilewright.driver.quantize.loading import load_network
 from tilewright.driver.quantize.measuring import Mixer, Probe, compare, observe
@@ -61,10 +61,10 @@ def quantize(
     allowed = _without(layers, keep_float)
     data = Calibration(calibration, read_ports(network.shell)[0])
 
-    # Ranges are shared as if all layers were in integers, so that none depends on which stay in float.
+    # The ranges hold whichever layers the budget leaves in float.
     origins = make_plan(network, allowed).origins()
-    observed = dict.fromkeys(origins.values())
-    reference = Probe(network, [*observed, *(layer.result for layer in layers)], threads)
+    observed, results = dict.fromkeys(origins.values()), [layer.result for layer in layers]
+    reference = Probe(network, [*observed, *results], threads)
     histograms = observe(reference, observed, track(data.first(), "calibrating"), counting=method != "minmax")
     grids = {
         name: activation_grid(
@@ -74,47 +74,47 @@ def quantize(
     }
     recipe = Recipe(network, {name: grids[origin] for name, origin in origins.items()}, per_channel)
 
-    judge = _Judge(recipe, layers, reference, data, threads, track)
+    @lru_cache(maxsize=1)
+    def trial(integer: Layers) -> _Trial:
+        quantized = write_quantized(recipe, integer)
+        probe = Probe(quantized, results, threads)
+        pairs = ((probe(batch), reference(batch)) for batch in track(data.again(), "measuring"))
+        return _Trial(quantized, compare(pairs, [*network.outputs, *results]))
+
+    chosen, error = allowed, trial(allowed).error
     mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], threads)
     sensitivities: dict[Layer, float] = {}
-    chosen, error = allowed, judge.measure(allowed)
     if error_budget is not None and error > error_budget:
         sensitivities = {layer: mixer.error([layer]) for layer in track(allowed, "ranking layers")}
-        chosen = fit_budget(sensitivities, error_budget, mixer.error, judge.measure, partial(track, desc="choosing"))
-        if not chosen:
+        choosing = partial(track, desc="choosing layers")
+        if not (chosen := fit_budget(sensitivities, error_budget, mixer.error, lambda x: trial(x).error, choosing)):
             raise _over_budget(error_budget, error, sensitivities)
+
+    final = trial(chosen)
     rows = tuple(
         LayerError(
             layer.name,
             layer.operator,
             activations if layer in chosen else "float32",
-            judge.errors[layer.result],
+            final.errors[layer.result],
             mixer.own_errors.get(layer),
             sensitivities.get(layer),
         )
         for layer in layers
     )
-    outputs = {name: judge.errors[name] for name in network.outputs}
-    return QuantizeResult(judge.network.to_proto(), max(outputs.values()), outputs, rows, data.count)
+    outputs = {name: final.errors[name] for name in network.outputs}
+    return QuantizeResult(final.network.to_proto(), final.error, outputs, rows, data.count)
 
 
-@dataclass(eq=False)
-class _Judge:
-    """Writes a model, and compares it with the float one on the calibration data. It remembers the latest."""
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    """A quantised network, and how far its tensors are from the float one's on the calibration data."""
 
-    recipe: Recipe
-    layers: Sequence[Layer]
-    reference: Probe
-    data: Calibration
-    threads: int
-    track: Callable[..., Any]
+    network: Network
+    errors: Mapping[str, float]
 
-    def measure(self, integer: Sequence[Layer]) -> float:
-        self.network: Network = write_quantized(self.recipe, integer)
-        tensors = [*self.network.outputs, *(layer.result for layer in self.layers)]
-        probe = Probe(self.network, tensors, self.threads)
-        pairs = ((probe(batch), self.reference(batch)) for batch in self.track(self.data.again(), "measuring"))
-        self.errors = compare(pairs, tensors)
+    @property
+    def error(self) -> float:
         return max(self.errors[name] for name in self.network.outputs)
 
 
@@ -136,7 +136,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _without(layers: Sequence[Layer], keep_float: Any) -> list[Layer]:
+def _without(layers: Sequence[Layer], keep_float: Any) -> Layers:
     if not layers:
         raise UnsupportedError(
             "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
@@ -154,7 +154,7 @@ def _without(layers: Sequence[Layer], keep_float: Any) -> list[Layer]:
         kept.update(found)
     if len(kept) == len(layers):
         raise OptionError("keep_float names every layer, which leaves nothing to quantise")
-    return [layer for layer in layers if layer.name not in kept]
+    return tuple(layer for layer in layers if layer.name not in kept)
 
 
 def _over_budget(budget: float, error: float, sensitivities: Mapping[Layer, float]) -> OptionError:

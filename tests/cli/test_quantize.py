@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.frontends.onnx_models import run_model
+from tests.small_models import WEIGHTS, X
+
+
+def test_quantize_writes_a_model_that_runs(command):
+    np.savez_compressed("data.npz", X)
+    done = command("quantize open.onnx --calibration data.npz")
+    assert done.out.splitlines()[0].split() == ["layer", "operator", "dtype", "own", "error", "error"]
+    assert "1 of 1 layers in integers" in done.out and "wrote open.int8.onnx" in done.out
+    assert "calibrating" in done.err and "calibrating" not in done.out
+    expected = np.maximum(X @ WEIGHTS, 0)
+    np.testing.assert_allclose(run_model("open.int8.onnx", {"x": X})[0], expected, atol=0.03 * expected.max())
+
+
+def test_the_flags_reach_the_model_and_the_json(command):
+    flags = "--method percentile --percentile 99 --per-tensor --activations uint8 --error-budget 0.5 --json"
+    result = json.loads(command(f"quantize m.onnx --calibration x.npy -o q.onnx {flags}").out)
+    [layer] = result["layers"]
+    assert (result["output"], result["batches"], layer["operator"], layer["dtype"]) == ("q.onnx", 1, "MatMul", "uint8")
+    assert 0 < result["error"] == result["output_errors"]["y"] == layer["error"] < 0.5
+    assert all(not each.dims for each in onnx.load("q.onnx").graph.initializer if "scale" in each.name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--calibration absent.npz -o q.onnx", "cannot read absent.npz"),
+        ("--calibration x.npy -o m.onnx", "it is the model"),
+        ("--calibration x.npy -o x.npy", "it is the calibration data"),
+        ("--calibration x.npy -o q.onnx --keep-float dense", "no layer is called 'dense'"),
+        ("--calibration x.npy -o q.onnx --error-budget 1e-9", "cannot be met"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_changes_no_file(command, folder, flags, message):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert message in command(f"quantize m.onnx {flags}", status=1).err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
