@@ -1,0 +1,1 @@
+"""The NPU and its simulator, which knows instructions and nothing of graphs or operators. See docs/npu-machine.md."""
