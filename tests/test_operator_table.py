@@ -17,6 +17,7 @@ from tilewright.frontends.onnx.reading import Reader
 from tilewright.frontends.onnx.schemas import NEWEST_CHECKED_OPSET, OLDEST_OPSET
 from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.frontends.onnx.table import find_converter
+from tilewright.frontends.tflite import reading as tflite
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 OPSETS = range(OLDEST_OPSET, NEWEST_CHECKED_OPSET + 1)
@@ -43,6 +44,15 @@ An operator that is not listed imports if `torch.export` decomposes it into ones
 unless there is only the default.
 
 {torch}
+
+## TFLite
+
+The second column compares results on int8 and uint8 with LiteRT's reference kernels. Where it is empty, quantised
+tensors are refused. [TFLite](tflite.md#how-close-the-results-are) has the details.
+
+| Operator | Quantised | Float with int8 weights |
+|---|---|---|
+{tflite}
 """
 
 
@@ -98,9 +108,23 @@ def torch_section():
     return "\n\n".join(paragraph(f"**{space}:**", map(entry, ops, ops.values())) for space, ops in spaces.items())
 
 
+def tflite_rows():
+    def row(name):
+        plain, special = tflite.CONVERTERS.get(name), tflite.QUANTIZED_CONVERTERS.get(name)
+        found = special or plain
+        takes_bytes = special or plain.quantized in ("stored", "real")
+        closeness = ("exact" if found.exact else "within a step") if takes_bytes else ""
+        weights = ("as LiteRT" if special else "dequantised") if found.quantized == "weights" else ""
+        return f"| {name} | {closeness} | {weights} |"
+
+    return "\n".join(map(row, sorted({*tflite.CONVERTERS, *tflite.QUANTIZED_CONVERTERS})))
+
+
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_CHECKED_OPSET, reason="this onnx lacks some operators")
 def test_the_table_of_operators_is_current():
-    page = TEMPLATE.format(first=OPSETS[0], last=OPSETS[-1], torch=torch_section(), **onnx_sections())
+    page = TEMPLATE.format(
+        first=OPSETS[0], last=OPSETS[-1], torch=torch_section(), tflite=tflite_rows(), **onnx_sections()
+    )
     if os.environ.get("REFRESH_GOLDEN"):
         PAGE.write_text(page, encoding="utf-8")
     assert PAGE.read_text(encoding="utf-8") == page

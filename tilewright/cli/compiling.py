@@ -30,6 +30,7 @@ def compile_model(
     ] = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     threads: options.Threads = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
@@ -46,6 +47,7 @@ def compile_model(
     compiled = tw.compile(
         model,
         target,
+        signature=signature,
         shapes=shapes,
         threads=threads,
         opt_level=opt_level,
@@ -69,6 +71,7 @@ def tune_model(
     trials: Annotated[int | None, Option(help="Measurements for the whole job.")] = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     threads: options.Threads = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
@@ -88,13 +91,14 @@ def tune_model(
         from tilewright.driver.tune import check_savable
 
         check_destination(output, {"the model": model, "the tuning log": log_file})
-        check_savable(model, shapes)
+        check_savable(model, shapes, signature)
     elif no_log:
         tell("warning: with --no-log and no -o, nothing that is found will be kept")
     try:
         result = tw.tune(
             model,
             target,
+            signature=signature,
             shapes=shapes,
             threads=threads,
             opt_level=opt_level,

@@ -20,14 +20,18 @@ Output = Annotated[Path | None, Option("--output", "-o", help="The .twir file to
 
 
 def import_model(
-    model: options.SourceFile, output: Output = None, shape: options.Shapes = None, as_json: options.Json = False
+    model: options.SourceFile,
+    output: Output = None,
+    shape: options.Shapes = None,
+    signature: options.Signature = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write a model's graph in the text form."""
     from tilewright.driver.graphs import import_graph
 
     if output:
         check_destination(output, {"the model": model})
-    _write(import_graph(model, options.parse_shapes(shape)), output, as_json)
+    _write(import_graph(model, options.parse_shapes(shape), signature), output, as_json)
 
 
 def optimise_graph(
@@ -39,6 +43,7 @@ def optimise_graph(
     output: Output = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Run graph passes, and write the result in the text form."""
@@ -55,7 +60,7 @@ def optimise_graph(
     if output:
         check_destination(output, {"the model": model})
     machine = parse_target(target)
-    _write(apply_passes(import_graph(model, options.parse_shapes(shape)), names, machine), output, as_json)
+    _write(apply_passes(import_graph(model, options.parse_shapes(shape), signature), names, machine), output, as_json)
 
 
 def _write(graph: Graph, output: Path | None, as_json: bool) -> None:

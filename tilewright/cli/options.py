@@ -8,14 +8,17 @@ from typer import Argument, Option
 
 from tilewright.errors import OptionError
 
-SourceFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, .pt2 or .twir file.", readable=False)]
-AnyModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .twm, ONNX, .pt2 or .twir file.", readable=False)]
-FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or .pt2 file.", readable=False)]
+SourceFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite, .pt2 or .twir file.", readable=False)]
+AnyModelFile = Annotated[
+    Path, Argument(metavar="MODEL", help="A .twm, ONNX, TFLite, .pt2 or .twir file.", readable=False)
+]
+FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.", readable=False)]
 Target = Annotated[str, Option("--target", help="What to compile for, such as cpu or cpu:x86-64-v4.")]
 Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),
 ]
+Signature = Annotated[str | None, Option("--signature", help="Which signature of a TFLite model, if it has several.")]
 Threads = Annotated[int | None, Option("--threads", help="Threads to run on. By default, one for each usable core.")]
 OptLevel = Annotated[int, Option("--opt-level", "-O", help="0: a kernel per operator; 1: fusion; 2: layouts too.")]
 Log = Annotated[Path | None, Option("--log", help="The tuning log. By default, the user's own.")]

@@ -49,6 +49,7 @@ def run_model(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -62,7 +63,7 @@ def run_model(
 
     if output:
         check_destination(output, {"the model": model, "the tuning log": log or default_log()})
-    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
     names = [port.name for port in ready.outputs]
     if output:
         check_format(output, len(set(names)))
@@ -92,6 +93,7 @@ def bench_model(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -103,7 +105,7 @@ def bench_model(
     from tilewright.cli.inputs import parse_inputs
     from tilewright.driver.bench import complete_inputs, measure_latency
 
-    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
     arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
     latency = measure_latency(ready, arrays, seconds, runs)
     if as_json:
@@ -122,6 +124,7 @@ def profile_model(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -134,7 +137,7 @@ def profile_model(
     from tilewright.driver.bench import complete_inputs
     from tilewright.driver.profile import profile
 
-    ready = _open_model(model, threads, target, shape, opt_level, log, no_log, require_tuned, dump_ir)
+    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
     arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
     result = profile(ready, arrays, seconds, runs)
     show_profile(result, ready.threads, slowest_first=sort is Order.TIME, as_json=as_json)
@@ -145,6 +148,7 @@ def _open_model(
     threads: int | None,
     target: str,
     shape: list[str] | None,
+    signature: str | None,
     opt_level: int,
     log: Path | None,
     no_log: bool,
@@ -154,12 +158,13 @@ def _open_model(
     """Load a compiled model, or compile any other."""
     shapes, records = options.parse_shapes(shape), options.choose_log(log, no_log)
     if is_compiled(path):
-        if target != "cpu" or opt_level != 2 or any((shapes, log, no_log, require_tuned, dump_ir)):
+        if target != "cpu" or opt_level != 2 or any((shapes, signature, log, no_log, require_tuned, dump_ir)):
             tell(f"warning: {path} is compiled already, so the options for compiling have no effect")
         return tw.load(path, threads)
     return tw.compile(
         path,
         target,
+        signature=signature,
         shapes=shapes,
         threads=threads,
         opt_level=opt_level,

@@ -31,6 +31,7 @@ def verify_model(
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -45,12 +46,13 @@ def verify_model(
     if is_compiled(model):
         raise ModelError(
             f"{model} is compiled, and holds no source to compare with; "
-            "verify the ONNX or .pt2 file, with the options and the log that it was compiled with"
+            "verify the ONNX, TFLite or .pt2 file, with the options and the log that it was compiled with"
         )
     verdict = verify(
         model,
         partial(parse_inputs, inputs or []),
         target,
+        signature=signature,
         shapes=options.parse_shapes(shape),
         threads=threads,
         opt_level=opt_level,

@@ -11,9 +11,9 @@ from tilewright.runtime.model import open_shapes_error
 from tilewright.targets import Target
 
 
-def import_graph(source: Any, shapes: Mapping[str, Sequence[int]]) -> Graph:
+def import_graph(source: Any, shapes: Mapping[str, Sequence[int]], signature: str | None = None) -> Graph:
     """A graph keeps its size symbols unless shapes are given. Other formats are imported for fixed shapes."""
-    model = open_source(source)
+    model = open_source(source, signature=signature)
     if isinstance(model, ExpressionSource):
         raise ModelError("tensor expressions have no graph")
     if isinstance(model, IrSource) and not shapes:

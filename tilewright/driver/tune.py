@@ -125,9 +125,9 @@ def tune(
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
 
-def check_savable(source: Any, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
+def check_savable(source: Any, shapes: Mapping[str, Sequence[int | None]] | None, signature: str | None = None) -> None:
     """Refuse a model that runs in stages, before minutes go into a result that could not be saved."""
-    model = open_source(source)
+    model = open_source(source, signature=signature)
     if (fixed := static_shapes(model.with_shapes(shapes))) is not None and (question := model.cut(fixed).question):
         raise staged_error(question, "be saved")
 

@@ -14,9 +14,10 @@ from tilewright import dtypes
 from tilewright.driver.bench import missing_ports
 from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
-from tilewright.driver.sources import IrSource, Source, open_source
+from tilewright.driver.sources import IrSource, Source, TfliteSource, open_source
 from tilewright.driver.verify_errors import Comparison, compare
 from tilewright.driver.verify_search import Arrays, Divergence, Subject, first_divergence
+from tilewright.driver.verify_tflite import TfliteSubject
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, ModelError, OptionError, TilewrightError
 from tilewright.files import PathLike
@@ -41,6 +42,7 @@ def verify(
     read_inputs: Callable[[Sequence[Port]], Arrays] = lambda ports: {},
     target: str = "cpu",
     *,
+    signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -56,7 +58,7 @@ def verify(
     if seed < 0:
         raise OptionError(f"the seed is a whole number from 0, not {seed}")
     machine = parse_target(target, threads)
-    compiler, subject = Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir)), _open_subject(path)
+    compiler, subject = Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir)), _open_subject(path, signature)
     ports = subject.source.with_shapes(shapes)
     given = read_inputs(ports)
     candidates = _candidates(given, missing_ports(ports, given, "be verified"), seed)
@@ -82,8 +84,10 @@ def verify(
         return verdict
 
 
-def _open_subject(path: Path) -> Subject:
-    source = open_source(path)
+def _open_subject(path: Path, signature: str | None) -> Subject:
+    source = open_source(path, signature=signature)
+    if isinstance(source, TfliteSource):
+        return TfliteSubject(source)
     if isinstance(source, IrSource):
         raise ModelError(f"{path} is in our own text form, which no other framework runs; verify the ONNX or .pt2 file")
     with open(path, "rb") as file:

@@ -45,7 +45,7 @@ def exponentials(step: float) -> Array:
     return np.where(fits, np.where(exponents == 0, ONE, result), 0).astype(np.int32)
 
 
-def hard_swish_steps(steps: Array, scale: np.float32, output_scale: np.float32) -> Array:
+def hard_swish_steps(steps: Array, scale: np.float32, output_scale: np.float32) -> Any:
     """`x * relu6(x + 3) / 6`, from steps of one scale to steps of another, in int16."""
     fine, fine_scale = steps.astype(np.int64) << 7, scale / 128
     to_output, output_shift = _split_short(fine_scale / output_scale)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,12 +48,14 @@ class Grid:
 
     def within(self, ends: Range) -> Grid:
         """The part that is left after an activation, which clips to these real numbers."""
-        return Grid(self.dtype, self.scale, self.zero, *self.nearest(np.float32(ends) / self.scale).tolist())
+        return Grid(self.dtype, self.scale, self.zero, *self.nearest(np.array(ends, np.float32) / self.scale).tolist())
 
     def nearest(self, steps: Any) -> Array:
         """The integers that are so many steps from zero, with halves rounded away from it."""
         steps = np.nan_to_num(np.asarray(steps, np.float64))
-        return np.clip(np.trunc(steps + np.copysign(0.5, steps)) + self.zero, self.low, self.high).astype(self.dtype)
+        return np.asarray(
+            np.clip(np.trunc(steps + np.copysign(0.5, steps)) + self.zero, self.low, self.high), self.dtype
+        )
 
     @property
     def zero_point(self) -> Array:
@@ -104,15 +108,17 @@ def centred(b: FoldingBuilder, x: Operand) -> Any:
     return b.sub(b.convert(x.value, "int32"), zero.astype(np.int32)) if zero.any() else b.convert(x.value, "int32")
 
 
-def multiplier(scale: Any) -> Array:
-    """A ratio of scales. Each kernel of TFLite's works its own out in float32 or float64, so callers do the same."""
-    if not (np.asarray(scale) < 2.0**MAX_LEFT_SHIFT).all():
-        raise ModelError(f"the scales of its operands are {np.max(scale):g} times that of its result")
-    return np.asarray(scale, np.float64)
+def ratio(scales: Sequence[Any], result: Any = 1) -> Array:
+    """The product of `scales` over that of a result, in float64 as in LiteRT."""
+    found = np.asarray(math.prod(np.asarray(scale, np.float64) for scale in scales) / np.float64(result))
+    if not (found < 2.0**MAX_LEFT_SHIFT).all():
+        raise ModelError(f"the scales of its operands are {found.max():g} times that of its result")
+    return found
 
 
-def requantized(b: FoldingBuilder, steps: Value, scale: Any, grid: Grid, rounding: str = "twice") -> Any:
-    return b.requantize(steps, multiplier(scale), grid.zero_point, rounding=rounding, **grid.limits)
+def requantized(b: FoldingBuilder, steps: Value, scales: Sequence[Any], grid: Grid, rounding: str = "twice") -> Any:
+    """One of the `steps` is worth the product of `scales`."""
+    return b.requantize(steps, ratio(scales, grid.scale), grid.zero_point, rounding=rounding, **grid.limits)
 
 
 def all_bytes(dtype: str) -> Array:

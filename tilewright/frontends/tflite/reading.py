@@ -1,4 +1,4 @@
-"""From the flatbuffer to a checked list of nodes. Whatever can be refused without knowing the shapes is refused here."""
+"""From the flatbuffer to a checked list of nodes. What can be refused without the shapes is refused here."""
 
 from __future__ import annotations
 

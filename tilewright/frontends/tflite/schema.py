@@ -61,7 +61,8 @@ def tables(table: Any, field: str, limit: int) -> list[Any]:
 
 
 def entry(table: Any, field: str, index: int) -> Any:
-    if not 0 <= index < (count := getattr(table, f"{field}Length")()):
+    count = getattr(table, f"{field}Length")()
+    if not 0 <= index < count:
         raise ModelError(f"it refers to number {index} of the {_snake_case(field)}, and there are {count}")
     return getattr(table, field)(index)
 
@@ -108,7 +109,7 @@ def _description(kind: str) -> tuple[Mapping[str, Any], int]:
 
 
 def _fields(table: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for field in vars(type(table)):
         if re.match("_|Init$|GetRootAs|.*(AsNumpy|Length|IsNone|BufferHasIdentifier)$", field):
             continue

@@ -19,11 +19,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 #   "refused"  nothing, unless the operator has a second converter
 #   "stored"   the integers as they are, since it only moves or orders them; complex numbers go part by part
 #   "real"     the real numbers, and its result is quantised
-#   "weights"  the real numbers, if only weights are quantised
+#   "weights"  the real numbers, if only weights are quantised, to int8
 Quantized: TypeAlias = Literal["refused", "stored", "real", "weights"]
 
 ACTIVATION = "fused_activation_function"
-# These repeat what the tensors say, or choose among ways to approximate the result.
+# These repeat what the tensors say, or matter only to kernels that are not matched.
 REDUNDANT = {
     *("depth_multiplier", "in_data_type", "out_data_type", "out_type", "output_type", "quantized_bias_type"),
     *("num", "num_splits", "values_count", "asymmetric_quantize_inputs", "pot_scale_int16"),
@@ -72,7 +72,8 @@ class Converter:
         ends = ACTIVATIONS["NONE" if ACTIVATION in self._keywords else options.get(ACTIVATION, "NONE")]
         keywords = {**options, "output_count": len(outputs), "dtype": outputs[0].dtype}
         if "output" in self._keywords:
-            keywords["output"] = Grid.of(outputs[0], ends)
+            is_hybrid = self.quantized == "weights" and outputs[0].dtype == "float32"
+            keywords["output"] = None if is_hybrid else Grid.of(outputs[0], ends)
         keywords = {name: value for name, value in keywords.items() if name in self._keywords}
 
         def call(operands: Sequence[Any]) -> list[Any]:
@@ -81,6 +82,8 @@ class Converter:
 
         if self.takes_operands:
             results = call(inputs)
+            if outputs[0].dtype == "float32":
+                results[0] = clipped(b, results[0], ends)
             return (
                 _typed(outputs, results[:1], results[1:]) if outputs[0].dtype == COMPLEX else _typed(outputs, results)
             )
@@ -130,32 +133,40 @@ def converter(*operators: str, quantized: Quantized = "refused", takes_operands:
     return register
 
 
-def quantized_converter(*operators: str, exact: bool = True, dtypes: Sequence[str] = BYTES) -> Callable[[F], F]:
-    """The same for quantised tensors. The inputs are `Operand`s, and `output` is the result's activated `Grid`."""
+def quantized_converter(
+    *operators: str, exact: bool = True, hybrid: bool = False, dtypes: Sequence[str] = BYTES
+) -> Callable[[F], F]:
+    """The same for quantised tensors. The inputs are `Operand`s, and `output` is the result's activated `Grid`.
+
+    With `hybrid` it also takes float32 activations with int8 weights, and `output` then is None.
+    """
 
     def register(function: F) -> F:
-        QUANTIZED_CONVERTERS.update(dict.fromkeys(operators, Converter(function, "refused", True, exact, dtypes)))
+        made = Converter(function, "weights" if hybrid else "refused", True, exact, dtypes)
+        QUANTIZED_CONVERTERS.update(dict.fromkeys(operators, made))
         return function
 
     return register
 
 
 def find_converter(operator: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Converter:
-    plain, tensors = CONVERTERS.get(operator), [each for each in (*inputs, *outputs) if each]
+    plain, special = CONVERTERS.get(operator), QUANTIZED_CONVERTERS.get(operator)
+    tensors = [each for each in (*inputs, *outputs) if each]
     if any(each.dtype == COMPLEX for each in tensors):
         moved = plain and plain.quantized == "stored" and outputs[0].dtype == COMPLEX
         if not (plain and (plain.takes_operands or moved)):
             raise UnsupportedError("it is not supported on complex numbers")
-    coded = [each for each in tensors if each.is_quantized]
-    if plain and (not coded or (plain.quantized == "weights" and outputs[0].dtype == "float32")):
+    coded = sorted({each.dtype for each in tensors if each.is_quantized})
+    if plain and not coded:
         return plain
-    special = QUANTIZED_CONVERTERS.get(operator)
-    if special and all(each.dtype in special.dtypes for each in coded):
-        return special
-    if plain and not special and (plain.quantized == "stored" or (plain.quantized == "real" and _in_bytes(coded))):
-        return plain
-    raise UnsupportedError(f"it is not supported on quantised {' and '.join(sorted({x.dtype for x in coded}))}")
-
-
-def _in_bytes(tensors: Sequence[Tensor]) -> bool:
-    return all(each.dtype in BYTES for each in tensors)
+    found = special or plain
+    assert found is not None
+    if found.quantized == "weights" and outputs[0].dtype == "float32":
+        supported = coded == ["int8"]
+    elif special or found.quantized == "real":
+        supported = set(coded) <= set(found.dtypes)
+    else:
+        supported = found.quantized == "stored"
+    if not supported:
+        raise UnsupportedError(f"it is not supported on quantised {' and '.join(coded)}")
+    return found

@@ -25,7 +25,7 @@ def quantized_softmax(x: te.Tensor, exponentials: te.Tensor, *, dtype: str) -> t
     """
     check_one_of(BYTES, x=x)
     check_choice("dtype", dtype, BYTES)
-    if (exponentials.dims, exponentials.dtype) != ((256,), "int32"):
+    if exponentials.ndim != 1 or exponentials.dims[0] != 256 or exponentials.dtype != "int32":
         raise ModelError("the exponentials must be 256 int32")
     axes, lowest = [to_axis(-1, x.ndim)], dtypes.integer_range(dtype)[0]
     peak = reduce_over("peak", x.dims, axes, True, lambda i, k: te.max(x[i].astype("int32"), axis=k))
@@ -43,7 +43,7 @@ def quantized_softmax(x: te.Tensor, exponentials: te.Tensor, *, dtype: str) -> t
     return map_elements("quantized_softmax", element, weights, inverse, top_bit)
 
 
-def _shifted(x: te.Expr, count: Any) -> te.Expr:
+def _shifted(x: te.Expr, count: Any) -> Any:
     """`x / 2**count` in int64, with halves rounded up."""
     return (x.astype("int64") >> count - 1) + 1 >> 1
 

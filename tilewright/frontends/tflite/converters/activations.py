@@ -28,7 +28,7 @@ def _quantized_clip(ends: Range, b: FoldingBuilder, x: Operand, *, output: Grid)
     kept = output.within(ends)
     if x.grid == output:
         return clipped(b, x.value, (kept.low, kept.high))
-    return requantized(b, centred(b, x), x.grid.scale / output.scale, kept)
+    return requantized(b, centred(b, x), [x.grid.scale], kept)
 
 
 for _name in ACTIVATIONS.keys() - {"NONE"}:
@@ -74,8 +74,8 @@ def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float = 0.0) -> Any:
 def _two_slopes(b: FoldingBuilder, x: Operand, factor: Any, scale: np.float32, output: Grid) -> Any:
     """The slope below zero is `factor * scale`."""
     steps = centred(b, x)
-    below = requantized(b, b.mul(steps, factor), x.grid.scale * scale / output.scale, output)
-    return b.where(b.less(steps, 0), below, requantized(b, steps, x.grid.scale / output.scale, output))
+    below = requantized(b, b.mul(steps, factor), [x.grid.scale, scale], output)
+    return b.where(b.less(steps, 0), below, requantized(b, steps, [x.grid.scale], output))
 
 
 @quantized_converter("PRELU")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.tflite.operands import Grid, Operand, centred, multiplier, requantized
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
 
@@ -38,13 +38,13 @@ def _binary(op: str, b: FoldingBuilder, x: Value, y: Value) -> Any:
 
 
 def _quantized_comparison(compare: Callable[..., Any], b: FoldingBuilder, x: Operand, y: Operand) -> Any:
-    sides = [b.rescale(b.mul(centred(b, z), 1 << COMPARISON_HEADROOM), multiplier(z.grid.scale)) for z in (x, y)]
+    sides = [b.rescale(b.mul(centred(b, z), 1 << COMPARISON_HEADROOM), ratio([z.grid.scale])) for z in (x, y)]
     return compare(b, *sides)
 
 
 def _quantized_add(subtract: bool, b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid) -> Any:
     operands = [part for z in (x, y) for part in (z.value, z.grid.scale, z.grid.zero_point)]
-    multiplier(max(x.grid.scale, y.grid.scale) / output.scale)
+    ratio([max(x.grid.scale, y.grid.scale)], output.scale)  # This refuses scales that would overflow.
     return b.quantized_add(
         *operands, output.scale, output.zero_point, rounding="twice", subtract=subtract, **output.limits
     )
@@ -68,12 +68,12 @@ quantized_converter("SUB")(partial(_quantized_add, True))
 
 @quantized_converter("MUL")
 def quantized_mul(b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid) -> Any:
-    return requantized(b, b.mul(centred(b, x), centred(b, y)), x.grid.scale * y.grid.scale / output.scale, output)
+    return requantized(b, b.mul(centred(b, x), centred(b, y)), [x.grid.scale, y.grid.scale], output)
 
 
 @quantized_converter("ABS")
 def quantized_abs(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
-    return requantized(b, b.abs(centred(b, x)), x.grid.scale / output.scale, output)
+    return requantized(b, b.abs(centred(b, x)), [x.grid.scale], output)
 
 
 @converter("ADD_N")
@@ -107,7 +107,7 @@ def squared_difference(b: FoldingBuilder, x: Value, y: Value) -> Any:
 def quantized_squared_difference(b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid) -> Any:
     common, lift = 2 * np.float64(max(x.grid.scale, y.grid.scale)), 1 << SQUARE_HEADROOM
     first, second = (b.rescale(b.mul(centred(b, z), lift), z.grid.scale / common) for z in (x, y))
-    return requantized(b, squared_difference(b, first, second), (common / lift) ** 2 / output.scale, output)
+    return requantized(b, squared_difference(b, first, second), [common / lift] * 2, output)
 
 
 @converter("SELECT_V2", quantized="stored")

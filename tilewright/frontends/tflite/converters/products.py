@@ -10,6 +10,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.problems import blame
+from tilewright.frontends.tflite.hybrid import to_bytes
 from tilewright.frontends.tflite.operands import Grid, Operand, quantization_of, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
@@ -24,8 +25,8 @@ def with_bias(b: FoldingBuilder, x: Value, bias: Value | None, trailing_axes: in
     return b.add(x, b.reshape(bias, shape=(channels, *[1] * trailing_axes)))
 
 
-def integer_bias(bias: Operand | None) -> Value | None:
-    """Its scale is by definition that of the sums."""
+def bias_of(bias: Operand | None) -> Value | None:
+    """The scale of an integer bias is by definition that of the sums."""
     if bias and bias.tensor.quantization:
         with blame(f'the tensor "{bias.tensor.name}"'):
             bias.tensor.quantization.check_scales()
@@ -52,26 +53,34 @@ def _rows(b: FoldingBuilder, x: Value, weights: Value, keep_num_dims: bool) -> t
     return x if keep_num_dims else b.reshape(x, shape=(size_of(x) // depth, depth)), b.transpose(weights, perm=(1, 0))
 
 
-@converter("FULLY_CONNECTED", quantized="weights")
+@converter("FULLY_CONNECTED")
 def fully_connected(
     b: FoldingBuilder, x: Value, weights: Value, bias: Value | None = None, *, keep_num_dims: bool = False
 ) -> Any:
     return with_bias(b, b.matmul(*_rows(b, x, weights, keep_num_dims)), bias)
 
 
-@quantized_converter("FULLY_CONNECTED")
+def _hybrid_matmul(b: FoldingBuilder, x: Value, weights: Value, scales: Array, asymmetric: bool) -> Any:
+    rows = to_bytes(b, x, (-1,), asymmetric=asymmetric)
+    return rows.scaled(b, b.integer_matmul(rows.values, weights, rows.zero), scales)
+
+
+@quantized_converter("FULLY_CONNECTED", hybrid=True)
 def quantized_fully_connected(
     b: FoldingBuilder,
     x: Operand,
     weights: Operand,
     bias: Operand | None = None,
     *,
-    output: Grid,
+    output: Grid | None,
     keep_num_dims: bool = False,
+    asymmetric_quantize_inputs: bool = False,
 ) -> Any:
     factors, (scales, zero) = _rows(b, x.value, weights.value, keep_num_dims), per_channel(weights, 0)
-    sums = with_bias(b, b.integer_matmul(*factors, x.grid.zero_point, *zero), integer_bias(bias))
-    return requantized(b, sums, np.float64(x.grid.scale) * scales / output.scale, output, "once")
+    if output is None:
+        return with_bias(b, _hybrid_matmul(b, *factors, scales, asymmetric_quantize_inputs), bias_of(bias))
+    sums = with_bias(b, b.integer_matmul(*factors, x.grid.zero_point, *zero), bias_of(bias))
+    return requantized(b, sums, [x.grid.scale, scales], output, "once")
 
 
 def _adjoint(b: FoldingBuilder, x: Value, wanted: bool) -> Any:
@@ -80,15 +89,24 @@ def _adjoint(b: FoldingBuilder, x: Value, wanted: bool) -> Any:
     return b.transpose(x, perm=(*range(rank - 2), rank - 1, rank - 2)) if wanted else x
 
 
-@converter("BATCH_MATMUL", quantized="weights")
+@converter("BATCH_MATMUL")
 def batch_matmul(b: FoldingBuilder, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False) -> Any:
     return b.matmul(_adjoint(b, x, adj_x), _adjoint(b, y, adj_y))
 
 
-@quantized_converter("BATCH_MATMUL")
+@quantized_converter("BATCH_MATMUL", hybrid=True)
 def quantized_batch_matmul(
-    b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid, adj_x: bool = False, adj_y: bool = False
+    b: FoldingBuilder,
+    x: Operand,
+    y: Operand,
+    *,
+    output: Grid | None,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    asymmetric_quantize_inputs: bool = False,
 ) -> Any:
-    zeros = [x.grid.zero_point, y.grid.zero_point][: 1 + bool(y.grid.zero)]
-    sums = b.integer_matmul(_adjoint(b, x.value, adj_x), _adjoint(b, y.value, adj_y), *zeros)
-    return requantized(b, sums, np.float64(x.grid.scale * y.grid.scale) / output.scale, output)
+    factors = _adjoint(b, x.value, adj_x), _adjoint(b, y.value, adj_y)
+    if output is None:
+        return _hybrid_matmul(b, *factors, np.asarray(y.grid.scale), asymmetric_quantize_inputs)
+    sums = b.integer_matmul(*factors, x.grid.zero_point, *[y.grid.zero_point] * bool(y.grid.zero))
+    return requantized(b, sums, [x.grid.scale, y.grid.scale], output)

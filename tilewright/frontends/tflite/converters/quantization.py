@@ -21,7 +21,7 @@ def quantize(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     if x.grid.scale == output.scale:  # As between uint8 and int8, at the ends of many models.
         steps = b.add(centred(b, x), output.zero)
         return b.convert(b.minimum(b.maximum(steps, output.low), output.high), output.dtype)
-    return requantized(b, centred(b, x), np.float64(x.grid.scale) / output.scale, output)
+    return requantized(b, centred(b, x), [x.grid.scale], output)
 
 
 quantized_converter("DEQUANTIZE", dtypes=QUANTIZED)(dequantized)

@@ -6,12 +6,10 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.tflite.fixed_point import split
-from tilewright.frontends.tflite.operands import Grid, Operand, centred, multiplier, requantized
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
@@ -43,20 +41,20 @@ converter("REDUCE_ALL")(partial(_reduce, "reduce_min"))
 @quantized_converter("SUM")
 def quantized_sum(b: FoldingBuilder, x: Operand, axes: Operand, *, output: Grid, keep_dims: bool = False) -> Any:
     total = _reduce("reduce_sum", b, centred(b, x), axes.value, keep_dims=keep_dims)
-    return requantized(b, total, np.float64(x.grid.scale) / output.scale, output)
+    return requantized(b, total, [x.grid.scale], output)
 
 
 @quantized_converter("MEAN")
 def quantized_mean(b: FoldingBuilder, x: Operand, axes: Operand, *, output: Grid, keep_dims: bool = False) -> Any:
     total = _reduce("reduce_sum", b, centred(b, x), axes.value, keep_dims=keep_dims)
     count = math.prod(shape_of(x.value)[axis] for axis in _axes(b, x.value, axes.value)) or 1
-    factor, exponent = split(float(multiplier(np.float64(x.grid.scale) / output.scale)))
+    factor, exponent = split(float(ratio([x.grid.scale], output.scale)))
     shift = min(count.bit_length() - 1, 32, 31 + exponent)
     factor, exponent = (factor << shift) // count, exponent - shift
     # The count is divided into the multiplier, which then may lack its top bit. So the first rounding is written out.
     product = b.mul(b.convert(total, "int64"), factor << max(exponent, 0))
     rounded = b.convert(b.shift_right(b.add(product, 1 << 30), 31), "int32")
-    return requantized(b, rounded, 2.0 ** min(exponent, 0), output, "once")
+    return requantized(b, rounded, [2.0 ** min(exponent, 0), output.scale], output, "once")
 
 
 def _position(extreme: str, b: FoldingBuilder, x: Value, axis: Value, *, dtype: str) -> Any:

@@ -30,10 +30,9 @@ def _sizes(b: FoldingBuilder, value: Value, what: str = "the shape") -> tuple[in
 
 @converter("RESHAPE", quantized="stored")
 def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shape: tuple[int, ...] = ()) -> Any:
+    sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
     if shape is not None and shape.type.rank == 1:
         sizes = _sizes(b, shape)
-    else:
-        sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
     if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
         sizes = replaced(sizes, sizes.index(-1), size_of(x) // rest)
     return b.reshape(x, shape=sizes)

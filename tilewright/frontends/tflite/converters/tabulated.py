@@ -28,21 +28,29 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "EXP": _exp,
     "LOG": _rounded(np.log),
     "LOGISTIC": lambda x: 1 / (1 + _exp(-x)),
-    "SQRT": np.sqrt,
     "TANH": _tanh,
 }
 
 
+def _reals(grid: Grid) -> Array:
+    return (all_bytes(grid.dtype) - grid.zero).astype(np.float32) * grid.scale
+
+
 def _tabulate(function: Callable[[Array], Array], b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
-    reals = (all_bytes(x.grid.dtype) - x.grid.zero).astype(np.float32) * x.grid.scale
     # Where the function is undefined, the table holds the lowest value.
-    steps = np.nan_to_num(function(reals) * (1 / output.scale), nan=-np.inf)
+    steps = np.nan_to_num(function(_reals(x.grid)) * (1 / output.scale), nan=-np.inf)
     return looked_up(b, x.value, output.nearest(steps))
 
 
 for _name, _function in _FUNCTIONS.items():
     quantized_converter(_name)(partial(_tabulate, _function))
 quantized_converter("RSQRT", exact=False)(partial(_tabulate, lambda x: 1 / np.sqrt(x)))
+
+
+@quantized_converter("SQRT")
+def sqrt(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
+    """This kernel alone rounds down."""
+    return looked_up(b, x.value, output.nearest(np.floor(np.sqrt(_reals(x.grid)) / output.scale)))
 
 
 @quantized_converter("GELU")

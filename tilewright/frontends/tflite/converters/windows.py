@@ -11,8 +11,9 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
-from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.tflite.converters.products import integer_bias, per_channel, with_bias
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias
+from tilewright.frontends.tflite.hybrid import to_bytes
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
@@ -87,7 +88,7 @@ def _quantized_conv(
     weights: Operand,
     bias: Operand | None = None,
     *,
-    output: Grid,
+    output: Grid | None,
     padding: str,
     stride_h: int,
     stride_w: int,
@@ -97,21 +98,27 @@ def _quantized_conv(
     steps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
     image, filters, window = _factors(b, x.value, weights.value, filter_axis, padding, *steps)
     scales, zero = per_channel(weights, filter_axis, 2)
-    return _to_bytes(
-        b, b.integer_conv(image, filters, x.grid.zero_point, *zero, **window), bias, x.grid, scales, output
-    )
+    if output is not None:
+        sums = b.integer_conv(image, filters, x.grid.zero_point, *zero, **window)
+        return _requantized(b, sums, bias, x.grid, scales, output)
+    # Only TFLite's oldest kernel, for dense filters that share one scale, gives the image no zero point.
+    asymmetric = bool(filter_axis or window["groups"] > 1 or np.ptp(scales))
+    found = to_bytes(b, image, (1, 2, 3), asymmetric=asymmetric)
+    if size_of(found.zero) == 1:
+        sums = b.integer_conv(found.values, filters, found.zero, **window)
+    else:
+        sums = b.conv(found.steps(b), b.convert(filters, "float32"), **window)
+    return channels_last(b, with_bias(b, found.scaled(b, sums, scales), bias_of(bias), 2))
 
 
-def _to_bytes(b: FoldingBuilder, sums: Value, bias: Operand | None, grid: Grid, scales: Array, output: Grid) -> Any:
-    # The older kernels, for uint8, multiply the scales in float32.
-    product = (grid.scale if grid.dtype == "uint8" else np.float64(grid.scale)) * scales
-    sums = with_bias(b, sums, integer_bias(bias), 2)
-    return channels_last(b, requantized(b, sums, product.astype(np.float64) / output.scale, output))
+def _requantized(b: FoldingBuilder, sums: Value, bias: Operand | None, grid: Grid, scales: Array, output: Grid) -> Any:
+    sums = with_bias(b, sums, bias_of(bias), 2)
+    return channels_last(b, requantized(b, sums, [grid.scale, scales], output))
 
 
 for _name, _axis in (("CONV_2D", 0), ("DEPTHWISE_CONV_2D", 3)):
-    converter(_name, quantized="weights")(partial(_conv, _axis))
-    quantized_converter(_name)(partial(_quantized_conv, _axis))
+    converter(_name)(partial(_conv, _axis))
+    quantized_converter(_name, hybrid=True)(partial(_quantized_conv, _axis))
 
 
 def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, padding: str, strides: tuple[int, int]) -> Any:
@@ -127,7 +134,7 @@ def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, padding: 
     return b.conv_transpose(x, weights, strides=strides, pads=pads)
 
 
-@converter("TRANSPOSE_CONV", quantized="weights")
+@converter("TRANSPOSE_CONV")
 def transpose_conv(
     b: FoldingBuilder,
     shape: Value,
@@ -142,7 +149,7 @@ def transpose_conv(
     return channels_last(b, with_bias(b, _spread(b, shape, weights, x, padding, (stride_h, stride_w)), bias, 2))
 
 
-@quantized_converter("TRANSPOSE_CONV")
+@quantized_converter("TRANSPOSE_CONV", hybrid=True)
 def quantized_transpose_conv(
     b: FoldingBuilder,
     shape: Operand,
@@ -150,13 +157,18 @@ def quantized_transpose_conv(
     x: Operand,
     bias: Operand | None = None,
     *,
-    output: Grid,
+    output: Grid | None,
     padding: str,
     stride_h: int,
     stride_w: int,
 ) -> Any:
-    sums = _spread(b, shape.value, centred(b, weights), centred(b, x), padding, (stride_h, stride_w))
-    return _to_bytes(b, sums, bias, x.grid, per_channel(weights, 0, 2)[0], output)
+    strides, scales = (stride_h, stride_w), per_channel(weights, 0, 2)[0]
+    if output is not None:
+        sums = _spread(b, shape.value, centred(b, weights), centred(b, x), padding, strides)
+        return _requantized(b, sums, bias, x.grid, scales, output)
+    image = to_bytes(b, x.value, (1, 2, 3), asymmetric=True)
+    sums = _spread(b, shape.value, b.convert(weights.value, "float32"), image.steps(b), padding, strides)
+    return channels_last(b, with_bias(b, image.scaled(b, sums, scales), bias_of(bias), 2))
 
 
 def _pool(
