@@ -8,11 +8,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tilewright.errors import ExecutionError
 from tilewright.runtime.npu.hardware import Npu
 
 DRAM, SCRATCHPAD, ACCUMULATOR, SHARED = "dram", "scratchpad", "accumulator", "shared"
 MAX_RANK = 4  # Of a transfer, and of the vector unit's tiles.
 MAX_INSTRUCTIONS = 2_000_000  # In a program.
+MAX_TILE_ELEMENTS = 1 << 24
+SPACES = (DRAM, SCRATCHPAD, ACCUMULATOR, SHARED)
+# The bytes of each element type. A type's place here is its number in the encoding.
+ITEMSIZES = {
+    "bool": 1,
+    **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
+    "float32": 4,
+    "float64": 8,
+}
+
+
+class InstructionError(ExecutionError):
+    """An NPU program is damaged or ill-formed, or breaks a rule of the machine."""
 
 
 class View(NamedTuple):
