@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tilewright.runtime import Model, load
     from tilewright.schedule import Schedule, create_schedule
     from tilewright.schedule.lower import lower
-    from tilewright.targets.cpu import intrinsics
+    from tilewright.targets import intrinsics
 
 __all__ = [
     "ExecutionError",
@@ -77,7 +77,7 @@ _HOMES = {
     "frontends.pytorch": ("torch_converter",),
     "runtime": ("Model", "load"),
     "schedule": ("Schedule", "create_schedule", "lower"),
-    "targets.cpu": ("intrinsics",),
+    "targets": ("intrinsics",),
 }
 
 

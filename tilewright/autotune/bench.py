@@ -76,8 +76,8 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
     """`other` is the rival, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
     runner = _Runner(bench, candidate)
-    if default is not None and (difference := bench.compare(runner, request.trace, default)):
-        return Outcome("wrong", error=difference)
+    if default is not None and (error := bench.compare(runner, request.trace, default)):
+        return Outcome("wrong", error=error)
     first = runner.time()
     if other is None:
         return Outcome("ok", _alone(runner))
@@ -168,17 +168,37 @@ def _sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, intege
     return np.resize(pattern.astype(dtypes.to_numpy(dtype)), shape)
 
 
+def made_up_inputs(task: Task) -> list[Array]:
+    # An integer may be an index, and 0 is the one that is nearly always in range.
+    rng, limit = np.random.default_rng(0), 1 if "require(" in task.text else 100
+    inputs = [_aligned_like(tensor) for tensor in task.inputs]
+    for array in inputs:
+        array[...] = _sample(rng, array.shape, array.dtype.name, 2 if array.dtype == bool else limit)
+    return inputs
+
+
+def difference(tensors: Sequence[Tensor], results: Sequence[Array], expected: Sequence[Array]) -> str:
+    """How a candidate's outputs differ from those of the default schedule, if they do."""
+    for tensor, found, wanted in zip(tensors, results, expected):
+        if tensor.dtype in TOLERANCES:
+            found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+            limit = TOLERANCES[tensor.dtype] * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            wrong = ~np.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
+        else:
+            wrong = found != wanted
+        if wrong.any():
+            at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+            return f"{tensor.name}{list(at)} is {found[at]}, where the default schedule gives {wanted[at]}"
+    return ""
+
+
 class _Bench:
     """The arrays on which one task's candidates run."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload, self.task = workload, _task(workload)
-        self.inputs = [_aligned_like(tensor) for tensor in self.task.inputs]
+        self.inputs = made_up_inputs(self.task)
         self.outputs = [_aligned_like(tensor) for tensor in self.task.outputs]
-        # An integer may be an index, and 0 is the one that is nearly always in range.
-        rng, limit = np.random.default_rng(0), 1 if "require(" in self.task.text else 100
-        for array in self.inputs:
-            array[...] = _sample(rng, array.shape, array.dtype.name, 2 if array.dtype == bool else limit)
         self._rival: tuple[str, _Runner] | None = None
         self._expected: list[Array] | None = None
         self._cursor = 0
@@ -199,17 +219,7 @@ class _Bench:
         """How the candidate's output differs from that of the default schedule, if it does."""
         if self._expected is None:
             self._expected = self._results(_Runner(self, default), self.workload.default_trace, poison=0x55)
-        for tensor, found, wanted in zip(self.task.outputs, self._results(runner, trace, poison=0xAA), self._expected):
-            if tensor.dtype in TOLERANCES:
-                found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-                limit = TOLERANCES[tensor.dtype] * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-                wrong = ~np.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
-            else:
-                wrong = found != wanted
-            if wrong.any():
-                at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
-                return f"{tensor.name}{list(at)} is {found[at]}, where the default schedule gives {wanted[at]}"
-        return ""
+        return difference(self.task.outputs, self._results(runner, trace, poison=0xAA), self._expected)
 
     def _results(self, runner: _Runner, trace: str, poison: int) -> list[Array]:
         known = dict(zip(self.task.inputs, self.inputs))

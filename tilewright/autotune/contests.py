@@ -43,7 +43,8 @@ def prepare(
     weight_bytes: int,
 ) -> tuple[list[Contest], CostModel | None]:
     """A contest for each task, and the cost model that they share. `winners` are the records in use so far."""
-    infos = {key: describe(task) for key, task in graph.tasks.items()}
+    tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target}
+    infos = {key: describe(task) for key, task in tasks.items()}
     log.add_all(infos.values())
     guided = settings.strategy == "guided"
     model = CostModel(starting_model() if settings.transfer else None, settings.seed) if guided else None
@@ -54,7 +55,7 @@ def prepare(
     contests, lessons = [], []
     if neighbours is not None:
         lessons = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
-    for key, task in graph.tasks.items():
+    for key, task in tasks.items():
         rng = random.Random(f"{settings.seed}:{key}")
         space = Space(task, target, settings.template or target.schedule, rng, defaults=settings.defaults)
         contest = Contest(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])

@@ -59,7 +59,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
         symbol, work = compiled[call.task.key].symbol, works[call.task.key]
         return Step(symbol, args, call.task.name, call.sources, work.flops, work.nbytes, work.weight_bytes)
 
-    return Program(
+    program = Program(
         target.machine,
         tuple(_port(value.name, value) for value in graph.inputs),
         tuple(map(_port, graph.output_names, graph.outputs)),
@@ -71,6 +71,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
         max((kernel.scratch for kernel in compiled.values()), default=0),
         max((kernel.thread_scratch for kernel in compiled.values()), default=0),
     )
+    return target.link(program, graph)
 
 
 def _port(name: str, value: Value) -> Port:

@@ -97,11 +97,14 @@ def build_program(
     graph: KernelGraph, choices: Mapping[str, Choice], target: Target, dump: Dump
 ) -> tuple[Program, CompileReport]:
     for choice in choices.values():
-        dump.kernel(choice.kernel, target)
+        dump.kernel(choice.kernel)
     program = assemble(graph, {key: choice.kernel for key, choice in choices.items()}, target)
     tuned = sum(choices[call.task.key].record is not None for call in graph.calls)
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes
-    return program, CompileReport(len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices))
+    on_cpu = tuple((node, step.reason) for step in program.steps if step.reason for node in step.sources or [step.name])
+    return program, CompileReport(
+        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu
+    )
 
 
 def _misses(choices: Mapping[str, Choice]) -> tuple[tuple[str, str], ...]:

@@ -9,7 +9,6 @@ from tilewright.errors import FileError
 from tilewright.files import PathLike, write_atomically
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.text import SUFFIX, to_text
-from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered
 
 
@@ -25,15 +24,17 @@ class Dump:
             self._write(self._folder / f"{self._graphs:02}_{step}{SUFFIX}", to_text(graph, elide_constants=True))
             self._graphs += 1
 
-    def kernel(self, kernel: Lowered, target: Target) -> None:
+    def kernel(self, kernel: Lowered) -> None:
         if self._folder:
             stem = f"{self._kernels:03}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.task.name)[:100]}"
             levels = {
                 "te": kernel.task.text,
                 "loops": str(kernel.function),
                 "ll": kernel.source.text,
-                "s": target.assembly(kernel.source),
+                "s": kernel.target.assembly(kernel.source),
             }
+            if levels["ll"] == levels["s"]:  # The target does not go through LLVM.
+                del levels["ll"]
             for suffix, text in levels.items():
                 self._write(self._folder / "kernels" / f"{stem}.{suffix}", text + "\n")
             self._kernels += 1

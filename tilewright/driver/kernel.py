@@ -40,7 +40,8 @@ def build(
     threads: int | None = None,
 ) -> Kernel:
     """Compile a schedule. The result is called with an array for each of `args`, and writes the computed ones."""
-    return Kernel(schedule, args, parse_target(target, threads), name)
+    machine = parse_target(target, threads)
+    return (SimulatedKernel if machine.simulation else Kernel)(schedule, args, machine, name)
 
 
 class Kernel:
@@ -81,9 +82,7 @@ class Kernel:
     def __call__(self, *arguments: Any) -> None:
         arrays, shapes = self._check(arguments)
         native = [to_native(array) for array in arrays]
-        context = self._context(shapes, native)
-        self._run(context)
-        self._idle.append((shapes, context))
+        self._execute(shapes, native)
         for array, copy, written in zip(arrays, native, self._written):
             if written and not is_native(array):
                 array[...] = copy
@@ -107,6 +106,11 @@ class Kernel:
     def _library(self) -> Library:
         self._target.machine.check_host()
         return Library([self._code], [self._source.symbol])
+
+    def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
+        context = self._context(shapes, arrays)
+        self._run(context)
+        self._idle.append((shapes, context))
 
     def _run(self, context: Context, clock: Array | None = None) -> None:
         if context.run(flush_denormals=False, times=clock) is not None:
@@ -184,6 +188,23 @@ class Kernel:
             scratch=evaluate_size(source.scratch, sizes),
             thread_scratch=evaluate_size(source.thread_scratch, sizes),
         )
+
+
+class SimulatedKernel(Kernel):
+    """A kernel that runs on a simulator. After a call, `cycles` says how many it took there."""
+
+    cycles: int | None = None
+
+    def time(self, *arguments: Any, seconds: float = 0.2) -> float:
+        """The simulated seconds of one call."""
+        self(*arguments)
+        assert self._target.simulation and self.cycles is not None
+        return self.cycles / self._target.simulation.hertz
+
+    def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
+        assert self._target.simulation
+        self._sizes(shapes)
+        self.cycles = self._target.simulation.run(self._function, arrays)
 
 
 def _scalar(value: bool | int | float, tensor: Tensor) -> Array:

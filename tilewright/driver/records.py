@@ -43,11 +43,12 @@ class Records:
         self._target, self._log, self._use_shipped, self._absence = target, log, use_shipped, absence
 
     def winners(self, task: Task) -> list[Trial]:
-        own = self._log.winners(task.key, self._target.key) if self._log else []
-        return own + (shipped.winners(task.key, self._target.key) if self._use_shipped else [])
+        key = self._target.for_task(task).key
+        own = self._log.winners(task.key, key) if self._log else []
+        return own + (shipped.winners(task.key, key) if self._use_shipped else [])
 
     def choose(self, task: Task) -> Choice:
-        target, stale = self._target, ""
+        target, stale = self._target.for_task(task), ""
         for record in self.winners(task):
             try:
                 return Choice(lower_task(task, new_schedule(task).replay(record.trace), target), record)
@@ -59,11 +60,11 @@ class Records:
     def _miss(self, task: Task) -> str:
         if self._log is None:
             return self._absence
-        targets = self._log.targets(task.key)
-        if self._target.key in targets:
+        targets, key = self._log.targets(task.key), self._target.for_task(task).key
+        if key in targets:
             return "it has trials, but none became a checked winner"
         if targets:
-            return f"it was tuned for {'; '.join(targets[:3])}, not for {self._target.key}"
+            return f"it was tuned for {'; '.join(targets[:3])}, not for {key}"
         return "the log has no trials of it"
 
 

@@ -18,9 +18,8 @@ from tilewright.errors import InputError, ModelError, OptionError, UnsupportedEr
 from tilewright.frontends.folding import import_stage
 from tilewright.frontends.staging import Cut, Function
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.kernels import KernelGraph, expression_kernels, extract_kernels
+from tilewright.relay_like.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
-from tilewright.relay_like.passes.pipeline import passes_at, run_passes
 from tilewright.relay_like.text import SUFFIX, is_text_ir, load_text
 from tilewright.runtime import twm
 from tilewright.runtime.arrays import check_names, check_shapes
@@ -47,9 +46,7 @@ class Source(ABC):
         if (graph := cut.graph) is None:
             return []
         dump.graph("imported", graph)
-        for name, graph in run_passes(graph, passes_at(opt_level), target):  # noqa: B020
-            dump.graph(name, graph)
-        return [extract_kernels(graph, opt_level)]
+        return [target.plan(graph, opt_level, dump.graph)]
 
     def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
         """The inputs, narrowed by the `shapes` option. A size given for one input holds for all that share it."""

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
+from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.driver.compile import Compiler, best_cut, build_program
 from tilewright.driver.dump import Dump
 from tilewright.driver.records import Records, log_path
@@ -151,6 +152,10 @@ def _open_log(log: Any) -> Iterator[TuningLog]:
 
 
 def _open_devices(cluster: Any, target: Target) -> Devices:
+    if target.simulation is not None:
+        if cluster is not None:
+            raise OptionError(f"{target.key} is measured in this process, and takes no cluster")
+        return SimulatedDevices(target.simulation)
     if cluster is None:
         target.check_measurable()
         return LocalDevices()

@@ -33,6 +33,7 @@ class Task:
     name: str
     outputs: tuple[Tensor, ...]
     direct: bool = True  # False lets the rules compute a convolution by another algorithm.
+    notes: tuple[tuple[str, Hashable], ...] = ()  # From a target's planning to its rules, such as where operands lie.
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -41,7 +42,8 @@ class Task:
 
     @cached_property
     def text(self) -> str:
-        return canonical_text(self.outputs) + ("" if self.direct else " by any algorithm")
+        notes = "".join(f"\nwith {name} = {value}" for name, value in self.notes)
+        return canonical_text(self.outputs) + ("" if self.direct else " by any algorithm") + notes
 
     @cached_property
     def key(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,7 +19,15 @@ class MemoryPlan:
 
 
 def plan_memory(graph: KernelGraph) -> MemoryPlan:
-    """Place the largest tensors first, each at the lowest offset that is free throughout its life.
+    """Place the largest tensors first."""
+    lives = live_ranges(graph)
+    sizes = {value: aligned(value.type.nbytes) for value in sorted(lives, key=lambda x: -aligned(x.type.nbytes))}
+    offsets = first_fit(sizes, lives)
+    return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+
+
+def live_ranges(graph: KernelGraph) -> dict[Value, range]:
+    """The steps during which each tensor needs its memory.
 
     A tensor lives from the kernel that writes it to the last that reads it, both included, so a kernel's output
     never overlaps its inputs. One that holds others lives while any of them does.
@@ -29,16 +39,21 @@ def plan_memory(graph: KernelGraph) -> MemoryPlan:
         read, written = ([graph.locate(value)[0] for value in values] for values in (call.inputs, call.outputs))
         lives |= {value: range(step, step + 1) for value in written if value not in ports and value not in lives}
         lives |= {value: range(lives[value].start, step + 1) for value in read + written if value in lives}
-    sizes = {value: aligned(value.type.nbytes) for value in lives}
-    taken: list[list[tuple[int, int]]] = [[] for _ in graph.calls]
+    return lives
+
+
+def first_fit(sizes: Mapping[Value, int], lives: Mapping[Value, range], limit: float = math.inf) -> dict[Value, int]:
+    """For each in turn, the lowest offset that is free throughout its life. One that would pass `limit` gets none."""
+    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets = {}
-    for value in sorted(lives, key=lambda value: -sizes[value]):
+    for value in sizes:
         offset = 0
         for start, end in sorted({place for step in lives[value] for place in taken[step]}):
             if offset + sizes[value] <= start:
                 break
             offset = max(offset, end)
-        offsets[value] = offset
-        for step in lives[value]:
-            taken[step].append((offset, offset + sizes[value]))
-    return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+        if offset + sizes[value] <= limit:
+            offsets[value] = offset
+            for step in lives[value]:
+                taken[step].append((offset, offset + sizes[value]))
+    return offsets

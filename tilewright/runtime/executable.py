@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,8 @@ from tilewright.errors import ExecutionError
 from tilewright.runtime import abi
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
-from tilewright.runtime.program import Program
+from tilewright.runtime.npu.simulator import Simulator
+from tilewright.runtime.program import Program, Step
 
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
 
@@ -22,8 +24,18 @@ class Executable:
         program.machine.check_host()
         self.program, self._threads = program, threads
         self._support = load_support(program.support)
-        self._library = Library(program.kernels.values(), program.kernels)
-        self._plan = Plan([(self._library[step.kernel], step.arguments) for step in program.steps])
+        native = [step for step in program.steps if step.device == "cpu"]
+        code = {step.kernel: program.kernels[step.kernel] for step in native}
+        self._library = Library(code.values(), code)
+        self._plan = self._plan_of(native)
+        # With an accelerator, the model is a list of segments, each on one device.
+        self._segments: list[tuple[Sequence[Step], Plan | Simulator]] = []
+        for device, run in itertools.groupby(program.steps if len(native) < len(program.steps) else (), _device):
+            steps = list(run)
+            if device == "cpu":
+                self._segments.append((steps, self._plan_of(steps)))
+            else:
+                self._segments += [([step], Simulator(program.kernels[step.kernel])) for step in steps]
         self._inputs, self._outputs = (
             [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in ports]
             for ports in (program.inputs, program.outputs)
@@ -50,13 +62,27 @@ class Executable:
         bases = context.bases
         for position, array in enumerate((*inputs, *outputs), abi.FIRST_PORT):
             bases[position] = address(array)
-        failed = context.run(flush_denormals=True, times=times)
+        if self._segments:
+            self._run_segments(context, [*inputs, *outputs])
+        elif (failed := context.run(flush_denormals=True, times=times)) is not None:
+            raise _out_of_range(self.program.steps[failed])
         self._idle.append(context)
-        if failed is not None:
-            step = self.program.steps[failed]
-            nodes = f" (nodes {', '.join(map(repr, step.sources))})" if step.sources else ""
-            raise ExecutionError(f"an index is out of range in {step.name}{nodes}")
         return outputs
+
+    @property
+    def simulators(self) -> list[Simulator]:
+        return [each for _, each in self._segments if isinstance(each, Simulator)]
+
+    def _run_segments(self, context: Context, ports: Sequence[Array]) -> None:
+        regions = [context.scratch, context.arena, self.program.weights, *(x.reshape(-1).view(np.uint8) for x in ports)]
+        for steps, segment in self._segments:
+            if isinstance(segment, Simulator):
+                segment.run(regions)
+            elif (failed := context.run(flush_denormals=True, part=segment)) is not None:
+                raise _out_of_range(steps[failed])
+
+    def _plan_of(self, steps: Sequence[Step]) -> Plan:
+        return Plan([(self._library[step.kernel], step.arguments) for step in steps])
 
     def time_steps(self, inputs: Sequence[Array]) -> Array:
         """Run once, and return the seconds that each step took."""
@@ -77,3 +103,12 @@ class Executable:
         )
         context.bases[abi.WEIGHTS] = address(program.weights)
         return context
+
+
+def _device(step: Step) -> str:
+    return step.device
+
+
+def _out_of_range(step: Step) -> ExecutionError:
+    nodes = f" (nodes {', '.join(map(repr, step.sources))})" if step.sources else ""
+    return ExecutionError(f"an index is out of range in {step.name}{nodes}")

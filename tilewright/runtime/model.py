@@ -38,6 +38,7 @@ class CompileReport:
     arena_bytes: int  # Memory for all activations.
     weight_bytes: int
     misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
+    on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
 
     def __str__(self) -> str:
         return (

@@ -104,7 +104,7 @@ class Plan:
     def __init__(self, steps: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> None:
         words = [word for kernel, args in steps for word in (kernel, len(args), *itertools.chain(*args))]
         self.table = np.array(words or [0], np.int64)
-        self.address, self.count = address(self.table), len(steps)
+        self.count, self.for_call = len(steps), (_POINTER(address(self.table)), _INT(len(steps)))
         self.most_arguments = max((len(args) for _, args in steps), default=0)
 
 
@@ -126,6 +126,7 @@ class Context:
         self._pool: ThreadPool | None = None
         arena, scratch, thread_scratch = map(abi.aligned, (arena, scratch, thread_scratch))
         self._memory = allocate(arena + scratch + threads * thread_scratch)
+        self.arena, self.scratch = self._memory[:arena], self._memory[arena : arena + scratch]
         self._record = (_INT * abi.CONTEXT_FIELDS)()
         self._arguments = (_INT * (plan.most_arguments + 1))()
         self.bases = (_INT * (abi.FIRST_PORT + ports))()
@@ -134,10 +135,9 @@ class Context:
         self._record[abi.SCRATCH] = start + arena
         self._record[abi.THREAD_SCRATCH] = start + arena + scratch
         self._record[abi.THREAD_STRIDE] = thread_scratch
-        self._call = self._record, _POINTER(plan.address), _INT(plan.count), self.bases, self._arguments
 
-    def run(self, *, flush_denormals: bool, times: Array | None = None) -> int | None:
-        """Run the plan. Returns the position of the step that failed, if one did.
+    def run(self, *, flush_denormals: bool, times: Array | None = None, part: Plan | None = None) -> int | None:
+        """Run the plan, or a part of it. Returns the position of the step that failed, if one did.
 
         `times` receives the clock, in nanoseconds, before the first step and after each.
         """
@@ -145,5 +145,7 @@ class Context:
             self._pool = shared_pool(self._support, self._threads)
             self._record[abi.POOL] = self._pool.address
         clock = None if times is None else _POINTER(address(times))
-        failed = self._support.run(*self._call, _FLAGS[flush_denormals], clock)
+        failed = self._support.run(
+            self._record, *(part or self._plan).for_call, self.bases, self._arguments, _FLAGS[flush_denormals], clock
+        )
         return failed - 1 if failed else None

@@ -50,6 +50,9 @@ class Step:
     flops: int | None = None
     nbytes: int | None = None  # Read and written.
     weight_bytes: int | None = None  # The part of `nbytes` that is weights.
+    device: str = "cpu"  # On the "npu", `kernel` is a whole program of layers, and takes the bases as they are.
+    reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
+    macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
 
 
 @dataclass(frozen=True, eq=False)

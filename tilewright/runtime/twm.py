@@ -110,10 +110,13 @@ def _describe(start: bytes) -> str:
 
 def _step(entry: Any) -> Step:
     arguments = tuple((int(base), int(at)) for base, at in entry["arguments"])
-    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
+    flops, nbytes, weight_bytes = counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
     if any(count is not None and (type(count) is not int or count < 0) for count in counts):
         raise ValueError("a step's flops and bytes are not whole numbers from 0")
-    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), *counts)
+    if (device := entry.get("device", "cpu")) not in ("cpu", "npu"):
+        raise ValueError(f"a step runs on the unknown device {device!r}")
+    offloading = device, str(entry.get("reason", "")), int(entry.get("macs", 0))
+    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), flops, nbytes, weight_bytes, *offloading)
 
 
 def _program(manifest: Any, code: memoryview, weights: Array) -> Program:

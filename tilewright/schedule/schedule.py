@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
@@ -21,7 +21,14 @@ SYMBOLIC_EXTENT = 1024  # Tiles of an axis whose size is symbolic are drawn as i
 class Schedule:
     """How to compute some tensors. `s[tensor]` is the stage that computes one of them."""
 
-    def __init__(self, outputs: Sequence[Operation], sampler: Sampler = take_defaults, direct: bool = True) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[Operation],
+        sampler: Sampler = take_defaults,
+        direct: bool = True,
+        notes: Iterable[tuple[str, Any]] = (),
+    ) -> None:
+        self.notes = dict(notes)  # What a target's planning has to tell its rules.
         self.direct = direct  # Rules must keep to the expressions' own algorithm, and may only reorder sums.
         self.stages = [Stage(self, op) for op in operations(outputs)]  # Producers first.
         self.created = list(self.stages)

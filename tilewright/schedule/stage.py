@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.errors import ScheduleError
+from tilewright.errors import ExpressionError, ScheduleError
 from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
 from tilewright.schedule.tensorize import match_intrinsic
 from tilewright.schedule.trace import primitive
@@ -16,11 +16,12 @@ from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import LoopKind
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
+from tilewright.te.threads import thread_axis
 
 if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
-SCOPES = ("global", "local")
+SCOPES = ("global", "local", "scratchpad")
 MAX_UNROLL = 1024  # Copies of one statement.
 MAX_REDUCTION_LANES = 256
 MAX_FACTOR = 1 << 31
@@ -56,6 +57,7 @@ class Stage:
         self.tensorized: tuple[Axis, TensorIntrin] | None = None
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.prefetches: list[Hint] = []
+        self.copies = 1
 
     def __repr__(self) -> str:
         return self.name
@@ -166,14 +168,25 @@ class Stage:
     @primitive
     def parallel(self, var: Axis) -> None:
         """Share the loop's iterations among threads. Directly nested parallel loops are shared as one."""
-        self._check_unmarked(var, "parallel")
+        self._share(var, "parallel")
+
+    @primitive
+    def bind(self, ivar: Axis, thread_ivar: str) -> None:
+        """Run the loop's iterations along an axis of the hardware, from `te.thread_axis`."""
+        try:
+            self._share(ivar, thread_axis(thread_ivar))
+        except ExpressionError as error:
+            raise ScheduleError(str(error)) from None
+
+    def _share(self, var: Axis, kind: LoopKind) -> None:
+        self._check_unmarked(var, kind)
         if var.is_reduction:
             raise ScheduleError(
                 f"{var} is a reduction axis, so threads would race on {self}.\n"
                 f"  Parallel axes of {self}: {names(axis for axis in self.leaves if not axis.is_reduction)}. "
                 f"To reduce in parallel, first call s.rfactor({self}, {var})."
             )
-        self.kinds[var] = "parallel"
+        self.kinds[var] = kind
 
     @primitive
     def tensorize(self, var: Axis, tensor_intrin: TensorIntrin) -> None:
@@ -244,11 +257,17 @@ class Stage:
 
     @primitive
     def set_scope(self, scope: str) -> None:
-        """Store the tensor in "global" memory, or in "local" memory: registers, or a small buffer per thread."""
+        """Store the tensor in "global" memory, in "local" memory such as registers, or in an NPU's "scratchpad"."""
         self.check_computed()
         if check_scope(scope) != "global" and self.is_output:
             raise ScheduleError(f"{self} is an output, so the caller owns its memory; use s.cache_write({self}, ...)")
         self.scope = scope
+
+    @primitive
+    def double_buffer(self) -> None:
+        """Give the tile, and its accumulators, two places in turn, so that making one overlaps with using the other."""
+        self._check_movable()
+        self.copies = 2
 
     @primitive
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:

@@ -8,7 +8,8 @@ pass is combined into a buffer of partial results. The epilogue runs once, on th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -41,7 +42,8 @@ class StageWriter:
         self.replaced = len(self.loops)  # The first loop that the intrinsic replaces.
         if nest.stage.tensorized:
             self.replaced = [loop.axis for loop in self.loops].index(nest.stage.tensorized[0])
-            self.loops[self.replaced :] = _fallback_loops(self.loops[self.replaced :])
+            inner = self.loops[self.replaced :]
+            self.loops[self.replaced :] = inner if nest.stage.tensorized[1].is_native else _fallback_loops(inner)
 
     def write(self) -> Block:
         guards = self.nest.guards
@@ -71,8 +73,9 @@ class StageWriter:
         if tile == first:
             return self._accumulate(tile, guards, self._finish)
         spatial = [loop for loop in self.loops[first:] if not loop.reduces]
+        scope = "global" if self.nest.stage.scope == "local" else self.nest.stage.scope
         in_place = list(self.nest.body) == _results(self.reduction)
-        buffers, partial = ((), self.targets) if in_place else self._buffers("partial", spatial, "global")
+        buffers, partial = ((), self.targets) if in_place else self._buffers("partial", spatial, scope)
         if tile < len(self.loops):
             outer, inner = _sort_guards(guards, self.loops[tile:], reductions_stay=False)
             passes = self._accumulate(tile, inner, lambda sums: _update(combiner, partial, sums))
@@ -85,7 +88,7 @@ class StageWriter:
     def _tile_start(self, first: int) -> int:
         """The outermost reduction loop that has only reduction loops and a register tile inside it."""
         best, size = self.replaced, 1.0
-        if self.intrinsic and self.intrinsic.update is None:
+        if self.intrinsic and self.intrinsic.body and not self.intrinsic.update:
             return best
         for position in range(len(self.loops) - 1, first - 1, -1):
             loop = self.loops[position]
@@ -118,6 +121,12 @@ class StageWriter:
         update = _update(combiner, sums, sources)
         if self.intrinsic is None:
             body = reset + self._nest(inner, kept, update)
+        elif self.intrinsic.is_native:
+            with self._naming_the_call():
+                self._match(sources)
+            outside = inner[: self.replaced - start]
+            marked = [replace(loop, kind="tensorized") for loop in self.loops[self.replaced :]]
+            body = reset + self._nest(outside + marked, kept, update)
         elif self.intrinsic.update is None:
             call = self._emit(self.intrinsic.body, sources, sums)
             body = self._either(kept, call, reset + self._nest(inner, kept, update))
@@ -138,7 +147,8 @@ class StageWriter:
         assert self.reduction is not None
         over = [loop for loop in over if loop.extent != 1]
         dims, at = [loop.extent for loop in over], [as_index(loop.var) for loop in over]
-        buffers = tuple(Buffer(f"{self.nest.stage}.{role}", s.dtype, dims, scope) for s in self.reduction.sources)
+        name, copies = f"{self.nest.stage}.{role}", self.nest.stage.copies if role == "acc" else 1
+        buffers = tuple(Buffer(name, source.dtype, dims, scope, copies=copies) for source in self.reduction.sources)
         return buffers, tuple(nodes.load(buffer, at) for buffer in buffers)
 
     def _nest(self, nest: Sequence[Loop], guards: Sequence[Guard], body: Block, *, attach: bool = True) -> Block:
@@ -178,10 +188,15 @@ class StageWriter:
     def _emit(
         self, emitter: Emitter | None, values: Sequence[Node], targets: Sequence[Load], *, with_inputs: bool = True
     ) -> Block:
-        try:
+        with self._naming_the_call():
             match = self._match(values)
             assert emitter is not None
             return tensorize.emit(match, emitter, targets, with_inputs=with_inputs)
+
+    @contextmanager
+    def _naming_the_call(self) -> Iterator[None]:
+        try:
+            yield
         except ScheduleError as error:
             raise ScheduleError(
                 f"{self.nest.stage}.tensorize({self.nest.loops[self.replaced].axis}): {error}"

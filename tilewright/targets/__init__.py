@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from tilewright.errors import TargetError
 from tilewright.runtime.host import resolve_threads
+from tilewright.targets import intrinsics
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cpu import CpuTarget
+from tilewright.targets.npu import NpuTarget
 
-__all__ = ["KernelSource", "Target", "parse_target"]
+__all__ = ["KernelSource", "Target", "intrinsics", "parse_target"]
 
-_KINDS = {"cpu": CpuTarget.parse}
+_KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {"cpu": CpuTarget.parse, "npu": NpuTarget.parse}
 
 
 def parse_target(spec: str = "cpu", threads: int | None = None) -> Target:

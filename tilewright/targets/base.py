@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from tilewright.dtypes import Array
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.passes.pipeline import passes_at, run_passes
 from tilewright.relay_like.types import TensorType
-from tilewright.runtime.program import Machine
+from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.te.index import ZERO, Index
 from tilewright.te.loops import Function
+
+if TYPE_CHECKING:
+    from tilewright.targets.lowered import Lowered
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,26 @@ class KernelSource:
     scratch: Index = ZERO
     thread_scratch: Index = ZERO
     is_parallel: bool = False
+
+
+class Simulation(ABC):
+    """What a target offers whose kernels run on a simulator."""
+
+    @property
+    @abstractmethod
+    def hertz(self) -> float: ...
+
+    @abstractmethod
+    def cycles(self, kernel: Lowered) -> int:
+        """Without the arithmetic."""
+
+    @abstractmethod
+    def run(self, function: Function, arrays: Sequence[Array]) -> int:
+        """Run a kernel on contiguous arrays, one for each parameter, and return its cycles."""
+
+    @abstractmethod
+    def cycles_by_kernel(self, program: Program) -> list[int]:
+        """For each kernel of a whole model, in order. Those that run elsewhere take none."""
 
 
 class Target(ABC):
@@ -49,6 +77,25 @@ class Target(ABC):
     @abstractmethod
     def cache_bytes(self) -> int:
         """How much must be read to push everything else out of the caches."""
+
+    @property
+    def simulation(self) -> Simulation | None:
+        """None for real hardware."""
+        return None
+
+    def plan(self, graph: Graph, opt_level: int, watch: Callable[[str, Graph], None]) -> KernelGraph:
+        """The kernels of a graph. `watch` is shown the graph after each pass."""
+        for name, graph in run_passes(graph, passes_at(opt_level), self):  # noqa: B020
+            watch(name, graph)
+        return extract_kernels(graph, opt_level)
+
+    def for_task(self, task: Task) -> Target:
+        """The target that runs one of those kernels. An accelerator leaves some to its host."""
+        return self
+
+    def link(self, program: Program, graph: KernelGraph) -> Program:
+        """Finish a program that has a step for each kernel."""
+        return program
 
     @abstractmethod
     def check_measurable(self) -> None:

@@ -25,7 +25,7 @@ Rule: TypeAlias = Callable[[Schedule], object]
 
 
 def new_schedule(task: Task, sampler: Sampler = take_defaults) -> Schedule:
-    return Schedule(list(dict.fromkeys(tensor.op for tensor in task.outputs)), sampler, task.direct)
+    return Schedule(list(dict.fromkeys(tensor.op for tensor in task.outputs)), sampler, task.direct, task.notes)
 
 
 def sample_schedule(task: Task, rule: Rule, sampler: Sampler = take_defaults) -> Schedule:

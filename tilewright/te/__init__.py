@@ -43,6 +43,7 @@ from tilewright.te.reducers import product as prod
 from tilewright.te.reducers import smallest as min
 from tilewright.te.reducers import total as sum
 from tilewright.te.tensor import Tensor, compute, placeholder
+from tilewright.te.threads import thread_axis
 
 __all__ = [
     "Axis",
@@ -87,6 +88,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "thread_axis",
     "trunc",
     "truncdiv",
     "truncmod",

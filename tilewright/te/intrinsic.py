@@ -22,6 +22,14 @@ class TensorIntrin:
     update: Emitter | None
     strides: Mapping[Tensor, tuple[int | None, ...]]
 
+    @property
+    def is_native(self) -> bool:
+        """Whether it is an instruction that takes its extents as operands, and so needs no code and no whole tiles.
+
+        Its loops stay in the loop IR, marked as tensorized, for the target to select it.
+        """
+        return self.body is None and self.update is None
+
 
 class _Registry(dict[str, TensorIntrin]):
     """Declared intrinsics by name. One called `family/6/16` is made on demand, as `families["family"](6, 16)`."""

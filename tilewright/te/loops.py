@@ -11,7 +11,8 @@ from tilewright.te import nodes
 from tilewright.te.index import ONE, ZERO, Index, Var, product, total
 from tilewright.te.nodes import Call, Holds, Load, Node, Storage
 
-LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized"]
+Thread: TypeAlias = Literal["core"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized", "tensorized", Thread]
 
 
 class Buffer(Storage):
@@ -24,7 +25,9 @@ class Buffer(Storage):
         dims: Sequence[Index],
         scope: str = "global",
         strides: Sequence[Index] | None = None,
+        copies: int = 1,
     ) -> None:
+        self.copies = copies  # Successive allocations take turns in this many places, where that lets them overlap.
         self.name, self.dtype, self.dims, self.scope = name, dtype, tuple(dims), scope
         self.strides = tuple(row_major(dims) if strides is None else strides)
 

@@ -74,6 +74,8 @@ def _should_inline(op: ComputeOp, reduces: bool, uses: Sequence[tuple[ComputeOp,
         return False
     if all(_is_free(node) for node in op.body):
         return True
+    if _is_parameter(op):
+        return False
     if len({(id(user), read.indices) for user, read in uses}) > 1:
         return False
     user, read = uses[0]
@@ -86,6 +88,13 @@ def _should_inline(op: ComputeOp, reduces: bool, uses: Sequence[tuple[ComputeOp,
     reducing = _reduction_variables(user, read)
     slides = any(index.free & set(spatial) and index.free & set(reducing) for index in read.indices)
     return read.free >= {*spatial, *reducing} and not slides
+
+
+def _is_parameter(op: Operation) -> bool:
+    """Whether it is worked out from constants that are as large, and so is best stored at compile time."""
+    if not isinstance(op, ComputeOp):
+        return isinstance(op, PlaceholderOp) and op.constant
+    return any(t.dims == op.outputs[0].dims for t in op.inputs) and all(_is_parameter(t.op) for t in op.inputs)
 
 
 def _is_free(node: Node) -> bool:

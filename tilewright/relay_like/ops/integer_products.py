@@ -11,7 +11,7 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.broadcasting import check_stretches, map_elements
-from tilewright.relay_like.ops.checks import check_dtypes, check_one_of
+from tilewright.relay_like.ops.checks import check_dtypes, check_one_of, to_integers
 from tilewright.relay_like.ops.matmul import multiply
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.ops.stages import replaced, stage
@@ -62,6 +62,32 @@ def byte_conv(
     check_dtypes("integers", x, fill)
     check_stretches("the padding", fill.dims, (1,) * x.ndim)
     return correlate(x, weights, fill[(0,) * fill.ndim], "int32", strides, pads, dilations, groups)
+
+
+@operator
+def merged_byte_conv(
+    x: te.Tensor,
+    weights: te.Tensor,
+    fill: te.Tensor,
+    *,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int,
+    merge: int,
+) -> te.Tensor:
+    """`byte_conv`, with each `merge` groups computed as one that has zeros between them, to fill a wide array."""
+    to_integers("groups and merge", (groups, merge), least=1)
+    filters, depth, *window = weights.dims
+    if groups % merge or filters % groups != 0 or filters == 0:
+        raise ModelError(f"{groups} groups of {filters} filters cannot be merged by {merge}")
+
+    def element(o: te.Expr, c: te.Expr, *taps: te.Expr) -> Any:
+        own = o // (filters // groups) % merge == c // depth
+        return te.select(own, weights[(o, c % depth, *taps)], te.const(0, weights.dtype))
+
+    banded = stage("banded", (filters, depth * merge, *window), element)
+    return byte_conv(x, banded, fill, strides=strides, pads=pads, dilations=dilations, groups=groups // merge)
 
 
 @operator

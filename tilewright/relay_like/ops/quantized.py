@@ -144,23 +144,25 @@ def _centred(x: te.Tensor, zero: te.Tensor) -> te.Tensor:
 
 
 def _saturated(name: str, steps: te.Tensor, zero: te.Tensor, ends: tuple[int, int]) -> te.Tensor:
-    def element(value: te.Expr, z: te.Expr) -> Any:
-        return te.min(te.max(value + z, ends[0]), ends[1]).astype(zero.dtype)
-
-    return map_elements(name, element, steps, _as(zero, "int32"))
+    return map_elements(name, lambda value, z: clamp(value, z, *ends).astype(zero.dtype), steps, _as(zero, "int32"))
 
 
 def _rounded(name: str, steps: te.Tensor, zero: te.Tensor, ends: tuple[int, int], *, away: bool) -> te.Tensor:
-    """Clamping comes first, so that the conversion to an integer needs no checks of its own."""
     bounds = [map_elements("bound", lambda z, end=end: end - z.astype(steps.dtype), zero) for end in ends]
-    almost_half = float(np.nextafter(*np.array([0.5, 0], steps.dtype)))
+    operands = steps, *bounds, _as(zero, "int32")
+    return map_elements(name, lambda *each: round_between(*each, away=away).astype(zero.dtype), *operands)
 
-    def element(value: te.Expr, least: te.Expr, most: te.Expr, z: te.Expr) -> Any:
-        value = te.select(value > least, value, least)
-        value = te.select(value < most, value, most)
-        if away:
-            value = te.trunc(value + te.select(value < 0, te.const(-almost_half, steps.dtype), almost_half))
-        # The addition rounds halves to even, and leaves the integer in the low bits.
-        return (te.reinterpret(value.astype("float32") + _ONES, "int32") + z).astype(zero.dtype)
 
-    return map_elements(name, element, steps, *bounds, _as(zero, "int32"))
+def clamp(value: te.Expr, zero: te.Expr, low: Any, high: Any) -> Any:
+    return te.min(te.max(value + zero, low), high)
+
+
+def round_between(value: te.Expr, least: te.Expr, most: te.Expr, zero: te.Expr, *, away: bool) -> Any:
+    """Clamping comes first, so that the conversion to an integer needs no checks of its own."""
+    value = te.select(value > least, value, least)
+    value = te.select(value < most, value, most)
+    if away:
+        almost_half = float(np.nextafter(*np.array([0.5, 0], value.dtype)))
+        value = te.trunc(value + te.select(value < 0, te.const(-almost_half, value.dtype), almost_half))
+    # The addition rounds halves to even, and leaves the integer in the low bits.
+    return te.reinterpret(value.astype("float32") + _ONES, "int32") + zero

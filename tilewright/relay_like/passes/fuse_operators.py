@@ -30,7 +30,8 @@ class _Group:
     members: list[Node] = field(default_factory=list)
 
 
-def fuse_operators(graph: Graph) -> Graph:
+def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
+    """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain."""
     graph = eliminate_dead_code(graph)
     patterns = {node: classify(node) for node in graph.nodes}
     position = {node: n for n, node in enumerate(graph.nodes)}
@@ -38,7 +39,7 @@ def fuse_operators(graph: Graph) -> Graph:
     homes: dict[Node, list[_Group]] = {}
 
     def free(node: Node) -> Pattern | None:
-        return None if node in homes else patterns[node]
+        return None if node in homes or (bare and patterns[node] is Pattern.VIEW) else patterns[node]
 
     for node in graph.nodes:
         if patterns[node] is Pattern.CONTRACTION:
@@ -59,7 +60,7 @@ def fuse_operators(graph: Graph) -> Graph:
             return False  # It needs no kernel, if all its operands are written where they belong.
         if Pattern.CONTRACTION in held:
             # A contraction reads each element many times, and would repeat any work that was fused into its reads.
-            return patterns[node] is Pattern.VIEW
+            return patterns[node] is Pattern.VIEW and not bare
         return patterns[node] is not Pattern.REDUCTION or held.count(Pattern.REDUCTION) < MAX_GROUP_REDUCTIONS
 
     for node in reversed(graph.nodes):
@@ -72,8 +73,9 @@ def fuse_operators(graph: Graph) -> Graph:
             for group in homes[node]:
                 group.members.append(node)
 
-    groups = _chain(graph, [homes[node][0] for node in graph.nodes if homes[node][0].last is node], homes, patterns)
-    return replace(graph, nodes=tuple(_as_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
+    groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
+    groups = groups if bare else _chain(graph, groups, homes, patterns)
+    return replace(graph, nodes=tuple(as_one_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
 
 
 def _chain(
@@ -146,7 +148,8 @@ def _epilogue(
     return members[:length]
 
 
-def _as_node(members: list[Node]) -> Node:
+def as_one_node(members: list[Node]) -> Node:
+    """The fused node whose result is that of the last member."""
     if len(members) == 1:
         return members[0]
     made = {node.output for node in members}

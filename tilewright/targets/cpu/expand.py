@@ -64,7 +64,7 @@ class _Expander:
                 return loops.join(self.block(stmt.body, {**values, stmt.var: stmt.start + n}) for n in range(count))
             if stmt.kind == "vectorized" and (shape := self.vector_shape(stmt.body)):
                 return self.vectors(stmt, values, *shape)
-            if stmt.kind == "parallel":
+            if stmt.kind in ("parallel", "core"):
                 return self.parallel(stmt, values)
             stmt = replace(stmt, kind="serial")
         return loops.map_blocks(stmt, lambda inner: self.block(inner, values))

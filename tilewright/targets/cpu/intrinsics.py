@@ -1,7 +1,4 @@
-"""The tensor intrinsics that come with the CPU target. Both update a tile of accumulators by one step.
-
-s[C].tensorize(ki, tw.intrinsics.outer_product(6, 16))
-"""
+"""The tensor intrinsics that come with the CPU target. Both update a tile of accumulators by one step."""
 
 from __future__ import annotations
 
@@ -14,8 +11,6 @@ from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_nam
 from tilewright.targets.cpu.hardware import host
 from tilewright.te.builder import LoopBuilder, View
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
-
-__all__ = ["int8_dot", "outer_product"]
 
 MAX_TILE = 1024  # Accumulators.
 DOT_OPERANDS = {2: ("int8", "uint8", "int16"), 4: ("int8", "uint8")}  # By depth.

@@ -10,7 +10,8 @@ from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.nests import infer_nests
-from tilewright.targets.cpu.rules.context import Access, Context, estimate, volume
+from tilewright.targets.context import Access, estimate, volume
+from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
 from tilewright.te.nodes import Call, Reduce, walk

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from tilewright.targets.context import volume
 from tilewright.targets.cpu.intrinsics import DOT_OPERANDS
-from tilewright.targets.cpu.rules.context import Context, volume
+from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.roles import Roles
 from tilewright.te.expr import Axis
 from tilewright.te.nodes import Call, Load, Node

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from tilewright.relay_like.patterns import slides
 from tilewright.schedule.constants import is_constant
-from tilewright.targets.cpu.rules.context import Access, Context, volume
+from tilewright.targets.context import Access, volume
+from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
 

@@ -1,0 +1,65 @@
+"""Measuring on a simulator. Its cycles are exact and it cannot crash, so it needs no workers and no second timing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.autotune import wire
+from tilewright.autotune.bench import difference, made_up_inputs
+from tilewright.autotune.devices import Devices, Outcome, Request, Workload
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError, TilewrightError
+from tilewright.runtime.program import Program
+from tilewright.targets.base import Simulation
+from tilewright.targets.lowered import Lowered, lower_task, new_schedule
+
+
+class SimulatedDevices(Devices):
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._task = lru_cache(maxsize=256)(wire.load_expressions)
+        self._kernel = lru_cache(maxsize=16)(self._lower)
+        self._expected = lru_cache(maxsize=8)(lambda workload: self._results(workload, workload.default_trace))
+
+    @property
+    def batch_size(self) -> int:
+        return 6
+
+    def measure(self, requests: Sequence[Request], deadline: float) -> Iterator[tuple[Request, Outcome]]:
+        for request in requests:
+            if time.monotonic() >= deadline:
+                return
+            try:
+                yield request, self._outcome(request)
+            except TilewrightError as error:
+                yield request, Outcome("wrong" if isinstance(error, ExecutionError) else "invalid", error=str(error))
+
+    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
+        return [np.array([self._simulation.cycles_by_kernel(each)]) / self._simulation.hertz for each in programs]
+
+    def close(self) -> None:
+        self._kernel.cache_clear()
+
+    def _outcome(self, request: Request) -> Outcome:
+        workload, kernel = request.workload, self._kernel(request.workload, request.trace)
+        if request.thorough and request.trace != workload.default_trace:
+            found = self._results(workload, request.trace)
+            if error := difference(kernel.task.outputs, found, self._expected(workload)):
+                return Outcome("wrong", error=error)
+        return Outcome("ok", max(self._simulation.cycles(kernel), 1) / self._simulation.hertz)
+
+    def _lower(self, workload: Workload, trace: str) -> Lowered:
+        task = self._task(workload.pickled)
+        return lower_task(task, new_schedule(task).replay(trace), workload.target)
+
+    def _results(self, workload: Workload, trace: str) -> list[Array]:
+        kernel = self._kernel(workload, trace)
+        known = dict(zip(kernel.task.inputs, made_up_inputs(kernel.task)))
+        outputs = [np.zeros(tensor.shape, dtypes.to_numpy(tensor.dtype)) for tensor in kernel.task.outputs]
+        self._simulation.run(kernel.function, [*(kernel.precompute(t, known) for t in kernel.inputs), *outputs])
+        return outputs

@@ -1,0 +1,130 @@
+"""What the rules of every target need: the stage's reads in terms of its loops, and a way to decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from tilewright.schedule import Schedule, Stage
+from tilewright.schedule.nests import Nest, infer_nests
+from tilewright.schedule.sampling import nearest
+from tilewright.schedule.schedule import SYMBOLIC_EXTENT
+from tilewright.te import loops, nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import Compound, Index, Var, as_index
+from tilewright.te.nodes import Load
+from tilewright.te.sizes import evaluate_size
+from tilewright.te.tensor import ComputeOp, Tensor
+
+
+@dataclass(frozen=True)
+class Access:
+    """A read or a write, with its offset in terms of the stage's loops."""
+
+    tensor: Tensor
+    original: Load  # In terms of the computation's axes.
+    indices: tuple[Index, ...]
+    offset: Index
+
+    def moves_with(self, axis: Axis) -> bool:
+        return axis.var in self.offset.free
+
+    def stride(self, axis: Axis) -> float:
+        """In elements, and infinite where it is not a constant, or runs backwards."""
+        stride = self.offset.stride(axis.var)
+        return math.inf if stride is None or estimate(stride) < 0 else estimate(stride)
+
+
+def estimate(size: Index) -> int:
+    """A size, or a guess at it if it is symbolic."""
+    return size.const if size.value is not None else evaluate_size(size, dict.fromkeys(size.free, SYMBOLIC_EXTENT))
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(estimate(axis.extent) for axis in axes)
+
+
+def tile_counts(total: int) -> list[int]:
+    """Sizes for blocks of `total` things: those that cut it into nearly equal parts, and some small ones."""
+    parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+    return sorted({-(-total // count) for count in parts} | {size for size in (1, 2, 3, 4, 8, 16) if size <= total})
+
+
+@dataclass(frozen=True)
+class StageContext:
+    schedule: Schedule
+    stage: Stage
+
+    def of(self, stage: Stage | Tensor) -> Self:
+        return replace(self, stage=self.schedule[stage])
+
+    @property
+    def op(self) -> ComputeOp:
+        op: ComputeOp = self.stage.op
+        return op
+
+    @property
+    def spatial(self) -> list[Axis]:
+        return [axis for axis in self.stage.leaves if not axis.is_reduction and axis.extent != 1]
+
+    @property
+    def reducing(self) -> list[Axis]:
+        return [axis for axis in self.stage.leaves if axis.is_reduction and axis.extent != 1]
+
+    def accesses(self, reads: Iterable[Load]) -> list[Access]:
+        reads = list(reads)
+        return [
+            Access(read.source, read, moved.indices, loops.offset(moved))
+            for read, moved in zip(reads, nodes.substitute(reads, self.stage.in_loops()[0]))
+            if isinstance(moved, Load) and isinstance(read.source, Tensor)
+        ]
+
+    def output(self) -> Access:
+        return self.accesses([nodes.load(self.op.outputs[0], [as_index(axis.var) for axis in self.op.axis])])[0]
+
+    def operands(self) -> list[Access]:
+        """The reads that move as the reduction advances, or all reads if there is none."""
+        if self.op.reduction is None:
+            return self.accesses(self.op.reads)
+        reads = self.accesses(nodes.loads(self.op.reduction.sources))
+        return [read for read in reads if any(map(read.moves_with, self.reducing))]
+
+    def nest(self) -> Nest:
+        """The part of the stage that is computed where it is attached, and the loops that this leaves."""
+        return next(nest for nest in infer_nests(self.schedule) if nest.stage is self.stage)
+
+    def choose(self, name: str, options: Sequence[Any], default: Any) -> Any:
+        """Sample a decision. The default is the option nearest to the one that is asked for."""
+        # Counted back from the result, a stage has the same label in similar tasks, whatever their inputs.
+        written = [stage for stage in reversed(self.schedule.written) if isinstance(stage.op, ComputeOp)]
+        added = self.schedule.created.index(self.stage) - len(self.schedule.written)
+        label = f"{written.index(self.stage) if added < 0 else f'+{added}'}.{name}"
+        return self.schedule.sample_choice(options, nearest(tuple(options), default), label)
+
+    def split_at_divisions(self) -> None:
+        """Split each loop where a read divides it, as blocked layouts and groups do, so that offsets are linear."""
+        for _ in range(len(self.stage.leaves) + 2):
+            loops_by_var = {axis.var: axis for axis in self.stage.leaves}
+            atoms = [atom for read in self.accesses(self.op.reads) for atom in read.offset.atoms()]
+            for atom in atoms:
+                if isinstance(atom, Compound) and atom.op in ("//", "%") and isinstance(var := atom.left.atom, Var):
+                    axis, divisor = loops_by_var.get(var), atom.right.value
+                    if axis is not None and divisor and axis.extent % divisor == 0:
+                        self.stage.split(axis, divisor)
+                        break
+            else:
+                return
+
+    def order(self, *axes: Axis) -> None:
+        """Put the loops in this order, inside those that are not named."""
+        self.stage.reorder(*[axis for axis in self.stage.leaves if axis not in axes], *axes)
+
+    def fuse(self, axes: Sequence[Axis]) -> Axis | None:
+        """Make one loop of `axes`, and move it to the front."""
+        if not axes:
+            return None
+        if self.stage.leaves[: len(axes)] != list(axes):
+            self.stage.reorder(*axes, *[axis for axis in self.stage.leaves if axis not in axes])
+        return self.stage.fuse(*axes) if len(axes) > 1 else axes[0]

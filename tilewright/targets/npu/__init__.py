@@ -1,0 +1,113 @@
+"""The NPU target. Its kernels run on a simulator, and those that it cannot take run on this machine's CPU."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright.errors import TargetError
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.kernels import KernelGraph, Task
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.npu import assembly, encoding
+from tilewright.runtime.npu.hardware import Npu, read_hardware
+from tilewright.runtime.program import Machine, Program
+from tilewright.schedule import Schedule
+from tilewright.targets.base import KernelSource, Simulation, Target
+from tilewright.targets.cpu import CpuTarget
+from tilewright.targets.npu import codegen, features, link, planning, rules
+from tilewright.targets.npu.simulation import NpuSimulation
+from tilewright.te.index import as_index
+from tilewright.te.loops import Function
+
+
+@dataclass(frozen=True)
+class NpuTarget(Target):
+    npu: Npu
+    threads: int
+    rule = rules.VERSION
+
+    @classmethod
+    def parse(cls, items: Sequence[str], threads: int) -> NpuTarget:
+        options = {name.strip(): value.strip() for name, _, value in (item.partition("=") for item in items)}
+        if len(options) < len(items) or options.keys() - {"cores", "config"} or not all(options.values()):
+            raise TargetError(f"npu takes cores=N and config=FILE.toml, each once, not {','.join(items)!r}")
+        npu = read_hardware(options["config"]) if "config" in options else Npu()
+        if not (cores := options.get("cores", str(npu.cores))).isdecimal():
+            raise TargetError(f"cores is 1, 2 or 4, not {cores!r}")
+        return cls(replace(npu, cores=int(cores)), threads)
+
+    @cached_property
+    def host(self) -> CpuTarget:
+        return CpuTarget.parse((), self.threads)
+
+    @property
+    def machine(self) -> Machine:
+        return self.host.machine
+
+    @property
+    def key(self) -> str:
+        description = hashlib.sha256(repr(sorted(vars(self.npu).items())).encode()).hexdigest()[:16]
+        return f"npu:cores={self.npu.cores},hardware={description},simulated"
+
+    @property
+    def compiler(self) -> str:
+        return self.key
+
+    @property
+    def cache_bytes(self) -> int:
+        return 0
+
+    @property
+    def simulation(self) -> Simulation:
+        return NpuSimulation(self.npu)
+
+    def check_measurable(self) -> None:
+        """The simulator runs anywhere."""
+
+    def plan(self, graph: Graph, opt_level: int, watch: Callable[[str, Graph], None]) -> KernelGraph:
+        return planning.plan(graph, opt_level, self.npu, self, watch)
+
+    def for_task(self, task: Task) -> Target:
+        return self.host if task.notes == planning.ON_CPU else self
+
+    def link(self, program: Program, graph: KernelGraph) -> Program:
+        return link.link(program, graph, self.npu)
+
+    def features(self, schedule: Schedule) -> tuple[float, ...]:
+        return features.describe(schedule, self.npu)
+
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        return [Blocked(1, as_index(image.shape[1]).const)]
+
+    def layout_cost(self, kernel: ImageKernel) -> float:
+        return 0
+
+    @property
+    def dot_depth(self) -> int:
+        return 1
+
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
+        return dtype
+
+    def schedule(self, schedule: Schedule) -> None:
+        rules.apply_rules(schedule, self.npu)
+
+    def generate(self, function: Function) -> KernelSource:
+        program, scratch = codegen.generate(function, self.npu)
+        text = assembly.disassemble(program)
+        return KernelSource(f"npu_{hashlib.sha256(text.encode()).hexdigest()[:24]}", text, scratch=as_index(scratch))
+
+    def support(self) -> KernelSource:
+        return self.host.support()
+
+    def compile(self, source: KernelSource) -> bytes:
+        if source == self.support():
+            return self.host.compile(source)
+        return encoding.encode(assembly.assemble(source.text, self.npu))
+
+    def assembly(self, source: KernelSource) -> str:
+        return source.text

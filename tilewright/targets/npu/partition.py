@@ -1,0 +1,73 @@
+"""Which kernels the NPU takes, and why each of the others stays on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.errors import ScheduleError, UnsupportedError
+from tilewright.relay_like.graph import Graph, Node
+from tilewright.relay_like.kernels import KernelCall, Task
+from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.runtime.npu.hardware import Npu
+from tilewright.schedule import lower
+from tilewright.schedule.constants import kernel_inputs
+from tilewright.targets.lowered import sample_schedule
+from tilewright.targets.npu import codegen, rules
+from tilewright.targets.npu.notes import Notes
+from tilewright.te.index import as_index
+
+_CONVOLUTIONS = ("conv", "integer_conv", "byte_conv", "merged_byte_conv")
+_MATMULS = ("matmul", "integer_matmul", "byte_matmul")
+
+
+def members(node: Node) -> Iterator[Node]:
+    return iter([node]) if node.body is None else (inner for each in node.body.nodes for inner in members(each))
+
+
+def multiply_adds(node: Node) -> int:
+    """The model's own, in its convolutions and matrix products."""
+
+    def of(each: Node) -> int:
+        if each.op in (*_CONVOLUTIONS, "conv_transpose"):
+            sizes = (each.outputs[0] if each.op in _CONVOLUTIONS else each.inputs[0]).shape + each.inputs[1].shape[1:]
+        else:
+            sizes = each.outputs[0].shape + each.inputs[0].shape[-1:] if each.op in _MATMULS else (0,)
+        return math.prod(as_index(size).const for size in sizes)
+
+    return sum(map(of, members(node)))
+
+
+def check_quantized(graph: Graph) -> None:
+    products = [node for node in graph.nodes if multiply_adds(node)]
+    if products and not any(node.inputs[0].dtype in BYTES and node.op not in ("conv", "matmul") for node in products):
+        raise UnsupportedError(
+            f"the NPU multiplies int8 and uint8, and none of the model's {len(products)} products is quantised.\n"
+            "  Quantise it first: tilewright quantize MODEL --calibration data.npz -o int8.onnx\n"
+            "  In Python: tw.quantize(model, calibration).model"
+        )
+
+
+class Partition:
+    def __init__(self, npu: Npu) -> None:
+        self._npu = npu
+        self._refusals: dict[str, str] = {}
+
+    def reason(self, call: KernelCall, reads_floats_from_caller: bool, notes: Notes) -> str:
+        """Why the kernel stays on the CPU. It is empty if the NPU takes it."""
+        if reads_floats_from_caller and call.outputs[0].dtype in BYTES and "quantize" in call.task.name.split("_"):
+            return "it quantises an input of the model, which leaves a quarter of the bytes to transfer"
+        task = replace(call.task, notes=notes.items())
+        if task.key not in self._refusals:
+            self._refusals[task.key] = self._try(task)
+        return self._refusals[task.key]
+
+    def _try(self, task: Task) -> str:
+        try:
+            schedule = sample_schedule(task, lambda s: rules.apply_rules(s, self._npu))
+            inputs = kernel_inputs(schedule)
+            codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu)
+        except ScheduleError as error:
+            return str(error).splitlines()[0].rstrip(".")
+        return ""

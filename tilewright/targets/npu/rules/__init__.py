@@ -1,0 +1,48 @@
+"""Schedule rules for the NPU. Every kernel has one form: load tiles, compute on chip, store a tile of the result.
+
+A product of bytes goes to the array, and all else to the vector unit. A rule refuses what the NPU cannot do, and its
+reason is what the user is told for a kernel that stays on the CPU.
+"""
+
+from __future__ import annotations
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.runtime.npu.hardware import Npu
+from tilewright.schedule import Schedule
+from tilewright.targets.npu.notes import Notes
+from tilewright.targets.npu.rules import products, streaming
+from tilewright.targets.npu.rules.staging import Context, computed, scratchpad_bytes
+from tilewright.te import nodes
+from tilewright.te.nodes import Call
+from tilewright.te.tensor import ComputeOp, PlaceholderOp
+
+VERSION = "npu@1"
+
+
+def apply_rules(schedule: Schedule, npu: Npu) -> None:
+    _check(schedule)
+    c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
+    if factors := products.byte_factors(c.op):
+        products.apply(c, *factors)
+    else:
+        streaming.apply(c)
+    if (needed := scratchpad_bytes(schedule, npu)) > c.notes.scratchpad:
+        raise ScheduleError(f"its tiles need {needed:,} bytes of the scratchpad, and there are {c.notes.scratchpad:,}")
+
+
+def _check(schedule: Schedule) -> None:
+    if not all(isinstance(stage.op, ComputeOp | PlaceholderOp) for stage in schedule.stages):
+        raise ScheduleError("it has hand-written loops")
+    if len(schedule.output_stages) > 1 or any(len(stage.op.outputs) > 1 for stage in schedule.stages):
+        raise ScheduleError("it has several results")
+    if any(dim == 0 for stage in schedule.stages for dim in stage.op.outputs[0].dims):
+        raise ScheduleError("a tensor is empty")
+    for op in (stage.op for stage in computed(schedule)):
+        if any(isinstance(node, Call) and node.op == "require" for node in nodes.walk(op.body)):
+            raise ScheduleError("an index depends on data")
+        match op.reduction and op.reduction.sources:
+            case [Call("mul", (a, b))] if a is not b and reuses_elements(op) and not products.byte_factors(op):
+                kind = "floats" if dtypes.is_float(a.dtype) else "integers of more than 8 bits"
+                raise ScheduleError(f"it multiplies {kind}, and the array takes bytes")

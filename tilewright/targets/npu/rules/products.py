@@ -1,0 +1,198 @@
+"""Products of bytes, on the array. Columns are the result's last axis, and the right operand is the array's weights.
+
+    for each core:
+        load the small constants, and the inner loop's operand if it is held
+        for each tile of rows, then of columns, or the other way round:
+            for each block of the sum: load what is not there yet, and multiply
+            apply the epilogue, and store
+
+A convolution needs no copy of its windows. With channels last, the taps along a row and their channels are one run of
+bytes, which is also what lets the three channels of a first layer fill the array.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilewright import dtypes, te
+from tilewright.errors import ScheduleError
+from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.sampling import divisors
+from tilewright.targets.context import tile_counts, volume
+from tilewright.targets.npu.intrinsics import array_matmul
+from tilewright.targets.npu.memory import ALIGNMENT, aligned, temporary_bytes
+from tilewright.targets.npu.rules.plans import Plan, Problem, RowTile, plans
+from tilewright.targets.npu.rules.staging import (
+    SCRATCHPAD,
+    Context,
+    computed,
+    fetch_operands,
+    footprint,
+    is_number,
+    is_transfer,
+    split_tiles,
+)
+from tilewright.te import loops, nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import ZERO, Compound
+from tilewright.te.nodes import Call, Load
+from tilewright.te.tensor import ComputeOp, Tensor
+
+PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
+
+
+def byte_factors(op: ComputeOp) -> tuple[Load, Load] | None:
+    """The left operand and the right one, if the stage sums their product in int32."""
+    match op.reduction and (op.reduction.combiner.name, *op.reduction.sources):
+        case "sum", Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32"):
+            if all(read.dtype in BYTES and not read.children for read in (a, b)) and op.axis:
+                return (b, a) if op.axis[-1].var in a.free - b.free else (a, b)
+    return None
+
+
+def apply(c: Context, left: Load, right: Load) -> None:
+    image, weights = left.source, right.source
+    assert isinstance(image, Tensor) and isinstance(weights, Tensor)
+    before = computed(c.schedule)[:-1]
+    if any(stage is not c.schedule[image] or not is_transfer(stage) for stage in before):
+        raise ScheduleError(f"{before[0]} must be computed before the product, in a kernel of its own")
+    if image is weights or any(sum(read.source is t for read in c.op.reads) > 1 for t in (image, weights)):
+        raise ScheduleError("it reads an operand of its product in two ways")
+    # The sum runs in the order of the left operand's memory.
+    steps = sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
+    problem = _describe(c, left, right, steps)
+    _write_loops(c, _choose(c, plans(problem)), problem, left, right, steps)
+
+
+def _choose(c: Context, cycles: dict[Plan, float]) -> Plan:
+    """Each decision is among the plans that agree with those before it, so every outcome fits."""
+    if not cycles:
+        raise ScheduleError("even its smallest tiles do not fit the scratchpad and the accumulator")
+    best = min(cycles.values())
+    left = sorted((plan for plan in cycles if cycles[plan] <= PROMISING * best), key=cycles.__getitem__)
+    for position, name in enumerate(Plan._fields):
+        if len(options := sorted({plan[position] for plan in left})) > 1:
+            chosen = c.choose(name, options, left[0][position])
+            left = [plan for plan in left if plan[position] == chosen]
+    return left[0]
+
+
+def _describe(c: Context, left: Load, right: Load, steps: list[Axis]) -> Problem:
+    npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
+    group = _group(left, last)
+    left = nodes.loads([left.substitute({last.var: ZERO})])[0]
+    blocks = [n for n in divisors(volume(steps[:1])) if n <= 4 or n & (n - 1) == 0 or n == volume(steps[:1])]
+    cuts = [whole | {axis: volume([axis]) // n for axis in steps[:1]} for n in sorted(blocks)[:8]]
+
+    def passes(extents: dict[Axis, int]) -> int:
+        """The steps that are contiguous in the left operand's tile go through the array together."""
+        run, moving = 1, [next((n for n, i in enumerate(left.indices) if a.var in i.free), 0) for a in steps]
+        for axis, dimension in reversed(list(zip(steps, moving))[-2:]):
+            if left.indices[dimension].terms.get((axis.var,)) != 1 or any(
+                d != 1 for d in left.source.dims[dimension + 1 : -1]
+            ):
+                break
+            run *= extents[axis]
+        return math.prod(extents.values()) // run * -(-run // npu.array_rows)
+
+    def row_tile(shape: tuple[int, ...]) -> RowTile:
+        counts = [-(-volume([axis]) // size) for axis, size in zip(axes, shape)]
+        images = tuple(footprint(left, dict(zip(axes, shape)) | cut) for cut in cuts)
+        share = 1 if sum(count > 1 for count in counts) <= 1 else 1 / npu.cores
+        return RowTile(shape, math.prod(counts), math.prod(shape), images, share)
+
+    # A tile takes inner axes whole, a part of one axis, and one position of the others and of batches.
+    full = [1 if axis.var in right.free else volume([axis]) for axis in axes]
+    shapes = {(*[1] * n, size, *full[n + 1 :]) for n in range(len(axes)) for size in tile_counts(full[n])} or {()}
+    s, on_chip = c.schedule, c.notes.tensors_on_chip(c.schedule)
+    others = [t for t in c.op.inputs if t not in (left.source, right.source) and not is_number(s, t)]
+    held, tiled = [t for t in others if c.is_held(t)], [t for t in others if not c.is_held(t)]
+    sources = {left.source, *getattr(left.source, "op", c.op).inputs}
+    return Problem(
+        npu,
+        c.notes.scratchpad
+        - temporary_bytes(npu)
+        - sum(aligned(t.nbytes) for t in held)
+        - 8 * ALIGNMENT * len(c.op.inputs),
+        1 + c.notes.pipelined,
+        tuple(map(row_tile, sorted(shapes))),
+        volume(axes),
+        volume([last]),
+        group,
+        volume(steps),
+        tuple((n, passes(cut)) for n, cut in zip(sorted(blocks), cuts)),
+        any(axis.var in right.free for axis in axes),
+        dtypes.itemsize(c.op.outputs[0].dtype),
+        sum(dtypes.itemsize(t.dtype) for t in tiled),
+        (bool(sources & on_chip), right.source in on_chip, not on_chip.isdisjoint(tiled), c.op.outputs[0] in on_chip),
+    )
+
+
+def _group(left: Load, last: Axis) -> int:
+    """How many neighbouring columns meet the same rows."""
+    moving = [term for index in left.indices for term in index.terms if any(last.var in atom.free for atom in term)]
+    match moving:
+        case []:
+            return volume([last])
+        case [(Compound(op="//") as atom,)] if atom.left.atom is last.var and atom.right.value:
+            return atom.right.value
+    return 1
+
+
+def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Load, steps: list[Axis]) -> None:
+    s, stage, (*axes, last) = c.schedule, c.stage, c.op.axis
+    image, weights = left.source, right.source
+    assert isinstance(image, Tensor) and isinstance(weights, Tensor)
+    tile = c.of(s.cache_write(c.op.outputs[0], SCRATCHPAD))
+
+    outer, inner = split_tiles(c, [*axes, last], [*plan.shape, plan.width])
+    c.order(*outer, *inner)
+    column_cores, columns = stage.split(outer[-1], nparts=c.npu.cores // plan.row_cores)
+    cores, tiles = [column_cores], [columns]
+    if axes:
+        row_cores, rows = stage.split(stage.fuse(*outer[:-1]), nparts=plan.row_cores)
+        cores, tiles = [row_cores, column_cores], [rows, columns] if plan.outermost == "rows" else [columns, rows]
+    c.order(*cores, *tiles, *inner)
+    core = stage.fuse(*cores)
+    stage.bind(core, te.thread_axis("core"))
+    c.place(tile.stage, tiles[-1])
+
+    *tile_rows, tile_columns = tile.op.axis
+    once, tile_columns = tile.stage.split(tile_columns, plan.width)
+    blocks, steps = [], list(steps)
+    if plan.blocks > 1:
+        block, steps[0] = tile.stage.split(steps[0], nparts=plan.blocks)
+        blocks.append(block)
+    ones = [axis for axis in tile.stage.leaves if axis.is_reduction and axis not in blocks + steps]
+    batch = [axis for axis, old in zip(tile_rows, axes) if old.var in right.free]
+    tile_rows = [axis for axis in tile_rows if axis not in batch]
+    tile.order(*batch, once, *blocks, *ones, *tile_rows, *steps, tile_columns)
+    if is_constant(s[weights]):
+        weights = s.pack(weights, tile.stage)
+    panel = s[s.cache_read(weights, SCRATCHPAD, [tile.stage])]
+    rows_in = s[image] if s[image] in computed(s) else s[s.cache_read(image, SCRATCHPAD, [tile.stage])]
+    if any(all(dim == 1 for dim in t.dims) and not is_number(s, t) for t in rows_in.op.inputs if rows_in is s[image]):
+        raise ScheduleError("its padding is known only at run time")
+    own = [panel.op.outputs[0], rows_in.op.outputs[0]]
+    fetch_operands(c, [tile.stage], core, tiles[-1], apart=own)
+
+    def place(operand: Stage, loop: Axis | None) -> None:
+        """None is as far in as it goes."""
+        if loop is None and blocks:
+            tile.place(operand, blocks[0])
+        else:
+            c.place(operand, tiles[-1] if loop is None else loop)
+
+    if plan.outermost == "rows":
+        reused = problem.group == problem.columns and (plan.blocks == 1 or volume([columns]) > 1)
+        place(rows_in, (tiles[0] if axes else core) if reused else None)
+        place(panel, core if plan.hold else None)
+    else:
+        place(panel, tiles[0] if plan.blocks == 1 else None)
+        place(rows_in, core if plan.hold else None)
+    shape = [size for size, axis in zip(plan.shape, axes) if axis.var not in right.free]
+    depths = [volume([axis]) for axis in steps]
+    intrinsic = array_matmul(shape, plan.width, depths, left.dtype, right.dtype)
+    tile.stage.tensorize([*tile_rows, *steps, tile_columns][0], intrinsic)
