@@ -35,6 +35,7 @@ from tilewright.runtime.npu.isa import (
 )
 from tilewright.runtime.npu.operations import REDUCE_OPS, VECTOR_OPS
 
+MAX_LINE = 4096  # Characters of one instruction.
 _SPACES = {"dram": DRAM, "spad": SCRATCHPAD, "acc": ACCUMULATOR, "shared": SHARED}
 _SPACE_NAMES = {space: name for name, space in _SPACES.items()}
 _VIEW = re.compile(r"(\w+)(?:\(([^,()]+)(?:,([^,()]+))?\))?@([^:]+):(\w+)(?:\[(.*)\])?")
@@ -109,6 +110,8 @@ def assemble(text: str, hardware: Npu) -> NpuProgram:
                 case []:
                     pass
                 case [mnemonic, *words] if mnemonic[0] != ".":
+                    if len(line) > MAX_LINE:
+                        raise InstructionError(f"an instruction's line has at most {MAX_LINE} characters")
                     streams[core].append(_instruction(mnemonic, words))
                 case [".core", word]:
                     if not 0 <= (core := _integer(word)) < hardware.cores:

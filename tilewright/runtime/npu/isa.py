@@ -89,7 +89,7 @@ class Matmul(NamedTuple):
 
 
 class Vector(NamedTuple):
-    """`target = op(*operands)` for each element, in the scratchpad or the accumulator. Lanes run along the last axis."""
+    """`target = op(*operands)` for each element, in scratchpad or accumulator. Lanes run along the last axis."""
 
     op: str
     target: View

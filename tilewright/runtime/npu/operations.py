@@ -146,7 +146,7 @@ def _fused(compute: Callable[..., Any], *types: tuple[str, ...], alike: tuple[in
 _NUMBERS, _BITS = INTEGERS + FLOATS, BOOL + INTEGERS
 VECTOR_OPS = {
     "copy": VectorOp(_convert, (ANY, ANY)),
-    "bitcast": VectorOp(lambda x, dtype: x.view(dtype), (_NUMBERS, _NUMBERS)),
+    "bitcast": VectorOp(lambda x, dtype: x.copy().view(dtype), (_NUMBERS, _NUMBERS)),
     "select": VectorOp(np.where, (ANY, BOOL, ANY, ANY), (0, 2, 3)),
     "add": _plain(np.add, 2, _NUMBERS),
     "sub": _plain(np.subtract, 2, _NUMBERS),

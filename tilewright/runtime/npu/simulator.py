@@ -21,7 +21,9 @@ from tilewright.runtime.npu.timing import Timing, count_cycles
 
 __all__ = ["Simulator", "Timing", "count_cycles"]
 
-_LARGEST = {"i": 128, "u": 255}  # The magnitude of a byte, by NumPy's kind.
+_EXACT_STEPS = 256  # This many products of bytes stay below 2**24, so float32 sums them exactly in any order.
+# OpenBLAS shares larger products among threads, which on a busy machine wait milliseconds for each other.
+_UNTHREADED_MACS = 1 << 18
 
 
 class Simulator:
@@ -117,11 +119,15 @@ def _execute(instruction: Instruction, core: int, memory: Memory) -> None:
 
 
 def _product(rows: Array, weights: Array) -> Array:
-    """Floats multiply fastest, and a float32 holds every sum of up to 2**24 exactly, in whatever order it is taken."""
-    steps = (1 << 24) // (_LARGEST[rows.dtype.kind] * _LARGEST[weights.dtype.kind])
+    """By way of floats, which NumPy multiplies far faster than integers."""
     right = weights.astype(np.float32, order="C").reshape(-1, weights.shape[-1])
     left = rows.astype(np.float32, order="C").reshape(-1, len(right))
-    sums = (left[:, :steps] @ right[:steps]).astype(np.int32)
-    for start in range(steps, len(right), steps):
-        sums += (left[:, start : start + steps] @ right[start : start + steps]).astype(np.int32)
+    sums = np.zeros((len(left), right.shape[1]), np.int32)
+    part = np.empty(sums.shape, np.float32)
+    for start in range(0, len(right), _EXACT_STEPS):
+        steps = slice(start, start + _EXACT_STEPS)
+        height = max(1, _UNTHREADED_MACS // right[steps].size)
+        for top in range(0, len(left), height):
+            np.matmul(left[top : top + height, steps], right[steps], out=part[top : top + height])
+        sums += part.astype(np.int32)
     return sums.reshape(*rows.shape[:2], -1)
