@@ -26,8 +26,8 @@ def test_random_programs_match_a_bytewise_interpreter(count):
     outcomes = []
     for seed in range(count):
         rng = random.Random(seed)
-        size = rng.choice([BANK_BYTES, BANK_BYTES - 40])
-        program = random_program(rng, 4, initialised=size)
+        size = rng.choice([BANK_BYTES, BANK_BYTES - 100])
+        program = random_program(rng, rng.choice([3, 10]), initialised=size)
         program = with_memory_stored(program, size, rng) if seed % 3 else program
         regions = list(np.random.default_rng(seed).integers(0, 256, (2, BANK_BYTES), np.uint8))
         expected, before = interpret(program, regions), regions[0].tolist()
@@ -39,7 +39,7 @@ def test_random_programs_match_a_bytewise_interpreter(count):
             machine.run(regions)
         assert regions[0].tolist() == (before if isinstance(expected, str) else expected), seed
         outcomes.append(expected if isinstance(expected, str) else "ran")
-    assert all(outcomes.count(each) > count // 20 for each in ("ran", "race", "uninitialised"))
+    assert min(map(outcomes.count, ("ran", "race", "uninitialised"))) > count // 20
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "uint8"), ("uint8", "int8"), ("int8", "int8")])

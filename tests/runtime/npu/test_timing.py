@@ -66,11 +66,11 @@ def test_loads_overlap_their_latency_and_a_chain_does_not():
     assert {cause: n for cause, n in timing.stalls.items() if n} == {"load": 196, "weights": 32, "idle": 228}
 
 
-@pytest.mark.parametrize(("buffer", "second"), [(0, [(296, 460), (492, 556)]), (2048, [(64, 228), (260, 324)])])
+@pytest.mark.parametrize(("buffer", "second"), [(0, [(260, 424), (456, 520)]), (2048, [(64, 228), (260, 324)])])
 def test_a_second_buffer_hides_the_load(buffer, second):
     timing = simulator(f"""
         load 64x32 spad@0:int8 <- dram(0)@0:int8
-        matmul 1x{100 if buffer == 0 else 64}x1x32x32 acc@0:int32 <- spad@0:int8 spad@65536:int8
+        matmul 1x64x1x32x32 acc@0:int32 <- spad@0:int8 spad@65536:int8
         load 64x32 spad@{buffer}:int8 <- dram(0)@2048:int8
         matmul.add 1x64x1x32x32 acc@0:int32 <- spad@{buffer}:int8 spad@65536:int8
     """).timing
