@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.relay_like.graph import Value
@@ -42,8 +42,10 @@ def live_ranges(graph: KernelGraph) -> dict[Value, range]:
     return lives
 
 
-def first_fit(sizes: Mapping[Value, int], lives: Mapping[Value, range], limit: float = math.inf) -> dict[Value, int]:
-    """For each in turn, the lowest offset that is free throughout its life. One that would pass `limit` gets none."""
+def first_fit(
+    sizes: Mapping[Value, int], lives: Mapping[Value, range], room: Callable[[int], float] = lambda step: math.inf
+) -> dict[Value, int]:
+    """For each in turn, the lowest offset that is free throughout its life, if that is within each step's `room`."""
     taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets = {}
     for value in sizes:
@@ -52,7 +54,7 @@ def first_fit(sizes: Mapping[Value, int], lives: Mapping[Value, range], limit: f
             if offset + sizes[value] <= start:
                 break
             offset = max(offset, end)
-        if offset + sizes[value] <= limit:
+        if all(offset + sizes[value] <= room(step) for step in lives[value]):
             offsets[value] = offset
             for step in lives[value]:
                 taken[step].append((offset, offset + sizes[value]))

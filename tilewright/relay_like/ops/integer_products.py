@@ -14,6 +14,7 @@ from tilewright.relay_like.ops.broadcasting import check_stretches, map_elements
 from tilewright.relay_like.ops.checks import check_dtypes, check_one_of, to_integers
 from tilewright.relay_like.ops.matmul import multiply
 from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.relay_like.ops.reductions import Axes, reduce_axes
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.ops.windows import Pads, Steps, Window, correlate
 from tilewright.relay_like.registry import operator
@@ -94,6 +95,12 @@ def merged_byte_conv(
 def byte_matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     check_one_of(BYTES, a=a, b=b)
     return multiply(a, b, "int32")
+
+
+@operator
+def byte_sum(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
+    check_one_of(BYTES, x=x)
+    return reduce_axes("sum", x, axes, keepdims, lambda i, k: te.sum(x[i].astype("int32"), axis=k))
 
 
 @operator

@@ -32,7 +32,7 @@ def mean_of(value: te.Expr, loops: Sequence[te.Axis]) -> te.Expr:
     return te.div(total, te.cast(product(loop.extent for loop in loops), total.dtype))
 
 
-def _reduce(name: str, x: te.Tensor, axes: Axes, keepdims: bool, body: Reduction) -> te.Tensor:
+def reduce_axes(name: str, x: te.Tensor, axes: Axes, keepdims: bool, body: Reduction) -> te.Tensor:
     check_flag("keepdims", keepdims)
     return reduce_over(name, x.dims, range(x.ndim) if axes is None else to_axes(axes, x.ndim), keepdims, body)
 
@@ -40,25 +40,25 @@ def _reduce(name: str, x: te.Tensor, axes: Axes, keepdims: bool, body: Reduction
 @operator
 def reduce_sum(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
     check_dtypes("numbers", x)
-    return _reduce("sum", x, axes, keepdims, lambda i, k: te.sum(x[i], axis=k))
+    return reduce_axes("sum", x, axes, keepdims, lambda i, k: te.sum(x[i], axis=k))
 
 
 @operator
 def reduce_prod(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
     check_dtypes("numbers", x)
-    return _reduce("prod", x, axes, keepdims, lambda i, k: te.prod(x[i], axis=k))
+    return reduce_axes("prod", x, axes, keepdims, lambda i, k: te.prod(x[i], axis=k))
 
 
 @operator
 def reduce_max(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
     """Of bools, whether any is true. Of no elements, the dtype's lowest value."""
-    return _reduce("max", x, axes, keepdims, lambda i, k: te.max(x[i], axis=k))
+    return reduce_axes("max", x, axes, keepdims, lambda i, k: te.max(x[i], axis=k))
 
 
 @operator
 def reduce_min(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
     """Of bools, whether all are true. Of no elements, the dtype's highest value."""
-    return _reduce("min", x, axes, keepdims, lambda i, k: te.min(x[i], axis=k))
+    return reduce_axes("min", x, axes, keepdims, lambda i, k: te.min(x[i], axis=k))
 
 
 @operator
@@ -66,4 +66,4 @@ def reduce_mean(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> t
     """The mean of integers is summed in 64 bits, and rounded towards zero."""
     check_dtypes("numbers", x)
     wide = "uint64" if x.dtype.startswith("uint") else "int64" if x.dtype.startswith("int") else x.dtype
-    return _reduce("mean", x, axes, keepdims, lambda i, k: mean_of(x[i].astype(wide), k).astype(x.dtype))
+    return reduce_axes("mean", x, axes, keepdims, lambda i, k: mean_of(x[i].astype(wide), k).astype(x.dtype))

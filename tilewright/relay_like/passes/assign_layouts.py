@@ -150,6 +150,7 @@ def _feeds_dot_products(graph: Graph, node: Node) -> bool:
     if node.output.dtype not in BYTES or any(classify(inner) is Pattern.CONTRACTION for inner, _ in _members(node)):
         return False
     readers = [member for user in graph.users[node.output] for member in _members(user)]
+    readers = [(inner, own) for inner, own in readers if classify(inner) is Pattern.CONTRACTION]
     return any(inner.inputs[0].shape == node.output.shape and convolves(inner, own) for inner, own in readers)
 
 

@@ -93,7 +93,7 @@ def _signed_as(b: Rewriter, x: Value, dtype: str) -> Value:
 def _sums(b: Rewriter, x: Value, axes: range | list[int]) -> Value:
     if x.data is not None:
         return b.adopt(x.data.sum(tuple(axes), np.int32, keepdims=True))
-    return b.reduce_sum(b.cast(x, dtype="int32"), axes=tuple(axes), keepdims=True)
+    return b.byte_sum(x, axes=tuple(axes), keepdims=True)
 
 
 def _less(b: Rewriter, total: Value, zero: Value, sums: Value) -> Value:

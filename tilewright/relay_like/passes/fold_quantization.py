@@ -190,7 +190,7 @@ def _reduce_mean(b: Rewriter, node: Node) -> Replacement:
     )
     if not 0 < count * 510 <= MAX_SUM:
         return None
-    return _mean(b, b.reduce_sum(b.cast(q.data, dtype="int32"), **node.attrs), q, count)
+    return _mean(b, b.byte_sum(q.data, **node.attrs), q, count)
 
 
 def _mean(b: Rewriter, total: Value, q: _Quantized, count: int) -> Value:

@@ -28,6 +28,7 @@ class Emitter:
         self.npu, self.memory, self.streams, self.values = npu, memory, streams, values
         self._started: dict[Storage, set[int]] = {buffer: set() for buffer in summed}  # Offsets, since the reset.
         self._decided, self._passes = cache(_decided), cache(_passes)
+        self._lazy = False  # Of the loads of the present tile.
 
     def emit(self, tile: Tile) -> None:
         if len(tile.store.targets) > 1:
@@ -39,7 +40,10 @@ class Emitter:
             self._started[target.source].clear()  # The first product overwrites, so nothing needs to be zeroed.
             return
         for box in tile.boxes(self.values):
-            for part in self._lazy_parts(target, self._ordered(box, target, value)):
+            box = self._ordered(box, target, value)
+            parts = self._lazy_parts(target, value, box)
+            self._lazy = len(parts) > 1
+            for part in parts:
                 if self._padded_load(tile, target, value, part):
                     continue
                 for piece in tile.pieces(part, self.values):
@@ -95,19 +99,21 @@ class Emitter:
 
     # Transfers.
 
-    def _lazy_parts(self, target: Load, box: Box) -> Iterator[Box]:
+    def _lazy_parts(self, target: Load, value: Node, box: Box) -> list[Box]:
+        """A large load that fills its buffer for good comes in parts, so that work can start on the first."""
         var = next((var for var, span in box.items() if len(span) > 1), None)
-        if var is None or not self.memory.homes[target.source].is_lazy:
-            yield box
-            return
+        loads = any(
+            self._space(read) == DRAM and read.source not in self.memory.numbers for read in nodes.loads([value])
+        )
+        if var is None or not loads or not self.memory.homes[target.source].is_lazy:
+            return [box]
         step = -(-LAZY_PIECE_BYTES * len(box[var]) // (volume_of(box) * dtypes.itemsize(target.dtype)))
-        for start in range(0, len(box[var]), step):
-            yield {**box, var: box[var][start : start + step]}
+        return [{**box, var: box[var][start : start + step]} for start in range(0, len(box[var]), step)]
 
     def _transfer(self, kind: type[isa.Load | isa.Store], target: Load, source: Load, box: Box) -> None:
         views = self._view(target, box), self._view(source, box)
         for extents, (to, of) in fitted(_extents(box), views, MAX_RANK):
-            self.streams.add(kind(to, of, extents), lazy=self.memory.homes[target.source].is_lazy)
+            self.streams.add(kind(to, of, extents), lazy=self._lazy)
 
     def _padded_load(self, tile: Tile, target: Load, value: Node, box: Box) -> bool:
         """Write `select(inside, source, fill)` as one load, if it is that and reaches into the source."""
@@ -131,7 +137,7 @@ class Emitter:
         self._go_to(inside)
         pads = tuple((inside[var].start - span.start, span.stop - inside[var].stop) for var, span in axes.items())
         load = isa.Load(to, self._view(source, axes), _extents(axes), pads, self._operand(fill, axes))
-        self.streams.add(load, lazy=self.memory.homes[target.source].is_lazy)
+        self.streams.add(load, lazy=self._lazy)
         return True
 
     # The array.

@@ -8,7 +8,7 @@ twice and load the weights once each. The best plan for the first `j` layers is 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.relay_like.graph import Graph, Node, Value
@@ -28,10 +28,11 @@ class Group:
     strips: int
 
 
-def choose_groups(graph: Graph, layers: Sequence[Node], npu: Npu, room: int) -> list[Group]:
-    """`layers` follow each other on the NPU, and tensors may take `room` bytes of each scratchpad."""
+def choose_groups(graph: Graph, rooms: Mapping[Node, int], npu: Npu) -> list[Group]:
+    """`rooms` has layers that follow each other on the NPU, and the bytes of each scratchpad that they leave free."""
+    layers = list(rooms)
     best: list[tuple[float, int, int]] = [(0, 0, 1)]  # For each number of layers: the cost, and the last group.
-    planner = _Planner(graph, layers, npu, room * npu.cores * PACKING)
+    planner = _Planner(graph, layers, npu, [room * npu.cores * PACKING for room in rooms.values()])
     for stop in range(1, len(layers) + 1):
         options = [
             (best[start][0] + cost, start, strips)
@@ -48,8 +49,8 @@ def choose_groups(graph: Graph, layers: Sequence[Node], npu: Npu, room: int) -> 
 
 
 class _Planner:
-    def __init__(self, graph: Graph, layers: Sequence[Node], npu: Npu, room: float) -> None:
-        self._layers, self._npu, self._room = layers, npu, room
+    def __init__(self, graph: Graph, layers: Sequence[Node], npu: Npu, rooms: Sequence[float]) -> None:
+        self._layers, self._npu, self._rooms = layers, npu, rooms
         position = {node: n for n, node in enumerate(layers)}
         self._cuttable = [can_be_cut(node) for node in layers]
         self._work = [multiply_adds(node) / npu.macs_per_cycle for node in layers]
@@ -80,8 +81,8 @@ class _Planner:
                 read.pop(result, None)
                 for step in range(start, int(end) + 1):
                     alive[step] += max(shares) * result.type.nbytes
-                if max(alive) > self._room:
-                    return
+                    if alive[step] > self._rooms[step]:
+                        return
             else:
                 written += result.type.nbytes
             for x, share in self._reads(node, needed):

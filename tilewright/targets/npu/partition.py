@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from tilewright import dtypes
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.relay_like.graph import Graph, Node
-from tilewright.relay_like.kernels import KernelCall, Task
+from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.schedule import lower
 from tilewright.schedule.constants import kernel_inputs
-from tilewright.targets.lowered import sample_schedule
+from tilewright.targets.lowered import new_schedule, sample_schedule
 from tilewright.targets.npu import codegen, rules
 from tilewright.targets.npu.notes import Notes
 from tilewright.te.index import as_index
@@ -49,25 +50,47 @@ def check_quantized(graph: Graph) -> None:
         )
 
 
+@dataclass(frozen=True)
+class Placement:
+    reason: str  # Why the kernel stays on the CPU. It is empty if the NPU takes it.
+    scratchpad: int  # What it wants there for its tiles. A kernel on the CPU leaves nothing for tensors to stay in.
+
+
 class Partition:
-    def __init__(self, npu: Npu) -> None:
-        self._npu = npu
-        self._refusals: dict[str, str] = {}
+    def __init__(self, npu: Npu, pipelined: bool) -> None:
+        self._npu, self._whole = npu, Notes(npu.scratchpad_bytes, pipelined)
+        self._placements: dict[str, Placement] = {}
 
-    def reason(self, call: KernelCall, reads_floats_from_caller: bool, notes: Notes) -> str:
-        """Why the kernel stays on the CPU. It is empty if the NPU takes it."""
-        if reads_floats_from_caller and call.outputs[0].dtype in BYTES and "quantize" in call.task.name.split("_"):
-            return "it quantises an input of the model, which leaves a quarter of the bytes to transfer"
-        task = replace(call.task, notes=notes.items())
-        if task.key not in self._refusals:
-            self._refusals[task.key] = self._try(task)
-        return self._refusals[task.key]
+    def place(self, call: KernelCall, kernels: KernelGraph) -> Placement:
+        sources = [kernels.locate(x)[0] for x in call.inputs]
+        given = any(dtypes.is_float(x.dtype) and x in kernels.inputs for x in sources)
+        if given and call.outputs[0].dtype in BYTES:
+            reason = "it quantises an input of the model, which leaves a quarter of the bytes to transfer"
+            return Placement(reason, self._npu.scratchpad_bytes)
+        if call.task.key not in self._placements:
+            self._placements[call.task.key] = self._place(replace(call.task, notes=self._whole.items()))
+        return self._placements[call.task.key]
 
-    def _try(self, task: Task) -> str:
+    def _place(self, task: Task) -> Placement:
+        whole = self._npu.scratchpad_bytes
+        if reason := self._refusal(task):
+            return Placement(reason, whole)
+        wanted = rules.scratchpad_wanted(new_schedule(task), self._npu)
+        wanted = min(-(-wanted // share_bytes(self._npu)) * share_bytes(self._npu), whole)
+        squeezed = replace(task, notes=replace(self._whole, scratchpad=wanted).items())
+        return Placement("", whole if self._refusal(squeezed, generate=False) else wanted)
+
+    def _refusal(self, task: Task, generate: bool = True) -> str:
         try:
             schedule = sample_schedule(task, lambda s: rules.apply_rules(s, self._npu))
-            inputs = kernel_inputs(schedule)
-            codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu)
+            if generate:
+                inputs = kernel_inputs(schedule)
+                codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu)
         except ScheduleError as error:
             return str(error).splitlines()[0].rstrip(".")
         return ""
+
+
+def share_bytes(npu: Npu) -> int:
+    """A kernel's part of the scratchpad is counted in these, so that similar layers stay one task."""
+    return npu.scratchpad_bytes // 16

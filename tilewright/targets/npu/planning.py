@@ -10,9 +10,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tilewright import dtypes
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task, extract_kernels
+from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.memory import first_fit, live_ranges
 from tilewright.relay_like.passes.assign_layouts import assign_layouts
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
@@ -22,13 +21,11 @@ from tilewright.runtime.npu.hardware import Npu
 from tilewright.targets.npu.groups import choose_groups
 from tilewright.targets.npu.memory import aligned
 from tilewright.targets.npu.notes import Notes
-from tilewright.targets.npu.partition import Partition, check_quantized, multiply_adds
+from tilewright.targets.npu.partition import Partition, Placement, check_quantized, multiply_adds, share_bytes
 from tilewright.targets.npu.strips import cut_into_strips
 from tilewright.te.index import as_index
 
 ON_CPU = (("device", "cpu"),)
-SHARES = 8  # At O2 a kernel's part of the scratchpad is counted in these, so that similar layers stay one task.
-LEAST_SHARES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,41 +44,29 @@ def plan(graph: Graph, opt_level: int, npu: Npu, target: PassTarget, watch: Call
     graph = assign_layouts(fuse_operators(_with_own_ends(graph), bare=True), target)
     watch("layers", graph)
 
-    whole = Notes(npu.scratchpad_bytes, pipelined=opt_level > 0)
-    least = replace(whole, scratchpad=npu.scratchpad_bytes * LEAST_SHARES // SHARES)
-    partition, kernels = Partition(npu), extract_kernels(graph, 2)
-    floats = {x for x in graph.inputs if dtypes.is_float(x.dtype)}
-
-    def reason(call: KernelCall, notes: Notes) -> str:
-        return partition.reason(call, any(kernels.locate(x)[0] in floats for x in call.inputs), notes)
-
-    # A kernel is modest if the least share is enough for it, and only such kernels leave room for tensors.
-    modest = {call.outputs[0] for call in kernels.calls if opt_level == 2 and not reason(call, least)}
-    reasons = {c.outputs[0]: "" if c.outputs[0] in modest else reason(c, whole) for c in kernels.calls}
+    partition, kernels = Partition(npu, pipelined=opt_level > 0), extract_kernels(graph, 2)
+    placements = {call.outputs[0]: partition.place(call, kernels) for call in kernels.calls}
     macs = {node.outputs[0]: multiply_adds(node) for node in graph.nodes}
     on_chip: dict[Value, tuple[int, int]] = {}
     if opt_level == 2:
-        room = npu.scratchpad_bytes - least.scratchpad
-        graph, inner = _grouped(graph, kernels, modest, macs, npu, room)
+        graph, inner = _grouped(graph, kernels, placements, macs, npu)
         watch("layer_groups", graph)
         kernels = extract_kernels(graph, 2)
-        for call in kernels.calls:
-            if call.outputs[0] not in reasons:
-                reasons[call.outputs[0]] = reason(call, least) if call.outputs[0] not in inner else ""
-                modest |= set() if reasons[call.outputs[0]] else {call.outputs[0]}
-        on_chip = _keep_on_chip(kernels, modest, inner, npu, room)
+        placements = {c.outputs[0]: placements.get(c.outputs[0]) or partition.place(c, kernels) for c in kernels.calls}
+        on_chip = _keep_on_chip(kernels, placements, inner, npu)
 
-    lives, unit = live_ranges(kernels), npu.scratchpad_bytes // SHARES
+    lives, share = live_ranges(kernels), share_bytes(npu)
     tasks: dict[str, Task] = {}
     calls = []
     for step, call in enumerate(kernels.calls):
-        taken = max((start + size for x, (start, size) in on_chip.items() if step in lives[x]), default=0)
-        near = [n for n, x in enumerate((*call.inputs, *call.outputs)) if kernels.locate(x)[0] in on_chip]
-        notes = replace(whole, scratchpad=(npu.scratchpad_bytes - taken) // unit * unit, on_chip=tuple(near))
-        task = replace(call.task, notes=ON_CPU if reasons[call.outputs[0]] else notes.items())
+        taken = max((start + aligned(size) for x, (start, size) in on_chip.items() if step in lives[x]), default=0)
+        near = tuple(n for n, x in enumerate((*call.inputs, *call.outputs)) if kernels.locate(x)[0] in on_chip)
+        free = (npu.scratchpad_bytes - taken) // share * share if taken else npu.scratchpad_bytes
+        notes = ON_CPU if placements[call.outputs[0]].reason else Notes(free, opt_level > 0, near).items()
+        task = replace(call.task, notes=notes)
         calls.append(replace(call, task=tasks.setdefault(task.key, task)))
     ports = kernels.inputs, tuple(calls), kernels.outputs, kernels.output_names, kernels.places
-    return NpuKernels(*ports, reasons, macs, on_chip)
+    return NpuKernels(*ports, {x: each.reason for x, each in placements.items()}, macs, on_chip)
 
 
 def _fill_the_array(b: Rewriter, node: Node, npu: Npu) -> Replacement:
@@ -110,14 +95,20 @@ def _with_own_ends(graph: Graph) -> Graph:
 
 
 def _grouped(
-    graph: Graph, kernels: KernelGraph, modest: set[Value], macs: dict[Value, int], npu: Npu, room: int
+    graph: Graph, kernels: KernelGraph, placements: dict[Value, Placement], macs: dict[Value, int], npu: Npu
 ) -> tuple[Graph, set[Value]]:
-    """The graph with its groups cut into strips, and the results that their layers pass on. Strips get their `macs`."""
+    """The graph with its groups cut into strips, and the results that their layers pass on.
+
+    A strip gets its layer's placement, and its share of the multiply-adds.
+    """
     replaced: dict[Node, list[Node]] = {}
     inner: set[Value] = set()
-    for is_modest, run in itertools.groupby(kernels.calls, lambda call: call.outputs[0] in modest):
-        layers = [graph.producers[call.outputs[0]] for call in run if call.outputs[0] in graph.producers]
-        for group in choose_groups(graph, layers, npu, room) if is_modest else ():
+    is_on_cpu = {call.outputs[0]: bool(placements[call.outputs[0]].reason) for call in kernels.calls}
+    for on_cpu, run in itertools.groupby(is_on_cpu, is_on_cpu.get):
+        rooms = {
+            graph.producers[x]: npu.scratchpad_bytes - placements[x].scratchpad for x in run if x in graph.producers
+        }
+        for group in () if on_cpu else choose_groups(graph, rooms, npu):
             if group.strips == 1:
                 inner |= {node.output for node in group.layers if set(graph.users[node.output]) <= set(group.layers)}
                 continue
@@ -125,21 +116,22 @@ def _grouped(
             replaced |= {node: [] for node in group.layers} | {group.layers[-1]: [node for node, _ in nodes]}
             for layer in group.layers:
                 strips = [node.output for node, of in nodes if of is layer]
-                share, rest = divmod(macs[layer.output], len(strips))
+                share, rest = divmod(macs.pop(layer.output), len(strips))
                 macs |= {strip: share + (n < rest) for n, strip in enumerate(strips)}
+                placements |= dict.fromkeys(strips, placements.pop(layer.output))
                 inner.update(strips)
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node]))), inner
 
 
 def _keep_on_chip(
-    kernels: KernelGraph, modest: set[Value], inner: set[Value], npu: Npu, room: int
+    kernels: KernelGraph, placements: Mapping[Value, Placement], inner: set[Value], npu: Npu
 ) -> dict[Value, tuple[int, int]]:
     """Allocate by live ranges: first what the groups pass on, and then whatever else finds room."""
     lives = live_ranges(kernels)
-    fine = [call.outputs[0] in modest for call in kernels.calls]
-    candidates = [x for x, steps in lives.items() if all(fine[steps.start : steps.stop]) and x.type.nbytes]
-    sizes = {x: _stripe(x, npu.cores) for x in sorted(candidates, key=lambda x: (x not in inner, -x.type.nbytes))}
-    starts = first_fit({x: aligned(size) for x, size in sizes.items()}, lives, room)
+    rooms = [npu.scratchpad_bytes - placements[call.outputs[0]].scratchpad for call in kernels.calls]
+    candidates = sorted((x for x in lives if x.type.nbytes), key=lambda x: (x not in inner, -x.type.nbytes))
+    sizes = {x: _stripe(x, npu.cores) for x in candidates}
+    starts = first_fit({x: aligned(size) for x, size in sizes.items()}, lives, rooms.__getitem__)
     return {x: (start, sizes[x]) for x, start in starts.items()}
 
 

@@ -53,8 +53,13 @@ def can_be_cut(node: Node) -> bool:
             fixed = all(x.data is not None for x in each.inputs[1:]) and each.inputs[0].data is None
             if each.attrs.get("ceil_mode") or max(margins) >= _window(each)[1] or not fixed:
                 return False
-        elif not is_elementwise(each) or each.output.shape != node.output.shape or any(
-            x.shape != each.output.shape if x.data is None else x.shape[-2:-1] not in ((), (1,)) for x in each.inputs
+        elif (
+            not is_elementwise(each)
+            or each.output.shape != node.output.shape
+            or any(
+                x.shape != each.output.shape if x.data is None else x.shape[-2:-1] not in ((), (1,))
+                for x in each.inputs
+            )
         ):
             return False
     return True

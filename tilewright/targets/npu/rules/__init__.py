@@ -32,6 +32,13 @@ def apply_rules(schedule: Schedule, npu: Npu) -> None:
         raise ScheduleError(f"its tiles need {needed:,} bytes of the scratchpad, and there are {c.notes.scratchpad:,}")
 
 
+def scratchpad_wanted(schedule: Schedule, npu: Npu) -> int:
+    """What a kernel that the NPU takes needs to run well. Vector work is content with small tiles."""
+    c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
+    factors = products.byte_factors(c.op)
+    return products.scratchpad_wanted(c, *factors) if factors else npu.scratchpad_bytes // 4
+
+
 def _check(schedule: Schedule) -> None:
     if not all(isinstance(stage.op, ComputeOp | PlaceholderOp) for stage in schedule.stages):
         raise ScheduleError("it has hand-written loops")

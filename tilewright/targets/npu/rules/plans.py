@@ -9,7 +9,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.targets.npu.memory import aligned
 
+ROW_CORES = (1, 2, 4)
 TILE_CYCLES = 12  # A tile's share of the latencies that are not hidden.
 TRAFFIC_WEIGHT = 0.08  # Even transfers that are hidden on average get in each other's way.
 
@@ -19,13 +21,13 @@ class RowTile(NamedTuple):
     blocks: int  # The tiles that cover the result's rows.
     rows: int
     image_bytes: tuple[int, ...]  # Of the left operand's tile, for each of the problem's `depths`.
-    share: float  # Of a core's rows, where the left operand is held whole: 1 if cores split only one axis.
+    held_bytes: tuple[int, ...]  # Of all of it that a core needs, for each of `ROW_CORES`.
 
 
 @dataclass(frozen=True)
 class Problem:
     npu: Npu
-    scratchpad: int  # What the tiles may take.
+    fixed_bytes: int  # Of the scratchpad, that any plan needs beside its tiles.
     copies: int
     tiles: tuple[RowTile, ...]
     rows: int
@@ -50,26 +52,31 @@ class Plan(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Estimate(NamedTuple):
+    cycles: float
+    scratchpad: int
+
+
 @lru_cache(maxsize=256)
-def plans(p: Problem) -> dict[Plan, float]:
-    """All that fit, with their cycles."""
+def plans(p: Problem) -> dict[Plan, Estimate]:
+    """All that fit the hardware."""
     lanes, found = p.npu.array_columns, {}
     widths = {min(lanes << n, p.group) for n in range(5)}
     if p.group < p.columns:
         widths = {
             size for size in (*widths, *range(1, lanes)) if p.group % size == 0 and 2 * size > min(lanes, p.group)
         }
-    splits = [n for n in (1, 2, 4) if n <= p.npu.cores]
+    splits = [n for n in ROW_CORES if n <= p.npu.cores]
     for cores, order, hold, depth, width, tile in itertools.product(
         splits, ("rows", "columns"), (False, True), range(len(p.depths)), sorted(widths or {1}), p.tiles
     ):
         plan = Plan(cores, order, hold, p.depths[depth][0], width, tile.shape)
-        if (cycles := _cycles(p, plan, tile, depth)) is not None:
-            found[plan] = cycles
+        if (estimate := _estimate(p, plan, tile, depth)) is not None:
+            found[plan] = estimate
     return found
 
 
-def _cycles(p: Problem, plan: Plan, tile: RowTile, depth: int) -> float | None:
+def _estimate(p: Problem, plan: Plan, tile: RowTile, depth: int) -> Estimate | None:
     """None if it does not fit, or repeats another plan."""
     npu, grouped, by_rows = p.npu, p.group < p.columns, plan.outermost == "rows"
     across = -(-p.columns // plan.width)
@@ -83,7 +90,7 @@ def _cycles(p: Problem, plan: Plan, tile: RowTile, depth: int) -> float | None:
     # Each operand: the bytes of its buffer, and those that a core loads in all.
     image, panel = tile.image_bytes[0], p.steps * plan.width
     if plan.hold and not by_rows:
-        left = int(image * down / tile.share), image * down
+        left = (tile.held_bytes[ROW_CORES.index(plan.row_cores)],) * 2
     elif by_rows and not grouped and (plan.blocks == 1 or along > 1):
         left = image * (p.copies if down > 1 else 1), image * down
     else:
@@ -96,9 +103,8 @@ def _cycles(p: Problem, plan: Plan, tile: RowTile, depth: int) -> float | None:
         once = down == 1 == along and plan.blocks == 1
         right = -(-panel // plan.blocks) * (1 if once else p.copies), panel * along * down
     elements = tile.rows * plan.width
-    if left[0] + right[0] + elements * (p.result_bytes + p.residual_bytes) * p.copies > p.scratchpad:
-        return None
-    if elements * 4 * p.copies > npu.accumulator_bytes:
+    nbytes = p.fixed_bytes + left[0] + right[0] + elements * (p.result_bytes + p.residual_bytes) * p.copies
+    if nbytes > npu.scratchpad_bytes or aligned(elements * 4) * p.copies > npu.accumulator_bytes:
         return None
 
     rows = p.rows / tile.blocks if row_cores == 1 else tile.rows
@@ -121,4 +127,12 @@ def _cycles(p: Problem, plan: Plan, tile: RowTile, depth: int) -> float | None:
         + array / (down * along * plan.blocks) * (dram > array)
     )
     steady = max(array, dram, link, queue) if p.copies > 1 else array + dram + link
-    return steady + ends + TRAFFIC_WEIGHT * (dram + link + queue) + TILE_CYCLES * down * along * plan.blocks
+    if plan.hold and p.copies > 1:
+        # All of the held operand must arrive during the first iteration of the outer loop.
+        held, trips = (1, down) if by_rows else (0, along)
+        rate = (
+            npu.link_bytes_per_cycle / max(cores * remote, 1) if p.on_chip[held] else npu.dram_bytes_per_cycle / cores
+        )
+        steady = max(steady, moved[held] / rate + array * (1 - 1 / trips))
+    cycles = steady + ends + TRAFFIC_WEIGHT * (dram + link + queue) + TILE_CYCLES * down * along * plan.blocks
+    return Estimate(cycles, nbytes)

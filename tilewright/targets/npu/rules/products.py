@@ -23,7 +23,7 @@ from tilewright.schedule.sampling import divisors
 from tilewright.targets.context import tile_counts, volume
 from tilewright.targets.npu.intrinsics import array_matmul
 from tilewright.targets.npu.memory import ALIGNMENT, aligned, temporary_bytes
-from tilewright.targets.npu.rules.plans import Plan, Problem, RowTile, plans
+from tilewright.targets.npu.rules.plans import ROW_CORES, Plan, Problem, RowTile, plans
 from tilewright.targets.npu.rules.staging import (
     SCRATCHPAD,
     Context,
@@ -40,6 +40,7 @@ from tilewright.te.index import ZERO, Compound
 from tilewright.te.nodes import Call, Load
 from tilewright.te.tensor import ComputeOp, Tensor
 
+NEARLY = 1.06
 PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
 
 
@@ -60,10 +61,21 @@ def apply(c: Context, left: Load, right: Load) -> None:
         raise ScheduleError(f"{before[0]} must be computed before the product, in a kernel of its own")
     if image is weights or any(sum(read.source is t for read in c.op.reads) > 1 for t in (image, weights)):
         raise ScheduleError("it reads an operand of its product in two ways")
-    # The sum runs in the order of the left operand's memory.
-    steps = sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
-    problem = _describe(c, left, right, steps)
-    _write_loops(c, _choose(c, plans(problem)), problem, left, right, steps)
+    problem = _describe(c, left, right)
+    fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
+    _write_loops(c, _choose(c, fitting), problem, left, right)
+
+
+def scratchpad_wanted(c: Context, left: Load, right: Load) -> int:
+    """The least with which it is nearly as fast as with all."""
+    estimates = plans(_describe(c, left, right)).values()
+    best = min(each.cycles for each in estimates)
+    return min(each.scratchpad for each in estimates if each.cycles <= NEARLY * best)
+
+
+def _steps(c: Context, left: Load) -> list[Axis]:
+    """The sum runs in the order of the left operand's memory."""
+    return sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
 
 
 def _choose(c: Context, cycles: dict[Plan, float]) -> Plan:
@@ -79,7 +91,8 @@ def _choose(c: Context, cycles: dict[Plan, float]) -> Plan:
     return left[0]
 
 
-def _describe(c: Context, left: Load, right: Load, steps: list[Axis]) -> Problem:
+def _describe(c: Context, left: Load, right: Load) -> Problem:
+    steps = _steps(c, left)
     npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
     group = _group(left, last)
     left = nodes.loads([left.substitute({last.var: ZERO})])[0]
@@ -100,8 +113,11 @@ def _describe(c: Context, left: Load, right: Load, steps: list[Axis]) -> Problem
     def row_tile(shape: tuple[int, ...]) -> RowTile:
         counts = [-(-volume([axis]) // size) for axis, size in zip(axes, shape)]
         images = tuple(footprint(left, dict(zip(axes, shape)) | cut) for cut in cuts)
-        share = 1 if sum(count > 1 for count in counts) <= 1 else 1 / npu.cores
-        return RowTile(shape, math.prod(counts), math.prod(shape), images, share)
+        # Only where tiles follow each other along one axis is a core's share of them a box.
+        shares = [n if sum(count > 1 for count in counts) == 1 else 1 for n in ROW_CORES]
+        boxes = [{axis: size * -(-count // n) for axis, size, count in zip(axes, shape, counts)} for n in shares]
+        held = tuple(footprint(left, box | whole) for box in boxes)
+        return RowTile(shape, math.prod(counts), math.prod(shape), images, held)
 
     # A tile takes inner axes whole, a part of one axis, and one position of the others and of batches.
     full = [1 if axis.var in right.free else volume([axis]) for axis in axes]
@@ -112,10 +128,7 @@ def _describe(c: Context, left: Load, right: Load, steps: list[Axis]) -> Problem
     sources = {left.source, *getattr(left.source, "op", c.op).inputs}
     return Problem(
         npu,
-        c.notes.scratchpad
-        - temporary_bytes(npu)
-        - sum(aligned(t.nbytes) for t in held)
-        - 8 * ALIGNMENT * len(c.op.inputs),
+        temporary_bytes(npu) + sum(aligned(t.nbytes) for t in held) + 2 * ALIGNMENT * (len(tiled) + 3),
         1 + c.notes.pipelined,
         tuple(map(row_tile, sorted(shapes))),
         volume(axes),
@@ -141,10 +154,11 @@ def _group(left: Load, last: Axis) -> int:
     return 1
 
 
-def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Load, steps: list[Axis]) -> None:
+def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Load) -> None:
     s, stage, (*axes, last) = c.schedule, c.stage, c.op.axis
     image, weights = left.source, right.source
     assert isinstance(image, Tensor) and isinstance(weights, Tensor)
+    steps = _steps(c, left)
     tile = c.of(s.cache_write(c.op.outputs[0], SCRATCHPAD))
 
     outer, inner = split_tiles(c, [*axes, last], [*plan.shape, plan.width])
@@ -161,7 +175,7 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Lo
 
     *tile_rows, tile_columns = tile.op.axis
     once, tile_columns = tile.stage.split(tile_columns, plan.width)
-    blocks, steps = [], list(steps)
+    blocks = []
     if plan.blocks > 1:
         block, steps[0] = tile.stage.split(steps[0], nparts=plan.blocks)
         blocks.append(block)

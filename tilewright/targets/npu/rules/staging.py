@@ -21,7 +21,7 @@ from tilewright.te.nodes import Call, Load
 from tilewright.te.tensor import ComputeOp, Tensor
 
 SCRATCHPAD = "scratchpad"
-HELD_SHARE = 16  # A constant is loaded once if it takes no more than this part of the kernel's scratchpad.
+HELD_SHARE = 64  # A constant is loaded once if it takes no more than this part of the scratchpad.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Context(StageContext):
             stage.double_buffer()
 
     def is_held(self, tensor: Tensor) -> bool:
-        return is_constant(self.schedule[tensor]) and tensor.nbytes * HELD_SHARE <= self.notes.scratchpad
+        return is_constant(self.schedule[tensor]) and tensor.nbytes * HELD_SHARE <= self.npu.scratchpad_bytes
 
 
 def computed(schedule: Schedule) -> list[Stage]:
