@@ -1,0 +1,44 @@
+"""A compiled GPU kernel, as a `.twm` file holds it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+Dim3: TypeAlias = tuple[int, int, int]
+
+ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need that.
+
+
+class Launch(NamedTuple):
+    """One entry of the code, and its geometry.
+
+    Its parameters are pointers: to an int32 that it sets to 1 if an index is out of range, to scratch memory, and then
+    to each of the kernel's tensors.
+    """
+
+    entry: str
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int  # All shared memory is dynamic.
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    """A kernel is one launch for each stage that it computes whole. They run in order."""
+
+    architecture: int  # 80 for sm_80.
+    emulated: bool
+    launches: tuple[Launch, ...]
+    code: bytes  # PTX, or for the emulator an object file for the host.
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.architecture, self.emulated, self.launches]).encode() + b"\n" + self.code
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> GpuKernel:
+        header, _, code = data.partition(b"\n")
+        architecture, emulated, launches = json.loads(header)
+        launches = tuple(Launch(entry, tuple(grid), tuple(block), shared) for entry, grid, block, shared in launches)
+        return cls(architecture, emulated, launches, code)
