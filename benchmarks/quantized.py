@@ -77,13 +77,17 @@ def litert_engine(path: Path, inputs: dict, threads: int):
     return run
 
 
+def tflite_inputs(path: Path) -> dict:
+    [port] = tw.compile(path).inputs
+    shape = [size if isinstance(size, int) else 1 for size in port.shape]
+    return {port.name: np.random.default_rng(0).integers(-128, 128, shape).astype(port.dtype)}
+
+
 def measure(name: str, options: argparse.Namespace) -> dict:
     threads, gop = options.threads, None
     if name.endswith(".tflite"):
         path = options.tiny / name
-        [port] = tw.compile(path).inputs
-        shape = [size if isinstance(size, int) else 1 for size in port.shape]
-        inputs = {port.name: np.random.default_rng(0).integers(-128, 128, shape).astype(port.dtype)}
+        inputs = tflite_inputs(path)
         peer = litert_engine(path, inputs, threads)
     else:
         # ONNX Runtime's fast kernels on x86-64 are those for uint8 activations.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +11,7 @@ from typer import Option
 
 import tilewright as tw
 from tilewright.cli import options
-from tilewright.cli.printing import latency_change, show, show_json, tell
+from tilewright.cli.printing import by_reason, latency_change, show, show_json, show_on_cpu, show_reasons, tell
 from tilewright.driver.destinations import check_destination
 from tilewright.files import default_log
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from tilewright.runtime import CompileReport
 
 INTERRUPTED = 130  # What shells report for a program that SIGINT ended.
-NAMES_PER_REASON = 3
 
 
 def compile_model(
@@ -118,33 +116,46 @@ def tune_model(
         raise typer.Exit(INTERRUPTED) from None
     if output:
         result.model.save(output)
+    cycles = _simulated_cycles(result, target)
     if as_json:
         job = {name: getattr(result, name) for name in ("trials", "seconds", "before", "after", "failures")}
         files = {"output": str(output) if output else None, "log": None if no_log else str(log_file)}
-        show_json({**files, **job, **_report_fields(result.model.report)})
+        show_json({**files, **job, "simulated": bool(cycles), **cycles, **_report_fields(result.model.report)})
         return
     show(f"{result.trials} trials in {result.seconds:.1f} s" + ("" if no_log else f", logged in {log_file}"))
     if result.failures:
         show("failed: " + ", ".join(f"{count} {cause}" for cause, count in result.failures.items()))
-    show(latency_change(result.before, result.after))
+    show("simulated " * bool(cycles) + latency_change(result.before, result.after))
+    if cycles:
+        show("simulated cycles: {cycles_before:,} before tuning, {cycles_after:,} after".format(**cycles))
     _show_report(result.model.report)
     if output:
         show(f"wrote {output}")
 
 
+def _simulated_cycles(result: tw.TuneResult, target: str) -> dict[str, int]:
+    """Empty for real hardware."""
+    from tilewright.targets import parse_target
+
+    if (simulation := parse_target(target).simulation) is None:
+        return {}
+    times = {"cycles_before": result.before, "cycles_after": result.after}
+    return {key: round((seconds or 0) * simulation.hertz) for key, seconds in times.items()}
+
+
 def _report_fields(report: CompileReport | None) -> dict[str, Any]:
     if report is None:
         return {}
-    return {**vars(report), "misses": [{"kernel": kernel, "reason": reason} for kernel, reason in report.misses]}
+    return {
+        **vars(report),
+        "misses": [{"kernel": kernel, "reason": reason} for kernel, reason in report.misses],
+        "on_cpu": [{"reason": reason, "nodes": nodes} for reason, nodes in by_reason(report.on_cpu).items()],
+    }
 
 
 def _show_report(report: CompileReport | None) -> None:
     if report is None:
         return
     show(str(report))
-    by_reason = defaultdict(list)
-    for kernel, reason in report.misses:
-        by_reason[reason].append(kernel)
-    for reason, kernels in by_reason.items():
-        more = f" and {len(kernels) - NAMES_PER_REASON} more" if len(kernels) > NAMES_PER_REASON else ""
-        show(f"  default schedule, because {reason}:\n    {', '.join(kernels[:NAMES_PER_REASON])}{more}")
+    show_reasons("default schedule", report.misses)
+    show_on_cpu(report.on_cpu)

@@ -13,7 +13,7 @@ AnyModelFile = Annotated[
     Path, Argument(metavar="MODEL", help="A .twm, ONNX, TFLite, .pt2 or .twir file.", readable=False)
 ]
 FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.", readable=False)]
-Target = Annotated[str, Option("--target", help="What to compile for, such as cpu or cpu:x86-64-v4.")]
+Target = Annotated[str, Option("--target", help="What to compile for, such as cpu, cpu:x86-64-v4 or npu:cores=4.")]
 Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),

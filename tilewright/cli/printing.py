@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from tilewright.tuning_logs.readable import printable
 
+NAMES_PER_REASON = 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -38,6 +39,27 @@ def latency_change(before: float | None, after: float | None) -> str:
     if not before or not after:
         return "latency: the whole model could not be timed"
     return f"latency: {milliseconds(before)} before tuning, {milliseconds(after)} after ({before / after:.2f}x)"
+
+
+def by_reason(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """From pairs of a name and a reason."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in dict.fromkeys(pairs):
+        groups.setdefault(reason, []).append(name)
+    return groups
+
+
+def show_reasons(what: str, pairs: Iterable[tuple[str, str]]) -> None:
+    for reason, names in by_reason(pairs).items():
+        more = f" and {len(names) - NAMES_PER_REASON} more" if len(names) > NAMES_PER_REASON else ""
+        show(f"  {what}, because {reason}:\n    {', '.join(names[:NAMES_PER_REASON])}{more}")
+
+
+def show_on_cpu(pairs: Sequence[tuple[str, str]]) -> None:
+    """From pairs of a node and why an accelerator did not take it."""
+    if pairs:
+        show(f"nodes that stay on the CPU: {len({node for node, _ in pairs})}")
+        show_reasons("on the CPU", pairs)
 
 
 def table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:

@@ -65,11 +65,11 @@ def _row(kernel: KernelProfile) -> list[str]:
         f"{kernel.share:.1%}",
         *("-" if figure is None else format(figure, form) for figure, form in figures),
         kernel.bound or "-",
-        _shortened(kernel.nodes) or "-",
+        shortened(kernel.nodes) or "-",
     ]
 
 
-def _shortened(names: Sequence[str]) -> str:
+def shortened(names: Sequence[str]) -> str:
     """The first name and as many more as fit. A long name is a path, whose end says the most."""
     count = min(len(names), 1)
     while count < len(names) and len(", ".join(names[: count + 1])) <= NODES_WIDTH:

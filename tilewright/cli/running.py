@@ -12,6 +12,7 @@ from typer import Option
 
 import tilewright as tw
 from tilewright.cli import options
+from tilewright.cli.npu_profiles import show_npu_profile, show_simulated_latency
 from tilewright.cli.printing import milliseconds, show, show_json, tell
 from tilewright.cli.profiles import show_profile
 from tilewright.driver.destinations import check_destination
@@ -101,13 +102,18 @@ def bench_model(
     dump_ir: options.DumpIr = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a model's latency. Inputs that are not given are made up."""
+    """Measure a model's latency, or count an NPU's simulated cycles. Inputs that are not given are made up."""
     from tilewright.cli.inputs import parse_inputs
-    from tilewright.driver.bench import complete_inputs, measure_latency
+    from tilewright.driver.bench import check_budget, complete_inputs, measure_latency
+    from tilewright.driver.npu_profile import profile_npu
 
+    check_budget(seconds, runs)
     ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
-    arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
-    latency = measure_latency(ready, arrays, seconds, runs)
+    given = parse_inputs(inputs or [], ready.inputs)
+    if _is_simulated(ready, model, target):
+        show_simulated_latency(profile_npu(ready, given), as_json=as_json)
+        return
+    latency = measure_latency(ready, complete_inputs(ready, given), seconds, runs)
     if as_json:
         show_json({**vars(latency), "threads": ready.threads})
     else:
@@ -121,6 +127,7 @@ def profile_model(
     seconds: Seconds = 2.0,
     runs: Runs = None,
     sort: Annotated[Order, Option(help="The slowest kernel first, or in the order of execution.")] = Order.TIME,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = None,
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
@@ -132,15 +139,41 @@ def profile_model(
     dump_ir: options.DumpIr = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time each kernel, and compare it with this machine's roofline. Inputs that are not given are made up."""
+    """Time each kernel against the roofline, or show where an NPU's simulated cycles go. Missing inputs are made up."""
     from tilewright.cli.inputs import parse_inputs
-    from tilewright.driver.bench import complete_inputs
-    from tilewright.driver.profile import profile
+    from tilewright.driver.bench import check_budget, complete_inputs
+    from tilewright.driver.npu_profile import profile_npu
+    from tilewright.driver.timelines import cpu_events, npu_events, write_timeline
 
+    check_budget(seconds, runs)
+    if trace:
+        check_destination(trace, {"the model": model, "the tuning log": log or default_log()})
     ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
-    arrays = complete_inputs(ready, parse_inputs(inputs or [], ready.inputs))
-    result = profile(ready, arrays, seconds, runs)
-    show_profile(result, ready.threads, slowest_first=sort is Order.TIME, as_json=as_json)
+    given = parse_inputs(inputs or [], ready.inputs)
+    if _is_simulated(ready, model, target):
+        counted = profile_npu(ready, given)
+        events = npu_events(counted)
+        show_npu_profile(counted, slowest_first=sort is Order.TIME, as_json=as_json)
+    else:
+        from tilewright.driver.profile import profile
+
+        measured = profile(ready, complete_inputs(ready, given), seconds, runs)
+        events = cpu_events(measured)
+        show_profile(measured, ready.threads, slowest_first=sort is Order.TIME, as_json=as_json)
+    if trace:
+        write_timeline(trace, events)
+        tell(f"wrote {trace}")
+
+
+def _is_simulated(model: tw.Model, path: Path, target: str) -> bool:
+    """If so, the time that a run takes is the simulator's, and says nothing of the hardware."""
+    if is_compiled(path):
+        from tilewright.driver.npu_profile import is_for_npu
+
+        return is_for_npu(model)
+    from tilewright.targets import parse_target
+
+    return parse_target(target).simulation is not None
 
 
 def _open_model(

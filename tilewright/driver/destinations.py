@@ -12,7 +12,7 @@ def check_destination(path: Path, precious: Mapping[str, Path]) -> None:
     """Refuse a path that cannot be written, or is one of the `precious` files, which are keyed by what they are."""
     for what, other in precious.items():
         if _same_file(path, other):
-            raise FileError(f"will not write {path}, because it is {what}; choose another output with -o")
+            raise FileError(f"will not write {path}, because it is {what}; choose another output")
     try:
         if path.is_dir():
             raise FileError(f"cannot write {path}: it is a folder")

@@ -110,7 +110,7 @@ def tune(
         settings = Settings(int(seed), strategy, transfer, defaults, template)
         winners = {key: choice.record for key, choice in finals.before.items()}
         contests, cost_model = prepare(graph, machine, opened, settings, winners, finals.weight_bytes)
-        with _progress_bar(start, budget, trials, progress) as show:
+        with _progress_bar(start, budget, trials, progress, "simulated ms" if machine.simulation else "ms") as show:
             tuner: Tuner = Tuner(contests, devices, opened, cost_model, lambda: show(tuner))
             # However long the set-up took, a short job gets a share of its time to search in.
             deadline = max(start + budget - finals.seconds_needed, time.monotonic() + min(budget / 2, 3))
@@ -165,7 +165,7 @@ def _open_devices(cluster: Any, target: Target) -> Devices:
 
 
 @contextmanager
-def _progress_bar(start: float, seconds: float, trials: int | None, enabled: bool) -> Iterator[Any]:
+def _progress_bar(start: float, seconds: float, trials: int | None, enabled: bool, unit: str) -> Iterator[Any]:
     """A function that shows how much of the budget a tuner has spent."""
     with tqdm(
         total=1.0,
@@ -178,7 +178,7 @@ def _progress_bar(start: float, seconds: float, trials: int | None, enabled: boo
 
         def show(tuner: Tuner) -> None:
             spent = max((time.monotonic() - start) / seconds, tuner.trials / (trials or math.inf))
-            bar.set_postfix_str(f"{tuner.trials} trials, kernels {tuner.latency * 1e3:.3g} ms", refresh=False)
+            bar.set_postfix_str(f"{tuner.trials} trials, kernels {tuner.latency * 1e3:.3g} {unit}", refresh=False)
             bar.update(min(spent, 0.999) - bar.n)
 
         yield show

@@ -212,6 +212,11 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Arra
     return ready.executable, arrays
 
 
+def first_program(model: Model) -> Program | None:
+    """None if the model has open dimensions."""
+    return model._first.program if model._first else None
+
+
 def staged_error(question: Question | None, purpose: str) -> UnsupportedError:
     return UnsupportedError(
         f"the model is compiled in stages as it runs, so it cannot {purpose}.\n"

@@ -1,0 +1,85 @@
+"""How `tilewright profile` and `tilewright bench` print an NPU's simulated cycles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilewright.cli.printing import milliseconds, show, show_json, show_on_cpu, table
+from tilewright.cli.profiles import shortened
+
+if TYPE_CHECKING:
+    from tilewright.driver.npu_profile import Figures, LayerProfile, NpuProfile
+
+_HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
+
+
+def show_simulated_latency(profile: NpuProfile, *, as_json: bool) -> None:
+    if as_json:
+        show_json(_latency_fields(profile))
+    else:
+        show(_latency_line(profile))
+
+
+def show_npu_profile(profile: NpuProfile, *, slowest_first: bool, as_json: bool) -> None:
+    layers = sorted(profile.layers, key=lambda layer: -layer.figures.cycles) if slowest_first else profile.layers
+    if as_json:
+        rows = [{**{k: v for k, v in vars(each).items() if k != "figures"}, **vars(each.figures)} for each in layers]
+        hardware = profile.hardware and vars(profile.hardware)
+        show_json({**_latency_fields(profile), **vars(profile.total), "hardware": hardware, "layers": rows})
+    else:
+        _show_table(profile, layers)
+
+
+def _latency_fields(profile: NpuProfile) -> dict[str, Any]:
+    cycles = profile.total.cycles
+    return {"simulated": True, "cycles": cycles, "latency": profile.seconds(cycles), "cpu_steps": profile.cpu_steps}
+
+
+def _latency_line(profile: NpuProfile) -> str:
+    if (npu := profile.hardware) is None:
+        return "0 simulated cycles: no step runs on the NPU"
+    cycles = profile.total.cycles
+    uncounted = f", steps on the CPU that are not counted: {profile.cpu_steps}" if profile.cpu_steps else ""
+    return (
+        f"{cycles:,} simulated cycles, a simulated {milliseconds(profile.seconds(cycles))} at {npu.clock_mhz} MHz "
+        f"(cores: {npu.cores}{uncounted})"
+    )
+
+
+def _show_table(profile: NpuProfile, layers: Sequence[LayerProfile]) -> None:
+    total = profile.total
+    show("\n".join(table([_HEADINGS, *(_row(layer, profile) for layer in layers)], numbers=[0, *range(2, 7)])))
+    show(f"\n{_latency_line(profile)}")
+    if profile.hardware:
+        show(f"multiply-adds: {total.offloaded_macs:.1%} on the NPU, at {total.mac_utilization:.1%} of its capacity")
+        show(
+            f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
+            f"link: {total.link_bytes:,} bytes"
+        )
+        shares = {"busy": total.busy["matrix"], **_array_stalls(total)}
+        whole = max(sum(shares.values()), 1)
+        show("the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part))
+    show_on_cpu([(node, x.reason) for x in profile.layers if x.reason for node in x.nodes or [x.name]])
+
+
+def _array_stalls(figures: Figures) -> dict[str, int]:
+    """The largest first."""
+    from tilewright.runtime.npu.counters import ARRAY_STALLS
+
+    return dict(sorted(((cause, figures.stalls[cause]) for cause in ARRAY_STALLS), key=lambda item: -item[1]))
+
+
+def _row(layer: LayerProfile, profile: NpuProfile) -> list[str]:
+    figures, cells = layer.figures, ["CPU", *["-"] * 5]
+    if layer.device == "npu" and profile.hardware:
+        cause, stalled = next(iter(_array_stalls(figures).items()))
+        cells = [
+            f"{figures.cycles:,}",
+            f"{figures.cycles / max(profile.total.cycles, 1):.1%}",
+            f"{figures.mac_utilization:.1%}" if figures.macs else "-",
+            f"{figures.dram_bytes / 1e3:,.1f}",
+            f"{figures.dram_activation_bytes / 1e3:,.1f}",
+            f"{cause} {stalled / (figures.cycles * profile.hardware.cores):.0%}" if stalled else "-",
+        ]
+    return [str(layer.step), layer.name, *cells, shortened(layer.nodes) or "-"]

@@ -1,0 +1,101 @@
+"""Where an NPU model's simulated cycles go. Counting them takes no arithmetic, and none of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.driver.bench import missing_ports
+from tilewright.dtypes import Array
+from tilewright.runtime.model import Model, bind, first_program
+from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
+from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.simulator import Simulator
+from tilewright.runtime.program import Step
+
+
+@dataclass(frozen=True)
+class Figures(LayerTiming):
+    """Of one layer, or of the whole model. What stays on the CPU takes no cycles."""
+
+    macs: int  # The model's own multiply-adds, on either device.
+    offloaded_macs: float  # The share of them that the NPU does.
+    mac_utilization: float  # Those on the NPU, over the cycles times the arrays' capacity.
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    step: int  # Its position in the order of execution.
+    name: str
+    nodes: tuple[str, ...]
+    device: str
+    reason: str | None  # Why it stays on the CPU.
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class NpuProfile:
+    hardware: Npu | None  # None if every step stays on the CPU.
+    total: Figures
+    layers: tuple[LayerProfile, ...]  # In the order of execution.
+    simulators: tuple[Simulator, ...]  # One for each run of layers on the NPU.
+
+    def seconds(self, cycles: int) -> float:
+        return cycles / self.hardware.clock_mhz / 1e6 if self.hardware else 0.0
+
+    @property
+    def cpu_steps(self) -> int:
+        return sum(layer.device == "cpu" for layer in self.layers)
+
+
+def is_for_npu(model: Model) -> bool:
+    """Whether a loaded model was compiled for the NPU, even if that took none of it."""
+    steps = program.steps if (program := first_program(model)) else ()
+    return any(step.device == "npu" for step in steps) or (bool(steps) and all(step.reason for step in steps))
+
+
+def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
+    """No cycle depends on a value, so inputs are needed only to fix open dimensions."""
+    blanks = {
+        port.name: np.zeros(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype))
+        for port in missing_ports(model.inputs, given, "be simulated")
+    }
+    executable, _ = bind(model, {**given, **blanks})
+    simulators = tuple(executable.simulators)
+    hardware = simulators[0].program.hardware if simulators else None
+    layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(executable.program.steps, simulators)))
+    macs = sum(layer.figures.macs for layer in layers)
+    offloaded = sum(layer.figures.macs for layer in layers if layer.device == "npu")
+    total = _figures([simulator.timing for simulator in simulators], macs, offloaded, hardware)
+    return NpuProfile(hardware, total, layers, simulators)
+
+
+def _rows(
+    steps: Sequence[Step], simulators: Sequence[Simulator]
+) -> Iterator[tuple[str, tuple[str, ...], str, str | None, Figures]]:
+    remaining = iter(simulators)
+    for step in steps:
+        if step.device == "cpu":
+            yield step.name, step.sources, "cpu", step.reason, _figures([], step.macs, 0, None)
+            continue
+        simulator = next(remaining)
+        for (name, nodes, macs), timing in zip(simulator.program.layers, simulator.timing.layers):
+            yield name, nodes, "npu", None, _figures([timing], macs, macs, simulator.program.hardware)
+
+
+def _figures(timings: Sequence[LayerTiming], macs: int, offloaded: int, hardware: Npu | None) -> Figures:
+    cycles = sum(timing.cycles for timing in timings)
+    return Figures(
+        cycles,
+        sum(timing.dram_bytes for timing in timings),
+        sum(timing.dram_activation_bytes for timing in timings),
+        sum(timing.link_bytes for timing in timings),
+        {queue: sum(timing.busy[queue] for timing in timings) for queue in QUEUES},
+        {cause: sum(timing.stalls[cause] for timing in timings) for cause in STALLS},
+        macs,
+        offloaded / macs if macs else float(hardware is not None),
+        offloaded / (cycles * hardware.macs_per_cycle) if cycles and hardware else 0.0,
+    )

@@ -1,0 +1,69 @@
+"""A profile as a timeline in the Chrome trace format, which Perfetto opens. Its times are in microseconds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tilewright.files import PathLike, write_atomically
+from tilewright.runtime.npu.timeline import trace_events
+
+if TYPE_CHECKING:
+    from tilewright.driver.npu_profile import NpuProfile
+    from tilewright.driver.profile import Profile
+
+Event: TypeAlias = dict[str, Any]
+
+_MODEL = {"pid": 1, "tid": 1}
+
+
+def write_timeline(path: PathLike, events: Iterable[Event]) -> None:
+    with write_atomically(path) as file:
+        file.write(json.dumps({"displayTimeUnit": "ns", "traceEvents": list(events)}).encode())
+
+
+def cpu_events(profile: Profile) -> Iterator[Event]:
+    """The kernels of the profile's typical run."""
+    yield from _track("CPU", "kernels")
+    start = 0
+    for kernel in profile.kernels:
+        end = start + round(kernel.seconds * 1e9)
+        yield _slice(kernel.name, "measured", start, end, kernel.nodes, step=kernel.step)
+        start = end
+
+
+def npu_events(profile: NpuProfile) -> Iterator[Event]:
+    """The layers, and then each core's queues. A step on the CPU is a mark, since it takes no cycles."""
+
+    def nanoseconds(cycles: int) -> int:
+        return round(profile.seconds(cycles) * 1e9)
+
+    yield from _track("Model (simulated)", "layers")
+    start = 0
+    for layer in profile.layers:
+        end = start + layer.figures.cycles
+        if layer.device == "cpu":
+            args = {"nodes": layer.nodes, "step": layer.step, "reason": layer.reason}
+            mark = {"ph": "i", "s": "t", "name": f"on the CPU: {layer.name}", "ts": nanoseconds(start) / 1e3}
+            yield {**mark, **_MODEL, "args": args}
+        else:
+            span = nanoseconds(start), nanoseconds(end)
+            yield _slice(layer.name, "simulated", *span, layer.nodes, step=layer.step, cycles=layer.figures.cycles)
+        start = end
+    start = 0
+    for number, simulator in enumerate(profile.simulators):
+        events = trace_events(simulator.program, simulator.timing, start)
+        yield from (event for event in events if event["ph"] != "M" or number == 0)  # The tracks are named once.
+        start += simulator.timing.cycles
+
+
+def _track(process: str, thread: str) -> Iterator[Event]:
+    for key, name in (("process_name", process), ("thread_name", thread)):
+        yield {"ph": "M", **_MODEL, "name": key, "args": {"name": name}}
+
+
+def _slice(name: str, category: str, start: int, end: int, nodes: Sequence[str], **args: int) -> Event:
+    """From whole nanoseconds, which a viewer keeps: rounding start and length apart could make neighbours overlap."""
+    times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+    return {"ph": "X", **_MODEL, "name": name, "cat": category, **times, "args": {"nodes": nodes, **args}}
