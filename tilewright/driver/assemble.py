@@ -57,7 +57,10 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
 
     def step(call: KernelCall, args: tuple[tuple[int, int], ...]) -> Step:
         symbol, work = compiled[call.task.key].symbol, works[call.task.key]
-        return Step(symbol, args, call.task.name, call.sources, work.flops, work.nbytes, work.weight_bytes)
+        kernel, counts = kernels[call.task.key], (work.flops, work.nbytes, work.weight_bytes)
+        device = kernel.target.device
+        sizes = tuple(tensor.nbytes for tensor in (*kernel.inputs, *kernel.task.outputs) if device == "cuda")
+        return Step(symbol, args, call.task.name, call.sources, *counts, device, sizes=sizes)
 
     program = Program(
         target.machine,

@@ -6,6 +6,7 @@ import math
 import operator
 import statistics
 import time
+import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -19,6 +20,8 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import is_native, to_array, to_native
+from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
+from tilewright.runtime.cuda.launcher import AnyArray, Launcher
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.schedule import Schedule, lower
@@ -41,7 +44,8 @@ def build(
 ) -> Kernel:
     """Compile a schedule. The result is called with an array for each of `args`, and writes the computed ones."""
     machine = parse_target(target, threads)
-    return (SimulatedKernel if machine.simulation else Kernel)(schedule, args, machine, name)
+    kind = SimulatedKernel if machine.simulation else CudaKernel if machine.device == "cuda" else Kernel
+    return kind(schedule, args, machine, name)
 
 
 class Kernel:
@@ -89,8 +93,7 @@ class Kernel:
 
     def time(self, *arguments: Any, seconds: float = 0.2) -> float:
         """The median seconds of one call with these arguments, over calls that take about `seconds` in all."""
-        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-            raise OptionError(f"seconds must be a positive number, not {seconds!r}")
+        _check_seconds(seconds)
         self(*arguments)
         arrays, shapes = self._check(arguments)
         native = [to_native(array) for array in arrays]
@@ -114,20 +117,27 @@ class Kernel:
 
     def _run(self, context: Context, clock: Array | None = None) -> None:
         if context.run(flush_denormals=False, times=clock) is not None:
-            raise ExecutionError(f"{self.name}: an index is out of range, and the outputs are incomplete")
+            raise self._out_of_range()
 
-    def _check(self, arguments: Sequence[Any]) -> tuple[list[Array], list[tuple[int, ...]]]:
+    def _out_of_range(self) -> ExecutionError:
+        return ExecutionError(f"{self.name}: an index is out of range, and the outputs are incomplete")
+
+    def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
+        return to_array(value, f"argument {tensor.name}", tensor.dtype)
+
+    def _check(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, ...]]]:
         if len(arguments) != len(self._args):
             wanted = ", ".join(map(repr, self._args))
             raise InputError(f"{self.name} takes {len(self._args)} arguments ({wanted}), but got {len(arguments)}")
-        arrays, shapes = [], []
+        arrays: list[Any] = []
+        shapes = []
         for arg, value in zip(self._args, arguments):
             if isinstance(arg, Tensor):
                 if isinstance(value, np.generic) and not isinstance(arg.op, PlaceholderOp):
                     raise InputError(f"argument {arg.name} is an output, so it is an array of shape (), not a number")
                 if not arg.dims and type(value) in (bool, int, float) and isinstance(arg.op, PlaceholderOp):
                     value = _scalar(value, arg)
-                arrays.append(to_array(value, f"argument {arg.name}", arg.dtype))
+                arrays.append(self._to_array(value, arg, self._written[len(arrays)]))
                 shapes.append(arrays[-1].shape)
             elif isinstance(value, int | np.integer) and 0 <= value < 1 << 48:
                 shapes.append((operator.index(value),))
@@ -135,7 +145,7 @@ class Kernel:
                 raise InputError(f"argument {arg} is a size, so it is a whole number from 0, not {value!r}")
         for position, (tensor, array) in enumerate(zip(self._tensors, arrays)):
             if self._written[position]:
-                if not array.flags.writeable or _overlaps_itself(array):
+                if isinstance(array, np.ndarray) and (not array.flags.writeable or _overlaps_itself(array)):
                     raise InputError(
                         f"argument {tensor.name} is an output, but its array is read-only or overlaps itself"
                     )
@@ -207,6 +217,53 @@ class SimulatedKernel(Kernel):
         self.cycles = self._target.simulation.run(self._function, arrays)
 
 
+class CudaKernel(Kernel):
+    """A kernel for a GPU, or for the emulator. Tensors on the GPU are used where they lie, and others are copied."""
+
+    def __call__(self, *arguments: Any) -> None:
+        arrays, native = self._ports(arguments)
+        written = [position for position, is_written in enumerate(self._written) if is_written]
+        # Outputs are copied in too: as on the CPU, what the kernel does not write keeps its value.
+        if self._launcher.run(native, range(len(native)), written) is not None:
+            raise self._out_of_range()
+        for position in written:
+            if native[position] is not arrays[position]:
+                arrays[position][...] = native[position]
+
+    def time(self, *arguments: Any, seconds: float = 0.2) -> float:
+        """The median seconds that the GPU takes for one call, by its own clock and without any copies."""
+        _check_seconds(seconds)
+        self(*arguments)
+        if self._launcher.emulated:
+            warnings.warn(f"{self.name} is timed on the emulator, which says nothing of a GPU's speed", stacklevel=2)
+        ports, end = self._ports(arguments)[1], time.perf_counter() + seconds
+        times = [self._launcher.time(ports, range(len(ports)))]
+        while time.perf_counter() < end:
+            times.append(self._launcher.time(ports, ()))
+        return statistics.median(times)
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        self._target.machine.check_host()
+        sizes, scratch = [tensor.nbytes for tensor in self._tensors], self._source.scratch.const
+        return Launcher.of_kernel(self._code, sizes, threads=self._target.threads, scratch_bytes=scratch)
+
+    def _ports(self, arguments: Sequence[Any]) -> tuple[list[Any], list[AnyArray]]:
+        arrays, shapes = self._check(arguments)
+        self._sizes(shapes)
+        return arrays, [array if isinstance(array, DeviceArray) else to_native(array) for array in arrays]
+
+    def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
+        if is_on_gpu(value):
+            return borrow(value, f"argument {tensor.name}", tensor.dtype, self._launcher.device, written=written)
+        return super()._to_array(value, tensor, written)
+
+
+def _check_seconds(seconds: Any) -> None:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise OptionError(f"seconds must be a positive number, not {seconds!r}")
+
+
 def _scalar(value: bool | int | float, tensor: Tensor) -> Array:
     if not dtypes.is_float(tensor.dtype):
         lo, hi = dtypes.integer_range(tensor.dtype)
@@ -227,7 +284,11 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
-def _overlap(a: Array, b: Array) -> bool:
+def _overlap(a: AnyArray, b: AnyArray) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return max(a.address, b.address) < min(a.address + a.nbytes, b.address + b.nbytes)
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
+        return False
     try:
         return bool(np.shares_memory(a, b, max_work=1000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

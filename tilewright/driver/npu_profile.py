@@ -10,6 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.driver.bench import missing_ports
 from tilewright.dtypes import Array
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model, bind, first_program
 from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
 from tilewright.runtime.npu.hardware import Npu
@@ -64,6 +65,7 @@ def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
         for port in missing_ports(model.inputs, given, "be simulated")
     }
     executable, _ = bind(model, {**given, **blanks})
+    assert isinstance(executable, Executable)
     simulators = tuple(executable.simulators)
     hardware = simulators[0].program.hardware if simulators else None
     layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(executable.program.steps, simulators)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,10 +20,43 @@ from tilewright.runtime.program import Program, Step
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
 
 
-class Executable:
-    def __init__(self, program: Program, threads: int) -> None:
+class Linked(ABC):
+    """What a model needs of a program that is ready to run, on whichever device."""
+
+    def __init__(self, program: Program) -> None:
         program.machine.check_host()
-        self.program, self._threads = program, threads
+        self.program = program
+        self._inputs, self._outputs = (
+            [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in ports]
+            for ports in (program.inputs, program.outputs)
+        )
+
+    def takes(self, values: Sequence[object]) -> bool:
+        """Whether these are arrays that `run` can use as they are. It is the quick test for the usual case."""
+        for x, (shape, dtype) in zip(values, self._inputs):
+            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _PLAIN != _PLAIN:
+                return False
+        return True
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The inputs have been checked, and are contiguous."""
+
+    @abstractmethod
+    def time_steps(self, inputs: Sequence[Array]) -> Array:
+        """Run once, and return the seconds that each step took."""
+
+    def _new_outputs(self) -> list[Array]:
+        try:
+            return [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+
+
+class Executable(Linked):
+    def __init__(self, program: Program, threads: int) -> None:
+        super().__init__(program)
+        self._threads = threads
         self._support = load_support(program.support)
         native = [step for step in program.steps if step.device == "cpu"]
         code = {step.kernel: program.kernels[step.kernel] for step in native}
@@ -36,25 +70,11 @@ class Executable:
                 self._segments.append((steps, self._plan_of(steps)))
             else:
                 self._segments += [([step], Simulator(program.kernels[step.kernel])) for step in steps]
-        self._inputs, self._outputs = (
-            [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in ports]
-            for ports in (program.inputs, program.outputs)
-        )
         self._idle: list[Context] = []
 
-    def takes(self, values: Sequence[object]) -> bool:
-        """Whether these are arrays that `run` can use as they are. It is the quick test for the usual case."""
-        for x, (shape, dtype) in zip(values, self._inputs):
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _PLAIN != _PLAIN:
-                return False
-        return True
-
     def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
-        """One native call. The inputs have been checked, and are contiguous."""
-        try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        except MemoryError as error:
-            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+        """One native call."""
+        outputs = self._new_outputs()
         try:
             context = self._idle.pop()
         except IndexError:
@@ -65,7 +85,7 @@ class Executable:
         if self._segments:
             self._run_segments(context, [*inputs, *outputs])
         elif (failed := context.run(flush_denormals=True, times=times)) is not None:
-            raise _out_of_range(self.program.steps[failed])
+            raise out_of_range(self.program.steps[failed])
         self._idle.append(context)
         return outputs
 
@@ -79,13 +99,12 @@ class Executable:
             if isinstance(segment, Simulator):
                 segment.run(regions)
             elif (failed := context.run(flush_denormals=True, part=segment)) is not None:
-                raise _out_of_range(steps[failed])
+                raise out_of_range(steps[failed])
 
     def _plan_of(self, steps: Sequence[Step]) -> Plan:
         return Plan([(self._library[step.kernel], step.arguments) for step in steps])
 
     def time_steps(self, inputs: Sequence[Array]) -> Array:
-        """Run once, and return the seconds that each step took."""
         times = np.zeros(self._plan.count + 1, np.int64)
         self.run(inputs, times)
         return np.diff(times) * 1e-9
@@ -109,6 +128,6 @@ def _device(step: Step) -> str:
     return step.device
 
 
-def _out_of_range(step: Step) -> ExecutionError:
+def out_of_range(step: Step) -> ExecutionError:
     nodes = f" (nodes {', '.join(map(repr, step.sources))})" if step.sources else ""
     return ExecutionError(f"an index is out of range in {step.name}{nodes}")

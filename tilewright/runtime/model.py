@@ -14,7 +14,9 @@ from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.runtime import twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.cuda.dlpack import is_on_gpu
+from tilewright.runtime.cuda.executable import GpuExecutable
+from tilewright.runtime.executable import Executable, Linked
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
@@ -65,7 +67,7 @@ class Stage:
 @dataclass(eq=False)
 class _Ready:
     stage: Stage
-    executable: Executable | None
+    executable: Linked | None
     last_used: float = 0
 
 
@@ -99,7 +101,7 @@ class Model:
         self._names = frozenset(port.name for port in inputs)
         self._first = first
         self._stages: dict[_Key, _Ready] = {}
-        self._whole: Executable | None = None  # Once it is linked, if the model is one program for fixed shapes.
+        self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
         self._compiling = threading.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
@@ -113,7 +115,7 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
 
-        If any input is a PyTorch tensor, so are the outputs.
+        If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there.
         """
         if not isinstance(inputs, (dict, Mapping)):
             raise InputError(
@@ -154,7 +156,18 @@ class Model:
     def _run_like(self, values: Sequence[Any]) -> list[Any]:
         if (whole := self._whole) is not None and whole.takes(values):
             return whole.run(values)
+        if any(map(is_on_gpu, values)) and (on_gpu := self._gpu_executable(values)):
+            return on_gpu.run_on_device(values)
         return like_inputs(self._run(values), values)
+
+    def _gpu_executable(self, values: Sequence[Any]) -> GpuExecutable | None:
+        shapes = tuple(tuple(getattr(value, "shape", port.shape or ())) for port, value in zip(self.inputs, values))
+        ready = self._ready(self._key(shapes))
+        if not isinstance(ready.executable, GpuExecutable):
+            return None
+        if ready.stage.question:
+            raise staged_error(ready.stage.question, "take tensors that are on the GPU")
+        return ready.executable
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
         key, slots = self._check(values)
@@ -170,10 +183,12 @@ class Model:
 
     def _check(self, values: Sequence[Any]) -> tuple[_Key, list[Array]]:
         arrays = [to_array(value, f"input {port.name!r}", port.dtype) for port, value in zip(self.inputs, values)]
-        shapes = tuple([array.shape for array in arrays])
+        return self._key(tuple([array.shape for array in arrays])), [to_native(array) for array in arrays]
+
+    def _key(self, shapes: tuple[tuple[int, ...], ...]) -> _Key:
         if (shapes,) not in self._stages:
             check_shapes(self.inputs, {port.name: shape for port, shape in zip(self.inputs, shapes)})
-        return (shapes,), [to_native(array) for array in arrays]
+        return (shapes,)
 
     def _ready(self, key: _Key) -> _Ready:
         ready = self._stages.get(key) or self._prepare(key)
@@ -194,15 +209,17 @@ class Model:
                 held, ends = held + other.stage.nbytes, ends + (other.stage.question is None)
                 if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and old != key[: len(old)]:
                     del self._stages[old]
-            self._stages[key] = ready = _Ready(
-                stage, Executable(stage.program, self.threads) if stage.program else None
-            )
+            self._stages[key] = ready = _Ready(stage, link(stage.program, self.threads) if stage.program else None)
             if stage is self._first and not stage.question and stage.reads is None:
                 self._whole = ready.executable
             return ready
 
 
-def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
+def link(program: Program, threads: int) -> Linked:
+    return (GpuExecutable if program.is_for_gpu else Executable)(program, threads)
+
+
+def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
     """The executable that `model.run(inputs)` calls, and the arrays that it hands to it."""
     check_names(model.inputs, list(inputs))
     key, arrays = model._check([inputs[port.name] for port in model.inputs])

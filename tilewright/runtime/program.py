@@ -53,6 +53,7 @@ class Step:
     device: str = "cpu"  # On the "npu", `kernel` is a whole program of layers, and takes the bases as they are.
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
+    sizes: tuple[int, ...] = ()  # On "cuda": the bytes of each argument.
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,3 +68,8 @@ class Program:
     arena_bytes: int
     scratch_bytes: int
     thread_scratch_bytes: int
+
+    @property
+    def is_for_gpu(self) -> bool:
+        """One whose outputs are all empty has no steps to say so, but it lacks the CPU's support code."""
+        return any(step.device == "cuda" for step in self.steps) or not (self.steps or self.support)

@@ -113,10 +113,14 @@ def _step(entry: Any) -> Step:
     flops, nbytes, weight_bytes = counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
     if any(count is not None and (type(count) is not int or count < 0) for count in counts):
         raise ValueError("a step's flops and bytes are not whole numbers from 0")
-    if (device := entry.get("device", "cpu")) not in ("cpu", "npu"):
+    if (device := entry.get("device", "cpu")) not in ("cpu", "npu", "cuda"):
         raise ValueError(f"a step runs on the unknown device {device!r}")
-    offloading = device, str(entry.get("reason", "")), int(entry.get("macs", 0))
-    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), flops, nbytes, weight_bytes, *offloading)
+    sizes = tuple(map(int, entry.get("sizes", ())))
+    if device == "cuda" and len(sizes) != len(arguments):
+        raise ValueError("a GPU step lacks the sizes of its arguments")
+    offloading = device, str(entry.get("reason", "")), int(entry.get("macs", 0)), sizes
+    work = flops, nbytes, weight_bytes
+    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), *work, *offloading)
 
 
 def _program(manifest: Any, code: memoryview, weights: Array) -> Program:

@@ -57,6 +57,7 @@ class Simulation(ABC):
 class Target(ABC):
     threads: int
     rule: str  # The name and version of the schedule rules, which tuning records carry.
+    device = "cpu"  # Or "cuda": the runtime that takes what `compile` returns.
 
     @property
     @abstractmethod
@@ -92,6 +93,9 @@ class Target(ABC):
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""
         return self
+
+    def check_fits(self, kernel: Lowered) -> None:  # noqa: B027
+        """Raise a `ScheduleError` if a recorded schedule takes memory that planning has not given to its kernel."""
 
     def link(self, program: Program, graph: KernelGraph) -> Program:
         """Finish a program that has a step for each kernel."""

@@ -1,0 +1,165 @@
+"""Tensors that stay on the GPU, passed in and out through DLPack with no copy."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import InputError
+from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.cuda.driver import ORDINAL
+from tilewright.runtime.cuda.kernels import ALIGNMENT
+from tilewright.runtime.tensors import is_tensor, plain_on_gpu
+
+CUDA, CUDA_MANAGED = 2, 13  # Of `DLDeviceType`.
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}  # `DLDataTypeCode`.
+_READ_ONLY, _COPIED = 1, 2
+
+
+class _Tensor(ctypes.Structure):
+    """`DLTensor`, which is also how the older `DLManagedTensor` starts."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """`DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A contiguous array on the GPU. Any library's `from_dlpack` takes it, and `numpy()` copies it to the host."""
+
+    address: int = field(repr=False)
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    _device: Device = field(repr=False)
+    _owner: object = field(repr=False)  # Keeps the memory allocated.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        if array.nbytes:
+            self._device.download(array, self.address)
+        return array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CUDA, ORDINAL
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """The call that wrote this array waited for the GPU, so the consumer's `stream` has nothing to wait for."""
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("this array is shared only where it lies, with no copy; numpy() copies it to the host")
+        # NumPy makes the capsule, since its deleter is native code that any thread may call at any time. NumPy never
+        # reads the memory. It only has to be corrected on where that lies and what it holds.
+        interface = {"version": 3, "shape": self.shape, "typestr": f"u{self.dtype.itemsize}"}
+        holder = SimpleNamespace(__array_interface__={**interface, "data": (self.address, False)}, array=self)
+        options = {} if max_version is None or np.__version__.startswith("2.0.") else {"max_version": max_version}
+        capsule = np.asarray(holder).__dlpack__(**options)
+        tensor, _ = _open(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.code = _CODES[self.dtype.name.rstrip("0123456789")]
+        return capsule
+
+
+def is_on_gpu(value: Any) -> bool:
+    if is_tensor(value):
+        return bool(value.is_cuda)
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+
+
+def borrow(value: Any, name: str, dtype: str, device: Device, *, written: bool = False) -> DeviceArray:
+    """The memory of another library's tensor. Work that is queued on `device` from now on follows what wrote it."""
+    if device.stream is None:
+        raise InputError(f"{name} is on a GPU, but this code is for the emulator, which takes arrays on the CPU")
+    if (ordinal := value.__dlpack_device__()[1]) != ORDINAL:
+        raise InputError(
+            f"{name} is on GPU {ordinal}, but Tilewright runs on GPU {ORDINAL}, which CUDA_VISIBLE_DEVICES chooses"
+        )
+    try:
+        if is_tensor(value):
+            value = value.detach() if written else plain_on_gpu(value, ALIGNMENT)
+        capsule = _export(value, device.stream)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be read as an array on the GPU: {error}") from None
+    tensor, flags = _open(capsule)
+    if (found := _dtype_name(tensor)) != dtype:
+        raise InputError(f"{name} has dtype {found}, but must be {dtype}")
+    # The capsule is never marked as used, so dropping it gives the tensor back.
+    shape = tuple(tensor.shape[: tensor.ndim])
+    array = DeviceArray(tensor.data + tensor.byte_offset, shape, dtypes.to_numpy(dtype), device, capsule)
+    if array.nbytes and not (_is_contiguous(tensor) and array.address % ALIGNMENT == 0):
+        raise InputError(f"{name} must be contiguous on the GPU, and start at a multiple of {ALIGNMENT} bytes; copy it")
+    if written and flags & (_READ_ONLY | _COPIED):
+        raise InputError(f"{name} is an output, but its array is read-only")
+    return array
+
+
+def _export(value: Any, stream: int) -> Any:
+    try:
+        return value.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # A producer from before DLPack 1.0.
+        return value.__dlpack__(stream=stream)
+
+
+def _open(capsule: Any) -> tuple[_Tensor, int]:
+    """The tensor in a capsule, and its flags."""
+    name = _capsule_name(capsule)
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+    if (
+        name == b"dltensor_versioned"
+        and (managed := _Versioned.from_address(_capsule_pointer(capsule, name))).major == 1
+    ):
+        return managed.tensor, managed.flags
+    raise InputError("a tensor came in a DLPack capsule that is used already, or of a version after 1")
+
+
+def _dtype_name(tensor: _Tensor) -> str:
+    kind = next((kind for kind, code in _CODES.items() if code == tensor.code), f"DLPack type {tensor.code} of ")
+    return kind + str(tensor.bits) * (kind != "bool") + f"x{tensor.lanes}" * (tensor.lanes != 1)
+
+
+def _is_contiguous(tensor: _Tensor) -> bool:
+    shape = tensor.shape[: tensor.ndim]
+    return not tensor.strides or all(
+        size == 1 or tensor.strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)
+    )
