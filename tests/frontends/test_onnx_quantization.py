@@ -84,3 +84,13 @@ def test_packed_formats(name):
 def test_refusals(op, operands, attributes, cause):
     with pytest.raises(tw.ModelError, match=cause):
         run_node(op, *operands, opset=21, **attributes)
+
+
+@pytest.mark.parametrize("position", [0, 3, 5])
+@pytest.mark.parametrize("op", ["QLinearConv", "QLinearMatMul"])
+def test_each_scale_of_a_product_is_checked(op, position):
+    x, scale, zero = integers("int8", 2, 2, 2), np.float32(1), np.int8(0)
+    operands = [scale, zero, x, scale, zero, scale, zero]
+    operands[position] = np.float32(np.nan)
+    with pytest.raises(tw.ModelError, match=f'(?s){op}.*the scale "c{position}" holds nan'):
+        run_node(op, x, *operands)

@@ -4,7 +4,20 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from tests.frontends.tflite_models import RELU, RELU6, RELU_N1_TO_1, SAME, TANH, VALID, Net, check, options
+import tilewright as tw
+from tests.frontends.tflite_models import (
+    RELU,
+    RELU6,
+    RELU_N1_TO_1,
+    SAME,
+    TANH,
+    VALID,
+    Net,
+    check,
+    interpreter,
+    invoke,
+    options,
+)
 
 
 @pytest.fixture
@@ -176,6 +189,30 @@ def test_lstm(net, tmp_path, time_major, coupled, peepholes):
     )
     net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", [net.input((2, 3, 4)), *weights, None, None, *states, *[None] * 4], settings)
     check(net, tmp_path)
+
+
+def test_an_lstm_with_int8_weights_is_the_float_one_of_the_numbers_that_they_stand_for(tmp_path):
+    def lstm(quantized):
+        net = Net()
+
+        def weights(shape):
+            steps, scale = net.random(shape, "int8").clip(-127), np.float32(net.rng.uniform(0.002, 0.01))
+            return net.constant(steps, (scale, 0)) if quantized else net.constant(steps * scale)
+
+        states = [net.tensor((2, 5), "float32") for _ in range(2)]
+        for state in states:
+            net[state].isVariable = True
+        gates = [*map(weights, [(5, 4)] * 4 + [(5, 5)] * 4 + [(5,)] * 3), *[net.weights((5,)) for _ in range(4)]]
+        operands = [net.input((2, 3, 4)), *gates, None, None, *states, *[None] * 4]
+        settings = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+        net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, settings)
+        return net
+
+    net = lstm(quantized=True)
+    check(net, tmp_path, tolerance=2e-2)  # LiteRT rounds the activations too.
+    [expected] = invoke(interpreter(lstm(quantized=False).save(tmp_path)), list(net.feeds.values()))
+    [found] = tw.compile(net.save(tmp_path), log=False).run(net.feeds)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(("shape", "lengths"), [((3, 1, 12), [1, 16]), ((2, 3, 10), [4, 8])])

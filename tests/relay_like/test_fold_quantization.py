@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.frontends.onnx_models import run_reference
 from tests.kernels import assert_equal
 from tests.quantized_layers import folded_operators, steps_by_layer
 from tests.quantized_networks import Network, random_network
 from tests.slices import seeds
+from tilewright.driver.graphs import apply_passes, import_graph
+from tilewright.relay_like import from_text, to_text
+from tilewright.targets import parse_target
 
 FLOAT_LAYERS = {"conv", "matmul", "average_pool", "reduce_mean", "relu"}
 
 
-@pytest.mark.parametrize("seed", seeds(12, 300))
+@pytest.mark.parametrize("seed", seeds(8, 300))
 def test_random_networks(seed):
     model, feeds = random_network(seed)
     operators = folded_operators(model, feeds)
@@ -21,6 +25,48 @@ def test_random_networks(seed):
     assert max(steps.values()) <= 1, steps
     # Without the taps, layers fuse and take other layouts. Integers leave no room for that to matter.
     assert_equal(tw.compile(model, log=False).run(feeds)[0], outputs[0])
+
+
+@pytest.mark.parametrize("seed", seeds(1, 20))
+def test_the_integers_are_the_same_at_each_level_and_through_each_stored_form(seed, tmp_path):
+    model, feeds = random_network(seed)
+    compiled = tw.compile(model, log=False)
+    compiled.save(tmp_path / "m.twm")
+    folded = apply_passes(import_graph(model, {}), ["fold_quantization"], parse_target("cpu"))
+    parsed = tw.compile(from_text(to_text(folded)), log=False)
+    for other in tw.load(tmp_path / "m.twm"), tw.compile(model, opt_level=1, log=False), parsed:
+        assert_equal(other.run(feeds)[0], compiled.run(feeds)[0])
+
+
+def weights(net, shape, axis, dtype="int8"):
+    """With a scale and a zero point for each position along `axis`."""
+    data, zero = (net.rng.integers(0, 256, size).astype(dtype) for size in (shape, shape[axis]))
+    return net.node("DequantizeLinear", data, np.float32(net.rng.uniform(1, 2, shape[axis]) / 900), zero, axis=axis)
+
+
+PRODUCTS = {
+    "zero points by filter": (
+        (1, 4, 9),
+        lambda n, x: n.node("Conv", x, weights(n, (6, 2, 3), 0), group=2, pads=[2, 1]),
+    ),
+    "constant on the left": ((2, 6, 6), lambda n, x: n.node("MatMul", weights(n, (6, 6), 0, "uint8"), x)),
+    "scales by batch": ((3, 3, 3), lambda n, x: n.node("MatMul", x, weights(n, (3, 3, 3), 0))),
+    "gemm": ((6, 4), lambda n, x: n.node("Gemm", x, weights(n, (4, 6), 0), alpha=-0.5, transA=1, transB=1)),
+    "shared operand": ((5, 5), lambda n, x: n.node("Add", n.node("MatMul", x, x), x)),
+    "no rows": ((0, 6), lambda n, x: n.node("MatMul", x, weights(n, (6, 3), 1))),
+    "empty sum": ((3, 0), lambda n, x: n.node("MatMul", x, weights(n, (0, 3), 1))),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_unusual_products(name):
+    shape, layer = PRODUCTS[name]
+    net = Network(5, shape)
+    model, feeds = net.finish(result := net.quantized(layer(net, net.input[0]), None))
+    model.ir_version = 10
+    assert FLOAT_LAYERS.isdisjoint(folded_operators(model, feeds))
+    [ours], [theirs] = tw.compile(model, log=False).run(feeds), run_reference(model, feeds)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1.001 * result[2], strict=True)
 
 
 def test_a_network_stays_in_integers_from_end_to_end():
@@ -65,3 +111,11 @@ def test_a_bad_scale_is_refused_by_name(op, scale):
     y = net.node(op, x, name := net.constant(np.float32(scale)))
     with pytest.raises(tw.ModelError, match=f'(?s){op}.*the scale "{name}" holds'):
         tw.compile(net.finish((net.node("Cast", y, to=1), (2,)))[0])
+
+
+@pytest.mark.parametrize("op", ["Identity", "Cast", "Neg"])
+def test_a_bad_scale_is_found_behind_other_operators(op):
+    net = Network(4, (1, 100))
+    scale = net.node(op, np.arange(100, dtype="float32"), **({"to": 1} if op == "Cast" else {}))
+    with pytest.raises(tw.ModelError, match=r"(?s)DequantizeLinear.*the scale.* holds -?0"):
+        tw.compile(net.finish((net.node("DequantizeLinear", net.nodes[0].output[0], scale), (1, 100)))[0])

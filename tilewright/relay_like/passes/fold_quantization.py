@@ -18,10 +18,11 @@ from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.ops.checks import to_axes
 from tilewright.relay_like.ops.quantized import BYTES, limits
 from tilewright.relay_like.passes.fold_constants import fold_constants
-from tilewright.relay_like.passes.rewrite import VIEWS, Pattern, Replacement, Rewriter, Rule, is_all, rewrite
+from tilewright.relay_like.passes.rewrite import VIEWS, Pattern, Replacement, Rewriter, Rule, is_all, rewrite, scalar_of
 from tilewright.te.index import as_index
 
-LARGEST_PRODUCT = 255 * 255
+LARGEST_PRODUCT = 255 * 255  # Of two bytes, less their zero points.
+LARGEST_ADDEND = 255 + 255  # What one element adds to a sum of bytes, and to the sum of their zero points.
 MAX_SUM = (1 << 31) - 1
 SAME_SCALE = 1e-6  # A bias's scale is a product, which quantisers round in their own ways.
 
@@ -35,13 +36,13 @@ class _Quantized(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        return all(x.data is not None and x.shape == () for x in self[1:])
+        """Whether the scale and the zero point are one known number each."""
+        return all(map(_is_number, (self.scale, self.zero)))
 
     def varies_along(self, axes: Sequence[int]) -> bool:
-        rank = self.data.type.rank
-        return any(
-            size != 1 and axis % rank in axes for x in self[1:] for axis, size in enumerate(x.shape, -x.type.rank)
-        )
+        """The scale and the zero point broadcast, so their axes line up with the data's from the end."""
+        from_end = [axis - self.data.type.rank for axis in axes]
+        return any(-axis <= x.type.rank and x.shape[axis] != 1 for x in (self.scale, self.zero) for axis in from_end)
 
 
 def fold_quantization(graph: Graph) -> Graph:
@@ -52,17 +53,26 @@ def fold_quantization(graph: Graph) -> Graph:
 
 
 def _source(b: Rewriter, value: Value, allowed: Sequence[str] = BYTES) -> _Quantized | None:
-    node = b.producer(value, "dequantize")
-    fits = node and node.inputs[0].dtype in allowed and node.inputs[0].shape == value.shape and value.type.is_static
-    return _Quantized(*node.inputs) if node and fits else None
+    """What `value` is dequantised from, if that has an allowed dtype and is not broadcast on the way."""
+    if (node := b.producer(value, "dequantize")) is None or not value.type.is_static:
+        return None
+    q = _Quantized(*node.inputs)
+    return q if q.data.dtype in allowed and q.data.shape == value.shape else None
+
+
+def _is_number(x: Value) -> bool:
+    return x.data is not None and x.shape == ()
 
 
 def _single_numbers(b: Rewriter, node: Node) -> Replacement:
     """A scale or a zero point that is the same everywhere is per tensor, whatever its shape."""
-    x, *parameters = node.inputs
-    same = [p.data is not None and p.shape != () and np.unique(p.data).size == 1 for p in parameters]
-    single = [b.constant(p.data.flat[0]) if p.data is not None and one else p for p, one in zip(parameters, same)]
-    return b.redo(node, x, *single) if any(same) else None
+
+    def single(p: Value) -> Value:
+        return b.constant(p.data.flat[0]) if p.data is not None and p.shape and np.unique(p.data).size == 1 else p
+
+    x, scale, zero = node.inputs
+    inputs = x, single(scale), single(zero)
+    return b.redo(node, *inputs) if inputs != node.inputs else None
 
 
 # Towards the outputs.
@@ -77,7 +87,7 @@ def _past_movement(b: Rewriter, node: Node) -> Replacement:
 
 def _keeps_values(node: Node) -> bool:
     """Whether every element of the result is one of the operand's, or zero."""
-    if node.op == "max_pool":
+    if node.op == "max_pool":  # A window that holds only padding gives minus infinity.
         pads, dilations = node.attrs["pads"] or (), node.attrs["dilations"] or (1,)
         return max(dilations) == 1 and all(max(pair) < taps for pair, taps in zip(pads, node.attrs["kernel"]))
     return node.attrs["value"] == 0 if node.op == "pad" else node.op in (*VIEWS, "gather", "broadcast_to")
@@ -94,6 +104,7 @@ def _past_view_of_weights(b: Rewriter, node: Node) -> Replacement:
         return whole.reshape(node.attrs["shape"]) if node.op == "reshape" else whole.transpose(node.attrs["perm"])
 
     def compact(x: Value) -> Value:
+        """With a size of 1 along each axis on which it does not vary."""
         array = viewed(x)
         for axis in range(array.ndim):
             first = array[(slice(None),) * axis + (slice(1),)]
@@ -115,7 +126,7 @@ def _conv(b: Rewriter, node: Node) -> Replacement:
     if _largest_sum(node) > MAX_SUM:
         return None
     total = b.integer_conv(x.data, w.data, x.zero, w.zero, **node.attrs)
-    per_filter = _shaped(b, w.scale, (_count(w.scale), *[1] * (len(axes) - 2))) if w.scale.shape else w.scale
+    per_filter = _shaped(b, w.scale, (_fixed(w.scale.type.size), *[1] * (len(axes) - 2))) if w.scale.shape else w.scale
     return _sum_times(b, total, _times(b, _shaped(b, x.scale, ()), per_filter))
 
 
@@ -127,10 +138,9 @@ def _matmul(b: Rewriter, node: Node) -> Replacement:
     if left.varies_along([ranks[0] - 1]) or right.varies_along([ranks[1] - 2]):
         return None
     if min(ranks) < 2 and not (left.is_uniform and right.is_uniform):
-        return None
-    return _sum_times(
-        b, b.integer_matmul(left.data, right.data, left.zero, right.zero), _times(b, left.scale, right.scale)
-    )
+        return None  # The product has an axis fewer, so the scales would not line up with it.
+    total = b.integer_matmul(left.data, right.data, left.zero, right.zero)
+    return _sum_times(b, total, _times(b, left.scale, right.scale))
 
 
 def _largest_sum(product: Node) -> float:
@@ -168,27 +178,26 @@ def _bias(b: Rewriter, node: Node) -> Replacement:
 
 def _average_pool(b: Rewriter, node: Node) -> Replacement:
     q = _source(b, node.inputs[0])
-    if q is None or not q.is_uniform or (taps := math.prod(node.attrs["kernel"])) * 510 > MAX_SUM:
+    if q is None or not q.is_uniform or (taps := math.prod(node.attrs["kernel"])) * LARGEST_ADDEND > MAX_SUM:
         return None
     window = {name: value for name, value in node.attrs.items() if name != "count_include_pad"}
     total = b.byte_sum_pool(q.data, **window)
     if not window["ceil_mode"] and not any(map(any, window["pads"] or ())):
         return _mean(b, total, q, taps)
     # At the border, windows hold fewer elements. Pooling ones counts them, at compile time.
-    ones = b.constant(np.ones((1, 1, *map(_count_of, q.data.shape[2:])), np.float32))
+    ones = b.constant(np.ones((1, 1, *map(_fixed, q.data.shape[2:])), np.float32))
     inside = b.sum_pool(ones, **window)
     zeros = b.mul(b.cast(inside, dtype="int32"), b.cast(q.zero, dtype="int32"))
-    return _sum_times(b, b.sub(total, zeros), b.mul(b.div(b.redo(node, ones), b.maximum(inside, 1)), q.scale))
+    share = b.div(b.redo(node, ones), b.maximum(inside, 1))  # Of each element in its window's mean.
+    return _sum_times(b, b.sub(total, zeros), b.mul(share, q.scale))
 
 
 def _reduce_mean(b: Rewriter, node: Node) -> Replacement:
     if (q := _source(b, node.inputs[0])) is None or not q.is_uniform:
         return None
-    axes, shape = node.attrs["axes"], q.data.shape
-    count = math.prod(
-        _count_of(shape[axis]) for axis in (range(len(shape)) if axes is None else to_axes(axes, len(shape)))
-    )
-    if not 0 < count * 510 <= MAX_SUM:
+    axes, rank = node.attrs["axes"], q.data.type.rank
+    count = math.prod(_fixed(q.data.shape[axis]) for axis in (range(rank) if axes is None else to_axes(axes, rank)))
+    if not 0 < count * LARGEST_ADDEND <= MAX_SUM:
         return None
     return _mean(b, b.byte_sum(q.data, **node.attrs), q, count)
 
@@ -203,6 +212,7 @@ def _sum_times(b: Rewriter, total: Value, scale: Value) -> Value:
 
 
 def _times(b: Rewriter, x: Value, y: Value) -> Value:
+    """This and `_shaped` fold constants at once, since `_bias` compares the numbers in this same sweep."""
     return b.mul(x, y) if x.data is None or y.data is None else b.constant(x.data * y.data)
 
 
@@ -210,11 +220,7 @@ def _shaped(b: Rewriter, x: Value, shape: tuple[int, ...]) -> Value:
     return b.reshape(x, shape=shape) if x.data is None else b.constant(x.data.reshape(shape))
 
 
-def _count(x: Value) -> int:
-    return _count_of(x.type.size)
-
-
-def _count_of(size: Any) -> int:
+def _fixed(size: Any) -> int:
     return as_index(size).const
 
 
@@ -236,30 +242,35 @@ def _clamp_as_limit(b: Rewriter, node: Node) -> Replacement:
     x, scale, zero = node.inputs
     if (clamp := b.producer(x, "relu", "maximum", "minimum")) is None or node.attrs["rounding"] != "half_even":
         return None
-    value, bound = (*clamp.inputs, b.constant(0, "float32"))[:2]
-    value, bound = (bound, value) if value.data is not None else (value, bound)
-    numbers = [each.data.reshape(()) for each in (bound, scale, zero) if each.data is not None and each.data.size == 1]
-    if len(numbers) < 3 or np.isnan(numbers[0]):
+    value, bound = (clamp.inputs[0], b.constant(0, "float32")) if clamp.op == "relu" else clamp.inputs
+    if value.data is not None:
+        value, bound = bound, value
+    real, step = scalar_of(bound), scalar_of(scale)
+    if real is None or step is None or math.isnan(real) or not step > 0 or not _is_number(zero):
         return None
-    low, high = limits(zero.dtype, node.attrs["low"], node.attrs["high"])
     with np.errstate(over="ignore"):
-        limit = int(np.clip(np.rint(numbers[0] / numbers[1]) + numbers[2], low, high))
+        steps = np.rint(np.float32(real) / np.float32(step)) + np.asarray(zero.data)
+    limit = int(np.clip(steps, *limits(zero.dtype, node.attrs["low"], node.attrs["high"])))
     return b.redo(node, value, scale, zero, **{"high" if clamp.op == "minimum" else "low": limit})
 
 
-def _meet(b: Rewriter, node: Node) -> Replacement:
+def _requantize(b: Rewriter, node: Node) -> Replacement:
     x, scale, zero = node.inputs
-    ends = {name: node.attrs[name] for name in ("low", "high")}
-    if (q := _source(b, x, ("int32",))) and is_all(q.zero, 0) and node.attrs["rounding"] == "half_even":
-        ratio = b.div(b.cast(q.scale, dtype="float64"), b.cast(scale, dtype="float64"))
-        return b.requantize(q.data, ratio, zero, rounding="float32", **ends)
-    q = _source(b, x, (zero.dtype,))
-    if q is None or not (_equal(q.scale, scale) and _equal(q.zero, zero)):
+    if (q := _source(b, x, ("int32",))) is None or not is_all(q.zero, 0) or node.attrs["rounding"] != "half_even":
         return None
-    result = q.data
-    for op, limit, end in zip(("maximum", "minimum"), ends.values(), dtypes.integer_range(zero.dtype)):
-        result = result if limit in (None, end) else b.call(op, result, limit)
-    return result
+    ratio = b.div(b.cast(q.scale, dtype="float64"), b.cast(scale, dtype="float64"))
+    return b.requantize(q.data, ratio, zero, rounding="float32", low=node.attrs["low"], high=node.attrs["high"])
+
+
+def _cancel(b: Rewriter, node: Node) -> Replacement:
+    """Back on the same scale and zero point, only the limits are left to apply."""
+    x, scale, zero = node.inputs
+    if (q := _source(b, x, (zero.dtype,))) is None or not (_equal(q.scale, scale) and _equal(q.zero, zero)):
+        return None
+    least, most = dtypes.integer_range(zero.dtype)
+    low, high = limits(zero.dtype, node.attrs["low"], node.attrs["high"])
+    result = b.maximum(q.data, low) if low > least else q.data
+    return b.minimum(result, high) if high < most else result
 
 
 def _equal(x: Value, y: Value) -> bool:
@@ -288,7 +299,8 @@ RULES: list[Rule] = [
     (Pattern("reduce_mean"), _reduce_mean),
     (Pattern("quantize"), _single_numbers),
     (Pattern("quantize"), _clamp_as_limit),
-    (Pattern("quantize"), _meet),
+    (Pattern("quantize"), _requantize),
+    (Pattern("quantize"), _cancel),
     (Pattern("quantize"), _add),
     (Pattern("quantize"), _before_movement),
 ]

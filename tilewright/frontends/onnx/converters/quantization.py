@@ -38,7 +38,7 @@ def quantize(
     working = working if dtypes.is_float(working) else "float64"
     if dtype not in QUANTIZED or (zero and zero.dtype != dtype):
         raise ModelError(f"the result would be {dtype}, and must be like its zero point and in {', '.join(QUANTIZED)}")
-    check_scale(scale)
+    _check_scales(b, scale)
     x, step = b.convert(x, working), _stretched(b, b.convert(scale, working), x, axis, block_size)
     if working != "float32":
         x, step = b.convert(b.round(b.div(x, step)), "float32"), b.constant(1, "float32")
@@ -59,7 +59,7 @@ def dequantize(
     dtype = to_dtype(output_dtype) if output_dtype else scale.dtype
     if not dtypes.is_float(dtype):
         raise ModelError(f"the result would be {dtype}, and must be floats")
-    check_scale(scale)
+    _check_scales(b, scale)
     step = _stretched(b, b.convert(scale, "float32"), x, axis, block_size)
     offset = _stretched(b, zero, x, axis, block_size) if zero else b.constant(0, x.dtype)
     return b.convert(b.dequantize(x, step, offset), dtype)
@@ -86,11 +86,18 @@ def quantized_matmul(
     zero: Value,
 ) -> Any:
     total = matmul_integer(b, left, right, left_zero, right_zero)
-    check_scale(left_scale, right_scale, scale)
+    return _requantized(b, total, *product_scales(b, left, left_scale, right, right_scale), scale, zero)
+
+
+def product_scales(
+    b: FoldingBuilder, left: Value, left_scale: Value, right: Value, right_scale: Value
+) -> tuple[Value, Value]:
+    """The scales of two matrices, in shapes that broadcast over their product."""
+    _check_scales(b, left_scale, right_scale)
     scales = _per_line(b, left_scale, left, -1), _per_line(b, right_scale, right, -2)
     if min(left.type.rank, right.type.rank) < 2 and any(each.shape for each in scales):
         raise UnsupportedError("a product with a vector must have one scale for each operand")
-    return _requantized(b, total, *scales, scale, zero)
+    return scales
 
 
 @converter("ConvInteger")
@@ -138,7 +145,7 @@ def quantized_conv(
     total = with_bias(
         b, conv_integer(b, x, weights, x_zero, weights_zero, auto_pad=auto_pad, group=group, **window), bias
     )
-    check_scale(x_scale, weights_scale, scale)
+    _check_scales(b, x_scale, weights_scale)
     return _requantized(b, total, _stretched(b, x_scale, x), _stretched(b, weights_scale, total, 1), scale, zero)
 
 
@@ -172,14 +179,15 @@ def _per_line(b: FoldingBuilder, parameter: Value, matrix: Value, summed: int) -
     return parameter
 
 
-def check_scale(*scales: Value) -> None:
-    for scale in scales:
-        numbers = np.zeros(0) if scale.data is None else scale.data.astype(np.float64)
+def _check_scales(b: FoldingBuilder, *scales: Value) -> None:
+    for scale in filter(b.is_constant, scales):
+        numbers = b.array(scale, "a scale").astype(np.float64)
         if (bad := numbers[~(np.isfinite(numbers) & (numbers > 0))]).size:
             name = f' "{scale.name}"' * bool(scale.name)
             raise ModelError(f"the scale{name} holds {bad[0]}, and must be positive and finite")
 
 
 def _requantized(b: FoldingBuilder, total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Any:
+    _check_scales(b, scale)
     first, second, scale = (b.convert(each, "float64") for each in (first, second, _stretched(b, scale, total)))
     return b.requantize(total, b.div(b.mul(first, second), scale), _stretched(b, zero, total), rounding="float32")

@@ -1,0 +1,160 @@
+"""The operators that ONNX Runtime's quantiser writes in its own domain.
+
+Most are a float operator between `dequantize` and `quantize`, and `fold_quantization` turns those into integer kernels.
+The domain has no schemas here, so the defaults are in the signatures.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.onnx.converters.activations import leaky_relu
+from tilewright.frontends.onnx.converters.quantization import dequantize, matmul_integer, product_scales, quantize
+from tilewright.frontends.onnx.converters.reductions import global_average_pool
+from tilewright.frontends.onnx.converters.shapes import concat
+from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_window
+from tilewright.frontends.onnx.table import converter, find_converter
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.broadcasting import check_stretches
+
+Flag: TypeAlias = Literal[0, 1]
+Input: TypeAlias = Value | None
+
+contrib = partial(converter, domain="com.microsoft")
+
+
+@contrib("QuantizeLinear")
+def quantize_linear(b: FoldingBuilder, x: Input, scale: Input, zero: Input = None, *, axis: int = 1) -> Any:
+    return quantize(b, _given(x), _given(scale), zero, axis=axis)
+
+
+@contrib("DequantizeLinear")
+def dequantize_linear(b: FoldingBuilder, x: Input, scale: Input, zero: Input = None, *, axis: int = 1) -> Any:
+    return dequantize(b, _given(x), _given(scale), zero, axis=axis)
+
+
+@contrib("QLinearAdd")
+def add(b: FoldingBuilder, *inputs: Input) -> Any:
+    return _in_floats(b, b.add, 2, *inputs)
+
+
+@contrib("QLinearMul")
+def mul(b: FoldingBuilder, *inputs: Input) -> Any:
+    return _in_floats(b, b.mul, 2, *inputs)
+
+
+@contrib("QLinearWhere")
+def where(b: FoldingBuilder, condition: Input, *inputs: Input) -> Any:
+    return _in_floats(b, partial(b.where, _given(condition)), 2, *inputs)
+
+
+@contrib("QLinearSigmoid")
+def sigmoid(b: FoldingBuilder, *inputs: Input) -> Any:
+    return _in_floats(b, b.sigmoid, 1, *inputs)
+
+
+@contrib("QLinearLeakyRelu")
+def leaky(b: FoldingBuilder, *inputs: Input, alpha: float = 0.01) -> Any:
+    return _in_floats(b, partial(leaky_relu, b, alpha=alpha), 1, *inputs)
+
+
+@contrib("QLinearSoftmax")
+def softmax(b: FoldingBuilder, *inputs: Input, opset: int, axis: int = -1) -> Any:
+    """`opset` says which of the standard's two meanings of `axis` holds."""
+    if type(opset) is not int or (standard := find_converter("", "Softmax", opset)) is None:
+        raise ModelError(f"there is no opset {opset!r}")
+    return _in_floats(b, partial(standard.function, b, axis=axis), 1, *inputs)
+
+
+@contrib("QLinearConcat")
+def join(b: FoldingBuilder, scale: Input, zero: Input, *inputs: Input, axis: int) -> Any:
+    if not inputs or len(inputs) % 3:
+        raise ModelError("each operand must come with a scale and a zero point")
+    return _in_floats(b, partial(concat, b, axis=axis), len(inputs) // 3, *inputs, scale, zero)
+
+
+@contrib("QLinearGlobalAveragePool")
+def global_pool(b: FoldingBuilder, *inputs: Input, channels_last: Flag = 0) -> Any:
+    return _in_floats(b, partial(_pooled, b, global_average_pool, channels_last), 1, *inputs)
+
+
+@contrib("QLinearAveragePool")
+def pool(
+    b: FoldingBuilder,
+    *inputs: Input,
+    kernel_shape: Integers,
+    auto_pad: AutoPad = "NOTSET",
+    strides: Integers = (),
+    pads: Integers = (),
+    dilations: Integers = (),
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    channels_last: Flag = 0,
+) -> Any:
+    def average(b: FoldingBuilder, x: Value) -> Any:
+        window = read_window(x.shape, kernel_shape, auto_pad, strides, pads, dilations)
+        window |= {"kernel": kernel_shape, "ceil_mode": bool(ceil_mode)}
+        if ceil_mode and count_include_pad:  # Unlike AveragePool, this counts what hangs over the end as padding.
+            return b.div(b.sum_pool(x, **window), math.prod(kernel_shape))
+        return b.average_pool(x, **window, count_include_pad=bool(count_include_pad))
+
+    return _in_floats(b, partial(_pooled, b, average, channels_last), 1, *inputs)
+
+
+@contrib("QGemm")
+def gemm(
+    b: FoldingBuilder,
+    left: Input,
+    left_scale: Input,
+    left_zero: Input,
+    right: Input,
+    right_scale: Input,
+    right_zero: Input,
+    bias: Input = None,
+    scale: Input = None,
+    zero: Input = None,
+    *,
+    alpha: float = 1.0,
+    transA: Flag = 0,
+    transB: Flag = 0,
+) -> Any:
+    """`alpha` scales the bias too. Without a scale for it, the result is in floats."""
+    left, right = _given(left), _given(right)
+    if (left.type.rank, right.type.rank) != (2, 2):
+        raise ModelError(f"{left.type} and {right.type} are not two matrices")
+    left, right = (b.transpose(x, perm=(1, 0)) if turned else x for x, turned in ((left, transA), (right, transB)))
+    total = matmul_integer(b, left, right, left_zero, right_zero)
+    if bias:
+        check_stretches("the bias", bias.shape, total.shape)
+        total = b.add(total, bias)
+    step = b.mul(b.mul(*product_scales(b, left, _given(left_scale), right, _given(right_scale))), alpha)
+    product = b.dequantize(total, step, b.constant(0, "int32"))
+    return quantize(b, product, _given(scale), zero or b.constant(0, left.dtype)) if scale or zero else product
+
+
+def _in_floats(b: FoldingBuilder, function: Callable[..., Any], count: int, *inputs: Input) -> Any:
+    """The inputs are `count` operands, each with its scale and zero point, and then those two for the result."""
+    if len(inputs) not in (3 * count + 1, 3 * count + 2):
+        raise ModelError(f"it needs {count} operands with their scales and zero points, and those of the result")
+    given = [*inputs, None]
+    reals = [dequantize(b, _given(given[n]), _given(given[n + 1]), given[n + 2]) for n in range(0, 3 * count, 3)]
+    scale, zero = given[3 * count : 3 * count + 2]
+    return quantize(b, function(*reals), _given(scale), zero or b.constant(0, _given(inputs[0]).dtype))
+
+
+def _pooled(b: FoldingBuilder, function: Callable[..., Any], channels_last: int, x: Value) -> Any:
+    if not channels_last or (rank := x.type.rank) < 3:
+        return function(b, x)
+    result = function(b, b.transpose(x, perm=(0, rank - 1, *range(1, rank - 1))))
+    return b.transpose(result, perm=(0, *range(2, rank), 1))
+
+
+def _given(x: Input) -> Value:
+    if x is None:
+        raise ModelError("an operand or a scale is missing")
+    return x
