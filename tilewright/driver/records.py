@@ -51,7 +51,8 @@ class Records:
         target, stale = self._target.for_task(task), ""
         for record in self.winners(task):
             try:
-                return Choice(lower_task(task, new_schedule(task).replay(record.trace), target), record)
+                target.check_fits(kernel := lower_task(task, new_schedule(task).replay(record.trace), target))
+                return Choice(kernel, record)
             except TilewrightError as error:
                 stale = f"its record, made by {record.rule}, no longer fits: {error}"
                 warnings.warn(f"{task.name}: skipped a stale tuning record; {stale}", stacklevel=2)

@@ -18,7 +18,9 @@ from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Simulation, Target
 from tilewright.targets.cpu import CpuTarget
+from tilewright.targets.lowered import Lowered
 from tilewright.targets.npu import codegen, features, link, planning, rules
+from tilewright.targets.npu.notes import Notes
 from tilewright.targets.npu.simulation import NpuSimulation
 from tilewright.te.index import as_index
 from tilewright.te.loops import Function
@@ -73,6 +75,9 @@ class NpuTarget(Target):
 
     def for_task(self, task: Task) -> Target:
         return self.host if task.notes == planning.ON_CPU else self
+
+    def check_fits(self, kernel: Lowered) -> None:
+        codegen.generate(kernel.function, self.npu, Notes.of(kernel.schedule, self.npu).scratchpad)
 
     def link(self, program: Program, graph: KernelGraph) -> Program:
         return link.link(program, graph, self.npu)

@@ -12,6 +12,7 @@ from functools import cache
 from tilewright.errors import ScheduleError
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.npu.isa import NpuProgram
+from tilewright.targets.npu.cursor import Cursor
 from tilewright.targets.npu.emitters import Emitter
 from tilewright.targets.npu.memory import Memory
 from tilewright.targets.npu.streams import Streams
@@ -21,24 +22,24 @@ from tilewright.te.loops import Allocate, Block, For, Function, If, Prefetch
 from tilewright.te.nodes import Call, Holds, Node
 
 
-def generate(function: Function, npu: Npu) -> tuple[NpuProgram, int]:
-    """The kernel, and the bytes of DRAM that it needs for itself."""
+def generate(function: Function, npu: Npu, room: int | None = None) -> tuple[NpuProgram, int]:
+    """The kernel, and the bytes of DRAM that it needs for itself. `room` limits its part of the scratchpad."""
     if function.sizes:
         raise ScheduleError(f"the size {function.sizes[0].name} is symbolic, and the NPU's tiles need integers")
-    writer = _Writer(function, npu)
+    writer = _Writer(function, npu, npu.scratchpad_bytes if room is None else room)
     writer.block(function.body, None, False)
     writer.streams.flush()
     return NpuProgram(npu, tuple(map(tuple, writer.streams.lists))), writer.memory.dram_bytes
 
 
 class _Writer:
-    def __init__(self, function: Function, npu: Npu) -> None:
-        self.npu, self.memory, self.streams = npu, Memory(function, npu), Streams(npu.cores)
+    def __init__(self, function: Function, npu: Npu, room: int) -> None:
+        self.npu, self.memory, self.streams = npu, Memory(function, npu, room), Streams(npu.cores)
         self.values: Values = {}
         self._tile_at = cache(Tile.at)
         tiles = filter(None, map(self._tile_at, loops.statements(function.body)))
         summed = {tile.store.targets[0].source for tile in tiles if tile.on_array}
-        self._emitter = Emitter(npu, self.memory, self.streams, self.values, summed)
+        self._emitter = Emitter(npu, Cursor(self.memory, self.streams, self.values), summed)
         self._others_are_busy = False
 
     def block(self, block: Block, core: int | None, repeats: bool) -> None:

@@ -41,13 +41,15 @@ class Home:
 
 
 class Memory:
-    def __init__(self, function: Function, npu: Npu) -> None:
+    def __init__(self, function: Function, npu: Npu, room: int) -> None:
+        """`room` is the part of the scratchpad that no tensor of another kernel lies in."""
         self.homes: dict[Storage, Home] = {buffer: Home(DRAM, 0, n) for n, buffer in enumerate(function.params)}
         self.numbers = {buffer for buffer in function.params if buffer.size == 1} - function.outputs
         self.temporaries = range(npu.scratchpad_bytes - temporary_bytes(npu), npu.scratchpad_bytes)
         self.dram_bytes = 0
         self._arguments = len(function.params)
         self._capacities = {SCRATCHPAD: npu.scratchpad_bytes, ACCUMULATOR: npu.accumulator_bytes}
+        self._rooms = self._capacities | {SCRATCHPAD: room}
         self._used = {DRAM: 0, SCRATCHPAD: len(self.temporaries), ACCUMULATOR: 0}
         self._turns: dict[tuple[Buffer, int], int] = {}
         self._offset = cache(known_offset)
@@ -65,12 +67,13 @@ class Memory:
                 self.dram_bytes = max(self.dram_bytes, self._used[DRAM])
                 self.homes[buffer] = Home(DRAM, self._used[DRAM] - size * copies, self._arguments)
                 continue
-            if (start := self._capacities[space] - self._used[space]) < 0:
+            if (free := self._rooms[space] - self._used[space]) < 0:
                 raise ScheduleError(
                     f"{buffer.name} does not fit the {space}: it needs {size * copies:,} bytes, and "
-                    f"{size * copies + start:,} of {self._capacities[space]:,} are free.\n"
+                    f"{size * copies + free:,} of {self._rooms[space]:,} are free.\n"
                     "  Make the tiles smaller, or compute it at an inner loop."
                 )
+            start = self._capacities[space] - self._used[space]
             turn = self._turns[buffer, core or 0] = self._turns.get((buffer, core or 0), -1) + 1
             self.homes[buffer] = Home(space, start + turn % copies * size, 0, core or 0, buffer.copies > copies)
         yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright import dtypes
@@ -12,10 +12,11 @@ from tilewright.relay_like.graph import Graph, Node
 from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.schedule import lower
+from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs
 from tilewright.targets.lowered import new_schedule, sample_schedule
 from tilewright.targets.npu import codegen, rules
+from tilewright.targets.npu.byte_products import ZERO_POINTS
 from tilewright.targets.npu.notes import Notes
 from tilewright.te.index import as_index
 
@@ -31,6 +32,8 @@ def multiply_adds(node: Node) -> int:
     """The model's own, in its convolutions and matrix products."""
 
     def of(each: Node) -> int:
+        if each.op in _CONVOLUTIONS and each.inputs[1].name == ZERO_POINTS:
+            return 0
         if each.op in (*_CONVOLUTIONS, "conv_transpose"):
             sizes = (each.outputs[0] if each.op in _CONVOLUTIONS else each.inputs[0]).shape + each.inputs[1].shape[1:]
         else:
@@ -60,8 +63,10 @@ class Partition:
     def __init__(self, npu: Npu, pipelined: bool) -> None:
         self._npu, self._whole = npu, Notes(npu.scratchpad_bytes, pipelined)
         self._placements: dict[str, Placement] = {}
+        self._refusals: dict[str, str] = {}
 
     def place(self, call: KernelCall, kernels: KernelGraph) -> Placement:
+        """As far as the rules can tell."""
         sources = [kernels.locate(x)[0] for x in call.inputs]
         given = any(dtypes.is_float(x.dtype) and x in kernels.inputs for x in sources)
         if given and call.outputs[0].dtype in BYTES:
@@ -71,26 +76,43 @@ class Partition:
             self._placements[call.task.key] = self._place(replace(call.task, notes=self._whole.items()))
         return self._placements[call.task.key]
 
+    def refusal(self, task: Task) -> str:
+        """Why the task cannot be compiled within its notes, or nothing if it can."""
+        if task.key not in self._refusals:
+            self._refusals[task.key] = _failure(lambda: self._generate(task))
+        return self._refusals[task.key]
+
+    def demoted(self, placement: Placement, reason: str) -> Placement:
+        """A kernel that failed gets the whole scratchpad, and if it had that, goes to the CPU."""
+        whole = self._npu.scratchpad_bytes
+        return Placement(reason if placement.scratchpad == whole else "", whole)
+
     def _place(self, task: Task) -> Placement:
         whole = self._npu.scratchpad_bytes
-        if reason := self._refusal(task):
+        if reason := _failure(lambda: self._schedule(task)):
             return Placement(reason, whole)
         wanted = rules.scratchpad_wanted(new_schedule(task), self._npu)
         wanted = min(-(-wanted // share_bytes(self._npu)) * share_bytes(self._npu), whole)
         squeezed = replace(task, notes=replace(self._whole, scratchpad=wanted).items())
-        return Placement("", whole if self._refusal(squeezed, generate=False) else wanted)
+        return Placement("", whole if _failure(lambda: self._schedule(squeezed)) else wanted)
 
-    def _refusal(self, task: Task, generate: bool = True) -> str:
-        try:
-            schedule = sample_schedule(task, lambda s: rules.apply_rules(s, self._npu))
-            if generate:
-                inputs = kernel_inputs(schedule)
-                codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu)
-        except ScheduleError as error:
-            return str(error).splitlines()[0].rstrip(".")
-        return ""
+    def _schedule(self, task: Task) -> Schedule:
+        return sample_schedule(task, lambda s: rules.apply_rules(s, self._npu))
+
+    def _generate(self, task: Task) -> None:
+        schedule = self._schedule(task)
+        inputs, room = kernel_inputs(schedule), Notes.of(schedule, self._npu).scratchpad
+        codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu, room)
+
+
+def _failure(attempt: Callable[[], object]) -> str:
+    try:
+        attempt()
+    except ScheduleError as error:
+        return str(error).splitlines()[0].rstrip(".")
+    return ""
 
 
 def share_bytes(npu: Npu) -> int:
     """A kernel's part of the scratchpad is counted in these, so that similar layers stay one task."""
-    return npu.scratchpad_bytes // 16
+    return max(npu.scratchpad_bytes // 16, 1)

@@ -16,8 +16,8 @@ from tilewright.relay_like.memory import first_fit, live_ranges
 from tilewright.relay_like.passes.assign_layouts import assign_layouts
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
 from tilewright.relay_like.passes.pipeline import PassTarget, passes_at, run_passes
-from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, rewrite
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.targets.npu.byte_products import fit_to_array
 from tilewright.targets.npu.groups import choose_groups
 from tilewright.targets.npu.memory import aligned
 from tilewright.targets.npu.notes import Notes
@@ -35,26 +35,50 @@ class NpuKernels(KernelGraph):
     on_chip: Mapping[Value, tuple[int, int]] = field(default_factory=dict)  # Its address, and its bytes in each core.
 
 
+@dataclass(frozen=True)
+class _Layers:
+    """A graph whose nodes are layers, or strips of layers. All is keyed by the nodes' results."""
+
+    graph: Graph
+    kernels: KernelGraph
+    placements: Mapping[Value, Placement]
+    macs: Mapping[Value, int]
+    origins: Mapping[Value, Value] = field(default_factory=dict)  # The layer that each strip was cut from.
+    on_chip: Mapping[Value, tuple[int, int]] = field(default_factory=dict)
+
+
 def plan(graph: Graph, opt_level: int, npu: Npu, target: PassTarget, watch: Callable[[str, Graph], None]) -> NpuKernels:
     passes_at(opt_level)
     for name, graph in run_passes(graph, passes_at(1)[:-1], target):  # noqa: B020
         watch(name, graph)
     check_quantized(graph)
-    graph = rewrite(graph, [(Pattern("byte_conv"), lambda b, node: _fill_the_array(b, node, npu))])
-    graph = assign_layouts(fuse_operators(_with_own_ends(graph), bare=True), target)
+    graph = assign_layouts(fuse_operators(_with_own_ends(fit_to_array(graph, npu, target)), bare=True), target)
     watch("layers", graph)
 
     partition, kernels = Partition(npu, pipelined=opt_level > 0), extract_kernels(graph, 2)
     placements = {call.outputs[0]: partition.place(call, kernels) for call in kernels.calls}
     macs = {node.outputs[0]: multiply_adds(node) for node in graph.nodes}
-    on_chip: dict[Value, tuple[int, int]] = {}
+    # Only its code, for its final shape and share of the scratchpad, shows for sure that the NPU can take a kernel.
+    while True:
+        layers = _Layers(graph, kernels, placements, macs)
+        layers = _grouped(layers, partition, npu) if opt_level == 2 else layers
+        planned = _with_notes(layers, npu, pipelined=opt_level > 0)
+        refused = {
+            layers.origins.get(call.outputs[0], call.outputs[0]): reason
+            for call in planned.calls
+            if call.task.notes != ON_CPU and (reason := partition.refusal(call.task))
+        }
+        if not refused:
+            break
+        placements |= {x: partition.demoted(placements[x], reason) for x, reason in refused.items()}
     if opt_level == 2:
-        graph, inner = _grouped(graph, kernels, placements, macs, npu)
-        watch("layer_groups", graph)
-        kernels = extract_kernels(graph, 2)
-        placements = {c.outputs[0]: placements.get(c.outputs[0]) or partition.place(c, kernels) for c in kernels.calls}
-        on_chip = _keep_on_chip(kernels, placements, inner, npu)
+        watch("layer_groups", layers.graph)
+    return planned
 
+
+def _with_notes(layers: _Layers, npu: Npu, *, pipelined: bool) -> NpuKernels:
+    """Tell each task where it runs, which of its tensors are on chip, and how much room those that are alive leave."""
+    kernels, on_chip = layers.kernels, layers.on_chip
     lives, share = live_ranges(kernels), share_bytes(npu)
     tasks: dict[str, Task] = {}
     calls = []
@@ -62,19 +86,11 @@ def plan(graph: Graph, opt_level: int, npu: Npu, target: PassTarget, watch: Call
         taken = max((start + aligned(size) for x, (start, size) in on_chip.items() if step in lives[x]), default=0)
         near = tuple(n for n, x in enumerate((*call.inputs, *call.outputs)) if kernels.locate(x)[0] in on_chip)
         free = (npu.scratchpad_bytes - taken) // share * share if taken else npu.scratchpad_bytes
-        notes = ON_CPU if placements[call.outputs[0]].reason else Notes(free, opt_level > 0, near).items()
+        notes = ON_CPU if layers.placements[call.outputs[0]].reason else Notes(free, pipelined, near).items()
         task = replace(call.task, notes=notes)
         calls.append(replace(call, task=tasks.setdefault(task.key, task)))
     ports = kernels.inputs, tuple(calls), kernels.outputs, kernels.output_names, kernels.places
-    return NpuKernels(*ports, {x: each.reason for x, each in placements.items()}, macs, on_chip)
-
-
-def _fill_the_array(b: Rewriter, node: Node, npu: Npu) -> Replacement:
-    """Narrow groups, those of a depthwise convolution above all, go through the array several at a time."""
-    groups, (filters, depth, *_) = node.attrs["groups"], [as_index(size).const for size in node.inputs[1].shape]
-    most = min(npu.array_rows // max(depth, 1), npu.array_columns * groups // max(filters, 1))
-    merge = max((n for n in range(1, most + 1) if groups % n == 0), default=1)
-    return b.merged_byte_conv(*node.inputs, **node.attrs, merge=merge) if merge > 1 and filters else None
+    return NpuKernels(*ports, {x: each.reason for x, each in layers.placements.items()}, layers.macs, on_chip)
 
 
 def _with_own_ends(graph: Graph) -> Graph:
@@ -94,13 +110,10 @@ def _with_own_ends(graph: Graph) -> Graph:
     return replace(graph, nodes=(*first.values(), *nodes, *last.values()), outputs=outputs)
 
 
-def _grouped(
-    graph: Graph, kernels: KernelGraph, placements: dict[Value, Placement], macs: dict[Value, int], npu: Npu
-) -> tuple[Graph, set[Value]]:
-    """The graph with its groups cut into strips, and the results that their layers pass on.
-
-    A strip gets its layer's placement, and its share of the multiply-adds.
-    """
+def _grouped(layers: _Layers, partition: Partition, npu: Npu) -> _Layers:
+    """Cut the groups into strips, each with its layer's placement and a share of its work, and keep tensors on chip."""
+    graph, kernels, placements, macs = layers.graph, layers.kernels, dict(layers.placements), dict(layers.macs)
+    origins: dict[Value, Value] = {}
     replaced: dict[Node, list[Node]] = {}
     inner: set[Value] = set()
     is_on_cpu = {call.outputs[0]: bool(placements[call.outputs[0]].reason) for call in kernels.calls}
@@ -114,13 +127,17 @@ def _grouped(
                 continue
             nodes = cut_into_strips(group.layers, group.strips)
             replaced |= {node: [] for node in group.layers} | {group.layers[-1]: [node for node, _ in nodes]}
+            origins |= {node.output: (of or group.layers[-1]).output for node, of in nodes}
             for layer in group.layers:
                 strips = [node.output for node, of in nodes if of is layer]
                 share, rest = divmod(macs.pop(layer.output), len(strips))
                 macs |= {strip: share + (n < rest) for n, strip in enumerate(strips)}
                 placements |= dict.fromkeys(strips, placements.pop(layer.output))
                 inner.update(strips)
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node]))), inner
+    graph = replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    kernels = extract_kernels(graph, 2) if replaced else kernels
+    placements = {c.outputs[0]: placements.get(c.outputs[0]) or partition.place(c, kernels) for c in kernels.calls}
+    return _Layers(graph, kernels, placements, macs, origins, _keep_on_chip(kernels, placements, inner, npu))
 
 
 def _keep_on_chip(

@@ -32,13 +32,14 @@ class NpuSimulation(Simulation):
         return self.npu.clock_mhz * 1e6
 
     def cycles(self, kernel: Lowered) -> int:
-        near, start = Notes.of(kernel.schedule, self.npu).tensors_on_chip(kernel.schedule), 0
+        notes = Notes.of(kernel.schedule, self.npu)
+        near, start = notes.tensors_on_chip(kernel.schedule), 0
         places = [start_of(n) for n in range(len(kernel.function.params) + 1)]
         for n, tensor in enumerate((*kernel.inputs, *kernel.task.outputs)):
             if tensor in near:
                 stripe = aligned(-(-tensor.nbytes // self.npu.cores))
                 places[n], start = View(SHARED, "uint8", 0, (), start, stripe), start + stripe
-        program, _ = codegen.generate(kernel.function, self.npu)
+        program, _ = codegen.generate(kernel.function, self.npu, notes.scratchpad)
         return count_cycles(_linked(program, places, lambda view: Immediate(view.dtype, 0))).cycles
 
     def run(self, function: Function, arrays: Sequence[Array]) -> int:

@@ -165,5 +165,9 @@ def fitted(extents: Sequence[int], views: Sequence[View], rank: int) -> Iterator
         yield shape, [v._replace(offset=v.offset + by, strides=own) for v, by, own in zip(views, moved, zip(*columns))]
 
 
+def extents_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box.values()))
+
+
 def volume_of(box: Box) -> int:
     return math.prod(map(len, box.values()))

@@ -40,7 +40,8 @@ from tilewright.te.index import ZERO, Compound
 from tilewright.te.nodes import Call, Load
 from tilewright.te.tensor import ComputeOp, Tensor
 
-NEARLY = 1.06
+MAX_DEPTHS = 8  # Ways to cut the sum into blocks.
+NEARLY = 1.06  # A plan within this of the fastest is as good, when the scratchpad is shared out.
 PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
 
 
@@ -59,8 +60,8 @@ def apply(c: Context, left: Load, right: Load) -> None:
     before = computed(c.schedule)[:-1]
     if any(stage is not c.schedule[image] or not is_transfer(stage) for stage in before):
         raise ScheduleError(f"{before[0]} must be computed before the product, in a kernel of its own")
-    if image is weights or any(sum(read.source is t for read in c.op.reads) > 1 for t in (image, weights)):
-        raise ScheduleError("it reads an operand of its product in two ways")
+    if image is weights or _is_read_twice(c, right):
+        raise ScheduleError("it reads the right operand of its product in two ways")
     problem = _describe(c, left, right)
     fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
     _write_loops(c, _choose(c, fitting), problem, left, right)
@@ -71,6 +72,10 @@ def scratchpad_wanted(c: Context, left: Load, right: Load) -> int:
     estimates = plans(_describe(c, left, right)).values()
     best = min(each.cycles for each in estimates)
     return min(each.scratchpad for each in estimates if each.cycles <= NEARLY * best)
+
+
+def _is_read_twice(c: Context, operand: Load) -> bool:
+    return sum(read.source is operand.source for read in c.op.reads) > 1
 
 
 def _steps(c: Context, left: Load) -> list[Axis]:
@@ -95,20 +100,11 @@ def _describe(c: Context, left: Load, right: Load) -> Problem:
     steps = _steps(c, left)
     npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
     group = _group(left, last)
+    # The sum is cut along its first axis, unless the epilogue needs the left operand's tile too, as in x + conv(x).
+    first = 1 if _is_read_twice(c, left) else volume(steps[:1])
+    blocks = sorted(n for n in divisors(first) if n <= 4 or n & (n - 1) == 0 or n == first)[:MAX_DEPTHS]
     left = nodes.loads([left.substitute({last.var: ZERO})])[0]
-    blocks = [n for n in divisors(volume(steps[:1])) if n <= 4 or n & (n - 1) == 0 or n == volume(steps[:1])]
-    cuts = [whole | {axis: volume([axis]) // n for axis in steps[:1]} for n in sorted(blocks)[:8]]
-
-    def passes(extents: dict[Axis, int]) -> int:
-        """The steps that are contiguous in the left operand's tile go through the array together."""
-        run, moving = 1, [next((n for n, i in enumerate(left.indices) if a.var in i.free), 0) for a in steps]
-        for axis, dimension in reversed(list(zip(steps, moving))[-2:]):
-            if left.indices[dimension].terms.get((axis.var,)) != 1 or any(
-                d != 1 for d in left.source.dims[dimension + 1 : -1]
-            ):
-                break
-            run *= extents[axis]
-        return math.prod(extents.values()) // run * -(-run // npu.array_rows)
+    cuts = [whole | {axis: volume([axis]) // n for axis in steps[:1]} for n in blocks]
 
     def row_tile(shape: tuple[int, ...]) -> RowTile:
         counts = [-(-volume([axis]) // size) for axis, size in zip(axes, shape)]
@@ -135,12 +131,27 @@ def _describe(c: Context, left: Load, right: Load) -> Problem:
         volume([last]),
         group,
         volume(steps),
-        tuple((n, passes(cut)) for n, cut in zip(sorted(blocks), cuts)),
+        tuple((n, _passes(left, cut, npu.array_rows)) for n, cut in zip(blocks, cuts)),
         any(axis.var in right.free for axis in axes),
         dtypes.itemsize(c.op.outputs[0].dtype),
         sum(dtypes.itemsize(t.dtype) for t in tiled),
         (bool(sources & on_chip), right.source in on_chip, not on_chip.isdisjoint(tiled), c.op.outputs[0] in on_chip),
     )
+
+
+def _passes(left: Load, steps: dict[Axis, int], depth: int) -> int:
+    """How often the rows flow through the array, which takes `depth` steps at once if they are one run of bytes.
+
+    A run is the channels, and also the taps along a row, provided that no axis of the tile lies between the two.
+    """
+    run = 1
+    for axis in reversed(list(steps)[-2:]):
+        dimension = next((n for n, index in enumerate(left.indices) if axis.var in index.free), 0)
+        between = left.source.dims[dimension + 1 : -1]
+        if left.indices[dimension].terms.get((axis.var,)) != 1 or any(size != 1 for size in between):
+            break
+        run *= steps[axis]
+    return math.prod(steps.values()) // run * math.ceil(run / depth)
 
 
 def _group(left: Load, last: Axis) -> int:
