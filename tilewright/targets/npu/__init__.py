@@ -13,7 +13,7 @@ from tilewright.relay_like.kernels import KernelGraph, Task
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.npu import assembly, encoding
-from tilewright.runtime.npu.hardware import Npu, read_hardware
+from tilewright.runtime.npu.hardware import CORE_COUNTS, Npu, read_hardware
 from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Simulation, Target
@@ -38,8 +38,8 @@ class NpuTarget(Target):
         if len(options) < len(items) or options.keys() - {"cores", "config"} or not all(options.values()):
             raise TargetError(f"npu takes cores=N and config=FILE.toml, each once, not {','.join(items)!r}")
         npu = read_hardware(options["config"]) if "config" in options else Npu()
-        if not (cores := options.get("cores", str(npu.cores))).isdecimal():
-            raise TargetError(f"cores is 1, 2 or 4, not {cores!r}")
+        if (cores := options.get("cores", str(npu.cores))) not in map(str, CORE_COUNTS):
+            raise TargetError(f"cores is 1, 2 or 4, not {cores[:20]!r}")
         return cls(replace(npu, cores=int(cores)), threads)
 
     @cached_property

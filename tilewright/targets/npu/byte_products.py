@@ -52,4 +52,6 @@ def _merged_groups(npu: Npu, b: Rewriter, node: Node) -> Replacement:
     groups, (filters, depth, *_) = node.attrs["groups"], [as_index(size).const for size in node.inputs[1].shape]
     most = min(npu.array_rows // max(depth, 1), npu.array_columns * groups // max(filters, 1))
     merge = max((n for n in range(1, most + 1) if groups % n == 0), default=1)
-    return b.merged_byte_conv(*node.inputs, **node.attrs, merge=merge) if merge > 1 and filters else None
+    # A single pixel uses each weight once, so the zeros between the groups would cost as much as they save.
+    pays = merge > 1 and node.output.type.size > filters
+    return b.merged_byte_conv(*node.inputs, **node.attrs, merge=merge) if pays else None

@@ -1,13 +1,15 @@
 """Schedule rules for the NPU. Every kernel has one form: load tiles, compute on chip, store a tile of the result.
 
-A product of bytes goes to the array, and all else to the vector unit. A rule refuses what the NPU cannot do, and its
-reason is what the user is told for a kernel that stays on the CPU.
+A product of bytes goes to the array, and all else to the vector unit. That includes a product so thin that other work
+has been fused into its operands. A rule refuses what the NPU cannot do, and its reason is what the user is told
+for a kernel that stays on the CPU.
 """
 
 from __future__ import annotations
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
+from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.schedule import Schedule
@@ -15,7 +17,7 @@ from tilewright.targets.npu.notes import Notes
 from tilewright.targets.npu.rules import products, streaming
 from tilewright.targets.npu.rules.staging import Context, computed, scratchpad_bytes
 from tilewright.te import nodes
-from tilewright.te.nodes import Call
+from tilewright.te.nodes import Call, Node
 from tilewright.te.tensor import ComputeOp, PlaceholderOp
 
 VERSION = "npu@1"
@@ -24,7 +26,7 @@ VERSION = "npu@1"
 def apply_rules(schedule: Schedule, npu: Npu) -> None:
     _check(schedule)
     c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
-    if factors := products.byte_factors(c.op):
+    if factors := products.array_factors(c):
         products.apply(c, *factors)
     else:
         streaming.apply(c)
@@ -35,7 +37,7 @@ def apply_rules(schedule: Schedule, npu: Npu) -> None:
 def scratchpad_wanted(schedule: Schedule, npu: Npu) -> int:
     """What a kernel that the NPU takes needs to run well. Vector work is content with small tiles."""
     c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
-    factors = products.byte_factors(c.op)
+    factors = products.array_factors(c)
     return products.scratchpad_wanted(c, *factors) if factors else npu.scratchpad_bytes // 4
 
 
@@ -50,6 +52,10 @@ def _check(schedule: Schedule) -> None:
         if any(isinstance(node, Call) and node.op == "require" for node in nodes.walk(op.body)):
             raise ScheduleError("an index depends on data")
         match op.reduction and op.reduction.sources:
-            case [Call("mul", (a, b))] if a is not b and reuses_elements(op) and not products.byte_factors(op):
+            case [Call("mul", (a, b))] if a is not b and reuses_elements(op) and not all(map(_is_byte, (a, b))):
                 kind = "floats" if dtypes.is_float(a.dtype) else "integers of more than 8 bits"
                 raise ScheduleError(f"it multiplies {kind}, and the array takes bytes")
+
+
+def _is_byte(factor: Node) -> bool:
+    return isinstance(factor, Call) and factor.op == "cast" and factor.args[0].dtype in BYTES

@@ -38,30 +38,27 @@ from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import ZERO, Compound
 from tilewright.te.nodes import Call, Load
-from tilewright.te.tensor import ComputeOp, Tensor
+from tilewright.te.tensor import Tensor
 
 MAX_DEPTHS = 8  # Ways to cut the sum into blocks.
 NEARLY = 1.06  # A plan within this of the fastest is as good, when the scratchpad is shared out.
 PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
 
 
-def byte_factors(op: ComputeOp) -> tuple[Load, Load] | None:
-    """The left operand and the right one, if the stage sums their product in int32."""
-    match op.reduction and (op.reduction.combiner.name, *op.reduction.sources):
+def array_factors(c: Context) -> tuple[Load, Load] | None:
+    """The left operand and the right one, if the result is a product of bytes that need only be loaded."""
+    match c.op.reduction and (c.op.reduction.combiner.name, *c.op.reduction.sources):
         case "sum", Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32"):
-            if all(read.dtype in BYTES and not read.children for read in (a, b)) and op.axis:
-                return (b, a) if op.axis[-1].var in a.free - b.free else (a, b)
+            if not c.op.axis or any(read.dtype not in BYTES or read.children for read in (a, b)):
+                return None
+            left, right = (b, a) if c.op.axis[-1].var in a.free - b.free else (a, b)
+            only_padding = all(s.op.outputs[0] is left.source and is_transfer(s) for s in computed(c.schedule)[:-1])
+            if only_padding and left.source is not right.source and not _is_read_twice(c, right):
+                return left, right
     return None
 
 
 def apply(c: Context, left: Load, right: Load) -> None:
-    image, weights = left.source, right.source
-    assert isinstance(image, Tensor) and isinstance(weights, Tensor)
-    before = computed(c.schedule)[:-1]
-    if any(stage is not c.schedule[image] or not is_transfer(stage) for stage in before):
-        raise ScheduleError(f"{before[0]} must be computed before the product, in a kernel of its own")
-    if image is weights or _is_read_twice(c, right):
-        raise ScheduleError("it reads the right operand of its product in two ways")
     problem = _describe(c, left, right)
     fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
     _write_loops(c, _choose(c, fitting), problem, left, right)

@@ -1,0 +1,44 @@
+"""Real quantised models on the NPU, against the CPU target."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from benchmarks.models import CASES
+from benchmarks.quantized import quantized_path
+from tests.frontends.tflite_models import MLPERF, needs_mlperf
+from tests.targets.npu.chips import assert_within_bounds, checked, offloaded, on_cpu, reasons
+
+pytestmark = pytest.mark.full
+
+
+@needs_mlperf
+@pytest.mark.parametrize("cores", [1, 2, 4])
+@pytest.mark.parametrize("name", ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"])
+def test_mlperf_tiny(name, cores):
+    path = MLPERF / f"{name}.tflite"
+    reference = tw.compile(path, log=False)
+    feeds = {port.name: np.random.default_rng(0).integers(-60, 60, port.shape, np.int8) for port in reference.inputs}
+    model = checked(path, feeds, reference.run(feeds), f"npu:cores={cores}")
+    assert offloaded(model) == 1 and not reasons(model)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenetv2"])
+def test_image_classifiers(name):
+    path, feeds = quantized_path(name), CASES[name].inputs()
+    shapes = {key: x.shape for key, x in feeds.items()}
+    expected = on_cpu(path, feeds, shapes=shapes)
+    for cores in (1, 2, 4):
+        assert offloaded(checked(path, feeds, expected, f"npu:cores={cores}", shapes=shapes)) >= 0.99
+
+
+def test_minilm():
+    """The last bits of a softmax or a norm may differ, and then now and again a quantised value by a step."""
+    path, feeds = quantized_path("minilm"), CASES["minilm"].inputs()
+    shapes = {key: x.shape for key, x in feeds.items()}
+    model = tw.compile(path, "npu:cores=2", shapes=shapes, log=False)
+    assert offloaded(model) == 1
+    assert_within_bounds(model)
+    for ours, theirs in zip(model.run(feeds), on_cpu(path, feeds, shapes=shapes), strict=True):
+        print(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), model.report.on_cpu)
+        assert np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs)
