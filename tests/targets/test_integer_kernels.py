@@ -16,7 +16,7 @@ from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.kernels import extract_kernels
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import hardware, intrinsics
-from tilewright.targets.cpu.assembler import Assembler
+from tilewright.targets.llvm_ir.assembler import Assembler
 from tilewright.targets.lowered import default_schedule
 
 

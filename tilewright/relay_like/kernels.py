@@ -83,8 +83,11 @@ class KernelGraph:
         return {call.task.key: call.task for call in self.calls}
 
 
-def extract_kernels(graph: Graph, opt_level: int) -> KernelGraph:
-    """At level 2, copies are saved where they can be, and convolutions may take any algorithm."""
+def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelGraph:
+    """At level 2, copies are saved where they can be, and convolutions may take any algorithm.
+
+    A tensor that lies inside another starts at a multiple of `alignment` bytes.
+    """
     nodes, outputs = list(graph.nodes), list(graph.outputs)
     for position, value in enumerate(outputs):
         if value not in graph.producers or value in outputs[:position]:
@@ -100,13 +103,15 @@ def extract_kernels(graph: Graph, opt_level: int) -> KernelGraph:
         """Models repeat their layers, and each kind is worked out once."""
         first = first_alike.setdefault(_signature(node), node)
         if first is node:
-            return _kernel_call(node, direct=opt_level < 2)
+            return _kernel_call(node, opt_level < 2, alignment)
         call, ours = call_for(first), dict(zip(first.inputs, node.inputs))
         ours |= {part: replace(part) for part in call.places}
         parts = {ours[part]: (ours[whole], offset) for part, (whole, offset) in call.places.items()}
         return KernelCall(call.task, tuple(ours.get(x, x) for x in call.inputs), node.outputs, node.sources, parts)
 
-    needed, places = (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)))
+    needed, places = (
+        (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
+    )
     calls = tuple(map(call_for, needed))
     places |= {part: place for call in calls for part, place in call.places.items()}
     return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
@@ -144,7 +149,7 @@ def _shift(call: KernelCall) -> int | None:
     return distance * dtypes.itemsize(read.dtype) + sum(offset for _, offset in call.places.values())
 
 
-def _kernel_call(node: Node, direct: bool) -> KernelCall:
+def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
     values: dict[Tensor, Value] = {}
     tensors: dict[Value, Tensor] = {}
     names: list[str] = []
@@ -195,7 +200,8 @@ def _kernel_call(node: Node, direct: bool) -> KernelCall:
     renewed, places = normalize(stored, layout_of), {}
     # Kernels that each read another part of a tensor, as the steps of an unrolled loop do, are one task on the parts.
     variable = {renewed[t]: t for t, value in values.items() if t in renewed and value.data is None}
-    if windows := read_windows([renewed[tensor] for tensor in stored], variable):
+    windows = read_windows([renewed[tensor] for tensor in stored], variable)
+    if windows := {t: w for t, w in windows.items() if w.start * t.nbytes // t.dims[w.axis].const % alignment == 0}:
         for tensor, window in windows.items():
             whole = values[variable[tensor]]
             values[variable[tensor]] = part = Value(

@@ -25,7 +25,7 @@ def stacks(node: Node, result: TensorType) -> bool:
     return whole_blocks and all(size == 1 for size in result.physical_shape[:axis])
 
 
-def find_places(graph: Graph, shift: Callable[[Node], int | None]) -> tuple[Sequence[Node], Places]:
+def find_places(graph: Graph, shift: Callable[[Node], int | None], alignment: int = 1) -> tuple[Sequence[Node], Places]:
     """The nodes that still need a kernel, and the places that spare the others.
 
     `shift` gives the offset of the run of bytes that a node copies from its one input, if that is all it does.
@@ -39,7 +39,7 @@ def find_places(graph: Graph, shift: Callable[[Node], int | None]) -> tuple[Sequ
     # Going backwards, a value is placed in a later one before it could be placed in an earlier, so no cycle can form.
     for node in reversed(graph.nodes):
         result = node.outputs[0]
-        if stacks(node, result.type):
+        if stacks(node, result.type) and all(x.type.nbytes % alignment == 0 for x in node.inputs[:-1]):
             parts = [x for x in node.inputs if x.type.size != 0]
             movable = {x for x in parts if is_movable(x) and x.type.layout == result.type.layout}
             # Each of the others needs a kernel to copy it, where one would have done for all.
@@ -54,7 +54,7 @@ def find_places(graph: Graph, shift: Callable[[Node], int | None]) -> tuple[Sequ
                 continue
         elif len(node.inputs) == 1 and node.inputs[0].data is None and (start := shift(node)) is not None:
             [source] = node.inputs
-            if is_movable(result):
+            if is_movable(result) and start % alignment == 0:
                 places[result] = source, start
                 continue
             if is_movable(source) and source.type.nbytes == result.type.nbytes:

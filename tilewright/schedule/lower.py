@@ -50,7 +50,9 @@ def lower(
         plain = Schedule(list(dict.fromkeys(tensor.op for tensor in owed)))
         body += _Lowering(infer_nests(plain, given), inputs | owed).body()
     _check_unrolling(body)
-    body = unswitch(bound_loops(peel_tails(peel_borders(body))))
+    if not any(kind in loops.GPU_THREADS for stage in schedule.stages for kind in stage.kinds.values()):
+        # A GPU's threads predicate their tails, and must all take one path to a barrier.
+        body = unswitch(bound_loops(peel_tails(peel_borders(body))))
     outputs = frozenset(buffer for tensor, buffer in params.items() if tensor not in inputs)
     return Function(name, tuple(params.values()), outputs, _sizes(list(params.values()), body), body)
 

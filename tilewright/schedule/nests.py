@@ -16,7 +16,7 @@ from tilewright.schedule.stage import Stage, names
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative, maximum, span
-from tilewright.te.loops import LoopKind
+from tilewright.te.loops import THREADS, LoopKind
 from tilewright.te.nodes import Load, Node
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor
 
@@ -30,7 +30,12 @@ class Loop:
 
     @property
     def reduces(self) -> bool:
-        return self.axis.is_reduction and self.extent != 1
+        return self.axis.is_reduction and self.extent != 1 and self.kind not in THREADS
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its iterations belong to different threads of one block, real or virtual."""
+        return self.kind in (*THREADS, "vthread")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +71,9 @@ def infer_nests(schedule: Schedule, given: Collection[Tensor] = ()) -> list[Nest
             continue
         dims = stage.op.outputs[0].dims
         outer = _attach_point(stage, nests, reads[stage]) if stage.attachment else ()
-        region = read_region(dims, [read for _, read in reads[stage]], outer) if outer else _whole(dims)
+        # A tile in shared memory serves all the threads of a block.
+        fixed = [loop for loop in outer if not (stage.scope == "shared" and loop.is_private)]
+        region = read_region(dims, [read for _, read in reads[stage]], fixed) if outer else _whole(dims)
         if isinstance(stage.op, ComputeOp):
             nests[stage] = nest = _make_nest(stage, outer, region, bodies[stage])
             for read in nodes.loads(nest.body):
@@ -150,6 +157,10 @@ def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...],
     extents = derive_extents(stage.relations, roots)
     # Loops of one stage commute, and a vector loop that is innermost has only plain statements to vectorise.
     order = sorted(stage.leaves, key=lambda axis: stage.kinds.get(axis) == "vectorized")
+    if across := [axis for axis in order if axis.is_reduction and stage.kinds.get(axis) in THREADS]:
+        # Each thread reduces its own share before they combine theirs.
+        first = next(n for n, axis in enumerate(order) if axis.is_reduction)
+        order = [*order[:first], *across, *(axis for axis in order[first:] if axis not in across)]
     loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], stage.kinds.get(a, "serial")) for a in order)
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
     for axis, part in zip(spatial, region):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, trace, winograd
+from tilewright.schedule import caches, gemm, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.stage import Stage, names, positive
 from tilewright.schedule.trace import primitive
@@ -118,6 +118,22 @@ class Schedule:
         It takes fewer multiplications, rounds a little worse, and spreads a NaN or an infinity over its tiles.
         """
         return winograd.winograd(self, self[tensor], positive(tile, "the tile"))
+
+    @primitive
+    def implicit_gemm(
+        self, tensor: Tensor, multiples: Sequence[int] = (1, 1, 1), steps_last: Sequence[bool] = (True, False)
+    ) -> gemm.Gemm:
+        """Make a matrix product of a sum of products, with a new tensor for each factor and one loop for each role.
+
+        The factors are padded with zeros to these `multiples` of rows, columns and steps. `steps_last` says for each
+        whether its last dimension is that of the steps.
+        """
+        if not (isinstance(multiples, list | tuple) and isinstance(steps_last, list | tuple)) or (
+            len(multiples),
+            len(steps_last),
+        ) != (3, 2):
+            raise ScheduleError("multiples is (rows, columns, steps), and steps_last is a bool for each factor")
+        return gemm.implicit_gemm(self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last)
 
     # Sampling.
 

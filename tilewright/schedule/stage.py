@@ -14,14 +14,14 @@ from tilewright.schedule.trace import primitive
 from tilewright.te.expr import Axis
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
-from tilewright.te.loops import LoopKind
+from tilewright.te.loops import BLOCKS, THREADS, LoopKind
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
 from tilewright.te.threads import thread_axis
 
 if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
-SCOPES = ("global", "local", "scratchpad")
+SCOPES = ("global", "local", "shared", "scratchpad")
 MAX_UNROLL = 1024  # Copies of one statement.
 MAX_REDUCTION_LANES = 256
 MAX_FACTOR = 1 << 31
@@ -174,13 +174,17 @@ class Stage:
     def bind(self, ivar: Axis, thread_ivar: str) -> None:
         """Run the loop's iterations along an axis of the hardware, from `te.thread_axis`."""
         try:
-            self._share(ivar, thread_axis(thread_ivar))
+            kind = thread_axis(thread_ivar)
         except ExpressionError as error:
             raise ScheduleError(str(error)) from None
+        taken = [axis for axis, other in self.kinds.items() if other == kind and axis is not ivar]
+        if taken and kind in (*BLOCKS, *THREADS):
+            raise ScheduleError(f"{taken[0]} is bound to {kind} already; fuse the two loops")
+        self._share(ivar, kind)
 
     def _share(self, var: Axis, kind: LoopKind) -> None:
         self._check_unmarked(var, kind)
-        if var.is_reduction:
+        if var.is_reduction and kind not in THREADS:  # The threads of a block can combine their results.
             raise ScheduleError(
                 f"{var} is a reduction axis, so threads would race on {self}.\n"
                 f"  Parallel axes of {self}: {names(axis for axis in self.leaves if not axis.is_reduction)}. "
@@ -257,7 +261,7 @@ class Stage:
 
     @primitive
     def set_scope(self, scope: str) -> None:
-        """Store the tensor in "global" memory, in "local" memory such as registers, or in an NPU's "scratchpad"."""
+        """Store the tensor in "global" memory, in "local" memory such as registers, or in "shared" or "scratchpad"."""
         self.check_computed()
         if check_scope(scope) != "global" and self.is_output:
             raise ScheduleError(f"{self} is an output, so the caller owns its memory; use s.cache_write({self}, ...)")

@@ -8,7 +8,7 @@ pass is combined into a buffer of partial results. The epilogue runs once, on th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -16,6 +16,7 @@ from functools import cache
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule import tensorize
+from tilewright.schedule.crossings import combine_threads
 from tilewright.schedule.nests import Loop, Nest
 from tilewright.schedule.relations import Guard
 from tilewright.te import loops, nodes
@@ -38,6 +39,8 @@ class StageWriter:
         self.loops = list(nest.loops)
         self.targets = _as_loads(place([nodes.load(tensor, nest.element) for tensor in nest.stage.op.outputs]))
         self.reduction = next((node for node in nodes.walk(nest.body) if isinstance(node, Reduce)), None)
+        self.private = {loop.var for loop in (*nest.outer, *nest.loops) if loop.is_private}
+        self.across = [loop for loop in nest.loops if loop.is_private and loop.axis.is_reduction and loop.extent != 1]
         self.intrinsic = nest.stage.tensorized[1] if nest.stage.tensorized else None
         self.replaced = len(self.loops)  # The first loop that the intrinsic replaces.
         if nest.stage.tensorized:
@@ -54,7 +57,7 @@ class StageWriter:
                 call = self._emit(self.intrinsic.body, body, self.targets)
                 return self._around(self.loops, guards, store, call)
             return self._nest(self.loops, guards, store)
-        if self.intrinsic is None and not any(loop.reduces for loop in self.loops):
+        if self.intrinsic is None and not self.across and not any(loop.reduces for loop in self.loops):
             # There is one term, unless a guard takes even that away.
             exists = nodes.all_of(nodes.holds(guard.index) for guard in guards if guard.is_reduction)
             combiner = self.reduction.combiner
@@ -63,7 +66,7 @@ class StageWriter:
             return self._nest(self.loops, [guard for guard in guards if not guard.is_reduction], self._finish(results))
         first = min([self.replaced, *(n for n, loop in enumerate(self.loops) if loop.reduces)])
         self._check_epilogue(self.loops[first:])
-        outer, inner = _sort_guards(guards, self.loops[first:])
+        outer, inner = _sort_guards(guards, self.loops[first:], private=self.private)
         return self._nest(self.loops[:first], outer, self._reduce(first, inner))
 
     def _reduce(self, first: int, guards: Sequence[Guard]) -> Block:
@@ -71,19 +74,22 @@ class StageWriter:
         assert self.reduction is not None
         combiner, tile = self.reduction.combiner, self._tile_start(first)
         if tile == first:
-            return self._accumulate(tile, guards, self._finish)
+            return self._accumulate(tile, guards, self._finish, last=True)
         spatial = [loop for loop in self.loops[first:] if not loop.reduces]
-        scope = "global" if self.nest.stage.scope == "local" else self.nest.stage.scope
-        in_place = list(self.nest.body) == _results(self.reduction)
+        scope = "scratchpad" if self.nest.stage.scope == "scratchpad" else "global"
+        in_place = list(self.nest.body) == _results(self.reduction) and not self.across
         buffers, partial = ((), self.targets) if in_place else self._buffers("partial", spatial, scope)
         if tile < len(self.loops):
-            outer, inner = _sort_guards(guards, self.loops[tile:], reductions_stay=False)
+            outer, inner = _sort_guards(guards, self.loops[tile:], reductions_stay=False, private=self.private)
             passes = self._accumulate(tile, inner, lambda sums: _update(combiner, partial, sums))
         else:
             outer, passes = list(guards), _update(combiner, partial, self.place(self.reduction.sources))
         body = self._sweep(spatial, guards, (Store(partial, combiner.identity),))
         body += self._nest(self.loops[first:tile], outer, passes)
-        return body if in_place else (Allocate(buffers, body + self._sweep(spatial, guards, self._finish(partial))),)
+        if in_place:
+            return body
+        body += self._combine_threads(spatial, partial)
+        return (Allocate(buffers, body + self._sweep(spatial, guards, self._finish(partial))),)
 
     def _tile_start(self, first: int) -> int:
         """The outermost reduction loop that has only reduction loops and a register tile inside it."""
@@ -101,15 +107,19 @@ class StageWriter:
                 best = min(best, position)
         return best
 
-    def _accumulate(self, start: int, guards: Sequence[Guard], finish: Callable[[Sequence[Node]], Block]) -> Block:
-        """The loops from `start` inwards, summing into accumulators that `finish` then takes."""
+    def _accumulate(
+        self, start: int, guards: Sequence[Guard], finish: Callable[[Sequence[Node]], Block], last: bool = False
+    ) -> Block:
+        """The loops from `start` inwards, summing into accumulators that `finish` then takes, `last` for good."""
         assert self.reduction is not None
         combiner, inner = self.reduction.combiner, self.loops[start:]
         spatial = [loop for loop in inner if not loop.reduces]
         lanes = [loop for loop in inner if loop.reduces and loop.kind == "vectorized"]
         buffers, sums = self._buffers("acc", spatial + lanes, "local")
         variables = {loop.var for loop in spatial}
-        padded = [g for g in guards if g.tail == "pad" and not g.is_reduction and g.index.free & variables]
+        padded = [
+            g for g in guards if g.tail == "pad" and not g.is_reduction and g.index.free & (variables | self.private)
+        ]
         terms = _harmless(self.reduction.sources, padded)
         if self.intrinsic and terms != list(self.reduction.sources):
             # An intrinsic reads whole tiles, so without packed operands the last tile is peeled after all.
@@ -135,8 +145,25 @@ class StageWriter:
                 outside = [loop for loop in self.loops[start : self.replaced] if not loop.reduces]
                 reset = self._sweep(outside, (), self._emit(self.intrinsic.reset, sources, sums, with_inputs=False))
             body = reset + self._around(inner, kept, update, self._emit(self.intrinsic.update, sources, sums))
-        last = _combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
-        return (Allocate(buffers, body + self._sweep(spatial, guards, last)),)
+        body += self._combine_threads(spatial + lanes, sums) if last else ()
+        ending = _combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
+        return (Allocate(buffers, body + self._sweep(spatial, guards, ending)),)
+
+    def _combine_threads(self, over: Sequence[Loop], sums: tuple[Load, ...]) -> Block:
+        assert self.reduction is not None
+        if not self.across:
+            return ()
+        threads = {
+            loop.kind: loop
+            for loop in (*self.nest.outer, *self.loops)
+            if loop.kind in loops.THREADS and loop.extent != 1
+        }
+        combined = loops.join(
+            combine_threads(self.reduction.combiner, sums, loop, threads.values()) for loop in self.across
+        )
+        return self._sweep(
+            [replace(loop, kind="unrolled") if loop.kind == "vectorized" else loop for loop in over], (), combined
+        )
 
     def _finish(self, sums: Sequence[Node]) -> Block:
         body = nodes.rewrite(self.nest.body, lambda node: sums[node.position] if isinstance(node, Reduce) else node)
@@ -154,6 +181,10 @@ class StageWriter:
     def _nest(self, nest: Sequence[Loop], guards: Sequence[Guard], body: Block, *, attach: bool = True) -> Block:
         """`body` inside the loops, with each guard as far out as its variables allow."""
         for loop in reversed(nest):
+            if attach and self.private and self.nest.stage.attached_at(loop.axis):
+                # All threads take part in what is computed here, whether or not they have elements of their own.
+                early = [guard for guard in guards if guard.index.free & self.private]
+                body, guards = _guarded(early, body), [guard for guard in guards if guard not in early]
             due = [guard for guard in guards if loop.var in guard.index.free]
             guards = [guard for guard in guards if loop.var not in guard.index.free]
             body = loops.loop(loop.var, _guarded(due, self.enter(loop, body) if attach else body), loop.kind)
@@ -228,10 +259,10 @@ def _results(reduction: Reduce) -> list[Node]:
 
 
 def _sort_guards(
-    guards: Sequence[Guard], inner: Sequence[Loop], *, reductions_stay: bool = True
+    guards: Sequence[Guard], inner: Sequence[Loop], *, reductions_stay: bool = True, private: Collection[Var] = ()
 ) -> tuple[list[Guard], list[Guard]]:
     """The guards that can be tested outside the `inner` loops, and the others."""
-    variables = {loop.var for loop in inner}
+    variables = {*(loop.var for loop in inner), *private}
     inside = [g for g in guards if g.index.free & variables or (reductions_stay and g.is_reduction)]
     return [guard for guard in guards if guard not in inside], inside
 

@@ -21,7 +21,7 @@ from tilewright.schedule.caches import replace_reduction_axes
 from tilewright.schedule.stage import Stage
 from tilewright.te import cook_toom, nodes
 from tilewright.te.expr import Axis
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, minimum, product
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, number_of, product
 from tilewright.te.magnitudes import magnitude
 from tilewright.te.nodes import Call, Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor
@@ -144,7 +144,7 @@ class _Builder:
         conv = self.conv
 
         def under_tile(number: Index, position: Sequence[Index], channel: Index) -> Node:
-            digits = _digits(number, self.grid)
+            digits = digits_of(number, self.grid)
             values = dict(zip(_variables(conv.batch), digits)) | _spread(channel, conv.channels)
             for (at, tap), start, offset in zip(conv.windows, digits[len(conv.batch) :], position):
                 # The last tile may hang over the image. What it reads there reaches no output that is stored.
@@ -210,8 +210,8 @@ class _Builder:
                 passes.append(self._add_pass(f"output{along}", sizes, self.filters, element, False))
                 element = _reader(passes[-1], position_first=False)
         places = _values([at for at, _ in conv.windows])
-        number = _flat([*_values(conv.batch), *(at // self.tile for at in places)], self.grid)
-        filter_ = _flat(_values(conv.filters), _extents(conv.filters))
+        number = number_of([*_values(conv.batch), *(at // self.tile for at in places)], self.grid)
+        filter_ = number_of(_values(conv.filters), _extents(conv.filters))
         result = element(number, [at % self.tile for at in places], filter_)
         halved = nodes.call("shr", result, nodes.const(len(self.points), "int32")) if conv.in_integers else result
         return tuple(passes), halved
@@ -248,20 +248,8 @@ def _pick(index: Index, options: Sequence[Node]) -> Node:
     return picked
 
 
-def _flat(digits: Sequence[Index], bases: Sequence[Index]) -> Index:
-    return reduce(lambda high, pair: high * pair[1] + pair[0], zip(digits, bases), ZERO)
-
-
-def _digits(number: Index, bases: Sequence[Index]) -> list[Index]:
-    digits = []
-    for base in reversed(bases[1:]):
-        number, digit = number // base, number % base
-        digits.append(digit)
-    return [number, *reversed(digits)]
-
-
 def _spread(number: Index, axes: Sequence[Axis]) -> dict[Var, Index]:
-    return dict(zip(_variables(axes), _digits(number, _extents(axes))))
+    return dict(zip(_variables(axes), digits_of(number, _extents(axes))))
 
 
 def _variables(axes: Sequence[Axis]) -> list[Var]:

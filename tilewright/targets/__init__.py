@@ -9,11 +9,16 @@ from tilewright.runtime.host import resolve_threads
 from tilewright.targets import intrinsics
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cpu import CpuTarget
+from tilewright.targets.cuda import CudaTarget
 from tilewright.targets.npu import NpuTarget
 
 __all__ = ["KernelSource", "Target", "intrinsics", "parse_target"]
 
-_KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {"cpu": CpuTarget.parse, "npu": NpuTarget.parse}
+_KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {
+    "cpu": CpuTarget.parse,
+    "cuda": CudaTarget.parse,
+    "npu": NpuTarget.parse,
+}
 
 
 def parse_target(spec: str = "cpu", threads: int | None = None) -> Target:

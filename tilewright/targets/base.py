@@ -1,0 +1,145 @@
+"""What every target provides. Nothing outside `targets` and `runtime` asks which one it has."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilewright.dtypes import Array
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.types import TensorType
+from tilewright.runtime.cuda.kernels import Launch
+from tilewright.runtime.program import Machine, Program
+from tilewright.schedule import Schedule
+from tilewright.te.index import ZERO, Index
+from tilewright.te.loops import Function
+
+if TYPE_CHECKING:
+    from tilewright.targets.lowered import Lowered
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A kernel as text for the target's back end, with the bytes of scratch memory that it needs."""
+
+    symbol: str
+    text: str
+    libraries: tuple[str, ...] = ()  # Further modules: the code of tensor intrinsics.
+    scratch: Index = ZERO
+    thread_scratch: Index = ZERO
+    is_parallel: bool = False
+    launches: tuple[Launch, ...] = ()  # On a GPU.
+
+
+class Simulation(ABC):
+    """What a target offers whose kernels run on a simulator."""
+
+    @property
+    @abstractmethod
+    def hertz(self) -> float: ...
+
+    @abstractmethod
+    def cycles(self, kernel: Lowered) -> int:
+        """Without the arithmetic."""
+
+    @abstractmethod
+    def run(self, function: Function, arrays: Sequence[Array]) -> int:
+        """Run a kernel on contiguous arrays, one for each parameter, and return its cycles."""
+
+    @abstractmethod
+    def cycles_by_kernel(self, program: Program) -> list[int]:
+        """For each kernel of a whole model, in order. Those that run elsewhere take none."""
+
+
+class Target(ABC):
+    threads: int
+    alignment = 1  # In bytes, of the tensors that its kernels are given.
+    rule: str  # The name and version of the schedule rules, which tuning records carry.
+    device = "cpu"  # Or "cuda": the runtime that takes what `compile` returns.
+
+    @property
+    @abstractmethod
+    def machine(self) -> Machine:
+        """What a machine must have to run the code."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The hardware as tuning logs know it. A record applies only where this is equal."""
+
+    @property
+    @abstractmethod
+    def compiler(self) -> str:
+        """Everything besides the source that decides the object code."""
+
+    @property
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """How much must be read to push everything else out of the caches."""
+
+    @property
+    def simulation(self) -> Simulation | None:
+        """None for real hardware."""
+        return None
+
+    def plan(self, graph: Graph, opt_level: int, watch: Callable[[str, Graph], None]) -> KernelGraph:
+        """The kernels of a graph. `watch` is shown the graph after each pass."""
+        for name, graph in run_passes(graph, passes_at(opt_level), self):  # noqa: B020
+            watch(name, graph)
+        return extract_kernels(graph, opt_level, self.alignment)
+
+    def for_task(self, task: Task) -> Target:
+        """The target that runs one of those kernels. An accelerator leaves some to its host."""
+        return self
+
+    def check_fits(self, kernel: Lowered) -> None:  # noqa: B027
+        """Raise a `ScheduleError` if a recorded schedule takes memory that planning has not given to its kernel."""
+
+    def link(self, program: Program, graph: KernelGraph) -> Program:
+        """Finish a program that has a step for each kernel."""
+        return program
+
+    @abstractmethod
+    def check_measurable(self) -> None:
+        """Raise a `TargetError` unless timings on this machine are timings of this target."""
+
+    @abstractmethod
+    def features(self, schedule: Schedule) -> tuple[float, ...]:
+        """Numbers from which a cost model can learn how fast a schedule is. They need no lowering."""
+
+    @abstractmethod
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        """With `layout_cost`, what `assign_layouts` asks of a target."""
+
+    @abstractmethod
+    def layout_cost(self, kernel: ImageKernel) -> float: ...
+
+    @property
+    @abstractmethod
+    def dot_depth(self) -> int:
+        """With `byte_operand`, what `fit_integer_products` asks of a target."""
+
+    @abstractmethod
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None: ...
+
+    @abstractmethod
+    def schedule(self, schedule: Schedule) -> None:
+        """Apply the rules. They sample their decisions, with defaults that are fast."""
+
+    @abstractmethod
+    def generate(self, function: Function) -> KernelSource: ...
+
+    @abstractmethod
+    def support(self) -> KernelSource:
+        """The code that runs kernels, which every compiled model carries."""
+
+    @abstractmethod
+    def compile(self, source: KernelSource) -> bytes: ...
+
+    @abstractmethod
+    def assembly(self, source: KernelSource) -> str: ...

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.nests import Nest, infer_nests
@@ -17,6 +17,8 @@ from tilewright.te.index import Compound, Index, Var, as_index
 from tilewright.te.nodes import Load
 from tilewright.te.sizes import evaluate_size
 from tilewright.te.tensor import ComputeOp, Tensor
+
+P = TypeVar("P", bound=NamedTuple)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,19 @@ class StageContext:
         added = self.schedule.created.index(self.stage) - len(self.schedule.written)
         label = f"{written.index(self.stage) if added < 0 else f'+{added}'}.{name}"
         return self.schedule.sample_choice(options, nearest(tuple(options), default), label)
+
+    def choose_among(self, estimates: Mapping[P, float], promising: float) -> P:
+        """One of some named tuples, a field at a time, from those whose estimate is within this factor of the least.
+
+        Each decision is among the plans that agree with those before it, so every outcome is one of them.
+        """
+        limit = promising * min(estimates.values())
+        left = sorted((plan for plan in estimates if estimates[plan] <= limit), key=estimates.__getitem__)
+        for position, name in enumerate(left[0]._fields):
+            if len(options := sorted({plan[position] for plan in left})) > 1:
+                chosen = self.choose(name, options, left[0][position])
+                left = [plan for plan in left if plan[position] == chosen]
+        return left[0]
 
     def split_at_divisions(self) -> None:
         """Split each loop where a read divides it, as blocked layouts and groups do, so that offsets are linear."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -298,6 +298,20 @@ def product(indices: Iterable[Index]) -> Index:
 
 def ceil_div(index: Index, divisor: IndexLike) -> Index:
     return (index + divisor - 1) // divisor
+
+
+def number_of(digits: Sequence[Index], bases: Sequence[Index]) -> Index:
+    """The row-major position of an element, given its indices."""
+    return total(digit * product(bases[n + 1 :]) for n, digit in enumerate(digits))
+
+
+def digits_of(number: Index, bases: Sequence[Index]) -> list[Index]:
+    """The reverse of `number_of`. The first digit is not limited to its base."""
+    digits = []
+    for base in reversed(bases[1:]):
+        number, digit = number // base, number % base
+        digits.append(digit)
+    return [number, *reversed(digits)]
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from tilewright import dtypes
 from tilewright.te import nodes
 from tilewright.te.index import ONE, ZERO, Index, Var, product, total
 from tilewright.te.nodes import Call, Holds, Load, Node, Storage
 
-Thread: TypeAlias = Literal["core"]
+GpuThread: TypeAlias = Literal[
+    "blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z", "vthread"
+]
+Thread: TypeAlias = Literal["core", GpuThread]
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vectorized", "tensorized", Thread]
+
+GPU_THREADS: tuple[str, ...] = get_args(GpuThread)
+BLOCKS, THREADS = GPU_THREADS[:3], GPU_THREADS[3:6]
+WARP = 32
 
 
 class Buffer(Storage):
@@ -103,7 +110,10 @@ class Prefetch:
 
 @dataclass(frozen=True, eq=False)
 class Native:
-    """Calls `function`, which `source` defines in LLVM IR. Its arguments are `addresses`, then `values`."""
+    """Calls `function`, which `source` defines in LLVM IR. Its arguments are `addresses`, then `values`.
+
+    Without a source it is one of the target's own instructions.
+    """
 
     function: str
     source: str

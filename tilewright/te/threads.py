@@ -9,7 +9,9 @@ from tilewright.te.loops import Thread
 
 
 def thread_axis(tag: str) -> Thread:
-    """The axis for `bind`. `"core"` counts the cores of an NPU."""
+    """The axis for `bind`. `"core"` counts the cores of an NPU. A GPU has `"blockIdx.x"` to `"threadIdx.z"`, and
+    `"vthread"` for iterations that one thread interleaves.
+    """
     for known in get_args(Thread):
         if tag == known:
             found: Thread = known

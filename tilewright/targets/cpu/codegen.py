@@ -12,24 +12,36 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from tilewright.errors import TargetError, UnsupportedError
+from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.runtime import abi
 from tilewright.targets.base import KernelSource
-from tilewright.targets.cpu.assembler import Assembler, Value, literal
 from tilewright.targets.cpu.expand import expand
-from tilewright.targets.cpu.expressions import Binding, ExpressionWriter
 from tilewright.targets.cpu.hardware import Cpu
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
+from tilewright.targets.llvm_ir.expressions import Binding, ExpressionWriter
+from tilewright.targets.llvm_ir.statements import StatementWriter
 from tilewright.te.index import ZERO, Var, ceil_div, maximum
-from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Stmt, Store
+from tilewright.te.loops import (
+    GPU_THREADS,
+    Allocate,
+    Buffer,
+    For,
+    Function,
+    Native,
+    Prefetch,
+    Stmt,
+    statements,
+)
 from tilewright.te.nodes import Storage
 
 MAX_STACK_BUFFER = 4096
 MAX_STACK_FRAME = 64 * 1024
-MAX_TRIPS = 256  # That a loop is said to make, and what one of symbolic size is taken to.
 _SYMBOL = "@tw_kernel"
 
 
 def generate(function: Function, cpu: Cpu) -> KernelSource:
+    if bound := [each for each in statements(function.body) if isinstance(each, For) and each.kind in GPU_THREADS]:
+        raise ScheduleError(f'{bound[0].var.name} is bound to {bound[0].kind}, which a CPU lacks; build for "cuda"')
     module = _Module()
     main = _FunctionWriter(module, is_task=False)
     main.unpack(Value("%arguments", "pointer"), [*function.params, *function.sizes])
@@ -61,11 +73,10 @@ class _Module:
         self.thread_scratch = ZERO
 
 
-class _FunctionWriter:
+class _FunctionWriter(StatementWriter):
     def __init__(self, module: _Module, *, is_task: bool) -> None:
         self.module, self.is_task = module, is_task
-        self.asm = Assembler(module.declarations)
-        self.exprs = ExpressionWriter(self.asm)
+        super().__init__(ExpressionWriter(Assembler(module.declarations)))
         self.stack_used = 0
         self.scratch_used = self.scratch_peak = ZERO
         self.scratch = Buffer("scratch", "uint8", ())
@@ -87,28 +98,13 @@ class _FunctionWriter:
     def _field(self, record: Value, position: int, dtype: str = "pointer") -> Value:
         return self.asm.emit(f"load {Value('', dtype).type}, {self._slot(record, position)}", dtype)
 
-    def block(self, block: Block) -> None:
-        for stmt in block:
-            self.statement(stmt)
-
-    def statement(self, stmt: Stmt) -> None:
+    def other(self, stmt: Stmt) -> None:
         asm, exprs = self.asm, self.exprs
         match stmt:
-            case Store(targets, values):
-                for target, value in zip(targets, [exprs.value(value) for value in values]):
-                    exprs.store(target, value)
-                for target in targets:
-                    exprs.written(target.source)
-            case For(kind="vectorized"):
-                exprs.lane = stmt.var
-                self.block(stmt.body)
-                exprs.lane = None
-            case For(kind="parallel") if not self.is_task:
-                self.parallel(stmt)
-            case For():
+            case For() if self.is_task:
                 self.loop(stmt.var, exprs.index(stmt.start), exprs.index(stmt.stop), stmt.body)
-            case If(condition, then, otherwise):
-                self.branch(exprs.value(condition), then, otherwise)
+            case For():
+                self.parallel(stmt)
             case Allocate(buffers, body):
                 before = self.scratch_used
                 for buffer in buffers:
@@ -128,28 +124,6 @@ class _FunctionWriter:
                 pointers = [exprs.address(address.source, *address.indices) for address in addresses]
                 asm.call(function, None, *pointers, *map(exprs.value, values))
                 exprs.forget()
-
-    def _apart(self, block: Block) -> None:
-        """A block that control flow jumps into and out of."""
-        self.exprs.forget()
-        self.block(block)
-        self.exprs.forget()
-
-    def loop(self, var: Var, start: Value, stop: Value, body: Block) -> None:
-        with self.asm.loop(start, stop, int(min(var.hi + 1, MAX_TRIPS))) as counter:
-            self.exprs.bindings[var] = Binding(counter, len(self.asm.scopes) - 1)
-            self._apart(body)
-        del self.exprs.bindings[var]
-
-    def branch(self, test: Value, then: Block, otherwise: Block) -> None:
-        if not test.lanes:
-            self.asm.branch(test, lambda: self._apart(then), lambda: self._apart(otherwise))
-            return
-        with self.exprs.masked(test):
-            self.block(then)
-        if otherwise:
-            with self.exprs.masked(self.asm.binary("xor", test, True)):
-                self.block(otherwise)
 
     def allocate(self, buffer: Buffer) -> Value:
         nbytes = buffer.nbytes

@@ -5,69 +5,38 @@ Afterwards a load has one index, its offset, and a vectorised loop is one vector
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 
 from tilewright import dtypes
+from tilewright.targets.llvm_ir.unrolling import Expander
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, maximum, product
-from tilewright.te.loops import Block, For, If, Stmt, Store
-from tilewright.te.nodes import Load, Node
+from tilewright.te.loops import Block, For, If, Store
+from tilewright.te.nodes import Load
 
 MAX_UNROLLED_VECTORS = 4  # A longer vector loop stays a loop, unless it holds accumulators.
 MAX_ACCUMULATOR_VECTORS = 32
 
 
 def expand(block: Block, vector_bytes: int) -> Block:
-    return _Expander(vector_bytes).block(loops.map_all_nodes(block, _flatten), {})
-
-
-def _flatten(roots: Sequence[Node]) -> list[Node]:
-    return nodes.rewrite(roots, lambda n: nodes.load(n.source, [loops.offset(n)]) if isinstance(n, Load) else n)
+    return _Expander(vector_bytes).expand(block)
 
 
 def _runs_whole(loop: For) -> bool:
     return loop.start == 0 and loop.stop == loop.var.extent
 
 
-class _Expander:
+class _Expander(Expander):
     def __init__(self, vector_bytes: int) -> None:
         self.vector_bytes = vector_bytes
-        # Unrolled copies share their lane variable, so a load that they share is one node, and is issued once.
-        self.lane = cache(lambda width: Var("lane", width))
-        self._substituted: dict[tuple[object, ...], Node] = {}
+        super().__init__()
         self._vector_shapes: dict[Block, tuple[int, int] | None] = {}
 
-    def substitute(self, node: Node, values: Mapping[Var, Index]) -> Node:
-        """Most parts of a statement are the same in many of its unrolled copies, and are worked out once."""
-        if node.free.isdisjoint(values):
-            return node
-        key = (node, *map(values.get, node.free))
-        if key not in self._substituted:
-            self._substituted[key] = nodes.rebuild(
-                node, lambda child: self.substitute(child, values), lambda index: index.substitute(values)
-            )
-        return self._substituted[key]
-
-    def block(self, block: Block, values: Mapping[Var, Index]) -> Block:
-        return loops.join(self.statement(stmt, values) for stmt in block)
-
-    def statement(self, stmt: Stmt, values: Mapping[Var, Index]) -> Block:
-        if not isinstance(stmt, For) or stmt.start.terms or stmt.stop.terms:
-            stmt = loops.map_nodes(stmt, lambda roots: [self.substitute(root, values) for root in roots])
-        if isinstance(stmt, If) and isinstance(stmt.condition, nodes.Const):
-            return self.block(stmt.then if stmt.condition.value else stmt.otherwise, values)
-        if isinstance(stmt, For):
-            count = (stmt.stop - stmt.start).value
-            if count is not None and (stmt.kind == "unrolled" or count <= 1):
-                return loops.join(self.block(stmt.body, {**values, stmt.var: stmt.start + n}) for n in range(count))
-            if stmt.kind == "vectorized" and (shape := self.vector_shape(stmt.body)):
-                return self.vectors(stmt, values, *shape)
-            if stmt.kind in ("parallel", "core"):
-                return self.parallel(stmt, values)
-            stmt = replace(stmt, kind="serial")
-        return loops.map_blocks(stmt, lambda inner: self.block(inner, values))
+    def loop(self, loop: For, values: Mapping[Var, Index]) -> Block | None:
+        if loop.kind == "vectorized" and (shape := self.vector_shape(loop.body)):
+            return self.vectors(loop, values, *shape)
+        return self.parallel(loop, values) if loop.kind in ("parallel", "core") else None
 
     def parallel(self, loop: For, values: Mapping[Var, Index]) -> Block:
         """Directly nested parallel loops become one, so that a short outer loop leaves no thread idle."""
@@ -77,7 +46,7 @@ class _Expander:
                 break
             nest.append(inner)
         if len(nest) == 1:
-            return loops.map_blocks(loop, lambda body: self.block(body, values))
+            return loops.map_blocks(replace(loop, kind="parallel"), lambda body: self.block(body, values))
         # Two loops that are empty because they stop below zero must not make one that is not.
         fused = Var(loop.var.name, product(maximum(each.stop, ZERO) for each in nest))
         rest, digits = as_index(fused), dict(values)

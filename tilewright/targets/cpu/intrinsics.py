@@ -7,8 +7,8 @@ from functools import cache
 
 from tilewright import dtypes, te
 from tilewright.errors import OptionError
-from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
 from tilewright.targets.cpu.hardware import host
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te.builder import LoopBuilder, View
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 

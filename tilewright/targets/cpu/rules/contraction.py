@@ -18,9 +18,10 @@ from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
 from tilewright.schedule.sampling import divisors
+from tilewright.targets import chains
 from tilewright.targets.context import estimate, tile_counts, volume
 from tilewright.targets.cpu import intrinsics
-from tilewright.targets.cpu.rules import chains, dots
+from tilewright.targets.cpu.rules import dots
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.roles import Roles

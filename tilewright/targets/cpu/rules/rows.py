@@ -6,8 +6,8 @@ Such kernels are bound by memory, so the stages of a chain run one row at a time
 from __future__ import annotations
 
 from tilewright.schedule import Stage
+from tilewright.targets import chains
 from tilewright.targets.context import volume
-from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.te import nodes
 from tilewright.te.expr import Axis

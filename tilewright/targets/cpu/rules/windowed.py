@@ -9,9 +9,10 @@ from __future__ import annotations
 from tilewright.relay_like.patterns import reduced_reads, reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
+from tilewright.targets import chains
 from tilewright.targets.context import Access, tile_counts, volume
-from tilewright.targets.cpu.rules import chains, winograd
 from tilewright.targets.cpu.rules import rows as row_rule
+from tilewright.targets.cpu.rules import winograd
 from tilewright.targets.cpu.rules.context import Context
 
 MAX_UNROLLED_TAPS = 11

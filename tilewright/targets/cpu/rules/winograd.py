@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.winograd import Convolution, find_convolution
+from tilewright.targets import chains
 from tilewright.targets.context import tile_counts, volume
-from tilewright.targets.cpu.rules import chains
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.tiles import least_cycles
 from tilewright.te.expr import Axis

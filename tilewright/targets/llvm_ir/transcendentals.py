@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.targets.cpu.assembler import Assembler, Operand, Value
+from tilewright.targets.llvm_ir.assembler import Assembler, Operand, Value
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512

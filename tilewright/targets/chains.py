@@ -10,8 +10,7 @@ from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.nests import infer_nests
-from tilewright.targets.context import Access, estimate, volume
-from tilewright.targets.cpu.rules.context import Context
+from tilewright.targets.context import Access, StageContext, estimate, volume
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
 from tilewright.te.nodes import Call, Reduce, walk
@@ -27,11 +26,11 @@ def is_unplaced(stage: Stage) -> bool:
     return isinstance(stage.op, ComputeOp) and not placed and not is_constant(stage)
 
 
-def feeds_only(c: Context, producer: Stage, reader: Stage) -> bool:
+def feeds_only(c: StageContext, producer: Stage, reader: Stage) -> bool:
     return is_unplaced(producer) and c.schedule.readers(producer) == [reader]
 
 
-def attach(c: Context, stages: Sequence[Stage], task: Axis, most_work: float) -> bool:
+def attach(c: StageContext, stages: Sequence[Stage], task: Axis, most_work: float) -> bool:
     """Compute the stages in the loop `task`, unless that would multiply a reduction's work by more than `most_work`."""
     for stage in stages:
         stage.compute_at(c.stage, task)
@@ -52,7 +51,7 @@ def only_pads(stage: Stage) -> bool:
     return all(isinstance(node, Call) and node.op in ("select", "and", "or", "not") for node in work)
 
 
-def rowwise(c: Context) -> tuple[list[Axis], list[Stage]]:
+def rowwise(c: StageContext) -> tuple[list[Axis], list[Stage]]:
     """The axes that number the stage's rows, and the light stages that can be computed for one row at a time."""
     shared = {axis for axis in c.op.axis if axis in c.spatial}
     chain: _Chain = {c.stage: {axis.var: axis for axis in shared}}
@@ -65,7 +64,7 @@ def rowwise(c: Context) -> tuple[list[Axis], list[Stage]]:
     return [axis for axis in c.spatial if axis in shared], list(chain)[1:]
 
 
-def feeding(c: Context, rows: Access) -> list[Stage]:
+def feeding(c: StageContext, rows: Access) -> list[Stage]:
     """The stages that make an operand of a contraction row by row, last first, back to the contraction before."""
     last = c.schedule[rows.tensor]
     if not feeds_only(c, last, c.stage):
@@ -81,7 +80,7 @@ def feeding(c: Context, rows: Access) -> list[Stage]:
     return list(chain)
 
 
-def _candidates(c: Context, chain: _Chain) -> Iterator[tuple[Stage, dict[Var, Axis]]]:
+def _candidates(c: StageContext, chain: _Chain) -> Iterator[tuple[Stage, dict[Var, Axis]]]:
     """Each stage that only the chain reads, and its axes that equal the chain's. The chain may grow meanwhile."""
     for stage in reversed(c.schedule.stages):
         readers: Collection[Stage] = c.schedule.readers(stage) if stage not in chain and is_unplaced(stage) else []

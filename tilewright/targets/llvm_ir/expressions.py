@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.targets.cpu import arithmetic
-from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
+from tilewright.targets.llvm_ir import arithmetic
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te import nodes
 from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index
 from tilewright.te.loops import Buffer
@@ -32,8 +32,8 @@ class Binding:
 class ExpressionWriter:
     """Inside a vector loop, what depends on `lane` is a vector, and only the lanes in `mask` may touch memory."""
 
-    def __init__(self, asm: Assembler) -> None:
-        self.asm = asm
+    def __init__(self, asm: Assembler, integer: str = "int64") -> None:
+        self.asm, self.integer = asm, integer  # The dtype of an index that is the same in all lanes.
         self.bindings: dict[Var | Storage, Binding] = {}
         self.lane: Var | None = None
         self.mask: Value | None = None
@@ -84,7 +84,7 @@ class ExpressionWriter:
             case Call("require", (condition, a)):
                 failed = asm.binary("xor", self.value(condition), True)
                 failed = failed if self.mask is None else asm.binary("and", failed, self.mask)
-                asm.return_if(asm.any_lane(failed), INDEX_OUT_OF_RANGE)
+                self.fail_if(asm.any_lane(failed))
                 return self.value(a)
             case Call("cast", (IndexValue(index),)):
                 return arithmetic.cast(asm, self.index(index), node.dtype)
@@ -94,8 +94,18 @@ class ExpressionWriter:
                 left, right = map(self.value, factors)
                 return arithmetic.shifted_product(asm, left, right, int(nudge), int(count))
             case Call(op, args):
-                return arithmetic.apply(asm, op, [self.value(arg) for arg in args], node.dtype)
+                return self.apply(op, [self.value(arg) for arg in args], node.dtype)
         raise AssertionError(node)
+
+    def apply(self, op: str, args: Sequence[Value], dtype: str) -> Value:
+        return arithmetic.apply(self.asm, op, args, dtype)
+
+    def fail_if(self, condition: Value) -> None:
+        self.asm.return_if(condition, INDEX_OUT_OF_RANGE)
+
+    def alignment(self, buffer: Storage, offset: Index) -> int:
+        """The bytes that the address of this element is known to be a multiple of."""
+        return dtypes.itemsize(buffer.dtype)
 
     def _select(self, node: Node, condition: Node, a: Node, b: Node) -> Value:
         asm, test = self.asm, self.value(condition)
@@ -122,15 +132,15 @@ class ExpressionWriter:
     def _is_safe(self, root: Node) -> bool:
         """Whether it does no harm to compute `root` where its value is not wanted."""
         return not root.reads or not any(
-            not _stays_inside(node) if isinstance(node, Load) else isinstance(node, Call) and node.op == "require"
+            not stays_inside(node) if isinstance(node, Load) else isinstance(node, Call) and node.op == "require"
             for node in nodes.walk([root])
         )
 
-    # Indices. One that is the same in all lanes is an int64, computed in the outermost scope that can.
+    # Indices. One that is the same in all lanes is computed in the outermost scope that can.
 
     def index(self, index: Index) -> Value:
         if index.value is not None:
-            return literal(index.const, "int64")
+            return literal(index.const, self.integer)
         if self.lane in index.free:
             return self._vector_index(index)
         asm = self.asm
@@ -139,7 +149,7 @@ class ExpressionWriter:
         *outer, inner = self._by_depth(index)
         if outer:
             return self._once(index, lambda: asm.binary("add", self.index(index - inner), self.index(inner)))
-        return self._once(index, lambda: self._sum(index, "int64"))
+        return self._once(index, lambda: self._sum(index, self.integer))
 
     def _once(self, index: Index, compute: Callable[[], Value]) -> Value:
         return compute() if index.opaque else self.asm.hoisted(self._depth(index), index, compute)
@@ -186,7 +196,7 @@ class ExpressionWriter:
         dtype = (
             "int32"
             if max(-atom.left.lo, atom.left.hi, -atom.right.lo, atom.right.hi) < 1 << 31 and (a.lanes or b.lanes)
-            else "int64"
+            else self.integer
         )
         a, b = arithmetic.cast(asm, a, dtype), arithmetic.cast(asm, b, dtype)
         if atom.op in ("min", "max"):
@@ -205,7 +215,7 @@ class ExpressionWriter:
         def advance(pointer: Value, step: Index) -> Value:
             steps = self.index(step)
             element = type_name(_stored(buffer.dtype))
-            return asm.emit(f"getelementptr {element}, {pointer}, {steps}", "pointer", steps.lanes)
+            return asm.emit(f"getelementptr {element}, {pointer}, {steps}", pointer.dtype, steps.lanes)
 
         if self.lane in offset.free:
             assert self.lane is not None
@@ -227,20 +237,22 @@ class ExpressionWriter:
 
     def _load_raw(self, access: Load) -> Value:
         asm, buffer, [offset], dtype = self.asm, access.source, access.indices, _stored(access.dtype)
-        mask = None if self.mask is None or _stays_inside(access) else self.mask
+        mask = None if self.mask is None or stays_inside(access) else self.mask
         size = dtypes.itemsize(dtype)
 
-        def plain(pointer: Value, lanes: int = 0) -> Value:
-            return asm.emit(f"load {type_name(dtype, lanes)}, {pointer}, align {size}", dtype, lanes)
+        def plain(at: Index, lanes: int = 0, pointer: Value | None = None) -> Value:
+            where = f"{pointer or self.address(buffer, at)}, align {self.alignment(buffer, at)}"
+            return asm.emit(f"load {type_name(dtype, lanes)}, {where}", dtype, lanes)
 
         if self.lane is None or self.lane not in offset.free:
-            pointer = self.address(buffer, offset)
-            return plain(pointer if mask is None else asm.select(asm.any_lane(mask), pointer, asm.stack_slot(size)))
+            if mask is None:
+                return plain(offset)
+            return plain(offset, 0, asm.select(asm.any_lane(mask), self.address(buffer, offset), asm.stack_slot(size)))
         zeros, first = Value("zeroinitializer", dtype, self.lanes), self._first_lane(offset)
         if mask is None and first is not None:
-            return plain(self.address(buffer, first), self.lanes)
+            return plain(first, self.lanes)
         if mask is None and not offset.opaque:
-            return asm.per_lane(dtype, self.lanes, lambda n: plain(self.address(buffer, self._at_lane(offset, n))))
+            return asm.per_lane(dtype, self.lanes, lambda n: plain(self._at_lane(offset, n)))
         pointer = self.address(buffer, offset if first is None else first)
         name = f"llvm.masked.{'gather' if first is None else 'load'}.{zeros.suffix}.{pointer.suffix}"
         return asm.call(name, zeros, pointer, literal(size, "int32"), self._lane_mask(mask), zeros)
@@ -249,11 +261,11 @@ class ExpressionWriter:
         asm, buffer, [offset], mask = self.asm, target.source, target.indices, self.mask
         value = asm.splat(arithmetic.cast(asm, value, _stored(target.dtype)), self.lanes)
         size, first = dtypes.itemsize(value.dtype), self._first_lane(offset) if self.lane else offset
-        if mask is not None and first is not None and self.bindings[buffer].private and _stays_inside(target):
+        if mask is not None and first is not None and self.bindings[buffer].private and stays_inside(target):
             # Unlike a masked store, this lets an accumulator stay in its register.
             value, mask = asm.select(mask, value, self._load_raw(target)), None
         if mask is None and first is not None:
-            asm.line(f"store {value}, {self.address(buffer, first)}, align {size}")
+            asm.line(f"store {value}, {self.address(buffer, first)}, align {self.alignment(buffer, first)}")
         elif mask is None and not offset.opaque:
             for n in range(self.lanes):
                 asm.line(f"store {asm.lane(value, n)}, {self.address(buffer, self._at_lane(offset, n))}, align {size}")
@@ -293,7 +305,7 @@ def _stored(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
-def _stays_inside(access: Load) -> bool:
+def stays_inside(access: Load) -> bool:
     buffer, [offset] = access.source, access.indices
     assert isinstance(buffer, Buffer)
     return not offset.opaque and offset.lo >= 0 and offset.hi < buffer.size.lo

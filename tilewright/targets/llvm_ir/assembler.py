@@ -20,8 +20,10 @@ _TYPES = {
     "float64": "double",
     "half": "half",
     "pointer": "ptr",
+    "global": "ptr addrspace(1)",  # A GPU's pointers.
+    "shared": "ptr addrspace(3)",
 }
-_SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+_SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0", "ptr addrspace(1)": "p1", "ptr addrspace(3)": "p3"}
 USUAL_ODDS = 4  # The first side of a branch is mostly that for whole tiles, and for those away from a border.
 
 
@@ -206,7 +208,7 @@ class Assembler:
     @contextmanager
     def loop(self, start: Value, stop: Value, trips: int) -> Iterator[Value]:
         """`trips` is a guess. Without it LLVM takes the deepest loop for the hottest, and gives that the registers."""
-        label, counter = self.fresh("loop"), Value(self.fresh(), "int64")
+        label, counter = self.fresh("loop"), Value(self.fresh(), stop.dtype)
         with self.scope():
             if start.is_literal and stop.is_literal:
                 # No pass folds the comparison, and a way round the loop costs a second copy of its accumulators.
@@ -217,12 +219,13 @@ class Assembler:
             self.line(f"{label}.enter:")
             self.line(f"br {entered}, label %{label}, label %{label}.exit")
             self.line(f"{label}:")
-            self.line(f"{counter.text} = phi i64 [{start.text}, %{label}.enter], [{counter.text}.next, %{label}.latch]")
+            sources = f"[{start.text}, %{label}.enter], [{counter.text}.next, %{label}.latch]"
+            self.line(f"{counter.text} = phi {counter.type} {sources}")
             yield counter
             self.line(f"br label %{label}.latch")
             self.line(f"{label}.latch:")
             self.line(f"{counter.text}.next = add nsw {counter}, 1")
-            again = self.binary("icmp slt", Value(f"{counter.text}.next", "int64"), stop)
+            again = self.binary("icmp slt", Value(f"{counter.text}.next", stop.dtype), stop)
             self.line(f"br {again}, label %{label}, label %{label}.exit, {_odds(max(trips - 1, 1))}")
             self.line(f"{label}.exit:")
 
@@ -245,9 +248,10 @@ class Assembler:
                 f"phi {a.type} [{a.text}, %{label}.then.end], [{results[1].text}, %{label}.else.end]", a.dtype, a.lanes
             )
 
-    def return_if(self, condition: Value, status: Value) -> None:
+    def return_if(self, condition: Value, status: Value | str, before: Callable[[], object] = lambda: None) -> None:
         label = self.fresh("check")
         self.line(f"br {condition}, label %{label}.failed, label %{label}.passed")
         self.line(f"{label}.failed:")
+        before()
         self.line(f"ret {status}")
         self.line(f"{label}.passed:")

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import dtypes
-from tilewright.targets.cpu import transcendentals
-from tilewright.targets.cpu.assembler import Assembler, Value, literal, type_name
+from tilewright.targets.llvm_ir import transcendentals
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 
 HALVES = ("float16", "bfloat16")
 

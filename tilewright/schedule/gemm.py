@@ -1,0 +1,118 @@
+"""The primitive that makes a plain matrix product of any sum of products, such as a convolution.
+
+Each factor becomes a new tensor, [batch, row or column, step], padded with zeros to whole tiles. Computed a tile at a
+time in a GPU's shared memory, the image's is never whole: that is an implicit GEMM.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilewright.errors import ScheduleError
+from tilewright.schedule.caches import replace_reduction_axes
+from tilewright.schedule.relations import invert
+from tilewright.schedule.stage import Stage
+from tilewright.te import nodes
+from tilewright.te.expr import Axis
+from tilewright.te.index import Index, Var, as_index, ceil_div, digits_of, number_of, product
+from tilewright.te.nodes import Call, Node, Reduce
+from tilewright.te.tensor import ComputeOp, Tensor
+
+if TYPE_CHECKING:
+    from tilewright.schedule.schedule import Schedule
+
+
+class Roles(NamedTuple):
+    """The factors of a stage in terms of its loops, and the loops by which factors move with them."""
+
+    left: Node
+    right: Node  # That which alone moves with the innermost loop, if either does.
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: list[Axis]
+    steps: list[Axis]
+
+
+class Gemm(NamedTuple):
+    left: Tensor
+    right: Tensor
+    batch: Axis | None  # The stage's loops now. One that would have a single iteration may be None.
+    rows: Axis | None
+    columns: Axis | None
+    steps: Axis
+
+
+def find_roles(stage: Stage) -> Roles | None:
+    match stage.op.reduction:
+        case Reduce(combiner, [Call("mul", factors)]) if combiner.name == "sum":
+            values, guards = stage.in_loops()
+        case _:
+            return None
+    if guards:
+        return None
+    left, right = nodes.substitute(factors, values)
+    spatial = [axis for axis in stage.leaves if not axis.is_reduction and axis.extent != 1]
+    if spatial and spatial[-1].var in left.free - right.free:
+        left, right = right, left
+    rows, columns = (
+        [axis for axis in spatial if axis.var in a.free - b.free] for a, b in ((left, right), (right, left))
+    )
+    batch = [axis for axis in spatial if axis not in rows + columns]
+    return Roles(left, right, batch, rows, columns, [axis for axis in stage.leaves if axis.is_reduction])
+
+
+def narrowest(factor: Node) -> Node:
+    """The factor before it is converted for the product."""
+    return factor.args[0] if isinstance(factor, Call) and factor.op == "cast" else factor
+
+
+def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool]) -> Gemm:
+    stage.check_computed()
+    if (roles := find_roles(stage)) is None:
+        raise ScheduleError(f"{stage} is not a sum of products, or one of its loops has been split with a tail")
+    if stage.tensorized or stage.prefetches:
+        raise ScheduleError(f"the computation in {stage} has been scheduled already; call implicit_gemm first")
+    for axis in stage.leaves:
+        stage.check_loose(axis)
+    position, length = invert(stage.relations, stage.roots), _size(roles.steps)
+    steps = Axis("step", ceil_div(length, multiples[2]) * multiples[2], is_reduction=True)
+
+    def operand(name: str, factor: Node, side: list[Axis], multiple: int, last: bool) -> tuple[Tensor, Node]:
+        groups = roles.batch, side, roles.steps
+        extents = _size(roles.batch), ceil_div(_size(side), multiple) * multiple, steps.extent
+        axes = [Axis(each, extent) for each, extent in zip(("batch", name, "step"), extents)]
+        values: dict[Var, Index] = {}
+        inside = []
+        for axis, group in zip(axes, groups):
+            values |= dict(zip([each.var for each in group], digits_of(as_index(axis.var), _extents(group))))
+            inside.append(nodes.holds(_size(group) - 1 - axis.var))
+        element = narrowest(factor).substitute(values)
+        body = nodes.call("select", nodes.all_of(inside), element, nodes.const(0, element.dtype))
+        at = [
+            *(number_of([position[each] for each in group], _extents(group)) for group in groups[:2]),
+            as_index(steps.var),
+        ]
+        order = (0, 1, 2) if last else (0, 2, 1)
+        op = ComputeOp(f"{stage.name}.{name}s", [axes[n] for n in order], [body])
+        schedule.add_stage(op, "global", schedule.stages.index(stage))
+        return op.outputs[0], nodes.cast(nodes.load(op.outputs[0], [at[n] for n in order]), factor.dtype)
+
+    left, a = operand("row", roles.left, roles.rows, multiples[0], steps_last[0])
+    right, b = operand("column", roles.right, roles.columns, multiples[1], steps_last[1])
+    total = nodes.reduction(stage.op.reduction.combiner, [nodes.call("mul", a, b)], [steps.var])
+    stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: total if isinstance(n, Reduce) else n))
+    replace_reduction_axes(stage, [steps])
+    groups = roles.batch, roles.rows, roles.columns
+    moving = [axis for group in groups for axis in group]
+    stage.reorder(*[axis for axis in stage.leaves if axis not in moving and axis is not steps], *moving, steps)
+    batch, rows, columns = (stage.fuse(*group) if group else None for group in groups)
+    return Gemm(left, right, batch, rows, columns, steps)
+
+
+def _extents(axes: Sequence[Axis]) -> list[Index]:
+    return [axis.extent for axis in axes]
+
+
+def _size(axes: Sequence[Axis]) -> Index:
+    return product(_extents(axes))

@@ -1,0 +1,138 @@
+"""The CUDA target."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import TargetError
+from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.cuda.kernels import ALIGNMENT, GpuKernel
+from tilewright.runtime.host import host_cpu
+from tilewright.runtime.program import Machine
+from tilewright.schedule import Schedule
+from tilewright.targets.base import KernelSource, Target
+from tilewright.targets.cuda import codegen, features, ptx, rules
+from tilewright.targets.cuda.hardware import KNOWN_GPUS, Gpu
+from tilewright.te.index import as_index
+from tilewright.te.loops import Function
+
+EMULATED_ARCHITECTURE = 80  # Unless another is asked for.
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    gpu: Gpu
+    emulate: bool
+    tf32: bool  # Products in float32 may round their factors to 10 bits, for the tensor cores.
+    threads: int
+    rule = rules.VERSION
+    device = "cuda"
+    alignment = ALIGNMENT
+
+    @classmethod
+    def parse(cls, items: Sequence[str], threads: int) -> CudaTarget:
+        architectures: list[int] = []
+        flags = {"emulate": False, "tf32": False}
+        for item in items:
+            if (found := re.fullmatch(r"sm_(\d+)", item)) and int(found[1]) in KNOWN_GPUS and not architectures:
+                architectures.append(int(found[1]))
+            elif found := re.fullmatch(r"(emulate|tf32)\s*=\s*(true|false)", item.lower()):
+                flags[found[1]] = found[2] == "true"
+            else:
+                known = ", ".join(f"sm_{number}" for number in KNOWN_GPUS)
+                raise TargetError(f"cuda takes one of {known}, and emulate=true and tf32=true; not {item!r}")
+        if architectures or flags["emulate"]:
+            return cls(KNOWN_GPUS[(*architectures, EMULATED_ARCHITECTURE)[0]], flags["emulate"], flags["tf32"], threads)
+        return cls(_this_gpu(), False, flags["tf32"], threads)
+
+    @property
+    def machine(self) -> Machine:
+        host = host_cpu()
+        return (
+            Machine(host.name, host.triple, host.features)
+            if self.emulate
+            else Machine(self._name, ptx.TRIPLE, frozenset())
+        )
+
+    @property
+    def _name(self) -> str:
+        return f"sm_{self.gpu.architecture}"
+
+    @property
+    def key(self) -> str:
+        device = f",device={self.gpu.name},multiprocessors={self.gpu.multiprocessors}" * bool(self.gpu.name)
+        return f"cuda:{self._name}{device}{',tf32=true' * self.tf32}{',emulate=true' * self.emulate}"
+
+    @property
+    def compiler(self) -> str:
+        return f"LLVM {llvm.llvm_version_info} for {self.key} on {self.machine.name} {sorted(self.machine.features)}"
+
+    @property
+    def cache_bytes(self) -> int:
+        return 128 << 20
+
+    def check_measurable(self) -> None:
+        if self.emulate:
+            raise TargetError("the emulator's timings say nothing of a GPU's, so it cannot be tuned on")
+        if (here := _this_gpu()).architecture != self.gpu.architecture:
+            raise TargetError(f"the target is {self._name}, but this machine's {here.name} is sm_{here.architecture}")
+
+    def features(self, schedule: Schedule) -> tuple[float, ...]:
+        return features.describe(schedule, self.gpu)
+
+    def layouts(self, image: TensorType) -> Sequence[Layout]:
+        """With channels last, the fetches of an implicit GEMM are whole vectors whatever the window."""
+        return [Blocked(1, as_index(image.shape[1]).const)]
+
+    def layout_cost(self, kernel: ImageKernel) -> float:
+        return 0
+
+    @property
+    def dot_depth(self) -> int:
+        return 1
+
+    def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
+        return None if channelwise else dtype
+
+    def schedule(self, schedule: Schedule) -> None:
+        rules.apply_rules(schedule, self.gpu, self.tf32)
+
+    def generate(self, function: Function) -> KernelSource:
+        return codegen.generate(function, self.gpu)
+
+    def support(self) -> KernelSource:
+        return KernelSource("", "")
+
+    def compile(self, source: KernelSource) -> bytes:
+        if not source.text:
+            return b""
+        if self.emulate:
+            from tilewright.targets.cuda.emulation import compile_for_host
+
+            code = compile_for_host(source.text, source.launches)
+        else:
+            code = self.assembly(source).encode()
+        return GpuKernel(self.gpu.architecture, self.emulate, source.launches, code).to_bytes()
+
+    def assembly(self, source: KernelSource) -> str:
+        return ptx.to_ptx(source.text, self.gpu.architecture)
+
+
+def _this_gpu() -> Gpu:
+    """A device that is newer than all that are known runs the PTX of the newest."""
+    from tilewright.runtime.cuda.driver import describe_device
+
+    found = describe_device()
+    older = [gpu for number, gpu in KNOWN_GPUS.items() if number <= found.architecture]
+    if not older:
+        raise TargetError(
+            f"this machine's {found.name} is sm_{found.architecture}; the oldest that works is sm_{min(KNOWN_GPUS)}"
+        )
+    return replace(
+        older[-1], name=found.name, multiprocessors=found.multiprocessors, shared_bytes=found.shared_bytes_per_block
+    )

@@ -1,0 +1,222 @@
+"""From the loop IR to an LLVM module for the NVPTX back end, with an entry for each launch.
+
+Expressions, loops and branches are written as for the CPU. What differs is memory: a buffer that outlives a launch
+lies in scratch memory, a shared one in the block's one dynamic array, and any other is the thread's own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.runtime import abi
+from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch
+from tilewright.targets.base import KernelSource
+from tilewright.targets.cuda import instructions, mathematics
+from tilewright.targets.cuda.barriers import accesses, insert_barriers
+from tilewright.targets.cuda.expand import GpuExpander
+from tilewright.targets.cuda.fragments import use_tensor_cores
+from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
+from tilewright.targets.cuda.launches import Grid, is_scheduled, split_launches, spread, to_grid, with_single_writers
+from tilewright.targets.cuda.pipelines import double_buffer
+from tilewright.targets.cuda.virtual_threads import interleave
+from tilewright.targets.llvm_ir.assembler import Assembler, Value
+from tilewright.targets.llvm_ir.expressions import Binding, ExpressionWriter
+from tilewright.targets.llvm_ir.statements import StatementWriter
+from tilewright.te import loops, nodes
+from tilewright.te.index import ZERO, Compound, Index, as_index, number_of
+from tilewright.te.loops import BLOCKS, THREADS, Allocate, Block, Buffer, For, Function, Native, Prefetch, Stmt, Store
+from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
+
+MAX_PRIVATE_BYTES = 4096  # A thread's larger buffers lie in scratch memory.
+MAX_SCRATCH_BYTES = 4 << 30  # Of those, for all threads of a launch.
+_SYMBOL = "tw_kernel"
+
+
+def generate(function: Function, gpu: Gpu) -> KernelSource:
+    if function.sizes:
+        raise ScheduleError(f"the size {function.sizes[0].name} is symbolic, and a GPU's launches need integers")
+    temporaries: list[Buffer] = []
+    grids = [_to_threads(stmt) for stmt in split_launches(function.body, temporaries)]
+    offsets, declarations, entries, launches = {}, dict[str, str](), [], []
+    fixed = peak = 0
+    for buffer in temporaries:
+        offsets[buffer], fixed = fixed, fixed + abi.aligned(buffer.nbytes.const)
+    for number, grid in enumerate(grids):
+        writer = _EntryWriter(grid, gpu, declarations, fixed)
+        entries.append(writer.define(f"{_SYMBOL}_{number}", number, function.params, offsets))
+        launches.append(Launch(f"{_SYMBOL}_{number}", grid.extents(BLOCKS), grid.extents(THREADS), writer.shared_bytes))
+        peak = max(peak, writer.scratch_bytes)
+    shared = "@shared = external addrspace(3) global [0 x i8], align 128"
+    text = "\n\n".join([shared, *entries, "\n".join(declarations.values())])
+    symbol = "tw_" + hashlib.sha256(repr([text, launches]).encode()).hexdigest()[:24]
+    named = tuple(launch._replace(entry=launch.entry.replace(_SYMBOL, symbol)) for launch in launches)
+    return KernelSource(symbol, text.replace(_SYMBOL, symbol), scratch=as_index(max(peak, fixed)), launches=named)
+
+
+def _to_threads(stmt: Stmt) -> Grid:
+    """The passes, in order."""
+    if is_scheduled(stmt):
+        grid, pipelined = to_grid(stmt), set[Storage]()
+        grid = with_single_writers(use_tensor_cores(Grid(interleave(grid.body), grid.indices)))
+        grid = insert_barriers(Grid(double_buffer(grid.body, pipelined), grid.indices), pipelined)
+    else:
+        grid = spread(stmt)
+    return Grid(GpuExpander().expand(grid.body), grid.indices)
+
+
+def _index_dtype(block: Block) -> str:
+    """32 bits, which a GPU computes with much faster, unless some index may need more."""
+    for node in nodes.walk(node for stmt in loops.statements(block) for node in loops.expressions(stmt)):
+        indices = list(
+            node.indices if isinstance(node, Load) else [node.index] if isinstance(node, Holds | IndexValue) else ()
+        )
+        indices += [
+            side
+            for i in indices
+            for atom in i.atoms()
+            if isinstance(atom, Compound)
+            for side in (atom.left, atom.right)
+        ]
+        if any(max(-index.lo, index.hi, abs(index.const)) >= 1 << 30 for index in indices):
+            return "int64"
+    return "int32"
+
+
+class _GpuExpressions(ExpressionWriter):
+    def apply(self, op: str, args: Sequence[Value], dtype: str) -> Value:
+        return (
+            instructions.shuffle(self.asm, *args) if op == "shuffle" else mathematics.apply(self.asm, op, args, dtype)
+        )
+
+    def fail_if(self, condition: Value) -> None:
+        self.asm.return_if(condition, "void", lambda: self.asm.line("store i32 1, ptr addrspace(1) %status, align 4"))
+
+    def alignment(self, buffer: Storage, offset: Index) -> int:
+        return math.gcd(math.gcd(offset.step, offset.const) * dtypes.itemsize(buffer.dtype), ALIGNMENT)
+
+
+class _EntryWriter(StatementWriter):
+    def __init__(self, grid: Grid, gpu: Gpu, declarations: dict[str, str], scratch_bytes: int) -> None:
+        super().__init__(_GpuExpressions(Assembler(declarations), _index_dtype(grid.body)))
+        self.grid, self.gpu, self.scratch_bytes, self.shared_bytes = grid, gpu, scratch_bytes, 0
+        self._shared: dict[Buffer, int] = {}
+
+    def define(self, name: str, number: int, params: Sequence[Buffer], temporaries: dict[Buffer, int]) -> str:
+        asm, bindings = self.asm, self.exprs.bindings
+        written = {buffer for stmt in self.grid.body for buffer in accesses(stmt).written}
+        header = ["ptr addrspace(1) %status", "ptr addrspace(1) %scratch"]
+        for position, buffer in enumerate(params):
+            # What is known to be read only goes through the GPU's faster cache for that.
+            header.append(f"ptr addrspace(1) {'noalias readonly ' * (buffer not in written)}%a{position}")
+            bindings[buffer] = Binding(Value(f"%a{position}", "global"))
+        for buffer, offset in temporaries.items():
+            bindings[buffer] = Binding(asm.emit(f"getelementptr i8, ptr addrspace(1) %scratch, i64 {offset}", "global"))
+        for tag, var in self.grid.indices.items():
+            if var.hi > 0:
+                bindings[var] = Binding(asm.convert("zext", instructions.index_of(asm, tag), self.exprs.integer))
+        self.block(self.grid.body)
+        threads = ",".join(map(str, self.grid.extents(THREADS)))
+        return (
+            f"define ptx_kernel void @{name}({', '.join(header)}) #{number} {{\n{asm.text()}\n  ret void\n}}\n"
+            f'attributes #{number} = {{ nounwind "nvvm.maxntid"="{threads}" }}'
+        )
+
+    def block(self, block: Block) -> None:
+        for stmt in block:
+            if not self._copy_async(stmt):
+                super().block((stmt,))
+
+    def other(self, stmt: Stmt) -> None:
+        asm, exprs = self.asm, self.exprs
+        match stmt:
+            case Allocate(buffers, body):
+                for buffer in buffers:
+                    exprs.bindings[buffer] = Binding(self._allocate(buffer), private=buffer.scope != "shared")
+                    exprs.written(buffer)
+                self.block(body)
+            case Native(function, "", addresses):
+                pointers = [exprs.address(address.source, *address.indices) for address in addresses]
+                if function == "barrier":
+                    instructions.barrier(asm)
+                elif function == "wait" and self.gpu.has_async_copies:
+                    instructions.wait_for_copies(asm)
+                elif function == "mma":
+                    instructions.multiply(asm, self.gpu, (addresses[1].dtype, addresses[2].dtype), *pointers)
+                elif function.startswith("ldmatrix"):
+                    instructions.load_matrices(asm, function, *pointers)
+                exprs.forget()
+            case Prefetch():
+                pass
+            case _:
+                raise ScheduleError("a GPU cannot run an intrinsic of the CPU; its own is tw.intrinsics.mma")
+
+    def _allocate(self, buffer: Buffer) -> Value:
+        asm, nbytes = self.asm, abi.aligned(buffer.nbytes.const)
+        if buffer.scope == "scratchpad":
+            raise ScheduleError(f'{buffer.name} has the scope "scratchpad", which a GPU calls "shared"')
+        if buffer.scope == "shared":
+            if buffer not in self._shared:
+                self._shared[buffer], self.shared_bytes = self.shared_bytes, self.shared_bytes + nbytes
+            if self.shared_bytes > self.gpu.shared_bytes:
+                raise ScheduleError(
+                    f"with {buffer.name}, a block needs {self.shared_bytes:,} bytes of shared memory, and the limit of "
+                    f"sm_{self.gpu.architecture} is {self.gpu.shared_bytes:,}.\n"
+                    "  Compute it at an inner loop, or make the tiles smaller."
+                )
+            at = f"getelementptr i8, ptr addrspace(3) @shared, i32 {self._shared[buffer]}"
+            return asm.hoisted(0, buffer, lambda: asm.emit(at, "shared"))
+        if nbytes <= MAX_PRIVATE_BYTES:
+            return asm.stack_slot(buffer.nbytes.const)
+        return asm.hoisted(0, buffer, lambda: self._in_scratch(buffer, nbytes))
+
+    def _in_scratch(self, buffer: Buffer, nbytes: int) -> Value:
+        indices = list(self.grid.indices.values())
+        thread = number_of([as_index(var) for var in indices], [ZERO + int(var.hi) + 1 for var in indices])
+        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + (int(thread.hi) + 1) * nbytes
+        if self.scratch_bytes > MAX_SCRATCH_BYTES + start:
+            raise ScheduleError(f"each of {int(thread.hi) + 1:,} threads needs {nbytes:,} bytes for {buffer.name}")
+        own = self.asm.binary("mul", self.asm.convert("zext", self.exprs.index(thread), "int64"), nbytes)
+        return self.asm.emit(
+            f"getelementptr i8, ptr addrspace(1) %scratch, {self.asm.binary('add', own, start)}", "global"
+        )
+
+    def _copy_async(self, stmt: Stmt) -> bool:
+        """Write a store into a double buffer as `cp.async`, if it is an aligned copy from global memory or zeros."""
+        lane = stmt.var if isinstance(stmt, For) and stmt.kind == "vectorized" else None
+        match stmt.body if isinstance(stmt, For) and lane else (stmt,):
+            case (Store((Load(Buffer(scope="shared", copies=2) as buffer, (to,)),), (value,)),) if (
+                self.gpu.has_async_copies
+            ):
+                exists, source = _zero_or(value)
+            case _:
+                return False
+        exprs, nbytes = self.exprs, dtypes.itemsize(buffer.dtype) * (int(lane.hi) + 1 if lane else 1)
+        if source is None or exprs.lane or exprs.bindings[source.source].value.dtype != "global" or lane in exists.free:
+            return False
+        places = [(buffer, to), (source.source, source.indices[0])]
+        if lane and any(offset.stride(lane) != 1 for _, offset in places):
+            return False
+        places = [(each, offset - lane if lane else offset) for each, offset in places]
+        if not 4 <= nbytes <= VECTOR_BYTES or any(exprs.alignment(*place) < nbytes for place in places):
+            return False
+        test = exprs.value(exists)
+        target, origin = (exprs.address(*place) for place in places)
+        # Even a copy of nothing is given an address that exists.
+        origin = origin if exists is nodes.TRUE else self.asm.select(test, origin, exprs.bindings[source.source].value)
+        instructions.copy_async(self.asm, target, origin, nbytes, test)
+        return True
+
+
+def _zero_or(value: Node) -> tuple[Node, Load | None]:
+    """If `value` is a plain load where some condition holds, and all zero bits elsewhere: both of those."""
+    match value:
+        case Load() if not value.children and value.dtype != "bool":
+            return nodes.TRUE, value
+        case Call("select", (condition, inner, Const() as zero)) if zero is nodes.const(0, zero.dtype):
+            exists, source = _zero_or(inner)
+            return nodes.call("and", condition, exists), source
+    return nodes.TRUE, None

@@ -1,0 +1,156 @@
+"""Tensorized loops as `mma.sync`. The lanes of a warp hold each matrix between them, in fragments.
+
+With `g = lane // 4` and `t = lane % 4`, and counting the steps in 32-bit words, the PTX manual's layouts are:
+
+    left, 16 by 8 words:    register `r` is row `g + 8 * (r % 2)`, word `t + 4 * (r // 2)`
+    right, 8 words by 8:    register `r` is column `g`, word `t + 4 * r`
+    sums, 16 by 8:          register `r` is row `g + 8 * (r // 2)`, column `2 * t + r % 2`
+
+The other loops over the accumulators, which start them and apply the epilogue, are shared out in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from tilewright import dtypes
+from tilewright.errors import ScheduleError
+from tilewright.targets.cuda.hardware import VECTOR_BYTES
+from tilewright.targets.cuda.launches import Grid
+from tilewright.te import loops, nodes
+from tilewright.te.index import ZERO, Index, Var, as_index
+from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
+from tilewright.te.nodes import Load, Node
+
+Place = Callable[[Index, Index], Load]  # The element of a factor at a row or column, and a step.
+
+
+def use_tensor_cores(grid: Grid) -> Grid:
+    updates = [stmt for stmt in loops.statements(grid.body) if isinstance(stmt, For) and stmt.kind == "tensorized"]
+    sums = {s.targets[0].source for loop in updates for s in loops.statements(loop.body) if isinstance(s, Store)}
+    body = grid.body
+    for buffer in sums:
+        assert isinstance(buffer, Buffer)
+        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"])).block(body)
+    return replace(grid, body=body)
+
+
+def _nest(variables: Sequence[Var], body: Block, innermost: LoopKind = "unrolled") -> Block:
+    for var in reversed(variables):
+        body = loops.loop(var, body, innermost if var is variables[-1] else "unrolled")
+    return body
+
+
+def _substituted(block: Block, values: Mapping[Var, Index]) -> Block:
+    return loops.map_all_nodes(block, lambda roots: nodes.substitute(roots, values))
+
+
+class _Warp:
+    def __init__(self, sums: Buffer, lane: Index) -> None:
+        self.sums, self.lane = sums, lane
+        *outer, self.rows, self.columns = sums.dims
+        self.own = Buffer(sums.name, sums.dtype, (*outer, self.rows // 16, self.columns // 8, as_index(4)), "local")
+
+    def block(self, block: Block) -> Block:
+        return loops.join(map(self._statement, block))
+
+    def _statement(self, stmt: Stmt) -> Block:
+        if isinstance(stmt, Allocate):
+            stmt = replace(stmt, buffers=tuple(self.own if each is self.sums else each for each in stmt.buffers))
+        reads = [read for each in loops.statements((stmt,)) for read in nodes.loads(loops.expressions(each))]
+        access = next((read for read in reads if read.source is self.sums), None)
+        if access is None or not (isinstance(stmt, For) and as_index(stmt.var) == access.indices[-2]):
+            return loops.map_blocks(stmt, self.block)
+        if any(self.lane.free & read.free for read in reads):
+            raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
+        return self._product(stmt, access) if stmt.kind == "tensorized" else self._sweep(stmt, access)
+
+    def _sweep(self, nest: For, access: Load) -> Block:
+        i, j = (next(iter(index.free)) for index in access.indices[-2:])
+        m, n, half, pair = Var("m", self.rows // 16), Var("n", self.columns // 8), Var("half", 2), Var("pair", 2)
+        own = nodes.load(self.own, [*access.indices[:-2], as_index(m), as_index(n), as_index(half) * 2 + pair])
+
+        def inside(stmt: Stmt) -> Block:
+            if isinstance(stmt, For) and stmt.var in (i, j):
+                return loops.join(map(inside, stmt.body))
+            if isinstance(stmt, Store) and any(
+                getattr(t.source, "scope", "") == "local" and t is not access for t in stmt.targets
+            ):
+                raise ScheduleError(
+                    f'{stmt.targets[0].source.name} is "local", but a warp computes it; store it directly'
+                )
+            return loops.map_blocks(stmt, lambda inner: loops.join(map(inside, inner)))
+
+        body = loops.map_all_nodes(
+            inside(nest), lambda roots: nodes.rewrite(roots, lambda x: own if x is access else x)
+        )
+        row, column = as_index(m) * 16 + as_index(half) * 8 + self.lane // 4, as_index(n) * 8 + self.lane % 4 * 2 + pair
+        return _nest([m, half, n, pair], _substituted(body, {i: row, j: column}), "vectorized")
+
+    def _product(self, nest: For, access: Load) -> Block:
+        statements = list(loops.statements((nest,)))
+        if any(isinstance(stmt, If) for stmt in statements):
+            raise ScheduleError(
+                f"the tile of {self.sums.name} may be cut short, and the tensor cores take only whole ones.\n"
+                '  Pad the factors with s.implicit_gemm, and split with tail="pad".'
+            )
+        i, j = (next(iter(index.free)) for index in access.indices[-2:])
+        [k] = [stmt.var for stmt in statements if isinstance(stmt, For) and stmt.var not in (i, j)]
+        factors = [read for read in nodes.loads(loops.expressions(statements[-1])) if read is not access]
+        left, right = (next(read for read in factors if var in read.free) for var in (i, j))
+        per_word = 4 // dtypes.itemsize(left.dtype)
+        step, m, n = (
+            Var("step", (int(k.hi) + 1) // (8 * per_word)),
+            Var("m", self.rows // 16),
+            Var("n", self.columns // 8),
+        )
+        a = Buffer("left", left.dtype, (self.rows // 16, as_index(4), as_index(per_word)), "local")
+        b = Buffer("right", right.dtype, (self.columns // 8, as_index(2), as_index(per_word)), "local")
+
+        def place(read: Load, var: Var) -> Place:
+            def at(position: Index, depth: Index) -> Load:
+                return nodes.loads([read.substitute({var: position, k: as_index(step) * 8 * per_word + depth})])[-1]
+
+            return at
+
+        # Each register is one matrix of 8 by 4 words: its first row or column, and its first word.
+        body = self._load(a, left, i, k, place(left, i), lambda r: (r // 4 * 16 + r % 2 * 8, r % 4 // 2 * 4))
+        body += self._load(b, right, j, k, place(right, j), lambda r: (r // 2 * 8, r % 2 * 4))
+        addresses = [
+            nodes.load(self.own, [*access.indices[:-2], as_index(m), as_index(n), ZERO]),
+            *(nodes.load(buffer, [as_index(var), ZERO, ZERO]) for buffer, var in ((a, m), (b, n))),
+        ]
+        return _nest([step], (Allocate((a, b), body + _nest([m, n], (Native("mma", "", tuple(addresses)),))),))
+
+    def _load(
+        self, to: Buffer, read: Load, side: Var, k: Var, at: Place, corner: Callable[[Index], tuple[Index, Index]]
+    ) -> Block:
+        count, per_word, lane = (to.dims[0] * to.dims[1]).const, to.dims[2].const, self.lane
+
+        def register(number: Index, part: Index = ZERO) -> Load:
+            return nodes.load(to, [number // to.dims[1], number % to.dims[1], part])
+
+        if (transposed := _is_transposed(read, side, k)) is None:
+            number, part = Var("register", count), Var("part", per_word)
+            first, word = corner(as_index(number))
+            value: Node = at(first + lane // 4, (word + lane % 4) * per_word + part)
+            return _nest([number, part], (loops.store(register(as_index(number), as_index(part)), value),))
+        # Each lane gives the address of one row of 16 bytes, and each 8 lanes one matrix.
+        width = 4 if count % 4 == 0 else 2
+        group = Var("group", count // width)
+        first, word = corner(as_index(group) * width + lane // 8 % width)
+        row = at(first, word * per_word + lane % 8) if transposed else at(first + lane % 8, word * per_word)
+        name = f"ldmatrix.x{width}" + ".trans" * transposed
+        return _nest([group], (Native(name, "", (register(as_index(group) * width), row)),))
+
+
+def _is_transposed(read: Load, side: Var, k: Var) -> bool | None:
+    """Whether `ldmatrix` must transpose the factor, or None if it cannot load it."""
+    offset, size = loops.offset(read), dtypes.itemsize(read.dtype)
+    for along in (k, side) if size == 2 and not offset.opaque else (k,):
+        rest = (offset - along) * size
+        aligned = rest.step % VECTOR_BYTES == 0 == rest.const % VECTOR_BYTES
+        if getattr(read.source, "scope", "") == "shared" and offset.stride(along) == 1 and aligned:
+            return along is side
+    return None

@@ -1,0 +1,171 @@
+"""Cutting a kernel into launches, and turning bound loops into the indices of blocks and threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tilewright.errors import ScheduleError
+from tilewright.targets.cuda.hardware import MAX_BLOCK, MAX_GRID, MAX_THREADS
+from tilewright.te import loops, nodes
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, product
+from tilewright.te.loops import BLOCKS, GPU_THREADS, THREADS, WARP, Allocate, Block, Buffer, For, Stmt, Store
+
+SPREAD_THREADS = 64  # In a block, for loops that say only that they are parallel.
+MAX_SPREAD_BYTES = 64 << 20  # Of private memory, in all such threads together.
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The code of one thread of a launch. An index whose extent is 1 does not occur in it."""
+
+    body: Block
+    indices: Mapping[str, Var]
+
+    def extents(self, tags: tuple[str, ...]) -> tuple[int, int, int]:
+        x, y, z = (int(self.indices[tag].hi) + 1 for tag in tags)
+        return x, y, z
+
+    @property
+    def threads(self) -> frozenset[Var]:
+        return frozenset(self.indices[tag] for tag in THREADS)
+
+
+def split_launches(block: Block, scratch: list[Buffer]) -> Iterator[Stmt]:
+    """A statement for each launch. The buffers that outlive one are added to `scratch`."""
+    for stmt in block:
+        is_private = isinstance(stmt, Allocate) and all(buffer.scope == "local" for buffer in stmt.buffers)
+        if isinstance(stmt, Allocate) and (not is_private or _bound_loops(stmt.body)):
+            if on_chip := [buffer for buffer in stmt.buffers if buffer.scope not in ("global", "local")]:
+                raise ScheduleError(
+                    f'{on_chip[0].name} has the scope "{on_chip[0].scope}", but is not computed inside a block.\n'
+                    '  On a GPU, give it the scope "shared", and compute it at a loop inside those bound to blockIdx.'
+                )
+            scratch += stmt.buffers
+            yield from split_launches(stmt.body, scratch)
+        else:
+            yield stmt
+
+
+def _bound_loops(block: Block) -> list[For]:
+    return [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind in GPU_THREADS]
+
+
+def to_grid(stmt: Stmt) -> Grid:
+    """For a statement that `is_scheduled`."""
+    tensorized = any(isinstance(each, For) and each.kind == "tensorized" for each in loops.statements((stmt,)))
+    extents = dict.fromkeys((*BLOCKS, *THREADS), 1) | ({"threadIdx.x": WARP} if tensorized else {})
+    for loop in _bound_loops((stmt,)):
+        if loop.stop.value is None:
+            raise ScheduleError(f"{loop.var.name} has {loop.stop} iterations, and {loop.kind} needs a fixed number")
+        if loop.kind != "vthread":
+            extents[loop.kind] = max(extents[loop.kind], loop.stop.const)
+    if tensorized and extents["threadIdx.x"] != WARP:
+        raise ScheduleError(
+            f"the tensor cores need threadIdx.x for the {WARP} lanes of a warp; bind warps to threadIdx.y"
+        )
+    _check_limits(extents)
+    indices = {tag: Var(tag, extent) for tag, extent in extents.items()}
+    return Grid(_bind((stmt,), indices, {}), indices)
+
+
+def _check_limits(extents: Mapping[str, int]) -> None:
+    for tag, limit in zip((*BLOCKS, *THREADS), (*MAX_GRID, *MAX_BLOCK)):
+        if extents[tag] > limit:
+            raise ScheduleError(f"{extents[tag]:,} iterations are bound to {tag}, and its limit is {limit:,}")
+    if (count := math.prod(extents[tag] for tag in THREADS)) > MAX_THREADS:
+        shape = " x ".join(str(extents[tag]) for tag in THREADS)
+        raise ScheduleError(f"a block of {shape} has {count:,} threads, and the limit is {MAX_THREADS:,}")
+
+
+def _bind(block: Block, indices: Mapping[str, Var], around: Mapping[str, For]) -> Block:
+    def visit(stmt: Stmt) -> Block:
+        if isinstance(stmt, Allocate):
+            _check_owners(stmt)
+        if not isinstance(stmt, For) or stmt.kind not in indices:
+            return loops.map_blocks(stmt, lambda inner: _bind(inner, indices, around))
+        if outer := around.get(stmt.kind):
+            # Threads may share out a second loop among themselves, but only if its work is the same for all of them.
+            used = any(
+                outer.var in node.free for each in loops.statements(stmt.body) for node in loops.expressions(each)
+            )
+            if used or stmt.kind in BLOCKS:
+                raise ScheduleError(
+                    f"{stmt.var.name} is bound to {stmt.kind} inside {outer.var.name}, which is too, "
+                    "and each of those has work of its own there"
+                )
+        index = as_index(indices[stmt.kind])
+        body = _bind(stmt.body, indices, {**around, stmt.kind: stmt})
+        body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {stmt.var: index}))
+        return loops.branch(nodes.holds(stmt.stop - 1 - index), body)
+
+    return loops.join(map(visit, block))
+
+
+def _check_owners(allocation: Allocate) -> None:
+    """Inside a launch, only shared memory is seen by more than the one thread, and nothing by more than one block."""
+    for loop in _bound_loops(allocation.body):
+        for stmt in loops.statements(loop.body):
+            for target in stmt.targets if isinstance(stmt, Store) and loop.kind != "vthread" else ():
+                buffer = target.source
+                if isinstance(buffer, Buffer) and buffer in allocation.buffers and loop.var in target.free:
+                    fine = loop.kind in THREADS and (buffer.scope == "shared" or buffer.name.endswith(".partial"))
+                    if not fine:
+                        raise ScheduleError(
+                            f"{buffer.name} is computed in parts along {loop.kind}, but is read as a whole.\n"
+                            '  Give it the scope "shared" and bind it to threads only, or compute it at the root.'
+                        )
+
+
+def spread(stmt: Stmt) -> Grid:
+    """Hand-written loops, and schedules for a CPU. Their outer parallel loops are dealt out to threads."""
+    nest: list[For] = []
+    fills = all(
+        isinstance(s, For) or (isinstance(s, Store) and not s.values[0].reads) for s in loops.statements((stmt,))
+    )
+    body: Block = (stmt,)
+    while len(body) == 1 and isinstance(loop := body[0], For) and loop.start == 0 and loop.stop.value is not None:
+        stores = [each for each in loops.statements(body) if isinstance(each, Store)]
+        independent = fills and len(stores) == 1 and all(as_index(loop.var) in t.indices for t in stores[0].targets)
+        if loop.kind != "parallel" and not independent:
+            break
+        nest.append(loop)
+        body = loop.body
+    count = product(loop.stop for loop in nest)
+    private = sum(b.nbytes.const for s in loops.statements(body) if isinstance(s, Allocate) for b in s.buffers)
+    threads = minimum(count, as_index(SPREAD_THREADS))
+    most = min(max(MAX_SPREAD_BYTES // max(private * SPREAD_THREADS, 1), 1), MAX_GRID[0])
+    blocks = minimum(ceil_div(count, threads), as_index(most))
+    extents: dict[str, Index | int] = {"blockIdx.x": blocks, "threadIdx.x": threads}
+    indices = {tag: Var(tag, extents.get(tag, 1)) for tag in (*BLOCKS, *THREADS)}
+    turn = Var("turn", ceil_div(count, blocks * threads))
+    number = (ZERO + turn) * blocks * threads + threads * indices["blockIdx.x"] + indices["threadIdx.x"]
+    values = dict(zip([loop.var for loop in nest], digits_of(number, [loop.stop for loop in nest])))
+    body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, values))
+    return Grid(loops.loop(turn, loops.branch(nodes.holds(count - 1 - number), body)), indices)
+
+
+def with_single_writers(grid: Grid) -> Grid:
+    """Where the threads along an axis would all write one element of memory that they share, only the first does."""
+    private = {
+        b for s in loops.statements(grid.body) if isinstance(s, Allocate) for b in s.buffers if b.scope != "shared"
+    }
+
+    def visit(stmt: Stmt) -> Block:
+        if not isinstance(stmt, Store):
+            return loops.map_blocks(stmt, lambda inner: loops.join(map(visit, inner)))
+        target = stmt.targets[0]
+        idle = [
+            grid.indices[tag]
+            for tag in THREADS
+            if grid.indices[tag] not in target.free and target.source not in private
+        ]
+        return loops.branch(nodes.all_of(nodes.holds(ZERO - var) for var in idle), (stmt,))
+
+    return replace(grid, body=loops.join(map(visit, grid.body)))
+
+
+def is_scheduled(stmt: Stmt) -> bool:
+    """Whether it says itself which threads do what."""
+    return any(isinstance(s, For) and s.kind in (*GPU_THREADS, "tensorized") for s in loops.statements((stmt,)))

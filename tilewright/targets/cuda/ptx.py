@@ -1,0 +1,30 @@
+"""From LLVM IR to PTX, through llvmlite's NVPTX back end. The driver compiles that for its device."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+TRIPLE = "nvptx64-nvidia-cuda"
+PTX_VERSION = 78  # The first that knows sm_90. Drivers since CUDA 11.8 read it.
+
+
+def to_ptx(text: str, architecture: int) -> str:
+    machine = _machine(architecture)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return str(machine.emit_assembly(module))
+
+
+@cache
+def _machine(architecture: int) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(TRIPLE)
+    return target.create_target_machine(f"sm_{architecture}", f"+ptx{PTX_VERSION}", opt=2, codemodel="default")

@@ -1,0 +1,39 @@
+"""What the GPU's rules know beside the stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright import dtypes, te
+from tilewright.targets.context import StageContext, volume
+from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
+from tilewright.te.expr import Axis
+from tilewright.te.nodes import Load
+
+
+@dataclass(frozen=True)
+class Context(StageContext):
+    gpu: Gpu
+    tf32: bool
+
+    @property
+    def busy_threads(self) -> int:
+        """So many keep every multiprocessor at work."""
+        return self.gpu.multiprocessors * 256
+
+    @property
+    def is_added(self) -> bool:
+        """Whether a rule made this stage, as that of partial results."""
+        return self.stage not in self.schedule.written
+
+    def bind(self, axis: Axis, tag: str) -> None:
+        self.stage.bind(axis, te.thread_axis(tag))
+
+    def vector_width(self, axis: Axis, reads: Sequence[Load]) -> int:
+        """The most lanes that divide the loop and fit one load or store of each access that moves along it."""
+        moving = [access for access in self.accesses(reads) if access.stride(axis) == 1]
+        width = VECTOR_BYTES // max((dtypes.itemsize(access.tensor.dtype) for access in moving), default=VECTOR_BYTES)
+        while volume([axis]) % width:
+            width //= 2
+        return width

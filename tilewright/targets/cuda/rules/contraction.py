@@ -1,0 +1,185 @@
+"""Matmuls, convolutions and attention's two products, all as an implicit GEMM.
+
+    for each block, a tile of the result:
+        for each tile of the sum: all threads fetch the next tiles of both factors into shared memory,
+            and each thread, or each warp on the tensor cores, updates its part from the present ones
+        apply the epilogue, and store
+
+Padding, the windows of a convolution and a softmax before the product happen in the fetch.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilewright import dtypes
+from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.gemm import Gemm, Roles, find_roles, narrowest
+from tilewright.targets.context import volume
+from tilewright.targets.cuda import intrinsics
+from tilewright.targets.cuda.hardware import VECTOR_BYTES
+from tilewright.targets.cuda.rules.context import Context
+from tilewright.targets.cuda.rules.pointwise import inline_light_operands
+from tilewright.targets.cuda.rules.tilings import Product, Tiling, tilings
+from tilewright.te import loops, nodes
+from tilewright.te.expr import Axis
+from tilewright.te.loops import WARP
+from tilewright.te.nodes import Node
+from tilewright.te.tensor import Tensor
+
+MIN_SIDE, MIN_STEPS = 8, 4  # A narrower product uses each element too seldom to repay shared memory.
+PROMISING = 2.5  # The tuner tries the tilings within this of the best estimate.
+
+
+def apply(c: Context) -> bool:
+    """False if the stage is no product that is worth tiling."""
+    if find_roles(c.stage) is None or len(c.op.outputs) > 1:
+        return False
+    c.split_at_divisions()
+    roles = find_roles(c.stage)
+    if roles is None or min(volume(roles.rows), volume(roles.columns)) < MIN_SIDE or volume(roles.steps) < MIN_STEPS:
+        return False
+    if any(read.children for read in nodes.loads([roles.left, roles.right])):
+        return False
+    # The sum runs in the order of the memory of the factor that is not constant.
+    leader = roles.right if _is_constant(c, roles.left) else roles.left
+    steps = sorted(roles.steps, key=lambda axis: -_stride(leader, axis))
+    c.order(*steps)
+    product = _describe(c, roles._replace(steps=steps))
+    if not (cycles := tilings(product)):
+        return False
+    tiling = c.choose_among(cycles, PROMISING)
+    if tiling.parts > 1:
+        # The partial products are a stage of their own, which comes here in its turn.
+        c.schedule.rfactor(c.op.outputs[0], c.stage.split(_cuttable(steps), nparts=tiling.parts)[0])
+        return False
+    inline_light_operands(c)
+
+    def steps_last(factor: Node, side: list[Axis]) -> bool:
+        """A tile lies as its source does, except that tensor cores can transpose only 16-bit factors."""
+        if _is_constant(c, factor) or (product.tensor_cores and product.itemsize != 2):
+            return product.tensor_cores
+        return _stride(factor, _last(steps)) < _stride(factor, side[-1])
+
+    layouts = steps_last(roles.left, roles.rows), steps_last(roles.right, roles.columns)
+    gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts)
+    _write_loops(c, gemm, tiling, product)
+    return True
+
+
+def _is_constant(c: Context, factor: Node) -> bool:
+    return all(isinstance(tensor, Tensor) and is_constant(c.schedule[tensor]) for tensor in factor.reads)
+
+
+def _stride(factor: Node, axis: Axis) -> float:
+    strides = [loops.offset(read).stride(axis.var) for read in nodes.loads([factor]) if axis.var in read.free]
+    return min((math.inf if stride is None else abs(stride.const) for stride in strides), default=math.inf)
+
+
+def _last(steps: list[Axis]) -> Axis:
+    return next((axis for axis in reversed(steps) if axis.extent != 1), steps[-1])
+
+
+def _cuttable(steps: list[Axis]) -> Axis:
+    return max(steps, key=lambda axis: volume([axis]))
+
+
+def _describe(c: Context, roles: Roles) -> Product:
+    left, right = (narrowest(factor).dtype for factor in (roles.left, roles.right))
+    summed = roles.left.dtype
+    cores = (
+        left in intrinsics.FORMS
+        and intrinsics.FORMS[left][1] == summed
+        and (left == right or {left, right} == {"int8", "uint8"})
+    )
+    cores = (
+        cores and (c.tf32 or left != "float32") and (c.gpu.architecture >= 80 or left in ("float16", "int8", "uint8"))
+    )
+    cores = cores and c.choose("unit", ("tensor cores", "threads"), "tensor cores") == "tensor cores"
+    # Past the end of a loop that is part of an axis, such as a group's filters, a tile would run into the next part.
+    exact = [any(axis not in c.stage.roots for axis in side) for side in (roles.rows, roles.columns)]
+    length = volume([_cuttable(roles.steps)])
+    splits = [n for n in (2, 4, 8, 16) if length % (8 * n) == 0 and volume(roles.steps) >= 128 * n]
+    return Product(
+        c.gpu,
+        volume(roles.batch),
+        volume(roles.rows),
+        volume(roles.columns),
+        volume(roles.steps),
+        max(dtypes.itemsize(left), dtypes.itemsize(right)),
+        max(dtypes.itemsize(summed) // 4, 1),
+        cores,
+        (exact[0], exact[1]),
+        (1, *([] if c.is_added else splits)),
+    )
+
+
+def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> None:
+    stage, (height, width) = c.stage, tiling.worker
+    assert gemm.rows is not None and gemm.columns is not None
+    row_blocks, rows = stage.split(gemm.rows, tiling.block[0], tail="pad")
+    column_blocks, columns = stage.split(gemm.columns, tiling.block[1], tail="pad")
+    tiles, steps = stage.split(gemm.steps, tiling.depth)
+    blocks = [axis for axis in (gemm.batch, row_blocks, column_blocks) if axis is not None]
+    if product.tensor_cores:
+        (down, rows), (across, columns) = stage.split(rows, height), stage.split(columns, width)
+        c.order(*blocks, down, across, tiles, rows, columns, steps)
+        threads = WARP, volume([down, across])
+        c.bind(stage.fuse(down, across), "threadIdx.y")
+        stage.tensorize(rows, intrinsics.mma(height, width, tiling.depth, gemm.left.dtype, gemm.right.dtype))
+    else:
+        # A thread's part is a few vectors that lie far apart, so that neighbouring threads read neighbouring vectors.
+        (far_rows, down, rows), (far_columns, across, columns) = (
+            _interleaved(
+                stage, axis, size, 1 if _has_steps_last(c, tensor) else VECTOR_BYTES // product.itemsize
+            )
+            for axis, size, tensor in ((rows, height, gemm.left), (columns, width, gemm.right))
+        )
+        c.order(*blocks, down, across, tiles, steps, far_rows, rows, far_columns, columns)
+        threads = volume([across]), volume([down])
+        c.bind(across, "threadIdx.x")
+        c.bind(down, "threadIdx.y")
+        for axis in (steps, far_rows, rows, far_columns):
+            stage.unroll(axis)
+        stage.vectorize(columns)
+    c.bind(stage.fuse(*blocks), "blockIdx.x")
+    pipelined = volume([tiles]) > 1 and c.choose("double_buffer", (False, True), True)
+    for tensor, side in zip((gemm.left, gemm.right), tiling.block):
+        _fetch(c, tensor, (side, tiling.depth), tiles, threads, pipelined)
+
+
+def _has_steps_last(c: Context, factor: Tensor) -> bool:
+    return bool(c.schedule[factor].op.axis[-1].name == "step")
+
+
+def _interleaved(stage: Stage, axis: Axis, size: int, vector: int) -> tuple[Axis, Axis, Axis]:
+    rest, lanes = stage.split(axis, min(size, vector))
+    far, threads = stage.split(rest, nparts=max(size // vector, 1))
+    return far, threads, lanes
+
+
+def _fetch(
+    c: Context, tensor: Tensor, shape: tuple[int, int], at: Axis, threads: tuple[int, int], pipelined: bool
+) -> None:
+    """A constant factor is laid out at compile time, and its tiles are plain copies."""
+    s, itemsize = c.schedule, dtypes.itemsize(tensor.dtype)
+    length = shape[_has_steps_last(c, tensor)]
+    tile = s[s.cache_read(tensor, "shared", [c.stage])] if is_constant(s[tensor]) else s[tensor]
+    tile.set_scope("shared")
+    tile.compute_at(c.stage, at)
+    _, outer, inner = tile.op.axis
+    # With rows an odd number of 16 bytes apart, any eight of them lie in different banks.
+    unit = VECTOR_BYTES // itemsize
+    tile.storage_align(outer, 2 * unit, unit)
+    vector = min(unit, length, max(math.prod(shape) // math.prod(threads), 4 // itemsize, 1))
+    rest, lanes = tile.split(tile.fuse(outer, inner), vector)
+    rest, x = tile.split(rest, threads[0])
+    rest, y = tile.split(rest, threads[1])
+    fetch = c.of(tile)
+    fetch.bind(x, "threadIdx.x")
+    fetch.bind(y, "threadIdx.y")
+    tile.unroll(rest)
+    tile.vectorize(lanes)
+    if pipelined:
+        tile.double_buffer()

@@ -1,0 +1,62 @@
+"""A thread for each few elements of the result: elementwise stages, pooling, depthwise convolution, short sums.
+
+Neighbouring threads take neighbouring vectors, so that a warp's loads and stores coalesce. Over a window, a thread
+also takes a few neighbouring windows, which share their loads.
+"""
+
+from __future__ import annotations
+
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.targets import chains
+from tilewright.targets.context import volume
+from tilewright.targets.cuda.rules.context import Context
+from tilewright.te import nodes
+from tilewright.te.index import as_index
+from tilewright.te.tensor import Tensor
+
+MAX_UNROLLED_TAPS = 27
+MAX_INLINED_NODES = 24  # In a stage that is computed again for each use.
+
+
+def apply(c: Context) -> None:
+    stage, windowed = c.stage, bool(c.reducing) and reuses_elements(c.op)
+    inline_light_operands(c)
+    spatial, inner = c.spatial, []
+    total = volume(spatial)
+    if spatial:
+        widest = c.vector_width(
+            spatial[-1], [nodes.load(c.op.outputs[0], [as_index(a.var) for a in c.op.axis]), *c.op.reads]
+        )
+        widths = [n for n in (1, 2, 4, 8) if n <= widest]
+        if (width := c.choose("vector", widths, max(total // c.busy_threads, 1))) > 1:
+            spatial[-1], lanes = stage.split(spatial[-1], width)
+            inner.append(lanes)
+    if windowed and len(spatial) > 1:
+        counts = [n for n in (1, 2, 3, 4, 7) if volume(spatial[-2:-1]) % n == 0 and n * volume(inner) <= 16]
+        if (count := c.choose("windows", counts, min(max(total // volume(inner) // c.busy_threads, 1), 4))) > 1:
+            spatial[-2], windows = stage.split(spatial[-2], count)
+            inner.insert(0, windows)
+            stage.unroll(windows)
+    c.order(*spatial, *c.reducing, *inner)
+    for axis in c.reducing if windowed and volume(c.reducing) <= MAX_UNROLLED_TAPS else ():
+        if axis is c.reducing[-1] or volume(c.reducing + inner) <= 3 * MAX_UNROLLED_TAPS:
+            stage.unroll(axis)
+    if inner and inner[-1] not in stage.kinds:
+        stage.vectorize(inner[-1])
+    if (loop := c.fuse(spatial)) is not None:
+        threads = c.choose("threads", (64, 128, 256), 256 if volume([loop]) >= c.busy_threads else 64)
+        blocks, thread = stage.split(loop, threads)
+        c.bind(blocks, "blockIdx.x")
+        c.bind(thread, "threadIdx.x")
+
+
+def inline_light_operands(c: Context, tensors: list[Tensor] | None = None) -> None:
+    """Padding and a little arithmetic cost less where they are read than a launch and a trip through memory do."""
+    for number, producer in enumerate(c.schedule[tensor] for tensor in tensors or c.op.inputs):
+        if chains.is_unplaced(producer) and producer.op.reduction is None and len(producer.op.outputs) == 1:
+            light = chains.only_pads(producer) or len(list(nodes.walk(producer.op.body))) <= MAX_INLINED_NODES
+            if (
+                len(c.schedule.readers(producer)) == 1
+                and c.choose(f"operand{number}", ("inline", "root"), "inline" if light else "root") == "inline"
+            ):
+                producer.compute_inline()

@@ -1,0 +1,1 @@
+"""Writing LLVM IR: what the CPU and the GPU share."""
