@@ -19,7 +19,7 @@ _USED_FEATURES = (
 
 @dataclass(frozen=True)
 class Machine:
-    """The CPU that code was compiled for."""
+    """The CPU that code was compiled for, or the architecture of a GPU."""
 
     name: str
     triple: str
@@ -27,6 +27,8 @@ class Machine:
 
     def check_host(self) -> None:
         """Refuse to run where an instruction would be illegal."""
+        if self.triple.startswith("nvptx"):
+            return  # Any host can launch PTX. The GPU is checked when the code is loaded onto it.
         host = host_cpu()
         if _platform(self.triple) != _platform(host.triple):
             raise TargetError(f"this code is for {self.name} ({self.triple}), but this machine is {host.triple}")
