@@ -26,16 +26,14 @@ CHIPS = {
 rng = np.random.default_rng(0)
 network = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 20]>
-    cnn (float[1, 3, 32, 32] x) => (float[1, 128, 1, 1] y) {
+    cnn (float[1, 3, 32, 32] x) => (float[1, 128, 16, 16] y) {
         [first] a = Conv <pads = [1, 1, 1, 1]> (x, w1)
         b = Relu (a)
         [second] c = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (b, w2)
-        d = Relu (c)
-        [third] e = Conv <pads = [1, 1, 1, 1]> (d, w3)
-        [pool] y = GlobalAveragePool (e)
+        y = Relu (c)
     }
 """)
-for name, shape in {"w1": (64, 3, 3, 3), "w2": (128, 64, 3, 3), "w3": (128, 128, 3, 3)}.items():
+for name, shape in {"w1": (64, 3, 3, 3), "w2": (128, 64, 3, 3)}.items():
     network.graph.initializer.append(from_array(rng.standard_normal(shape, np.float32) / (3 * shape[1] ** 0.5), name))
 samples = rng.standard_normal((8, 3, 32, 32), np.float32)
 quantized = tw.quantize(network, samples, progress=False).model
