@@ -14,11 +14,14 @@ from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.devices import Outcome, Request, Workload
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError
+from tilewright.errors import ExecutionError, TargetError
 from tilewright.relay_like.kernels import Task
 from tilewright.runtime import abi
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.arrays import to_native
+from tilewright.runtime.cuda.driver import open_gpu
+from tilewright.runtime.cuda.launcher import Launcher
 from tilewright.runtime.memory import address, allocate
+from tilewright.runtime.model import link
 from tilewright.runtime.native import Context, Library, Plan, Support, load_support
 from tilewright.runtime.program import Program
 from tilewright.schedule.constants import is_constant, kernel_inputs
@@ -35,6 +38,8 @@ THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
 MAX_PAIRS = 400
 MAX_SECONDS = 0.5  # A kernel so slow that this passes needs no more pairs.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}  # Of the largest magnitude.
+
+_OUT_OF_RANGE = "an index is out of range on the tuner's made-up inputs"
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,19 @@ def build(workload: Workload, trace: str) -> Built:
 
 def prepare(workload: Workload) -> Outcome:
     """Make what all of a task's candidates need, so that none of them is charged with the time that takes."""
-    _support(workload.target)
-    _bench(workload).cold_weights(0)
+    bench = _bench(workload)
+    if workload.target.device == "cuda":
+        open_gpu()
+    else:
+        _support(workload.target)
+        bench.cold_weights(0)
     return Outcome("ok")
 
 
 def measure(request: Request, candidate: Built, other: Built | None, default: Built | None) -> Outcome:
     """`other` is the rival, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
-    runner = _Runner(bench, candidate)
+    runner = bench.runner(candidate)
     if default is not None and (error := bench.compare(runner, request.trace, default)):
         return Outcome("wrong", error=error)
     first = runner.time()
@@ -98,7 +107,7 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
             return Outcome("ok", ratio * request.rival_seconds)
 
 
-def _alone(runner: _Runner) -> float:
+def _alone(runner: _Runner | _GpuRunner) -> float:
     times, start = [runner.time()], time.perf_counter()
     while (spent := time.perf_counter() - start) < 0.02 or (len(times) < 7 and spent < MAX_SECONDS):
         times.append(runner.time())
@@ -106,7 +115,7 @@ def _alone(runner: _Runner) -> float:
 
 
 def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
-    rng, models = np.random.default_rng(0), [Executable(program, threads) for program in programs]
+    rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
     inputs = [_sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
     rounds: list[list[Array]] = []
     end = time.perf_counter() + seconds
@@ -177,12 +186,17 @@ def made_up_inputs(task: Task) -> list[Array]:
     return inputs
 
 
-def difference(tensors: Sequence[Tensor], results: Sequence[Array], expected: Sequence[Array]) -> str:
-    """How a candidate's outputs differ from those of the default schedule, if they do."""
+def difference(
+    tensors: Sequence[Tensor], results: Sequence[Array], expected: Sequence[Array], rounding: float = 0
+) -> str:
+    """How a candidate's outputs differ from those of the default schedule, if they do.
+
+    `rounding` is the tolerance of the narrowest floats that the work passes through.
+    """
     for tensor, found, wanted in zip(tensors, results, expected):
         if tensor.dtype in TOLERANCES:
             found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-            limit = TOLERANCES[tensor.dtype] * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            limit = max(TOLERANCES[tensor.dtype], rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             wrong = ~np.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
         else:
             wrong = found != wanted
@@ -199,7 +213,7 @@ class _Bench:
         self.workload, self.task = workload, _task(workload)
         self.inputs = made_up_inputs(self.task)
         self.outputs = [_aligned_like(tensor) for tensor in self.task.outputs]
-        self._rival: tuple[str, _Runner] | None = None
+        self._rival: tuple[str, _Runner | _GpuRunner] | None = None
         self._expected: list[Array] | None = None
         self._cursor = 0
 
@@ -210,24 +224,29 @@ class _Bench:
         self._cursor = start + abi.aligned(nbytes)
         return address(_STAND_INS.at_least(max(period, nbytes))) + start
 
-    def rival(self, built: Built) -> _Runner:
+    def runner(self, built: Built) -> _Runner | _GpuRunner:
+        return (_GpuRunner if self.workload.target.device == "cuda" else _Runner)(self, built)
+
+    def rival(self, built: Built) -> _Runner | _GpuRunner:
         if self._rival is None or self._rival[0] != built.symbol:
-            self._rival = built.symbol, _Runner(self, built)
+            self._rival = built.symbol, self.runner(built)
         return self._rival[1]
 
-    def compare(self, runner: _Runner, trace: str, default: Built) -> str:
+    def compare(self, runner: _Runner | _GpuRunner, trace: str, default: Built) -> str:
         """How the candidate's output differs from that of the default schedule, if it does."""
         if self._expected is None:
-            self._expected = self._results(_Runner(self, default), self.workload.default_trace, poison=0x55)
-        return difference(self.task.outputs, self._results(runner, trace, poison=0xAA), self._expected)
+            self._expected = self._results(self.runner(default), self.workload.default_trace, poison=0x55)
+        found = self._results(runner, trace, poison=0xAA)
+        rounding = runner.rounding(default) if isinstance(runner, _GpuRunner) else 0
+        return difference(self.task.outputs, found, self._expected, rounding)
 
-    def _results(self, runner: _Runner, trace: str, poison: int) -> list[Array]:
+    def _results(self, runner: _Runner | _GpuRunner, trace: str, poison: int) -> list[Array]:
         known = dict(zip(self.task.inputs, self.inputs))
         tensors = kernel_inputs(new_schedule(self.task).replay(trace))
         arrays = [known[tensor] if tensor in known else evaluate([tensor], known)[0] for tensor in tensors]
         for output in self.outputs:
             output.reshape(-1).view(np.uint8)[:] = poison
-        runner.run([address(array) for array in arrays])
+        runner.compute(arrays)
         return [output.copy() for output in self.outputs]
 
 
@@ -253,12 +272,54 @@ class _Runner:
         self._warm = [0 if array is None else address(array) for array in self._held]
         self._clock = np.zeros(2, np.int64)
 
-    def run(self, inputs: list[int]) -> float:
+    def compute(self, inputs: Sequence[Array]) -> None:
+        self._run([address(array) for array in inputs])
+
+    def _run(self, inputs: list[int]) -> float:
         self._context.bases[abi.FIRST_PORT :] = [*inputs, *self._outputs]
         if self._context.run(flush_denormals=True, times=self._clock) is not None:
-            raise ExecutionError("an index is out of range on the tuner's made-up inputs")
+            raise ExecutionError(_OUT_OF_RANGE)
         return max(int(self._clock[1] - self._clock[0]), 1) * 1e-9
 
     def time(self) -> float:
         cold = self._bench.cold_weights
-        return self.run([warm or cold(size) for warm, (_, size, _) in zip(self._warm, self._built.inputs)])
+        return self._run([warm or cold(size) for warm, (_, size, _) in zip(self._warm, self._built.inputs)])
+
+
+class _GpuRunner:
+    def __init__(self, bench: _Bench, built: Built) -> None:
+        self._bench, self._built = bench, built
+        sizes = [*(size for _, size, _ in built.inputs), *(output.nbytes for output in bench.outputs)]
+        self._launcher = Launcher.of_kernel(built.code, sizes, threads=1, scratch_bytes=built.scratch)
+        if self._launcher.emulated:
+            raise TargetError("the emulator's timings say nothing of a GPU, so it cannot be tuned on")
+        self._ports: list[Array] | None = None
+
+    def compute(self, inputs: Sequence[Array]) -> None:
+        self._run([to_native(array) for array in inputs], download=True)
+
+    def time(self) -> float:
+        if self._ports is None:
+            self._run([self._made_up(*each) for each in self._built.inputs], download=False)
+        return self._launcher.time(self._ports or (), read=())
+
+    def rounding(self, default: Built) -> float:
+        """Tensor cores round their operands, and TF32 has the precision of float16."""
+        narrow = [tensor.dtype for tensor in self._bench.task.inputs if tensor.dtype in ("float16", "bfloat16")]
+        narrow += ["float16" for built in (self._built, default) if b".tf32" in built.code]
+        return max((TOLERANCES[dtype] for dtype in narrow), default=0)
+
+    def _made_up(self, position: int | None, nbytes: int, is_float: bool) -> Array:
+        if position is not None:
+            return self._bench.inputs[position]
+        if not is_float:
+            return np.zeros(nbytes, np.uint8)
+        # A GPU that multiplies zeros draws less power, and so runs at a higher clock than it will in use.
+        return _sample(np.random.default_rng(0), (nbytes // 2,), "float16", 1)
+
+    def _run(self, inputs: list[Array], *, download: bool) -> None:
+        self._ports = [*inputs, *self._bench.outputs]
+        # Outputs go to the device too, since they hold the poison that shows what a candidate leaves unwritten.
+        outputs = range(len(inputs), len(self._ports)) if download else ()
+        if self._launcher.run(self._ports, [*range(len(inputs)), *outputs], outputs) is not None:
+            raise ExecutionError(_OUT_OF_RANGE)

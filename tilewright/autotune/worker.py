@@ -13,6 +13,7 @@ from pathlib import Path
 from tilewright.autotune import bench, wire
 from tilewright.autotune.devices import Outcome
 from tilewright.errors import TilewrightError
+from tilewright.runtime.cuda.device import DeviceFault
 
 _FUNCTIONS = {"build": bench.build, "prepare": bench.prepare, "measure": bench.measure, "race": bench.race}
 
@@ -25,6 +26,8 @@ def main(requests: int, replies: int) -> None:
             name, arguments = wire.receive(requests)
             try:
                 reply = _FUNCTIONS[name](*arguments)  # type: ignore[operator]
+            except DeviceFault as error:
+                sys.exit(str(error))  # The tuner reports these last words, and starts another worker.
             except Exception as error:
                 no_memory = isinstance(error, MemoryError) or str(error).startswith("out of memory")
                 status = "memory" if no_memory else "invalid" if isinstance(error, TilewrightError) else "crash"

@@ -28,7 +28,7 @@ def show_profile(profile: Profile, threads: int, *, slowest_first: bool, as_json
 def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int) -> None:
     levels = [
         {**vars(level), "capacity": level.capacity if math.isfinite(level.capacity) else None}
-        for level in profile.roofline.levels
+        for level in (profile.roofline.levels if profile.roofline else ())
     ]
     show_json(
         {
@@ -37,7 +37,8 @@ def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int)
             "overhead": profile.overhead,
             "runs": profile.runs,
             "threads": threads,
-            "roofline": {"gflops": profile.roofline.gflops, "levels": levels},
+            **({"device": profile.device} if profile.device else {}),
+            "roofline": profile.roofline and {"gflops": profile.roofline.gflops, "levels": levels},
             "kernels": [vars(kernel) for kernel in kernels],
         }
     )
@@ -50,10 +51,17 @@ def _show_table(profile: Profile, kernels: Sequence[KernelProfile], threads: int
     show("\n".join(table([headings, *map(_row, kernels), rest], numbers=[0, *range(2, 7)])))
     show(
         f"\nlatency {milliseconds(latency)}, kernels {milliseconds(profile.kernel_seconds)} "
-        f"({profile.kernel_seconds / latency:.1%}) (runs: {profile.runs}, threads: {threads})"
+        f"({profile.kernel_seconds / latency:.1%}) (runs: {profile.runs}, {timed_on(profile.device, threads)})"
     )
-    reading = ", ".join(f"{level.name} {level.gbps:.1f} GB/s" for level in roofline.levels)
-    show(f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}")
+    if roofline:
+        reading = ", ".join(f"{level.name} {level.gbps:.1f} GB/s" for level in roofline.levels)
+        show(f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}")
+
+
+def timed_on(device: str | None, threads: int) -> str:
+    if device == "emulator":
+        return "emulated, which says nothing of a GPU's speed"
+    return f"on the {device}" if device else f"threads: {threads}"
 
 
 def _row(kernel: KernelProfile) -> list[str]:

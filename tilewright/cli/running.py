@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.cli import options
 from tilewright.cli.npu_profiles import show_npu_profile, show_simulated_latency
 from tilewright.cli.printing import milliseconds, show, show_json, tell
-from tilewright.cli.profiles import show_profile
+from tilewright.cli.profiles import show_profile, timed_on
 from tilewright.driver.destinations import check_destination
 from tilewright.files import default_log
 
@@ -118,7 +118,7 @@ def bench_model(
         show_json({**vars(latency), "threads": ready.threads})
     else:
         times = ", ".join(f"{name} {milliseconds(getattr(latency, name))}" for name in ("median", "min", "p90"))
-        show(f"{times} (runs: {latency.runs}, threads: {ready.threads})")
+        show(f"{times} (runs: {latency.runs}, {timed_on(getattr(latency, 'device', None), ready.threads)})")
 
 
 def profile_model(

@@ -1,16 +1,18 @@
 """Timing a model, and making up inputs to time it on. This imports none of the compiler."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, OptionError
+from tilewright.errors import ExecutionError, OptionError, UnsupportedError
 from tilewright.runtime.arrays import check_shapes
-from tilewright.runtime.model import Model, open_shapes_error
+from tilewright.runtime.cuda.executable import GpuExecutable
+from tilewright.runtime.model import Model, bind, gpu_of, open_shapes_error
 from tilewright.runtime.ports import Port
 
 MIN_RUNS = 5
@@ -25,6 +27,13 @@ class Latency:
     min: float
     p90: float
     runs: int
+
+
+@dataclass(frozen=True)
+class GpuLatency(Latency):
+    """By the device's own clock, without the copies to it and back."""
+
+    device: str  # The GPU's name, or "emulator", whose times say nothing of a GPU.
 
 
 def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array]:
@@ -45,9 +54,30 @@ def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array
 def measure_latency(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int | None = None) -> Latency:
     """Warm up, then time `runs` inferences, or else as many as fit in `seconds`."""
     check_budget(seconds, runs)
-    _time_runs(model, inputs, min(seconds, WARM_UP_SECONDS), at_least=2)
-    times = _time_runs(model, inputs, 0 if runs else seconds, at_least=runs or MIN_RUNS)
-    return Latency(float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times))
+    time_once, device = stopwatch(model, inputs)
+    _time_runs(time_once, min(seconds, WARM_UP_SECONDS), at_least=2)
+    times = _time_runs(time_once, 0 if runs else seconds, at_least=runs or MIN_RUNS)
+    figures = float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times)
+    return GpuLatency(*figures, device) if device else Latency(*figures)
+
+
+def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], float], str | None]:
+    """A function that returns the seconds of one inference, and the name of the GPU if the model is for one."""
+
+    def by_the_wall() -> float:
+        start = time.perf_counter()
+        model.run(inputs)
+        return time.perf_counter() - start
+
+    model.run(inputs)
+    if (device := gpu_of(model)) is None:
+        return by_the_wall, None
+    try:
+        executable, arrays = bind(model, inputs)
+    except UnsupportedError:  # It runs in stages, and the host's work between them counts.
+        return by_the_wall, device.name
+    assert isinstance(executable, GpuExecutable)
+    return partial(executable.time, arrays), device.name
 
 
 def check_budget(seconds: float, runs: int | None) -> None:
@@ -55,12 +85,11 @@ def check_budget(seconds: float, runs: int | None) -> None:
         raise OptionError("a benchmark takes a finite time of 0 seconds or more, and at least 1 run")
 
 
-def _time_runs(model: Model, inputs: Mapping[str, Array], seconds: float, at_least: int) -> list[float]:
+def _time_runs(time_once: Callable[[], float], seconds: float, at_least: int) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < at_least:
-        model.run(inputs)
-        times.append(time.perf_counter() - start)
+    while time.perf_counter() < deadline or len(times) < at_least:
+        times.append(time_once())
     return times
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.driver.bench import WARM_UP_SECONDS, check_budget
+from tilewright.driver.bench import WARM_UP_SECONDS, check_budget, stopwatch
 from tilewright.driver.roofline import Level, Roofline, RooflineMeter
 from tilewright.dtypes import Array
 from tilewright.runtime.model import Model, bind
@@ -40,7 +40,8 @@ class Profile:
     kernels: tuple[KernelProfile, ...]  # In the order of execution.
     latency: float  # Of an ordinary call, which reads no clock between its kernels.
     runs: int
-    roofline: Roofline
+    roofline: Roofline | None  # Only a CPU's is measured.
+    device: str | None = None  # A GPU's name, or "emulator". Its times are by its own clock, without any copies.
 
     @property
     def kernel_seconds(self) -> float:
@@ -56,37 +57,39 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
     """Warm up, then time `runs` ordinary inferences and as many profiled ones, or else as many as fit in `seconds`."""
     check_budget(seconds, runs)
     executable, arrays = bind(model, inputs)
+    time_once, device = stopwatch(model, inputs)
 
     def in_turns(seconds: float, at_least: int) -> tuple[list[float], list[Array]]:
         """Taking turns lets a change in the machine's speed touch both kinds of run alike."""
         latencies: list[float] = []
         steps: list[Array] = []
         deadline = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < deadline or len(steps) < at_least:
-            model.run(inputs)
-            latencies.append(time.perf_counter() - start)
+        while time.perf_counter() < deadline or len(steps) < at_least:
+            latencies.append(time_once())
             steps.append(executable.time_steps(arrays))
         return latencies, steps
 
     # The roofline is measured on both sides of the model, so that one busy moment cannot lower it.
-    meter = RooflineMeter(model.threads)
-    meter.measure()
+    if meter := None if device else RooflineMeter(model.threads):
+        meter.measure()
     in_turns(min(seconds, WARM_UP_SECONDS), at_least=1)
     latencies, steps = in_turns(0 if runs else seconds, at_least=runs or MIN_RUNS)
-    return summarise(executable.program, latencies, steps, meter.measure())
+    return replace(summarise(executable.program, latencies, steps, meter.measure() if meter else None), device=device)
 
 
-def summarise(program: Program, latencies: Sequence[float], steps: Sequence[Array], roofline: Roofline) -> Profile:
+def summarise(
+    program: Program, latencies: Sequence[float], steps: Sequence[Array], roofline: Roofline | None
+) -> Profile:
     """`steps` has the seconds of every step, for each profiled run."""
     latency = float(_typical_run(np.array(latencies)[:, None])[0])
     # A weight is next read a whole inference later, so it stays in a cache only if all the weights in use do.
-    weights = roofline.level(min(sum(step.weight_bytes or 0 for step in program.steps), program.weights.nbytes))
+    weight_bytes = min(sum(step.weight_bytes or 0 for step in program.steps), program.weights.nbytes)
 
     def row(position: int, step: Step, seconds: float) -> KernelProfile:
         def per_nanosecond(amount: float | None) -> float | None:
             return amount / seconds / 1e9 if amount is not None and seconds else None
 
-        least, bound = _least_nanoseconds(step, roofline, weights)
+        least, bound = _least_nanoseconds(step, roofline, roofline.level(weight_bytes)) if roofline else (None, None)
         counts = step.flops, step.nbytes, step.weight_bytes
         rates = per_nanosecond(step.flops), per_nanosecond(step.nbytes), per_nanosecond(least)
         return KernelProfile(position, step.name, step.sources, seconds, seconds / latency, *counts, *rates, bound)

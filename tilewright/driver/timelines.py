@@ -25,7 +25,7 @@ def write_timeline(path: PathLike, events: Iterable[Event]) -> None:
 
 def cpu_events(profile: Profile) -> Iterator[Event]:
     """The kernels of the profile's typical run."""
-    yield from _track("CPU", "kernels")
+    yield from _track(profile.device or "CPU", "kernels")
     start = 0
     for kernel in profile.kernels:
         end = start + round(kernel.seconds * 1e9)

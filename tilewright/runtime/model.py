@@ -14,6 +14,7 @@ from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.runtime import twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
+from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.cuda.dlpack import is_on_gpu
 from tilewright.runtime.cuda.executable import GpuExecutable
 from tilewright.runtime.executable import Executable, Linked
@@ -227,6 +228,12 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
     if ready.executable is None or ready.stage.question:
         raise staged_error(ready.stage.question, "be profiled")
     return ready.executable, arrays
+
+
+def gpu_of(model: Model) -> Device | None:
+    """The GPU, or the emulator, that the model has run on."""
+    executables = [ready.executable for ready in list(model._stages.values())]
+    return next((each.device for each in executables if isinstance(each, GpuExecutable)), None)
 
 
 def first_program(model: Model) -> Program | None:
