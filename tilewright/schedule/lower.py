@@ -93,7 +93,7 @@ class _Lowering:
                 raise ScheduleError(f"{nest.stage} stands in more than {MAX_NESTED_LOOPS} nested loops")
             for tensor in nest.stage.op.outputs:
                 if tensor not in self.memory:
-                    self.memory[tensor] = _buffer(tensor, nest), [part.start for part in nest.region]
+                    self.memory[tensor] = buffer_of(tensor, nest), [part.start for part in nest.region]
 
     def body(self) -> Block:
         return self.produce([nest for nest in self.nests if not nest.outer], ())
@@ -127,7 +127,7 @@ class _Lowering:
         return StageWriter(nest, self.place, enter).write()
 
 
-def _buffer(tensor: Tensor, nest: Nest) -> Buffer:
+def buffer_of(tensor: Tensor, nest: Nest) -> Buffer:
     dims, stage = [part.extent for part in nest.region], nest.stage
     strides, stride = [], ONE
     for position in reversed(range(len(dims))):

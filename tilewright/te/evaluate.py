@@ -22,7 +22,7 @@ from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 MAX_GRID_POINTS = 1 << 22  # A reduction over a larger grid is done in slices.
 
-_ON_INDICES = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+ON_INDICES = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -142,7 +142,7 @@ class Grid:
             values = self.ranges[atom]
             return np.arange(values.start, values.stop).reshape([-1 if var is atom else 1 for var in self.ranges])
 
-        return index.evaluate(leaf, _ON_INDICES)
+        return index.evaluate(leaf, ON_INDICES)
 
     def _load(self, read: Load, live: Node) -> Any:
         array = self.arrays[read.source]
