@@ -292,7 +292,10 @@ def test_a_model_that_cannot_be_quantised_is_refused():
             tw.quantize(source, x, progress=False)
 
 
-def test_a_network_trained_on_digits_loses_at_most_one_point(request):
+@pytest.mark.parametrize(
+    "methods", [["minmax"], pytest.param(["percentile", "mse"], marks=pytest.mark.full)], ids="-".join
+)
+def test_a_network_trained_on_digits_loses_at_most_one_point(request, methods):
     torch = pytest.importorskip("torch")
     from sklearn.datasets import load_digits
 
@@ -325,7 +328,7 @@ def test_a_network_trained_on_digits_loses_at_most_one_point(request):
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     exact = np.mean(net.eval()(torch.from_numpy(unseen["x"])).argmax(1).numpy() == labels[1200:])
     assert exact > 0.95
-    for method in ("minmax", "percentile", "mse"):
+    for method in methods:
         quantized = tw.quantize(model, images[:200], method=method, threads=1, progress=False).model
         [ours], [theirs] = run_model(quantized, unseen), run_reference(quantized, unseen)
         assert np.mean(ours.argmax(1) == labels[1200:]) >= exact - 0.01

@@ -40,7 +40,9 @@ def test_minmax_spans_the_data_and_zero(data):
     assert input_range(data) == pytest.approx((low, high), abs=(high - low) / 255 / 2)
 
 
-@pytest.mark.parametrize("percentile", [90, 99.9, None, 100])
+@pytest.mark.parametrize(
+    "percentile", [pytest.param(90, marks=pytest.mark.full), pytest.param(99.9, marks=pytest.mark.full), None, 100]
+)
 def test_percentiles_are_numpys_even_with_a_late_and_huge_outlier(percentile):
     data = skewed(1)
     data[-1, -1] = 1e9
@@ -194,7 +196,7 @@ def test_bad_files_are_refused(tmp_path):
             batches(tmp_path / name, IMAGE)
 
 
-@pytest.mark.parametrize("form", ["npz", "generator"])
+@pytest.mark.parametrize("form", ["npz", pytest.param("generator", marks=pytest.mark.full)])
 def test_memory_does_not_grow_with_the_data(form, tmp_path):
     sample = floats(1, 4096)
     model = make_model([node("MatMul", "x w")], {"x": sample}, {"w": floats(4096, 2)})

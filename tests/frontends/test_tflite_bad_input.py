@@ -106,7 +106,7 @@ def survives(path, optimise):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [400, pytest.param(4000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [200, pytest.param(4000, marks=pytest.mark.full)])
 def test_damaged_bytes(tmp_path, count):
     content, rng, outcomes = np.frombuffer(classifier().bytes(), np.uint8), np.random.default_rng(count), set()
     for number in range(count):
@@ -162,7 +162,7 @@ def mutate(net, node, rng):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rounds", [2, pytest.param(25, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(25, marks=pytest.mark.full)])
 def test_damaged_operators(tmp_path, single_operators, rounds):
     rng, outcomes = np.random.default_rng(rounds), set()
     for whole, position in single_operators:

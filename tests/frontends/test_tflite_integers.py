@@ -31,8 +31,8 @@ class QuantizedNet(Net):
         return [self.constant(weights, (scales, zero, axis)), bias]
 
 
-CASES = [("int8", True, 0), ("int8", False, 0), ("uint8", False, 0)]
-SWEEP = [(dtype, seed == 1, seed) for dtype in ("int8", "uint8") for seed in range(1, 5)]
+CASES = [("int8", True, 0), ("uint8", False, 0)]
+SWEEP = [("int8", False, 0), *[(dtype, seed == 1, seed) for dtype in ("int8", "uint8") for seed in range(1, 5)]]
 
 
 @pytest.fixture(params=[*CASES, *[pytest.param(each, marks=pytest.mark.full) for each in SWEEP]], ids=str)
@@ -232,7 +232,7 @@ def test_weights_of_four_bits(tmp_path):
     check(net, tmp_path)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("batch", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_dynamic_range_convolutions(tmp_path, batch):
     net = Net()
     x, scales = net.input(net.random((batch, 5, 6, 4)) + 1), np.linspace(0.01, 0.02, 8)

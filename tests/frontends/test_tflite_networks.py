@@ -27,7 +27,7 @@ def signals(shape, count=100):
         yield rng.normal(rng.uniform(-60, 60, shape[-1]), 2 ** rng.uniform(0, 7), shape)
 
 
-@pytest.mark.parametrize("name", [*INTEGER_MODELS[:2], *map(slow, INTEGER_MODELS[2:])])
+@pytest.mark.parametrize("name", [name if name == "kws_ref_model" else slow(name) for name in INTEGER_MODELS])
 def test_integer_models_are_exact_at_the_logits_and_the_output(name):
     path = MLPERF / f"{name}.tflite"
     source, reference = TfliteModel.load(path), interpreter(path, experimental_preserve_all_tensors=True)
