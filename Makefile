@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-full bench lint
+.PHONY: demo test test-full bench gpu lint
 
 demo: $(VENV)/installed-base
 	$(BIN)/tilewright demo
@@ -24,6 +24,10 @@ bench: $(VENV)/installed-bench $(VENV)/installed-openvino
 	$(BIN)/python -m benchmarks.latency --threads 2
 	$(BIN)/python -m benchmarks.memory --threads 2
 	$(BIN)/python -m benchmarks.compile_time --threads 2
+
+# This alone installs nothing: it needs a Python that has PyTorch built for CUDA, and works with no network.
+gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

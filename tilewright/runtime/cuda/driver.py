@@ -136,7 +136,7 @@ class Gpu(Device):
         self.stream = int(self._stream)
 
     def allocate(self, nbytes: int) -> int:
-        with self._current():
+        with self._current(f"for {nbytes:,} more bytes"):
             return int(self._call("cuMemAlloc", max(nbytes, 1)))
 
     def free(self, address: int) -> None:
@@ -200,7 +200,7 @@ class Gpu(Device):
         return measure
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
+    def _current(self, need: str = "for code or a graph") -> Iterator[None]:
         """The calling thread gets back whichever context it had."""
         try:
             self._call("cuCtxPushCurrent", self._context)
@@ -214,7 +214,7 @@ class Gpu(Device):
                     self._call("cuCtxPopCurrent")
         except _Refusal as error:
             if error.status == "CUDA_ERROR_OUT_OF_MEMORY":
-                raise ExecutionError(f"out of memory on the {self.name}: {error}") from None
+                raise ExecutionError(f"out of memory on the {self.name} {need}: {error}") from None
             raise ExecutionError(str(error)) from None
 
     def _check_alive(self) -> None:
