@@ -1,0 +1,83 @@
+"""Compiles the very module that becomes PTX for the host instead, to be run by `runtime/cuda/emulator.py`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import ExecutionError
+from tilewright.runtime.cuda.emulator_abi import HostCode
+from tilewright.runtime.cuda.kernels import Launch
+from tilewright.runtime.program import Machine
+from tilewright.targets.cpu.hardware import host
+from tilewright.targets.cuda.emulation.rewrite import rewrite
+from tilewright.targets.cuda.emulation.support import scheduler_module, shared_module
+from tilewright.targets.cuda.emulation.warps import warp_module
+
+
+def compile_for_host(text: str, launches: Sequence[Launch]) -> bytes:
+    _check_launches(text, launches)
+    module = rewrite(text)
+    routines = [
+        scheduler_module(host().is_arm),
+        *map(shared_module, sorted(module.shared_sizes)),
+        *map(warp_module, sorted(module.warp_operations)),
+    ]
+    objects = *map(_routine_object, routines), _kernel_object(module.text)
+    return HostCode(module.parameters, Machine(host().name, host().triple, host().features), objects).to_bytes()
+
+
+def _check_launches(text: str, launches: Sequence[Launch]) -> None:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.verify()  # LLVM knows the intrinsics' signatures, and the routines that replace them rely on those.
+    entries = {function.name: function for function in module.functions if not function.is_declaration}
+    for launch in launches:
+        if launch.entry not in entries:
+            raise ExecutionError(f"the kernel has no entry named {launch.entry}")
+        bound = re.search(rb'"nvvm.maxntid"="([\d,]+)"', b" ".join(entries[launch.entry].attributes))
+        if bound and math.prod(launch.block) > (most := math.prod(map(int, bound[1].split(b",")))):
+            raise ExecutionError(f"{launch.entry} is compiled for {most} threads, but its block is {launch.block}")
+
+
+@cache
+def _machine(level: int) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    cpu = host()
+    features = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in sorted(cpu.missing)]
+    if not cpu.is_arm:
+        features.append("-vzeroupper")  # A check must leave the upper halves of its caller's registers alone.
+    target = llvm.Target.from_triple(cpu.triple)
+    return target.create_target_machine(cpu.name, ",".join(features), opt=level, reloc="pic", codemodel="small")
+
+
+def _parse(text: str, machine: Any) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = host().triple, str(machine.target_data)
+    return module
+
+
+@cache
+def _routine_object(text: str) -> bytes:
+    machine = _machine(2)
+    module = _parse(text, machine)
+    module.verify()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
+
+
+def _kernel_object(text: str) -> bytes:
+    machine = _machine(1)
+    module = _parse(text, machine)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, builder)
+    return bytes(machine.emit_object(module))

@@ -1,0 +1,175 @@
+"""Turns a module for the GPU into one for the host, a line at a time.
+
+An entry becomes a function of one thread's record. Each access to global or shared memory gets a check before it, and
+each NVVM intrinsic becomes a call to a routine. The arithmetic and the control flow stay as they are.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.cuda.emulator_abi import Waiting, entry_symbol
+from tilewright.targets.cuda.emulation.support import CHECK, SCHEDULER_DECLARATIONS, expand, shared_declarations
+from tilewright.targets.cuda.emulation.warps import is_warp_operation
+
+_NAME = r'(?:[-\w.$]+|"[^"]*")'
+_POINTER = rf"ptr addrspace\((?P<space>[13])\) (?P<pointer>[%@]{_NAME})"
+_ENTRY = re.compile(rf"define ptx_kernel void @({_NAME})\((.*)\)[^()]*\{{")
+_LABEL = re.compile(rf"{_NAME}:")
+_LOAD = re.compile(rf"%{_NAME} = load (?P<type>[^,]+), {_POINTER}, align (?P<align>\d+)(, !.*)?")
+_STORE = re.compile(rf"store (?P<value>(?P<type><[^>]+>|\w+) .+), {_POINTER}, align (?P<align>\d+)(, !.*)?")
+_OFFSET = re.compile(rf"(%{_NAME}) = getelementptr [^%@]*, {_POINTER}")
+_ARITHMETIC = re.compile(rf"%{_NAME} = (getelementptr|phi|select|icmp) ")
+_CALL = re.compile(rf"(%{_NAME} = )?(?:tail )?call (.+) @llvm\.nvvm\.([\w.]+)\((.*)\)[^()]*")
+_DECLARATION = re.compile(r"declare (.+) @llvm\.nvvm\.([\w.]+)\((.*)\)[^()]*")
+_INDEX = re.compile(r"read\.ptx\.sreg\.((?:tid|ctaid)\.[xyz])")
+_COPIES = {f"cp.async.{cache}.shared.global.{n}.s": n for cache, n in [("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)]}
+_SPACE = re.compile(r" addrspace\([13]\)")
+_SHARED = re.compile(r"@shared(?![-\w.$])")
+_TYPE = re.compile(r"<?(?:(\d+) x )?(?:i(\d+)|(half|bfloat|float|double))>?")
+_FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+_THREAD = "ptr %emulator.thread"
+
+
+@dataclass
+class HostModule:
+    lines: list[str] = field(default_factory=list)
+    parameters: dict[str, int] = field(default_factory=dict)  # How many each entry takes.
+    shared_sizes: set[int] = field(default_factory=set)  # Of its accesses to shared memory.
+    warp_operations: set[str] = field(default_factory=set)
+
+    @property
+    def text(self) -> str:
+        declarations = map(shared_declarations, sorted(self.shared_sizes))
+        return "\n".join([SCHEDULER_DECLARATIONS, *declarations, *self.lines])
+
+
+def rewrite(text: str) -> HostModule:
+    module = HostModule()
+    entry: _Entry | None = None
+    for number, source in enumerate(text.splitlines(), 1):
+        line = source.strip() if '"' in source else source.partition(";")[0].strip()
+        if not line or line.startswith((";", "@shared =")):
+            continue
+        if header := _ENTRY.fullmatch(line):
+            entry = _Entry(module, re.findall(f"%{_NAME}", header[2]))
+            module.lines.append(f"define void @{entry_symbol(len(module.parameters))}({_THREAD}) nounwind {{")
+            module.parameters[header[1].strip('"')] = entry.parameter_count
+        elif entry:
+            module.lines += (_SPACE.sub("", new) for new in entry.translate(line, number))
+            entry = None if line == "}" else entry
+        else:
+            module.lines += _outside_entries(line, number)
+    return module
+
+
+def _outside_entries(line: str, number: int) -> Iterator[str]:
+    if declared := _DECLARATION.fullmatch(line):
+        result, intrinsic, parameters = declared.groups()
+        if is_warp_operation(intrinsic):
+            yield f"declare {result} @tw.{intrinsic}(ptr, i64, {_SPACE.sub('', parameters)})"
+    elif (call := _CALL.fullmatch(line)) and call[3] == "f2tf32.rna":
+        yield f"{call[1] or ''}call i32 @tw_round_to_tf32({call[4]})"
+    elif "addrspace" in line or "@llvm.nvvm." in line or (line.startswith("declare") and "@llvm." not in line):
+        raise _unknown(line, number)
+    else:
+        yield line
+
+
+class _Entry:
+    def __init__(self, module: HostModule, parameters: list[str]) -> None:
+        self._module, self.parameter_count = module, len(parameters)
+        self._prologue = _prologue(parameters)
+        # Tensors lie side by side in an arena. Knowing which one a pointer came from catches a step into the next.
+        self._origins = {name: position for position, name in enumerate(parameters)}
+
+    def translate(self, line: str, number: int) -> Iterator[str]:
+        if _LABEL.match(line):
+            yield line
+            return
+        yield from self._prologue
+        self._prologue = []
+        line = _SHARED.sub("%emulator.shared", line)
+        if "@llvm.nvvm." in line and (call := _CALL.fullmatch(line)):
+            yield self._intrinsic(call, number)
+        elif "addrspace" not in line:
+            yield from _outside_entries(line, number)
+        elif access := _LOAD.fullmatch(line) or _STORE.fullmatch(line):
+            yield from self._access(access, number)
+        elif _ARITHMETIC.match(line):
+            if (offset := _OFFSET.match(line)) and offset["pointer"] in self._origins:
+                self._origins[offset[1]] = self._origins[offset["pointer"]]
+            yield line
+        else:
+            raise _unknown(line, number)
+
+    def _access(self, access: re.Match[str], number: int) -> Iterator[str]:
+        line, pointer, alignment = access[0], access["pointer"], access["align"]
+        if not (kind := _TYPE.fullmatch(access["type"])):
+            raise _unknown(line, number)
+        nbytes = -(-int(kind[1] or 1) * int(kind[2] or _FLOAT_BITS[kind[3]]) // 8)
+        if nbytes > 16:
+            raise _unknown(line, number)
+        if access["space"] == "1":
+            operands = f"ptr {pointer}, i64 {nbytes}, i64 {alignment}, {self._grants(pointer)}"
+            yield from (f"call {CHECK} void @tw_check_global({_THREAD}, {operands})", line)
+            return
+        self._module.shared_sizes.add(nbytes)
+        operands = f"({_THREAD}, ptr {pointer}, i64 {alignment})"
+        if access.re is _LOAD:
+            yield from (f"call {CHECK} void @tw_read_shared_{nbytes}{operands}", line)
+        else:
+            yield f"store {access['value']}, ptr %emulator.cell, align 1"
+            yield f"call {CHECK} void @tw_write_shared_{nbytes}{operands}"
+
+    def _intrinsic(self, call: re.Match[str], number: int) -> str:
+        assigned, result, intrinsic, operands = call.groups("")
+        if index := _INDEX.fullmatch(intrinsic):
+            return f"{assigned}load i32, ptr %emulator.{index[1]}"
+        if intrinsic == "barrier.cta.sync.aligned.all" and operands == "i32 0":
+            return f"call void @tw_wait({_THREAD}, i64 {Waiting.AT_BARRIER.value}, i64 {number})"
+        if intrinsic == "cp.async.wait.all":
+            return f"call void @tw_land_copies({_THREAD})"
+        if nbytes := _COPIES.get(intrinsic):
+            self._module.shared_sizes.add(nbytes)
+            source = operands.split(",")[1].split()[-1]
+            return f"call void @tw_copy_{nbytes}({_THREAD}, {operands}, {self._grants(source)})"
+        whole_warp = not intrinsic.startswith("shfl") or re.fullmatch("i32 -1,.*, i32 31", operands)
+        if is_warp_operation(intrinsic) and whole_warp:
+            self._module.warp_operations.add(intrinsic)
+            if intrinsic.startswith("ldmatrix"):
+                self._module.shared_sizes.add(16)
+            return f"{assigned}call {result} @tw.{intrinsic}({_THREAD}, i64 {number}, {operands})"
+        return "".join(_outside_entries(call[0], number))
+
+    def _grants(self, pointer: str) -> str:
+        """The first and the last parameter that the pointer may have come from."""
+        return f"i64 {self._origins.get(pointer, 0)}, i64 {self._origins.get(pointer, self.parameter_count - 1)}"
+
+
+def _prologue(parameters: list[str]) -> list[str]:
+    lines = [
+        "%emulator.block = load ptr, ptr %emulator.thread->block",
+        "%emulator.cell = getelementptr i8, ptr %emulator.thread->cell, i64 0",
+        "%emulator.tid = getelementptr i8, ptr %emulator.thread->tid, i64 0",
+        "%emulator.ctaid = load ptr, ptr %emulator.block->ctaid",
+        "%emulator.shared = load ptr, ptr %emulator.block->shared",
+        "%emulator.arguments = load ptr, ptr %emulator.block->arguments",
+    ]
+    for index in ("tid", "ctaid"):
+        lines += (
+            f"%emulator.{index}.{axis} = getelementptr i32, ptr %emulator.{index}, i64 {n}"
+            for n, axis in enumerate("xyz")
+        )
+    lines = expand("\n".join(lines)).splitlines()
+    for n, name in enumerate(parameters):
+        lines.append(f"%emulator.argument.{n} = getelementptr [2 x i64], ptr %emulator.arguments, i64 {n}")
+        lines.append(f"{name} = load ptr, ptr %emulator.argument.{n}")
+    return lines
+
+
+def _unknown(line: str, number: int) -> UnsupportedError:
+    return UnsupportedError(f"the GPU emulator does not know what line {number} of a kernel does:\n  {line}")
