@@ -162,8 +162,9 @@ class Model:
         return like_inputs(self._run(values), values)
 
     def _gpu_executable(self, values: Sequence[Any]) -> GpuExecutable | None:
-        shapes = tuple(tuple(getattr(value, "shape", port.shape or ())) for port, value in zip(self.inputs, values))
-        ready = self._ready(self._key(shapes))
+        # DLPack does not promise a `shape`. Without one, the executable checks what the capsule says.
+        shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
+        ready = self._ready(self._key(tuple(map(tuple, shapes))))
         if not isinstance(ready.executable, GpuExecutable):
             return None
         if ready.stage.question:

@@ -118,9 +118,8 @@ def _step(entry: Any) -> Step:
     sizes = tuple(map(int, entry.get("sizes", ())))
     if device == "cuda" and len(sizes) != len(arguments):
         raise ValueError("a GPU step lacks the sizes of its arguments")
-    offloading = device, str(entry.get("reason", "")), int(entry.get("macs", 0)), sizes
-    work = flops, nbytes, weight_bytes
-    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), *work, *offloading)
+    rest = flops, nbytes, weight_bytes, device, str(entry.get("reason", "")), int(entry.get("macs", 0)), sizes
+    return Step(entry["kernel"], arguments, entry["name"], tuple(entry["sources"]), *rest)
 
 
 def _program(manifest: Any, code: memoryview, weights: Array) -> Program:

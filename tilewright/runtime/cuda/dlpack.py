@@ -155,7 +155,8 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 
 def _dtype_name(tensor: _Tensor) -> str:
     kind = next((kind for kind, code in _CODES.items() if code == tensor.code), f"DLPack type {tensor.code} of ")
-    return kind + str(tensor.bits) * (kind != "bool") + f"x{tensor.lanes}" * (tensor.lanes != 1)
+    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"
 
 
 def _is_contiguous(tensor: _Tensor) -> bool:
