@@ -63,15 +63,7 @@ def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
         # against a constant and otherwise three.
         return asm.intrinsic(f"{op}imum", a, b, flags="nsz")
     if op in ("floordiv", "floormod"):
-        remainder = asm.binary("frem", a, b)
-        opposed = asm.binary("xor", asm.binary("fcmp olt", remainder, 0), asm.binary("fcmp olt", b, 0))
-        wrap = asm.binary("and", opposed, asm.binary("fcmp one", remainder, 0))
-        if op == "floormod":
-            return asm.intrinsic("copysign", asm.select(wrap, asm.binary("fadd", remainder, b), remainder), b)
-        whole = asm.intrinsic("roundeven", asm.binary("fdiv", asm.binary("fsub", a, remainder), b))
-        quotient = asm.binary("fdiv", a, b)
-        floored = asm.intrinsic("copysign", asm.select(wrap, asm.binary("fsub", whole, 1), whole), quotient)
-        return asm.select(asm.binary("fcmp oeq", b, 0), quotient, floored)
+        return floored(asm, op, a, b, asm.binary("frem", a, b))
     if a.dtype == "float32" and op in transcendentals.FLOAT32:
         return transcendentals.FLOAT32[op](asm, a)
     if op == "erf":  # LLVM has no intrinsic for it.
@@ -82,6 +74,18 @@ def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
             else asm.call("erf", a, a)
         )
     return asm.intrinsic(_FLOAT_INTRINSICS.get(op, op), *args)
+
+
+def floored(asm: Assembler, op: str, a: Value, b: Value, remainder: Value) -> Value:
+    """floordiv or floormod of floats, from the remainder that has the sign of `a`."""
+    opposed = asm.binary("xor", asm.binary("fcmp olt", remainder, 0), asm.binary("fcmp olt", b, 0))
+    wrap = asm.binary("and", opposed, asm.binary("fcmp one", remainder, 0))
+    if op == "floormod":
+        return asm.intrinsic("copysign", asm.select(wrap, asm.binary("fadd", remainder, b), remainder), b)
+    whole = asm.intrinsic("roundeven", asm.binary("fdiv", asm.binary("fsub", a, remainder), b))
+    quotient = asm.binary("fdiv", a, b)
+    result = asm.intrinsic("copysign", asm.select(wrap, asm.binary("fsub", whole, 1), whole), quotient)
+    return asm.select(asm.binary("fcmp oeq", b, 0), quotient, result)
 
 
 def _on_integers(asm: Assembler, op: str, args: Sequence[Value]) -> Value:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.cuda.emulator_abi import Waiting, entry_symbol
-from tilewright.targets.cuda.emulation.support import CHECK, SCHEDULER_DECLARATIONS, expand, shared_declarations
+from tilewright.targets.cuda.emulation.support import SCHEDULER_DECLARATIONS, expand, shared_declarations
 from tilewright.targets.cuda.emulation.warps import is_warp_operation
 
 _NAME = r'(?:[-\w.$]+|"[^"]*")'
@@ -111,19 +111,19 @@ class _Entry:
         if not (kind := _TYPE.fullmatch(access["type"])):
             raise _unknown(line, number)
         nbytes = -(-int(kind[1] or 1) * int(kind[2] or _FLOAT_BITS[kind[3]]) // 8)
-        if nbytes > 16:
+        if nbytes > 16 and access["space"] == "3":
             raise _unknown(line, number)
         if access["space"] == "1":
             operands = f"ptr {pointer}, i64 {nbytes}, i64 {alignment}, {self._grants(pointer)}"
-            yield from (f"call {CHECK} void @tw_check_global({_THREAD}, {operands})", line)
+            yield from (f"call void @tw_check_global({_THREAD}, {operands})", line)
             return
         self._module.shared_sizes.add(nbytes)
         operands = f"({_THREAD}, ptr {pointer}, i64 {alignment})"
         if access.re is _LOAD:
-            yield from (f"call {CHECK} void @tw_read_shared_{nbytes}{operands}", line)
+            yield from (f"call void @tw_read_shared_{nbytes}{operands}", line)
         else:
             yield f"store {access['value']}, ptr %emulator.cell, align 1"
-            yield f"call {CHECK} void @tw_write_shared_{nbytes}{operands}"
+            yield f"call void @tw_write_shared_{nbytes}{operands}"
 
     def _intrinsic(self, call: re.Match[str], number: int) -> str:
         assigned, result, intrinsic, operands = call.groups("")
