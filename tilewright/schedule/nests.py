@@ -16,7 +16,7 @@ from tilewright.schedule.stage import Stage, names
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative, maximum, span
-from tilewright.te.loops import THREADS, LoopKind
+from tilewright.te.loops import BLOCKS, THREADS, LoopKind
 from tilewright.te.nodes import Load, Node
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor
 
@@ -151,6 +151,19 @@ def _attach_point(stage: Stage, nests: dict[Stage, Nest], reads: Sequence[tuple[
     return outer
 
 
+def _check_bound_again(stage: Stage, outer: Sequence[Loop], own: Sequence[Loop], region: Sequence[Range]) -> None:
+    """Threads may share out a second loop among themselves, but only if its work is the same for all of them."""
+    moving = frozenset().union(*(part.start.free for part in region))
+    around = {loop.kind: loop for loop in outer if loop.kind in BLOCKS or (loop.kind in THREADS and loop.var in moving)}
+    for loop in own:
+        if loop.kind in around and loop.extent != 1:
+            raise ScheduleError(
+                f"{loop.axis} of {stage} is bound to {loop.kind} inside {around[loop.kind].axis}, which is too, and "
+                f'each of those has a part of {stage} to itself.\n  Threads share out only a tile that is "shared", or '
+                "a reduction that all of them need."
+            )
+
+
 def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...], body: Sequence[Node]) -> Nest:
     spatial: tuple[Axis, ...] = stage.op.axis
     roots = {axis: axis.extent for axis in stage.roots} | {axis: part.extent for axis, part in zip(spatial, region)}
@@ -162,6 +175,7 @@ def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...],
         first = next(n for n, axis in enumerate(order) if axis.is_reduction)
         order = [*order[:first], *across, *(axis for axis in order[first:] if axis not in across)]
     loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], stage.kinds.get(a, "serial")) for a in order)
+    _check_bound_again(stage, outer, loops, region)
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
     for axis, part in zip(spatial, region):
         # A region at the edge of the tensor may hang over it.

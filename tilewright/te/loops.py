@@ -146,11 +146,14 @@ def store(target: Load, value: Node) -> Store:
 
 
 def loop(var: Var, body: Block, kind: LoopKind = "serial") -> Block:
-    """A loop over the whole extent of `var`. A variable with one value is a constant, and needs no loop."""
+    """A loop over the whole extent of `var`. A variable with one value is a constant, and needs no loop.
+
+    One over a GPU's blocks stays even so, since it says what belongs to one launch.
+    """
     assert var.extent is not None
     if not body or var.extent.hi <= 0:
         return ()
-    return body if var.extent == 1 else (For(var, var.extent, body, kind),)
+    return body if var.extent == 1 and kind not in BLOCKS else (For(var, var.extent, body, kind),)
 
 
 def branch(condition: Node, then: Block, otherwise: Block = (), *, peel: bool = False) -> Block:

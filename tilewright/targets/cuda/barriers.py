@@ -5,7 +5,6 @@ Every thread of a block must reach a barrier, so a statement that only some of t
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -37,14 +36,14 @@ def accesses(stmt: Stmt) -> Touched:
     return found
 
 
-def insert_barriers(grid: Grid, pipelined: Collection[Storage]) -> Grid:
-    """The `pipelined` buffers have their barriers already, except between two runs of their loop."""
-    return replace(grid, body=_Inserter(grid, pipelined).block(grid.body, Touched())[0])
+def insert_barriers(grid: Grid) -> Grid:
+    """The pipelined buffers have their barriers already, except between two runs of their loop."""
+    return replace(grid, body=_Inserter(grid).block(grid.body, Touched())[0])
 
 
 class _Inserter:
-    def __init__(self, grid: Grid, pipelined: Collection[Storage]) -> None:
-        self._threads, self._pipelined = grid.threads, frozenset(pipelined)
+    def __init__(self, grid: Grid) -> None:
+        self._threads, self._pipelined = grid.threads, grid.pipelined
         allocations = [stmt for stmt in loops.statements(grid.body) if isinstance(stmt, Allocate)]
         self._shared = (
             frozenset(b for each in allocations for b in each.buffers if b.scope == "shared") - self._pipelined

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
@@ -60,12 +61,12 @@ def generate(function: Function, gpu: Gpu) -> KernelSource:
 def _to_threads(stmt: Stmt) -> Grid:
     """The passes, in order."""
     if is_scheduled(stmt):
-        grid, pipelined = to_grid(stmt), set[Storage]()
-        grid = with_single_writers(use_tensor_cores(Grid(interleave(grid.body), grid.indices)))
-        grid = insert_barriers(Grid(double_buffer(grid.body, pipelined), grid.indices), pipelined)
+        grid = to_grid(stmt)
+        grid = with_single_writers(use_tensor_cores(replace(grid, body=interleave(grid.body))))
+        grid = insert_barriers(double_buffer(grid))
     else:
         grid = spread(stmt)
-    return Grid(GpuExpander().expand(grid.body), grid.indices)
+    return replace(grid, body=GpuExpander().expand(grid.body))
 
 
 def _index_dtype(block: Block) -> str:
@@ -188,8 +189,8 @@ class _EntryWriter(StatementWriter):
         """Write a store into a double buffer as `cp.async`, if it is an aligned copy from global memory or zeros."""
         lane = stmt.var if isinstance(stmt, For) and stmt.kind == "vectorized" else None
         match stmt.body if isinstance(stmt, For) and lane else (stmt,):
-            case (Store((Load(Buffer(scope="shared", copies=2) as buffer, (to,)),), (value,)),) if (
-                self.gpu.has_async_copies
+            case (Store((Load(buffer, (to,)),), (value,)),) if (
+                buffer in self.grid.pipelined and self.gpu.has_async_copies
             ):
                 exists, source = _zero_or(value)
             case _:

@@ -11,28 +11,28 @@ The other loops over the accumulators, which start them and apply the epilogue, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
-from tilewright.targets.cuda.launches import Grid
+from tilewright.targets.cuda.launches import Grid, tensor_core_sums
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
-from tilewright.te.nodes import Load, Node
+from tilewright.te.nodes import Call, Load, Node
 
 Place = Callable[[Index, Index], Load]  # The element of a factor at a row or column, and a step.
 
 
 def use_tensor_cores(grid: Grid) -> Grid:
-    updates = [stmt for stmt in loops.statements(grid.body) if isinstance(stmt, For) and stmt.kind == "tensorized"]
-    sums = {s.targets[0].source for loop in updates for s in loops.statements(loop.body) if isinstance(s, Store)}
     body = grid.body
-    for buffer in sums:
+    allocated = [buffer for stmt in loops.statements(body) if isinstance(stmt, Allocate) for buffer in stmt.buffers]
+    for buffer in tensor_core_sums(body):
         assert isinstance(buffer, Buffer)
-        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"])).block(body)
+        private = {each for each in allocated if each.scope != "shared"}
+        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private).block(body)
     return replace(grid, body=body)
 
 
@@ -47,8 +47,8 @@ def _substituted(block: Block, values: Mapping[Var, Index]) -> Block:
 
 
 class _Warp:
-    def __init__(self, sums: Buffer, lane: Index) -> None:
-        self.sums, self.lane = sums, lane
+    def __init__(self, sums: Buffer, lane: Index, private: Collection[Buffer]) -> None:
+        self.sums, self.lane, self.private = sums, lane, private
         *outer, self.rows, self.columns = sums.dims
         self.own = Buffer(sums.name, sums.dtype, (*outer, self.rows // 16, self.columns // 8, as_index(4)), "local")
 
@@ -60,11 +60,30 @@ class _Warp:
             stmt = replace(stmt, buffers=tuple(self.own if each is self.sums else each for each in stmt.buffers))
         reads = [read for each in loops.statements((stmt,)) for read in nodes.loads(loops.expressions(each))]
         access = next((read for read in reads if read.source is self.sums), None)
-        if access is None or not (isinstance(stmt, For) and as_index(stmt.var) == access.indices[-2]):
+        if access is None or not isinstance(stmt, For):
+            return loops.map_blocks(stmt, self.block)
+        if stmt.kind != "tensorized" and as_index(stmt.var) not in access.indices[-2:]:
             return loops.map_blocks(stmt, self.block)
         if any(self.lane.free & read.free for read in reads):
             raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
         return self._product(stmt, access) if stmt.kind == "tensorized" else self._sweep(stmt, access)
+
+    def _check_sweep(self, stmt: Stmt, access: Load) -> None:
+        """Each lane has only its part of the sums, so they must go straight to where all lanes see them."""
+        if isinstance(stmt, Allocate):
+            raise ScheduleError(f"warps cannot combine their {self.sums.name}; split the sum with s.rfactor")
+        if not isinstance(stmt, Store) or (target := stmt.targets[0]) is access:
+            return
+        if target in nodes.loads(stmt.values):
+            raise ScheduleError(
+                f"{self.sums.name} must stay in a warp's registers for the whole sum.\n"
+                "  Unroll the other loops inside the reduction's, or move them outside."
+            )
+        if target.source in self.private:
+            raise ScheduleError(
+                f"{target.source.name} is a thread's own, but a warp computes it.\n"
+                '  Give it the scope "shared", or store it directly: the sums are in registers anyway.'
+            )
 
     def _sweep(self, nest: For, access: Load) -> Block:
         i, j = (next(iter(index.free)) for index in access.indices[-2:])
@@ -73,13 +92,9 @@ class _Warp:
 
         def inside(stmt: Stmt) -> Block:
             if isinstance(stmt, For) and stmt.var in (i, j):
-                return loops.join(map(inside, stmt.body))
-            if isinstance(stmt, Store) and any(
-                getattr(t.source, "scope", "") == "local" and t is not access for t in stmt.targets
-            ):
-                raise ScheduleError(
-                    f'{stmt.targets[0].source.name} is "local", but a warp computes it; store it directly'
-                )
+                within = nodes.all_of(map(nodes.holds, (as_index(stmt.var) - stmt.start, stmt.stop - 1 - stmt.var)))
+                return loops.branch(within, loops.join(map(inside, stmt.body)))
+            self._check_sweep(stmt, access)
             return loops.map_blocks(stmt, lambda inner: loops.join(map(inside, inner)))
 
         body = loops.map_all_nodes(
@@ -90,15 +105,14 @@ class _Warp:
 
     def _product(self, nest: For, access: Load) -> Block:
         statements = list(loops.statements((nest,)))
-        if any(isinstance(stmt, If) for stmt in statements):
+        if any(isinstance(stmt, If) or _is_peeled(stmt) for stmt in statements):
             raise ScheduleError(
                 f"the tile of {self.sums.name} may be cut short, and the tensor cores take only whole ones.\n"
                 '  Pad the factors with s.implicit_gemm, and split with tail="pad".'
             )
         i, j = (next(iter(index.free)) for index in access.indices[-2:])
         [k] = [stmt.var for stmt in statements if isinstance(stmt, For) and stmt.var not in (i, j)]
-        factors = [read for read in nodes.loads(loops.expressions(statements[-1])) if read is not access]
-        left, right = (next(read for read in factors if var in read.free) for var in (i, j))
+        left, right = sorted(_factors(statements[-1]), key=lambda read: (j in read.free, i not in read.free))
         per_word = 4 // dtypes.itemsize(left.dtype)
         step, m, n = (
             Var("step", (int(k.hi) + 1) // (8 * per_word)),
@@ -143,6 +157,17 @@ class _Warp:
         row = at(first, word * per_word + lane % 8) if transposed else at(first + lane % 8, word * per_word)
         name = f"ldmatrix.x{width}" + ".trans" * transposed
         return _nest([group], (Native(name, "", (register(as_index(group) * width), row)),))
+
+
+def _is_peeled(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.stop - stmt.start != stmt.var.extent
+
+
+def _factors(update: Stmt) -> list[Load]:
+    match update:
+        case Store(_, [Call("fma", (a, b, _)) | Call("add", (_, Call("mul", (a, b))))]):
+            return [nodes.loads([factor])[-1] for factor in (a, b)]
+    raise AssertionError(update)
 
 
 def _is_transposed(read: Load, side: Var, k: Var) -> bool | None:

@@ -11,6 +11,7 @@ from tilewright.targets.cuda.hardware import MAX_BLOCK, MAX_GRID, MAX_THREADS
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, product
 from tilewright.te.loops import BLOCKS, GPU_THREADS, THREADS, WARP, Allocate, Block, Buffer, For, Stmt, Store
+from tilewright.te.nodes import Storage
 
 SPREAD_THREADS = 64  # In a block, for loops that say only that they are parallel.
 MAX_SPREAD_BYTES = 64 << 20  # Of private memory, in all such threads together.
@@ -22,6 +23,7 @@ class Grid:
 
     body: Block
     indices: Mapping[str, Var]
+    pipelined: frozenset[Storage] = frozenset()  # Double buffers, whose loop has its waits and barriers.
 
     def extents(self, tags: tuple[str, ...]) -> tuple[int, int, int]:
         x, y, z = (int(self.indices[tag].hi) + 1 for tag in tags)
@@ -35,8 +37,7 @@ class Grid:
 def split_launches(block: Block, scratch: list[Buffer]) -> Iterator[Stmt]:
     """A statement for each launch. The buffers that outlive one are added to `scratch`."""
     for stmt in block:
-        is_private = isinstance(stmt, Allocate) and all(buffer.scope == "local" for buffer in stmt.buffers)
-        if isinstance(stmt, Allocate) and (not is_private or _bound_loops(stmt.body)):
+        if isinstance(stmt, Allocate) and not _is_in_registers(stmt):
             if on_chip := [buffer for buffer in stmt.buffers if buffer.scope not in ("global", "local")]:
                 raise ScheduleError(
                     f'{on_chip[0].name} has the scope "{on_chip[0].scope}", but is not computed inside a block.\n'
@@ -48,13 +49,24 @@ def split_launches(block: Block, scratch: list[Buffer]) -> Iterator[Stmt]:
             yield stmt
 
 
+def _is_in_registers(allocation: Allocate) -> bool:
+    """Whether it belongs to a statement that a lone thread runs, or a lone warp on the tensor cores."""
+    local = all(buffer.scope == "local" for buffer in allocation.buffers)
+    return local and (not is_scheduled(allocation) or allocation.buffers[0] in tensor_core_sums(allocation.body))
+
+
+def tensor_core_sums(block: Block) -> list[Storage]:
+    updates = [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind == "tensorized"]
+    return list({s.targets[0].source: None for s in loops.statements(tuple(updates)) if isinstance(s, Store)})
+
+
 def _bound_loops(block: Block) -> list[For]:
     return [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind in GPU_THREADS]
 
 
 def to_grid(stmt: Stmt) -> Grid:
     """For a statement that `is_scheduled`."""
-    tensorized = any(isinstance(each, For) and each.kind == "tensorized" for each in loops.statements((stmt,)))
+    tensorized = bool(tensor_core_sums((stmt,)))
     extents = dict.fromkeys((*BLOCKS, *THREADS), 1) | ({"threadIdx.x": WARP} if tensorized else {})
     for loop in _bound_loops((stmt,)):
         if loop.stop.value is None:
@@ -67,7 +79,7 @@ def to_grid(stmt: Stmt) -> Grid:
         )
     _check_limits(extents)
     indices = {tag: Var(tag, extent) for tag, extent in extents.items()}
-    return Grid(_bind((stmt,), indices, {}), indices)
+    return Grid(_bind((stmt,), indices), indices)
 
 
 def _check_limits(extents: Mapping[str, int]) -> None:
@@ -79,24 +91,13 @@ def _check_limits(extents: Mapping[str, int]) -> None:
         raise ScheduleError(f"a block of {shape} has {count:,} threads, and the limit is {MAX_THREADS:,}")
 
 
-def _bind(block: Block, indices: Mapping[str, Var], around: Mapping[str, For]) -> Block:
+def _bind(block: Block, indices: Mapping[str, Var]) -> Block:
     def visit(stmt: Stmt) -> Block:
         if isinstance(stmt, Allocate):
             _check_owners(stmt)
         if not isinstance(stmt, For) or stmt.kind not in indices:
-            return loops.map_blocks(stmt, lambda inner: _bind(inner, indices, around))
-        if outer := around.get(stmt.kind):
-            # Threads may share out a second loop among themselves, but only if its work is the same for all of them.
-            used = any(
-                outer.var in node.free for each in loops.statements(stmt.body) for node in loops.expressions(each)
-            )
-            if used or stmt.kind in BLOCKS:
-                raise ScheduleError(
-                    f"{stmt.var.name} is bound to {stmt.kind} inside {outer.var.name}, which is too, "
-                    "and each of those has work of its own there"
-                )
-        index = as_index(indices[stmt.kind])
-        body = _bind(stmt.body, indices, {**around, stmt.kind: stmt})
+            return loops.map_blocks(stmt, lambda inner: _bind(inner, indices))
+        index, body = as_index(indices[stmt.kind]), _bind(stmt.body, indices)
         body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {stmt.var: index}))
         return loops.branch(nodes.holds(stmt.stop - 1 - index), body)
 
@@ -105,17 +106,21 @@ def _bind(block: Block, indices: Mapping[str, Var], around: Mapping[str, For]) -
 
 def _check_owners(allocation: Allocate) -> None:
     """Inside a launch, only shared memory is seen by more than the one thread, and nothing by more than one block."""
-    for loop in _bound_loops(allocation.body):
-        for stmt in loops.statements(loop.body):
-            for target in stmt.targets if isinstance(stmt, Store) and loop.kind != "vthread" else ():
-                buffer = target.source
-                if isinstance(buffer, Buffer) and buffer in allocation.buffers and loop.var in target.free:
-                    fine = loop.kind in THREADS and (buffer.scope == "shared" or buffer.name.endswith(".partial"))
-                    if not fine:
-                        raise ScheduleError(
-                            f"{buffer.name} is computed in parts along {loop.kind}, but is read as a whole.\n"
-                            '  Give it the scope "shared" and bind it to threads only, or compute it at the root.'
-                        )
+    if not (bound := [loop for loop in _bound_loops(allocation.body) if loop.kind != "vthread"]):
+        return
+    statements = list(loops.statements(allocation.body))
+    accesses = nodes.loads(node for stmt in statements for node in loops.expressions(stmt))
+    for target in (target for stmt in statements if isinstance(stmt, Store) for target in stmt.targets):
+        buffer = target.source
+        if not isinstance(buffer, Buffer) or buffer not in allocation.buffers:
+            continue
+        kept_apart = all(access is target for access in accesses if access.source is buffer)
+        for loop in bound:
+            if loop.var in target.free and not (kept_apart or (loop.kind in THREADS and buffer.scope == "shared")):
+                raise ScheduleError(
+                    f"{buffer.name} is computed in parts along {loop.kind}, but is read as a whole.\n"
+                    '  Give it the scope "shared" and bind it to threads only, or compute it at the root.'
+                )
 
 
 def spread(stmt: Stmt) -> Grid:
@@ -167,5 +172,9 @@ def with_single_writers(grid: Grid) -> Grid:
 
 
 def is_scheduled(stmt: Stmt) -> bool:
-    """Whether it says itself which threads do what."""
-    return any(isinstance(s, For) and s.kind in (*GPU_THREADS, "tensorized") for s in loops.statements((stmt,)))
+    """Whether it says itself which threads do what, or which memory they share."""
+    return any(
+        (isinstance(each, For) and each.kind in (*GPU_THREADS, "tensorized"))
+        or (isinstance(each, Allocate) and any(buffer.scope == "shared" for buffer in each.buffers))
+        for each in loops.statements((stmt,))
+    )

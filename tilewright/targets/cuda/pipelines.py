@@ -14,6 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.targets.cuda.barriers import BARRIER, accesses
+from tilewright.targets.cuda.launches import Grid
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, Native, Stmt
@@ -22,17 +23,18 @@ from tilewright.te.nodes import Load, Node, Storage
 WAIT = Native("wait", "", ())
 
 
-def double_buffer(block: Block, pipelined: set[Storage]) -> Block:
-    """The buffers whose barriers it has written are added to `pipelined`."""
+def double_buffer(grid: Grid) -> Grid:
+    pipelined: set[Storage] = set()
 
     def visit(stmt: Stmt) -> Block:
-        inner = loops.map_blocks(stmt, lambda body: double_buffer(body, pipelined))
+        inner = loops.map_blocks(stmt, lambda body: loops.join(map(visit, body)))
         match inner:
             case (For(kind="serial", body=(Allocate() as allocation,)) as loop,):
                 return _pipeline(loop, allocation, pipelined) or inner
         return inner
 
-    return loops.join(map(visit, block))
+    body = loops.join(map(visit, grid.body))
+    return replace(grid, body=body, pipelined=frozenset(pipelined))
 
 
 def _pipeline(loop: For, allocation: Allocate, pipelined: set[Storage]) -> Block:
@@ -45,7 +47,7 @@ def _pipeline(loop: For, allocation: Allocate, pipelined: set[Storage]) -> Block
     if any(isinstance(each, Native) for each in loops.statements(fetches)):
         return ()
     doubled = {
-        each: Buffer(each.name, each.dtype, (as_index(2), *each.dims), "shared", (_padded(each), *each.strides), 2)
+        each: Buffer(each.name, each.dtype, (as_index(2), *each.dims), "shared", (_padded(each), *each.strides))
         for each in tiles
     }
     pipelined.update(doubled.values())
