@@ -22,7 +22,7 @@ INDICES = [f"{kind}.{axis}" for kind in ("tid", "ctaid") for axis in "xyz"]
 
 
 def module(body, tensors, threads=1024):
-    """The body finds `%tid.x`, `%ctaid.y` and so on, and the thread's own word of each memory as `%a0.own`, `%s.own`."""
+    """The body finds `%tid.x` and the like, and the thread's own word of each memory as `%a0.own` and `%s.own`."""
     names = [f"%a{n}" for n in range(tensors)]
     lines = [f"%{index} = call i32 @llvm.nvvm.read.ptx.sreg.{index}()" for index in INDICES]
     lines += [f"{name}.own = getelementptr i32, {G} {name}, i32 %tid.x" for name in names]
@@ -129,14 +129,14 @@ def test_private_arrays_and_vector_registers_outlive_checks_and_barriers():
     %row = getelementptr <4 x i32>, {S} @shared, i32 %tid.x
     store <4 x i32> <i32 1, i32 2, i32 3, i32 4>, {S} %row, align 16
     %first = load <4 x i32>, {S} %row, align 16
-    %twice = shufflevector <4 x i32> %first, <4 x i32> poison, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 0, i32 1, i32 2, i32 3>
+    %twice = shufflevector <4 x i32> %first, <4 x i32> poison, <8 x i32> splat (i32 3)
     %both = add <8 x i32> %wide, %twice
     {BARRIER}
     %kept = load i32, ptr %slot, align 4
     %sum = call i32 @llvm.vector.reduce.add.v8i32(<8 x i32> %both)
     %total = add i32 %sum, %kept
     store i32 %total, {G} %a0.own, align 4"""
-    assert_equal(run(body, (256,), block=256, shared=4096), 37 * np.arange(256, dtype=np.int32) + 20)
+    assert_equal(run(body, (256,), block=256, shared=4096), 37 * np.arange(256, dtype=np.int32) + 32)
 
 
 def test_fresh_memory_is_nan_in_every_block():
@@ -402,7 +402,7 @@ def fragments(matrices, layout):
 def test_mma(name):
     types, layouts = PRODUCTS[name]
     m, n, k = map(int, re.findall(r"\d+", name)[:3])
-    total, dtype = ("i32", np.int32) if "8." in name[-5:] + "." else ("float", np.float32)
+    total, dtype = ("i32", np.int32) if types in SIGNS.values() else ("float", np.float32)
     random = np.random.default_rng(0)
     a, b = (random.integers(-128, 128, (2, rows, k)).astype(kind) for rows, kind in zip((m, n), types))
     c = random.integers(-1000, 1000, (2, m, n)).astype(dtype)
@@ -457,7 +457,8 @@ def test_too_much_private_memory():
 
 @pytest.mark.parametrize(
     "geometry",
-    [{"block": (1, 1, 65)}, {"block": 0}, {"grid": (1, 65536)}, {"grid": 2**31}, {"grid": 0}, {"shared": 228 << 10}],
+    [{"block": (1, 1, 65)}, {"block": 0}, {"grid": (1, 65536)}, {"grid": 2**31}, {"grid": 0}, {"shared": 228 << 10}]
+    + [{"grid": (2**20, 2**15)}],
 )
 def test_launch_limits(geometry):
     with pytest.raises(ExecutionError, match="cannot launch kernel"):
@@ -496,7 +497,7 @@ def test_calls_and_memory_are_checked():
         f"%v = atomicrmw add {G} %a0, i32 1 monotonic",
         f"%v = addrspacecast {G} %a0 to ptr",
         f"%v = load i32, {G} %a0",
-        f"%v = load <8 x i32>, {G} %a0, align 32",
+        f"%v = load <8 x i32>, {S} @shared, align 32",
     ],
 )
 def test_what_it_cannot_check_is_refused(line):

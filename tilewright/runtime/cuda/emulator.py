@@ -26,6 +26,7 @@ from tilewright.runtime.native import Library
 _ALIGNMENT = 256
 _LARGEST_BLOCK = 1024, 1024, 64
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
+_MOST_BLOCKS = 2**26  # The emulator's own limit, since it lists them.
 _WORTH_A_HOST_THREAD = 2048  # GPU threads.
 
 
@@ -115,6 +116,8 @@ class Emulator(Device):
 def _check_limits(launch: Launch) -> None:
     if not all(1 <= extent <= most for extent, most in zip(launch.grid, _LARGEST_GRID)):
         problem = f"its grid is {launch.grid}, and must lie between (1, 1, 1) and {_LARGEST_GRID}"
+    elif math.prod(launch.grid) > _MOST_BLOCKS:
+        problem = f"it has {math.prod(launch.grid):,} blocks, and the emulator runs at most {_MOST_BLOCKS:,}"
     elif not all(1 <= extent <= most for extent, most in zip(launch.block, _LARGEST_BLOCK)):
         problem = f"its block is {launch.block}, and must lie between (1, 1, 1) and {_LARGEST_BLOCK}"
     elif math.prod(launch.block) > MOST_THREADS:

@@ -51,8 +51,6 @@ def _machine(level: int) -> Any:
     llvm.initialize_native_asmparser()
     cpu = host()
     features = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in sorted(cpu.missing)]
-    if not cpu.is_arm:
-        features.append("-vzeroupper")  # A check must leave the upper halves of its caller's registers alone.
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(cpu.name, ",".join(features), opt=level, reloc="pic", codemodel="small")
 
@@ -74,6 +72,7 @@ def _routine_object(text: str) -> bytes:
 
 
 def _kernel_object(text: str) -> bytes:
+    """Most of a kernel's time goes to the routines, so optimising it would only make it slower to compile."""
     machine = _machine(1)
     module = _parse(text, machine)
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())

@@ -1,7 +1,7 @@
 ; The routines that have only one form, whatever the size and type of their operands.
 
 ; The address must lie in what one of the parameters from `first` to `last` grants.
-define $CHECK void @tw_check_global(ptr %thread, ptr %pointer, i64 %bytes, i64 %alignment, i64 %first, i64 %last) nounwind {
+define void @tw_check_global(ptr %thread, ptr %pointer, i64 %bytes, i64 %alignment, i64 %first, i64 %last) nounwind {
 entry:
   %block = load ptr, ptr %thread->block
   %arguments = load ptr, ptr %block->arguments
@@ -49,7 +49,7 @@ next:
   call void @llvm.memcpy.p0.p0.i64(ptr %thread->cell, ptr %copy->data, i64 16, i1 false)
   %target = load ptr, ptr %copy->target
   %land = load ptr, ptr %copy->land
-  call $CHECK void %land(ptr %thread, ptr %target, i64 1)
+  call void %land(ptr %thread, ptr %target, i64 1)
   %following = getelementptr $COPY, ptr %copy, i64 1
   br label %test
 done:

@@ -13,7 +13,7 @@ define void @tw_run_blocks(ptr %block) nounwind {
   ret void
 }
 
-define $CHECK void @tw_stop(ptr %thread, i64 %outcome, i64 %first, i64 %second, i64 %third) noreturn noinline nounwind {
+define void @tw_stop(ptr %thread, i64 %outcome, i64 %first, i64 %second, i64 %third) noreturn noinline nounwind {
   %block = load ptr, ptr %thread->block
   %number = load i64, ptr %thread->number
   store i64 %outcome, ptr %block->outcome
@@ -54,7 +54,7 @@ next:
   br i1 %more, label %next, label %done
 done:
   %thread = load ptr, ptr %block->threads
-  call $CHECK void @tw_stop(ptr %thread, i64 $FINISHED, i64 0, i64 0, i64 0)
+  call void @tw_stop(ptr %thread, i64 $FINISHED, i64 0, i64 0, i64 0)
   unreachable
 }
 

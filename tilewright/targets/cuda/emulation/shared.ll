@@ -3,20 +3,20 @@
 ; Each byte bears the marks of the threads that wrote and read it since the last barrier. A race is so found in
 ; whatever order the threads run.
 
-define $CHECK void @tw_read_shared_$N(ptr %thread, ptr %pointer, i64 %alignment) nounwind {
+define void @tw_read_shared_$N(ptr %thread, ptr %pointer, i64 %alignment) nounwind {
   %mark = call i16 @own_mark(ptr %thread)
   call void @read(ptr %thread, ptr %pointer, i64 %alignment, i16 %mark)
   ret void
 }
 
 ; For a read on behalf of a whole warp.
-define $CHECK void @tw_read_shared_together_$N(ptr %thread, ptr %pointer) nounwind {
+define void @tw_read_shared_together_$N(ptr %thread, ptr %pointer) nounwind {
   call void @read(ptr %thread, ptr %pointer, i64 $N, i16 -1)
   ret void
 }
 
 ; Stores the thread's cell. Writing what another thread has just written there is harmless, and allowed.
-define $CHECK void @tw_write_shared_$N(ptr %thread, ptr %pointer, i64 %alignment) nounwind {
+define void @tw_write_shared_$N(ptr %thread, ptr %pointer, i64 %alignment) nounwind {
   %block = load ptr, ptr %thread->block
   %offset = call i64 @checked_offset(ptr %thread, ptr %pointer, i64 %alignment)
   %mark = call i16 @own_mark(ptr %thread)
@@ -51,11 +51,11 @@ entry:
   %empty = icmp eq i64 %bytes, 0
   br i1 %empty, label %issue, label %fetch
 fetch:
-  call $CHECK void @tw_check_global(ptr %thread, ptr %source, i64 %bytes, i64 $N, i64 %first, i64 %last)
+  call void @tw_check_global(ptr %thread, ptr %source, i64 %bytes, i64 $N, i64 %first, i64 %last)
   call void @llvm.memcpy.p0.p0.i64(ptr %thread->cell, ptr %source, i64 %bytes, i1 false)
   br label %issue
 issue:
-  call $CHECK void @tw_write_shared_$N(ptr %thread, ptr %target, i64 $N)
+  call void @tw_write_shared_$N(ptr %thread, ptr %target, i64 $N)
   call void @llvm.memset.p0.i64(ptr %target, i8 $POISON, i64 $N, i1 false)
   %block = load ptr, ptr %thread->block
   %offset = call i64 @checked_offset(ptr %thread, ptr %target, i64 $N)
@@ -115,7 +115,7 @@ report:
   %foreign = select <$N x i1> %others, <$N x i16> %marks, <$N x i16> zeroinitializer
   %mark = call i16 @llvm.vector.reduce.umax.v${N}i16(<$N x i16> %foreign)
   %other = sext i16 %mark to i64
-  call $CHECK void @tw_stop(ptr %thread, i64 %outcome, i64 %offset, i64 $N, i64 %other)
+  call void @tw_stop(ptr %thread, i64 %outcome, i64 %offset, i64 $N, i64 %other)
   unreachable
 done:
   ret void

@@ -16,13 +16,9 @@ from string import Template
 
 from tilewright.runtime.cuda import emulator_abi as abi
 
-# A check precedes every access to memory. In this convention it leaves the kernel's accumulators in their registers.
-CHECK = "preserve_allcc"
-
 _RECORDS = {"BLOCK": abi.BLOCK, "THREAD": abi.THREAD, "COPY": abi.COPY}
 _OFFSETS = {name: field[1] for record in _RECORDS.values() for name, field in (record.fields or {}).items()}
 _CONSTANTS = {
-    "CHECK": CHECK,
     "POISON": abi.POISON,
     "STACK_BYTES": abi.STACK_BYTES,
     "EXCHANGE_BYTES": abi.EXCHANGE_BYTES,
@@ -32,9 +28,9 @@ _CONSTANTS = {
 _FIELD = re.compile(r"(%[\w.]+)->(\w+)")
 _STOP = re.compile(r"\s*stop if (%\w+): (.*)")
 
-SCHEDULER_DECLARATIONS = f"""
-declare {CHECK} void @tw_stop(ptr, i64, i64, i64, i64) noreturn
-declare {CHECK} void @tw_check_global(ptr, ptr, i64, i64, i64, i64)
+SCHEDULER_DECLARATIONS = """
+declare void @tw_stop(ptr, i64, i64, i64, i64) noreturn
+declare void @tw_check_global(ptr, ptr, i64, i64, i64, i64)
 declare void @tw_wait(ptr, i64, i64)
 declare void @tw_land_copies(ptr)
 declare i32 @tw_round_to_tf32(float)
@@ -75,9 +71,9 @@ def shared_module(nbytes: int) -> str:
 
 def shared_declarations(nbytes: int) -> str:
     return f"""
-declare {CHECK} void @tw_read_shared_{nbytes}(ptr, ptr, i64)
-declare {CHECK} void @tw_read_shared_together_{nbytes}(ptr, ptr)
-declare {CHECK} void @tw_write_shared_{nbytes}(ptr, ptr, i64)
+declare void @tw_read_shared_{nbytes}(ptr, ptr, i64)
+declare void @tw_read_shared_together_{nbytes}(ptr, ptr)
+declare void @tw_write_shared_{nbytes}(ptr, ptr, i64)
 declare void @tw_copy_{nbytes}(ptr, ptr, ptr, i32, i64, i64)
 """
 
@@ -96,7 +92,7 @@ def expand(source: str, **constants: int) -> str:
             number = next(numbers)
             arguments = ", ".join(f"i64 {value}" for value in [*stop[2].split(", "), 0, 0, 0][:4])
             lines.append(f"  br i1 {stop[1]}, label %stop.{number}, label %pass.{number}\nstop.{number}:")
-            lines.append(f"  call {CHECK} void @tw_stop(ptr %thread, {arguments})\n  unreachable\npass.{number}:")
+            lines.append(f"  call void @tw_stop(ptr %thread, {arguments})\n  unreachable\npass.{number}:")
         else:
             lines.append(_FIELD.sub(field_address, line))
     return "\n".join(lines) + "\n"

@@ -66,7 +66,7 @@ _FETCH_ROW = """
   %needed = or i1 %used, %strict
   br i1 %needed, label %fetch, label %meet
 fetch:
-  call $CHECK void @tw_read_shared_together_16(ptr %thread, ptr %pointer)
+  call void @tw_read_shared_together_16(ptr %thread, ptr %pointer)
   %row = load i128, ptr %pointer
   %own = getelementptr i128, ptr %area, i64 %lane
   store i128 %row, ptr %own
