@@ -41,10 +41,11 @@ class Finals:
         build = time.monotonic() - started
         self.weight_bytes = self._first.weights.nbytes
         self._lowered: dict[tuple[str, str], Lowered] = {}
+        repeatable = target.simulation is not None and budget == math.inf  # So the clock must decide nothing.
         budget = min(budget, 600) if budget < math.inf else 30
         self._race_seconds = max(budget * 0.025, 0.1)
         fit_in_memory = MAX_RACED_WEIGHT_BYTES // max(self.weight_bytes, 1) - 1
-        self._builds = max(min(int(0.04 * budget / build), fit_in_memory, MAX_BUILDS), 1)
+        self._builds = max(min(MAX_BUILDS if repeatable else int(0.04 * budget / build), fit_in_memory, MAX_BUILDS), 1)
         self.seconds_needed = (self._builds + 0.5) * build + 2 * self._race_seconds
         self.inferences_needed = 4 * (self._builds + 3)  # However slow the model, a race runs each build four times.
 

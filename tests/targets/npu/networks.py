@@ -83,9 +83,9 @@ def window_network(seed):
 
 
 def tall_network(seed):
-    """One image with many lines, which a small scratchpad takes in strips."""
-    net = WindowNetwork(seed, (1, 8, 150 + seed % 37, 40))
+    """One image with many lines, which can be cut into strips."""
+    net = WindowNetwork(seed, (1, 4, 24 + seed % 13, 5))
     x = net.conv(net.input)
-    for _ in range(4):
+    for _ in range(3):
         x = net.pick(net.conv, net.residual, net.residual, net.pool)(x)
     return net.finish(x)

@@ -127,6 +127,20 @@ def test_a_kernel_that_only_code_generation_refuses_stays_on_the_cpu(monkeypatch
     assert reasons(model) == {"it takes over 12 instructions; its tiles are too small"}
 
 
+def test_types_that_the_npu_lacks_stay_on_the_cpu():
+    b = Maker()
+    x = b.fed((4, 6), "float16")
+    model = b.check(b.transpose(x, perm=(1, 0)), b.cast(x, dtype="float32"), b.neg(b.fed((4,))))
+    assert reasons(model) == {"the NPU has no float16"}
+
+
+@pytest.mark.full
+def test_a_window_with_more_elements_than_an_instruction_has():
+    b = Maker()
+    graph = b.finish(b.max_pool(b.fed((1, 32, 100, 100)), kernel=(50, 50)))
+    assert devices(checked(graph, b.feeds, on_cpu(graph, b.feeds))) == ["npu"]
+
+
 def test_the_smallest_npu(tmp_path):
     b, hardware = Maker(), {"array_rows": 1, "array_columns": 1, "scratchpad_bytes": 2, "accumulator_bytes": 4}
     model = b.check(b.byte_matmul(b.neg(b.fed((3, 4))), b.random((4, 5))), target=chip(tmp_path, **hardware))

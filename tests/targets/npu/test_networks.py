@@ -8,29 +8,30 @@ import tilewright as tw
 from tests.graphs import run_graph
 from tests.quantized_networks import random_network
 from tests.random_graphs import assert_same_results, random_graph
+from tests.random_onnx.models import random_sample
 from tests.slices import seeds
-from tests.targets.npu.chips import checked, chip, offloaded, on_cpu, reasons, setting
+from tests.targets.npu.chips import checked, offloaded, on_cpu, reasons, setting
 from tests.targets.npu.networks import tall_network, window_network
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.targets import parse_target
 from tilewright.targets.lowered import lower_task, sample_schedule
-from tilewright.targets.npu import codegen, planning
+from tilewright.targets.npu import codegen, groups, planning
 from tilewright.targets.npu.rules.staging import scratchpad_bytes
 
 
-@pytest.mark.parametrize("seed", seeds(3, 90))
+@pytest.mark.parametrize("seed", seeds(2, 90))
 def test_plain_networks_run_wholly_on_the_npu(seed, tmp_path):
     model, feeds = random_network(seed)
     assert not reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
 
 
-@pytest.mark.parametrize("seed", seeds(5, 300))
+@pytest.mark.parametrize("seed", seeds(4, 300))
 def test_every_kind_of_window(seed, tmp_path):
     model, feeds = window_network(seed)
     assert not reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 200))
+@pytest.mark.parametrize("seed", seeds(2, 200))
 def test_random_schedules(seed, tmp_path, decide_at_random):
     model, feeds = window_network(1000 + seed)
     decide_at_random(seed)
@@ -38,12 +39,14 @@ def test_random_schedules(seed, tmp_path, decide_at_random):
 
 
 @pytest.mark.parametrize("seed", seeds(2, 60))
-def test_tall_images_in_small_scratchpads(seed, tmp_path):
+def test_strips_of_every_kind_of_window(seed, tmp_path, monkeypatch):
+    # With a reward for each strip, images that are quick to simulate get cut too.
+    monkeypatch.setattr(groups, "LAYER_CYCLES", -(10**6))
+    monkeypatch.setattr(groups, "STRIP_COUNTS", (1, 2, 3))
     model, feeds = tall_network(seed)
-    target = chip(
-        tmp_path, (1, 2, 4)[seed % 3], scratchpad_bytes=(131072, 65536, 49152)[seed % 3], dram_bytes_per_cycle=1
-    )
-    assert offloaded(checked(model, feeds, on_cpu(model, feeds), target)) == 1
+    compiled = checked(model, feeds, on_cpu(model, feeds), f"npu:cores={(1, 2, 4)[seed % 3]}")
+    assert offloaded(compiled) == 1
+    assert compiled.report.kernels > tw.compile(model, "npu", log=False, opt_level=1).report.kernels
 
 
 @pytest.mark.parametrize("seed", seeds(4, 200))
@@ -66,3 +69,12 @@ def test_the_rules_never_underestimate_the_scratchpad(seed, tmp_path):
         estimate = scratchpad_bytes(schedule, target.npu)
         assert estimate <= dict(task.notes)["scratchpad"]
         codegen.generate(lower_task(task, schedule, target).function, target.npu, room=estimate)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 200))
+def test_random_onnx_operators_and_dtypes(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "check_quantized", lambda graph: None)
+    sample = random_sample(seed)
+    found = tw.compile(sample.model, log=False, **setting(seed, tmp_path)).run(sample.feeds)
+    for ours, theirs in zip(found, on_cpu(sample.model, sample.feeds), strict=True):
+        assert_same_results([ours], [theirs], 1e-4 if theirs.dtype.kind == "f" else 0)

@@ -37,8 +37,7 @@ def test_minilm():
     path, feeds = quantized_path("minilm"), CASES["minilm"].inputs()
     shapes = {key: x.shape for key, x in feeds.items()}
     model = tw.compile(path, "npu:cores=2", shapes=shapes, log=False)
-    assert offloaded(model) == 1
+    assert offloaded(model) == 1 and reasons(model) == {"an index depends on data"}
     assert_within_bounds(model)
     for ours, theirs in zip(model.run(feeds), on_cpu(path, feeds, shapes=shapes), strict=True):
-        print(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), model.report.on_cpu)
-        assert np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) <= 0.02 * np.linalg.norm(theirs)

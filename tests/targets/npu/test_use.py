@@ -11,6 +11,7 @@ import pytest
 import tilewright as tw
 from tests.targets.npu.chips import assert_outputs, chip, cycles, on_cpu, setting
 from tests.targets.npu.networks import window_network
+from tilewright import te
 from tilewright.autotune.transfer import describe
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime import twm
@@ -64,6 +65,31 @@ def test_tuning_never_makes_a_network_slower(seed, tmp_path):
     result = tw.tune(model, log=False, trials=40, seed=seed, progress=False, **options)
     assert_outputs(result.model.run(feeds), on_cpu(model, feeds))
     assert cycles(result.model) <= cycles(tw.compile(model, log=False, **options)) and not result.failures
+
+
+def test_tuning_a_model_that_leaves_the_npu_nothing():
+    b = GraphBuilder()
+    result = tune(b.finish(b.neg(b.input("x", (4,), "float16"))), "npu", False)
+    assert result.trials == 0 and (result.before, result.after) == (None, None)
+
+
+def test_tuning_a_tensor_expression_by_the_rules_and_by_a_template():
+    a, b = te.placeholder((90, 64), "int8", "A"), te.placeholder((64, 40), "int8", "B")
+    k = te.reduce_axis((0, 64))
+    c = te.compute((90, 40), lambda i, j: te.sum(a[i, k].astype("int32") * b[k, j].astype("int32"), k), "C")
+
+    def template(s):
+        tile, rows = s.cache_write(c, "scratchpad"), s.sample_choice([1, 8, 45], 1)
+        outer, _ = s[c].split(c.op.axis[0], rows)
+        for stage in (tile, *(s.cache_read(operand, "scratchpad", [tile]) for operand in (a, b))):
+            s[stage].compute_at(s[c], outer)
+        s[tile].tensorize(tile.op.axis[0], tw.intrinsics.array_matmul(rows, 40, 64))
+
+    x, y = (np.random.default_rng(0).integers(-128, 128, t.shape, np.int8) for t in (a, b))
+    for rule in (None, template):
+        result = tune([a, b, c], "npu", False, trials=6, template=rule)
+        assert_outputs([result.model(x, y)], [x.astype(np.int32) @ y])
+        assert result.after <= result.before and not result.failures
 
 
 def test_a_record_that_would_overwrite_a_tensor_on_chip_is_skipped(tmp_path):

@@ -10,11 +10,11 @@ from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import DRAM, MAX_RANK, SCRATCHPAD, View
+from tilewright.runtime.npu.isa import DRAM, MAX_RANK, MAX_TILE_ELEMENTS, SCRATCHPAD, View
 from tilewright.targets.npu.cursor import Cursor
 from tilewright.targets.npu.matmuls import matmuls
 from tilewright.targets.npu.selection import is_operand
-from tilewright.targets.npu.tiles import Box, Tile, extents_of, fitted, value_of, volume_of
+from tilewright.targets.npu.tiles import Box, Tile, chunks, extents_of, fitted, value_of, volume_of
 from tilewright.targets.npu.vectors import recipe_for, vector_instructions
 from tilewright.te import nodes
 from tilewright.te.nodes import Call, Const, Holds, Load, Node, Storage
@@ -41,6 +41,8 @@ class Emitter:
         for box in tile.boxes(values):
             parts = self._lazy_parts(target, value, self._ordered(box, target, value))
             lazy = len(parts) > 1
+            if not tile.on_array:
+                parts = [chunk for part in parts for chunk in chunks(part, MAX_TILE_ELEMENTS)]
             for part in parts:
                 if load := self._padded_load(tile, target, value, part):
                     self._streams.add(load, lazy=lazy)

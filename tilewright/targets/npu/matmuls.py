@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilewright.runtime.npu.isa import Matmul, View
+from tilewright.errors import ScheduleError
+from tilewright.runtime.npu.isa import MAX_TILE_ELEMENTS, Matmul, View
 from tilewright.targets.npu.tiles import corners, merged
 
 SUM_BYTES = 4
@@ -40,6 +41,9 @@ def matmuls(sums: View, left: View, right: View, extents: Sequence[int], width: 
     steps = [_Axis(1), *_joined(steps)]
     # The last step must run along the left factor's memory. Failing that, the array takes one step at a time.
     *more_steps, t, k = steps if steps[-1].left == 1 else [*steps, _Axis(1, left=1)]
+
+    if (elements := y.extent * x.extent * t.extent * k.extent) > MAX_TILE_ELEMENTS:
+        raise ScheduleError(f"the array would read {elements:,} elements at once, and takes {MAX_TILE_ELEMENTS:,}")
 
     left_over = [(axis.extent, axis[1:]) for axis in (*batch, *more_rows, *more_steps)]
     for start in range(0, n.extent, width):

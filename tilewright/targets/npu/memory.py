@@ -13,7 +13,7 @@ from functools import cache
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import ACCUMULATOR, DRAM, SCRATCHPAD, View
+from tilewright.runtime.npu.isa import ACCUMULATOR, DRAM, ITEMSIZES, SCRATCHPAD, View
 from tilewright.targets.npu.tiles import Box, Values, known_offset, value_of
 from tilewright.te.loops import Buffer, Function
 from tilewright.te.nodes import Load, Storage
@@ -82,6 +82,8 @@ class Memory:
     def view(self, access: Load, box: Box, values: Values, core: int) -> View:
         """With a stride for each axis of `box`. `values` holds its first corner."""
         home, offset, size = self.homes[access.source], self._offset(access), dtypes.itemsize(access.dtype)
+        if access.dtype not in ITEMSIZES:
+            raise ScheduleError(f"the NPU has no {access.dtype}")
         if home.space != DRAM and home.core != core:
             raise ScheduleError(
                 f"{access.source.name} lies in core {home.core}, but core {core} uses it.\n"

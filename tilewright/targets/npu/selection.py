@@ -14,7 +14,8 @@ from tilewright import dtypes, te
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.ops.fixed_point import high_product, shift_right
 from tilewright.relay_like.ops.quantized import ADD_HEADROOM, clamp, round_between
-from tilewright.runtime.npu.operations import VECTOR_OPS
+from tilewright.runtime.npu.isa import ITEMSIZES, InstructionError
+from tilewright.runtime.npu.operations import VECTOR_OPS, check_types
 from tilewright.te import loops, nodes
 from tilewright.te.index import Opaque
 from tilewright.te.nodes import Call, Const, IndexValue, Load, Node
@@ -41,10 +42,19 @@ def select(root: Node) -> list[Pass]:
             op, operands = _instruction(node)
             for operand in operands[op == "lookup" :]:
                 visit(operand)
+            check_instruction(op, node.dtype, *(operand.dtype for operand in operands))
             passes[node] = Pass(op, node, tuple(operands))
 
     visit(root)
     return list(passes.values()) or [Pass("copy", root, (root,))]
+
+
+def check_instruction(op: str, *types: str) -> None:
+    """The types are those of the result, and then of each operand."""
+    try:
+        check_types(op, types)
+    except InstructionError:
+        raise ScheduleError(f"the vector unit has no {op} from {', '.join(types[1:])} to {types[0]}") from None
 
 
 def is_operand(node: Node) -> bool:
@@ -52,8 +62,8 @@ def is_operand(node: Node) -> bool:
 
 
 def _instruction(node: Node) -> tuple[str, Sequence[Node]]:
-    if node.dtype in ("float16", "bfloat16"):
-        raise ScheduleError(f"the vector unit has no {node.dtype}")
+    if node.dtype not in ITEMSIZES:
+        raise ScheduleError(f"the NPU has no {node.dtype}")
     narrowed = node.args[0] if _is_cast(node, "int32", None) and isinstance(node, Call) else node
     for op, meaning, operands in _fused():
         if (found := _unify(meaning, narrowed, {}, frozenset(operands))) is not None:
@@ -70,6 +80,8 @@ def _instruction(node: Node) -> tuple[str, Sequence[Node]]:
             return "add", [nodes.call("mul", a, b), c]
         case Call(op, args) if op in VECTOR_OPS:
             return op, args
+        case Call(op):
+            raise ScheduleError(f"the vector unit has no {op}")
     raise ScheduleError("an index depends on data, and the NPU can only look bytes up in a table of 256")
 
 

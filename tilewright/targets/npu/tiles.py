@@ -171,3 +171,14 @@ def extents_of(box: Box) -> tuple[int, ...]:
 
 def volume_of(box: Box) -> int:
     return math.prod(map(len, box.values()))
+
+
+def chunks(box: Box, most: int) -> Iterator[Box]:
+    """Parts of at most that many elements."""
+    if volume_of(box) <= most:
+        yield box
+        return
+    var, span = next((var, span) for var, span in box.items() if len(span) > 1)
+    step = max(most * len(span) // volume_of(box), 1)
+    for start in range(0, len(span), step):
+        yield from chunks({**box, var: span[start : start + step]}, most)

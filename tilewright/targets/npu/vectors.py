@@ -12,8 +12,8 @@ from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.isa import MAX_RANK, SCRATCHPAD, Operand, View
 from tilewright.runtime.npu.operations import REDUCE_OPS
 from tilewright.targets.npu.cursor import Cursor
-from tilewright.targets.npu.selection import Pass, is_operand, select
-from tilewright.targets.npu.tiles import Box, extents_of, fitted, volume_of
+from tilewright.targets.npu.selection import Pass, check_instruction, is_operand, select
+from tilewright.targets.npu.tiles import Box, chunks, extents_of, fitted, volume_of
 from tilewright.te import nodes
 from tilewright.te.nodes import Call, Load, Node
 
@@ -41,6 +41,7 @@ def _reduction(target: Load, value: Node) -> tuple[str, Node]:
         case Call("fma", (a, b, total)) if total is target:
             return "add", nodes.call("mul", a, b)
         case Call(op, (total, term)) if total is target and op in REDUCE_OPS and target.source not in term.reads:
+            check_instruction(op, *[target.dtype] * 3)
             inner = term.children[0] if isinstance(term, Call) and term.op == "cast" else term
             widens = dtypes.is_integer(term.dtype) and dtypes.is_integer(inner.dtype)
             return op, inner if widens and dtypes.BITS[inner.dtype] < dtypes.BITS[term.dtype] else term
@@ -51,7 +52,9 @@ def vector_instructions(cursor: Cursor, recipe: Recipe, target: Load, box: Box) 
     slots, temporaries = recipe.slots, cursor.memory.temporaries
     slot_bytes = len(temporaries) // (max(slots.values(), default=0) + 1) // 8 * 8
     most = slot_bytes // max(dtypes.itemsize(node.dtype) for node in slots) if slots else volume_of(box)
-    for chunk in _chunks(box, most):
+    if most < 1:
+        raise ScheduleError("its expression needs more temporaries than the scratchpad keeps for them")
+    for chunk in chunks(box, most):
         cursor.go_to(chunk)
         held: dict[Node, View] = {}
         for each in recipe.passes:
@@ -82,16 +85,3 @@ def _dense(dtype: str, start: int, extents: Sequence[int]) -> View:
     size = dtypes.itemsize(dtype)
     strides = tuple(size * math.prod(extents[n + 1 :]) * (extent > 1) for n, extent in enumerate(extents))
     return View(SCRATCHPAD, dtype, start, strides)
-
-
-def _chunks(box: Box, most: int) -> Iterator[Box]:
-    """Parts of at most that many elements."""
-    if most < 1:
-        raise ScheduleError("its expression needs more temporaries than the scratchpad keeps for them")
-    if volume_of(box) <= most:
-        yield box
-        return
-    var, span = next((var, span) for var, span in box.items() if len(span) > 1)
-    step = max(most * len(span) // volume_of(box), 1)
-    for start in range(0, len(span), step):
-        yield from _chunks({**box, var: span[start : start + step]}, most)

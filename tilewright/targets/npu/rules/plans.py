@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.isa import MAX_TILE_ELEMENTS
 from tilewright.targets.npu.memory import aligned
 
 ROW_CORES = (1, 2, 4)
@@ -105,6 +106,8 @@ def _estimate(p: Problem, plan: Plan, tile: RowTile, depth: int) -> Estimate | N
     elements = tile.rows * plan.width
     nbytes = p.fixed_bytes + left[0] + right[0] + elements * (p.result_bytes + p.residual_bytes) * p.copies
     if nbytes > npu.scratchpad_bytes or aligned(elements * 4) * p.copies > npu.accumulator_bytes:
+        return None
+    if tile.rows * p.steps // plan.blocks > MAX_TILE_ELEMENTS:
         return None
 
     rows = p.rows / tile.blocks if row_cores == 1 else tile.rows
