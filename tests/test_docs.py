@@ -36,7 +36,9 @@ def with_real_output(page: str) -> str:
     return EXAMPLE.sub(run, page)
 
 
-@pytest.mark.parametrize("name", ["schedules.md", "tensor-expressions.md", "from-tvm.md", "npu.md", "npu-machine.md"])
+@pytest.mark.parametrize(
+    "name", ["schedules.md", "tensor-expressions.md", "from-tvm.md", "npu.md", "npu-machine.md", "cuda.md"]
+)
 def test_a_page_shows_what_its_code_prints(name):
     path = DOCS / name
     real = with_real_output(path.read_text(encoding="utf-8"))
