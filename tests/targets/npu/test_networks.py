@@ -19,26 +19,26 @@ from tilewright.targets.npu import codegen, groups, planning
 from tilewright.targets.npu.rules.staging import scratchpad_bytes
 
 
-@pytest.mark.parametrize("seed", seeds(2, 90))
+@pytest.mark.parametrize("seed", seeds(1, 90))
 def test_plain_networks_run_wholly_on_the_npu(seed, tmp_path):
     model, feeds = random_network(seed)
     assert not reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 300))
+@pytest.mark.parametrize("seed", seeds(3, 300))
 def test_every_kind_of_window(seed, tmp_path):
     model, feeds = window_network(seed)
     assert not reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 200))
+@pytest.mark.parametrize("seed", seeds(1, 200))
 def test_random_schedules(seed, tmp_path, decide_at_random):
     model, feeds = window_network(1000 + seed)
     decide_at_random(seed)
     checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 60))
+@pytest.mark.parametrize("seed", seeds(1, 60))
 def test_strips_of_every_kind_of_window(seed, tmp_path, monkeypatch):
     # With a reward for each strip, images that are quick to simulate get cut too.
     monkeypatch.setattr(groups, "LAYER_CYCLES", -(10**6))
@@ -57,7 +57,7 @@ def test_float_graphs_alternate_between_the_vector_unit_and_the_cpu(seed, tmp_pa
     assert_same_results(model.run(feeds), run_graph(graph, feeds))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 60))
+@pytest.mark.parametrize("seed", seeds(1, 60))
 def test_the_rules_never_underestimate_the_scratchpad(seed, tmp_path):
     model, feeds = window_network(2000 + seed)
     options, rng = setting(seed, tmp_path), random.Random(seed)

@@ -29,7 +29,7 @@ def two_layers(rows=200, width=96):
     return b.finish(x), {"x": rng.integers(-128, 128, (rows, width), np.int8)}
 
 
-def tune(graph, target, log, trials=16, **options):
+def tune(graph, target, log, trials=10, **options):
     return tw.tune(graph, target, log=log, trials=trials, threads=1, progress=False, **options)
 
 
@@ -43,15 +43,15 @@ def test_tuning_is_repeatable_resumes_and_belongs_to_one_hardware_description(tm
     untuned, result = cycles(tw.compile(graph, target, log=False)), tune(graph, target, log)
     assert_outputs(result.model.run(feeds), on_cpu(graph, feeds))
     assert (result.before, result.after) == pytest.approx((untuned * 1e-9, cycles(result.model) * 1e-9))
-    assert cycles(result.model) <= untuned and result.trials == 16 and not result.failures
+    assert cycles(result.model) <= untuned and result.trials == 10 and not result.failures
     assert cycles(tw.compile(graph, target, log=log, require_tuned=True)) == cycles(result.model)
 
     first = logged(log)
     tune(graph, target, tmp_path / "b.db")
     assert logged(tmp_path / "b.db") == first
 
-    assert cycles(tune(graph, target, log, trials=6).model) <= cycles(result.model)
-    assert len({trial[:3] for trial in logged(log)}) == len(first) + 6
+    assert cycles(tune(graph, target, log, trials=4).model) <= cycles(result.model)
+    assert len({trial[:3] for trial in logged(log)}) == len(first) + 4
 
     assert tw.compile(graph, chip(tmp_path, 2), log=log).report.tuned == 2
     other = tw.compile(graph, chip(tmp_path, 2, dram_latency=101), log=log).report

@@ -53,5 +53,5 @@ def _merged_groups(npu: Npu, b: Rewriter, node: Node) -> Replacement:
     most = min(npu.array_rows // max(depth, 1), npu.array_columns * groups // max(filters, 1))
     merge = max((n for n in range(1, most + 1) if groups % n == 0), default=1)
     # A single pixel uses each weight once, so the zeros between the groups would cost as much as they save.
-    pays = merge > 1 and node.output.type.size > filters
+    pays = merge > 1 and as_index(node.output.type.size).const > filters
     return b.merged_byte_conv(*node.inputs, **node.attrs, merge=merge) if pays else None
