@@ -9,6 +9,7 @@ import random
 from contextlib import ExitStack
 
 from tilewright import ScheduleError, te
+from tilewright.schedule.gemm import find_roles
 from tilewright.te import nodes
 from tilewright.te.tensor import ComputeOp
 
@@ -30,10 +31,10 @@ class Scheduler:
         """A refused move is noted and the others go on, since a refusal must leave the schedule as it was."""
         rng = self.rng
         phases = [
-            [self.cache_write, self.cache_write, self.cache_read, self.compute_inline, self.compute_inline],
+            [self.cache_write, self.cache_write, self.cache_read, self.compute_inline, self.compute_inline, self.gemm],
             [self.split] * 6 + [self.tile, self.tile, self.fuse, self.fuse, self.reorder, self.reorder, self.rfactor],
             [self.reorder, self.reorder, self.register_tile, self.pack],
-            [self.compute_at] * 8 + [self.compute_root, self.set_scope, self.storage_align],
+            [self.compute_at] * 8 + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer],
             [self.tensorize] * 3 + [self.vectorize] * 4 + [self.unroll] * 3 + [self.parallel] * 2 + [self.prefetch],
         ]
         count, disorder = rng.randint(2, 8 + 5 * len(self.stages())), rng.choice([0.5, 1, 1, 2, 9])
@@ -118,7 +119,10 @@ class Scheduler:
 
     def parallel(self):
         stage, axis = self.loop(lambda stage, axis: axis not in stage.kinds and not axis.is_reduction)
-        stage.parallel(axis)
+        if self.rng.random() < 0.3:
+            stage.bind(axis, te.thread_axis("core"))
+        else:
+            stage.parallel(axis)
         for inner in outside(stage)[stage.leaves.index(axis) + 1 :]:
             if inner in stage.kinds or inner.is_reduction or self.rng.random() < 0.6:
                 break
@@ -145,7 +149,7 @@ class Scheduler:
 
     # Stages.
 
-    def compute_at(self):
+    def compute_at(self, stage=None):
         def encloses(host, axis, reader):
             if reader is host:
                 return host.op.reduction is None or stays_before_epilogue(stage, host, axis)
@@ -163,7 +167,7 @@ class Scheduler:
         # Later stages first, so that chains form.
         waiting = [stage for stage in self.stages() if not stage.attachment and not stage.inlined]
         waiting = [stage for stage in waiting if self.movable(stage) and not stage.tensorized]
-        stage = self.pick(waiting[-1:] * 4 + waiting + self.stages() * self.careless)
+        stage = stage or self.pick(waiting[-1:] * 4 + waiting + self.stages() * self.careless)
         stage.compute_at(*self.loop(sensible))
 
     def compute_inline(self):
@@ -179,6 +183,9 @@ class Scheduler:
 
     def set_scope(self):
         self.pick(self.stages(), self.movable).set_scope(self.rng.choice(["local", "local", "global"]))
+
+    def double_buffer(self):
+        self.pick(self.stages(), self.movable).double_buffer()
 
     def storage_align(self):
         stage = self.pick(self.stages(), self.movable)
@@ -208,6 +215,13 @@ class Scheduler:
             return loose and not (stage.prefetches or stage.tensorized or any(map(stage.attached_at, stage.leaves)))
 
         self.s.cache_write(list(self.pick(self.stages(), sensible).op.outputs), self.rng.choice(["local", "global"]))
+
+    def gemm(self):
+        def sensible(stage):
+            return not stage.inlined and all(is_loose(stage, axis) for axis in stage.leaves) and find_roles(stage)
+
+        multiples, steps_last = self.rng.choices([1, 2, 3, 4], k=3), self.rng.choices([False, True], k=2)
+        self.s.implicit_gemm(self.pick(self.stages(), sensible).op.outputs[0], multiples, steps_last)
 
     def rfactor(self):
         def sensible(stage, axis):

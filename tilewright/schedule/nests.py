@@ -174,7 +174,9 @@ def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...],
         # Each thread reduces its own share before they combine theirs.
         first = next(n for n, axis in enumerate(order) if axis.is_reduction)
         order = [*order[:first], *across, *(axis for axis in order[first:] if axis not in across)]
-    loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], stage.kinds.get(a, "serial")) for a in order)
+    # A reduction of nothing still has a result, which no thread would be there to store.
+    kinds = {axis: kind for axis, kind in stage.kinds.items() if axis not in across or extents[axis] != 0}
+    loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], kinds.get(a, "serial")) for a in order)
     _check_bound_again(stage, outer, loops, region)
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
     for axis, part in zip(spatial, region):

@@ -28,12 +28,25 @@ Place = Callable[[Index, Index], Load]  # The element of a factor at a row or co
 
 def use_tensor_cores(grid: Grid) -> Grid:
     body = grid.body
+    _check_tiles(body)
     allocated = [buffer for stmt in loops.statements(body) if isinstance(stmt, Allocate) for buffer in stmt.buffers]
+    private = {buffer for buffer in allocated if buffer.scope != "shared"}
     for buffer in tensor_core_sums(body):
         assert isinstance(buffer, Buffer)
-        private = {each for each in allocated if each.scope != "shared"}
         body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private).block(body)
     return replace(grid, body=body)
+
+
+def _check_tiles(block: Block) -> None:
+    """Another target's instruction leaves tensorized loops too."""
+    tiles = [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind == "tensorized"]
+    for update in (stmt for stmt in loops.statements(tuple(tiles)) if isinstance(stmt, Store)):
+        sums, factor = update.targets[0], _factors(update)[0]
+        own = [tile.var for tile in tiles if update in loops.statements(tile.body)]
+        spatial = [int(var.hi) + 1 for var in own if var in sums.free]
+        steps = [(int(var.hi) + 1) * dtypes.itemsize(factor.dtype) for var in own if var not in sums.free]
+        if (len(spatial), len(steps)) != (2, 1) or spatial[0] % 16 or spatial[1] % 8 or steps[0] % 32:
+            raise ScheduleError("a GPU cannot run an intrinsic of the NPU; its own is tw.intrinsics.mma")
 
 
 def _nest(variables: Sequence[Var], body: Block, innermost: LoopKind = "unrolled") -> Block:

@@ -98,6 +98,8 @@ def _bind(block: Block, indices: Mapping[str, Var]) -> Block:
         if not isinstance(stmt, For) or stmt.kind not in indices:
             return loops.map_blocks(stmt, lambda inner: _bind(inner, indices))
         index, body = as_index(indices[stmt.kind]), _bind(stmt.body, indices)
+        if stmt.stop == 1:
+            return body
         body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {stmt.var: index}))
         return loops.branch(nodes.holds(stmt.stop - 1 - index), body)
 

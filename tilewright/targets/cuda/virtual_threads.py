@@ -6,8 +6,6 @@ if they fill it differently.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tilewright.errors import ScheduleError
 from tilewright.targets.cuda.barriers import accesses
 from tilewright.te import loops, nodes
@@ -18,15 +16,15 @@ from tilewright.te.nodes import Load, Node
 MAX_VIRTUAL_THREADS = 64
 
 
-def interleave(block: Block) -> Block:
+def interleave(block: Block, around: int = 1) -> Block:
     def visit(stmt: Stmt) -> Block:
         if isinstance(stmt, For) and stmt.kind == "vthread":
-            if stmt.stop.const > MAX_VIRTUAL_THREADS:
+            if (count := around * stmt.stop.const) > MAX_VIRTUAL_THREADS:
                 raise ScheduleError(
-                    f"{stmt.var.name} has {stmt.stop} virtual threads; the limit is {MAX_VIRTUAL_THREADS}"
+                    f"with {stmt.var.name} there are {count} virtual threads; the limit is {MAX_VIRTUAL_THREADS}"
                 )
-            return _push(stmt.var, interleave(stmt.body))
-        return loops.map_blocks(stmt, interleave)
+            return _push(stmt.var, interleave(stmt.body, count))
+        return loops.map_blocks(stmt, lambda inner: interleave(inner, around))
 
     return loops.join(map(visit, block))
 
