@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike
-from tilewright.runtime import twm
+from tilewright.runtime import forks, twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.cuda.dlpack import is_on_gpu
@@ -103,7 +102,7 @@ class Model:
         self._first = first
         self._stages: dict[_Key, _Ready] = {}
         self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
-        self._compiling = threading.Lock()  # Held to change `_stages`, and never to run.
+        self._compiling = forks.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
     def of(

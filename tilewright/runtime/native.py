@@ -7,7 +7,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,19 +18,19 @@ from tilewright.errors import ExecutionError
 from tilewright.runtime import abi
 from tilewright.runtime.memory import address, allocate
 
+# A linker keeps about 10 KB for each library that it has unloaded, and a new one takes a millisecond and 150 KB.
+LIBRARIES_PER_LINKER = 32
+
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 _FLAGS = _INT(0), _INT(1)
 _library_numbers = itertools.count()
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    # Libraries may be dropped while the interpreter shuts down, and need their linker until then.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))
-    return linker
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library:
@@ -42,10 +42,15 @@ class Library:
             builder.add_object_img(code)
         for symbol in symbols:
             builder.export_symbol(symbol)
+        number = next(_library_numbers)
+        linker = _linker(number // LIBRARIES_PER_LINKER)
         try:
-            self._tracker = builder.link(_linker(), f"tilewright{next(_library_numbers)}")
+            self._tracker = builder.link(linker, f"tilewright{number}")
         except RuntimeError as error:
             raise ExecutionError(f"cannot link the compiled code: {error}") from None
+        # The linker must outlive its code. As plain attributes, the garbage collector would free them in any order.
+        self._tracker.linker = linker
+        weakref.finalize(self, self._tracker.close).atexit = False
 
     def __getitem__(self, symbol: str) -> int:
         return int(self._tracker[symbol])
