@@ -1,22 +1,25 @@
-"""Compiled kernels on disk, keyed by all that they were made from. The cache is a convenience, so it never fails."""
+"""Compiled kernels on disk, keyed by all that they were made from."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tilewright.errors import FileError
-from tilewright.files import cache_folder, write_atomically
+from tilewright.driver.disk_store import DiskStore
+from tilewright.errors import OptionError
+from tilewright.files import cache_folder
 from tilewright.targets import KernelSource, Target
 from tilewright.targets.lowered import Lowered
 from tilewright.version import VERSION
 
-_DIGEST_BYTES = 32
+LIMIT_VARIABLE = "TILEWRIGHT_CACHE_MB"
+DEFAULT_LIMIT_MB = 500
 
 
 @dataclass(frozen=True)
@@ -40,23 +43,23 @@ def support_code(target: Target) -> bytes:
     return _cached([source.text], target, lambda: source).code
 
 
+def kernel_store() -> DiskStore:
+    megabytes = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MB)
+    if not re.fullmatch("[0-9]{1,12}", megabytes):
+        raise OptionError(f"{LIMIT_VARIABLE} is a whole number of megabytes, or 0 for no cache; not {megabytes!r}")
+    return DiskStore(cache_folder() / "kernels", int(megabytes) * 10**6)
+
+
 def _cached(ingredients: list[str], target: Target, generate: Callable[[], KernelSource]) -> Compiled:
     key = hashlib.sha256(json.dumps([VERSION, target.compiler, *ingredients]).encode()).digest()
-    path = cache_folder() / "kernels" / key.hex()
-    with suppress(OSError):
-        # An entry starts with a checksum of its key and its contents, so a damaged or misplaced one is compiled anew.
-        entry = path.read_bytes()
-        if hashlib.sha256(key + entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            header, _, code = entry[_DIGEST_BYTES:].partition(b"\n")
-            return Compiled(**json.loads(header), code=code)
+    store = kernel_store()
+    if (entry := store.get(key)) is not None:
+        header, _, code = entry.partition(b"\n")
+        return Compiled(**json.loads(header), code=code)
     source = generate()
     code = target.compile(source)
     facts = {"symbol": source.symbol, "scratch": source.scratch.const, "thread_scratch": source.thread_scratch.const}
-    contents = json.dumps(facts).encode() + b"\n" + code
-    with suppress(OSError, FileError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with write_atomically(path, durable=False) as file:
-            file.write(hashlib.sha256(key + contents).digest() + contents)
+    store.put(key, json.dumps(facts).encode() + b"\n" + code)
     return Compiled(source.symbol, source.scratch.const, source.thread_scratch.const, code)
 
 
