@@ -12,9 +12,9 @@ from tilewright.targets.cpu import CpuTarget
 from tilewright.targets.cuda import CudaTarget
 from tilewright.targets.npu import NpuTarget
 
-__all__ = ["KernelSource", "Target", "intrinsics", "parse_target"]
+__all__ = ["KINDS", "KernelSource", "Target", "intrinsics", "parse_target"]
 
-_KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {
+KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {
     "cpu": CpuTarget.parse,
     "cuda": CudaTarget.parse,
     "npu": NpuTarget.parse,
@@ -24,7 +24,7 @@ _KINDS: dict[str, Callable[[Sequence[str], int], Target]] = {
 def parse_target(spec: str = "cpu", threads: int | None = None) -> Target:
     """The target that `kind[:item,...]` names."""
     kind, _, items = str(spec).strip().partition(":")
-    if kind not in _KINDS:
+    if kind not in KINDS:
         hint = " (TVM's llvm is cpu here)" if kind.startswith("llvm") else ""
-        raise TargetError(f"unknown target {spec!r}; the kinds of target are: {', '.join(_KINDS)}{hint}")
-    return _KINDS[kind]([item.strip() for item in items.split(",") if item.strip()], resolve_threads(threads))
+        raise TargetError(f"unknown target {spec!r}; the kinds of target are: {', '.join(KINDS)}{hint}")
+    return KINDS[kind]([item.strip() for item in items.split(",") if item.strip()], resolve_threads(threads))
