@@ -32,7 +32,7 @@ for _ in range({runs}):
 with open("/proc/self/status") as status:
     print(next(line.split()[1] for line in status if line.startswith("VmHWM:")))
 """
-_LOADERS = {
+LOADERS = {
     "numpy": "run = len",
     "onnxruntime": """
 import onnxruntime
@@ -50,7 +50,7 @@ run = tilewright.load(model, threads=int(threads)).run
 
 
 def peak_bytes(engine: str, model: Path, threads: int, inputs: dict[str, Path]) -> int:
-    script = _CHILD.format(load=_LOADERS[engine], runs=RUNS)
+    script = _CHILD.format(load=LOADERS[engine], runs=RUNS)
     arguments = [model, threads, *(each for pair in inputs.items() for each in pair)]
     command, environment = [sys.executable, "-c", script, *map(str, arguments)], {"ORT_DISABLE_TELEMETRY": "1"}
     return 1024 * int(subprocess.check_output(command, env=os.environ | environment))
@@ -66,7 +66,7 @@ def measure(case: Case, batch: int, threads: int, log: Path | None) -> dict[str,
             inputs[name] = Path(folder, f"{len(inputs)}.npy")
             np.save(inputs[name], array)
         return {
-            name: peak_bytes(name, compiled if name == "tilewright" else source, threads, inputs) for name in _LOADERS
+            name: peak_bytes(name, compiled if name == "tilewright" else source, threads, inputs) for name in LOADERS
         }
 
 
@@ -86,7 +86,7 @@ def main() -> None:
         if not arguments.json:
             print(f"{title:<14}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
-    print_line("", [*(f"{name} MB" for name in _LOADERS), "ratio"])
+    print_line("", [*(f"{name} MB" for name in LOADERS), "ratio"])
     rows, ratios = [], []
     for case in chosen_cases(arguments.cases):
         peaks = measure(case, arguments.batch, arguments.threads, arguments.log)
@@ -95,7 +95,7 @@ def main() -> None:
         print_line(case.name, [*(f"{peak / 1e6:.0f}" for peak in peaks.values()), f"{ratios[-1]:.2f}"])
     summary = {"geometric_mean": statistics.geometric_mean(ratios), "maximum": max(ratios)}
     for title, ratio in summary.items():
-        print_line(title.replace("_", " "), [*[""] * len(_LOADERS), f"{ratio:.2f}"])
+        print_line(title.replace("_", " "), [*[""] * len(LOADERS), f"{ratio:.2f}"])
     if arguments.json:
         print(json.dumps({"threads": arguments.threads, "batch": arguments.batch, "models": rows, **summary}, indent=2))
 
