@@ -84,7 +84,7 @@ def printed(capsys):
             KernelProfile(n, "k", tuple(nodes), (n + 1) / 1e3, (n + 1) / 1e3 / latency, 1, 1, 0, 50, 2, 0.5, "compute")
             for n, nodes in enumerate(names)
         ]
-        profile = Profile(tuple(kernels), latency, 9, Roofline(100, (Level("memory", math.inf, 10),)))
+        profile = Profile(tuple(kernels), latency, 9, Roofline(100, (Level("memory", math.inf, 10),)), None)
         show_profile(profile, 2, slowest_first=slowest_first, as_json=as_json)
         return capsys.readouterr()
 

@@ -1,28 +1,12 @@
 import json
 import re
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import pytest
 
+from tests.pages import Page
 from tilewright.tuning_logs import report, series
 from tilewright.tuning_logs.summary import summarise
-
-
-class Page(HTMLParser):
-    """What a browser would find in a page: its tags, their attributes, and its text."""
-
-    def __init__(self, source):
-        super().__init__()
-        self.source, self.tags, self.attributes, self.text = source, [], set(), ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli.printing import milliseconds, show, show_json, show_on_cpu, table
@@ -11,7 +11,7 @@ from tilewright.cli.profiles import shortened
 if TYPE_CHECKING:
     from tilewright.driver.npu_profile import Figures, LayerProfile, NpuProfile
 
-_HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
+HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
 
 
 def show_simulated_latency(profile: NpuProfile, *, as_json: bool) -> None:
@@ -48,19 +48,23 @@ def _latency_line(profile: NpuProfile) -> str:
 
 
 def _show_table(profile: NpuProfile, layers: Sequence[LayerProfile]) -> None:
+    show("\n".join(table([HEADINGS, *(cells(layer, profile) for layer in layers)], numbers=[0, *range(2, 7)])))
+    show("\n".join(["", *summary(profile)]))
+    show_on_cpu([(node, x.reason) for x in profile.layers if x.reason for node in x.nodes or [x.name]])
+
+
+def summary(profile: NpuProfile) -> Iterator[str]:
     total = profile.total
-    show("\n".join(table([_HEADINGS, *(_row(layer, profile) for layer in layers)], numbers=[0, *range(2, 7)])))
-    show(f"\n{_latency_line(profile)}")
+    yield _latency_line(profile)
     if profile.hardware:
-        show(f"multiply-adds: {total.offloaded_macs:.1%} on the NPU, at {total.mac_utilization:.1%} of its capacity")
-        show(
+        yield f"multiply-adds: {total.offloaded_macs:.1%} on the NPU, at {total.mac_utilization:.1%} of its capacity"
+        yield (
             f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
             f"link: {total.link_bytes:,} bytes"
         )
         shares = {"busy": total.busy["matrix"], **_array_stalls(total)}
         whole = max(sum(shares.values()), 1)
-        show("the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part))
-    show_on_cpu([(node, x.reason) for x in profile.layers if x.reason for node in x.nodes or [x.name]])
+        yield "the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part)
 
 
 def _array_stalls(figures: Figures) -> dict[str, int]:
@@ -70,11 +74,11 @@ def _array_stalls(figures: Figures) -> dict[str, int]:
     return dict(sorted(((cause, figures.stalls[cause]) for cause in ARRAY_STALLS), key=lambda item: -item[1]))
 
 
-def _row(layer: LayerProfile, profile: NpuProfile) -> list[str]:
-    figures, cells = layer.figures, ["CPU", *["-"] * 5]
+def cells(layer: LayerProfile, profile: NpuProfile) -> list[str]:
+    figures, numbers = layer.figures, ["CPU", *["-"] * 5]
     if layer.device == "npu" and profile.hardware:
         cause, stalled = next(iter(_array_stalls(figures).items()))
-        cells = [
+        numbers = [
             f"{figures.cycles:,}",
             f"{figures.cycles / max(profile.total.cycles, 1):.1%}",
             f"{figures.mac_utilization:.1%}" if figures.macs else "-",
@@ -82,4 +86,4 @@ def _row(layer: LayerProfile, profile: NpuProfile) -> list[str]:
             f"{figures.dram_activation_bytes / 1e3:,.1f}",
             f"{cause} {stalled / (figures.cycles * profile.hardware.cores):.0%}" if stalled else "-",
         ]
-    return [str(layer.step), layer.name, *cells, shortened(layer.nodes) or "-"]
+    return [str(layer.step), layer.name, *numbers, shortened(layer.nodes) or "-"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.cli.printing import milliseconds, show, show_json, table, tell
@@ -11,6 +11,7 @@ from tilewright.cli.printing import milliseconds, show, show_json, table, tell
 if TYPE_CHECKING:
     from tilewright.driver.profile import KernelProfile, Profile
 
+HEADINGS = ["step", "kernel", "ms", "share", "GFLOP/s", "GB/s", "roofline", "bound", "nodes"]
 NODES_WIDTH = 72
 TOLERANCE = 0.05  # Of the latency: kernels that add up to more than that beyond it are worth a warning.
 
@@ -45,17 +46,21 @@ def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int)
 
 
 def _show_table(profile: Profile, kernels: Sequence[KernelProfile], threads: int) -> None:
-    latency, roofline = profile.latency, profile.roofline
-    headings = ["step", "kernel", "ms", "share", "GFLOP/s", "GB/s", "roofline", "bound", "nodes"]
+    latency = profile.latency
     rest = ["", "(call overhead)", f"{profile.overhead * 1e3:.4f}", f"{profile.overhead / latency:.1%}", *[""] * 5]
-    show("\n".join(table([headings, *map(_row, kernels), rest], numbers=[0, *range(2, 7)])))
-    show(
-        f"\nlatency {milliseconds(latency)}, kernels {milliseconds(profile.kernel_seconds)} "
+    show("\n".join(table([HEADINGS, *map(cells, kernels), rest], numbers=[0, *range(2, 7)])))
+    show("\n".join(["", *summary(profile, threads)]))
+
+
+def summary(profile: Profile, threads: int) -> Iterator[str]:
+    latency, roofline = profile.latency, profile.roofline
+    yield (
+        f"latency {milliseconds(latency)}, kernels {milliseconds(profile.kernel_seconds)} "
         f"({profile.kernel_seconds / latency:.1%}) (runs: {profile.runs}, {timed_on(profile.device, threads)})"
     )
     if roofline:
         reading = ", ".join(f"{level.name} {level.gbps:.1f} GB/s" for level in roofline.levels)
-        show(f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}")
+        yield f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}"
 
 
 def timed_on(device: str | None, threads: int) -> str:
@@ -64,7 +69,7 @@ def timed_on(device: str | None, threads: int) -> str:
     return f"on the {device}" if device else f"threads: {threads}"
 
 
-def _row(kernel: KernelProfile) -> list[str]:
+def cells(kernel: KernelProfile) -> list[str]:
     figures = [(kernel.gflops, ".1f"), (kernel.gbps, ".1f"), (kernel.roofline_share, ".0%")]
     return [
         str(kernel.step),

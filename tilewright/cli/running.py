@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -128,6 +129,7 @@ def profile_model(
     runs: Runs = None,
     sort: Annotated[Order, Option(help="The slowest kernel first, or in the order of execution.")] = Order.TIME,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the graph, plots and loops.")] = None,
     threads: options.Threads = None,
     target: options.Target = "cpu",
     shape: options.Shapes = None,
@@ -140,29 +142,43 @@ def profile_model(
     as_json: options.Json = False,
 ) -> None:
     """Time each kernel against the roofline, or show where an NPU's simulated cycles go. Missing inputs are made up."""
+    from tilewright.cli import page
     from tilewright.cli.inputs import parse_inputs
     from tilewright.driver.bench import check_budget, complete_inputs
     from tilewright.driver.npu_profile import profile_npu
-    from tilewright.driver.timelines import cpu_events, npu_events, write_timeline
+    from tilewright.driver.timelines import kernel_events, npu_events, write_timeline
 
     check_budget(seconds, runs)
-    if trace:
-        check_destination(trace, {"the model": model, "the tuning log": log or default_log()})
-    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
+    precious = {"the model": model, "the tuning log": log or default_log()}
+    for what, path in (("the trace", trace), ("the page", html)):
+        if path:
+            check_destination(path, precious)
+            precious[what] = path
+    recorder = None
+    if html and not is_compiled(model):
+        from tilewright.driver.anatomy import Recorder
+
+        recorder, shapes, records = Recorder(dump_ir), options.parse_shapes(shape), options.choose_log(log, no_log)
+        ready = recorder.compile(model, target, signature, shapes, threads, opt_level, records, require_tuned)
+    else:
+        ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
     given = parse_inputs(inputs or [], ready.inputs)
     if _is_simulated(ready, model, target):
         counted = profile_npu(ready, given)
-        events = npu_events(counted)
+        events, findings = npu_events(counted), partial(page.simulated, counted)
         show_npu_profile(counted, slowest_first=sort is Order.TIME, as_json=as_json)
     else:
         from tilewright.driver.profile import profile
 
         measured = profile(ready, complete_inputs(ready, given), seconds, runs)
-        events = cpu_events(measured)
+        events, findings = kernel_events(measured), partial(page.measured, measured, ready.threads)
         show_profile(measured, ready.threads, slowest_first=sort is Order.TIME, as_json=as_json)
     if trace:
         write_timeline(trace, events)
         tell(f"wrote {trace}")
+    if html:
+        page.write_page(html, model.name, findings(), recorder.anatomy() if recorder else None)
+        tell(f"wrote {html}")
 
 
 def _is_simulated(model: tw.Model, path: Path, target: str) -> bool:

@@ -96,8 +96,7 @@ def best_cut(graphs: Sequence[KernelGraph], records: Records) -> KernelGraph:
 def build_program(
     graph: KernelGraph, choices: Mapping[str, Choice], target: Target, dump: Dump
 ) -> tuple[Program, CompileReport]:
-    for choice in choices.values():
-        dump.kernel(choice.kernel)
+    dump.kernels(graph, choices)
     program = assemble(graph, {key: choice.kernel for key, choice in choices.items()}, target)
     tuned = sum(choices[call.task.key].record is not None for call in graph.calls)
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from tilewright.driver.records import Choice
 from tilewright.errors import FileError
 from tilewright.files import PathLike, write_atomically
 from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.text import SUFFIX, to_text
 from tilewright.targets.lowered import Lowered
 
@@ -24,7 +27,11 @@ class Dump:
             self._write(self._folder / f"{self._graphs:02}_{step}{SUFFIX}", to_text(graph, elide_constants=True))
             self._graphs += 1
 
-    def kernel(self, kernel: Lowered) -> None:
+    def kernels(self, graph: KernelGraph, choices: Mapping[str, Choice]) -> None:
+        for choice in choices.values():
+            self._kernel(choice.kernel)
+
+    def _kernel(self, kernel: Lowered) -> None:
         if self._folder:
             stem = f"{self._kernels:03}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.task.name)[:100]}"
             levels = {

@@ -15,7 +15,7 @@ from tilewright.runtime.model import Model, bind, first_program
 from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.npu.simulator import Simulator
-from tilewright.runtime.program import Step
+from tilewright.runtime.program import Program, Step
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class NpuProfile:
     total: Figures
     layers: tuple[LayerProfile, ...]  # In the order of execution.
     simulators: tuple[Simulator, ...]  # One for each run of layers on the NPU.
+    program: Program
 
     def seconds(self, cycles: int) -> float:
         return cycles / self.hardware.clock_mhz / 1e6 if self.hardware else 0.0
@@ -72,7 +73,7 @@ def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
     macs = sum(layer.figures.macs for layer in layers)
     offloaded = sum(layer.figures.macs for layer in layers if layer.device == "npu")
     total = _figures([simulator.timing for simulator in simulators], macs, offloaded, hardware)
-    return NpuProfile(hardware, total, layers, simulators)
+    return NpuProfile(hardware, total, layers, simulators, executable.program)
 
 
 def _rows(

@@ -41,7 +41,12 @@ class Profile:
     latency: float  # Of an ordinary call, which reads no clock between its kernels.
     runs: int
     roofline: Roofline | None  # Only a CPU's is measured.
+    program: Program
     device: str | None = None  # A GPU's name, or "emulator". Its times are by its own clock, without any copies.
+
+    @property
+    def emulated(self) -> bool:
+        return self.device == "emulator"
 
     @property
     def kernel_seconds(self) -> float:
@@ -95,7 +100,8 @@ def summarise(
         return KernelProfile(position, step.name, step.sources, seconds, seconds / latency, *counts, *rates, bound)
 
     times = _typical_run(np.array(steps)).tolist()
-    return Profile(tuple(map(row, range(len(times)), program.steps, times)), latency, len(latencies), roofline)
+    kernels = tuple(map(row, range(len(times)), program.steps, times))
+    return Profile(kernels, latency, len(latencies), roofline, program)
 
 
 def _typical_run(runs: Array) -> Array:

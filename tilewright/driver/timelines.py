@@ -23,13 +23,15 @@ def write_timeline(path: PathLike, events: Iterable[Event]) -> None:
         file.write(json.dumps({"displayTimeUnit": "ns", "traceEvents": list(events)}).encode())
 
 
-def cpu_events(profile: Profile) -> Iterator[Event]:
+def kernel_events(profile: Profile) -> Iterator[Event]:
     """The kernels of the profile's typical run."""
-    yield from _track(profile.device or "CPU", "kernels")
+    process = "GPU emulator (its times say nothing of a GPU)" if profile.emulated else profile.device or "CPU"
+    category = "emulated" if profile.emulated else "measured"
+    yield from _track(process, "kernels")
     start = 0
     for kernel in profile.kernels:
         end = start + round(kernel.seconds * 1e9)
-        yield _slice(kernel.name, "measured", start, end, kernel.nodes, step=kernel.step)
+        yield _slice(kernel.name, category, start, end, kernel.nodes, step=kernel.step)
         start = end
 
 

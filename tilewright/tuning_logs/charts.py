@@ -1,7 +1,7 @@
 """The report's charts, as SVG. They hold only numbers, and take their colours from the page's style sheet."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.tuning_logs.readable import duration
@@ -26,15 +26,15 @@ class Scale:
         return round(start + (end - start) * (at - low) / (high - low), 1)
 
 
-def time_scale(times: Sequence[float]) -> Scale:
-    """A logarithmic axis around the times, with the roundest ticks that still number three or more."""
-    low, high = min(times) / 1.15, max(times) * 1.15
+def log_scale(values: Sequence[float], label: Callable[[float], str]) -> Scale:
+    """A logarithmic axis around the values, with the roundest ticks that still number three or more."""
+    low, high = min(values) / 1.15, max(values) * 1.15
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
     for mantissas in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 5, 7), [tenths / 10 for tenths in range(10, 100)]):
         ticks = [tick for decade in decades for m in mantissas if low <= (tick := m * 10.0**decade) <= high]
         if len(ticks) >= 3:
             break
-    return Scale(low, high, True, {tick: duration(tick) for tick in ticks[:: math.ceil(len(ticks) / 7)]})
+    return Scale(low, high, True, {tick: label(tick) for tick in ticks[:: math.ceil(len(ticks) / 7)]})
 
 
 def count_scale(count: int) -> Scale:
@@ -77,7 +77,8 @@ class Plot:
 def convergence_chart(curve: Convergence, trials: int) -> str:
     # A running job may have added trials since they were counted.
     last = max(trials, int(curve.measured[-1][0]))
-    plot = Plot(count_scale(last), time_scale([seconds for _, seconds in curve.measured + curve.improvements]))
+    times = [seconds for _, seconds in curve.measured + curve.improvements]
+    plot = Plot(count_scale(last), log_scale(times, duration))
     ends = [number for number, _ in curve.improvements[1:]] + [last]
     stairs = [(x, seconds) for (start, seconds), end in zip(curve.improvements, ends) for x in (start, end)]
     marks = plot.dots(curve.measured, "dots"), plot.line(stairs, "best"), plot.dots(curve.improvements[-1:], "record")
@@ -85,7 +86,7 @@ def convergence_chart(curve: Convergence, trials: int) -> str:
 
 
 def prediction_chart(points: Sequence[Point]) -> str:
-    scale = time_scale([seconds for point in points for seconds in point])
+    scale = log_scale([seconds for point in points for seconds in point], duration)
     plot = Plot(scale, scale)
     diagonal = plot.line([(scale.low, scale.low), (scale.high, scale.high)], "ideal")
     return plot.svg("measured", "predicted", plot.dots(points, "dots predicted"), diagonal)

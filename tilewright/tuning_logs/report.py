@@ -1,14 +1,13 @@
 """A log as one HTML page, which needs no scripts and no network."""
 
-import html
 import statistics
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from tilewright.files import PathLike
-from tilewright.tuning_logs import charts, series
+from tilewright.tuning_logs import charts, markup, series
+from tilewright.tuning_logs.markup import listing, table, text
 from tilewright.tuning_logs.output import write_beside
-from tilewright.tuning_logs.readable import counted, duration, printable, rate, read_trace
+from tilewright.tuning_logs.readable import counted, duration, rate
 from tilewright.tuning_logs.records import FAILURES, Trial
 from tilewright.tuning_logs.store import TuningLog
 from tilewright.tuning_logs.summary import Summary, common_causes, summarise
@@ -18,10 +17,6 @@ MAX_ROWS = 2000
 MAX_SECTIONS = 200
 MAX_CURVE_POINTS = 250
 MAX_PREDICTIONS = 2500
-MAX_LINES = 200
-
-# Everything from the log is escaped. Should that ever fail, the browser still runs and fetches nothing.
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def write_report(log: PathLike, destination: PathLike) -> list[Summary]:
@@ -34,20 +29,9 @@ def write_report(log: PathLike, destination: PathLike) -> list[Summary]:
 
 def _page(log: TuningLog, summaries: Sequence[Summary]) -> str:
     by_effort = sorted(summaries, key=lambda each: -each.trials)
-    name = _text(log.path.name)
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Tuning report: {name}</title>
-<style>{Path(__file__).with_name("report.css").read_text(encoding="utf-8")}</style>
-</head>
-<body>
-<h1>Tuning report</h1>
-<p>Made by Tilewright from {name}</p>
-<div class="figures">{_figures(summaries)}</div>
+    body = f"""<h1>Tuning report</h1>
+<p>Made by Tilewright from {text(log.path.name)}</p>
+{_figures(summaries)}
 <div class="columns">
 <section><h2>Predicted against measured</h2>{_predictions(log)}</section>
 <section><h2>Failures by cause</h2>{_failures(log, summaries)}</section>
@@ -55,10 +39,8 @@ def _page(log: TuningLog, summaries: Sequence[Summary]) -> str:
 <section><h2>Summary</h2>{_overview(by_effort)}</section>
 <h2>Convergence and best schedules</h2>
 {_left_out(len(summaries), MAX_SECTIONS)}
-{"".join(_task(log, summary, place) for place, summary in enumerate(by_effort[:MAX_SECTIONS]))}
-</body>
-</html>
-"""
+{"".join(_task(log, summary, place) for place, summary in enumerate(by_effort[:MAX_SECTIONS]))}"""
+    return markup.document(f"Tuning report: {log.path.name}", body)
 
 
 def _figures(summaries: Sequence[Summary]) -> str:
@@ -69,7 +51,7 @@ def _figures(summaries: Sequence[Summary]) -> str:
         "Failures": sum(each.failed for each in summaries),
         "Winners": sum(each.has_winner for each in summaries),
     }
-    return "".join(f"<section><b>{number:,}</b>{label}</section>" for label, number in figures.items())
+    return markup.figures({label: f"{number:,}" for label, number in figures.items()})
 
 
 def _predictions(log: TuningLog) -> str:
@@ -91,8 +73,8 @@ def _failures(log: TuningLog, summaries: Sequence[Summary]) -> str:
         for status, count in sorted(counts.items(), key=lambda item: -item[1])
         if count
     ]
-    messages = [[each.status, f"{each.count:,}", _text(each.error, 160)] for each in common_causes(log, limit=6)]
-    return _table({"Status": "", "Trials": "number", "": "bar"}, bars) + _table(
+    messages = [[each.status, f"{each.count:,}", text(each.error, 160)] for each in common_causes(log, limit=6)]
+    return table({"Status": "", "Trials": "number", "": "bar"}, bars) + table(
         {"Status": "", "Trials": "number", "Most common messages": "wraps"}, messages
     )
 
@@ -104,9 +86,9 @@ def _overview(summaries: Sequence[Summary]) -> str:
     columns |= dict.fromkeys(["Trials", "Failures", "Best time", "GFLOP/s"], "number") | {"Winner": ""}
     rows = [
         [
-            f'<a href="#task-{place}">{_text(each.task.name)}</a>' if place < MAX_SECTIONS else _text(each.task.name),
-            f"<code>{_text(each.short_key)}</code>",
-            _text(each.target),
+            f'<a href="#task-{place}">{text(each.task.name)}</a>' if place < MAX_SECTIONS else text(each.task.name),
+            f"<code>{text(each.short_key)}</code>",
+            text(each.target),
             f"{each.trials:,}",
             f"{each.failed:,}",
             duration(each.seconds),
@@ -115,23 +97,23 @@ def _overview(summaries: Sequence[Summary]) -> str:
         ]
         for place, each in enumerate(summaries[:MAX_ROWS])
     ]
-    return _left_out(len(summaries), MAX_ROWS) + _table(columns, rows)
+    return _left_out(len(summaries), MAX_ROWS) + table(columns, rows)
 
 
 def _task(log: TuningLog, summary: Summary, place: int) -> str:
     curve = series.convergence(log, summary, MAX_CURVE_POINTS)
     chart = charts.convergence_chart(curve, summary.trials) if curve.measured else "<p>No trial was measured.</p>"
-    facts = [f"<code>{_text(summary.short_key)}</code>", _text(summary.target), counted(summary.trials, "trial")]
+    facts = [f"<code>{text(summary.short_key)}</code>", text(summary.target), counted(summary.trials, "trial")]
     if summary.best:
         facts.append(f"<b>{duration(summary.seconds)}</b>")
     if summary.gflops:
         facts.append(f"<b>{rate(summary.gflops)} GFLOP/s</b>")
     expression = summary.task.expression
     return f"""<section id="task-{place}">
-<h3>{_text(summary.task.name)}</h3>
+<h3>{text(summary.task.name)}</h3>
 <p>{" &middot; ".join(facts)}</p>
 <div class="columns">
-<div><h4>Best so far</h4>{chart}{_listing("Expression", expression.splitlines())}</div>
+<div><h4>Best so far</h4>{chart}{listing("Expression", expression.splitlines())}</div>
 <div>{_schedule(summary.best) if summary.best else "<h4>Best schedule</h4><p>None has run.</p>"}</div>
 </div>
 </section>
@@ -139,37 +121,10 @@ def _task(log: TuningLog, summary: Summary, place: int) -> str:
 
 
 def _schedule(best: Trial) -> str:
-    trace = read_trace(best.trace)
     kind = "The winner" if best.winner else "The fastest trial, which is not a checked winner"
-    rows = [[_text(name), f"<code>{_text(str(value))}</code>"] for name, value in trace.decisions.items()]
-    decisions = _table({"Decision": "wraps", "Value": "wraps"}, rows[:MAX_LINES]) if rows else ""
-    return (
-        f"<h4>Best schedule</h4><p>{kind}, made by {_text(best.rule)}.</p>{decisions}{_listing('Steps', trace.steps)}"
-    )
-
-
-def _listing(title: str, lines: Sequence[str]) -> str:
-    shown = [_text(line, 4000) for line in lines[:MAX_LINES]]
-    if len(lines) > MAX_LINES:
-        shown.append(f"... and {counted(len(lines) - MAX_LINES, 'more line')}")
-    text = "\n".join(shown)
-    return f"<h4>{title}</h4><pre>{text}</pre>" if lines else ""
+    return f"<h4>Best schedule</h4><p>{kind}, made by {text(best.rule)}.</p>{markup.schedule(best.trace)}"
 
 
 def _left_out(count: int, most: int) -> str:
     note = f"<p>The {most:,} of {count:,} with the most trials. <code>tilewright logs show</code> has them all.</p>"
     return note if count > most else ""
-
-
-def _table(columns: dict[str, str], rows: Iterable[Sequence[str]]) -> str:
-    """`columns` maps each heading to its style. The cells are HTML."""
-
-    def row(tag: str, cells: Iterable[str]) -> str:
-        styled = (f'<{tag} class="{style}">{cell}</{tag}>' for style, cell in zip(columns.values(), cells))
-        return f"<tr>{''.join(styled)}</tr>\n"
-
-    return f"<table>{row('th', columns)}{''.join(row('td', cells) for cells in rows)}</table>"
-
-
-def _text(text: str, limit: int = 200) -> str:
-    return html.escape(printable(text, limit))
