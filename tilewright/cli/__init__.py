@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import compiling, demo, graphs, logs, quantizing, running, verifying
+from tilewright.cli import compiling, demo, doctor, exporting, graphs, logs, quantizing, running, verifying
 from tilewright.cli.printing import show, show_warning, tell
 from tilewright.errors import TilewrightError
 from tilewright.version import VERSION
@@ -31,9 +31,11 @@ app.command("bench")(running.bench_model)
 app.command("profile")(running.profile_model)
 app.command("verify")(verifying.verify_model)
 app.command("quantize")(quantizing.quantize_model)
+app.command("export")(exporting.export_model)
 app.command("import")(graphs.import_model)
 app.command("opt")(graphs.optimise_graph)
 app.add_typer(logs.app, name="logs")
+app.command("doctor")(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:

@@ -26,7 +26,7 @@ def compile_model(
     output: Annotated[
         Path | None, Option("--output", "-o", help="By default, the model's name with .twm, in the current folder.")
     ] = None,
-    target: options.Target = "cpu",
+    target: options.Targets = None,
     shape: options.Shapes = None,
     signature: options.Signature = None,
     threads: options.Threads = None,
@@ -44,7 +44,7 @@ def compile_model(
     start = time.perf_counter()
     compiled = tw.compile(
         model,
-        target,
+        target or "cpu",
         signature=signature,
         shapes=shapes,
         threads=threads,

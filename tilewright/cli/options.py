@@ -14,6 +14,10 @@ AnyModelFile = Annotated[
 ]
 FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.", readable=False)]
 Target = Annotated[str, Option("--target", help="What to compile for, such as cpu, cpu:x86-64-v4 or npu:cores=4.")]
+Targets = Annotated[
+    list[str] | None,
+    Option("--target", help="What to compile for, such as cpu, cuda or npu:cores=4. Repeat it for several CPUs."),
+]
 Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),

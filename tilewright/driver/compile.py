@@ -10,22 +10,23 @@ from tilewright.driver.assemble import assemble
 from tilewright.driver.dump import Dump
 from tilewright.driver.records import Choice, Records, log_path, open_records
 from tilewright.driver.sources import ImportedSource, Source, open_source, static_shapes
-from tilewright.errors import LogError
+from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike
 from tilewright.frontends.staging import Cut
 from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.passes.pipeline import passes_at
-from tilewright.runtime.model import CompileReport, Model, Shapes, Stage
+from tilewright.runtime.model import CompileReport, Model, Shapes, Stage, open_shapes_error, staged_error
 from tilewright.runtime.ports import Port
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, best_variant
 from tilewright.targets import Target, parse_target
+from tilewright.targets.cpu import CpuTarget
 
 MAX_LISTED_MISSES = 20
 
 
 def compile(
     source: Any,
-    target: str = "cpu",
+    target: str | Sequence[str] = "cpu",
     *,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -45,10 +46,30 @@ def compile(
     compiled for when the model is first called with it. Each kernel takes the best schedule in `log`: None is the
     user's default log, and False uses no records at all. With `require_tuned`, a kernel without a record is an error.
     `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file.
+    With a list of CPU targets the model has a variant for each, and a machine runs the best that it can.
     """
-    compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, Dump(dump_ir))
+    names: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
+    targets = list(dict.fromkeys(parse_target(name, threads) for name in names))
+    if len(targets) != 1 and not (targets and all(isinstance(each, CpuTarget) for each in targets)):
+        raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
+    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
     model = open_source(source, example_inputs, example_kwargs, signature)
-    return compiler.model(model, model.with_shapes(shapes))
+    inputs = model.with_shapes(shapes)
+    return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
+
+
+def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
+    if (fixed := static_shapes(inputs)) is None:
+        raise open_shapes_error(inputs, "have several variants")
+    reports: dict[Program, CompileReport | None] = {}
+    for compiler in compilers:
+        stage = compiler.stage(source, fixed, ())
+        if stage.program is None or stage.question:
+            raise staged_error(stage.question, "have several variants")
+        reports[stage.program] = stage.report
+    best = best_variant(reports)
+    report = next(report for program, report in reports.items() if program.machine == best.machine)
+    return Model.of(best, compilers[0].target.threads, report, source.convention)
 
 
 class Compiler:

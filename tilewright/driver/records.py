@@ -43,9 +43,12 @@ class Records:
         self._target, self._log, self._use_shipped, self._absence = target, log, use_shipped, absence
 
     def winners(self, task: Task) -> list[Trial]:
-        key = self._target.for_task(task).key
-        own = self._log.winners(task.key, key) if self._log else []
-        return own + (shipped.winners(task.key, key) if self._use_shipped else [])
+        target, own = self._target.for_task(task), []
+        if self._log:
+            own = self._log.winners(task.key, target.key)
+            for key in filter(target.is_like, () if own else self._log.targets(task.key)):
+                own += self._log.winners(task.key, key)
+        return own + (shipped.winners(task.key, target.key) if self._use_shipped else [])
 
     def choose(self, task: Task) -> Choice:
         target, stale = self._target.for_task(task), ""

@@ -7,11 +7,12 @@ import operator
 import os
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tilewright.errors import OptionError
+from tilewright.runtime.cgroups import cpu_quota
+from tilewright.runtime.instruction_sets import missing_on_arm
 
 MAX_THREADS = 1024
 
@@ -31,17 +32,21 @@ def host_cpu() -> HostCpu:
     except RuntimeError:  # LLVM cannot read them on every system, and then goes by the chip's name.
         features = {}
     present = frozenset(name for name, has in features.items() if has)
-    return HostCpu(llvm.get_host_cpu_name(), llvm.get_process_triple(), present, frozenset(features) - present)
+    triple, missing = llvm.get_process_triple(), frozenset(features) - present
+    if triple.startswith("aarch64") and "linux" in triple:
+        missing |= missing_on_arm()
+    return HostCpu(llvm.get_host_cpu_name(), triple, present - missing, missing)
+
+
+def allowed_cores() -> int:
+    """Those in the calling thread's affinity mask."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cores() -> int:
     """The cores that the affinity mask and the container's CPU quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores
+    cores = allowed_cores()
+    return min(cores, math.ceil(cpu_quota() or cores))
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from tilewright.dtypes import Array
 from tilewright.errors import TargetError
 from tilewright.runtime.host import host_cpu
+from tilewright.runtime.instruction_sets import used
 from tilewright.runtime.ports import Port
-
-# Features that generated code can come to use. A host has many more, for cryptography or for its operating system.
-_USED_FEATURES = (
-    *("sse", "ssse", "avx", "fma", "f16c", "bmi", "lzcnt", "popcnt", "movbe", "gfni", "xop", "tbm", "egpr", "ndd"),
-    *("neon", "dotprod", "lse", "rcpc", "fullfp16", "fp16fml", "bf16", "i8mm", "sve", "rdm"),
-)
 
 
 @dataclass(frozen=True)
@@ -25,15 +20,25 @@ class Machine:
     triple: str
     features: frozenset[str]
 
+    @property
+    def architecture(self) -> str:
+        return _platform(self.triple)[0]
+
     def check_host(self) -> None:
         """Refuse to run where an instruction would be illegal."""
+        if objection := self.objection():
+            raise TargetError(objection)
+
+    def objection(self) -> str:
+        """Why this machine cannot run the code, if it cannot."""
         if self.triple.startswith("nvptx"):
-            return  # Any host can launch PTX. The GPU is checked when the code is loaded onto it.
+            return ""  # Any host can launch PTX. The GPU is checked when the code is loaded onto it.
         host = host_cpu()
         if _platform(self.triple) != _platform(host.triple):
-            raise TargetError(f"this code is for {self.name} ({self.triple}), but this machine is {host.triple}")
-        if lacking := sorted(name for name in self.features & host.missing if name.startswith(_USED_FEATURES)):
-            raise TargetError(f"this code is for {self.name}, and this CPU ({host.name}) lacks {', '.join(lacking)}")
+            return f"this code is for {self.name} ({self.triple}), but this machine is {host.triple}"
+        if lacking := used(self.features & host.missing):
+            return f"this code is for {self.name}, and this CPU ({host.name}) lacks {', '.join(lacking)}"
+        return ""
 
 
 def _platform(triple: str) -> tuple[str, bool]:
@@ -70,8 +75,27 @@ class Program:
     arena_bytes: int
     scratch_bytes: int
     thread_scratch_bytes: int
+    others: tuple[Program, ...] = ()  # The same model for other CPUs.
+
+    @property
+    def variants(self) -> list[Program]:
+        """This and the others, with those that use the most of a CPU first."""
+        return sorted((replace(self, others=()), *self.others), key=_rank)
 
     @property
     def is_for_gpu(self) -> bool:
         """One whose outputs are all empty has no steps to say so, but it lacks the CPU's support code."""
         return any(step.device == "cuda" for step in self.steps) or not (self.steps or self.support)
+
+
+def _rank(program: Program) -> tuple[int, str]:
+    return -len(used(program.machine.features)), program.machine.name
+
+
+def best_variant(programs: Iterable[Program]) -> Program:
+    """The best that this machine can run, or else the nearest miss. It holds the rest as its `others`."""
+    ranked, here = sorted(programs, key=_rank), _platform(host_cpu().triple)
+    runnable = [program for program in ranked if not program.machine.objection()]
+    near = [program for program in reversed(ranked) if _platform(program.machine.triple) == here]
+    best = (*runnable, *near, *ranked)[0]
+    return replace(best, others=tuple(program for program in ranked if program is not best))

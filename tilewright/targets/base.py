@@ -70,7 +70,11 @@ class Target(ABC):
     @property
     @abstractmethod
     def key(self) -> str:
-        """The hardware as tuning logs know it. A record applies only where this is equal."""
+        """The hardware as tuning logs know it. A record applies only where this is equal, or `is_like`."""
+
+    def is_like(self, key: str) -> bool:
+        """Whether records of the hardware with this key serve where the target has none of its own."""
+        return False
 
     @property
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,11 @@ class CpuTarget(Target):
     def key(self) -> str:
         features = hashlib.sha256(",".join(sorted(self.cpu.features)).encode()).hexdigest()[:8]
         return f"cpu:{self.cpu.name},features={features},threads={self.threads}"
+
+    def is_like(self, key: str) -> bool:
+        """A named chip takes what was tuned on one as `cpu`, where the key has all of that machine's features."""
+        pattern = f"cpu:{re.escape(self.cpu.name)},features=[0-9a-f]+,threads={self.threads}"
+        return self.cpu in KNOWN_CPUS.values() and re.fullmatch(pattern, key) is not None
 
     @property
     def compiler(self) -> str:

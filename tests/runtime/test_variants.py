@@ -1,0 +1,73 @@
+"""One file for several CPUs."""
+
+import platform
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.relay_like import GraphBuilder
+from tilewright.runtime import program, twm
+from tilewright.runtime.host import host_cpu
+from tilewright.runtime.instruction_sets import needed_words
+from tilewright.runtime.model import first_program
+from tilewright.targets.cpu import hardware
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the variants are levels of x86-64")
+
+X, W = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+TARGETS = ["cpu:x86-64-v2", "cpu:neoverse-n1", "cpu:x86-64-v4", "cpu:x86-64-v3"]
+
+
+def graph(operator="matmul", shape=(64, 64)):
+    b = GraphBuilder()
+    return b.finish(getattr(b, operator)(b.input("x", shape), W))
+
+
+def pretend(monkeypatch, missing):
+    monkeypatch.setattr(program, "host_cpu", lambda: replace(host_cpu(), missing=frozenset(missing)))
+
+
+def test_a_machine_loads_the_best_variant_that_it_can_run(tmp_path, monkeypatch):
+    tw.compile(graph(), TARGETS).save(path := tmp_path / "m.twm")
+    np.testing.assert_allclose(tw.load(path)(X), X @ W, atol=1e-4)
+    for missing, name in ((), "x86-64-v4"), (["avx512vl"], "x86-64-v3"), (["fma"], "x86-64-v2"):
+        pretend(monkeypatch, missing)
+        model = tw.load(path)
+        assert first_program(model).machine.name == name
+    np.testing.assert_allclose(model(X), X @ W, atol=1e-4)
+    model.save(tmp_path / "again.twm")
+    assert (tmp_path / "again.twm").read_bytes() == path.read_bytes()
+    pretend(monkeypatch, ["sse4.2", "avx"])
+    with pytest.raises(tw.TargetError, match=r"for x86-64-v2, .* lacks sse4.2$"):
+        tw.load(path)
+
+
+def test_variants_share_weights_that_they_pack_alike():
+    variants = first_program(tw.compile(graph("add"), TARGETS)).variants
+    assert len(variants) == 4 and twm.lay_out_weights(variants).nbytes == W.nbytes
+
+
+@pytest.mark.parametrize("targets", [[], ["cpu", "npu"]])
+def test_only_cpus_are_variants(targets):
+    with pytest.raises(tw.TargetError, match="one or more CPUs"):
+        tw.compile(graph(), targets)
+
+
+def test_variants_need_fixed_shapes():
+    with pytest.raises(tw.OptionError, match="fixed shapes"):
+        tw.compile(graph(shape=("rows", 64)), TARGETS)
+
+
+def test_a_feature_that_cannot_be_tested_for_is_refused():
+    with pytest.raises(tw.TargetError, match="avx2048"):
+        needed_words("x86_64", {"avx", "avx2048"})
+
+
+def test_a_named_chip_takes_the_log_that_was_tuned_on_one(tmp_path, monkeypatch):
+    tw.tune(graph(), trials=4, threads=1, log=(log := tmp_path / "t.db"))
+    here = hardware.host()
+    monkeypatch.setitem(hardware.KNOWN_CPUS, here.name, replace(here, features=here.features - {"popcnt"}))
+    assert tw.compile(graph(), f"cpu:{here.name}", threads=1, log=log).report.tuned == 1
+    assert tw.compile(graph(), f"cpu:{here.name}", threads=2, log=log).report.tuned == 0

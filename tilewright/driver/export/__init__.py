@@ -1,0 +1,76 @@
+"""`tilewright export`: a `.twm` file as a library for C and C++."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from tilewright.driver.export.interface import object_file
+from tilewright.driver.export.shared import link_shared
+from tilewright.driver.export.sources import MARK, source_files
+from tilewright.errors import FileError, OptionError, UnsupportedError
+from tilewright.files import write_atomically
+from tilewright.runtime import abi, twm
+from tilewright.runtime.program import Program
+
+FORMATS = ("c", "shared")
+MAX_NAME = 100
+_TAKEN = ("port", "status")  # The header's own types.
+
+
+def export(
+    model: Path, folder: Path, form: str = "c", name: str | None = None, architecture: str | None = None
+) -> list[Path]:
+    """Returns the files that it wrote. Their names and their functions' start with `tw_` and then `name`."""
+    if form not in FORMATS:
+        raise OptionError(f"the format is one of {', '.join(FORMATS)}, not {form!r}")
+    prefix = "tw_" + _identifier(name, model)
+    variants = _exportable(twm.read(model).variants, architecture)
+    weights, texts = twm.lay_out_weights(variants), source_files(prefix, variants)
+    code = object_file(prefix, variants, weights.starts, weights.nbytes + abi.ALIGNMENT)
+    # The zeros let every variant map whole words.
+    contents: dict[str, Sequence[bytes | memoryview]] = {f"{prefix}.weights": [*weights.parts, bytes(abi.ALIGNMENT)]}
+    contents[f"{prefix}.o"] = [code]
+    if form == "shared":
+        contents[f"lib{prefix}.so"] = [link_shared(code, f"lib{prefix}.so", variants[0].machine.architecture)]
+    contents |= {file: [text.encode()] for file, text in texts.items()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (folder / file for file in texts):
+            if path.exists() and MARK.encode() not in path.read_bytes():
+                raise FileError(f"will not overwrite {path}, which is not an export's own; choose another folder")
+    except OSError as error:
+        raise FileError(f"cannot write into {folder}: {error.strerror or error}") from None
+    # No file is replaced until all are written.
+    with ExitStack() as stack:
+        for file, parts in contents.items():
+            opened = stack.enter_context(write_atomically(folder / file))
+            opened.writelines(parts)
+            opened.flush()
+    return [folder / file for file in contents]
+
+
+def _identifier(name: str | None, model: Path) -> str:
+    if name is None:
+        stem = re.sub("[^A-Za-z0-9]+", "_", model.stem)[:MAX_NAME].strip("_")
+        return stem if stem and stem not in _TAKEN else "model"
+    if not re.fullmatch(f"[A-Za-z0-9_]{{1,{MAX_NAME}}}", name) or name in _TAKEN:
+        raise OptionError(
+            f"a name is up to {MAX_NAME} ASCII letters, digits and underscores, other than {' and '.join(_TAKEN)}; "
+            f"not {name!r}"
+        )
+    return name
+
+
+def _exportable(variants: Sequence[Program], architecture: str | None) -> list[Program]:
+    if any(program.is_for_gpu or any(step.device != "cpu" for step in program.steps) for program in variants):
+        raise UnsupportedError("only a model for the CPU can be exported to C, and this one is for a GPU or the NPU")
+    present = sorted({program.machine.architecture for program in variants})
+    if architecture not in present and (architecture or len(present) > 1):
+        raise OptionError(f"the model has code for {' and '.join(present)}; choose one of those with --architecture")
+    chosen = [program for program in variants if architecture in (None, program.machine.architecture)]
+    if others := [program.machine.triple for program in chosen if "linux" not in program.machine.triple]:
+        raise UnsupportedError(f"only code for Linux can be exported, and this is for {others[0]}")
+    return chosen

@@ -1,0 +1,66 @@
+/* $MARK
+ *
+ *     example [WEIGHTS [INPUT... [OUTPUT...]]]
+ *
+ * Runs the model once. Inputs and outputs are files of raw elements, as NumPy's `tofile` writes them. An input that is
+ * not given is zeros.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "$NAME.h"
+
+static void fail(const char *what, const char *why) {
+    fprintf(stderr, "%s: %s\n", what, why);
+    exit(1);
+}
+
+static void *allocate(const char *kind, const tw_port *port) {
+    void *data = calloc((size_t)port->bytes + 1, 1);
+    if (!data) fail(port->name, "out of memory");
+    printf("%s %s: %s[", kind, port->name, port->dtype);
+    for (int axis = 0; axis < port->rank; axis++) printf("%s%lld", axis ? ", " : "", (long long)port->shape[axis]);
+    printf("]\n");
+    return data;
+}
+
+static void read_file(const char *path, void *data, size_t bytes) {
+    FILE *file = fopen(path, "rb");
+    if (!file) fail(path, "cannot be opened");
+    if (fread(data, 1, bytes, file) != bytes || fgetc(file) != EOF) fail(path, "does not have the size of its input");
+    fclose(file);
+}
+
+static void write_file(const char *path, const void *data, size_t bytes) {
+    FILE *file = fopen(path, "wb");
+    if (!file || fwrite(data, 1, bytes, file) != bytes || fclose(file)) fail(path, "cannot be written");
+}
+
+int main(int argc, char **argv) {
+    const char *weights = argc > 1 ? argv[1] : "$NAME.weights";
+    void *inputs[${MACRO}_INPUTS + 1], *outputs[${MACRO}_OUTPUTS + 1];
+    int argument = 2;
+
+    ${NAME}_context *context;
+    tw_status status = ${NAME}_create(weights, 0, &context);
+    if (status != TW_OK) fail(weights, ${NAME}_message(status));
+
+    for (int n = 0; n < ${MACRO}_INPUTS; n++) {
+        inputs[n] = allocate("input", ${NAME}_input(n));
+        if (argument < argc) read_file(argv[argument++], inputs[n], (size_t)${NAME}_input(n)->bytes);
+    }
+    for (int n = 0; n < ${MACRO}_OUTPUTS; n++) outputs[n] = allocate("output", ${NAME}_output(n));
+
+    status = ${NAME}_run(context, (const void *const *)inputs, outputs);
+    if (status == TW_INDEX_OUT_OF_RANGE) fail("the model failed", ${NAME}_failed_step(context));
+    if (status != TW_OK) fail("the model failed", ${NAME}_message(status));
+    printf("ran the code for %s\n", ${NAME}_cpu());
+
+    for (int n = 0; n < ${MACRO}_OUTPUTS; n++) {
+        if (argument < argc) write_file(argv[argument++], outputs[n], (size_t)${NAME}_output(n)->bytes);
+        free(outputs[n]);
+    }
+    for (int n = 0; n < ${MACRO}_INPUTS; n++) free(inputs[n]);
+    ${NAME}_destroy(context);
+    return 0;
+}

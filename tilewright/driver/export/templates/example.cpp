@@ -1,0 +1,49 @@
+/* $MARK
+ *
+ *     example_cpp [WEIGHTS [INPUT... [OUTPUT...]]]
+ *
+ * example.c, in C++.
+ */
+#include <fstream>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "$NAME.h"
+
+static int fail(const std::string &what, const std::string &why) {
+    std::cerr << what << ": " << why << '\n';
+    return 1;
+}
+
+int main(int argc, char **argv) {
+    const char *weights = argc > 1 ? argv[1] : "$NAME.weights";
+    $NAME model(weights);
+    if (model.status() != TW_OK) return fail(weights, model.message());
+
+    int argument = 2;
+    std::vector<std::vector<char>> inputs, outputs;
+    std::vector<const void *> sources;
+    std::vector<void *> results;
+    for (int n = 0; const tw_port *port = ${NAME}_input(n); n++) {
+        inputs.emplace_back(port->bytes);
+        sources.push_back(inputs.back().data());
+        if (argument >= argc) continue;
+        std::ifstream file(argv[argument++], std::ios::binary);
+        if (!file.read(inputs.back().data(), port->bytes) || file.peek() != std::ifstream::traits_type::eof())
+            return fail(argv[argument - 1], "cannot be read, or does not have the size of its input");
+    }
+    for (int n = 0; const tw_port *port = ${NAME}_output(n); n++) {
+        outputs.emplace_back(port->bytes);
+        results.push_back(outputs.back().data());
+    }
+
+    if (model.run(sources.data(), results.data()) != TW_OK) return fail("the model failed", model.message());
+    std::cout << "ran the code for " << ${NAME}_cpu() << '\n';
+
+    for (const auto &output : outputs) {
+        if (argument >= argc) break;
+        std::ofstream file(argv[argument++], std::ios::binary);
+        if (!file.write(output.data(), output.size()).flush()) return fail(argv[argument - 1], "cannot be written");
+    }
+}
