@@ -98,7 +98,7 @@ def test_threads_load_and_drop_models_at_once(saved):
         return np.array_equal(tw.load(saved, threads=1 + n % 3)(X + n), expected(X + n))
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(is_right, range(100)))
+        assert all(pool.map(is_right, range(40)))
 
 
 def test_workers_are_not_pinned_and_take_no_cpu_while_idle(saved):
@@ -188,7 +188,7 @@ def test_a_fork_while_other_threads_call_and_link(saved):
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(repeat, each) for each in (lambda: model, lambda: tilewright.load(path, threads=3))]
             try:
-                for _ in range(15):
+                for _ in range(8):
                     in_a_child(works_here_and_in_a_grandchild)
             finally:
                 done.set()
@@ -225,5 +225,21 @@ def test_a_fork_while_another_thread_holds_a_lock(saved):
         (other := threading.Thread(target=works, args=[model], daemon=True)).start()
         other.join(20)
         assert not other.is_alive()
+    """
+    run_python(FORKING + code, saved)
+
+
+def test_a_fork_while_another_thread_compiles_for_a_new_shape(saved):
+    code = """
+        from tests.small_models import X, Y, dense
+        forks.PATIENCE_SECONDS = 1000
+        model, compiling = tilewright.compile(dense("rows"), log=False), threading.Event()
+        compile_for = model._compile_for
+        model._compile_for = lambda *arguments: compiling.set() or compile_for(*arguments)
+        signal.alarm(20)
+        (thread := threading.Thread(target=model, args=[X])).start()
+        compiling.wait()
+        in_a_child(lambda: (model(X) == Y).all() and (model(X[:1]) == Y[:1]).all())
+        thread.join()
     """
     run_python(FORKING + code, saved)

@@ -6,6 +6,9 @@ locks inside LLVM and Python too, which is why a fork first lets the other threa
 
 from __future__ import annotations
 
+# This and `logging`, which it imports, take locks of their own before a fork, and compiling needs those to finish.
+# Hooks that were registered earlier run later, so importing it first makes a fork take them after ours.
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import time
