@@ -13,6 +13,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.devices import Outcome, Request, Workload
+from tilewright.autotune.samples import aligned_like, made_up_inputs, sample
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.relay_like.kernels import Task
@@ -116,7 +117,7 @@ def _alone(runner: _Runner | _GpuRunner) -> float:
 
 def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
     rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
-    inputs = [_sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
+    inputs = [sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
     rounds: list[list[Array]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < end:
@@ -167,25 +168,6 @@ def _bench(workload: Workload) -> _Bench:
     return _Bench(workload)
 
 
-def _aligned_like(tensor: Tensor) -> Array:
-    return np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), allocate(tensor.nbytes))
-
-
-def _sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integers_below: int) -> Array:
-    """Floats are eighths, whose sums are exact in any order. A prime period keeps the pattern from lining up."""
-    pattern = rng.integers(-8, 9, 65521) / 8 if dtypes.is_float(dtype) else rng.integers(0, integers_below, 65521)
-    return np.resize(pattern.astype(dtypes.to_numpy(dtype)), shape)
-
-
-def made_up_inputs(task: Task) -> list[Array]:
-    # An integer may be an index, and 0 is the one that is nearly always in range.
-    rng, limit = np.random.default_rng(0), 1 if "require(" in task.text else 100
-    inputs = [_aligned_like(tensor) for tensor in task.inputs]
-    for array in inputs:
-        array[...] = _sample(rng, array.shape, array.dtype.name, 2 if array.dtype == bool else limit)
-    return inputs
-
-
 def difference(
     tensors: Sequence[Tensor], results: Sequence[Array], expected: Sequence[Array], rounding: float = 0
 ) -> str:
@@ -212,7 +194,7 @@ class _Bench:
     def __init__(self, workload: Workload) -> None:
         self.workload, self.task = workload, _task(workload)
         self.inputs = made_up_inputs(self.task)
-        self.outputs = [_aligned_like(tensor) for tensor in self.task.outputs]
+        self.outputs = [aligned_like(tensor) for tensor in self.task.outputs]
         self._rival: tuple[str, _Runner | _GpuRunner] | None = None
         self._expected: list[Array] | None = None
         self._cursor = 0
@@ -315,7 +297,7 @@ class _GpuRunner:
         if not is_float:
             return np.zeros(nbytes, np.uint8)
         # A GPU that multiplies zeros draws less power, and so runs at a higher clock than it will in use.
-        return _sample(np.random.default_rng(0), (nbytes // 2,), "float16", 1)
+        return sample(np.random.default_rng(0), (nbytes // 2,), "float16", 1)
 
     def _run(self, inputs: list[Array], *, download: bool) -> None:
         self._ports = [*inputs, *self._bench.outputs]

@@ -10,8 +10,9 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.autotune import wire
-from tilewright.autotune.bench import difference, made_up_inputs
+from tilewright.autotune.bench import difference
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
+from tilewright.autotune.samples import made_up_inputs
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.runtime.program import Program

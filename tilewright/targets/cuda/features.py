@@ -60,7 +60,9 @@ def describe(schedule: Schedule, gpu: Gpu) -> tuple[float, ...]:
     def in_all(amounts: Sequence[float]) -> float:
         return sum(x * each.blocks * math.ceil(each.threads / WARP) for x, each in zip(amounts, launches))
 
-    largest = max(launches, key=lambda each: each.work * each.blocks * each.threads, default=[0.0] * len(Launch._fields))
+    largest = max(
+        launches, key=lambda each: each.work * each.blocks * each.threads, default=[0.0] * len(Launch._fields)
+    )
     totals = [in_all([getattr(each, name) for each in launches]) for name in ("work", "sectors", "shared_cycles")]
     return tuple(math.log2(1 + x) for x in (*largest, len(launches), *totals))
 
@@ -83,18 +85,28 @@ def _launch(root: Nest, nests: Sequence[Nest], gpu: Gpu) -> Launch:
     for nest in nests:
         around = (*nest.outer, *nest.loops)
         share = WARP * 8 if nest.stage.tensorized else 1  # A warp does those loops, and many steps at once.
-        work += _count(around, ("serial", "unrolled", "vectorized", "vthread")) * len(list(nodes.walk(nest.body))) / share
+        work += (
+            _count(around, ("serial", "unrolled", "vectorized", "vthread")) * len(list(nodes.walk(nest.body))) / share
+        )
         barriers += _count(nest.outer, ("serial",)) * (nest.stage.scope == "shared") * (3 - nest.stage.copies)
         for access in _accesses(nest):
             if access.source not in private and not access.children:
                 traffic += _traffic(access, around, ids, buffers)
     first = next((n for n, loop in enumerate(root.loops) if loop.reduces), 0)
-    sums = math.prod(loop.extent.const for loop in root.loops[first:] if not loop.axis.is_reduction and not loop.kind.startswith(("block", "thread")))
+    sums = math.prod(
+        loop.extent.const
+        for loop in root.loops[first:]
+        if not loop.axis.is_reduction and not loop.kind.startswith(("block", "thread"))
+    )
     sums //= WARP if tensorized else 1
     blocks, threads = _count(root.loops, BLOCKS), math.prod(shape)
     shared = sum(buffer.nbytes.const * buffer.copies for buffer in buffers.values())
     registers = min(2 * sums + BASE_REGISTERS, MAX_REGISTERS)
-    limits = gpu.threads_per_multiprocessor // threads, REGISTER_FILE // (registers * threads), gpu.shared_bytes // max(shared, 1)
+    limits = (
+        gpu.threads_per_multiprocessor // threads,
+        REGISTER_FILE // (registers * threads),
+        gpu.shared_bytes // max(shared, 1),
+    )
     resident = max(min(MAX_BLOCKS, *limits), 1)
     waves = blocks / (resident * gpu.multiprocessors)
     return Launch(
@@ -121,14 +133,20 @@ def _accesses(nest: Nest) -> Iterator[Load]:
     yield from (nodes.load(tensor, nest.element) for tensor in nest.stage.op.outputs)
 
 
-def _traffic(access: Load, around: Sequence[Loop], ids: Mapping[str, Array], buffers: Mapping[Storage, Buffer]) -> Counter[str]:
+def _traffic(
+    access: Load, around: Sequence[Loop], ids: Mapping[str, Array], buffers: Mapping[Storage, Buffer]
+) -> Counter[str]:
     buffer, size = buffers.get(access.source), dtypes.itemsize(access.dtype)
     offset: Index = total(i * s for i, s in zip(access.indices, buffer.strides)) if buffer else loops.offset(access)
     positions = {loop.var: ids[loop.kind] for loop in around if loop.kind in THREADS}
-    starts = np.atleast_1d(offset.evaluate(lambda var: positions.get(var, 0), ON_INDICES)) * size  # type: ignore[call-overload]
+    starts = np.atleast_1d(offset.evaluate(lambda var: positions.get(var, 0), ON_INDICES)) * size  # type: ignore[arg-type]
     # Unrolled copies that ask for the same element share a load, and neighbouring ones may be one vector.
-    moving = [loop for loop in around if loop.var in offset.free and loop.var not in positions and loop.kind not in BLOCKS]
-    lanes = max((loop.extent.const for loop in moving if loop.kind != "serial" and offset.stride(loop.var) == 1), default=1)
+    moving = [
+        loop for loop in around if loop.var in offset.free and loop.var not in positions and loop.kind not in BLOCKS
+    ]
+    lanes = max(
+        (loop.extent.const for loop in moving if loop.kind != "serial" and offset.stride(loop.var) == 1), default=1
+    )
     width = min(lanes * size, VECTOR_BYTES)
     requests = math.prod(loop.extent.const for loop in moving) * size / width
     touched = np.unique(starts[:, None] + np.arange(0, width, min(size, 4)))
