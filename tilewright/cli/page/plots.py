@@ -35,28 +35,26 @@ def roofline(rows: Sequence[Row], roofs: Roofs) -> str:
     xs, ys = [x for _, (x, _) in points], [y for _, (_, y) in points]
     if peak := roofs.peak:
         ridges = [peak / gbps for gbps in roofs.bandwidths.values()]
-        xs, ys = [*xs, min(ridges) / 4, max(ridges) * 4], [*ys, peak / 8, peak * 1.2]
+        xs, ys = [*xs, min(ridges) / 10, max(ridges) * 4], [*ys, peak / 8, peak * 1.2]
     x, y = (log_scale([min(values) / 1.2, max(values) * 1.2], "{:,g}".format) for values in (xs, ys))
     plot, marks = Plot(x, y), []
     if peak:
-        marks.append(plot.line([(min(ridges), peak), (x.high, peak)], "best"))
+        marks.append(plot.line([(min(ridges), peak), (x.high, peak)], "roof"))
         label = f"{peak:,.0f} {roofs.unit}"
         marks.append(f'<text class="left" x="{RIGHT}" y="{y.place(peak, BOTTOM, TOP)}" dy="-6">{label}</text>')
-        marks += [_slope(plot, name, gbps, peak) for name, gbps in roofs.bandwidths.items()]
+        marks += [_slope(plot, n, name, gbps, peak) for n, (name, gbps) in enumerate(roofs.bandwidths.items())]
     for row, (intensity, rate) in sorted(points, key=lambda pair: -pair[0].share):
         centre = f'cx="{x.place(intensity, LEFT, RIGHT)}" cy="{y.place(rate, BOTTOM, TOP)}"'
         marks.append(f'<circle {centre} r="{2.5 + 12 * math.sqrt(min(row.share, 1)):.1f}">{tooltip(row)}</circle>')
     return plot.svg(f"{roofs.operations} per byte", roofs.unit, *marks)
 
 
-def _slope(plot: Plot, name: str, gbps: float, peak: float) -> str:
-    """The roof of one level of memory, with its label along its lower end."""
+def _slope(plot: Plot, number: int, name: str, gbps: float, peak: float) -> str:
+    """The roof of one level of memory. Its label stands in the corner above the roofs, where nothing else can."""
     start = max(plot.x.low, plot.y.low / gbps)
-    ends = [(start, start * gbps), (peak / gbps, peak)]
-    (x0, y0), (x1, y1) = ((plot.x.place(x, LEFT, RIGHT), plot.y.place(y, BOTTOM, TOP)) for x, y in ends)
-    along = f"translate({x1} {y1}) rotate({math.degrees(math.atan2(y1 - y0, x1 - x0)):.1f})"
-    label = f'<text class="left small" transform="{along}" x="-12" y="-4">{name} {gbps:.0f} GB/s</text>'
-    return plot.line(ends, "best") + label
+    shade = f"shade{number % SHADES}"
+    label = f'<text class="legend {shade}" x="{LEFT + 8}" y="{TOP + 12 + 14 * number}">{name} {gbps:.0f} GB/s</text>'
+    return plot.line([(start, start * gbps), (peak / gbps, peak)], f"roof {shade}") + label
 
 
 def memory_plan(tenants: Sequence[Tenant], steps: int, arena_bytes: int) -> str:

@@ -109,7 +109,7 @@ def _roofline(findings: Findings) -> str:
     if plotted:
         notes.append("A larger dot takes more time.")
     if plotted < len(rows) and (plotted or roofs.peak):
-        notes.append(f"Left out, with no count of {roofs.operations} or bytes: {counted(len(rows) - plotted, 'step')}.")
+        notes.append(f"Left out, with no {roofs.operations} or no bytes: {counted(len(rows) - plotted, 'step')}.")
     return f"<p>{' '.join(notes)}</p>{plots.roofline(rows, roofs) if plotted else ''}"
 
 
