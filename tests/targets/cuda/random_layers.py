@@ -9,17 +9,19 @@ from tilewright import dtypes
 from tilewright.relay_like import GraphBuilder
 
 FLOATS = ["float32"] * 4 + ["float16"] * 3 + ["bfloat16"] * 2 + ["float64"]
+KINDS = ["matmul"] * 3 + ["conv"] * 3 + ["pool", "reduce", "softmax", "norm", "attention"]
 SIZES = [1, 2, 3, 7, 8, 9, 12, 16, 17, 24, 31, 32, 33, 40, 48, 64, 70]
 
 
 class Layer:
-    def __init__(self, seed):
+    def __init__(self, seed, kinds=KINDS):
         self.rng, self.numbers = random.Random(f"layer {seed}"), np.random.default_rng(seed)
         self.b, self.feeds = GraphBuilder(), {}
-        kinds = [self.matmul] * 3 + [self.conv] * 3 + [self.pool, self.reduce, self.softmax, self.norm, self.attention]
-        kind = kinds[seed % len(kinds)]
-        self.name = kind.__name__
-        result, self.expected = self.epilogue(*kind())
+        self.name = kinds[seed % len(kinds)]
+        result, plain = getattr(self, self.name)()
+        result, self.expected = self.epilogue(result, plain)
+        # What is rounded before the epilogue may be larger than what is left after it.
+        self.largest = max(np.abs(each[np.isfinite(each)]).max(initial=0) for each in (plain, self.expected))
         self.graph, self.dtype = self.b.finish(result), result.dtype
 
     def tensor(self, shape, dtype, constant=False, values=(-3, 3)):
