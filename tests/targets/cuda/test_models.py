@@ -8,7 +8,7 @@ from benchmarks.models import CASES
 from benchmarks.reference import onnxruntime_session, relative_error
 from tests.frontends import test_onnx_control_flow as control_flow
 from tests.frontends import test_onnx_selection as selection
-from tests.frontends.onnx_models import assert_close, assert_matches_reference, floats, parse
+from tests.frontends.onnx_models import assert_matches_reference, floats, parse
 from tests.frontends.test_onnx_selection import with_inputs
 from tests.graphs import run_graph
 from tests.kernels import assert_equal, whole_numbers
@@ -123,7 +123,7 @@ def test_products_and_reductions_of_any_dtype(dtype):
 
 @pytest.mark.parametrize("reader", ["Relu(rows)", "Softmax(rows)", "MatMul(rows, w)"])
 def test_an_index_out_of_range_is_an_error_and_leaves_the_model_usable(reader):
-    """The last two have shuffles and barriers, which the threads that find the fault must not leave others at."""
+    """Softmax reads the rows itself, so the threads that find the fault stop before its shuffles."""
     model = parse(f"""
         f (float[5, 96] table, int64[40] at, float[96, 32] w) => (y) {{
             rows = Gather(table, at)

@@ -5,6 +5,7 @@ import pytest
 import tilewright as tw
 from benchmarks.models import CASES
 from tests.targets.cuda.assembled import assemble, needs_ptxas
+from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.cuda.kernels import GpuKernel
 
@@ -51,6 +52,38 @@ def test_our_own_functions_need_no_stack():
     b = GraphBuilder()
     x, y = (b.input(name, (1000,), "float64") for name in "xy")
     assert_all_in_registers(ptx_of(b.finish(b.sin(b.pow(b.erf(x), b.tanh(y)))), 80), 80)
+
+
+@needs_ptxas
+@pytest.mark.full
+def test_long_attention_stays_in_registers():
+    """Both factors of its first product have their steps last, so that the largest tile has no vectors."""
+    b = GraphBuilder()
+    q, k, v = (b.input(name, (32, 16384, 64)) for name in "qkv")
+    graph = b.finish(b.matmul(b.softmax(b.matmul(q, b.transpose(k, perm=(0, 2, 1)))), v))
+    assert_all_in_registers(ptx_of(graph, 80), 80)
+
+
+def kernel_of_many_tensors(count, architecture):
+    tensors = [te.placeholder((1,), name=f"x{n}") for n in range(count - 1)]
+    result = te.compute((1,), lambda i: tensors[0][i] + tensors[-1][i])
+    return tw.build(tw.create_schedule(result.op), [*tensors, result], f"cuda:sm_{architecture}")
+
+
+@needs_ptxas
+@pytest.mark.parametrize(
+    ("count", "version"), [(510, "7.8"), (511, "8.1"), pytest.param(4093, "8.1", marks=pytest.mark.full)]
+)
+def test_only_a_kernel_of_many_tensors_needs_a_newer_driver(count, version):
+    text = kernel_of_many_tensors(count, 75).assembly
+    assert f".version {version}" in text
+    assemble(text, 75)
+
+
+@pytest.mark.full
+def test_too_many_tensors_are_refused():
+    with pytest.raises(tw.UnsupportedError, match="4,094 tensors, and the limit on a GPU is 4,093"):
+        kernel_of_many_tensors(4094, 90)
 
 
 @needs_ptxas

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import dtypes
-from tilewright.errors import ScheduleError
+from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.runtime import abi
 from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch
 from tilewright.targets.base import KernelSource
@@ -34,12 +34,15 @@ from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Stor
 
 MAX_PRIVATE_BYTES = 4096  # A thread's larger buffers lie in scratch memory.
 MAX_SCRATCH_BYTES = 4 << 30  # Of those, for all threads of a launch.
+MAX_TENSORS = 4093  # With the status and the scratch memory, they fill the 32,764 bytes of an entry's parameters.
 _SYMBOL = "tw_kernel"
 
 
 def generate(function: Function, gpu: Gpu) -> KernelSource:
     if function.sizes:
         raise ScheduleError(f"the size {function.sizes[0].name} is symbolic, and a GPU's launches need integers")
+    if (count := len(function.params)) > MAX_TENSORS:
+        raise UnsupportedError(f"one kernel takes {count:,} tensors, and the limit on a GPU is {MAX_TENSORS:,}")
     temporaries: list[Buffer] = []
     grids = [_to_threads(stmt) for stmt in split_launches(function.body, temporaries)]
     offsets, declarations, entries, launches = {}, dict[str, str](), [], []

@@ -9,11 +9,14 @@ import llvmlite.binding as llvm
 
 TRIPLE = "nvptx64-nvidia-cuda"
 PTX_VERSION = 78  # The first that knows sm_90. Drivers since CUDA 11.8 read it.
+# The first in which an entry may take more than 512 pointers. It needs the driver of CUDA 12.1.
+WIDE_PTX_VERSION, MAX_NARROW_PARAMETERS = 81, 512
 
 
 def to_ptx(text: str, architecture: int) -> str:
-    machine = _machine(architecture)
     module = llvm.parse_assembly(text, llvm.create_context())
+    is_wide = any(len(list(function.arguments)) > MAX_NARROW_PARAMETERS for function in module.functions)
+    machine = _machine(architecture, WIDE_PTX_VERSION if is_wide else PTX_VERSION)
     module.triple, module.data_layout = TRIPLE, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -23,8 +26,8 @@ def to_ptx(text: str, architecture: int) -> str:
 
 
 @cache
-def _machine(architecture: int) -> Any:
+def _machine(architecture: int, version: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(TRIPLE)
-    return target.create_target_machine(f"sm_{architecture}", f"+ptx{PTX_VERSION}", opt=2, codemodel="default")
+    return target.create_target_machine(f"sm_{architecture}", f"+ptx{version}", opt=2, codemodel="default")

@@ -16,6 +16,7 @@ from tilewright import dtypes
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.gemm import Gemm, Roles, find_roles, narrowest
+from tilewright.schedule.stage import MAX_UNROLL
 from tilewright.targets.context import volume
 from tilewright.targets.cuda import intrinsics
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
@@ -140,6 +141,8 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> No
         threads = volume([across]), volume([down])
         c.bind(across, "threadIdx.x")
         c.bind(down, "threadIdx.y")
+        if tiling.depth > (most := MAX_UNROLL // volume([far_rows, rows, far_columns])):
+            _, steps = stage.split(steps, most)
         for axis in (steps, far_rows, rows, far_columns):
             stage.unroll(axis)
         stage.vectorize(columns)
