@@ -1,18 +1,20 @@
 """One file for several CPUs."""
 
 import platform
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.cli import main
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime import program, twm
+from tilewright.runtime import host, instruction_sets, program, twm
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import needed_words
 from tilewright.runtime.model import first_program
-from tilewright.targets.cpu import hardware
+from tilewright.targets.cpu import hardware, llvm
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the variants are levels of x86-64")
 
@@ -63,6 +65,46 @@ def test_variants_need_fixed_shapes():
 def test_a_feature_that_cannot_be_tested_for_is_refused():
     with pytest.raises(tw.TargetError, match="avx2048"):
         needed_words("x86_64", {"avx", "avx2048"})
+
+
+def test_the_command_takes_several_targets(tmp_path):
+    b = GraphBuilder()
+    (source := tmp_path / "m.tw").write_text(str(b.finish(b.exp(b.input("x", (4,))))))
+    with pytest.raises(SystemExit) as ended:
+        main(["compile", str(source), *(f"--target={name}" for name in TARGETS[:2]), "-o", str(tmp_path / "m.twm")])
+    assert not ended.value.code
+    assert [f"cpu:{each.machine.name}" for each in twm.read(tmp_path / "m.twm").variants] in (
+        TARGETS[:2],
+        TARGETS[1::-1],
+    )
+
+
+@pytest.mark.parametrize("cpu", hardware.KNOWN_CPUS.values(), ids=hardware.KNOWN_CPUS)
+def test_a_named_cpu_lists_the_features_that_llvm_takes_from_its_name(cpu):
+    text = """
+    define i64 @acquire(ptr %p) {
+      %x = load atomic i64, ptr %p acquire, align 8
+      ret i64 %x
+    }
+    define <16 x i8> @shift(<16 x i8> %x) {
+      %y = ashr <16 x i8> %x, splat (i8 3)
+      ret <16 x i8> %y
+    }
+    define half @twice(half %x) {
+      %y = fadd half %x, %x
+      ret half %y
+    }"""
+    assembly = llvm.to_assembly(text, (), cpu)
+    for feature, instruction in {"rcpc": "ldapr", "gfni": "gf2p8affine", "fullfp16": r"fadd\s+h"}.items():
+        assert bool(re.search(instruction, assembly)) == (feature in cpu.features)
+
+
+def test_an_arm_host_has_the_features_that_linux_reports_and_llvm_does_not(monkeypatch):
+    monkeypatch.setattr(host.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: {"neon": True, "lse": True})
+    monkeypatch.setattr(instruction_sets, "_getauxval", {16: 0x10119FFF, 26: 0}.get)  # A Neoverse N1's.
+    found = host_cpu.__wrapped__()
+    assert found.features == hardware.KNOWN_CPUS["neoverse-n1"].features and "sve" in found.missing
 
 
 def test_a_named_chip_takes_the_log_that_was_tuned_on_one(tmp_path, monkeypatch):

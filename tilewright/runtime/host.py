@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import OptionError
 from tilewright.runtime.cgroups import cpu_quota
-from tilewright.runtime.instruction_sets import missing_on_arm
+from tilewright.runtime.instruction_sets import arm_features
 
 MAX_THREADS = 1024
 
@@ -31,11 +31,11 @@ def host_cpu() -> HostCpu:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot read them on every system, and then goes by the chip's name.
         features = {}
-    present = frozenset(name for name, has in features.items() if has)
-    triple, missing = llvm.get_process_triple(), frozenset(features) - present
+    triple = llvm.get_process_triple()
     if triple.startswith("aarch64") and "linux" in triple:
-        missing |= missing_on_arm()
-    return HostCpu(llvm.get_host_cpu_name(), triple, present - missing, missing)
+        features |= arm_features()
+    present = frozenset(name for name, has in features.items() if has)
+    return HostCpu(llvm.get_host_cpu_name(), triple, present, frozenset(features) - present)
 
 
 def allowed_cores() -> int:

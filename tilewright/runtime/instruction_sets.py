@@ -13,7 +13,7 @@ from tilewright.errors import TargetError
 # The starts of their names in LLVM. A host has many more features, for cryptography or for its operating system.
 _USED = (
     *("sse", "ssse", "avx", "fma", "f16c", "bmi", "lzcnt", "popcnt", "movbe", "gfni", "xop", "tbm", "egpr", "ndd"),
-    *("neon", "dotprod", "lse", "rcpc", "fullfp16", "fp16fml", "bf16", "i8mm", "sve", "rdm"),
+    *("neon", "dotprod", "lse", "rcpc", "fullfp16", "fp16fml", "bf16", "i8mm", "sve", "rdm", "sha3"),
 )
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -32,7 +32,8 @@ _CPUID = {  # By leaf, subleaf and register.
 }
 _SAVED_REGISTERS = {"avx": 0x6, "avx512f": 0xE0, "egpr": 1 << 19}  # The system must also save them, as XCR0 says.
 _HWCAP = {  # By the key of `getauxval`: AT_HWCAP and AT_HWCAP2.
-    16: {"neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "dotprod": 20, "sve": 22, "fp16fml": 23},
+    16: {"neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "sha3": 17, "dotprod": 20, "sve": 22}
+    | {"fp16fml": 23, "rcpc-immo": 26},
     26: {"sve2": 1, "sve-aes": 2, "sve-bitperm": 4, "sve-sha3": 5, "sve-sm4": 6, "i8mm": 13, "bf16": 14},
 }
 
@@ -58,7 +59,10 @@ def needed_words(architecture: str, features: Collection[str]) -> list[int]:
     return words
 
 
-def missing_on_arm() -> frozenset[str]:
-    """The features that this AArch64 Linux machine lacks. LLVM reports only a few of them."""
-    read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return frozenset(name for key, table in _HWCAP.items() for name, bit in table.items() if not read(key) >> bit & 1)
+def arm_features() -> dict[str, bool]:
+    """Whether this AArch64 Linux machine has each. LLVM reports only a few, but uses all that a chip's name implies."""
+    return {name: bool(_getauxval(key) >> bit & 1) for key, table in _HWCAP.items() for name, bit in table.items()}
+
+
+def _getauxval(key: int) -> int:
+    return int(ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))(key))

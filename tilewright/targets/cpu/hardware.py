@@ -57,16 +57,18 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_N1 = frozenset({"neon", "dotprod", "lse", "rcpc", "rdm", "fullfp16"})
 
+# LLVM uses whatever a name implies, and a machine is checked only for what is listed, so the lists must be whole.
 KNOWN_CPUS = {
     cpu.name: cpu
     for cpu in (
         Cpu("x86-64-v2", _X86, _V2, l2=256 * KIB),
         Cpu("x86-64-v3", _X86, _V3, l2=256 * KIB),
         Cpu("x86-64-v4", _X86, _V4, l2=1024 * KIB),
-        Cpu("alderlake", _X86, _V3 | {"avxvnni"}, l1=48 * KIB, l2=1280 * KIB),
+        Cpu("alderlake", _X86, _V3 | {"avxvnni", "gfni"}, l1=48 * KIB, l2=1280 * KIB),
         Cpu("cascadelake", _X86, _V4 | {"avx512vnni"}, l2=1024 * KIB),
-        Cpu("neoverse-n1", _ARM, frozenset({"neon", "dotprod", "lse"}), l1=64 * KIB, l2=1024 * KIB),
+        Cpu("neoverse-n1", _ARM, _N1, l1=64 * KIB, l2=1024 * KIB),
     )
 }
 
