@@ -100,6 +100,28 @@ def test_two_models_in_one_program_and_every_misuse():
 
 
 @needs("gcc")
+def test_names_that_differ_only_in_case_stay_apart():
+    for name, count in ("net", 0), ("NET", 1):
+        b = GraphBuilder()
+        exported(
+            b.finish([b.constant(np.arange(3)), *(b.input("x", (0, 2)) for _ in range(count))]), f"m{count}", name=name
+        )
+    Path("both.c").write_text(
+        '#include "m0/tw_net.h"\n#include "m1/tw_NET.h"\n'
+        "int main(void) { return TW_NET_INPUTS || tw_net_input(0) || tw_NET_INPUTS != 1 || tw_NET_input(0)->bytes; }\n"
+    )
+    call("gcc", *STRICT, "both.c", "m0/tw_net.o", "m1/tw_NET.o", *LIBRARIES)
+    call("./a.out")
+
+
+@pytest.mark.parametrize("name", ["a\0b", "a\udc80"], ids=["nul", "surrogate"])
+def test_a_name_that_c_would_change_is_refused(name):
+    b = GraphBuilder()
+    with pytest.raises(tw.UnsupportedError, match="cannot hold the name"):
+        exported(b.finish(b.input(name, (3,))))
+
+
+@needs("gcc")
 def test_damaged_weights_are_refused():
     exported(network()[0])
     call("gcc", "m/example.c", "m/tw_m.o", *LIBRARIES)
@@ -113,8 +135,9 @@ def test_damaged_weights_are_refused():
 
 
 @needs("gcc", "ld")
-@pytest.mark.parametrize("linker", ["", "ld"])
+@pytest.mark.parametrize("linker", ["", "./ld"])
 def test_the_shared_library_needs_only_the_c_library(linker, monkeypatch):
+    Path("ld").symlink_to(shutil.which("ld"))
     monkeypatch.setenv("CC", linker)
     b, x = GraphBuilder(), np.linspace(0.5, 9, 37)
     given = b.input("x", x.shape, "float64")

@@ -18,6 +18,7 @@ from tilewright.runtime.program import Program
 FORMATS = ("c", "shared")
 MAX_NAME = 100
 _TAKEN = ("port", "status")  # The header's own types.
+_NOT_IN_C = r"[\x00\ud800-\udfff]"  # A NUL would end a string, and UTF-8 has no surrogates.
 
 
 def export(
@@ -73,4 +74,7 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
     chosen = [program for program in variants if architecture in (None, program.machine.architecture)]
     if others := [program.machine.triple for program in chosen if "linux" not in program.machine.triple]:
         raise UnsupportedError(f"only code for Linux can be exported, and this is for {others[0]}")
+    for port in (*chosen[0].inputs, *chosen[0].outputs):
+        if re.search(_NOT_IN_C, port.name):
+            raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {port.name!r}; rename it in the model")
     return chosen

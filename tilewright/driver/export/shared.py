@@ -18,16 +18,17 @@ LINK_SECONDS = 300
 def link_shared(code: bytes, file_name: str, architecture: str) -> bytes:
     linker = _linker(architecture)
     soname = ["-soname", file_name] if linker[0].endswith("ld") else [f"-Wl,-soname,{file_name}"]
-    command = [*linker, "-shared", *soname, "-o", file_name, "model.o", "-lm", "-lpthread", "-lc"]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.o").write_bytes(code)
+        source, library = Path(folder, "model.o"), Path(folder, file_name)
+        source.write_bytes(code)
+        command = [*linker, "-shared", *soname, "-o", str(library), str(source), "-lm", "-lpthread", "-lc"]
         try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=LINK_SECONDS)
+            done = subprocess.run(command, capture_output=True, errors="replace", timeout=LINK_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise TargetError(f"cannot run the linker {shlex.join(linker)}: {error}") from None
-        if done.returncode or not Path(folder, file_name).exists():
+        if done.returncode or not library.exists():
             raise TargetError(f"{shlex.join(linker)} cannot link code for {architecture}:\n{done.stderr.strip()}")
-        return Path(folder, file_name).read_bytes()
+        return library.read_bytes()
 
 
 def _linker(architecture: str) -> list[str]:

@@ -22,7 +22,7 @@ def source_files(name: str, variants: Sequence[Program]) -> dict[str, str]:
     fields = {
         "MARK": MARK,
         "NAME": name,
-        "MACRO": name.upper(),
+        "MACRO": name.upper() if name.islower() else name,  # Names that differ only in case must stay apart.
         "SUMMARY": "\n".join(f" * {line}" for line in summary),
         "STATUSES": "\n".join(f"    {key} = {n}, /* {text} */" for n, (key, text) in enumerate(STATUSES.items())),
         "INPUTS": len(first.inputs),
