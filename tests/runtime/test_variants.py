@@ -57,6 +57,11 @@ def test_only_cpus_are_variants(targets):
         tw.compile(graph(), targets)
 
 
+def test_the_report_names_the_untuned_kernels_of_every_variant():
+    misses = tw.compile(graph(), TARGETS[:2], log=False).report.misses
+    assert [why.partition(",")[0] for _, why in misses] == ["for x86-64-v2", "for neoverse-n1"]
+
+
 def test_variants_need_fixed_shapes():
     with pytest.raises(tw.OptionError, match="fixed shapes"):
         tw.compile(graph(shape=("rows", 64)), TARGETS)

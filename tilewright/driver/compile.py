@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,15 +62,16 @@ def compile(
 def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
     if (fixed := static_shapes(inputs)) is None:
         raise open_shapes_error(inputs, "have several variants")
-    reports: dict[Program, CompileReport | None] = {}
+    reports: dict[Program, CompileReport] = {}
     for compiler in compilers:
         stage = compiler.stage(source, fixed, ())
-        if stage.program is None or stage.question:
+        if stage.program is None or stage.report is None or stage.question:
             raise staged_error(stage.question, "have several variants")
         reports[stage.program] = stage.report
     best = best_variant(reports)
     report = next(report for program, report in reports.items() if program.machine == best.machine)
-    return Model.of(best, compilers[0].target.threads, report, source.convention)
+    misses = [(kernel, f"for {p.machine.name}, {why}") for p, each in reports.items() for kernel, why in each.misses]
+    return Model.of(best, compilers[0].target.threads, replace(report, misses=tuple(misses)), source.convention)
 
 
 class Compiler:

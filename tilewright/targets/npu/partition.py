@@ -45,7 +45,7 @@ def multiply_adds(node: Node) -> int:
 
 def check_quantized(graph: Graph) -> None:
     products = [node for node in graph.nodes if multiply_adds(node)]
-    if products and not any(node.inputs[0].dtype in BYTES and node.op not in ("conv", "matmul") for node in products):
+    if products and all(dtypes.is_float(node.inputs[0].dtype) for node in products):
         raise UnsupportedError(
             f"the NPU multiplies int8 and uint8, and none of the model's {len(products)} products is quantised.\n"
             "  Quantise it first: tilewright quantize MODEL --calibration data.npz -o int8.onnx\n"
