@@ -257,3 +257,18 @@ def test_the_emulator_catches_each_barrier_that_is_removed(recipe, reference, co
         monkeypatch.setattr(CudaTarget, "generate", lambda *args, text=text: replace(generate(*args), text=text))
         with pytest.raises(tw.ExecutionError, match="with no barrier between"):
             check(build(s, arguments), arguments, reference)
+
+
+def test_a_vector_that_widens_on_its_way_to_shared_memory():
+    A = te.placeholder((4, 16), "int8", name="A")
+    B = te.compute((4, 16), lambda i, j: A[i, j].astype("float64") * 2, name="B")
+    C = te.compute((4, 16), lambda i, j: B[3 - i, j] + 1, name="C")
+    s = tw.create_schedule(C.op)
+    block, rows = s[C].split(C.op.axis[0], 4)
+    s[C].bind(block, BLOCK_X)
+    s[C].bind(rows, THREAD_X)
+    s[B].set_scope("shared")
+    s[B].compute_at(s[C], block)
+    s[B].bind(B.op.axis[0], THREAD_X)
+    s[B].vectorize(B.op.axis[1])
+    check(build(s, [A, C]), [A, C], lambda a: a[::-1] * 2.0 + 1)

@@ -13,6 +13,7 @@ from tilewright.runtime.program import Machine
 
 WARP_LANES = 32
 MOST_THREADS = 1024
+CELL_BYTES = 128  # The widest store: 16 bytes that were loaded together, each widened to 64 bits.
 POISON = 0xFF  # A run of these bytes is NaN in every floating-point type.
 # Room for 64 KiB of private arrays and for spills. The odd part spreads the threads' frames over the cache's sets.
 STACK_BYTES = (256 << 10) + 1088
@@ -51,7 +52,7 @@ THREAD = np.dtype(
     [
         ("context", _CONTEXT),
         ("block", np.int64),
-        ("cell", np.uint8, 16),  # A value on its way to shared memory.
+        ("cell", np.uint8, CELL_BYTES),  # A value on its way to shared memory.
         ("number", np.int64),
         ("waiting", np.int64),  # A `Waiting`.
         ("line", np.int64),  # Where in the module it waits.

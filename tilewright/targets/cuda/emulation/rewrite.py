@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.cuda.emulator_abi import Waiting, entry_symbol
+from tilewright.runtime.cuda.emulator_abi import CELL_BYTES, Waiting, entry_symbol
 from tilewright.targets.cuda.emulation.support import SCHEDULER_DECLARATIONS, expand, shared_declarations
 from tilewright.targets.cuda.emulation.warps import is_warp_operation
 
@@ -111,7 +111,7 @@ class _Entry:
         if not (kind := _TYPE.fullmatch(access["type"])):
             raise _unknown(line, number)
         nbytes = -(-int(kind[1] or 1) * int(kind[2] or _FLOAT_BITS[kind[3]]) // 8)
-        if nbytes > 16 and access["space"] == "3":
+        if nbytes > CELL_BYTES and access["space"] == "3":
             raise _unknown(line, number)
         if access["space"] == "1":
             operands = f"ptr {pointer}, i64 {nbytes}, i64 {alignment}, {self._grants(pointer)}"
