@@ -132,9 +132,7 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> No
     else:
         # A thread's part is a few vectors that lie far apart, so that neighbouring threads read neighbouring vectors.
         (far_rows, down, rows), (far_columns, across, columns) = (
-            _interleaved(
-                stage, axis, size, 1 if _has_steps_last(c, tensor) else VECTOR_BYTES // product.itemsize
-            )
+            _interleaved(stage, axis, size, 1 if _has_steps_last(c, tensor) else VECTOR_BYTES // product.itemsize)
             for axis, size, tensor in ((rows, height, gemm.left), (columns, width, gemm.right))
         )
         c.order(*blocks, down, across, tiles, steps, far_rows, rows, far_columns, columns)
