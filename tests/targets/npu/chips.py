@@ -23,9 +23,13 @@ def chip(folder, cores=1, **fields):
     return f"npu:cores={cores},config={path}"
 
 
+def chip_name(seed):
+    return list(CHIPS)[seed % 5]
+
+
 def setting(seed, folder):
     """Options that take each chip with each number of cores in turn, mostly at O2."""
-    name, cores = list(CHIPS)[seed % 5], (4, 1, 2)[seed % 3]
+    name, cores = chip_name(seed), (4, 1, 2)[seed % 3]
     level = 2 if seed % 2 == 0 else (seed // 3 + seed // 15) % 3
     return {"target": chip(folder, cores, **CHIPS[name]), "opt_level": level}
 

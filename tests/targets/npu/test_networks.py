@@ -10,7 +10,7 @@ from tests.quantized_networks import random_network
 from tests.random_graphs import assert_same_results, random_graph
 from tests.random_onnx.models import random_sample
 from tests.slices import seeds
-from tests.targets.npu.chips import checked, offloaded, on_cpu, reasons, setting
+from tests.targets.npu.chips import checked, chip_name, offloaded, on_cpu, reasons, setting
 from tests.targets.npu.networks import tall_network, window_network
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.targets import parse_target
@@ -28,7 +28,9 @@ def test_plain_networks_run_wholly_on_the_npu(seed, tmp_path):
 @pytest.mark.parametrize("seed", seeds(3, 300))
 def test_every_kind_of_window(seed, tmp_path):
     model, feeds = window_network(seed)
-    assert not reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
+    found = reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
+    # A kernel that averages an image and then scales it holds that image on chip, and 8 KiB can be too little.
+    assert found <= ({"even its smallest tile does not fit the scratchpad"} if chip_name(seed) == "tiny" else set())
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))
