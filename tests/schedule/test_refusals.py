@@ -57,7 +57,7 @@ REFUSED_AT_THE_CALL = [
     ("s[D].vectorize(z); s[C].compute_at(s[D], z)", "z is vectorized.*Other loops of D: y"),
     ("s[C].compute_at(s[D], z); s[D].vectorize(z)", "C is computed at z, and a vector loop cannot hold"),
     ("s[C].compute_at(s[D], z); s[D].split(z, 2)", "call compute_at after"),
-    ("s[C].set_scope('shared')", "one of global, local"),
+    ("s[C].set_scope('warp')", "one of global, local"),
     ("s[D].set_scope('local')", "the caller owns its memory; use s.cache_write"),
     ("s[C].storage_align(k, 8, 1)", "k is not a dimension of C.*Its dimensions: i, j"),
     ("s[C].storage_align(i, 0, 1)", "the factor must be between"),

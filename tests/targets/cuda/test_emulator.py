@@ -497,7 +497,7 @@ def test_calls_and_memory_are_checked():
         f"%v = atomicrmw add {G} %a0, i32 1 monotonic",
         f"%v = addrspacecast {G} %a0 to ptr",
         f"%v = load i32, {G} %a0",
-        f"%v = load <8 x i32>, {S} @shared, align 32",
+        f"%v = load <64 x i32>, {S} @shared, align 32",
     ],
 )
 def test_what_it_cannot_check_is_refused(line):
