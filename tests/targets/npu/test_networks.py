@@ -29,8 +29,8 @@ def test_plain_networks_run_wholly_on_the_npu(seed, tmp_path):
 def test_every_kind_of_window(seed, tmp_path):
     model, feeds = window_network(seed)
     found = reasons(checked(model, feeds, on_cpu(model, feeds), **setting(seed, tmp_path)))
-    # A kernel that averages an image and then scales it holds that image on chip, and 8 KiB can be too little.
-    assert found <= ({"even its smallest tile does not fit the scratchpad"} if chip_name(seed) == "tiny" else set())
+    # With 20 kB or less, a kernel's smallest tile may not fit, and the kernel then stays on the CPU.
+    assert all("scratchpad" in reason and chip_name(seed) in ("tiny", "odd") for reason in found)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 200))
