@@ -12,11 +12,11 @@ from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
-from tilewright.relay_like.types import TensorType
+from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
-from tilewright.te.index import ZERO, Index
+from tilewright.te.index import ZERO, Index, as_index
 from tilewright.te.loops import Function
 
 if TYPE_CHECKING:
@@ -116,17 +116,20 @@ class Target(ABC):
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         """Numbers from which a cost model can learn how fast a schedule is. They need no lowering."""
 
-    @abstractmethod
     def layouts(self, image: TensorType) -> Sequence[Layout]:
-        """With `layout_cost`, what `assign_layouts` asks of a target."""
+        """With `layout_cost`, what `assign_layouts` asks of a target.
 
-    @abstractmethod
-    def layout_cost(self, kernel: ImageKernel) -> float: ...
+        With channels last, an accelerator fetches whole runs of memory whatever the window.
+        """
+        return [Blocked(1, as_index(image.shape[1]).const)]
+
+    def layout_cost(self, kernel: ImageKernel) -> float:
+        return 0
 
     @property
-    @abstractmethod
     def dot_depth(self) -> int:
         """With `byte_operand`, what `fit_integer_products` asks of a target."""
+        return 1
 
     @abstractmethod
     def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None: ...

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from tilewright.errors import TargetError
-from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
-from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import ALIGNMENT, GpuKernel
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.program import Machine
@@ -18,7 +16,6 @@ from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cuda import codegen, features, ptx, rules
 from tilewright.targets.cuda.hardware import KNOWN_GPUS, Gpu
-from tilewright.te.index import as_index
 from tilewright.te.loops import Function
 
 EMULATED_ARCHITECTURE = 80  # Unless another is asked for.
@@ -84,17 +81,6 @@ class CudaTarget(Target):
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.gpu)
-
-    def layouts(self, image: TensorType) -> Sequence[Layout]:
-        """With channels last, the fetches of an implicit GEMM are whole vectors whatever the window."""
-        return [Blocked(1, as_index(image.shape[1]).const)]
-
-    def layout_cost(self, kernel: ImageKernel) -> float:
-        return 0
-
-    @property
-    def dot_depth(self) -> int:
-        return 1
 
     def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
         return None if channelwise else dtype

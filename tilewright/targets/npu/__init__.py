@@ -10,8 +10,6 @@ from functools import cached_property
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.kernels import KernelGraph, Task
-from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
-from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.npu import assembly, encoding
 from tilewright.runtime.npu.hardware import CORE_COUNTS, Npu, read_hardware
 from tilewright.runtime.program import Machine, Program
@@ -84,16 +82,6 @@ class NpuTarget(Target):
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.npu)
-
-    def layouts(self, image: TensorType) -> Sequence[Layout]:
-        return [Blocked(1, as_index(image.shape[1]).const)]
-
-    def layout_cost(self, kernel: ImageKernel) -> float:
-        return 0
-
-    @property
-    def dot_depth(self) -> int:
-        return 1
 
     def byte_operand(self, dtype: str, *, channelwise: bool) -> str | None:
         return dtype

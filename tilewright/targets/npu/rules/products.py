@@ -61,7 +61,9 @@ def array_factors(c: Context) -> tuple[Load, Load] | None:
 def apply(c: Context, left: Load, right: Load) -> None:
     problem = _describe(c, left, right)
     fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
-    _write_loops(c, _choose(c, fitting), problem, left, right)
+    if not fitting:
+        raise ScheduleError("even its smallest tiles do not fit the scratchpad and the accumulator")
+    _write_loops(c, c.choose_among(fitting, PROMISING), problem, left, right)
 
 
 def scratchpad_wanted(c: Context, left: Load, right: Load) -> int:
@@ -78,19 +80,6 @@ def _is_read_twice(c: Context, operand: Load) -> bool:
 def _steps(c: Context, left: Load) -> list[Axis]:
     """The sum runs in the order of the left operand's memory."""
     return sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
-
-
-def _choose(c: Context, cycles: dict[Plan, float]) -> Plan:
-    """Each decision is among the plans that agree with those before it, so every outcome fits."""
-    if not cycles:
-        raise ScheduleError("even its smallest tiles do not fit the scratchpad and the accumulator")
-    best = min(cycles.values())
-    left = sorted((plan for plan in cycles if cycles[plan] <= PROMISING * best), key=cycles.__getitem__)
-    for position, name in enumerate(Plan._fields):
-        if len(options := sorted({plan[position] for plan in left})) > 1:
-            chosen = c.choose(name, options, left[0][position])
-            left = [plan for plan in left if plan[position] == chosen]
-    return left[0]
 
 
 def _describe(c: Context, left: Load, right: Load) -> Problem:
