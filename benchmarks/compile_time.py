@@ -96,7 +96,7 @@ def time_onnxruntime(job: Job) -> float:
 def fill_log(job: Job, path: Path, trials: int) -> None:
     """A log in which each of the model's tasks has its default schedule as the winner, among made-up trials."""
     from tilewright.driver.dump import Dump
-    from tilewright.driver.sources import open_source
+    from tilewright.driver.opening import open_source
     from tilewright.schedule.trace import to_json
     from tilewright.targets import parse_target
     from tilewright.targets.lowered import sample_schedule

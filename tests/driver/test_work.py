@@ -5,7 +5,7 @@ import pytest
 
 from tilewright import te
 from tilewright.driver.dump import Dump
-from tilewright.driver.sources import open_source
+from tilewright.driver.opening import open_source
 from tilewright.driver.work import Work, count_work
 from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.kernels import Task

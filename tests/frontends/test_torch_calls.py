@@ -11,7 +11,8 @@ from torch.export import Dim
 import tilewright as tw
 from tests.frontends.torch_models import Function, assert_same, normal
 from tests.test_docs import DOCS, with_real_output
-from tilewright.driver.sources import open_source, static_shapes
+from tilewright.driver.opening import open_source
+from tilewright.driver.sources import static_shapes
 from tilewright.frontends.pytorch import CONVERTERS
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.arrays import to_array, to_native

@@ -4,7 +4,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tilewright as tw
-from tilewright.driver.sources import open_source, static_shapes
+from tilewright.driver.opening import open_source
+from tilewright.driver.sources import static_shapes
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -29,6 +29,7 @@ def compile_model(
     target: options.Targets = None,
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     threads: options.Threads = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
@@ -46,6 +47,7 @@ def compile_model(
         model,
         target or "cpu",
         signature=signature,
+        entry=entry,
         shapes=shapes,
         threads=threads,
         opt_level=opt_level,
@@ -70,6 +72,7 @@ def tune_model(
     target: options.Target = "cpu",
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     threads: options.Threads = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
@@ -89,7 +92,7 @@ def tune_model(
         from tilewright.driver.tune import check_savable
 
         check_destination(output, {"the model": model, "the tuning log": log_file})
-        check_savable(model, shapes, signature)
+        check_savable(model, shapes, signature, entry)
     elif no_log:
         tell("warning: with --no-log and no -o, nothing that is found will be kept")
     try:
@@ -97,6 +100,7 @@ def tune_model(
             model,
             target,
             signature=signature,
+            entry=entry,
             shapes=shapes,
             threads=threads,
             opt_level=opt_level,

@@ -24,6 +24,7 @@ def import_model(
     output: Output = None,
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a model's graph in the text form."""
@@ -31,7 +32,7 @@ def import_model(
 
     if output:
         check_destination(output, {"the model": model})
-    _write(import_graph(model, options.parse_shapes(shape), signature), output, as_json)
+    _write(import_graph(model, options.parse_shapes(shape), signature, entry), output, as_json)
 
 
 def optimise_graph(
@@ -44,6 +45,7 @@ def optimise_graph(
     target: options.Target = "cpu",
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     as_json: options.Json = False,
 ) -> None:
     """Run graph passes, and write the result in the text form."""
@@ -60,7 +62,11 @@ def optimise_graph(
     if output:
         check_destination(output, {"the model": model})
     machine = parse_target(target)
-    _write(apply_passes(import_graph(model, options.parse_shapes(shape), signature), names, machine), output, as_json)
+    _write(
+        apply_passes(import_graph(model, options.parse_shapes(shape), signature, entry), names, machine),
+        output,
+        as_json,
+    )
 
 
 def _write(graph: Graph, output: Path | None, as_json: bool) -> None:

@@ -8,11 +8,24 @@ from typer import Argument, Option
 
 from tilewright.errors import OptionError
 
-SourceFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite, .pt2 or .twir file.", readable=False)]
-AnyModelFile = Annotated[
-    Path, Argument(metavar="MODEL", help="A .twm, ONNX, TFLite, .pt2 or .twir file.", readable=False)
+SourceFile = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL", help="An ONNX, TFLite, .pt2, StableHLO or .twir file, or a SavedModel folder.", readable=False
+    ),
 ]
-FrameworkFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.", readable=False)]
+AnyModelFile = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL",
+        help="A .twm, ONNX, TFLite, .pt2, StableHLO or .twir file, or a SavedModel folder.",
+        readable=False,
+    ),
+]
+FrameworkFile = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="An ONNX, TFLite, .pt2 or StableHLO file, or a SavedModel folder.", readable=False),
+]
 Target = Annotated[str, Option("--target", help="What to compile for, such as cpu, cpu:x86-64-v4 or npu:cores=4.")]
 Targets = Annotated[
     list[str] | None,
@@ -22,7 +35,10 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),
 ]
-Signature = Annotated[str | None, Option("--signature", help="Which signature of a TFLite model, if it has several.")]
+Signature = Annotated[
+    str | None, Option("--signature", help="Which signature of a TFLite file or a SavedModel folder.")
+]
+Entry = Annotated[str | None, Option("--entry", help="Which function of a StableHLO module.")]
 Threads = Annotated[int | None, Option("--threads", help="Threads to run on. By default, one for each usable core.")]
 OptLevel = Annotated[int, Option("--opt-level", "-O", help="0: a kernel per operator; 1: fusion; 2: layouts too.")]
 Log = Annotated[Path | None, Option("--log", help="The tuning log. By default, the user's own.")]

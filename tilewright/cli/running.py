@@ -52,6 +52,7 @@ def run_model(
     target: options.Target = "cpu",
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -65,7 +66,7 @@ def run_model(
 
     if output:
         check_destination(output, {"the model": model, "the tuning log": log or default_log()})
-    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
+    ready = _open_model(model, threads, target, shape, signature, entry, opt_level, log, no_log, require_tuned, dump_ir)
     names = [port.name for port in ready.outputs]
     if output:
         check_format(output, len(set(names)))
@@ -96,6 +97,7 @@ def bench_model(
     target: options.Target = "cpu",
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -109,7 +111,7 @@ def bench_model(
     from tilewright.driver.npu_profile import profile_npu
 
     check_budget(seconds, runs)
-    ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
+    ready = _open_model(model, threads, target, shape, signature, entry, opt_level, log, no_log, require_tuned, dump_ir)
     given = parse_inputs(inputs or [], ready.inputs)
     if _is_simulated(ready, model, target):
         show_simulated_latency(profile_npu(ready, given), as_json=as_json)
@@ -134,6 +136,7 @@ def profile_model(
     target: options.Target = "cpu",
     shape: options.Shapes = None,
     signature: options.Signature = None,
+    entry: options.Entry = None,
     opt_level: options.OptLevel = 2,
     log: options.Log = None,
     no_log: options.NoLog = False,
@@ -159,9 +162,11 @@ def profile_model(
         from tilewright.driver.anatomy import Recorder
 
         recorder, shapes, records = Recorder(dump_ir), options.parse_shapes(shape), options.choose_log(log, no_log)
-        ready = recorder.compile(model, target, signature, shapes, threads, opt_level, records, require_tuned)
+        ready = recorder.compile(model, target, signature, entry, shapes, threads, opt_level, records, require_tuned)
     else:
-        ready = _open_model(model, threads, target, shape, signature, opt_level, log, no_log, require_tuned, dump_ir)
+        ready = _open_model(
+            model, threads, target, shape, signature, entry, opt_level, log, no_log, require_tuned, dump_ir
+        )
     given = parse_inputs(inputs or [], ready.inputs)
     if _is_simulated(ready, model, target):
         counted = profile_npu(ready, given)
@@ -198,6 +203,7 @@ def _open_model(
     target: str,
     shape: list[str] | None,
     signature: str | None,
+    entry: str | None,
     opt_level: int,
     log: Path | None,
     no_log: bool,
@@ -207,13 +213,14 @@ def _open_model(
     """Load a compiled model, or compile any other."""
     shapes, records = options.parse_shapes(shape), options.choose_log(log, no_log)
     if is_compiled(path):
-        if target != "cpu" or opt_level != 2 or any((shapes, signature, log, no_log, require_tuned, dump_ir)):
+        if target != "cpu" or opt_level != 2 or any((shapes, signature, entry, log, no_log, require_tuned, dump_ir)):
             tell(f"warning: {path} is compiled already, so the options for compiling have no effect")
         return tw.load(path, threads)
     return tw.compile(
         path,
         target,
         signature=signature,
+        entry=entry,
         shapes=shapes,
         threads=threads,
         opt_level=opt_level,

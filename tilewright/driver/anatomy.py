@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
+from tilewright.driver.opening import open_source
 from tilewright.driver.records import Choice
-from tilewright.driver.sources import open_source
 from tilewright.files import PathLike
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelGraph
@@ -58,6 +58,7 @@ class Recorder(Dump):
         path: Path,
         target: str,
         signature: str | None,
+        entry: str | None,
         shapes: Mapping[str, Sequence[int | None]] | None,
         threads: int | None,
         opt_level: int,
@@ -65,7 +66,7 @@ class Recorder(Dump):
         require_tuned: bool,
     ) -> Model:
         compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, self)
-        source = open_source(path, None, None, signature)
+        source = open_source(path, None, None, signature, entry)
         return compiler.model(source, source.with_shapes(shapes))
 
     def kernels(self, graph: KernelGraph, choices: Mapping[str, Choice]) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from tilewright.driver.assemble import assemble
 from tilewright.driver.dump import Dump
+from tilewright.driver.opening import open_source
 from tilewright.driver.records import Choice, Records, log_path, open_records
-from tilewright.driver.sources import ImportedSource, Source, open_source, static_shapes
+from tilewright.driver.sources import ImportedSource, Source, static_shapes
 from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike
 from tilewright.frontends.staging import Cut
@@ -32,6 +33,7 @@ def compile(
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     signature: str | None = None,
+    entry: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -41,12 +43,14 @@ def compile(
 ) -> Model:
     """Compile a model, without measuring anything.
 
-    `source` is the path of an ONNX, TFLite, .pt2 or text IR file, an `onnx.ModelProto`, a `torch.nn.Module`, an
-    `ExportedProgram`, a `relay_like` graph, or a list of tensor expressions. A module is traced on `example_inputs`
+    `source` is the path of an ONNX, TFLite, .pt2, StableHLO or text IR file or of a SavedModel folder, an
+    `onnx.ModelProto`, a `torch.nn.Module`, an `ExportedProgram`, a `jax.export.Exported`, a `relay_like` graph, or a
+    list of tensor expressions. A `torch.nn.Module` is traced on `example_inputs`
     (a tuple, one tensor, or a dict of keywords) and `example_kwargs`. A dimension that `shapes` leaves open is
     compiled for when the model is first called with it. Each kernel takes the best schedule in `log`: None is the
     user's default log, and False uses no records at all. With `require_tuned`, a kernel without a record is an error.
-    `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file.
+    `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file or a
+    SavedModel, and `entry` among the functions of a StableHLO module.
     With a list of CPU targets the model has a variant for each, and a machine runs the best that it can.
     """
     names: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
@@ -54,7 +58,7 @@ def compile(
     if len(targets) != 1 and not (targets and all(isinstance(each, CpuTarget) for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
     compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
-    model = open_source(source, example_inputs, example_kwargs, signature)
+    model = open_source(source, example_inputs, example_kwargs, signature, entry)
     inputs = model.with_shapes(shapes)
     return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
 

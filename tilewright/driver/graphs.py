@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.driver.sources import ExpressionSource, IrSource, open_source, static_shapes
+from tilewright.driver.opening import open_source
+from tilewright.driver.sources import ExpressionSource, IrSource, static_shapes
 from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.pipeline import run_passes
@@ -11,9 +12,11 @@ from tilewright.runtime.model import open_shapes_error
 from tilewright.targets import Target
 
 
-def import_graph(source: Any, shapes: Mapping[str, Sequence[int]], signature: str | None = None) -> Graph:
+def import_graph(
+    source: Any, shapes: Mapping[str, Sequence[int]], signature: str | None = None, entry: str | None = None
+) -> Graph:
     """A graph keeps its size symbols unless shapes are given. Other formats are imported for fixed shapes."""
-    model = open_source(source, signature=signature)
+    model = open_source(source, signature=signature, entry=entry)
     if isinstance(model, ExpressionSource):
         raise ModelError("tensor expressions have no graph")
     if isinstance(model, IrSource) and not shapes:

@@ -19,8 +19,9 @@ from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.driver.compile import Compiler, best_cut, build_program
 from tilewright.driver.dump import Dump
+from tilewright.driver.opening import open_source
 from tilewright.driver.records import Records, log_path
-from tilewright.driver.sources import ExpressionSource, open_source, static_shapes
+from tilewright.driver.sources import ExpressionSource, static_shapes
 from tilewright.errors import OptionError
 from tilewright.files import PathLike
 from tilewright.runtime.model import Model, open_shapes_error, staged_error
@@ -55,6 +56,7 @@ def tune(
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     signature: str | None = None,
+    entry: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -83,7 +85,7 @@ def tune(
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
     machine, dump = parse_target(target, threads), Dump(dump_ir)
     compiler = Compiler(machine, opt_level, log, False, dump)
-    model = open_source(source, example_inputs, example_kwargs, signature)
+    model = open_source(source, example_inputs, example_kwargs, signature, entry)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
     inputs = model.with_shapes(shapes)
@@ -126,9 +128,14 @@ def tune(
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
 
-def check_savable(source: Any, shapes: Mapping[str, Sequence[int | None]] | None, signature: str | None = None) -> None:
+def check_savable(
+    source: Any,
+    shapes: Mapping[str, Sequence[int | None]] | None,
+    signature: str | None = None,
+    entry: str | None = None,
+) -> None:
     """Refuse a model that runs in stages, before minutes go into a result that could not be saved."""
-    model = open_source(source, signature=signature)
+    model = open_source(source, signature=signature, entry=entry)
     if (fixed := static_shapes(model.with_shapes(shapes))) is not None and (question := model.cut(fixed).question):
         raise staged_error(question, "be saved")
 

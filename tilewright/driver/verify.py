@@ -14,7 +14,8 @@ from tilewright import dtypes
 from tilewright.driver.bench import missing_ports
 from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
-from tilewright.driver.sources import IrSource, Source, TfliteSource, open_source
+from tilewright.driver.opening import TfliteSource, open_source
+from tilewright.driver.sources import IrSource, Source
 from tilewright.driver.verify_errors import Comparison, compare
 from tilewright.driver.verify_search import Arrays, Divergence, Subject, first_divergence
 from tilewright.driver.verify_tflite import TfliteSubject
@@ -43,6 +44,7 @@ def verify(
     target: str = "cpu",
     *,
     signature: str | None = None,
+    entry: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
     opt_level: int = 2,
@@ -58,7 +60,10 @@ def verify(
     if seed < 0:
         raise OptionError(f"the seed is a whole number from 0, not {seed}")
     machine = parse_target(target, threads)
-    compiler, subject = Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir)), _open_subject(path, signature)
+    compiler, subject = (
+        Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir)),
+        _open_subject(path, signature, entry),
+    )
     ports = subject.source.with_shapes(shapes)
     given = read_inputs(ports)
     candidates = _candidates(given, missing_ports(ports, given, "be verified"), seed)
@@ -84,8 +89,8 @@ def verify(
         return verdict
 
 
-def _open_subject(path: Path, signature: str | None) -> Subject:
-    source = open_source(path, signature=signature)
+def _open_subject(path: Path, signature: str | None, entry: str | None) -> Subject:
+    source = open_source(path, signature=signature, entry=entry)
     if isinstance(source, TfliteSource):
         return TfliteSubject(source)
     if isinstance(source, IrSource):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from tilewright import dtypes
-from tilewright.driver.sources import ImportedSource, Source, TfliteSource
+from tilewright.driver.opening import TfliteSource
+from tilewright.driver.sources import ImportedSource, Source
 from tilewright.driver.verify_search import Arrays, Step, Subject, cause_of
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError

@@ -14,7 +14,8 @@ from onnx import helper
 from onnx.backend import base
 
 from tilewright.driver.compile import compile
-from tilewright.driver.sources import open_source, static_shapes
+from tilewright.driver.opening import open_source
+from tilewright.driver.sources import static_shapes
 from tilewright.errors import InputError, ModelError, TargetError, UnsupportedError
 from tilewright.runtime import Model
 
