@@ -54,9 +54,8 @@ class _Epilogues:
         return None
 
     def _includes(self, b: Rewriter, value: Value) -> bool:
-        return (
-            value in self._members or b.producer(value, "conv", "matmul", "integer_conv", "integer_matmul") is not None
-        )
+        products = "conv", "matmul", "packed_matmul", "integer_conv", "integer_matmul"
+        return value in self._members or b.producer(value, *products) is not None
 
 
 def _reshaped(b: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:

@@ -39,7 +39,8 @@ def _behind_matmul(b: Rewriter, matmul: Node) -> Replacement:
         source, reader, views = _behind_views(b, operand, matmul)
         node = b.sole_producer(source, reader, "mul", "div")
         # A factor that directly follows a product is an epilogue already.
-        if node and (scaling := _scaling(node)) and not b.sole_producer(scaling[0], node, "conv", "matmul"):
+        products = "conv", "matmul", "packed_matmul"
+        if node and (scaling := _scaling(node)) and not b.sole_producer(scaling[0], node, *products):
             operand = _viewed(b, scaling[0], views)
             factors.append(scaling[1])
         operands.append(operand)
