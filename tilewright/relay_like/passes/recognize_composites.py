@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.passes import jax_spellings
 from tilewright.relay_like.passes.formulas import Formula, Reduced, call, either, find, plus, times
 from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, is_all, rewrite, scalar_of
 
@@ -132,4 +133,5 @@ RULES: list[Rule] = [
     *[_rule(op, call(op, _SHIFTED), _without_shift) for op in ("softmax", "log_softmax")],
     _rule("mul div", ERF_GELU, partial(_gelu, "none")),
     _rule("mul div", TANH_GELU, partial(_gelu, "tanh")),
+    *jax_spellings.RULES,
 ]

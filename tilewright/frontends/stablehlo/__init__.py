@@ -1,0 +1,1 @@
+"""The StableHLO importer, which also takes JAX's exports. Start at `model.py`, which needs jaxlib."""

@@ -1,0 +1,131 @@
+"""The table of converters. A converter's signature says what it supports, so that is known before it runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.stablehlo.blocks import Body, Operation
+from tilewright.frontends.stablehlo.operands import Operand, compact, sizes, stretched, whole
+
+F = TypeVar("F", bound=Callable[..., Any])
+# What a converter is given for an operand that is a broadcast:
+#   "whole"        the broadcast's result
+#   "elementwise"  the broadcast's operand, and its own result is broadcast instead
+#   "lazy"         a `Stretched`
+Takes: TypeAlias = Literal["whole", "elementwise", "lazy"]
+
+# These are promises, permissions to round more than we do, or say how a custom call is made.
+HINTS = {
+    *("precision_config", "indices_are_sorted", "unique_indices", "is_stable", "no_inline", "sharding"),
+    *("known_expanding_dimensions", "known_nonexpanding_dimensions", "arg_attrs", "res_attrs"),
+    *(
+        "api_version",
+        "backend_config",
+        "has_side_effect",
+        "operand_layouts",
+        "result_layouts",
+        "output_operand_aliases",
+    ),
+}
+_SUPPLIED = ("dtype", "shape", "bodies")
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    takes: Takes
+    in_float32: bool = False
+    check: Callable[[Operation], object] | None = None
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def _keywords(self) -> set[str]:
+        return {name for name, each in self._signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
+
+    def check_operation(self, operation: Operation) -> None:
+        for name, value in operation.attributes.items():
+            if name in _SUPPLIED or (name not in self._keywords and name not in HINTS):
+                raise UnsupportedError(f"the attribute {name} = {str(value)[:80]} is not supported")
+        try:
+            # MLIR's verifier has seen to this, but for composites and custom calls.
+            self._signature.bind(
+                None, *operation.operands, **self._read({**operation.attributes, **dict.fromkeys(_SUPPLIED)})
+            )
+        except TypeError as error:
+            raise ModelError(str(error)) from None
+        if self.check:
+            self.check(operation)
+
+    def run(
+        self, b: FoldingBuilder, operation: Operation, operands: Sequence[Operand], bodies: Sequence[Body]
+    ) -> list[Operand]:
+        types = operation.types
+        if types and all(0 in each.shape and None not in each.shape for each in types):
+            return [b.constant(np.empty(each.sizes), each.dtype) for each in types]
+        keywords = self._read({**operation.attributes, "bodies": bodies, "dtype": types[0].dtype if types else None})
+        if "shape" in self._keywords:
+            keywords["shape"] = types[0].sizes
+        if self.takes == "elementwise":
+            results = [self._run_elementwise(b, operands, keywords)]
+        else:
+            given = operands if self.takes == "lazy" else [whole(b, x) for x in operands]
+            found = self.function(b, *given, **keywords)
+            results = list(found) if isinstance(found, list | tuple) else [found]
+        if len(results) != len(types):
+            raise ModelError(f"it lists {len(types)} results, and has {len(results)}")
+        for declared, x in zip(types, results):
+            if not declared.allows(x):
+                raise ModelError(f"its result is declared as {declared}, but is {x.dtype}{list(x.shape)}")
+        return results
+
+    def _read(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in attributes.items() if name in self._keywords}
+
+    def _run_elementwise(self, b: FoldingBuilder, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Operand:
+        shape, *others = dict.fromkeys(filter(None, map(sizes, operands))) or [()]
+        if others:
+            raise ModelError(f"its operands have the shapes {list(shape)} and {list(others[0])}")
+        values, dtype = list(map(compact, operands)), operands[0].dtype
+        if self.in_float32 and dtypes.is_float(dtype) and dtypes.BITS[dtype] == 16:
+            wide = self.function(b, *[b.convert(x, "float32") for x in values], **keywords)
+            return stretched(b.convert(wide, dtype), shape)
+        return stretched(self.function(b, *values, **keywords), shape)
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converter(*kinds: str, lazy: bool = False, check: Callable[[Operation], object] | None = None) -> Callable[[F], F]:
+    """Register a function as the meaning of some operations: `add`, `chlo.erf`, or `@name` for a custom call.
+
+    It takes the builder and then the operands, and returns a value or a sequence of them. Its keyword-only parameters
+    are the attributes that it reads; an operation that has any other is refused. `dtype` and `shape` receive those of
+    the first result, and `bodies` the regions or the functions that it calls. `check` may refuse an operation when
+    the module is read.
+    """
+    return _register(kinds, "lazy" if lazy else "whole", check=check)
+
+
+def elementwise(*kinds: str, in_float32: bool = False) -> Callable[[F], F]:
+    """The same for a function whose operands broadcast. With `in_float32`, 16-bit floats are rounded only once."""
+    return _register(kinds, "elementwise", in_float32=in_float32)
+
+
+def _register(kinds: Sequence[str], takes: Takes, **options: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        CONVERTERS.update(dict.fromkeys(kinds, Converter(function, takes, **options)))
+        return function
+
+    return register
