@@ -3,12 +3,13 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TENSORFLOW := .venv-tensorflow
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-full bench gpu lint
+.PHONY: demo test test-tensorflow test-full bench gpu lint
 
 demo: $(VENV)/installed-base
 	$(BIN)/tilewright demo
@@ -16,14 +17,19 @@ demo: $(VENV)/installed-base
 test: lint
 	$(BIN)/pytest -n 2
 
-# Real models are tuned here, and tuning needs the cores to itself.
-test-full: $(VENV)/installed-bench test
-	$(BIN)/pytest -m full
+test-tensorflow: $(TENSORFLOW)/installed
+	$(TENSORFLOW)/bin/pytest tests/saved_models
 
-bench: $(VENV)/installed-bench $(VENV)/installed-openvino
+# Real models are tuned here, and tuning needs the cores to itself.
+test-full: $(VENV)/installed-bench test test-tensorflow
+	$(BIN)/pytest -m full
+	$(TENSORFLOW)/bin/pytest tests/saved_models -m full
+
+bench: $(VENV)/installed-bench $(VENV)/installed-openvino $(TENSORFLOW)/installed
 	$(BIN)/python -m benchmarks.latency --threads 2
 	$(BIN)/python -m benchmarks.memory --threads 2
 	$(BIN)/python -m benchmarks.compile_time --threads 2
+	$(TENSORFLOW)/bin/python -m benchmarks.keras_models --threads 2
 
 # This alone installs nothing: it needs a Python that has PyTorch built for CUDA, and works with no network.
 gpu:
@@ -38,10 +44,12 @@ lint: $(VENV)/installed-test
 # A stamp records an installation that finished, so an environment that was made by hand or left half done is completed.
 $(VENV)/installed-test: EXTRAS := [test]
 $(VENV)/installed-bench: EXTRAS := [test,bench]
-$(VENV)/installed-base $(VENV)/installed-test $(VENV)/installed-bench: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv --clear $(VENV)
-	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
-	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
+$(TENSORFLOW)/installed: EXTRAS := [test-tensorflow]
+$(TENSORFLOW)/installed: PIP_FLAGS := --no-compile
+$(VENV)/installed-base $(VENV)/installed-test $(VENV)/installed-bench $(TENSORFLOW)/installed: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip --version >/dev/null 2>&1 || $(@D)/bin/python -m ensurepip
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable '.$(EXTRAS)'
 	touch $@
 
 # OpenVINO needs only NumPy. It is not in the bench extra, since pip would bring openvino-telemetry with it.

@@ -84,6 +84,7 @@ def test_a_self_test_that_hangs(command, monkeypatch):
 
 def test_it_knows_every_extra_that_is_for_users():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    extras = {name: each for name, each in project["optional-dependencies"].items() if name not in ("test", "bench")}
+    ours = ("test", "test-tensorflow", "bench")
+    extras = {name: each for name, each in project["optional-dependencies"].items() if name not in ours}
     assert doctor.EXTRAS.keys() == extras.keys()
     assert all(extras[name][0].startswith(package) for name, (package, _) in doctor.EXTRAS.items())

@@ -40,8 +40,6 @@ def test_a_signature_is_chosen_and_gives_the_names(tmp_path):
         tw.compile(path)
     with pytest.raises(tw.OptionError, match="no signature 'other'; it has 'mix', 'negate'"):
         tw.compile(path, signature="other")
-    with pytest.raises(tw.OptionError, match="TFLite"):
-        tw.compile(tmp_path / "m.onnx", signature="mix")
 
 
 def test_an_open_batch_has_its_stored_size_unless_one_is_given(tmp_path):
@@ -95,5 +93,5 @@ def test_weights_after_the_flatbuffer(tmp_path, offset):
 
 def test_a_missing_extra_is_answered_with_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite", None)
-    with pytest.raises(tw.UnsupportedError, match="pip install tflite"):
+    with pytest.raises(tw.UnsupportedError, match=r"pip install 'tilewright\[tflite\]'"):
         tw.compile(dense()[0].save(tmp_path))

@@ -30,6 +30,8 @@ SELF_TEST_SECONDS = 120
 EXTRAS = {
     "torch": ("torch", "PyTorch models and torch.compile"),
     "tflite": ("tflite", "TFLite models"),
+    "jax": ("jax", "StableHLO and JAX models"),
+    "tensorflow": ("tf2onnx", "TensorFlow SavedModels"),
     "cuda": ("cuda-bindings", "running on a GPU"),
     "cluster": ("distributed", "tuning on several machines"),
 }

@@ -1,20 +1,31 @@
-"""From what the user gave, a path or an object, to the source that compiles it."""
+"""From what the user gave, a path or an object, to the source that compiles it.
+
+Each frontend is imported when it is first needed, since most depend on a package that may not be installed.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from tilewright.driver import torch_sources
+from tilewright.driver.formats import Format, recognize
 from tilewright.driver.sources import ExpressionSource, ImportedSource, IrSource, Source
-from tilewright.errors import ModelError, OptionError, UnsupportedError
+from tilewright.errors import ModelError, OptionError
+from tilewright.frontends.extras import require_extra
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.text import SUFFIX, is_text_ir, load_text
+from tilewright.relay_like.text import load_text
 from tilewright.runtime import twm
 from tilewright.runtime.ports import Port
+
+_CLASSES = {
+    ("onnx", "ModelProto"): Format.ONNX,
+    ("torch.nn", "Module"): Format.PYTORCH,
+    ("torch.export", "ExportedProgram"): Format.PYTORCH,
+    ("jax.export", "Exported"): Format.STABLEHLO,
+}
 
 
 def open_source(
@@ -24,62 +35,48 @@ def open_source(
     signature: str | None = None,
     entry: str | None = None,
 ) -> Source:
-    is_tflite = isinstance(source, str | os.PathLike) and _is_tflite(source)
-    if signature is not None and not is_tflite:
-        raise OptionError("a signature chooses among the graphs of a TFLite file, and this is none")
-    if entry is not None:
-        raise OptionError("an entry chooses among the functions of a StableHLO module, and this is none")
-    if torch_sources.is_module(source):
-        return _open_torch(source, example_inputs, example_kwargs)
-    if example_inputs is not None or example_kwargs is not None:
+    if (example_inputs is not None or example_kwargs is not None) and not _is_a(source, "torch.nn", "Module"):
         raise OptionError(f"example inputs are for tracing a torch.nn.Module, and this is a {type(source).__name__}")
-    if is_tflite:
-        return TfliteSource(source, signature)
-    if torch_sources.is_program(source):
-        return _open_torch(source)
-    if isinstance(source, Graph):
-        return IrSource(source)
-    if isinstance(source, list | tuple):
-        return ExpressionSource(source)
-    if isinstance(source, str | os.PathLike):
-        start = _first_bytes(source)
-        if start.startswith(twm.MAGIC):
-            raise ModelError(f"{os.fspath(source)} is compiled already; load it with tw.load or `tilewright run`")
-        if is_text_ir(start) or (start and os.fspath(source).lower().endswith(SUFFIX)):
-            return IrSource(load_text(source))
-        return _open_torch(source) if torch_sources.is_archive(source, start) else _open_onnx(source)
-    if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
-        return _open_onnx(source)
-    raise ModelError(
-        f"cannot compile a {type(source).__name__}; give the path of an ONNX, TFLite, .pt2 or {SUFFIX} file, "
-        "an onnx.ModelProto, a torch.nn.Module or ExportedProgram, a relay_like graph, or a list of tensor expressions"
-    )
+    is_path = isinstance(source, str | os.PathLike)
+    kind, source = recognize(source) if is_path else (_format_of_object(source), source)
+    it_is = f"{source if is_path else 'the source'} is {kind.value}"
+    if signature is not None and kind not in (Format.TFLITE, Format.SAVED_MODEL):
+        raise OptionError(f"a signature chooses among the graphs of a TFLite file or a SavedModel, but {it_is}")
+    if entry is not None and kind is not Format.STABLEHLO:
+        raise OptionError(f"an entry chooses among the functions of a StableHLO module, but {it_is}")
+    match kind:
+        case Format.ONNX:
+            from tilewright.frontends.onnx import OnnxModel
 
+            return _imported(OnnxModel.load(source))
+        case Format.PYTORCH:
+            require_extra("torch", it_is)
+            from tilewright.frontends.pytorch.model import TorchModel
 
-def _open_onnx(source: Any) -> Source:
-    from tilewright.frontends.onnx import OnnxModel
+            return _imported(TorchModel.load(source, example_inputs, example_kwargs))
+        case Format.STABLEHLO:
+            require_extra("jax", it_is)
+            from tilewright.frontends.stablehlo.model import StablehloModel
 
-    model = OnnxModel.load(source)
-    return ImportedSource(model.function, model.outputs)
+            return _imported(StablehloModel.load(source, entry))
+        case Format.SAVED_MODEL:
+            from tilewright.frontends.tensorflow.model import TensorflowModel
 
-
-def _open_torch(source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> Source:
-    torch_sources.require_torch(os.fspath(source) if isinstance(source, str | os.PathLike) else "the source")
-    from tilewright.frontends.pytorch.model import TorchModel
-
-    model = TorchModel.load(source, example_inputs, example_kwargs)
-    return ImportedSource(model.function, model.outputs, model.call)
+            return _imported(TensorflowModel.load(source, signature))
+        case Format.TFLITE:
+            require_extra("tflite", it_is)
+            return TfliteSource(source, signature)
+        case Format.GRAPH if isinstance(source, list | tuple):
+            return ExpressionSource(source)
+        case Format.GRAPH:
+            return IrSource(load_text(source) if is_path else source)
+        case Format.COMPILED:
+            twm.read(source)  # A damaged file is reported as one.
+            raise ModelError(f"{source} is compiled already; load it with tw.load or `tilewright run`")
 
 
 class TfliteSource(ImportedSource):
-    def __init__(self, path: str | os.PathLike[str], signature: str | None) -> None:
-        try:
-            importlib.import_module("tflite")
-        except ImportError as error:
-            raise UnsupportedError(
-                f"{os.fspath(path)} is a TFLite model, and the package that reads those cannot be imported ({error}). "
-                "Install it with: pip install tflite"
-            ) from None
+    def __init__(self, path: Path, signature: str | None) -> None:
         from tilewright.frontends.tflite.model import TfliteModel
 
         self.model = TfliteModel.load(path, signature)
@@ -91,16 +88,29 @@ class TfliteSource(ImportedSource):
         return super().with_shapes(shapes)
 
 
-def _is_tflite(path: str | os.PathLike[str]) -> bool:
-    """The suffix counts too, so that a damaged file is reported as one."""
-    start = _first_bytes(path)
-    damaged = os.fspath(path).lower().endswith(".tflite") and not start.startswith(twm.MAGIC)
-    return start[4:8] == b"TFL3" or damaged
+def _imported(model: Any) -> Source:
+    """A model has a `call` if its framework passes arguments in trees or by keyword."""
+    return ImportedSource(model.function, model.outputs, getattr(model, "call", None))
 
 
-def _first_bytes(path: str | os.PathLike[str]) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(1 << 16)
-    except (OSError, ValueError):
-        return b""  # The importer says what is wrong with the path.
+def _format_of_object(source: Any) -> Format:
+    if isinstance(source, Graph | list | tuple):
+        return Format.GRAPH
+    for (module, name), kind in _CLASSES.items():
+        if _is_a(source, module, name):
+            return kind
+    if _is_a(source, "keras", "Model") or _is_a(source, "tensorflow", "Module"):
+        raise ModelError(
+            "a Keras or TensorFlow model is compiled from its SavedModel folder; "
+            "write that with model.export(folder) or tf.saved_model.save"
+        )
+    raise ModelError(
+        f"cannot compile a {type(source).__name__}; give the path of an ONNX, TFLite, .pt2, StableHLO or .twir file or "
+        "of a SavedModel folder, an onnx.ModelProto, a torch.nn.Module or ExportedProgram, a jax.export.Exported, "
+        "a relay_like graph, or a list of tensor expressions"
+    )
+
+
+def _is_a(source: Any, module: str, name: str) -> bool:
+    """An object cannot be of a class whose module nobody has imported."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))

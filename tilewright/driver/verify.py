@@ -14,10 +14,12 @@ from tilewright import dtypes
 from tilewright.driver.bench import missing_ports
 from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
+from tilewright.driver.formats import Format, recognize
 from tilewright.driver.opening import TfliteSource, open_source
-from tilewright.driver.sources import IrSource, Source
+from tilewright.driver.sources import Source
 from tilewright.driver.verify_errors import Comparison, compare
-from tilewright.driver.verify_search import Arrays, Divergence, Subject, first_divergence
+from tilewright.driver.verify_search import Arrays, Divergence, Reference, Subject, first_divergence
+from tilewright.driver.verify_tensorflow import TensorflowReference
 from tilewright.driver.verify_tflite import TfliteSubject
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, ModelError, OptionError, TilewrightError
@@ -60,10 +62,8 @@ def verify(
     if seed < 0:
         raise OptionError(f"the seed is a whole number from 0, not {seed}")
     machine = parse_target(target, threads)
-    compiler, subject = (
-        Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir)),
-        _open_subject(path, signature, entry),
-    )
+    compiler = Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir))
+    subject = _open_reference(path, signature, entry)
     ports = subject.source.with_shapes(shapes)
     given = read_inputs(ports)
     candidates = _candidates(given, missing_ports(ports, given, "be verified"), seed)
@@ -73,7 +73,7 @@ def verify(
     for name, array in zip(names, expected):
         if array.size and dtypes.is_float(array.dtype.name) and not np.isfinite(array).any():
             warnings.warn(f"the output {name!r} has no finite value, so these inputs show little", stacklevel=2)
-    if (verdict := Verdict(subject.framework, outputs)).matches:
+    if (verdict := Verdict(subject.framework, outputs)).matches or not isinstance(subject, Subject):
         return verdict
 
     # The variants have kernels that were never tuned, and must not overwrite the model's dump.
@@ -89,21 +89,23 @@ def verify(
         return verdict
 
 
-def _open_subject(path: Path, signature: str | None, entry: str | None) -> Subject:
+def _open_reference(path: Path, signature: str | None, entry: str | None) -> Reference:
     source = open_source(path, signature=signature, entry=entry)
     if isinstance(source, TfliteSource):
         return TfliteSubject(source)
-    if isinstance(source, IrSource):
-        raise ModelError(f"{path} is in our own text form, which no other framework runs; verify the ONNX or .pt2 file")
-    with open(path, "rb") as file:
-        is_archive = file.read(2) == b"PK"
-    if is_archive:
-        from tilewright.driver.verify_torch import TorchSubject
+    kind, file = recognize(path)
+    match kind:
+        case Format.ONNX:
+            from tilewright.driver.verify_onnx import OnnxSubject
 
-        return TorchSubject(path, source)
-    from tilewright.driver.verify_onnx import OnnxSubject
+            return OnnxSubject(path, source)
+        case Format.PYTORCH:
+            from tilewright.driver.verify_torch import TorchSubject
 
-    return OnnxSubject(path, source)
+            return TorchSubject(path, source)
+        case Format.SAVED_MODEL:
+            return TensorflowReference(file, source, signature)
+    raise ModelError(f"{path} is in our own text form, which no other framework runs; verify the file it came from")
 
 
 def _candidates(given: Arrays, missing: Sequence[Port], seed: int) -> Iterator[Arrays]:
@@ -128,7 +130,9 @@ def _candidates(given: Arrays, missing: Sequence[Port], seed: int) -> Iterator[A
         yield {**given, **{port.name: draw(port, rng, integer) for port in missing}}
 
 
-def _run_both(model: Model, subject: Subject, candidates: Iterator[Arrays]) -> tuple[Arrays, list[Array], list[Array]]:
+def _run_both(
+    model: Model, subject: Reference, candidates: Iterator[Arrays]
+) -> tuple[Arrays, list[Array], list[Array]]:
     """The first inputs that both sides accept, and their outputs. Ours runs first, since it checks every index."""
     errors = []
     for inputs in candidates:

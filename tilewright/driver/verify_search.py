@@ -25,11 +25,19 @@ class Step:
     writes: tuple[str, ...]
 
 
-class Subject(ABC):
+class Reference(ABC):
     """A model in its own format, with the framework that says what it computes."""
 
     framework: str  # It may change at the first run, if the first choice cannot run the model.
     source: Source
+
+    @abstractmethod
+    def outputs(self, inputs: Arrays) -> list[Array]:
+        """What the framework computes."""
+
+
+class Subject(Reference):
+    """A reference that also shows the values between its nodes, so that one can be blamed."""
 
     @abstractmethod
     def results(self) -> Sequence[str]:
@@ -38,10 +46,6 @@ class Subject(ABC):
     @abstractmethod
     def steps(self) -> Sequence[Step]:
         """Producers first."""
-
-    @abstractmethod
-    def outputs(self, inputs: Arrays) -> list[Array]:
-        """What the framework computes."""
 
     @abstractmethod
     def values(self, inputs: Arrays, names: Sequence[str]) -> dict[str, Array]:

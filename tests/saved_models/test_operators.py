@@ -1,0 +1,105 @@
+"""Operators against TensorFlow, above all those whose conversion by tf2onnx is missing or wrong."""
+
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tilewright as tw
+from tests.saved_models.saving import assert_matches, normal, save, traced
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+X, IMAGE = normal(6, 4), normal(2, 9, 8, 3)
+INTEGERS, DIVISORS = np.int32([-7, -6, -1, 0, 5, 7]), np.int32([2, -3, 4, -5, -2, 2])
+SEGMENTS = np.int32([3, 0, -1, 1, 0, 3])
+ROWS = np.int32([[3], [0], [3], [1], [0], [3]])
+
+CASES = {
+    "formulas": (lambda x: [tf.math.erfc(x), tf.math.expm1(x), tf.math.log1p(x), tf.nn.gelu(x)], X),
+    "float64": (lambda x: [tf.math.log(x)], np.abs(X).astype(np.float64)),
+    "integer division": (lambda x, y: [x // y, x % y, tf.truncatediv(x, y)], INTEGERS, DIVISORS),
+    "float division": (lambda x, y: [x // y, x % y, tf.truncatediv(x, y)], X * 5, normal(4)),
+    "large integers": (lambda x: [x > 2**30, x < 2**30, tf.sort(x), *tf.math.top_k(x, 3)], INTEGERS + 2**30),
+    "selection": (lambda x: [tf.where(x > 0, tf.sqrt(x), x), tf.compat.v1.where(x[:, 0] > 0, x, 1 / (x - x))], X),
+    "one_hot": (lambda i: [tf.one_hot(i, 6), tf.one_hot(i, 8, 5, -1, axis=0)], INTEGERS),
+    "scatter_nd": (lambda i, x: [tf.scatter_nd(i, x, [5, 4])], ROWS, X),
+    "segments": (
+        lambda x, n, i: [
+            getattr(tf.math, f"unsorted_segment_{name}")(values, i, 5)
+            for name in ("sum", "prod", "min", "max")
+            for values in (x, n)
+        ],
+        X,
+        INTEGERS,
+        SEGMENTS,
+    ),
+    "resizing bytes": (lambda x: [tf.image.resize(x, [4, 5])], (np.abs(IMAGE) * 50).astype(np.uint8)),
+    "cond": (lambda x: [tf.cond(x[0, 0] > 0, lambda: x + 1, lambda: x * 2)], X),
+    "while": (lambda x: tf.while_loop(lambda n, y: tf.reduce_max(y) < 99, lambda n, y: (n + 1, y * 2), (0, x)), X),
+    "map_fn": (lambda x: [tf.map_fn(lambda row: row * row[0], x)], X),
+    "marked for XLA": (lambda x: [tf.function(lambda y: y * y, jit_compile=True)(x)], X),
+}
+
+
+def saved(folder, function, *arrays):
+    def by_name(**tensors):
+        return {f"y{n}": y for n, y in enumerate(function(*(tensors[name] for name in feeds)))}
+
+    feeds = {f"x{n}": x for n, x in enumerate(arrays)}
+    return save(folder, traced(by_name, **feeds)), feeds
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_computes_what_tensorflow_does(tmp_path, name):
+    assert_matches(*saved(tmp_path, *CASES[name]))
+
+
+@pytest.mark.parametrize(
+    ("function", "updates"),
+    [(lambda i, x: [tf.scatter_nd(i - 1, x, [5, 4])], X), (lambda i, x: [tf.math.unsorted_segment_sum(x, i, 3)], ROWS)],
+)
+def test_an_index_out_of_range_is_an_error(tmp_path, function, updates):
+    folder, feeds = saved(tmp_path, function, ROWS, updates)
+    with pytest.raises(tw.ExecutionError):
+        tw.compile(folder, log=False).run(feeds)
+
+
+def test_every_operator_without_a_right_conversion_is_named(tmp_path):
+    def function(x, image, ids):
+        return [
+            tf.math.lgamma(x),
+            tf.cond(x[0, 0] > 0, lambda: tf.math.digamma(x), lambda: x),
+            tf.image.resize(image, [4, 5], "area"),
+            tf.compat.v1.image.resize_bicubic(image, [4, 5]),
+            tf.math.segment_max(x, ids),
+            tf.image.non_max_suppression_with_scores(x, x[:, 0], 3, soft_nms_sigma=0.5)[0],
+        ]
+
+    with pytest.raises(tw.UnsupportedError, match="6 operators") as error:
+        tw.compile(saved(tmp_path, function, X, IMAGE, SEGMENTS)[0])
+    named = set(re.findall(r"^  tensorflow\.(\w+)", str(error.value), re.M))
+    assert named == {"Lgamma", "Digamma", "ResizeArea", "ResizeBicubic", "SegmentMax", "NonMaxSuppressionV5"}
+
+
+def test_the_node_at_which_tf2onnx_fails_is_named(tmp_path):
+    folder, _ = saved(tmp_path, lambda x: [tf.quantization.fake_quant_with_min_max_args(x, narrow_range=True)], X)
+    with pytest.raises(tw.UnsupportedError, match=r'the node ".*FakeQuantWithMinMaxArgs": .*narrow_range'):
+        tw.compile(folder)
+
+
+def test_state_is_refused_and_not_dropped(tmp_path):
+    total = tf.Variable(X)
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+    signatures = {
+        "AssignAddVariableOp": traced(lambda x: {"y": total.assign_add(x) + 1}, x=X),
+        "RandomUniform": traced(lambda x: {"y": tf.nn.dropout(x, 0.5)}, x=X),
+        "LookupTableFindV2": traced(lambda x: {"y": table[x]}, x=INTEGERS),
+        "read": traced(lambda x: {"y": total + x}, x=X),
+    }
+    save(tmp_path, signatures, total, table)
+    for operator in list(signatures)[:-1]:
+        with pytest.raises(tw.UnsupportedError, match=f"cannot be imported:\n  {operator} "):
+            tw.compile(tmp_path, signature=operator)
+    np.testing.assert_array_equal(tw.compile(tmp_path, signature="read", log=False)(X), X + X)

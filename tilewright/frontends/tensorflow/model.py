@@ -1,0 +1,56 @@
+"""A signature of a SavedModel that has been converted to ONNX, under the names that TensorFlow gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.onnx import OnnxModel
+from tilewright.frontends.problems import blame
+from tilewright.frontends.staging import Function
+from tilewright.frontends.tensorflow import converters as converters
+from tilewright.frontends.tensorflow.child import call_in_child
+from tilewright.relay_like import Value
+from tilewright.runtime.ports import Port
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The proto keeps the tensors' own names, since in ONNX an input and an output cannot share one."""
+
+    proto: onnx.ModelProto
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    fed: Mapping[str, str]  # The tensor that each input is.
+    fetched: Mapping[str, str]  # The tensor that each output is.
+
+
+@dataclass(frozen=True, eq=False)
+class TensorflowModel:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    _converted: Function = field(repr=False)
+    _fed: Mapping[str, str] = field(repr=False)
+    _fetched: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def load(cls, file: Path, signature: str | None = None) -> TensorflowModel:
+        """`file` is the saved_model.pb, with the variables beside it."""
+        converted: Converted = call_in_child("conversion", "convert", file, signature)
+        with blame(str(file.parent)):
+            model = replace(OnnxModel.load(converted.proto), name=str(file.parent))
+        return cls(converted.inputs, converted.outputs, model.function, converted.fed, converted.fetched)
+
+    @property
+    def function(self) -> Function:
+        return Function(self.inputs, self._build, tuple(port.name for port in self.outputs))
+
+    def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        given = {self._fed[port.name]: value for port, value in zip(self.inputs, inputs)}
+        results = self._converted.build(b, [given[port.name] for port in self._converted.inputs])
+        computed = dict(zip(self._converted.output_names, results))
+        return [computed[self._fetched[port.name]] for port in self.outputs]
