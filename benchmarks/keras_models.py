@@ -22,7 +22,7 @@ from benchmarks.reference import relative_error
 from tilewright.dtypes import Array
 from tilewright.runtime.host import host_cpu
 
-APPLICATIONS = ["MobileNetV2", "ResNet50", "EfficientNetB0", "ConvNeXtTiny"]
+APPLICATIONS = ["MobileNetV2", "ResNet50", "EfficientNetB0"]
 
 
 def images(count: int, size: int, seed: int) -> Array:

@@ -103,6 +103,10 @@ def _open_reference(path: Path, signature: str | None, entry: str | None) -> Ref
             from tilewright.driver.verify_torch import TorchSubject
 
             return TorchSubject(path, source)
+        case Format.STABLEHLO:
+            from tilewright.driver.verify_jax import JaxReference
+
+            return JaxReference(path, source, entry)
         case Format.SAVED_MODEL:
             return TensorflowReference(file, source, signature)
     raise ModelError(f"{path} is in our own text form, which no other framework runs; verify the file it came from")

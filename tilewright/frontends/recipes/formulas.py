@@ -43,6 +43,12 @@ def erfc(b: FoldingBuilder, x: Value) -> Any:
     return b.where(b.less(1.5, x), b.mul(b.exp(b.neg(square)), fraction), b.sub(1.0, b.erf(x)))
 
 
+def floor_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    if dtypes.is_float(x.dtype):
+        return b.floor(b.div(x, y))
+    return b.div(b.sub(x, b.mod(x, y)), y)
+
+
 def hypot(b: FoldingBuilder, x: Value, y: Value) -> Any:
     large, small = b.maximum(b.abs(x), b.abs(y)), b.minimum(b.abs(x), b.abs(y))
     ratio = b.where(b.equal(large, 0.0), 0.0, b.div(small, large))  # The squares themselves could overflow.

@@ -11,6 +11,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis, to_integers
 
 
 class Distinct(NamedTuple):
@@ -58,6 +59,15 @@ def unique(b: FoldingBuilder, x: Value, *, axis: int | None, ascending: bool) ->
     count = b.number(total, "the number of distinct elements")
     firsts = _leading(b, firsts, count)
     return Distinct(b.gather(x, firsts, axis=axis), firsts, inverse, _leading(b, counts, count))
+
+
+def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1) -> Any:
+    """As in TensorFlow, where a negative index leaves its row cold."""
+    axis = to_axis(axis, indices.type.rank + 1)
+    (count,) = to_integers("the depth", (b.number(depth, "the depth"),), least=0)
+    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
+    hot = b.equal(indices, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
+    return b.where(hot, b.reshape(on, shape=()), b.reshape(off, shape=()))
 
 
 def checked_lengths(b: FoldingBuilder, lengths: Value, batch: int, longest: int) -> Any:

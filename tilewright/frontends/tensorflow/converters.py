@@ -11,9 +11,8 @@ from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx import onnx_converter
 from tilewright.frontends.recipes import formulas
-from tilewright.frontends.recipes.selection import never_negative
+from tilewright.frontends.recipes.selection import never_negative, one_hot
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis, to_integers
 
 DOMAIN = "tensorflow"
 
@@ -26,13 +25,15 @@ converter("Log1p", in_float32=True)(formulas.log1p)
 
 # It computes these in float32, whatever their type.
 converter("Log")(lambda b, x: b.log(x))
-converter("Greater")(lambda b, x, y: less(b, y, x))
 
 
 @converter("Less")
 def less(b: FoldingBuilder, x: Value, y: Value) -> Any:
     """The types differ only where tf2onnx has replaced a loop's counter by ONNX's, which is int64."""
     return b.less(x, y) if x.dtype == y.dtype else b.less(b.convert(x, "int64"), b.convert(y, "int64"))
+
+
+converter("Greater")(lambda b, x, y: less(b, y, x))
 
 
 @converter("TopKV2")
@@ -54,11 +55,7 @@ def select(b: FoldingBuilder, condition: Value, x: Value, y: Value) -> Any:
 
 # It rounds every quotient of integers towards zero, and that of floats not at all for TruncateDiv.
 converter("FloorMod")(lambda b, x, y: b.mod(x, y))
-
-
-@converter("FloorDiv")
-def floor_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
-    return b.floor(b.div(x, y)) if dtypes.is_float(x.dtype) else b.div(b.sub(x, b.mod(x, y)), y)
+converter("FloorDiv")(formulas.floor_div)
 
 
 @converter("TruncateDiv")
@@ -67,13 +64,8 @@ def truncate_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
     return b.where(b.less(quotient, 0), b.ceil(quotient), b.floor(quotient)) if dtypes.is_float(x.dtype) else quotient
 
 
-@converter("OneHot")
-def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1) -> Any:
-    """A negative index leaves its row cold, where tf2onnx counts it from the back."""
-    axis = to_axis(axis, indices.type.rank + 1)
-    (count,) = to_integers("the depth", (b.number(depth, "the depth"),), least=0)
-    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
-    return b.where(b.equal(indices, b.positions(count, trailing_axes=indices.type.rank - 1 - axis)), on, off)
+# It counts a negative index from the back.
+converter("OneHot")(one_hot)
 
 
 @converter("ScatterNd")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.formulas import floor_div
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
@@ -81,11 +81,7 @@ def add_n(b: FoldingBuilder, *xs: Value) -> Any:
     return reduce(b.add, xs)
 
 
-@converter("FLOOR_DIV")
-def floor_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
-    if dtypes.is_float(x.dtype):
-        return b.floor(b.div(x, y))
-    return b.div(b.sub(x, b.mod(x, y)), y)
+converter("FLOOR_DIV")(floor_div)
 
 
 @converter("RSQRT")

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.recipes.selection import never_negative, nonzero
+from tilewright.frontends.recipes.selection import never_negative, nonzero, one_hot
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value
@@ -151,13 +151,7 @@ def gather_nd(b: FoldingBuilder, x: Value, indices: Value) -> Any:
     return b.gather(b.reshape(x, shape=(math.prod(sizes[:depth]), *sizes[depth:])), row)
 
 
-@converter("ONE_HOT")
-def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Any:
-    axis = to_axis(axis, indices.type.rank + 1)
-    (count,) = to_integers("the depth", (b.number(depth, "the depth"),), least=0)
-    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
-    hot = b.equal(indices, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
-    return b.where(hot, b.reshape(on, shape=()), b.reshape(off, shape=()))
+converter("ONE_HOT")(one_hot)
 
 
 @converter("WHERE")
