@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.frontends.onnx_models import run_model
+from tests.frontends.onnx_models import floats, make_model, node, run_model
 from tests.small_models import WEIGHTS, X
 
 
@@ -41,3 +41,13 @@ def test_a_mistake_gets_a_message_and_changes_no_file(command, folder, flags, me
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert message in command(f"quantize m.onnx {flags}", status=1).err
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_weights_alone_need_no_calibration(command):
+    x, weights = floats(2, 64), floats(64, 32)
+    onnx.save(make_model([node("MatMul", "x w")], {"x": x}, {"w": weights}), "wide.onnx")
+    done = command("quantize wide.onnx --weights int4:16")
+    assert "1 of 1 layers with integer weights" in done.out and "wrote wide.int4.onnx" in done.out
+    error = np.linalg.norm(run_model("wide.int4.onnx", {"x": x})[0] - x @ weights) / np.linalg.norm(x @ weights)
+    assert 0.03 < error < 0.1
+    assert json.loads(command("quantize wide.onnx --weights int8 --json").out)["error"] is None

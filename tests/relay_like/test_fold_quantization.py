@@ -5,13 +5,16 @@ import pytest
 
 import tilewright as tw
 from tests.frontends.onnx_models import run_reference
+from tests.graphs import run_graph
 from tests.kernels import assert_equal
 from tests.quantized_layers import folded_operators, steps_by_layer
 from tests.quantized_networks import Network, random_network
 from tests.slices import seeds
 from tilewright.driver.graphs import apply_passes, import_graph
-from tilewright.relay_like import from_text, to_text
+from tilewright.relay_like import GraphBuilder, from_text, to_text
+from tilewright.relay_like.passes.fix_sizes import fix_sizes
 from tilewright.targets import parse_target
+from tilewright.te.index import as_index
 
 FLOAT_LAYERS = {"conv", "matmul", "average_pool", "reduce_mean", "relu"}
 
@@ -119,3 +122,22 @@ def test_a_bad_scale_is_found_behind_other_operators(op):
     scale = net.node(op, np.arange(100, dtype="float32"), **({"to": 1} if op == "Cast" else {}))
     with pytest.raises(tw.ModelError, match=r"(?s)DequantizeLinear.*the scale.* holds -?0"):
         tw.compile(net.finish((net.node("DequantizeLinear", net.nodes[0].output[0], scale), (1, 100)))[0])
+
+
+def test_activations_of_open_sizes():
+    rng, b = np.random.default_rng(0), GraphBuilder()
+
+    def real(x):
+        return b.dequantize(x, np.float32(0.25), np.int8(3))
+
+    image = real(b.input("x", ("batch", 4, "width"), "int8"))
+    filters, matrix = (real(rng.integers(-9, 9, shape).astype(np.int8)) for shape in ((5, 4, 1), (4, 6)))
+    padded = b.average_pool(image, kernel=(3,), pads=((1, 1),))
+    rows = b.matmul(b.transpose(image, perm=(0, 2, 1)), matrix)
+    graph = b.finish([b.conv(image, filters), rows, b.reduce_mean(image, axes=(2,)), padded])
+    folded = apply_passes(graph, ["fold_quantization"], parse_target("cpu"))
+    assert {"integer_conv", "integer_matmul"} <= {node.op for node in folded.nodes}
+    x = rng.integers(-128, 128, (2, 4, 7)).astype(np.int8)
+    sizes = {symbol: as_index(size) for dim, size in zip(image.shape[::2], (2, 7)) for symbol in dim.free}
+    for found, wanted in zip(*(run_graph(fix_sizes(each, sizes), {"x": x}) for each in (folded, graph))):
+        np.testing.assert_allclose(found, wanted, rtol=1e-6)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import tilewright as tw
+from tilewright import dtypes
 from tilewright.cli import options
 from tilewright.cli.printing import show, show_json, table
 from tilewright.driver.destinations import check_destination
@@ -21,12 +22,18 @@ if TYPE_CHECKING:
 def quantize_model(
     model: Annotated[Path, Argument(metavar="MODEL", help="A float32 ONNX file.", readable=False)],
     calibration: Annotated[
-        Path,
+        Path | None,
         Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
-    ],
+    ] = None,
+    weights: Annotated[
+        str | None,
+        Option(metavar="KIND", help="Quantise only the weights, with no calibration: int8, int4, or such as int4:64."),
+    ] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="By default, the model's name with .int8.onnx, in the current folder."),
+        Option(
+            "--output", "-o", help="By default, the model's name with .int8.onnx or .int4.onnx, in the current folder."
+        ),
     ] = None,
     method: Annotated[str, Option(help="How ranges are found: minmax, percentile or mse.")] = "minmax",
     percentile: Annotated[float | None, Option(help="For the method percentile. By default, 99.99.")] = None,
@@ -44,13 +51,14 @@ def quantize_model(
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantise an ONNX model to int8, in QDQ form, and print the error of each layer."""
-    output = output or Path(f"{model.stem}.int8.onnx")
-    check_destination(output, {"the model": model, "the calibration data": calibration})
+    """Quantise an ONNX model to int8 in QDQ form, or only its weights, and print the error of each layer."""
+    output = output or Path(f"{model.stem}.{'int4' if weights and weights.startswith('int4') else 'int8'}.onnx")
+    check_destination(output, {"the model": model} | ({"the calibration data": calibration} if calibration else {}))
     start = time.perf_counter()
     result = tw.quantize(
         model,
         calibration,
+        weights=weights,
         method=method,
         percentile=percentile,
         per_channel=not per_tensor,
@@ -64,7 +72,7 @@ def quantize_model(
     if as_json:
         show_json({"output": str(output), "seconds": seconds, **_fields(result)})
     else:
-        _show_text(result)
+        _show_text(result, weights_only=weights is not None)
         show(f"wrote {output} in {seconds:.1f} s")
 
 
@@ -80,7 +88,7 @@ def _fields(result: QuantizeResult) -> dict[str, Any]:
     }
 
 
-def _show_text(result: QuantizeResult) -> None:
+def _show_text(result: QuantizeResult, *, weights_only: bool) -> None:
     rows = [["layer", "operator", "dtype", "own error", "error", "sensitivity"]]
     for each in result.layers:
         rows.append(
@@ -89,8 +97,9 @@ def _show_text(result: QuantizeResult) -> None:
     if all(layer.sensitivity is None for layer in result.layers):
         rows = [row[:-1] for row in rows]
     show("\n".join(table(rows, numbers=[3, 4, 5])))
-    integer = sum(layer.dtype != "float32" for layer in result.layers)
-    show(f"{integer} of {len(result.layers)} layers in integers, calibrated on {result.batches} batches")
+    integer = sum(not dtypes.is_float(layer.dtype) for layer in result.layers)
+    how = "with integer weights" if weights_only else f"in integers, calibrated on {result.batches} batches"
+    show(f"{integer} of {len(result.layers)} layers {how}")
     for name, error in result.output_errors.items():
         show(f'error of the output "{name}": {_share(error)}')
 

@@ -21,7 +21,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.onnx.graphs import SourceGraph
 from tilewright.frontends.onnx.model import read_graph
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
-from tilewright.frontends.onnx.tensors import to_array
+from tilewright.frontends.onnx.tensors import external_bytes
 from tilewright.frontends.staging import Function
 from tilewright.runtime.arrays import to_native
 
@@ -114,7 +114,7 @@ class OnnxSubject(Subject):
         proto, files = read_proto(self._path), ExternalData(self._path)
         for tensor in proto.graph.initializer:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.raw_data = to_array(tensor, files).tobytes()
+                tensor.raw_data = bytes(external_bytes(tensor, files))
                 tensor.data_location = onnx.TensorProto.DEFAULT
         onnx.load_external_data_for_model(proto, os.fspath(self._path.parent))  # Those in attributes and subgraphs.
         return proto

@@ -1,4 +1,4 @@
-"""The quantiser: a float ONNX model and sample inputs become an int8 model in QDQ form. Start at `steps.py`."""
+"""The quantiser: a float ONNX model becomes one in int8 QDQ form, or one with integer weights. Start at `steps.py`."""
 
 from tilewright.driver.quantize.result import LayerError, QuantizeResult
 from tilewright.driver.quantize.steps import quantize

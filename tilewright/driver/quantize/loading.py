@@ -25,7 +25,7 @@ from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import to_array
 from tilewright.frontends.problems import blame
 
-OPSET, IR_VERSION = 13, 7  # The first with a scale for each channel.
+OPSET = 13  # The first with a scale for each channel.
 
 _OTHER_FORMATS = (".pt2", ".pt", ".pth", ".tflite", ".twir", ".twm")
 _HOW_TO_EXPORT = (
@@ -35,10 +35,11 @@ _HOW_TO_EXPORT = (
 _QUANTIZED_MARKS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "QGemm", "Integer", "DynamicQuantize", "NBits")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _WEIGHTED = ("Conv", "Gemm", "MatMul", "BatchNormalization")
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _ADJUSTING = ("Add", "Mul", "Clip", "Pad")
 
 
-def load_network(source: Any) -> Network:
+def load_network(source: Any, least_opset: int = OPSET) -> Network:
     if isinstance(source, onnx.ModelProto):
         name, proto, files = "the model", source, ExternalData(None)
     elif not isinstance(source, str | os.PathLike):
@@ -54,7 +55,7 @@ def load_network(source: Any) -> Network:
     weights = {key: x.data for key, x in read_graph(proto, files, name).weights.items() if x.data is not None}
     with blame(name):
         read_ports(proto)
-        outline = _modernised(_outline(proto, weights, files))
+        outline = _modernised(_outline(proto, weights, files), least_opset)
         return _with_computed_constants(_network(outline, weights))
 
 
@@ -73,7 +74,6 @@ def _outline(proto: onnx.ModelProto, weights: Mapping[str, Array], files: Extern
     outline = onnx.ModelProto(
         **{field.name: value for field, value in proto.ListFields() if field.name not in ("graph", "training_info")}
     )
-    outline.ir_version = max(outline.ir_version, IR_VERSION)
     graph, stored, names = outline.graph, set(weight_names(proto.graph)), Names()
     graph.name = proto.graph.name or "model"
     graph.input.extend(value for value in proto.graph.input if value.name not in stored)
@@ -103,18 +103,19 @@ def _embed_external_data(outline: onnx.ModelProto, files: ExternalData) -> None:
             tensor.CopyFrom(numpy_helper.from_array(to_array(tensor, files), tensor.name))
 
 
-def _modernised(outline: onnx.ModelProto) -> onnx.ModelProto:
-    opset = read_opsets(outline.opset_import).get("", OPSET)
+def _modernised(outline: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    opset = read_opsets(outline.opset_import).get("", least)
+    outline.ir_version = max(outline.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", least)]))
     try:
         if outline.functions:
             outline = onnx.inliner.inline_local_functions(outline, convert_version=True)
-        if opset < OPSET:
-            outline = onnx.version_converter.convert_version(_with_ranks(outline), OPSET)
+        if opset < least:
+            outline = onnx.version_converter.convert_version(_with_ranks(outline), least)
         return onnx.shape_inference.infer_shapes(outline)
     except Exception as error:  # These tools have no base class for their errors.
         raise UnsupportedError(
-            f"onnx cannot bring it to opset {max(opset, OPSET)} with no functions ({str(error).strip()}); "
-            f"export it for opset {OPSET} or newer"
+            f"onnx cannot bring it to opset {max(opset, least)} with no functions ({str(error).strip()}); "
+            f"export it for opset {least} or newer"
         ) from None
 
 
@@ -156,7 +157,8 @@ def _with_computed_constants(network: Network) -> Network:
         if not kind(node).startswith(_RANDOM) and all(x in network.constants or x in derived for x in reads(node)):
             derived.update(node.output)
     read = dict.fromkeys(x for node in network.nodes if kind(node) in (*_WEIGHTED, *_ADJUSTING) for x in node.input)
-    if not (wanted := [name for name in read if name in derived and network.is_float32(name)]):
+    typed = [name for name in read if name in derived and name in network.types]
+    if not (wanted := [name for name in typed if network.types[name].elem_type in _FLOATS]):
         return network
     proto = network.to_proto(wanted)
     del proto.graph.input[:]

@@ -18,7 +18,7 @@ from tilewright.frontends.onnx.schemas import domain_name
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    shell: onnx.ModelProto  # The opsets, metadata, inputs and outputs, with no nodes or weights.
+    shell: onnx.ModelProto  # The opsets, metadata, inputs and outputs, with no nodes and none of `constants`.
     nodes: tuple[NodeProto, ...]  # Producers first. Each has a name of its own.
     constants: Mapping[str, Array]
     types: Mapping[str, onnx.TypeProto.Tensor]  # Those that ONNX can infer.
@@ -48,15 +48,19 @@ class Network:
             return self.constants[name].dtype.name == "float32"
         return name in self.types and self.types[name].elem_type == onnx.TensorProto.FLOAT
 
+    def element_type(self, name: str) -> int:
+        """Of a tensor that a node computes. One of which nothing is known is taken for float32."""
+        return (name in self.types and self.types[name].elem_type) or onnx.TensorProto.FLOAT
+
     def to_proto(self, outputs: Sequence[str] | None = None) -> onnx.ModelProto:
-        """The model, or one that returns other float32 tensors. What the outputs do not need is left out."""
+        """The model, or one that returns other tensors. What the outputs do not need is left out."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.shell)
         if outputs is not None:
             own = {value.name: value for value in self.shell.graph.output}
             del proto.graph.output[:]
             proto.graph.output.extend(
-                own.get(name) or helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs
+                own.get(name) or helper.make_tensor_value_info(name, self.element_type(name), None) for name in outputs
             )
         needed, nodes = {value.name for value in proto.graph.output}, []
         for node in reversed(self.nodes):

@@ -15,12 +15,15 @@ from tilewright.files import PathLike, write_atomically
 
 @dataclass(frozen=True)
 class LayerError:
-    """A row of the table. Each error is relative: the norm of a difference over that of the float model's tensor."""
+    """A row of the table. Each error is relative: the norm of a difference over that of the float model's tensor.
+
+    With `weights=`, `own_error` is that of the weights, and `error` is None if there were no samples.
+    """
 
     name: str
     operator: str
-    dtype: str  # Of its result: int8 or uint8, or float32 if it stays in float.
-    error: float  # Of its result in the quantised model, with all that earlier layers have added.
+    dtype: str  # Of its result: int8 or uint8, or float32 if it stays in float. With `weights=`, of its weights.
+    error: float | None  # Of its result in the quantised model, with all that earlier layers have added.
     own_error: float | None  # Of its result in integers, given exact operands. None if `keep_float` names it.
     sensitivity: float | None  # Of the outputs if it alone is in integers. Measured only to meet a budget.
 
@@ -28,7 +31,7 @@ class LayerError:
 @dataclass(frozen=True, eq=False)
 class QuantizeResult:
     model: onnx.ModelProto = field(repr=False)
-    error: float  # Of the worst output.
+    error: float | None  # Of the worst output. None if there were no samples.
     output_errors: Mapping[str, float]
     layers: tuple[LayerError, ...] = field(repr=False)
     batches: int  # Calls of the model that the calibration data made.

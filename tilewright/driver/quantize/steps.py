@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -23,10 +23,14 @@ from tilewright.driver.quantize.placement import Layer, find_layers, make_plan
 from tilewright.driver.quantize.ranges import METHODS, choose_range
 from tilewright.driver.quantize.result import LayerError, QuantizeResult
 from tilewright.driver.quantize.samples import Calibration
+from tilewright.driver.quantize.weight_only import BLOCKED_OPSET, Use, find_uses, write_weights
 from tilewright.driver.quantize.writing import Recipe, write_quantized
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.frontends.onnx.ports import read_ports
+from tilewright.relay_like.weight_rounding import MIN_DEPTH, MIN_ELEMENTS, Scheme, check_kind
 from tilewright.runtime.host import resolve_threads
+
+Named = TypeVar("Named", Layer, Use)
 
 DEFAULT_PERCENTILE = 99.99
 TRIAL_BATCHES = 8  # On which layers are tried one by one.
@@ -34,8 +38,9 @@ TRIAL_BATCHES = 8  # On which layers are tried one by one.
 
 def quantize(
     source: Any,
-    calibration: Any,
+    calibration: Any = None,
     *,
+    weights: str | None = None,
     method: str = "minmax",
     percentile: float | None = None,
     per_channel: bool = True,
@@ -52,12 +57,30 @@ def quantize(
     "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
     The layers that `keep_float` names, or matches with wildcards, stay in float. So do the most sensitive others,
     until the relative error of every output is within `error_budget`.
+
+    With `weights` as "int8", "int4", or with a group size as in "int4:64", only weights are quantised. That needs no
+    `calibration`; if there is some, the errors are measured on it.
     """
     _check_options(method, percentile, per_channel, activations, error_budget)
     threads = resolve_threads(threads)
     track = partial(tqdm, disable=not progress, leave=False, mininterval=0.5)
+    if weights is not None:
+        if (method, per_channel, activations, error_budget) != ("minmax", True, "int8", None):
+            raise OptionError(
+                "weights= leaves activations in float, and goes with none of "
+                "method, per_channel, activations and error_budget"
+            )
+        return _quantize_weights(source, calibration, check_kind(weights), keep_float, threads, track)
+    if calibration is None:
+        raise OptionError(
+            "quantising activations needs calibration data (--calibration). To quantise only the weights, "
+            'which needs none, give weights="int8" or "int4" (--weights)'
+        )
     network = absorb(load_network(source))
-    layers = find_layers(network)
+    if not (layers := find_layers(network)):
+        raise UnsupportedError(
+            "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
+        )
     allowed = _without(layers, keep_float)
     data = Calibration(calibration, read_ports(network.shell)[0])
 
@@ -106,6 +129,40 @@ def quantize(
     return QuantizeResult(final.network.to_proto(), final.error, outputs, rows, data.count)
 
 
+def _quantize_weights(
+    source: Any, samples: Any, scheme: Scheme, keep_float: Any, threads: int, track: Callable[..., Any]
+) -> QuantizeResult:
+    network = load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source)
+    data = None if samples is None else Calibration(samples, read_ports(network.shell)[0])
+    uses = find_uses(network)
+    quantized, own_errors = write_weights(network, _without(uses, keep_float), scheme)
+    if not own_errors:
+        raise UnsupportedError(
+            "there is nothing to quantise: no MatMul or Gemm in the model's own graph has a finite constant matrix of "
+            f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no Gather has a large table"
+        )
+    errors: dict[str, float] = {}
+    if data:
+        results = [use.result for use in uses]
+        probe, reference = Probe(quantized, results, threads), Probe(network, results, threads)
+        pairs = ((probe(batch), reference(batch)) for batch in track(data.first(), "measuring"))
+        errors = compare(pairs, [*network.outputs, *results])
+    rows = tuple(
+        LayerError(
+            use.name,
+            use.operator,
+            f"int{scheme.bits}" if use in own_errors else network.constants[use.weights].dtype.name,
+            errors.get(use.result),
+            own_errors.get(use),
+            None,
+        )
+        for use in uses
+    )
+    outputs = {name: errors[name] for name in network.outputs if data}
+    worst = max(outputs.values(), default=None)
+    return QuantizeResult(quantized.to_proto(), worst, outputs, rows, data.count if data else 0)
+
+
 @dataclass(frozen=True, eq=False)
 class _Trial:
     """A quantised network, and how far its tensors are from the float one's on the calibration data."""
@@ -136,11 +193,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _without(layers: Sequence[Layer], keep_float: Any) -> Layers:
-    if not layers:
-        raise UnsupportedError(
-            "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
-        )
+def _without(layers: Sequence[Named], keep_float: Any) -> tuple[Named, ...]:
     patterns = (
         list(keep_float) if isinstance(keep_float, Iterable) and not isinstance(keep_float, str) else [keep_float]
     )
@@ -152,7 +205,7 @@ def _without(layers: Sequence[Layer], keep_float: Any) -> Layers:
             nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
             raise OptionError(f"keep_float: no layer is called {pattern!r}; the nearest names are {nearest}")
         kept.update(found)
-    if len(kept) == len(layers):
+    if kept and len(kept) == len(layers):
         raise OptionError("keep_float names every layer, which leaves nothing to quantise")
     return tuple(layer for layer in layers if layer.name not in kept)
 

@@ -27,10 +27,10 @@ from tilewright.frontends.onnx.schemas import (
 )
 from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.frontends.onnx.table import Converter, find_converter
-from tilewright.frontends.onnx.tensors import to_array, to_dense, to_dtype
+from tilewright.frontends.onnx.tensors import to_dtype, to_weight
 from tilewright.frontends.onnx.values import Operand
 from tilewright.frontends.problems import Refusals, blame
-from tilewright.relay_like import TensorType, Value
+from tilewright.relay_like import Value
 
 MAX_NESTING = 24  # Of graphs in graphs.
 
@@ -125,8 +125,7 @@ class Reader:
 
     def _weight(self, name: str, tensor: Any) -> Value:
         with blame(f'the initialiser "{name}"'):
-            array = (to_array if isinstance(tensor, onnx.TensorProto) else to_dense)(tensor, self.files)
-            return Value(str(name), TensorType(array.shape, array.dtype.name), array)
+            return to_weight(str(name), tensor, self.files)
 
 
 def _call(b: FoldingBuilder, *inputs: Operand | None, body: SourceGraph) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from tilewright.errors import ModelError, OptionError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.schemas import domain_name
-from tilewright.frontends.onnx.values import KINDS
+from tilewright.frontends.onnx.values import KINDS, NarrowValue
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,8 +74,10 @@ class Converter:
     def run(self, b: FoldingBuilder, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         for position, x in enumerate(inputs):
             kinds = self._kinds[min(position, len(self._kinds) - 1)]
+            if type(x) is NarrowValue and NarrowValue not in kinds:
+                raise UnsupportedError(f"its input number {position + 1} is {KINDS[NarrowValue]}; dequantise it first")
             if x is not None and type(x) not in kinds:
-                wanted = " or ".join(KINDS[kind] for kind in kinds)
+                wanted = " or ".join(KINDS[kind] for kind in kinds if kind is not NarrowValue)
                 raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
         operands = [widened(b, x) for x in inputs] if self.in_float32 else inputs
         results = _checked_results(b, self.function(b, *operands, **keywords))

@@ -13,6 +13,9 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import MAX_ELEMENTS
 from tilewright.frontends.onnx.storage import ExternalData
+from tilewright.frontends.onnx.values import NarrowValue
+from tilewright.relay_like import TensorType, Value
+from tilewright.relay_like.packed_matrix import unpack_fields
 from tilewright.te.tensor import MAX_RANK
 
 MAX_DENSE_BYTES = 1 << 31  # Of a sparse tensor, once it is filled in.
@@ -20,6 +23,12 @@ MAX_DENSE_BYTES = 1 << 31  # Of a sparse tensor, once it is filled in.
 _DTYPES: dict[int, str] = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype
     for dtype in dtypes.BITS
+}
+# The bits of an element, and the dtype that it is widened to. Older releases of onnx have no 2-bit types.
+_NARROW = {
+    number: (int(name[-1]), f"{name[:-1].lower()}8")
+    for name, number in TensorProto.DataType.items()
+    if name in ("INT4", "UINT4", "INT2", "UINT2")
 }
 
 
@@ -40,13 +49,29 @@ def check_shape(shape: Sequence[int | str]) -> None:
         raise ModelError(f"its shape {list(shape)} is impossible")
 
 
+def to_weight(name: str, tensor: TensorProto | SparseTensorProto, files: ExternalData) -> Value:
+    """An initialiser."""
+    if isinstance(tensor, SparseTensorProto):
+        kind, array = Value, to_dense(tensor, files)
+    elif tensor.data_type in _NARROW:
+        kind, array = NarrowValue, _widened(tensor, files)
+    else:
+        kind, array = Value, to_array(tensor, files)
+    return kind(name, TensorType(array.shape, array.dtype.name), array)
+
+
+def external_bytes(tensor: TensorProto, files: ExternalData) -> bytes | memoryview:
+    """The data of a tensor that keeps it in another file."""
+    return files.read(tensor, _byte_count(tensor))
+
+
 def to_array(tensor: TensorProto, files: ExternalData) -> Array:
     """The tensor's value. Nothing is allocated until the data is known to be as long as the shape says."""
     dtype, shape = to_dtype(tensor.data_type), tuple(tensor.dims)
     check_shape(shape)
     count = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        array = _from_bytes(files.read(tensor, count * dtypes.itemsize(dtype)), dtype, count)
+        array = _from_bytes(external_bytes(tensor, files), dtype, count)
     elif tensor.HasField("raw_data"):
         array = _from_bytes(tensor.raw_data, dtype, count)
     else:
@@ -73,6 +98,23 @@ def to_dense(sparse: SparseTensorProto, files: ExternalData) -> Array:
         array.flat[indices if indices.ndim == 1 else indices @ strides] = values.reshape(-1)
     array.flags.writeable = False
     return array
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    check_shape(tensor.dims)
+    bits = _NARROW[tensor.data_type][0] if tensor.data_type in _NARROW else dtypes.BITS[to_dtype(tensor.data_type)]
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def _widened(tensor: TensorProto, files: ExternalData) -> Array:
+    (bits, dtype), size = _NARROW[tensor.data_type], _byte_count(tensor)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        data = external_bytes(tensor, files)
+    else:  # Each of the numbers is a whole byte.
+        data = tensor.raw_data or np.array(tensor.int32_data, np.int32).astype(np.uint8).tobytes()
+    array = unpack_fields(_from_bytes(data, dtype, size), bits)[: math.prod(tensor.dims)]
+    array.flags.writeable = False
+    return array.reshape(tuple(tensor.dims))
 
 
 def _from_bytes(data: bytes | memoryview, dtype: str, count: int) -> Array:

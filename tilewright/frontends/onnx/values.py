@@ -19,6 +19,15 @@ class OptionalValue:
     element: Value | SequenceValue | None
 
 
+class NarrowValue(Value):
+    """An initialiser of 4- or 2-bit integers, each widened to a byte. A converter gets one only if it asks for that."""
+
+
 Operand: TypeAlias = Value | SequenceValue | OptionalValue
 
-KINDS: dict[type, str] = {Value: "a tensor", SequenceValue: "a sequence", OptionalValue: "an optional"}
+KINDS: dict[type, str] = {
+    Value: "a tensor",
+    NarrowValue: "a tensor of 4- or 2-bit integers",
+    SequenceValue: "a sequence",
+    OptionalValue: "an optional",
+}

@@ -19,6 +19,7 @@ from tilewright.relay_like.ops.checks import to_axes
 from tilewright.relay_like.ops.quantized import BYTES, limits
 from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.rewrite import VIEWS, Pattern, Replacement, Rewriter, Rule, is_all, rewrite, scalar_of
+from tilewright.relay_like.types import Dim
 from tilewright.te.index import as_index
 
 LARGEST_PRODUCT = 255 * 255  # Of two bytes, less their zero points.
@@ -36,8 +37,8 @@ class _Quantized(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the scale and the zero point are one known number each."""
-        return all(map(_is_number, (self.scale, self.zero)))
+        """Whether the scale and the zero point are one known number each, and keep the order of the data."""
+        return _is_number(self.scale) and _is_number(self.zero) and bool(np.asarray(self.scale.data) > 0)
 
     def varies_along(self, axes: Sequence[int]) -> bool:
         """The scale and the zero point broadcast, so their axes line up with the data's from the end."""
@@ -54,7 +55,7 @@ def fold_quantization(graph: Graph) -> Graph:
 
 def _source(b: Rewriter, value: Value, allowed: Sequence[str] = BYTES) -> _Quantized | None:
     """What `value` is dequantised from, if that has an allowed dtype and is not broadcast on the way."""
-    if (node := b.producer(value, "dequantize")) is None or not value.type.is_static:
+    if (node := b.producer(value, "dequantize")) is None:
         return None
     q = _Quantized(*node.inputs)
     return q if q.data.dtype in allowed and q.data.shape == value.shape else None
@@ -68,7 +69,8 @@ def _single_numbers(b: Rewriter, node: Node) -> Replacement:
     """A scale or a zero point that is the same everywhere is per tensor, whatever its shape."""
 
     def single(p: Value) -> Value:
-        return b.constant(p.data.flat[0]) if p.data is not None and p.shape and np.unique(p.data).size == 1 else p
+        is_constant = p.data is not None and p.shape and p.data.size and (p.data == p.data.flat[0]).all()
+        return b.constant(np.asarray(p.data).flat[0]) if is_constant else p
 
     x, scale, zero = node.inputs
     inputs = x, single(scale), single(zero)
@@ -98,6 +100,8 @@ def _past_view_of_weights(b: Rewriter, node: Node) -> Replacement:
     q = _source(b, node.inputs[0], (*BYTES, "int32"))
     if q is None or any(x.data is None for x in q):
         return None
+    if node.op == "reshape" and any(sum(size != 1 for size in x.shape) > 1 for x in q[1:]):
+        return None  # Scales for blocks would become one for each element.
 
     def viewed(x: Value) -> Any:
         whole = np.broadcast_to(np.asarray(x.data), np.asarray(q.data.data).shape)
@@ -126,7 +130,7 @@ def _conv(b: Rewriter, node: Node) -> Replacement:
     if _largest_sum(node) > MAX_SUM:
         return None
     total = b.integer_conv(x.data, w.data, x.zero, w.zero, **node.attrs)
-    per_filter = _shaped(b, w.scale, (_fixed(w.scale.type.size), *[1] * (len(axes) - 2))) if w.scale.shape else w.scale
+    per_filter = _shaped(b, w.scale, (w.scale.type.size, *[1] * (len(axes) - 2))) if w.scale.shape else w.scale
     return _sum_times(b, total, _times(b, _shaped(b, x.scale, ()), per_filter))
 
 
@@ -184,8 +188,10 @@ def _average_pool(b: Rewriter, node: Node) -> Replacement:
     total = b.byte_sum_pool(q.data, **window)
     if not window["ceil_mode"] and not any(map(any, window["pads"] or ())):
         return _mean(b, total, q, taps)
+    if not all(isinstance(size, int) for size in q.data.shape[2:]):
+        return None
     # At the border, windows hold fewer elements. Pooling ones counts them, at compile time.
-    ones = b.constant(np.ones((1, 1, *map(_fixed, q.data.shape[2:])), np.float32))
+    ones = b.constant(np.ones((1, 1, *_fixed(q.data.shape[2:])), np.float32))
     inside = b.sum_pool(ones, **window)
     zeros = b.mul(b.cast(inside, dtype="int32"), b.cast(q.zero, dtype="int32"))
     share = b.div(b.redo(node, ones), b.maximum(inside, 1))  # Of each element in its window's mean.
@@ -196,8 +202,8 @@ def _reduce_mean(b: Rewriter, node: Node) -> Replacement:
     if (q := _source(b, node.inputs[0])) is None or not q.is_uniform:
         return None
     axes, rank = node.attrs["axes"], q.data.type.rank
-    count = math.prod(_fixed(q.data.shape[axis]) for axis in (range(rank) if axes is None else to_axes(axes, rank)))
-    if not 0 < count * LARGEST_ADDEND <= MAX_SUM:
+    sizes = [q.data.shape[axis] for axis in (range(rank) if axes is None else to_axes(axes, rank))]
+    if _fixed(sizes) != sizes or not 0 < (count := math.prod(_fixed(sizes))) * LARGEST_ADDEND <= MAX_SUM:
         return None
     return _mean(b, b.byte_sum(q.data, **node.attrs), q, count)
 
@@ -216,12 +222,13 @@ def _times(b: Rewriter, x: Value, y: Value) -> Value:
     return b.mul(x, y) if x.data is None or y.data is None else b.constant(x.data * y.data)
 
 
-def _shaped(b: Rewriter, x: Value, shape: tuple[int, ...]) -> Value:
-    return b.reshape(x, shape=shape) if x.data is None else b.constant(x.data.reshape(shape))
+def _shaped(b: Rewriter, x: Value, shape: tuple[Dim, ...]) -> Value:
+    return b.reshape(x, shape=shape) if x.data is None else b.constant(x.data.reshape(_fixed(shape)))
 
 
-def _fixed(size: Any) -> int:
-    return as_index(size).const
+def _fixed(sizes: Sequence[Dim]) -> list[int]:
+    """Those that are not symbolic."""
+    return [size for size in sizes if isinstance(size, int)]
 
 
 # Towards the inputs.

@@ -26,6 +26,7 @@ from tilewright.frontends.onnx.converters import (
     shapes,
     signals,
     spreading,
+    weight_only,
     windows,
 )
 
@@ -51,5 +52,6 @@ __all__ = [
     "shapes",
     "signals",
     "spreading",
+    "weight_only",
     "windows",
 ]

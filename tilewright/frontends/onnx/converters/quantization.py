@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_kernel, read_window, with_bias
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
+from tilewright.frontends.onnx.values import NarrowValue
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 from tilewright.relay_like.ops.checks import to_axis
@@ -39,18 +41,22 @@ def quantize(
     if dtype not in QUANTIZED or (zero and zero.dtype != dtype):
         raise ModelError(f"the result would be {dtype}, and must be like its zero point and in {', '.join(QUANTIZED)}")
     _check_scales(b, scale)
-    x, step = b.convert(x, working), _stretched(b, b.convert(scale, working), x, axis, block_size)
-    if working != "float32":
-        x, step = b.convert(b.round(b.div(x, step)), "float32"), b.constant(1, "float32")
-    return b.quantize(x, step, _stretched(b, zero, x, axis, block_size) if zero else b.constant(0, dtype))
+
+    def rounded(x: Value, step: Value, offset: Value) -> Any:
+        if working != "float32":
+            x, step = b.convert(b.round(b.div(x, step)), "float32"), b.constant(1, "float32")
+        return b.quantize(x, step, offset)
+
+    parameters = b.convert(scale, working), zero or b.constant(0, dtype)
+    return _with_parameters(b, rounded, b.convert(x, working), parameters, axis, block_size)
 
 
 @converter("DequantizeLinear")
 def dequantize(
     b: FoldingBuilder,
-    x: Value,
+    x: Value | NarrowValue,
     scale: Value,
-    zero: Value | None = None,
+    zero: Value | NarrowValue | None = None,
     *,
     axis: int | None = None,
     block_size: int = 0,
@@ -59,10 +65,10 @@ def dequantize(
     dtype = to_dtype(output_dtype) if output_dtype else scale.dtype
     if not dtypes.is_float(dtype):
         raise ModelError(f"the result would be {dtype}, and must be floats")
-    _check_scales(b, scale)
-    step = _stretched(b, b.convert(scale, "float32"), x, axis, block_size)
-    offset = _stretched(b, zero, x, axis, block_size) if zero else b.constant(0, x.dtype)
-    return b.convert(b.dequantize(x, step, offset), dtype)
+    # Quantisers of weights give a block's scale the sign of its largest element, and a block of zeros no scale.
+    _check_scales(b, scale, any_sign=block_size > 0 or isinstance(x, NarrowValue))
+    parameters = b.convert(scale, "float32"), zero or b.constant(0, x.dtype)
+    return b.convert(_with_parameters(b, b.dequantize, x, parameters, axis, block_size), dtype)
 
 
 @converter("MatMulInteger")
@@ -149,29 +155,54 @@ def quantized_conv(
     return _requantized(b, total, _stretched(b, x_scale, x), _stretched(b, weights_scale, total, 1), scale, zero)
 
 
-def _stretched(b: FoldingBuilder, parameter: Value, x: Value, axis: int | None = None, block: int = 0) -> Any:
+def _with_parameters(
+    b: FoldingBuilder,
+    function: Callable[..., Any],
+    x: Value,
+    parameters: tuple[Value, Value],
+    axis: int | None,
+    block: int,
+) -> Any:
+    """`function` of `x`, its scale and its zero point. Blocks get an axis of their own, along which those broadcast."""
+    is_single = [each.type.size == 1 and each.type.rank < max(x.type.rank, 1) for each in parameters]
+    if block == 0 or axis is None or all(is_single):
+        return function(x, *[_stretched(b, each, x, axis) for each in parameters])
+    axis, shape = to_axis(axis, x.type.rank), shape_of(x)
+    count = -(-shape[axis] // block)
+    for each, single in zip(parameters, is_single):
+        if not single and (block < 0 or shape_of(each) != replaced(shape, axis, count)):
+            raise _misfit(each, f"each block of {block}", axis, x)
+    block = min(block, shape[axis])
+    if spare := count * block - shape[axis]:
+        x = b.pad(x, pads=replaced(((0, 0),) * len(shape), axis, (0, spare)))
+    spread = [
+        b.reshape(each, shape=() if single else replaced(shape, axis, count, 1))
+        for each, single in zip(parameters, is_single)
+    ]
+    blocks = function(b.reshape(x, shape=replaced(shape, axis, count, block)), *spread)
+    result = b.reshape(blocks, shape=x.shape)
+    return b.slice(result, starts=(0,) * len(shape), sizes=shape) if spare else result
+
+
+def _stretched(b: FoldingBuilder, parameter: Value, x: Value, axis: int | None = None) -> Any:
     """A scale or a zero point, in the shape that broadcasts over `x`. Without an axis it must be one number."""
-    if size_of(parameter) == 1 and (block == 0 or parameter.type.rank < x.type.rank):
+    if parameter.type.size == 1:
         return b.reshape(parameter, shape=())
     if axis is None:
         raise ModelError(f"the scale and the zero point of {x.type} must be single numbers, not {parameter.type}")
     axis = to_axis(axis, x.type.rank)
-    length = shape_of(x)[axis]
-    if block == 0 and parameter.shape == (length,):
-        return b.reshape(parameter, shape=(length, *[1] * (x.type.rank - 1 - axis)))
-    if block < 1 or parameter.shape != replaced(x.shape, axis, count := -(-length // block)):
-        each = f"each block of {block}" if block else "each position"
-        raise ModelError(f"{parameter.type} is not one scale or zero point for {each} along axis {axis} of {x.type}")
-    block = min(block, length)
-    blocks = b.reshape(parameter, shape=replaced(x.shape, axis, count, 1))
-    blocks = b.broadcast_to(blocks, shape=replaced(x.shape, axis, count, block))
-    repeated = b.reshape(blocks, shape=replaced(x.shape, axis, count * block))
-    return b.slice(repeated, starts=(0,) * x.type.rank, sizes=x.shape)
+    if shape_of(parameter) != (shape_of(x)[axis],):
+        raise _misfit(parameter, "each position", axis, x)
+    return b.reshape(parameter, shape=(*parameter.shape, *[1] * (x.type.rank - 1 - axis)))
+
+
+def _misfit(parameter: Value, unit: str, axis: int, x: Value) -> ModelError:
+    return ModelError(f"{parameter.type} is not one scale or zero point for {unit} along axis {axis} of {x.type}")
 
 
 def _per_line(b: FoldingBuilder, parameter: Value, matrix: Value, summed: int) -> Any:
     """A scale or a zero point of a matrix, which may not vary along the axis that the product sums."""
-    if size_of(parameter) == 1 or matrix.type.rank < 2:
+    if parameter.type.size == 1 or matrix.type.rank < 2:
         return _stretched(b, parameter, matrix)
     if parameter.type.rank == 1 and summed == -1:
         parameter = b.reshape(parameter, shape=(*parameter.shape, 1))
@@ -179,12 +210,12 @@ def _per_line(b: FoldingBuilder, parameter: Value, matrix: Value, summed: int) -
     return parameter
 
 
-def _check_scales(b: FoldingBuilder, *scales: Value) -> None:
+def _check_scales(b: FoldingBuilder, *scales: Value, any_sign: bool = False) -> None:
     for scale in filter(b.is_constant, scales):
         numbers = b.array(scale, "a scale").astype(np.float64)
-        if (bad := numbers[~(np.isfinite(numbers) & (numbers > 0))]).size:
+        if (bad := numbers[~(np.isfinite(numbers) & ((numbers > 0) | any_sign))]).size:
             name = f' "{scale.name}"' * bool(scale.name)
-            raise ModelError(f"the scale{name} holds {bad[0]}, and must be positive and finite")
+            raise ModelError(f"the scale{name} holds {bad[0]}, and must be {'positive and ' * (not any_sign)}finite")
 
 
 def _requantized(b: FoldingBuilder, total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Any:

@@ -19,6 +19,7 @@ from tilewright.frontends.onnx.converters.reductions import global_average_pool
 from tilewright.frontends.onnx.converters.shapes import concat
 from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_window
 from tilewright.frontends.onnx.table import converter, find_converter
+from tilewright.frontends.onnx.values import NarrowValue
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
@@ -30,12 +31,14 @@ contrib = partial(converter, domain="com.microsoft")
 
 @contrib("QuantizeLinear")
 def quantize_linear(b: FoldingBuilder, x: Input, scale: Input, zero: Input = None, *, axis: int = 1) -> Any:
-    return quantize(b, _given(x), _given(scale), zero, axis=axis)
+    return quantize(b, given(x), given(scale), zero, axis=axis)
 
 
 @contrib("DequantizeLinear")
-def dequantize_linear(b: FoldingBuilder, x: Input, scale: Input, zero: Input = None, *, axis: int = 1) -> Any:
-    return dequantize(b, _given(x), _given(scale), zero, axis=axis)
+def dequantize_linear(
+    b: FoldingBuilder, x: Input | NarrowValue, scale: Input, zero: Input | NarrowValue = None, *, axis: int = 1
+) -> Any:
+    return dequantize(b, given(x), given(scale), zero, axis=axis)
 
 
 @contrib("QLinearAdd")
@@ -50,7 +53,7 @@ def mul(b: FoldingBuilder, *inputs: Input) -> Any:
 
 @contrib("QLinearWhere")
 def where(b: FoldingBuilder, condition: Input, *inputs: Input) -> Any:
-    return _in_floats(b, partial(b.where, _given(condition)), 2, *inputs)
+    return _in_floats(b, partial(b.where, given(condition)), 2, *inputs)
 
 
 @contrib("QLinearSigmoid")
@@ -124,7 +127,7 @@ def gemm(
     transB: Flag = 0,
 ) -> Any:
     """`alpha` scales the bias too. Without a scale for it, the result is in floats."""
-    left, right = _given(left), _given(right)
+    left, right = given(left), given(right)
     if (left.type.rank, right.type.rank) != (2, 2):
         raise ModelError(f"{left.type} and {right.type} are not two matrices")
     left, right = (b.transpose(x, perm=(1, 0)) if turned else x for x, turned in ((left, transA), (right, transB)))
@@ -132,19 +135,19 @@ def gemm(
     if bias:
         check_stretches("the bias", bias.shape, total.shape)
         total = b.add(total, bias)
-    step = b.mul(b.mul(*product_scales(b, left, _given(left_scale), right, _given(right_scale))), alpha)
+    step = b.mul(b.mul(*product_scales(b, left, given(left_scale), right, given(right_scale))), alpha)
     product = b.dequantize(total, step, b.constant(0, "int32"))
-    return quantize(b, product, _given(scale), zero or b.constant(0, left.dtype)) if scale or zero else product
+    return quantize(b, product, given(scale), zero or b.constant(0, left.dtype)) if scale or zero else product
 
 
 def _in_floats(b: FoldingBuilder, function: Callable[..., Any], count: int, *inputs: Input) -> Any:
     """The inputs are `count` operands, each with its scale and zero point, and then those two for the result."""
     if len(inputs) not in (3 * count + 1, 3 * count + 2):
         raise ModelError(f"it needs {count} operands with their scales and zero points, and those of the result")
-    given = [*inputs, None]
-    reals = [dequantize(b, _given(given[n]), _given(given[n + 1]), given[n + 2]) for n in range(0, 3 * count, 3)]
-    scale, zero = given[3 * count : 3 * count + 2]
-    return quantize(b, function(*reals), _given(scale), zero or b.constant(0, _given(inputs[0]).dtype))
+    padded = [*inputs, None]
+    reals = [dequantize(b, given(padded[n]), given(padded[n + 1]), padded[n + 2]) for n in range(0, 3 * count, 3)]
+    scale, zero = padded[3 * count : 3 * count + 2]
+    return quantize(b, function(*reals), given(scale), zero or b.constant(0, given(inputs[0]).dtype))
 
 
 def _pooled(b: FoldingBuilder, function: Callable[..., Any], channels_last: int, x: Value) -> Any:
@@ -154,7 +157,7 @@ def _pooled(b: FoldingBuilder, function: Callable[..., Any], channels_last: int,
     return b.transpose(result, perm=(0, *range(2, rank), 1))
 
 
-def _given(x: Input) -> Value:
+def given(x: Input) -> Value:
     if x is None:
         raise ModelError("an operand or a scale is missing")
     return x
