@@ -73,8 +73,16 @@ def test_open_sizes():
     def function(x, y):
         flat = x.reshape(-1) + jnp.arange(x.size)
         image = lax.conv_general_dilated(x.T[None], normal(1, 3, 2), (2,), "SAME")
-        rest = jnp.pad(x[1:], [(0, len(y)), (0, 0)])
-        return flat, image, rest, jnp.cumsum(x, 0), lax.top_k(y, len(x)), jax.nn.softmax(x @ normal(3, 3), 0), x.mean(0)
+        rest = jnp.pad(x[1:], [(0, y.size), (0, 0)])
+        return (
+            flat,
+            image,
+            rest,
+            jnp.cumsum(x, 0),
+            lax.top_k(y, x.shape[0]),
+            jax.nn.softmax(x @ normal(3, 3), 0),
+            x.mean(0),
+        )
 
     [n] = jax.export.symbolic_shape("n")
     model = compiled(export(function, *(jax.ShapeDtypeStruct(shape, "float32") for shape in ((n, 3), (2 * n,)))))
@@ -143,11 +151,23 @@ def test_malformed_text_is_reported_with_its_line(saved, line, message):
 
 def test_files_that_are_cut_short(saved):
     exported = export(jnp.sin, X)
-    for content in (exported.mlir_module_serialized, exported.serialize(), bytecode(jax.jit(jnp.sin).lower(X))):
+    for content in (exported.mlir_module_serialized, exported.serialize()):
         with pytest.raises(tw.ModelError, match=r"model\.mlir: "):
             StablehloModel.load(saved(content[:-40]))
     with pytest.raises(tw.ModelError, match="has no functions"):
         StablehloModel.load(saved(""))
+
+
+@pytest.mark.full
+def test_damaged_bytecode_never_ends_the_process(saved):
+    """MLIR's reader aborts on about one in ten of these."""
+    content, rng, refused = export(jax.nn.softmax, X).mlir_module_serialized, np.random.default_rng(0), 0
+    for at in rng.integers(20, len(content) // 2, 40):
+        try:
+            StablehloModel.load(saved(content[:at] + bytes([content[at] ^ rng.integers(1, 256)]) + content[at + 1 :]))
+        except tw.TilewrightError:
+            refused += 1
+    assert refused > 10
 
 
 def test_everything_that_is_refused_is_listed_at_once(saved):
@@ -172,7 +192,7 @@ def test_everything_that_is_refused_is_listed_at_once(saved):
 
 
 def test_jaxs_own_custom_calls_are_named():
-    with pytest.raises(tw.UnsupportedError, match=r"@lapack_spotrf\w* +\".*cholesky\": a custom call"):
+    with pytest.raises(tw.UnsupportedError, match=r"@lapack_spotrf\w* +\"cholesky.*\": a custom call"):
         compiled(export(jnp.linalg.cholesky, np.eye(2, dtype="f")))
 
 

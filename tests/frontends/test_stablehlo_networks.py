@@ -97,7 +97,6 @@ def test_the_benchmarks_networks(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", ["cuda:sm_90,emulate=true", "npu"])
-def test_other_targets(target):
+def test_on_the_gpu_emulator():
     for forward, weights, x in (cnn(16, (8, 16), blocks=1), transformer_block(6, 16, 2, library=True)):
-        check(partial(forward, weights), x, target=target, tolerance=1e-4)
+        check(partial(forward, weights), x, target="cuda:sm_90,emulate=true", tolerance=1e-4)

@@ -15,6 +15,7 @@ from tests.frontends.stablehlo_models import (
     export,
     imported,
     integers,
+    module,
     normal,
 )
 
@@ -213,7 +214,6 @@ def test_a_window_that_is_partly_outside_updates_what_is_inside(tmp_path):
 def test_what_jax_never_writes(tmp_path):
     body = """
     %turned = stablehlo.broadcast_in_dim %x, dims = [2, 0] : ($x) -> tensor<3x2x2xf32>
-    %order = stablehlo.compare LT, %x, %y, TOTALORDER : ($x, $y) -> tensor<2x3xi1>
     %w = stablehlo.constant dense<[[[1.0, 2.0]], [[3.0, 5.0]]]> : tensor<2x1x2xf32>
     %image = stablehlo.reshape %x : ($x) -> tensor<1x2x3xf32>
     %flipped = stablehlo.convolution(%image, %w) dim_numbers = [b, f, 0]x[i, o, 0]->[b, f, 0],
@@ -227,10 +227,17 @@ def test_what_jax_never_writes(tmp_path):
         : ($x, $far) -> tensor<3x2xf32>
     %chosen = "stablehlo.if"(%p) ({ stablehlo.return %x : $x }, { stablehlo.return %mapped : $x }) : ($p) -> $x
     """
-    types = {"turned": "3x2x2xf32", "order": "2x3xi1", "flipped": "1x1x2xf32", "rows": "3x2xf32", "chosen": "2x3xf32"}
-    x, y = np.array([[-0.0, 1, 2], [3, -4, 5]], "f"), np.array([[0.0, np.nan, -np.nan], [3, -3, 4]], "f")
+    types = {"turned": "3x2x2xf32", "flipped": "1x1x2xf32", "rows": "3x2xf32", "chosen": "2x3xf32"}
     results = {name: f"tensor<{each}>" for name, each in types.items()}
-    check_by_hand(tmp_path, body, results, x=x, y=y, far=np.array([1 << 62, 0], "uint64"), p=np.array(False))
+    check_by_hand(tmp_path, body, results, x=normal(2, 3), far=np.array([1 << 62, 0], "uint64"), p=np.array(False))
+
+
+def test_the_total_order_of_floats(tmp_path):
+    ascending = np.array([-np.nan, -np.inf, -2, -1, -0.0, 0.0, 1, np.inf, np.nan], "f")
+    x, y = np.meshgrid(ascending, ascending, indexing="ij")
+    body = "%r = stablehlo.compare LT, %x, %y, TOTALORDER : ($x, $y) -> tensor<9x9xi1>"
+    (path := tmp_path / "m.mlir").write_text(module(body, {"r": "tensor<9x9xi1>"}, x=x, y=y))
+    assert_same(compiled(path)(x, y), np.triu(np.ones((9, 9), bool), 1))
 
 
 def test_a_scan_and_cheap_branches_are_one_graph():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.frontends.stablehlo_models import check_by_specification
+from tests.frontends.stablehlo_models import check, check_by_specification
 
 pytestmark = pytest.mark.full
 
@@ -109,4 +109,7 @@ def dynamic_slices(draw):
 @pytest.mark.parametrize("case", [dot_general, convolution, reduce_window, pad, gather, scatter, dynamic_slices])
 def test_random_attributes(tmp_path, case, seed):
     function, *arguments = case(Draw(seed))
-    check_by_specification(tmp_path, function, *arguments)
+    if case is convolution:  # The interpreter aborts on some, so their reference is XLA.
+        check(function, *arguments)
+    else:
+        check_by_specification(tmp_path, function, *arguments)

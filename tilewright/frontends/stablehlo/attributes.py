@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.folding import MAX_ELEMENTS
 from tilewright.frontends.stablehlo.blocks import Declared
 
 MAX_RANK = 16
@@ -40,6 +41,8 @@ def read_type(type_: Any) -> Declared:
         raise UnsupportedError(f"the type {type_} is not supported")
     if type_.rank > MAX_RANK:
         raise UnsupportedError(f"a tensor has {type_.rank} dimensions; the limit is {MAX_RANK}")
+    if math.prod(max(size, 1) for size in type_.shape) > MAX_ELEMENTS:
+        raise ModelError(f"the type {type_} is too large; the limit is {MAX_ELEMENTS} elements")
     return Declared(tuple(None if size < 0 else size for size in type_.shape), _DTYPES[str(type_.element_type)])
 
 

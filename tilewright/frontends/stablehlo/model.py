@@ -16,6 +16,7 @@ from tilewright.frontends.stablehlo.blocks import Block, Body, Declared
 from tilewright.frontends.stablehlo.operands import whole
 from tilewright.frontends.stablehlo.parsing import BYTECODE
 from tilewright.frontends.stablehlo.reading import read_entry
+from tilewright.frontends.stablehlo.rehearsal import rehearse
 from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
@@ -42,12 +43,15 @@ class StablehloModel:
             content = Path(source).read_bytes()
         except OSError as error:
             raise ModelError(f"{name}: the file cannot be read: {error.strerror or error}") from None
-        if content.find(BYTECODE) > 0:  # An export holds bytecode, and has no mark of its own. It is not UTF-8.
+        if content.find(BYTECODE) > 0:  # An export has no mark of its own, but holds bytecode, which no text can.
             from tilewright.frontends.stablehlo.exports import deserialized
 
             with blame(name):
                 exported = deserialized(content)
+            rehearse(exported.mlir_module_serialized, entry, name)
             return cls._of_export(name, exported, entry)
+        if content.startswith(BYTECODE):
+            rehearse(content, entry, name)
         return cls._of_module(name, content, entry)
 
     @classmethod

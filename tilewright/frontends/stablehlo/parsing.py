@@ -40,6 +40,7 @@ def parse_module(content: bytes, native: Collection[str]) -> Any:
 
 def line_of(location: Any) -> int | None:
     """The line in the text that was parsed, unless that gave the operation a location of its own."""
+    location = ir.Location.from_attr(location.attr, location.context)  # That of a diagnostic lacks its subclass.
     is_ours = isinstance(location, ir.FileLineColLoc) and location.filename == _UNNAMED_FILE
     return (location.start_line or None) if is_ours else None
 
@@ -70,7 +71,7 @@ def _from_bytecode(content: bytes, context: Any) -> Any:
             messages += [diagnostic.message for diagnostic in error.error_diagnostics]
         except ValueError as error:
             messages.append(str(error))
-    raise ModelError(f"the bytecode is damaged, or too new for this jaxlib: {messages[0][:MAX_MESSAGE]}")
+    raise ModelError(": ".join(["the bytecode is damaged, or too new for this jaxlib", *messages[:1]])[:MAX_MESSAGE])
 
 
 def _from_text(content: bytes, context: Any) -> Any:

@@ -45,7 +45,9 @@ def read_entry(content: bytes, entry: str | None, name: str) -> Entry:
         reader.refusals.raise_if_any(name)
         with blame(name):
             return _entry(function, block)
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "conversion error" not in str(error):
+            raise
         raise ModelError(f"{name}: a name in it is not UTF-8") from None
 
 

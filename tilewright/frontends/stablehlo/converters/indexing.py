@@ -51,9 +51,11 @@ class _Windows:
         starts = {axis: b.minimum(b.relu(start), room[axis]) for axis, start in self.starts.items() if room[axis]}
         return _Windows(self.shape, self.window, self.batch, starts)
 
-    def rows_of(self, b: FoldingBuilder, x: Value) -> Value:
-        shape = [math.prod(self.shape[axis] for axis in self.moving), *[self.shape[axis] for axis in self.others]]
-        return reshaped(b, transposed(b, x, self.moving + self.others), shape)
+    def rows_of(self, b: FoldingBuilder, x: Value, first: int = 0) -> Value:
+        """`x` with its moving axes merged into one, which follows the `first` others."""
+        shape, others = [self.shape[axis] for axis in self.others], self.others
+        shape.insert(first, math.prod(self.shape[axis] for axis in self.moving))
+        return reshaped(b, transposed(b, x, [*others[:first], *self.moving, *others[first:]]), shape)
 
     def row_numbers(self, b: FoldingBuilder, stray: int | None = None) -> Value:
         """Laid out as the batch, and then the window's moving axes. One that is out of range is `stray`."""
@@ -71,8 +73,9 @@ class _Windows:
 
     def read(self, b: FoldingBuilder, x: Value, stray: int | None = None) -> Value:
         """Laid out as the batch, and then the window."""
-        picked = b.gather(self.rows_of(b, x), self.row_numbers(b, stray))
-        return in_order(b, picked, [*range(-len(self.batch), 0), *self.moving, *self.others])
+        first = min(self.moving, default=0)
+        picked = b.gather(self.rows_of(b, x, first), self.row_numbers(b, stray), axis=first)
+        return in_order(b, picked, [*range(first), *range(-len(self.batch), 0), *self.moving, *self.others[first:]])
 
     def write(self, b: FoldingBuilder, x: Value, updates: Value, reduction: str, *, may_stray: bool) -> Value:
         """`updates` are laid out as `read` returns them. Stray ones go to an extra row."""
