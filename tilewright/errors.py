@@ -1,5 +1,7 @@
 """The exceptions that users catch. Whatever a user can cause raises one of these."""
 
+from typing import Any
+
 
 class TilewrightError(Exception):
     """Base of every error that a user's model, schedule, file or argument can cause."""
@@ -15,6 +17,14 @@ class TargetError(TilewrightError):
 
 class ModelError(TilewrightError):
     """A model or graph is missing, damaged or inconsistent."""
+
+
+class SizeMismatch(ModelError):
+    """Two sizes that must be equal, and are not known to be. An importer may learn from it that two symbols agree."""
+
+    def __init__(self, message: str, sizes: tuple[Any, ...] = ()) -> None:
+        super().__init__(message)
+        self.sizes = sizes
 
 
 class UnsupportedError(TilewrightError):
@@ -43,3 +53,11 @@ class FileError(TilewrightError):
 
 class LogError(FileError):
     """A tuning log cannot be used."""
+
+
+def within(place: str, error: TilewrightError) -> TilewrightError:
+    """The error, said of a place in a model. An ill-formed expression or a bad index there is the model's fault."""
+    message = f"{place}: {error}" if place else str(error)
+    if isinstance(error, SizeMismatch):
+        return SizeMismatch(message, error.sizes)
+    return UnsupportedError(message) if isinstance(error, UnsupportedError) else ModelError(message)

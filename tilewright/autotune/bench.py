@@ -13,7 +13,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.devices import Outcome, Request, Workload
-from tilewright.autotune.samples import aligned_like, made_up_inputs, sample
+from tilewright.autotune.samples import aligned_like, made_up_calls, made_up_inputs, sample
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.relay_like.kernels import Task
@@ -21,6 +21,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.arrays import to_native
 from tilewright.runtime.cuda.driver import open_gpu
 from tilewright.runtime.cuda.launcher import Launcher
+from tilewright.runtime.executable import Linked
 from tilewright.runtime.memory import address, allocate
 from tilewright.runtime.model import link
 from tilewright.runtime.native import Context, Library, Plan, Support, load_support
@@ -53,6 +54,7 @@ class Built:
     inputs: tuple[tuple[int | None, int, bool], ...]
     scratch: int
     thread_scratch: int
+    sizes: tuple[int, ...] = ()  # What its size symbols are timed at.
 
 
 def build(workload: Workload, trace: str) -> Built:
@@ -68,7 +70,8 @@ def build(workload: Workload, trace: str) -> Built:
         for t in kernel.inputs
     )
     source = kernel.source
-    return Built(source.symbol, target.compile(source), inputs, source.scratch.const, source.thread_scratch.const)
+    memory, sizes = (source.scratch.typical, source.thread_scratch.typical), [n.typical for n in kernel.function.sizes]
+    return Built(source.symbol, target.compile(source), inputs, *memory, tuple(sizes))
 
 
 def prepare(workload: Workload) -> Outcome:
@@ -117,17 +120,19 @@ def _alone(runner: _Runner | _GpuRunner) -> float:
 
 def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
     rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
-    inputs = [sample(rng, tuple(map(int, port.shape or ())), port.dtype, 1) for port in programs[0].inputs]
+    calls = made_up_calls(programs[0], rng)
+
+    def time_steps(model: Linked) -> Array:
+        return np.asarray(sum(model.time_steps(inputs) for inputs in calls))
+
     rounds: list[list[Array]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < end:
         rounds.append([np.empty(0)] * len(models))
         for position in rng.permutation(len(models)):
             # The first run brings the model's weights as near as they will be in use. A long one gains nothing by that.
-            first = models[position].time_steps(inputs)
-            rounds[-1][position] = (
-                first if first.sum() > 0.03 and len(rounds) > 1 else models[position].time_steps(inputs)
-            )
+            first = time_steps(models[position])
+            rounds[-1][position] = first if first.sum() > 0.03 and len(rounds) > 1 else time_steps(models[position])
     return [np.array(times) for times in zip(*rounds)]
 
 
@@ -237,7 +242,8 @@ class _Runner:
         self._bench, self._built, target = bench, built, bench.workload.target
         self._library = Library([built.code], [built.symbol])
         count = len(built.inputs) + len(bench.outputs)
-        plan = Plan([(self._library[built.symbol], [(abi.FIRST_PORT + n, 0) for n in range(count)])])
+        arguments = [(abi.FIRST_PORT + n, 0) for n in range(count)] + [(abi.NOTHING, size) for size in built.sizes]
+        plan = Plan([(self._library[built.symbol], arguments)])
         self._context = Context(
             _support(target),
             plan,

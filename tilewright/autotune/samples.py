@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.kernels import Task
 from tilewright.runtime.memory import allocate
+from tilewright.runtime.ports import Port
+from tilewright.runtime.program import Program
 from tilewright.te import nodes
 from tilewright.te.nodes import Call, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor, operations
@@ -19,13 +22,25 @@ _SPREAD = 40  # Of bytes around their centre.
 
 
 def aligned_like(tensor: Tensor) -> Array:
-    return np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), allocate(tensor.nbytes))
+    return np.ndarray(
+        [max(dim.typical, 0) for dim in tensor.dims], dtypes.to_numpy(tensor.dtype), allocate(tensor.nbytes)
+    )
 
 
 def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integers_below: int) -> Array:
     """Floats are eighths, whose sums are exact in any order. A prime period keeps the pattern from lining up."""
     pattern = rng.integers(-8, 9, 65521) / 8 if dtypes.is_float(dtype) else rng.integers(0, integers_below, 65521)
     return np.resize(pattern.astype(dtypes.to_numpy(dtype)), shape)
+
+
+def made_up_calls(program: Program, rng: np.random.Generator) -> list[list[Array]]:
+    """Inputs for a whole model. With open dimensions, there are some for each of several sizes across their ranges."""
+
+    def array(port: Port, sizes: Mapping[str, int]) -> Array:
+        return sample(rng, tuple(sizes[d] if isinstance(d, str) else d for d in port.shape or ()), port.dtype, 1)
+
+    samples = program.sizing.samples if program.sizing else ({},)
+    return [[array(port, sizes) for port in program.inputs] for sizes in samples]
 
 
 def made_up_inputs(task: Task) -> list[Array]:
@@ -58,7 +73,7 @@ def _make_like_quantised(task: Task, inputs: list[Array], rng: np.random.Generat
 
 def _scale_for(total: Reduce) -> float:
     """A power of two that spreads the results over a byte's whole range, since a clamp may keep only one end of it."""
-    terms = max(math.prod(int(axis.hi) + 1 for axis in total.axes), 1)
+    terms = max(math.prod(axis.extent.typical for axis in total.axes if axis.extent), 1)
     is_product = isinstance(source := total.sources[0], Call) and source.op == "mul"
     return 2.0 ** -round(math.log2(math.sqrt(terms) * _SPREAD / 8 if is_product else terms))
 

@@ -34,7 +34,7 @@ def describe(task: Task) -> TaskInfo:
         sides = [[a for a in main.axis if a.var in read.free and a not in shared] for read in reads[:2]] + [[], []]
         groups = [shared, sides[0], sides[1], main.reduce_axis, main.axis[-1:]]
         kinds = [min(len(reads), 2), any(any(slides(main, read)) for read in reads), min(len(ops), 4) / 4]
-        sizes = [math.log2(max(math.prod(axis.extent.const for axis in group), 1)) for group in groups]
+        sizes = [math.log2(max(math.prod(axis.extent.typical for axis in group), 1)) for group in groups]
         constant = any(getattr(tensor.op, "constant", False) for tensor in main.inputs)
         descriptor = [*(float(_KIND * kind) for kind in kinds), *sizes, 2.0 * constant]
     return TaskInfo(
@@ -43,7 +43,7 @@ def describe(task: Task) -> TaskInfo:
 
 
 def _points(op: ComputeOp) -> int:
-    return math.prod(axis.extent.const for axis in (*op.axis, *op.reduce_axis))
+    return math.prod(axis.extent.typical for axis in (*op.axis, *op.reduce_axis))
 
 
 class Neighbours:

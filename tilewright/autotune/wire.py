@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _opaque, (thing.value,)
             case Var():
                 links = {"axis": thing.axis} if isinstance(thing, AxisVar) else {}
-                return _variable, (type(thing), thing.name, thing.extent, thing.order), (None, links)
+                return _variable, (type(thing), thing.name, thing.extent, thing.typical, thing.order), (None, links)
             case Tensor():
                 # The operation comes afterwards, because its body may read this very tensor.
                 return Tensor, (None, thing.position, thing.name, thing.dims, thing.dtype), {"op": thing.op}
@@ -81,8 +81,8 @@ def _opaque(value: Node) -> Any:
     return value.as_index().atom
 
 
-def _variable(kind: type[Var], name: str, extent: Index | None, order: tuple[int, int]) -> Var:
-    var = kind(name, extent)
+def _variable(kind: type[Var], name: str, extent: Index | None, typical: int, order: tuple[int, int]) -> Var:
+    var = kind(name, extent, typical)
     var.order = (0, order[1] - (1 << 62))  # As among themselves, and before any that are made here.
     return var
 

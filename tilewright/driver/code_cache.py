@@ -6,35 +6,47 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from tilewright.driver.disk_store import DiskStore
 from tilewright.errors import OptionError
 from tilewright.files import cache_folder
 from tilewright.targets import KernelSource, Target
 from tilewright.targets.lowered import Lowered
+from tilewright.te.index import OPERATIONS, Atom, Compound, Index, Var, as_index, product, total
 from tilewright.version import VERSION
 
 LIMIT_VARIABLE = "TILEWRIGHT_CACHE_MB"
 DEFAULT_LIMIT_MB = 500
+_ENTRY_FORMAT = 2
+
+
+_Stored: TypeAlias = list[Any]  # A size as JSON: its constant, and then each term as its scale and its atoms.
 
 
 @dataclass(frozen=True)
 class Compiled:
     symbol: str
-    scratch: int
-    thread_scratch: int
+    scratch: _Stored
+    thread_scratch: _Stored
     code: bytes
+
+    def memory(self, sizes: Sequence[Var]) -> tuple[Index, Index]:
+        """The bytes of scratch memory, and of each thread's, where the task's symbols stand for `sizes`."""
+        return _restored(self.scratch, sizes), _restored(self.thread_scratch, sizes)
 
 
 def compile_kernel(kernel: Lowered) -> Compiled:
     """A kernel that is found by its expression and its trace needs no code generation either."""
     if kernel.has_user_intrinsics:  # The trace has only their names.
-        return _cached([kernel.source.text, *kernel.source.libraries], kernel.target, lambda: kernel.source)
-    return _cached([kernel.task.text, kernel.schedule.trace, _own_code()], kernel.target, lambda: kernel.source)
+        ingredients = [kernel.task.text, kernel.source.text, *kernel.source.libraries]
+    else:
+        ingredients = [kernel.task.text, kernel.schedule.trace, _own_code()]
+    return _cached(ingredients, kernel.target, lambda: kernel.source, kernel.task.symbols)
 
 
 @cache
@@ -50,17 +62,37 @@ def kernel_store() -> DiskStore:
     return DiskStore(cache_folder() / "kernels", int(megabytes) * 10**6)
 
 
-def _cached(ingredients: list[str], target: Target, generate: Callable[[], KernelSource]) -> Compiled:
-    key = hashlib.sha256(json.dumps([VERSION, target.compiler, *ingredients]).encode()).digest()
+def _cached(
+    ingredients: list[str], target: Target, generate: Callable[[], KernelSource], symbols: Sequence[Var] = ()
+) -> Compiled:
+    key = hashlib.sha256(json.dumps([VERSION, _ENTRY_FORMAT, target.compiler, *ingredients]).encode()).digest()
     store = kernel_store()
     if (entry := store.get(key)) is not None:
         header, _, code = entry.partition(b"\n")
-        return Compiled(**json.loads(header), code=code)
+        return Compiled(*json.loads(header), code=code)  # type: ignore[misc]
     source = generate()
     code = target.compile(source)
-    facts = {"symbol": source.symbol, "scratch": source.scratch.const, "thread_scratch": source.thread_scratch.const}
+    facts = source.symbol, _stored(source.scratch, symbols), _stored(source.thread_scratch, symbols)
     store.put(key, json.dumps(facts).encode() + b"\n" + code)
-    return Compiled(source.symbol, source.scratch.const, source.thread_scratch.const, code)
+    return Compiled(*facts, code)
+
+
+def _stored(size: Index, symbols: Sequence[Atom]) -> _Stored:
+    def atom(each: Atom) -> Any:
+        if isinstance(each, Compound):
+            return [each.op, _stored(each.left, symbols), _stored(each.right, symbols)]
+        return symbols.index(each)
+
+    return [size.const, *([scale, *map(atom, term)] for term, scale in size.sorted_terms())]
+
+
+def _restored(stored: _Stored, symbols: Sequence[Var]) -> Index:
+    def atom(each: Any) -> Index:
+        if isinstance(each, int):
+            return as_index(symbols[each])
+        return OPERATIONS[each[0]](_restored(each[1], symbols), _restored(each[2], symbols))
+
+    return total([as_index(stored[0]), *(product(map(atom, atoms)) * scale for scale, *atoms in stored[1:])])
 
 
 @cache

@@ -10,16 +10,19 @@ from typing import Any
 from tilewright.driver.assemble import assemble
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
+from tilewright.driver.options import with_options
 from tilewright.driver.records import Choice, Records, log_path, open_records
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
 from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike
+from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.staging import Cut
 from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.runtime.model import CompileReport, Model, Shapes, Stage, open_shapes_error, staged_error
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
+from tilewright.runtime.state import State
 from tilewright.targets import Target, parse_target
 from tilewright.targets.cpu import CpuTarget
 
@@ -35,6 +38,9 @@ def compile(
     signature: str | None = None,
     entry: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    weights: str | None = None,
     threads: int | None = None,
     opt_level: int = 2,
     log: PathLike | bool | None = None,
@@ -45,10 +51,12 @@ def compile(
 
     `source` is the path of an ONNX, TFLite, .pt2, StableHLO or text IR file or of a SavedModel folder, an
     `onnx.ModelProto`, a `torch.nn.Module`, an `ExportedProgram`, a `jax.export.Exported`, a `relay_like` graph, or a
-    list of tensor expressions. A `torch.nn.Module` is traced on `example_inputs`
-    (a tuple, one tensor, or a dict of keywords) and `example_kwargs`. A dimension that `shapes` leaves open is
-    compiled for when the model is first called with it. Each kernel takes the best schedule in `log`: None is the
-    user's default log, and False uses no records at all. With `require_tuned`, a kernel without a record is an error.
+    list of tensor expressions. A `torch.nn.Module` is traced on `example_inputs` (a tuple, one tensor, or a dict of
+    keywords) and `example_kwargs`. One build serves every size of a dimension that `shapes` leaves open, or those in
+    its range in `dims`. `state` pairs inputs with the outputs that they take at the next call; they then stay inside
+    the model. `weights` is "int8" or "int4", to store float weights as that.
+    Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.
+    With `require_tuned`, a kernel without a record is an error.
     `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file or a
     SavedModel, and `entry` among the functions of a StableHLO module.
     With a list of CPU targets the model has a variant for each, and a machine runs the best that it can.
@@ -58,17 +66,18 @@ def compile(
     if len(targets) != 1 and not (targets and all(isinstance(each, CpuTarget) for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
     compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
-    model = open_source(source, example_inputs, example_kwargs, signature, entry)
+    model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     inputs = model.with_shapes(shapes)
     return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
 
 
 def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
-    if (fixed := static_shapes(inputs)) is None:
-        raise open_shapes_error(inputs, "have several variants")
     reports: dict[Program, CompileReport] = {}
+    cut, cause = first_cut(source, inputs, compilers[0].target)
+    if cut is None:
+        raise open_shapes_error(inputs, "have several variants", cause)
     for compiler in compilers:
-        stage = compiler.stage(source, fixed, ())
+        stage = compiler.build(source, cut, static_shapes(inputs) or {})
         if stage.program is None or stage.report is None or stage.question:
             raise staged_error(stage.question, "have several variants")
         reports[stage.program] = stage.report
@@ -76,6 +85,22 @@ def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequen
     report = next(report for program, report in reports.items() if program.machine == best.machine)
     misses = [(kernel, f"for {p.machine.name}, {why}") for p, each in reports.items() for kernel, why in each.misses]
     return Model.of(best, compilers[0].target.threads, replace(report, misses=tuple(misses)), source.convention)
+
+
+def first_cut(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Cut | None, str]:
+    """What serves every call, if anything does. If it could not have open sizes or its state in place: why not."""
+    fixed, cause = static_shapes(inputs), ""
+    if fixed is None or source.state:
+        if not target.takes_sizes:
+            cause = "only kernels for the CPU take their sizes as they run, and keep state"
+        elif unranked := [port.name for port in inputs if port.shape is None]:
+            cause = f"the input {unranked[0]!r} has no known number of dimensions"
+        else:
+            try:
+                return source.open_cut(source.facts(inputs)), ""
+            except NeedsFixedSizes as error:
+                cause = str(error)
+    return None if fixed is None else source.cut(fixed), cause
 
 
 class Compiler:
@@ -87,16 +112,24 @@ class Compiler:
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
-    def model(self, source: Source, inputs: Sequence[Port], first: Stage | None = None) -> Model:
-        if first is None and (fixed := static_shapes(inputs)) is not None:
-            first = self.stage(source, fixed, ())
-        if first and first.program and not first.question:
-            # This lets go of the source's weights.
-            return Model.of(first.program, self.target.threads, first.report, source.convention)
-        return Model(inputs, source.outputs, self.target.threads, partial(self.stage, source), first, source.convention)
+    def model(self, source: Source, inputs: Sequence[Port]) -> Model:
+        cut, cause = first_cut(source, inputs, self.target)
+        return self.finish(source, inputs, cut and self.build(source, cut, static_shapes(inputs) or {}), cause)
+
+    def finish(self, source: Source, inputs: Sequence[Port], first: Stage | None, cause: str = "") -> Model:
+        threads, later = self.target.threads, partial(self.stage, source)
+        if first and first.program and not first.question and len(first.program.state) == len(source.state):
+            # Unless some sizes are left to be compiled for by themselves, this lets go of the source's weights.
+            leaves = first.program.sizing and first.program.sizing.requirements and not source.state
+            return Model.of(first.program, threads, first.report, source.convention, later if leaves else None)
+        ranges = list(source.ranges.values())
+        state = State(source.state, inputs, ranges) if source.state else None
+        return Model(inputs, source.outputs, threads, later, first, source.convention, state, ranges, cause)
 
     def stage(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> Stage:
-        cut = source.cut(shapes, answers)
+        return self.build(source, source.cut(shapes, answers), shapes)
+
+    def build(self, source: Source, cut: Cut, shapes: Shapes) -> Stage:
         if not (graphs := source.kernels(cut, shapes, self.target, self.opt_level, self.dump)):
             return self.completed(cut, None, None)
         with open_records(self.log, self.target) as records:
@@ -128,8 +161,9 @@ def build_program(
     tuned = sum(choices[call.task.key].record is not None for call in graph.calls)
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes
     on_cpu = tuple((node, step.reason) for step in program.steps if step.reason for node in step.sources or [step.name])
+    needs = tuple(dict.fromkeys(graph.sizes.requirements.values())) if graph.sizes else ()
     return program, CompileReport(
-        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu
+        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu, needs
     )
 
 

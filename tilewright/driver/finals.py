@@ -142,8 +142,10 @@ class Finals:
         return assemble(self._graph, kernels, self._target)
 
     def _race(self, programs: list[Program]) -> list[Array] | None:
-        # A model whose outputs are all empty runs nothing.
-        return self._devices.race(programs, self._target.threads, self._race_seconds) if self._graph.calls else None
+        # A model whose outputs are all empty runs nothing, and one with many requirements may have no sizes to run at.
+        if not self._graph.calls or (programs[0].sizing and not programs[0].sizing.samples):
+            return None
+        return self._devices.race(programs, self._target.threads, self._race_seconds)
 
     def _ratios(
         self, contest: Contest, lineups: list[dict[Contest, Candidate]], times: list[Array]

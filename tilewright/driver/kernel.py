@@ -27,7 +27,7 @@ from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
 from tilewright.te.expr import Expr
-from tilewright.te.index import Var
+from tilewright.te.index import ZERO, Var, as_index
 from tilewright.te.sizes import evaluate_size, solve_sizes
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
@@ -61,7 +61,7 @@ class Kernel:
         self._extents = {
             (stage.name, axis.extent) for stage in schedule.stages for axis in stage.roots if axis.extent.lo < 0
         }
-        found = solve_sizes([(dim, 0) for dims in self._dims for dim in dims])
+        found = solve_sizes([(dim, ZERO) for dims in self._dims for dim in dims])
         if unknown := [size.name for size in function.sizes if size not in found]:
             raise ScheduleError(
                 f"the size {unknown[0]} cannot be read off the arguments' shapes; add it to the arguments"
@@ -167,7 +167,8 @@ class Kernel:
         return context
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int]:
-        sizes = solve_sizes([pair for dims, shape in zip(self._dims, shapes) for pair in zip(dims, shape)])
+        equations = [(dim, as_index(n)) for dims, shape in zip(self._dims, shapes) for dim, n in zip(dims, shape)]
+        sizes = {symbol: size.const for symbol, size in solve_sizes(equations).items()}
         for arg, dims, shape in zip(self._args, self._dims, shapes):
             if len(dims) != len(shape):
                 raise InputError(f"argument {arg!r} has {len(dims)} dimensions, but its array has shape {shape}")

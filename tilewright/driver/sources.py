@@ -7,40 +7,73 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
-from tilewright.frontends.folding import import_stage
+from tilewright.frontends.any_size import import_for_any_size
+from tilewright.frontends.folding import FoldingBuilder, import_stage
+from tilewright.frontends.open_sizes import NeedsFixedSizes, as_size, assume
+from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function
-from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
+from tilewright.relay_like.passes.quantize_weights import quantize_weights
+from tilewright.relay_like.passes.trim_attention import trim_attention
+from tilewright.relay_like.state import check_state, grow_at_the_end, update_in_place
+from tilewright.relay_like.types import Dim
+from tilewright.relay_like.variants import with_variants
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.model import Convention, Shapes
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import Dimension
+from tilewright.runtime.state import StateSlot
 from tilewright.targets import Target
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.printer import format_index
-from tilewright.te.sizes import evaluate_size, size_symbols, solve_sizes, with_sizes
-from tilewright.te.tensor import PlaceholderOp, Tensor
+from tilewright.te.sizes import size_symbols, solve_sizes, with_sizes
+from tilewright.te.tensor import PlaceholderOp, Tensor, operations
 
 
 class Source(ABC):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     convention: Convention | None = None
+    state: tuple[StateSlot, ...] = ()  # The last inputs and outputs are its own.
+    ranges: Mapping[str, Dimension] = MappingProxyType({})
+    weights: str | None = None  # What float weights are to be quantised to.
 
     @abstractmethod
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
         """The model, given the shape of every input. If it runs in stages, the one that follows the answers."""
+
+    @abstractmethod
+    def open_cut(self, facts: SizeFacts) -> Cut:
+        """The model for all the sizes that the facts allow. Raises `NeedsFixedSizes` if there is none."""
 
     def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         """The kernels of a stage, if it has any. Further entries are other ways to divide the same work."""
         if (graph := cut.graph) is None:
             return []
         dump.graph("imported", graph)
-        return [target.plan(graph, opt_level, dump.graph)]
+        if self.weights is not None:
+            graph = quantize_weights(graph, self.weights)
+        if cut.sizes is None:
+            return [target.plan(graph, opt_level, dump.graph)]
+        graph, sizes, state = grow_at_the_end(graph, check_state(graph, cut.sizes, len(self.state)), self.state)
+        if opt_level:
+            graph, measured = trim_attention(graph, set(graph.inputs[len(graph.inputs) - len(state) :]))
+            sizes = replace(sizes, measured=measured)
+        kernels = replace(target.plan(graph, opt_level, dump.graph), sizes=sizes, state=state)
+        return [with_variants(update_in_place(kernels))]
+
+    def facts(self, inputs: Sequence[Port]) -> SizeFacts:
+        count = len(inputs) - len(self.state)
+        given, kept = ({str(dim) for port in ports for dim in port.shape or ()} for ports in (inputs[:count], inputs))
+        return SizeFacts(inputs, self.ranges, kept - given)
 
     def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
         """The inputs, narrowed by the `shapes` option. A size given for one input holds for all that share it."""
@@ -48,8 +81,11 @@ class Source(ABC):
             raise OptionError(f"shapes maps input names to shapes, such as {{'x': (1, 3, 224, 224)}}, not {shapes!r}")
         given = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
         check_names(self.inputs, list(given), complete=False)
-        check_shapes(self.inputs, given)
-        sizes = {
+        check_shapes(self.inputs, given, list(self.ranges.values()))
+        sizes: dict[int | str, int] = {
+            name: each.least for name, each in self.ranges.items() if each.least == each.most
+        }
+        sizes |= {
             dim: n
             for port in self.inputs
             for dim, n in zip(port.shape or (), given.get(port.name, ()))
@@ -71,24 +107,42 @@ class ImportedSource(Source):
 
     def __init__(self, function: Function, outputs: Sequence[Port] = (), convention: Convention | None = None) -> None:
         self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
-        self.convention = convention
+        self.convention, self.state, self.ranges = convention, function.state, function.ranges
 
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
         return import_stage(self.function, shapes, answers)
 
+    def open_cut(self, facts: SizeFacts) -> Cut:
+        return import_for_any_size(self.function, facts)
 
-class IrSource(Source):
+
+class IrSource(ImportedSource):
     def __init__(self, graph: Graph) -> None:
         self.symbolic = graph
         self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
         port = _PortMaker()
-        self.inputs = tuple(port(value.name, value.shape, value.dtype) for value in graph.inputs)
-        self.outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
+        inputs = tuple(port(value.name, value.shape, value.dtype) for value in graph.inputs)
+        outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
+        super().__init__(Function(inputs, self._build, graph.output_names), outputs)
 
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
-        values = [*self.symbolic.inputs, *self.symbolic.producers]
-        static = all(value.type.is_static for value in values)
-        return Cut(self.symbolic if static else fix_sizes(self.symbolic, _sizes(self._dims, shapes)))
+        return super().cut(shapes) if self.state else Cut(self._with_shapes(shapes))
+
+    def _with_shapes(self, shapes: Mapping[str, Sequence[Dim]]) -> Graph:
+        graph = self.symbolic
+        static = all(value.type.is_static for value in (*graph.inputs, *graph.producers))
+        return graph if static else fix_sizes(graph, _sizes(self._dims, shapes))
+
+    def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        graph = self._with_shapes({value.name: value.shape for value in inputs})
+        ours = dict(zip(graph.inputs, inputs))
+        for old, new in ours.items():
+            if old.shape != new.shape:  # They are equal, but are spelled differently.
+                ours[old] = b.slice(new, starts=(0,) * new.type.rank, sizes=old.shape)
+        for node in graph.nodes:
+            b.sources = node.sources
+            b.adopt(replace(node, inputs=tuple(ours.get(x, x) for x in node.inputs)))
+        return [ours.get(x, x) for x in graph.outputs]
 
 
 class ExpressionSource(Source):
@@ -110,13 +164,31 @@ class ExpressionSource(Source):
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
         return Cut(None)
 
+    def open_cut(self, facts: SizeFacts) -> Cut:
+        if any(dim.terms and dim.atom is None for dims in self._dims.values() for dim in dims):
+            raise NeedsFixedSizes("a placeholder has a size that is computed from a te.var")
+        tensors = self._with_shapes({port.name: facts.shape(port) for port in facts.ports})
+        for op in operations(tensor.op for tensor in tensors):
+            if not all(assume(as_size(dim) >= 0) for dim in op.outputs[0].dims):
+                raise NeedsFixedSizes(f"{op.name} has a negative size")
+        return Cut(None, sizes=facts.result())
+
     def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        if cut.sizes is None:
+            tensors = self._with_shapes(shapes)
+        else:
+            symbols = {symbol.name: as_index(symbol) for symbol in cut.sizes.dimensions}
+            ports = cut.sizes.ports
+            tensors = self._with_shapes({p.name: [symbols.get(str(d), d) for d in p.shape or ()] for p in ports})
+        as_written = expression_kernels(tensors, self._names, as_written=True)
+        cuts = [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
+        return [with_variants(replace(each, sizes=cut.sizes)) if cut.sizes else each for each in cuts]
+
+    def _with_shapes(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Tensor]:
         sizes = _sizes(self._dims, shapes)
         if unknown := size_symbols(self._tensors) - sizes.keys():
             raise ModelError(f"the size {min(each.name for each in unknown)} does not follow from the inputs' shapes")
-        tensors = with_sizes(self._tensors, sizes) if sizes else self._tensors
-        as_written = expression_kernels(tensors, self._names, as_written=True)
-        return [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
+        return with_sizes(self._tensors, sizes) if sizes else self._tensors
 
 
 def static_shapes(ports: Sequence[Port]) -> Shapes | None:
@@ -154,14 +226,15 @@ class _PortMaker:
         return self._names[symbol]
 
 
-def _sizes(dims: Mapping[str, Sequence[Index]], shapes: Shapes) -> dict[Var, int]:
-    sizes = solve_sizes([pair for name, each in dims.items() for pair in zip(each, shapes[name])])
+def _sizes(dims: Mapping[str, Sequence[Index]], shapes: Mapping[str, Sequence[Dim]]) -> dict[Var, Index]:
+    sizes = solve_sizes([(dim, as_index(n)) for name, each in dims.items() for dim, n in zip(each, shapes[name])])
     for name, each in dims.items():
         for dim, actual in zip(each, shapes[name]):
             if not dim.free <= sizes.keys():
                 raise ModelError(
                     f"the symbols in {dim}, a size of input {name!r}, do not follow from the inputs' shapes"
                 )
-            if evaluate_size(dim, sizes) != actual or any(sizes[symbol] < 0 for symbol in dim.free):
+            fits = assume(as_size(dim.substitute(sizes)) == as_size(actual))
+            if not (fits and all(assume(as_size(sizes[symbol]) >= 0) for symbol in dim.free)):
                 raise InputError(f"input {name!r} has shape {shapes[name]}, but {dim} cannot be {actual}")
     return sizes

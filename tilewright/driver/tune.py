@@ -17,9 +17,10 @@ from tqdm import tqdm
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.simulated import SimulatedDevices
-from tilewright.driver.compile import Compiler, best_cut, build_program
+from tilewright.driver.compile import Compiler, best_cut, build_program, first_cut
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
+from tilewright.driver.options import with_options
 from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, static_shapes
 from tilewright.errors import OptionError
@@ -58,6 +59,9 @@ def tune(
     signature: str | None = None,
     entry: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    weights: str | None = None,
     threads: int | None = None,
     opt_level: int = 2,
     log: PathLike | bool | None = None,
@@ -78,21 +82,24 @@ def tune(
     "guided" or "random". `transfer` starts from similar tasks and a trained cost model, and `defaults` from the
     rules' own schedules. For a list of tensor expressions, `template(s)` may schedule them in place of the rules,
     with `s.sample_tile` and `s.sample_choice` for what is to be tuned. `cluster` is the address of a Dask
-    scheduler, or a Dask client, to measure on.
+    scheduler, or a Dask client, to measure on. With open dimensions, kernels are tuned at sizes across their ranges,
+    and the result's latencies are the sum over those sizes.
     """
     start = time.monotonic()
     _check_options(seconds, trials, seed, strategy)
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
     machine, dump = parse_target(target, threads), Dump(dump_ir)
     compiler = Compiler(machine, opt_level, log, False, dump)
-    model = open_source(source, example_inputs, example_kwargs, signature, entry)
+    model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
     inputs = model.with_shapes(shapes)
-    if (fixed := static_shapes(inputs)) is None:
-        raise open_shapes_error(inputs, "be tuned")
     if template is not None and static_shapes(model.inputs) is None:
         raise OptionError("a template schedules the very tensors that it is given, so their sizes must be integers")
+    # Of a model that runs in stages, only the first is known before it runs.
+    stage, cause = first_cut(model, inputs, machine)
+    if stage is None:
+        raise open_shapes_error(inputs, "be tuned", cause)
 
     with ExitStack() as stack:
         opened = stack.enter_context(_open_log(log))
@@ -102,9 +109,7 @@ def tune(
         from tilewright.autotune.tuner import Tuner
         from tilewright.driver.finals import Finals
 
-        # Of a model that runs in stages, only the first is known before it runs.
-        stage = model.cut(fixed)
-        if not (cuts := model.kernels(stage, fixed, machine, opt_level, dump)):
+        if not (cuts := model.kernels(stage, static_shapes(inputs) or {}, machine, opt_level, dump)):
             raise staged_error(stage.question, "be tuned")
         graph = cuts[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
@@ -123,7 +128,7 @@ def tune(
         graph = best_cut(cuts, records)
         choices = finals.choices(graph)
         program, report = build_program(graph, choices, machine, dump)
-    tuned = compiler.model(model, inputs, compiler.completed(stage, program, report))
+    tuned = compiler.finish(model, inputs, compiler.completed(stage, program, report), cause)
     decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 

@@ -21,7 +21,7 @@ _FLOPS = {"fma": 2, "select": 0, "require": 0, "cast": 0, "bitcast": 0}
 
 @dataclass(frozen=True)
 class Work:
-    """Of one call. What a schedule computes or reads a second time is not counted again."""
+    """Of one call, with typical sizes. What a schedule computes or reads a second time is not counted again."""
 
     flops: int | None  # None if the kernel has hand-written loops.
     nbytes: int
@@ -67,7 +67,7 @@ def count_work(kernel: Lowered) -> Work:
 
 
 def _size(tensor: Tensor) -> int:
-    return math.prod(dim.const for dim in tensor.dims)
+    return math.prod(dim.typical for dim in tensor.dims)
 
 
 def _flops(roots: Sequence[Node]) -> int:
@@ -116,8 +116,8 @@ def _distinct(read: Load) -> int:
 
 def _positions(lo: float, hi: float, dim: Index) -> int:
     """How many positions from `lo` to `hi` exist in a dimension."""
-    return int(max(min(hi, dim.const - 1) - max(lo, 0) + 1, 0))
+    return int(max(min(hi, dim.typical - 1) - max(lo, 0) + 1, 0))
 
 
 def _combinations(variables: Iterable[Var]) -> int:
-    return math.prod(var.extent.const for var in variables if var.extent is not None)
+    return math.prod(var.extent.typical for var in variables if var.extent is not None)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +14,9 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, as_size, assume
+from tilewright.frontends.shape_arithmetic import compute_sizes
+from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function, Stager, Unanswered
 from tilewright.relay_like import GraphBuilder, TensorType, Value
 from tilewright.relay_like.graph import Node
@@ -19,6 +25,7 @@ from tilewright.relay_like.patterns import expression
 from tilewright.runtime.stages import Look
 from tilewright.te.builder import ExternOp
 from tilewright.te.evaluate import evaluate
+from tilewright.te.index import Index
 from tilewright.te.tensor import operations
 
 SMALL = 64  # Nodes on constants of up to this many elements are folded at once. That covers shape arithmetic.
@@ -28,8 +35,8 @@ LARGEST = 1 << 26  # The importer computes no tensor with more elements.
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    """The importer is given the shapes of the inputs, so every size is a plain integer."""
-    return cast(tuple[int, ...], value.shape)
+    """The sizes, to compute with. One that is open is an `OpenSize`, which stands in for an integer."""
+    return cast(tuple[int, ...], value.shape if value.type.is_static else tuple(map(as_size, value.shape)))
 
 
 def size_of(value: Value) -> int:
@@ -37,8 +44,18 @@ def size_of(value: Value) -> int:
 
 
 def _check_size(value: Value, what: str) -> None:
-    if size_of(value) > MAX_ELEMENTS:
+    if value.type.is_static and size_of(value) > MAX_ELEMENTS:
         raise ModelError(f"{what} is {value.type}, which has {size_of(value)} elements; the limit is {MAX_ELEMENTS}")
+    if not value.type.is_static and not all(assume(size >= 0) for size in shape_of(value)):
+        raise ModelError(f"{what} is {value.type}, which has a negative size")
+
+
+def _is_open(item: Any) -> bool:
+    return any(map(_is_open, item)) if isinstance(item, tuple | list) else isinstance(item, Index | OpenSize)
+
+
+def _could_hold_sizes(value: Value) -> bool:
+    return value.type.is_static and size_of(value) <= SMALL and not dtypes.is_float(value.dtype)
 
 
 def _has_expression(node: Node) -> bool:
@@ -48,19 +65,23 @@ def _has_expression(node: Node) -> bool:
 class FoldingBuilder(GraphBuilder):
     """Large constant subgraphs are computed only if a converter asks; otherwise they are left to constant folding."""
 
-    def __init__(self, answers: Sequence[Hashable] = ()) -> None:
+    def __init__(self, answers: Sequence[Hashable] = (), facts: SizeFacts | None = None) -> None:
+        """With `facts`, the graph is for all the sizes that those allow."""
+        self.stager, self.facts = Stager(self, answers), facts
         super().__init__()
-        self.stager = Stager(self, answers)
+        self._sizes: dict[Value, Array] = {}  # The contents of the values that hold open sizes.
         self._computed: dict[Value, Array] = {}
         self._from_constants: set[Value] = set()
         self._known: set[Value] = set()  # Those, the values that have been asked for, and what follows from both.
 
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
-        result = super().call(op, *inputs, **attrs)
+        result = super().call(op, *[self.constant(x) if _is_open(x) else x for x in inputs], **attrs)
         node = self.nodes[-1]
-        for value in node.outputs:
-            _check_size(value, "a result")
-        self.stager.note(node)
+        self._note(node)
+        if self.facts and any(_is_open(x) for x in (*node.attrs.values(), *(x.shape for x in node.inputs))):
+            return result
+        if any(x in self._sizes for x in node.inputs) and (sizes := self._shape_arithmetic(node)) is not None:
+            return self.constant(sizes.tolist(), result.dtype) if sizes.size else result
         # NumPy cannot run hand-written loops, so what those make of constants is computed by a kernel.
         if not all(x.data is not None or x in self._known for x in node.inputs) or not _has_expression(node):
             return result
@@ -74,6 +95,72 @@ class FoldingBuilder(GraphBuilder):
             return result
         constants = tuple(map(self.constant, self._evaluate(node)))
         return constants if isinstance(result, tuple) else constants[0]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self._sources
+
+    @sources.setter
+    def sources(self, names: tuple[str, ...]) -> None:
+        self._sources = names
+        if names and self.facts:
+            self.facts.place = f'node "{names[-1]}"'
+
+    def constant(self, data: Any, dtype: Any = None, name: str = "") -> Value:
+        """Among its numbers may be open sizes. The result is then no constant, but converters can still read it."""
+        if not _is_open(data):
+            return super().constant(data, dtype, name)
+        sizes = np.array(data, object)
+        sizes.flat = [as_size(size) for size in sizes.flat]
+        if not _is_open(sizes.ravel().tolist()):
+            return super().constant(sizes.tolist(), dtype, name)
+        value = self._node("sizes", values=list(sizes.flat))
+        value = value if sizes.ndim == 1 else self._node("reshape", value, shape=sizes.shape)
+        value = value if dtype in (None, "int64") else self._node("cast", value, dtype=dtype)
+        if dtypes.is_integer(value.dtype):
+            self._sizes[value] = sizes
+        return value
+
+    def _node(self, op: str, *inputs: Value, **attrs: Any) -> Value:
+        """A node that is not folded."""
+        result: Value = super().call(op, *inputs, **attrs)
+        self._note(self.nodes[-1])
+        return result
+
+    def adopt(self, node: Node) -> None:
+        """Add a node of another graph as it is."""
+        self.append(node)
+        self._note(node)
+
+    def _note(self, node: Node) -> None:
+        for value in node.outputs:
+            _check_size(value, "a result")
+        self.stager.note(node)
+
+    def _shape_arithmetic(self, node: Node) -> Array | None:
+        operands = [self._sizes.get(x, x.data) for x in node.inputs]
+        if len(node.outputs) > 1 or not _could_hold_sizes(node.output) or any(x is None for x in operands):
+            return None
+        with suppress(NeedsFixedSizes):
+            return compute_sizes(node, cast(list[Array], operands))
+        return None
+
+    def sizes_in(self, value: Value, what: str) -> Array:
+        """As `array`, for integers that may be open sizes. An element of an input becomes one."""
+        if self.facts is None or self.is_constant(value) or not _could_hold_sizes(value):
+            return self.array(value, what)
+        if value not in self._sizes and value in self.inputs:
+            position = self.inputs.index(value)
+            elements = [as_size(self.facts.element(position, n)) for n in range(size_of(value))]
+            self._sizes[value] = np.array(elements, object).reshape(shape_of(value))
+        elif value not in self._sizes and len((node := self.producers[value]).outputs) == 1:
+            self._sizes[value] = compute_sizes(node, [self._operand_sizes(x, what) for x in node.inputs])
+        return self._sizes[value] if value in self._sizes else self.array(value, what)
+
+    def _operand_sizes(self, value: Value, what: str) -> Array:
+        if self.facts and value in self.inputs and dtypes.is_integer(value.dtype) and not value.type.is_static:
+            return cast(Array, _Elements(self.facts, self.inputs.index(value), shape_of(value)))
+        return self.sizes_in(value, what)
 
     def owns(self, value: Value) -> bool:
         return value.data is not None or value in self.producers or value in self.inputs
@@ -89,6 +176,8 @@ class FoldingBuilder(GraphBuilder):
 
     def positions(self, count: int, trailing_axes: int = 0) -> Value:
         """The int64 constant 0, 1, ..., `count - 1`, followed by axes of size 1."""
+        if _is_open(count):
+            return cast(Value, self.reshape(self.arange(count=count), shape=(count, *[1] * trailing_axes)))
         if count > LARGEST:
             raise UnsupportedError(f"it needs a table of {count} positions; the limit is {LARGEST}")
         table = np.arange(count, dtype=np.int64).reshape(count, *[1] * trailing_axes)
@@ -98,6 +187,8 @@ class FoldingBuilder(GraphBuilder):
     def array(self, value: Value, what: str) -> Array:
         """The contents of `value`. If they depend on those of an input, the rest is compiled for each that occurs."""
         if self._lookup(value) is None and value not in self._known:
+            if self.facts:
+                raise NeedsFixedSizes(f"{what} is known only when the model runs")
             if size_of(value) > MAX_ASKED:
                 raise UnsupportedError(f"{what} must be constant, or have at most {MAX_ASKED} elements")
             answer = self.stager.ask(
@@ -122,21 +213,23 @@ class FoldingBuilder(GraphBuilder):
     def integers(self, value: Value, what: str) -> tuple[int, ...]:
         if not dtypes.is_integer(value.dtype) or value.type.rank > 1 or size_of(value) > 1 << 16:
             raise ModelError(f"{what} must be a short list of integers, not {value.type}")
-        return tuple(self.array(value, what).reshape(-1).tolist())
+        return tuple(self.sizes_in(value, what).reshape(-1).tolist())
 
     def number(self, value: Value, what: str) -> Any:
         if size_of(value) != 1:
             raise ModelError(f"{what} must be one number, not {value.type}")
-        return self.array(value, what).item()
+        return (self.sizes_in if dtypes.is_integer(value.dtype) else self.array)(value, what).item()
 
     def take(self, x: Value, index: Value, axis: int = 0) -> Value:
         """As `numpy.take`. One known index is a slice, which needs no check and which passes can see through."""
         if index.data is None or index.data.size != 1 or not dtypes.is_integer(index.dtype):
             return cast(Value, self.call("gather", x, index, axis=axis))
         at, size = index.data.item(), shape_of(x)[axis]
-        if not -size <= at < size:
+        if not assume(size > at if at >= 0 else size >= -at):
             raise ModelError(f"the index {at} is out of range for axis {axis} of {x.type}")
-        row = self.slice(x, starts=replaced((0,) * x.type.rank, axis, at % size), sizes=replaced(x.shape, axis, 1))
+        row = self.slice(
+            x, starts=replaced((0,) * x.type.rank, axis, at + size * (at < 0)), sizes=replaced(x.shape, axis, 1)
+        )
         return cast(Value, self.reshape(row, shape=replaced(x.shape, axis, *index.shape)))
 
     def origin(self, why: str) -> str:
@@ -149,7 +242,7 @@ class FoldingBuilder(GraphBuilder):
         return self.inputs[-1]
 
     def _lookup(self, value: Value) -> Array | None:
-        if value.data is None and not size_of(value):
+        if value.data is None and value.type.size == 0 and value.type.is_static:
             return np.empty(shape_of(value), dtypes.to_numpy(value.dtype))
         return self._computed.get(value, value.data)
 
@@ -158,9 +251,24 @@ class FoldingBuilder(GraphBuilder):
         return evaluate(results, {tensor: np.asarray(self._lookup(x)) for tensor, x in zip(placeholders, node.inputs)})
 
 
-def import_stage(function: Function, shapes: Mapping[str, tuple[int, ...]], answers: Sequence[Hashable]) -> Cut:
+@dataclass(frozen=True)
+class _Elements:
+    """An input of open size, of which only the elements that are read become sizes."""
+
+    facts: SizeFacts
+    position: int
+    shape: tuple[int, ...]
+
+    def item(self, *at: int) -> Any:
+        number = sum(index * math.prod(self.shape[axis + 1 :]) for axis, index in enumerate(at) if index)
+        return as_size(self.facts.element(self.position, operator.index(number)))
+
+
+def import_stage(
+    function: Function, shapes: Mapping[str, Sequence[Any]], answers: Sequence[Hashable], facts: SizeFacts | None = None
+) -> Cut:
     """The stage that follows these answers, for inputs of these shapes."""
-    b = FoldingBuilder(answers)
+    b = FoldingBuilder(answers, facts)
     inputs = [b.input(port.name, shapes[port.name], port.dtype) for port in function.inputs]
     for value in inputs:
         _check_size(value, f"the input {value.name!r}")

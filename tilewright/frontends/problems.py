@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.errors import ExecutionError, ExpressionError, ModelError, UnsupportedError
+from tilewright.errors import ExecutionError, ExpressionError, ModelError, UnsupportedError, within
 
 MAX_REASONS = 5  # For each operator.
 
 
 @contextmanager
 def blame(place: str) -> Iterator[None]:
-    """Name the place in any error of the block. An ill-formed expression or a bad index is the model's fault."""
-    prefix = f"{place}: " if place else ""
+    """Name the place in any error of the block."""
     try:
         yield
-    except (ModelError, ExpressionError, ExecutionError) as error:
-        raise ModelError(f"{prefix}{error}") from None
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{prefix}{error}") from None
+    except (ModelError, ExpressionError, ExecutionError, UnsupportedError) as error:
+        raise within(place, error) from None
 
 
 class _RefusedInside(UnsupportedError):

@@ -8,16 +8,20 @@ becomes a stage. Once the answer is known, the function runs again from its star
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.relay_like import Graph, Value
+from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Node
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.stages import Question
+from tilewright.runtime.state import StateSlot
 
 if TYPE_CHECKING:
     from tilewright.frontends.folding import FoldingBuilder
@@ -30,6 +34,8 @@ class Function:
     inputs: tuple[Port, ...]
     build: Callable[[FoldingBuilder, Sequence[Value]], Sequence[Value]]
     output_names: tuple[str, ...]
+    state: tuple[StateSlot, ...] = ()  # The last inputs and outputs are its own.
+    ranges: Mapping[str, Dimension] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Cut:
     reads: tuple[int, ...] | None = None  # The slots that the graph takes. None is the model's inputs.
     question: Question | None = None
     body: Function | None = None
+    sizes: OpenSizes | None = None  # If the graph is for many shapes.
 
     def whole_graph(self) -> Graph:
         if self.question is not None or self.graph is None:
@@ -93,6 +100,8 @@ class Stager:
         """The answer, if it is known. By the time that `question` is called, `about` have their slots."""
         if not self._may_ask:
             raise WouldCut
+        if self._builder.facts:
+            raise NeedsFixedSizes("what it does depends on values, so the model runs in stages")
         nodes = self._needed(about)
         inside, named = set(nodes), {x for scope in self.scopes for x in scope.values() if isinstance(x, Value)}
 

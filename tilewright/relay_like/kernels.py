@@ -9,16 +9,18 @@ from functools import cache, cached_property
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
+from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.places import Places, find_places
 from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.state import StateSlot
 from tilewright.schedule.winograd import find_convolution
 from tilewright.te import loops
 from tilewright.te.builder import ExternOp
 from tilewright.te.canonical import canonical_text
-from tilewright.te.index import as_index
+from tilewright.te.index import ZERO, Index, Var, as_index
 from tilewright.te.nodes import Load, load
 from tilewright.te.normalize import normalize
 from tilewright.te.sizes import size_symbols
@@ -34,11 +36,17 @@ class Task:
     outputs: tuple[Tensor, ...]
     direct: bool = True  # False lets the rules compute a convolution by another algorithm.
     notes: tuple[tuple[str, Hashable], ...] = ()  # From a target's planning to its rules, such as where operands lie.
+    in_place: bool = False  # It writes only a part of its first output, and keeps the rest.
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         ops = operations(tensor.op for tensor in self.outputs)
         return tuple(op.outputs[0] for op in ops if isinstance(op, PlaceholderOp))
+
+    @cached_property
+    def symbols(self) -> tuple[Var, ...]:
+        """The sizes that the kernel is given."""
+        return tuple(sorted(size_symbols(self.outputs), key=lambda symbol: symbol.order))
 
     @cached_property
     def text(self) -> str:
@@ -59,6 +67,11 @@ class KernelCall:
     outputs: tuple[Value, ...]
     sources: tuple[str, ...] = ()
     places: Places = field(default_factory=dict)  # Of the inputs that are a part of some value.
+    node: Node | None = None
+    sizes: tuple[Var, ...] = ()  # The graph's symbols that the task's stand for.
+    when: Index = ZERO  # It runs if this is at least 0. Of the variants of a kernel, one does.
+    undoes: int | None = None  # It runs only if a kernel fails after the one at that position, to undo its writes.
+    failure: str = ""  # What it means if an index is out of range.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +83,8 @@ class KernelGraph:
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
     places: Places = field(default_factory=dict)
+    sizes: OpenSizes | None = field(default=None, kw_only=True)  # If it is for many shapes, or has state.
+    state: tuple[StateSlot, ...] = field(default=(), kw_only=True)
 
     def locate(self, value: Value) -> tuple[Value, int]:
         """The value in whose memory `value` lies, and where."""
@@ -107,7 +122,8 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
         call, ours = call_for(first), dict(zip(first.inputs, node.inputs))
         ours |= {part: replace(part) for part in call.places}
         parts = {ours[part]: (ours[whole], offset) for part, (whole, offset) in call.places.items()}
-        return KernelCall(call.task, tuple(ours.get(x, x) for x in call.inputs), node.outputs, node.sources, parts)
+        inputs = tuple(ours.get(x, x) for x in call.inputs)
+        return KernelCall(call.task, inputs, node.outputs, node.sources, parts, node)
 
     needed, places = (
         (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
@@ -193,10 +209,6 @@ def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
         like = [(t, layout) for t, layout in layouts.items() if layout and t.ndim == tensor.ndim]
         return next((layout for t, layout in like if t.dims[layout.axis] == tensor.dims[layout.axis]), None)
 
-    if symbols := size_symbols(stored):
-        raise ModelError(
-            f"the size {min(each.name for each in symbols)} in {names[-1]} does not follow from its inputs"
-        )
     renewed, places = normalize(stored, layout_of), {}
     # Kernels that each read another part of a tensor, as the steps of an unrolled loop do, are one task on the parts.
     variable = {renewed[t]: t for t, value in values.items() if t in renewed and value.data is None}
@@ -214,12 +226,14 @@ def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
     direct = direct or not any(isinstance(t.op, ComputeOp) and find_convolution(t.op) for t in renewed.values())
     task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored), direct)
     originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
-    return KernelCall(task, tuple(originals[tensor] for tensor in task.inputs), node.outputs, node.sources, places)
+    inputs = tuple(originals[tensor] for tensor in task.inputs)
+    return KernelCall(task, inputs, node.outputs, node.sources, places, node)
 
 
 def _name(operators: Sequence[str], result: Value) -> str:
     distinct = list(dict.fromkeys(operators))
-    return f"{'_'.join(distinct[:5]) or 'copy'}_{'x'.join(map(str, result.shape)) or 'scalar'}"
+    sizes = [str(dim) if isinstance(dim, int) else "N" for dim in result.shape]
+    return f"{'_'.join(distinct[:5]) or 'copy'}_{'x'.join(sizes) or 'scalar'}"
 
 
 def expression_kernels(tensors: Sequence[Tensor], names: Sequence[str], *, as_written: bool = False) -> KernelGraph:

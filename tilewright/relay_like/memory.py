@@ -6,10 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.kernels import KernelGraph
-from tilewright.runtime.abi import aligned
+from tilewright.runtime.abi import ALIGNMENT, aligned
+from tilewright.te.index import ZERO, Index, ceil_div, maximum
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,25 @@ def plan_memory(graph: KernelGraph) -> MemoryPlan:
     sizes = {value: aligned(value.type.nbytes) for value in sorted(lives, key=lambda x: -aligned(x.type.nbytes))}
     offsets = first_fit(sizes, lives)
     return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+
+
+def plan_open_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
+    """The offsets and the arena's size, for tensors whose sizes are symbolic.
+
+    No gap is known to be large enough, so tensors take turns in slots, each as large as its largest tensor.
+    """
+    lives = live_ranges(graph)
+    slots: list[tuple[set[int], list[Value]]] = []
+    for value in sorted(lives, key=lambda x: -x.type.room.typical):
+        if (slot := next((slot for slot in slots if slot[0].isdisjoint(lives[value])), None)) is None:
+            slots.append(slot := (set(), []))
+        slot[0].update(lives[value])
+        slot[1].append(value)
+    offsets, end = {}, ZERO
+    for _, values in slots:
+        offsets |= dict.fromkeys(values, end)
+        end += ceil_div(reduce(maximum, dict.fromkeys(value.type.room for value in values)), ALIGNMENT) * ALIGNMENT
+    return offsets, end
 
 
 def live_ranges(graph: KernelGraph) -> dict[Value, range]:

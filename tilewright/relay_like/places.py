@@ -57,7 +57,7 @@ def find_places(graph: Graph, shift: Callable[[Node], int | None], alignment: in
             if is_movable(result) and start % alignment == 0:
                 places[result] = source, start
                 continue
-            if is_movable(source) and source.type.nbytes == result.type.nbytes:
+            if is_movable(source) and source.type.room == result.type.room:
                 places[source] = result, 0
                 continue
         kept.append(node)

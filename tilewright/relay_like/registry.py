@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tilewright import te
-from tilewright.errors import ExpressionError, ModelError, UnsupportedError
+from tilewright.errors import ExpressionError, ModelError, UnsupportedError, within
 from tilewright.relay_like.graph import FUSED
 from tilewright.relay_like.types import TensorType
-from tilewright.te.expr import from_index, to_size
+from tilewright.te.expr import from_index, to_index, to_size
 from tilewright.te.index import Index
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -105,8 +105,7 @@ def _sample(
         return inputs, op.express(inputs, dict(attrs))
     except (ModelError, ExpressionError, UnsupportedError) as error:
         arguments = [str(TensorType(*pair)) for pair in types] + [f"{name}={value!r}" for name, value in attrs]
-        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
-        raise kind(f"{op.name}({', '.join(arguments)}): {error}") from None
+        raise within(f"{op.name}({', '.join(arguments)})", error) from None
 
 
 def _stored(value: Any, what: str) -> Any:
@@ -114,8 +113,9 @@ def _stored(value: Any, what: str) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return tuple(_stored(item, what) for item in value)
-    if isinstance(value, te.Expr | Index):
-        size = to_size(value, what)
+    if isinstance(value, te.Expr | Index) or hasattr(value, "as_index"):
+        size = to_index(value, what)
+        to_size(size if size.hi >= 0 else -size, what)
         return size if size.value is None else size.const
     if value is None or isinstance(value, bool | int | float | str):
         return value

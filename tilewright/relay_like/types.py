@@ -67,9 +67,13 @@ class TensorType:
 
     @property
     def nbytes(self) -> int:
-        size = self.size
-        assert isinstance(size, int), "sizes are fixed before memory is planned"
-        return size * dtypes.itemsize(self.dtype)
+        assert self.is_static, "the bytes of a tensor with symbolic sizes are its `room`"
+        return self.room.const
+
+    @property
+    def room(self) -> Index:
+        """In bytes."""
+        return as_index(self.size) * dtypes.itemsize(self.dtype)
 
     @property
     def physical_shape(self) -> tuple[Dim, ...]:

@@ -11,6 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.tensors import from_tensor, is_tensor
 
 
@@ -44,10 +45,12 @@ def to_native(array: Array) -> Array:
     return array if is_native(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def check_shapes(ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, ...]]) -> None:
-    """Refuse shapes that the ports do not allow. Inputs that share an open dimension must agree on it.
+def check_shapes(
+    ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, ...]], ranges: Sequence[Dimension] = ()
+) -> dict[str, int]:
+    """The size of each open dimension. Refuses shapes that the ports or the ranges do not allow.
 
-    A size of None fits anything.
+    Inputs that share a dimension must agree on it. A size of None fits anything.
     """
     seen: dict[str, tuple[int, str]] = {}
     for port in ports:
@@ -62,6 +65,10 @@ def check_shapes(ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, .
             if isinstance(dim, str) and size is not None and seen.setdefault(dim, (size, port.name))[0] != size:
                 first, where = seen[dim]
                 raise InputError(f"the dimension {dim} is {first} in input {where!r}, but {size} in {port.name!r}")
+    for dimension in ranges:
+        if dimension.name in seen:
+            dimension.check(seen[dimension.name][0])
+    return {name: size for name, (size, _) in seen.items()}
 
 
 def check_names(ports: Sequence[Port], names: Sequence[Any], *, complete: bool = True) -> None:

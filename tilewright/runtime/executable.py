@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Linked(ABC):
         program.machine.check_host()
         self.program = program
         self._inputs, self._outputs = (
-            [(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)) for port in ports]
+            [(cast(tuple[int, ...], port.shape), dtypes.to_numpy(port.dtype)) for port in ports]
             for ports in (program.inputs, program.outputs)
         )
 

@@ -6,10 +6,10 @@ import shlex
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from tilewright.dtypes import Array
-from tilewright.errors import InputError, OptionError, UnsupportedError
+from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.runtime import forks, twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
@@ -20,7 +20,10 @@ from tilewright.runtime.executable import Executable, Linked
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
+from tilewright.runtime.sized import SizedExecutable
+from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.stages import Question
+from tilewright.runtime.state import State
 from tilewright.runtime.tensors import like_inputs
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -41,6 +44,7 @@ class CompileReport:
     weight_bytes: int
     misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
     on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
+    requirements: tuple[str, ...] = ()  # What a model with open dimensions needs of their sizes, beyond their ranges.
 
     def __str__(self) -> str:
         return (
@@ -71,7 +75,9 @@ class _Ready:
     last_used: float = 0
 
 
+CompileFor: TypeAlias = Callable[[Shapes, Sequence[Hashable]], Stage]
 _Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes, and then the answers so far.
+_ANY_SHAPES: _Key = (None,)
 
 
 class Convention(Protocol):
@@ -83,34 +89,72 @@ class Convention(Protocol):
 
 
 class Model:
-    """Made by `tilewright.compile` and `tilewright.load`. It can be called from several threads at once."""
+    """Made by `tilewright.compile` and `tilewright.load`. It can be called from several threads at once.
+
+    If it has state, the calls take turns.
+    """
 
     def __init__(
         self,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         threads: int,
-        compile_for: Callable[[Shapes, Sequence[Hashable]], Stage],
+        compile_for: CompileFor | None,
         first: Stage | None = None,
         convention: Convention | None = None,
+        state: State | None = None,
+        dimensions: Sequence[Dimension] = (),
+        specialised: str = "",
     ) -> None:
-        """`first` is the first stage, if the inputs' shapes are fixed."""
-        self.inputs, self.outputs, self.threads = tuple(inputs), tuple(outputs), threads
+        """`inputs` and `outputs` end with those of the state. `first` is the first stage, if one serves all calls.
+
+        Without `compile_for`, no other stage can be had.
+        """
+        self._ports, self._state, hidden = tuple(inputs), state, len(state.slots) if state else 0
+        self.inputs, self.outputs = (tuple(ports[: len(ports) - hidden]) for ports in (inputs, outputs))
+        self.threads = threads
         self.report = first.report if first else None  # Of the latest compilation; None for a loaded model.
-        self._compile_for, self._convention = compile_for, convention
-        self._names = frozenset(port.name for port in inputs)
+        self.specialised = specialised  # If the model is compiled for each shape that it meets: what forced that.
+        self._compile_for, self._convention, self._dimensions = compile_for, convention, tuple(dimensions)
+        self._names = frozenset(port.name for port in self.inputs)
         self._first = first
+        self._is_open = bool(first and first.program and first.program.sizing)
         self._stages: dict[_Key, _Ready] = {}
         self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
         self._compiling = forks.Lock()  # Held to change `_stages`, and never to run.
 
     @classmethod
     def of(
-        cls, program: Program, threads: int, report: CompileReport | None = None, convention: Convention | None = None
+        cls,
+        program: Program,
+        threads: int,
+        report: CompileReport | None = None,
+        convention: Convention | None = None,
+        compile_for: CompileFor | None = None,
     ) -> Model:
-        """The model that runs one program. It is linked on first use, so one for another CPU can still be saved."""
-        stage = Stage(program, report)
-        return cls(program.inputs, program.outputs, threads, lambda *_: stage, stage, convention)
+        """The model that runs one program. It is linked on first use, so one for another CPU can still be saved.
+
+        `compile_for` serves the sizes that do not meet the program's requirements.
+        """
+        dimensions = program.sizing.dimensions if program.sizing else ()
+        state = State(program.state, program.inputs, dimensions) if program.state else None
+        first = Stage(program, report)
+        return cls(program.inputs, program.outputs, threads, compile_for, first, convention, state, dimensions)
+
+    @property
+    def dims(self) -> dict[str, tuple[int, int]]:
+        """The range of each open dimension that has one."""
+        return {d.name: (d.least, d.most) for d in self._dimensions if d.least or d.most < MAX_SIZE}
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of what the model keeps between calls, by name."""
+        return self._state.copy() if self._state else {}
+
+    def reset(self) -> None:
+        """Put the state back to what it was before the first call."""
+        if self._state:
+            self._state.reset()
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
@@ -145,9 +189,11 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write the model as one `.twm` file."""
         if self._first is None:
-            raise open_shapes_error(self.inputs, "be saved")
+            raise open_shapes_error(self._ports, "be saved", self.specialised)
         if self._first.program is None or self._first.question:
             raise staged_error(self._first.question, "be saved")
+        if self._state and not self._first.program.state:
+            raise UnsupportedError(f"the model has state, and cannot be saved: {self.specialised}")
         twm.write(self._first.program, path)
 
     def __repr__(self) -> str:
@@ -161,6 +207,8 @@ class Model:
         return like_inputs(self._run(values), values)
 
     def _gpu_executable(self, values: Sequence[Any]) -> GpuExecutable | None:
+        if self._state or self._is_open:
+            return None
         # DLPack does not promise a `shape`. Without one, the executable checks what the capsule says.
         shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
         ready = self._ready(self._key(tuple(map(tuple, shapes))))
@@ -171,7 +219,24 @@ class Model:
         return ready.executable
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
-        key, slots = self._check(values)
+        arrays = self._arrays(values)
+        return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays)
+
+    def _run_arrays(self, arrays: list[Array]) -> list[Array]:
+        if not self._is_open:
+            return self._run_stages(arrays)
+        try:
+            return cast(Linked, self._ready(_ANY_SHAPES).executable).run(arrays)
+        except UnmetRequirement as unmet:
+            if self._compile_for is None:
+                raise
+            try:
+                return self._run_stages(arrays)
+            except ModelError as error:
+                raise UnmetRequirement(f"{unmet}.\n  Compiled for these sizes: {error}") from None
+
+    def _run_stages(self, slots: list[Array]) -> list[Array]:
+        key = self._key(tuple([array.shape for array in slots]))
         while True:
             ready = self._ready(key)
             stage, results = ready.stage, []
@@ -182,13 +247,12 @@ class Model:
             slots += results
             key = (*key, stage.question.answer(slots, stage.body._run if stage.body else None))
 
-    def _check(self, values: Sequence[Any]) -> tuple[_Key, list[Array]]:
-        arrays = [to_array(value, f"input {port.name!r}", port.dtype) for port, value in zip(self.inputs, values)]
-        return self._key(tuple([array.shape for array in arrays])), [to_native(array) for array in arrays]
+    def _arrays(self, values: Sequence[Any]) -> list[Array]:
+        return [to_native(to_array(x, f"input {port.name!r}", port.dtype)) for port, x in zip(self.inputs, values)]
 
     def _key(self, shapes: tuple[tuple[int, ...], ...]) -> _Key:
         if (shapes,) not in self._stages:
-            check_shapes(self.inputs, {port.name: shape for port, shape in zip(self.inputs, shapes)})
+            check_shapes(self._ports, {port.name: shape for port, shape in zip(self._ports, shapes)}, self._dimensions)
         return (shapes,)
 
     def _ready(self, key: _Key) -> _Ready:
@@ -201,8 +265,9 @@ class Model:
             if found := self._stages.get(key):
                 return found
             shapes, *answers = key
-            stage = None if answers else self._first
-            stage = stage or self._compile_for({port.name: shape for port, shape in zip(self.inputs, shapes)}, answers)
+            if (stage := None if answers or (self._is_open and key != _ANY_SHAPES) else self._first) is None:
+                assert self._compile_for is not None
+                stage = self._compile_for({port.name: shape for port, shape in zip(self._ports, shapes)}, answers)
             self.report = stage.report or self.report
             # Each call uses one last stage, so counting those never drops a stage that the newest calls pass through.
             held, ends = stage.nbytes, 1
@@ -211,20 +276,22 @@ class Model:
                 if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and old != key[: len(old)]:
                     del self._stages[old]
             self._stages[key] = ready = _Ready(stage, link(stage.program, self.threads) if stage.program else None)
-            if stage is self._first and not stage.question and stage.reads is None:
+            if stage is self._first and not stage.question and stage.reads is None and not self._state:
                 self._whole = ready.executable
             return ready
 
 
 def link(program: Program, threads: int) -> Linked:
-    return (GpuExecutable if program.is_for_gpu else Executable)(program, threads)
+    kind = SizedExecutable if program.sizing else GpuExecutable if program.is_for_gpu else Executable
+    return kind(program, threads)
 
 
 def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
     """The executable that `model.run(inputs)` calls, and the arrays that it hands to it."""
     check_names(model.inputs, list(inputs))
-    key, arrays = model._check([inputs[port.name] for port in model.inputs])
-    ready = model._ready(key)
+    arrays = model._arrays([inputs[port.name] for port in model.inputs])
+    arrays += model._state.initial(arrays) if model._state else []
+    ready = model._ready(_ANY_SHAPES if model._is_open else model._key(tuple(array.shape for array in arrays)))
     if ready.executable is None or ready.stage.question:
         raise staged_error(ready.stage.question, "be profiled")
     return ready.executable, arrays
@@ -237,7 +304,7 @@ def gpu_of(model: Model) -> Device | None:
 
 
 def first_program(model: Model) -> Program | None:
-    """None if the model has open dimensions."""
+    """None if the model is compiled for each shape."""
     return model._first.program if model._first else None
 
 
@@ -249,7 +316,7 @@ def staged_error(question: Question | None, purpose: str) -> UnsupportedError:
     )
 
 
-def open_shapes_error(inputs: Sequence[Port], purpose: str) -> OptionError:
+def open_shapes_error(inputs: Sequence[Port], purpose: str, cause: str = "") -> OptionError:
     """Says which shapes to give, in the words of both the command line and Python."""
     ports = [port for port in inputs if not port.is_static]
     dims = {p.name: ["D0", "D1"] if p.shape is None else [str(d).upper() for d in p.shape] for p in ports}
@@ -257,7 +324,8 @@ def open_shapes_error(inputs: Sequence[Port], purpose: str) -> OptionError:
     items = ", ".join(f"{name!r}: ({', '.join(shape)}{',' * (len(shape) == 1)})" for name, shape in dims.items())
     return OptionError(
         f"the model has open dimensions ({'; '.join(map(str, ports))}), and needs fixed shapes to {purpose}.\n"
-        f"  Put numbers in for the names: {flags}\n  In Python: shapes={{{items}}}"
+        + f"  One build cannot serve all sizes: {cause}\n" * bool(cause)
+        + f"  Put numbers in for the names: {flags}\n  In Python: shapes={{{items}}}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 import os
@@ -108,9 +109,17 @@ class Plan:
 
     def __init__(self, steps: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> None:
         words = [word for kernel, args in steps for word in (kernel, len(args), *itertools.chain(*args))]
-        self.table = np.array(words or [0], np.int64)
-        self.count, self.for_call = len(steps), (_POINTER(address(self.table)), _INT(len(steps)))
         self.most_arguments = max((len(args) for _, args in steps), default=0)
+        self._hold(np.array(words or [0], np.int64), len(steps))
+
+    def with_table(self, table: Array, count: int) -> Plan:
+        """For some of the same steps, with other offsets."""
+        other = copy.copy(self)
+        other._hold(table, count)
+        return other
+
+    def _hold(self, table: Array, count: int) -> None:
+        self.table, self.count, self.for_call = table, count, (_POINTER(address(table)), _INT(count))
 
 
 class Context:
@@ -135,6 +144,7 @@ class Context:
         self._record = (_INT * abi.CONTEXT_FIELDS)()
         self._arguments = (_INT * (plan.most_arguments + 1))()
         self.bases = (_INT * (abi.FIRST_PORT + ports))()
+        self.bases_address = ctypes.addressof(self.bases)
         self.bases[abi.ARENA] = start = address(self._memory)
         self._record[abi.PARALLEL_FOR] = support.parallel_for
         self._record[abi.SCRATCH] = start + arena

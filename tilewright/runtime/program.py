@@ -10,6 +10,8 @@ from tilewright.errors import TargetError
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import Sizing
+from tilewright.runtime.state import StateSlot
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Step:
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
     sizes: tuple[int, ...] = ()  # On "cuda": the bytes of each argument.
+    # In a program that has a `Sizing`:
+    added: tuple[int, ...] = ()  # For each argument, the formula that is added to its offset.
+    when: int = 0  # It runs if this formula is at least 0.
+    undoes: int | None = None  # It runs only if a step fails after that one, and takes back its writes to the state.
+    failure: str = ""  # What it means if an index is out of range.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +83,8 @@ class Program:
     scratch_bytes: int
     thread_scratch_bytes: int
     others: tuple[Program, ...] = ()  # The same model for other CPUs.
+    sizing: Sizing | None = None  # If it has open dimensions or state. The three sizes above are then typical ones.
+    state: tuple[StateSlot, ...] = ()
 
     @property
     def variants(self) -> list[Program]:

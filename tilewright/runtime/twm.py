@@ -13,23 +13,18 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright import dtypes
-from tilewright.dtypes import Array
 from tilewright.errors import FileError, TilewrightError
 from tilewright.files import PathLike, write_atomically
-from tilewright.runtime import abi
-from tilewright.runtime.ports import Port
-from tilewright.runtime.program import Machine, Program, Step, best_variant
+from tilewright.runtime.manifest import PAGE, from_manifest, to_manifest
+from tilewright.runtime.program import Program, best_variant
 from tilewright.version import VERSION as RELEASE
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 1
-PAGE = 1 << 16  # The weights start at a multiple of this, which is a page boundary on every system.
+VERSION = 2  # A model without open dimensions or state is written as version 1, which it still is.
 MAX_MANIFEST_BYTES = 256 << 20
 
 # Magic, version, CRC-32 of the weights, and the sizes of manifest, code and weights. A SHA-256 follows.
@@ -63,32 +58,17 @@ def lay_out_weights(variants: Sequence[Program]) -> Weights:
 def write(program: Program, path: PathLike) -> None:
     variants = program.variants
     weights = lay_out_weights(variants)
-    first, *others = map(_manifest, variants, weights.starts)
+    first, *others = map(to_manifest, variants, weights.starts)
     text = json.dumps({"release": RELEASE, **first, "variants": others}).encode()
     code = b"".join(part for each in variants for part in (each.support, *each.kernels.values()))
     crc = 0
     for part in weights.parts:
         crc = zlib.crc32(part, crc)
-    header = _HEADER.pack(MAGIC, VERSION, crc, len(text), len(code), weights.nbytes)
+    header = _HEADER.pack(MAGIC, VERSION if program.sizing else 1, crc, len(text), len(code), weights.nbytes)
     body = (text + code).ljust(_weights_start(len(text), len(code)) - _BODY, b"\0")
     with write_atomically(path) as file:
         for part in (header, hashlib.sha256(header + body).digest(), body, *weights.parts):
             file.write(part)
-
-
-def _manifest(program: Program, weights_start: int) -> dict[str, Any]:
-    return {
-        "machine": {**asdict(program.machine), "features": sorted(program.machine.features)},
-        "inputs": [asdict(port) for port in program.inputs],
-        "outputs": [asdict(port) for port in program.outputs],
-        "support": len(program.support),
-        "kernels": [[symbol, len(code)] for symbol, code in program.kernels.items()],
-        "steps": [asdict(step) for step in program.steps],
-        "weights": [weights_start, program.weights.nbytes],
-        "arena_bytes": program.arena_bytes,
-        "scratch_bytes": program.scratch_bytes,
-        "thread_scratch_bytes": program.thread_scratch_bytes,
-    }
 
 
 def read(path: PathLike) -> Program:
@@ -127,8 +107,8 @@ def read(path: PathLike) -> Program:
         raise damaged("the checksum of its weights is wrong")
     try:
         manifest, code = json.loads(bytes(body[:manifest_size])), io.BytesIO(body[manifest_size:][:code_size])
-        variants = [_program(manifest, code, weights)]
-        variants += [_program(entry, code, weights) for entry in manifest.get("variants", ())]
+        variants = [from_manifest(manifest, code, weights)]
+        variants += [from_manifest(entry, code, weights) for entry in manifest.get("variants", ())]
         if code.read():
             raise ValueError("the steps do not fit the code")
         return best_variant(variants)
@@ -150,65 +130,3 @@ def _describe(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return ": it is a Git LFS pointer; fetch the file with `git lfs pull`"
     return ", or its start is damaged; `tilewright compile MODEL -o FILE.twm` makes one"
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{value!r:.40} is not a count")
-    return value
-
-
-def _name(value: Any) -> str:
-    if type(value) is not str:
-        raise ValueError(f"{value!r:.40} is not a name")
-    return value
-
-
-def _step(entry: Any) -> Step:
-    arguments = tuple((_count(base), _count(at)) for base, at in entry["arguments"])
-    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
-    flops, nbytes, weight_bytes = (None if count is None else _count(count) for count in counts)
-    if (device := entry.get("device", "cpu")) not in ("cpu", "npu", "cuda"):
-        raise ValueError(f"a step runs on the unknown device {device!r}")
-    sizes = tuple(map(_count, entry.get("sizes", ())))
-    if device == "cuda" and len(sizes) != len(arguments):
-        raise ValueError("a GPU step lacks the sizes of its arguments")
-    rest = flops, nbytes, weight_bytes, device, _name(entry.get("reason", "")), _count(entry.get("macs", 0)), sizes
-    return Step(entry["kernel"], arguments, _name(entry["name"]), tuple(map(_name, entry["sources"])), *rest)
-
-
-def _program(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
-    """Takes this variant's part from the front of `code`."""
-
-    def ports(key: str) -> tuple[Port, ...]:
-        return tuple(
-            Port(_name(p["name"]), tuple(map(_count, p["shape"])), dtypes.dtype_name(_name(p["dtype"])))
-            for p in manifest[key]
-        )
-
-    def take(size: int) -> bytes:
-        if not 0 <= size <= code.getbuffer().nbytes - code.tell():
-            raise ValueError("the steps do not fit the code")
-        return code.read(size)
-
-    support, kernels = take(manifest["support"]), {symbol: take(size) for symbol, size in manifest["kernels"]}
-    start, size = manifest.get("weights", (0, weights.nbytes))
-    if start % PAGE or not 0 <= start <= start + size <= weights.nbytes:
-        raise ValueError("its weights lie outside the file")
-    steps = tuple(map(_step, manifest["steps"]))
-    machine, inputs, outputs = manifest["machine"], ports("inputs"), ports("outputs")
-    bases = range(abi.FIRST_PORT + len(inputs) + len(outputs))
-    if any(s.kernel not in kernels or any(b not in bases for b, _ in s.arguments) for s in steps):
-        raise ValueError("the steps do not fit the code")
-    return Program(
-        Machine(_name(machine["name"]), _name(machine["triple"]), frozenset(map(_name, machine["features"]))),
-        inputs,
-        outputs,
-        steps,
-        kernels,
-        support,
-        weights[start : start + size],
-        _count(manifest["arena_bytes"]),
-        _count(manifest["scratch_bytes"]),
-        _count(manifest["thread_scratch_bytes"]),
-    )

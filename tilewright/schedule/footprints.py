@@ -9,7 +9,7 @@ from tilewright import dtypes
 from tilewright.schedule.relations import Fuse, Split
 from tilewright.schedule.stage import Stage
 from tilewright.te.expr import Axis
-from tilewright.te.index import Atom, Compound, Index, Var
+from tilewright.te.index import Atom, Compound, Index, Var, as_index
 from tilewright.te.nodes import Load
 
 CACHE_LINE = 64
@@ -30,20 +30,20 @@ def unfused(stage: Stage, loops: Iterable[Axis]) -> list[Axis]:
 
 def coverage(stage: Stage, running: Iterable[Axis]) -> dict[Var, int]:
     """How many values each axis of the computation takes while the `running` loops run and the others stand."""
-    counts = {axis: axis.extent.const for axis in running}
+    counts = {axis: axis.extent.typical for axis in running}
     for relation in reversed(stage.relations):
         if isinstance(relation, Split):
             both = counts.get(relation.outer, 1) * counts.get(relation.inner, 1)
-            counts[relation.parent] = min(both, relation.parent.extent.const)
+            counts[relation.parent] = min(both, relation.parent.extent.typical)
         elif (count := counts.get(relation.fused, 1)) > 1:
-            counts[relation.inner] = min(count, relation.inner.extent.const)
-            counts[relation.outer] = -(-count // relation.inner.extent.const)
+            counts[relation.inner] = min(count, relation.inner.extent.typical)
+            counts[relation.outer] = -(-count // relation.inner.extent.typical)
     return {axis.var: counts.get(axis, 1) for axis in stage.roots}
 
 
 def extents(read: Load, covered: Mapping[Var, int]) -> list[int]:
     """The size of the box that `read` touches."""
-    return [int(min(_width(index, covered) + 1, dim.const)) for index, dim in zip(read.indices, read.source.dims)]
+    return [int(min(_width(index, covered) + 1, dim.typical)) for index, dim in zip(read.indices, read.source.dims)]
 
 
 def touched_bytes(read: Load, covered: Mapping[Var, int]) -> int:
@@ -53,15 +53,21 @@ def touched_bytes(read: Load, covered: Mapping[Var, int]) -> int:
     while sizes:
         size = sizes.pop()
         run *= size
-        if size != dims.pop().const:
+        if size != dims.pop().typical:
             break
     return math.prod(sizes) * -(-run // CACHE_LINE) * CACHE_LINE
 
 
 def _width(index: Index, covered: Mapping[Var, int]) -> float:
     return sum(
-        abs(scale) * math.prod(_atom_width(atom, covered) for atom in term) for term, scale in index.terms.items()
+        abs(scale) * math.prod(as_index(a).typical if _is_size(a) else _atom_width(a, covered) for a in term)
+        for term, scale in index.terms.items()
+        if not all(map(_is_size, term))
     )
+
+
+def _is_size(atom: Atom) -> bool:
+    return not atom.opaque and all(var.is_size for var in atom.free)
 
 
 def _atom_width(atom: Atom, covered: Mapping[Var, int]) -> float:
@@ -71,14 +77,14 @@ def _atom_width(atom: Atom, covered: Mapping[Var, int]) -> float:
         return math.prod(covered.get(var, 1) for var in atom.free) - 1
     width = _width(atom.left, covered)
     if atom.op == "//":
-        return width // atom.right.const
-    return min(width, atom.right.const - 1) if atom.op == "%" else max(width, _width(atom.right, covered))
+        return width // max(atom.right.typical, 1)
+    return min(width, atom.right.typical - 1) if atom.op == "%" else max(width, _width(atom.right, covered))
 
 
 def iteration_sizes(stage: Stage, loop: Axis) -> list[float]:
     """The work of each iteration of `loop`, as a share of a whole one. The last block of a split may be short."""
     splits = {r.outer: r for r in stage.relations if isinstance(r, Split)}
-    count, size, whole = loop.extent.const, 1, loop
+    count, size, whole = loop.extent.typical, 1, loop
     while whole in splits:
-        size, whole = size * splits[whole].inner.extent.const, splits[whole].parent
-    return [1.0] * (count - 1) + [max(whole.extent.const - (count - 1) * size, 0) / size]
+        size, whole = size * splits[whole].inner.extent.typical, splits[whole].parent
+    return [1.0] * (count - 1) + [max(whole.extent.typical - (count - 1) * size, 0) / size]

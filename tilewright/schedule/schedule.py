@@ -15,7 +15,6 @@ from tilewright.te.expr import Axis
 from tilewright.te.tensor import Operation, PlaceholderOp, Tensor, operations
 
 MAX_TILE_PARTS = 5
-SYMBOLIC_EXTENT = 1024  # Tiles of an axis whose size is symbolic are drawn as if it had this one.
 
 
 class Schedule:
@@ -164,11 +163,11 @@ class Schedule:
         name: str | None = None,
     ) -> tuple[int, ...]:
         """Extents for `parts` nested loops that cover `axis`, outermost first. Split by all but the first."""
-        extent = axis.extent.value if isinstance(axis, Axis) else positive(axis, "s.sample_tile: the extent")
+        extent = axis.extent.typical if isinstance(axis, Axis) else positive(axis, "s.sample_tile: the extent")
         if positive(parts, "s.sample_tile: parts") > MAX_TILE_PARTS:
             raise ScheduleError(f"s.sample_tile makes at most {MAX_TILE_PARTS} parts, not {parts}")
         limit = positive(max_innermost, "s.sample_tile: max_innermost")
-        options = tilings(SYMBOLIC_EXTENT if extent is None else max(extent, 1), parts, limit)
+        options = tilings(max(extent, 1), parts, limit)
         if default is None:
             widest = nearest(tuple({option[-1] for option in options}), 16)
             default = next(option for option in options if option[-1] == widest)

@@ -17,6 +17,7 @@ from tilewright.te.loops import Block, For, If, Stmt, Store
 from tilewright.te.nodes import Holds, Node
 
 MAX_PEELS = 3  # Each doubles the code inside it. Further guards are tested where they stand.
+MAX_COUNTED_ROWS = 14
 MAX_MASKED_LANES = 64  # A longer vector loop is cut short by a bound, not by a mask.
 
 
@@ -47,7 +48,12 @@ def _peel(body: Block, loop: For, bound: frozenset[Var], budget: int) -> Block:
         lo, hi = lo if math.isinf(lo) else lo + -lo % step, hi if math.isinf(hi) else hi - hi % step
         return _peel(_assume(body, position, lo, hi), loop, bound, budget - 1) if lo <= hi else ()
 
-    edge = loops.branch(nodes.holds(position - some), version(some, whole - 1), version(-math.inf, some - 1))
+    # With a symbolic size the last tile may have any number of rows, and each number gets code without tests.
+    kinds = {stmt.kind for stmt in loops.statements(body) if isinstance(stmt, For) and stmt.var in rests[0].free}
+    counted = kinds == {"unrolled"} and whole - some <= MAX_COUNTED_ROWS and any(v.is_size for v in position.free)
+    edge = version(-math.inf, some - 1)
+    for lo in range(some, whole) if counted else [some]:
+        edge = loops.branch(nodes.holds(position - lo), version(lo, lo if counted else whole - 1), edge)
     return loops.branch(nodes.holds(position - whole), version(whole, math.inf), edge)
 
 

@@ -60,6 +60,7 @@ class Target(ABC):
     threads: int
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
+    takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
     device = "cpu"  # Or "cuda": the runtime that takes what `compile` returns.
 
     @property
@@ -124,6 +125,11 @@ class Target(ABC):
         return [Blocked(1, as_index(image.shape[1]).const)]
 
     def layout_cost(self, kernel: ImageKernel) -> float:
+        return 0
+
+    @property
+    def panel_width(self) -> int:
+        """What `share_tables` asks of a target."""
         return 0
 
     @property

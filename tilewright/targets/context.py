@@ -10,12 +10,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.nests import Nest, infer_nests
 from tilewright.schedule.sampling import nearest
-from tilewright.schedule.schedule import SYMBOLIC_EXTENT
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Compound, Index, Var, as_index
 from tilewright.te.nodes import Load
-from tilewright.te.sizes import evaluate_size
 from tilewright.te.tensor import ComputeOp, Tensor
 
 P = TypeVar("P", bound=NamedTuple)
@@ -41,7 +39,7 @@ class Access:
 
 def estimate(size: Index) -> int:
     """A size, or a guess at it if it is symbolic."""
-    return size.const if size.value is not None else evaluate_size(size, dict.fromkeys(size.free, SYMBOLIC_EXTENT))
+    return max(size.typical, 1) if size.terms and size.hi > 0 else size.typical
 
 
 def volume(axes: Iterable[Axis]) -> int:

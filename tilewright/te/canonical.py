@@ -15,7 +15,22 @@ from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
 
 def canonical_text(outputs: Sequence[Tensor]) -> str:
-    printer, lines = _Anonymous(), []
+    printer = _Anonymous()
+    text = _print(outputs, printer)
+    # A kernel takes its sizes in the order of their making, and is scheduled for their typical values.
+    symbols = sorted(printer.symbols, key=lambda symbol: symbol.order)
+    return text + "".join(f"\nfor {printer.name(symbol)} near {symbol.typical}" for symbol in symbols)
+
+
+def symbols_in_order(outputs: Sequence[Tensor]) -> list[Var]:
+    """The size symbols, in the order in which the text first has them."""
+    printer = _Anonymous()
+    _print(outputs, printer)
+    return printer.symbols
+
+
+def _print(outputs: Sequence[Tensor], printer: _Anonymous) -> str:
+    lines = []
     for op in operations(tensor.op for tensor in outputs):
         head = ", ".join(map(printer.declare, op.outputs))
         if isinstance(op, ComputeOp):
@@ -33,6 +48,10 @@ class _Anonymous(Printer):
         super().__init__()
         self._names: dict[Var | Storage, str] = {}
         self._counts = {"x": 0, "i": 0, "n": 0}
+
+    @property
+    def symbols(self) -> list[Var]:
+        return [thing for thing in self._names if isinstance(thing, Var) and thing.is_size]
 
     def name(self, thing: Var | Storage) -> str:
         if thing not in self._names:

@@ -247,6 +247,8 @@ def to_index(value: Any, what: str) -> Index:
         return as_index(int(value))
     if isinstance(value, Expr) and dtypes.is_integer(value.dtype):
         return value.node.as_index()
+    if hasattr(value, "as_index"):
+        return as_index(value)
     found = f"`{value}`, a {value.dtype}" if isinstance(value, Expr) else repr(value)
     raise ExpressionError(f"{what} must be an integer, not {found}")
 

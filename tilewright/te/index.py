@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
@@ -17,6 +18,14 @@ from weakref import WeakValueDictionary
 Bound: TypeAlias = "int | float"  # A float only when infinite.
 Term: TypeAlias = "tuple[Atom, ...]"
 IndexLike: TypeAlias = "Index | Var | int"
+
+TYPICAL_SIZE = 1024  # What a symbol is taken for where nothing better is known.
+ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+}
 
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
@@ -34,12 +43,15 @@ class Atom:
 
 
 class Var(Atom):
-    """A loop variable that runs from 0 to `extent - 1`, or, without an extent, a size symbol."""
+    """A loop variable that runs from 0 to `extent - 1`, or, without an extent, a size symbol.
 
-    __slots__ = ("extent", "name")
+    Schedules are chosen for a symbol's `typical` value, and are right for every value.
+    """
 
-    def __init__(self, name: str, extent: IndexLike | None = None) -> None:
-        self.name = name
+    __slots__ = ("extent", "name", "typical")
+
+    def __init__(self, name: str, extent: IndexLike | None = None, typical: int = TYPICAL_SIZE) -> None:
+        self.name, self.typical = name, typical
         self.extent = None if extent is None else as_index(extent)
         self.lo = 0
         self.hi = math.inf if self.extent is None else max(self.extent.hi - 1, 0)
@@ -183,6 +195,11 @@ class Index:
         return None if self.terms else self.const
 
     @property
+    def typical(self) -> int:
+        """A size, with each symbol in it at its typical value."""
+        return int(self.evaluate(operator.attrgetter("typical"), ON_INTEGERS)) if self.terms else self.const
+
+    @property
     def atom(self) -> Atom | None:
         """The atom that this is, if it is nothing more."""
         if self.const == 0 and len(self.terms) == 1:
@@ -285,6 +302,8 @@ def as_index(value: IndexLike | Atom) -> Index:
         return value
     if isinstance(value, Atom):
         return Index({}, int(value.lo)) if value.lo == value.hi else Index({(value,): 1})
+    if type(value) is not int and hasattr(value, "as_index"):  # An importer's open sizes stand in for integers.
+        return as_index(value.as_index())
     return ZERO._shifted(value)
 
 
@@ -336,7 +355,7 @@ def is_nonnegative(index: Index) -> bool:
     """True if `index >= 0` can be proved. False says nothing."""
     if index.lo >= 0:
         return True
-    if index.hi < 0 or index.lo != -math.inf:
+    if index.hi < 0 or (index.lo != -math.inf and not any(var.is_size for var in index.free)):
         return False
     # Numbers cannot compare a loop variable with a size symbol, but its symbolic extent can.
     found = span(index, frozenset(var for var in index.free if not var.is_size))
@@ -378,7 +397,8 @@ def _atom_span(atom: Atom, varying: frozenset[Var]) -> tuple[Index, Index] | Non
             return ZERO, divisor - 1
         left, right = span(atom.left, varying), span(atom.right, varying)
         if left and atom.op == "//":
-            slack = divisor - 1 if divisor.terms else as_index(int((left[0] % divisor).hi))
+            phase = left[0] % divisor
+            slack = divisor - 1 if divisor.terms and phase != 0 else as_index(int(phase.hi))
             return left[0] // divisor, (left[1] + slack) // divisor
         if left and right and atom.op != "%":
             return OPERATIONS[atom.op](left[0], right[0]), maximum(left[1], right[1])
@@ -483,7 +503,7 @@ def _divide(index: Index, divisor: Index) -> Index:
         if is_nonnegative(rest) and is_nonnegative(divisor - 1 - rest):
             return whole
         # Dividing by a positive number moves a value towards zero, or to -1.
-        return whole + Compound.make("//", rest, divisor, min(rest.lo, 0), max(rest.hi, 0))
+        return whole + Compound.make("//", rest, divisor, min(rest.lo, 0), max(rest.hi, -1))
     lo, hi = (bound if math.isinf(bound) else bound // size for bound in (rest.lo, rest.hi))
     if lo == hi:
         return whole + int(lo)
@@ -501,7 +521,7 @@ def _modulo(index: Index, divisor: Index) -> Index:
     rest = _split_multiples(index, divisor)[1]
     size = divisor.value
     if size is None:
-        if is_nonnegative(rest) and is_nonnegative(divisor - 1 - rest):
+        if rest == 0 or (is_nonnegative(rest) and is_nonnegative(divisor - 1 - rest)):
             return rest
         return Compound.make("%", rest, divisor, 0, divisor.hi - 1)
     if not math.isinf(rest.hi - rest.lo) and rest.lo // size == rest.hi // size:

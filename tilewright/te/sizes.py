@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
 from tilewright.te.expr import Axis, to_size
-from tilewright.te.index import Index, Var, as_index
+from tilewright.te.index import ON_INTEGERS, Index, Var, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, Stmt
 from tilewright.te.nodes import Load, Node, Reduce, Storage
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
-_ON_INTEGERS: dict[str, Callable[..., int]] = {
-    "//": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-}
-
 
 def evaluate_size(size: Index, values: Mapping[Any, int]) -> int:
-    return int(size.evaluate(values.__getitem__, _ON_INTEGERS))
+    return int(size.evaluate(values.__getitem__, ON_INTEGERS))
 
 
-def solve_sizes(equations: Sequence[tuple[Index, int]]) -> dict[Var, int]:
+def solve_sizes(equations: Sequence[tuple[Index, Index]]) -> dict[Var, Index]:
     """Values for the symbols, from each `size == actual` that is linear in the one symbol that it adds.
 
     The other equations may or may not hold for them.
     """
-    values: dict[Var, int] = {}
+    values: dict[Var, Index] = {}
     while True:
         known = len(values)
         for size, actual in equations:
             if len(unknown := size.free - values.keys()) == 1:
                 [symbol] = unknown
                 if (stride := size.stride(symbol)) is not None and stride.value:
-                    values[symbol] = (actual - evaluate_size(size - stride * symbol, values)) // stride.const
+                    scaled = actual - (size - stride * symbol).substitute(values)
+                    values[symbol] = (scaled if stride.const > 0 else -scaled) // abs(stride.const)
         if len(values) == known:
             return values
 
@@ -57,13 +51,13 @@ def size_symbols(tensors: Sequence[Tensor]) -> set[Var]:
     return {var for part in parts for var in part.free if var.is_size}
 
 
-def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int]) -> list[Tensor]:
-    """The same tensors, built anew with numbers for their size symbols."""
+def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int | Index]) -> list[Tensor]:
+    """The same tensors, built anew with numbers or other sizes in place of their size symbols."""
     values = {symbol: as_index(size) for symbol, size in sizes.items()}
     memory: dict[Storage, Storage] = {}
 
     def fixed(dims: Sequence[Index], owner: str) -> list[Index]:
-        return [to_size(evaluate_size(dim, sizes), owner) for dim in dims]
+        return [to_size(dim.substitute(values), owner) for dim in dims]
 
     def renew(axis: Axis) -> Axis:
         new = Axis(axis.name, *fixed([axis.extent], axis.name), is_reduction=axis.is_reduction)
@@ -83,7 +77,8 @@ def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int]) -> list[Tens
 
     def declare(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.var.extent is not None:
-            var = Var(stmt.var.name, max(evaluate_size(stmt.var.extent, sizes), 0))
+            extent = stmt.var.extent.substitute(values)
+            var = Var(stmt.var.name, extent if extent.hi > 0 else 0)
             values[stmt.var] = as_index(var)
             return replace(stmt, var=var)
         if isinstance(stmt, Allocate):
@@ -102,7 +97,7 @@ def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int]) -> list[Tens
         elif isinstance(op, ExternOp):
             new = ExternOp(op.name, [renewed[tensor] for tensor in op.inputs], types)
         else:
-            new = PlaceholderOp(op.name, *types[0])
+            new = PlaceholderOp(op.name, *types[0], isinstance(op, PlaceholderOp) and op.constant)
         renewed |= zip(op.outputs, new.outputs)
         memory.update(zip(op.outputs, new.outputs))
         if isinstance(op, ExternOp) and isinstance(new, ExternOp):

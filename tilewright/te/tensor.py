@@ -34,8 +34,8 @@ class Tensor(Storage, Unindexed):
 
     @property
     def nbytes(self) -> int:
-        """For a tensor whose sizes are all integers."""
-        return product(self.dims).const * dtypes.itemsize(self.dtype)
+        """With any size symbols at their typical values."""
+        return product(self.dims).typical * dtypes.itemsize(self.dtype)
 
     def __getitem__(self, indices: Any) -> Any:
         return element(self, indices)

@@ -33,6 +33,8 @@ def read_windows(outputs: Sequence[Tensor], inputs: Iterable[Tensor]) -> dict[Te
     for tensor in inputs:
         readers = [op for op in ops if tensor in op.inputs]
         axis = next((n for n, dim in enumerate(tensor.dims) if dim != 1), None)
+        if any(dim.terms for dim in tensor.dims):
+            continue
         if axis is None or not readers or not all(isinstance(op, ComputeOp) for op in readers):
             continue
         indices = [

@@ -8,9 +8,12 @@ from typing import Any
 import sympy  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import InputError
+from tilewright.frontends.folding import shape_of
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.expectations import Expected, Symbols
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import MAX_SIZE, Dimension
 
 # PyTorch traces as if sizes were at least 2, notes that as their lower limit, and lets 0 and 1 pass all the same.
 ASSUMED_LEAST = 2
@@ -39,19 +42,28 @@ class Dimensions:
             symbols.learn(expected, value)
             if isinstance(value, Value):
                 places = [f"axis {axis} of input {name!r}" for axis in range(value.type.rank)]
-                found += list(zip(places, _sizes(expected), value.shape))
+                found += list(zip(places, _sizes(expected), shape_of(value)))
             else:
                 found += [(f"input {name!r}", size, value) for size in _sizes(expected)]
         for place, size, actual in found:
             if isinstance(size, int):
                 continue
             _solve(size, actual, symbols)
-            if symbols.evaluate(size) != actual:
+            if not assume(symbols.evaluate(size) == actual):
                 raise InputError(f"{place} is {actual}, but the program was exported for {self._show(size)} there")
-            least, most = self._ranges.get(size, (0, actual))
-            if actual > most or (actual < least and least > ASSUMED_LEAST):
+            least, most = self._limits(size)
+            if not (assume(actual <= most) and assume(actual >= least)):
                 limit = f"at most {most}" if actual > most else f"at least {least}"
                 raise InputError(f"{place} is {actual}, but the program was exported for {limit}")
+
+    @property
+    def ranges(self) -> dict[str, Dimension]:
+        sizes = {str(self._show(size)): size for each in self._inputs.values() for size in each.shape or ()}
+        return {name: Dimension(name, *self._limits(size)) for name, size in sizes.items() if not isinstance(size, int)}
+
+    def _limits(self, size: Any) -> tuple[int, int]:
+        least, most = self._ranges.get(size, (0, MAX_SIZE))
+        return int(least) if least > ASSUMED_LEAST else 0, int(min(most, MAX_SIZE))
 
     def _show(self, size: Any) -> int | str:
         return size if isinstance(size, int) else str(size.xreplace(self._names))
@@ -65,6 +77,6 @@ def _solve(size: Any, actual: int, symbols: Symbols) -> None:
     """A derived dimension, such as `2 * n + 1`, may be the only place where its symbol stands."""
     if len(unknown := size.free_symbols - symbols.values.keys()) == 1:
         [symbol] = unknown
-        start, second = (size.xreplace({**symbols.values, symbol: sympy.Integer(n)}) for n in (0, 1))
+        start, second = (symbols.evaluate(size.xreplace({symbol: sympy.Integer(n)})) for n in (0, 1))
         if second != start:
             symbols.values[symbol] = (actual - start) // (second - start)

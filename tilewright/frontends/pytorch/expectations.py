@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import sympy  # type: ignore[import-untyped, unused-ignore]
 import torch
 
 from tilewright.errors import ModelError
+from tilewright.frontends.folding import shape_of
+from tilewright.frontends.open_sizes import assume, least, most
 from tilewright.frontends.pytorch.table import dtype_of
 from tilewright.relay_like import Value
 
 NUMBERS = {"bool": (bool, torch.SymBool), "int64": (int, torch.SymInt), "float64": (float, torch.SymFloat)}
+_ON_OPEN_SIZES = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Max": most, "Min": least}
 
 
 @dataclass(frozen=True)
@@ -39,25 +44,34 @@ class Symbols:
 
     def __init__(self) -> None:
         self.values: dict[Any, Any] = {}
-        self._evaluated: dict[Any, int] = {}
+        self._evaluated: dict[Any, Any] = {}
 
     def learn(self, expected: Expected | None, value: Any) -> None:
         if expected is None:
             return
-        pairs = zip(expected.shape or (), value.shape) if isinstance(value, Value) else [(expected.number, value)]
+        pairs = zip(expected.shape or (), shape_of(value)) if isinstance(value, Value) else [(expected.number, value)]
         for size, actual in pairs:
             if isinstance(size, sympy.Symbol):
-                self.values.setdefault(size, sympy.Integer(actual))
+                self.values.setdefault(size, actual)
 
-    def evaluate(self, size: Any) -> int | None:
-        """None if the size has a symbol whose value is not known."""
-        if isinstance(size, int):
-            return size
+    def evaluate(self, size: Any) -> Any:
+        """An integer or an open size. None if it has a symbol whose value is not known, or no such value."""
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        if not size.free_symbols <= self.values.keys():
+            return None
         if size not in self._evaluated:
-            if not (result := size.xreplace(self.values)).is_Integer:
-                return None
-            self._evaluated[size] = int(result)
+            self._evaluated[size] = self._computed(size)
         return self._evaluated[size]
+
+    def _computed(self, size: Any) -> Any:
+        if isinstance(size, sympy.Symbol):
+            return self.values[size]
+        if all(isinstance(self.values[symbol], int) for symbol in size.free_symbols):
+            result = size.xreplace({symbol: sympy.Integer(self.values[symbol]) for symbol in size.free_symbols})
+            return int(result) if result.is_Integer else None
+        operands, function = list(map(self.evaluate, size.args)), _ON_OPEN_SIZES.get(type(size).__name__)
+        return None if function is None or any(x is None for x in operands) else reduce(function, operands)
 
     def check(self, expected: Expected | None, result: Any) -> None:
         if expected is None or expected.shape is None:
@@ -66,7 +80,9 @@ class Symbols:
             raise ModelError(f"its converter returned a {type(result).__name__}, and PyTorch gives a tensor")
         self.learn(expected, result)
         sizes = list(map(self.evaluate, expected.shape))
-        fits = len(sizes) == result.type.rank and all(n in (None, actual) for n, actual in zip(sizes, result.shape))
-        if result.dtype != expected.dtype or not fits:
-            dims = ", ".join("?" if n is None else str(n) for n in sizes)
-            raise ModelError(f"it converts to {result.type}, but the program has {expected.dtype}[{dims}] there")
+        complaint = f"it converts to {result.type}, but the program has {expected.dtype}"
+        complaint += f"[{', '.join('?' if n is None else str(n) for n in sizes)}] there"
+        if result.dtype != expected.dtype or len(sizes) != result.type.rank:
+            raise ModelError(complaint)
+        if not all(n is None or assume(n == actual) for n, actual in zip(sizes, shape_of(result))):
+            raise ModelError(complaint)

@@ -9,9 +9,11 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.frontends.open_sizes import OpenSize, assume, least, most, negated
 
 # The shape of each tensor and the value of each other input, by the keys that lead to it from `L`.
 Inputs: TypeAlias = Mapping[tuple[Any, ...], Any]
@@ -31,13 +33,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.Not: operator.not_,
+    ast.Not: negated,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "max": max,
-    "min": min,
+    "max": most,
+    "min": least,
     "abs": abs,
     "round": round,
     "int": int,
@@ -47,8 +49,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.trunc": math.trunc,
     "math.sqrt": math.sqrt,
     "torch.sym_float": float,
-    "torch.sym_max": max,
-    "torch.sym_min": min,
+    "torch.sym_max": most,
+    "torch.sym_min": least,
     "torch._sym_sqrt": math.sqrt,
 }
 
@@ -63,7 +65,7 @@ def check_guards(guards: Sequence[str], inputs: Inputs) -> None:
             raise UnsupportedError(
                 f"it assumes {guard}, which cannot be checked; export it with fixed shapes"
             ) from None
-        if not holds:
+        if not assume(holds):
             raise InputError(f"the program was exported for inputs with {guard}, and these are not such inputs")
 
 
@@ -79,17 +81,18 @@ def _evaluate(node: ast.expr, inputs: Inputs) -> Any:
         case ast.UnaryOp(unary, operand):
             return _OPERATORS[type(unary)](value(operand))
         case ast.BoolOp(joint, operands):
-            return (all if isinstance(joint, ast.And) else any)(map(value, operands))
+            return reduce(operator.and_ if isinstance(joint, ast.And) else operator.or_, map(value, operands))
         case ast.Compare(left, tests, rights):
             sides = list(map(value, [left, *rights]))
-            return all(_OPERATORS[type(test)](x, y) for test, x, y in zip(tests, sides, sides[1:]))
+            return reduce(operator.and_, [_OPERATORS[type(test)](x, y) for test, x, y in zip(tests, sides, sides[1:])])
         case ast.IfExp(condition, yes, no):
             return value(yes if value(condition) else no)
         case ast.Subscript(ast.Call(ast.Attribute(tensor, "size"), []), axis):
             return inputs[_path(tensor)][value(axis)]
         case ast.Call(function, arguments, []):
             return _FUNCTIONS[ast.unparse(function)](*map(value, arguments))
-    return operator.index(inputs[_path(node)])
+    number = inputs[_path(node)]
+    return number if isinstance(number, OpenSize) else operator.index(number)
 
 
 def _path(node: ast.expr) -> tuple[Any, ...]:

@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive
@@ -24,8 +25,11 @@ from tilewright.frontends.pytorch.table import check_tensors
 from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
+from tilewright.runtime.ports import Port
+from tilewright.runtime.state import StateSlot
 
 _WEIGHTS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
+_CHANGED = "BUFFER_MUTATION"
 
 
 class TorchModel:
@@ -40,7 +44,8 @@ class TorchModel:
             self._graph = read_graph(program.graph, weights, refusals)
         refusals.raise_if_any(name)
         with blame(name):
-            self._weights, examples = self._read_inputs(program, weights)
+            changed = [spec.target for spec in program.graph_signature.output_specs if spec.kind.name == _CHANGED]
+            self._weights, self._state, examples = self._read_inputs(program, weights, changed)
             trees, positions = calls.parameter_trees(signature)
             paths = [path for each, tree in trees.items() for path in calls.leaf_paths(tree, (each,))]
             arguments, inputs = _leaves(paths, examples)
@@ -50,8 +55,9 @@ class TorchModel:
         positions, defaults = (positions, {}) if module is None else calls.widened_by_forward(module, positions)
         self.call = calls.ModuleCall(trees, positions, defaults, arguments, signature.out_spec, results)
         self._dimensions = Dimensions(inputs, program.range_constraints)
-        self.inputs = tuple(self._dimensions.port(*each) for each in inputs.items())
-        self.outputs = tuple(self._dimensions.port(*each) for each in self._outputs.items())
+        kept = [port for port, _ in self._state.values()]
+        self.inputs = (*(self._dimensions.port(*each) for each in inputs.items()), *kept)
+        self.outputs = (*(self._dimensions.port(*each) for each in self._outputs.items()), *kept)
 
     @classmethod
     def load(cls, source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> TorchModel:
@@ -66,23 +72,29 @@ class TorchModel:
 
     @property
     def function(self) -> Function:
-        return Function(self.inputs, self._build, tuple(self._outputs))
+        names, state = tuple(port.name for port in self.outputs), tuple(slot for _, slot in self._state.values())
+        return Function(self.inputs, self._build, names, state, self._dimensions.ranges)
 
-    def _read_inputs(self, program: Any, weights: Weights) -> tuple[dict[int, Value | None], list[Any]]:
-        """The weights by their position among the graph's inputs, and an example of each of the others."""
+    def _read_inputs(
+        self, program: Any, weights: Weights, changed: Sequence[str]
+    ) -> tuple[dict[int, Value | None], dict[int, tuple[Port, StateSlot]], list[Any]]:
+        """The weights and the `changed` buffers by their position among the graph's inputs, and the other inputs."""
         stored, examples = {**program.state_dict, **program.constants}, []
         constants: dict[int, Value | None] = {}
+        positions: dict[str, int] = {}
         placeholders = program.graph.find_nodes(op="placeholder")
         for position, (node, spec) in enumerate(zip(placeholders, program.graph_signature.input_specs)):
             if spec.kind.name == "USER_INPUT":
                 examples.append(spec.arg.value if hasattr(spec.arg, "value") else node.meta["val"])
+            elif spec.target in changed:
+                positions[spec.target] = position
             elif node.name not in self._graph.reads:
                 constants[position] = None
             elif spec.kind.name in _WEIGHTS:
                 constants[position] = weights.constant(stored[spec.target], spec.target)
             else:
                 raise UnsupportedError(f'it takes "{node.name}", a {spec.kind.name.lower()}, which is not a tensor')
-        return constants, examples
+        return constants, {positions[name]: _kept(name, stored[name]) for name in changed}, examples
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         varying = [leaf for leaf in self.call.arguments if not leaf.is_constant]
@@ -92,15 +104,27 @@ class TorchModel:
             with blame(self.name):
                 check_guards(self._guards, _by_path(self.call.arguments, values))
         arguments = (values.get(leaf.name, leaf.constant) for leaf in self.call.arguments)
-        operands = [self._weights[n] if n in self._weights else next(arguments) for n in range(len(self._graph.inputs))]
-        results = zip(self.call.results, self._graph.build(b, operands, self.name))
-        return [b.constant(x, leaf.number) if leaf.number else x for leaf, x in results if not leaf.is_constant]
+        held = self._weights | dict(zip(self._state, inputs[len(varying) :]))
+        operands = [held[n] if n in held else next(arguments) for n in range(len(self._graph.inputs))]
+        built = self._graph.build(b, operands, self.name)
+        results = [(leaf, x) for leaf, x in zip(self.call.results, built[len(self._state) :]) if not leaf.is_constant]
+        return [b.constant(x, leaf.number) if leaf.number else x for leaf, x in results] + built[: len(self._state)]
+
+
+def _kept(name: str, buffer: Any) -> tuple[Port, StateSlot]:
+    """A buffer starts with what it holds now."""
+    value = Weights().constant(buffer, name)
+    initial = value.data if value.data is not None and value.data.reshape(-1).view(np.uint8).any() else None
+    return Port(name, shape_of(value), value.dtype), StateSlot(initial)
 
 
 def _returned(program: Any) -> list[Any]:
-    if other := [spec.kind.name for spec in program.graph_signature.output_specs if spec.kind.name != "USER_OUTPUT"]:
+    kinds = [spec.kind.name for spec in program.graph_signature.output_specs]
+    if other := [kind for kind in kinds if kind not in ("USER_OUTPUT", _CHANGED)]:
         raise UnsupportedError(f"it has an output of the kind {other[0].lower()}; only inference is supported")
-    return [x.meta.get("val") if isinstance(x, torch.fx.Node) else x for x in program.graph.output_node().args[0]]
+    # The new values of buffers come first.
+    returned = program.graph.output_node().args[0][kinds.count(_CHANGED) :]
+    return [x.meta.get("val") if isinstance(x, torch.fx.Node) else x for x in returned]
 
 
 def _leaves(paths: Sequence[Any], examples: Sequence[Any]) -> tuple[tuple[calls.Leaf, ...], dict[str, Expected]]:
@@ -127,5 +151,5 @@ def _by_path(leaves: Sequence[calls.Leaf], values: Mapping[str, Any]) -> dict[tu
         paths = [("flat_args", position), ("kwargs", *leaf.path)]
         if starred := re.fullmatch(r"(.+)_(\d+)", first):
             paths.append((starred[1], int(starred[2]), *rest))
-        found |= dict.fromkeys([*paths, leaf.path], value.shape if isinstance(value, Value) else value)
+        found |= dict.fromkeys([*paths, leaf.path], shape_of(value) if isinstance(value, Value) else value)
     return found

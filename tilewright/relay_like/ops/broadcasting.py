@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import te
-from tilewright.errors import ModelError
+from tilewright.errors import SizeMismatch
+from tilewright.relay_like.ops.checks import check_same
 from tilewright.relay_like.ops.stages import stage
 from tilewright.relay_like.types import Dim
 from tilewright.te.index import ONE, Index, as_index
@@ -20,13 +21,14 @@ def broadcast_dims(*shapes: Sequence[Dim]) -> tuple[Index, ...]:
             if dims[axis] == 1:
                 dims[axis] = size
             elif size not in (ONE, dims[axis]):
-                raise ModelError(f"the shapes do not broadcast: {dims[axis]} meets {size} at axis {axis - len(dims)}")
+                where = f"{dims[axis]} meets {size} at axis {axis - len(dims)}"
+                raise SizeMismatch(f"the shapes do not broadcast: {where}", (dims[axis], size))
     return tuple(dims)
 
 
 def check_stretches(name: str, dims: Sequence[Dim], target: Sequence[Dim]) -> None:
-    if broadcast_dims(dims, target) != tuple(target):
-        raise ModelError(f"{name} has shape {list(dims)}, which does not broadcast to {list(target)}")
+    complaint = f"{name} has shape {list(dims)}, which does not broadcast to {list(target)}"
+    check_same(broadcast_dims(dims, target), list(map(as_index, target)), complaint)
 
 
 def broadcast_index(dims: Sequence[Index], index: Sequence[Any]) -> tuple[Any, ...]:

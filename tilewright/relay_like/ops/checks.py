@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from tilewright import dtypes, te
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, SizeMismatch
 from tilewright.te.expr import to_size
 from tilewright.te.index import Index
 
@@ -34,6 +34,14 @@ def check_one_of(allowed: Sequence[str], **tensors: te.Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in allowed:
             raise ModelError(f"{name} is {tensor.dtype}, not {' or '.join(allowed)}")
+
+
+def check_same(first: Sequence[Index], second: Sequence[Index], complaint: str) -> None:
+    """Two shapes must be equal."""
+    if len(first) != len(second):
+        raise ModelError(complaint)
+    if unequal := [pair for pair in zip(first, second) if pair[0] != pair[1]]:
+        raise SizeMismatch(complaint, unequal[0])
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.broadcasting import broadcast_dims, broadcast_index
-from tilewright.relay_like.ops.checks import check_dtypes
+from tilewright.relay_like.ops.checks import check_dtypes, check_same
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
 
@@ -25,8 +25,7 @@ def multiply(a: te.Tensor, b: te.Tensor, dtype: str) -> te.Tensor:
         raise ModelError("a scalar is not a matrix; use mul")
     rows = a.dims[-2:-1]
     depth, *columns = b.dims[-2:]
-    if a.dims[-1] != depth:
-        raise ModelError(f"the left operand has {a.dims[-1]} columns, and the right one {depth} rows")
+    check_same(a.dims[-1:], [depth], f"the left operand has {a.dims[-1]} columns, and the right one {depth} rows")
     batch = broadcast_dims(a.dims[:-2], b.dims[:-2])
     k = te.reduce_axis((0, depth), "k")
 

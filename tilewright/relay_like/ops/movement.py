@@ -13,6 +13,7 @@ from tilewright.relay_like.ops.checks import (
     check_choice,
     check_dtypes,
     check_number,
+    check_same,
     to_axes,
     to_axis,
     to_integers,
@@ -30,9 +31,9 @@ from tilewright.te.index import ONE, ZERO, Index, maximum, product
 def reshape(x: te.Tensor, *, shape: tuple[Size, ...]) -> te.Tensor:
     """The same elements in row-major order. Every size is explicit: 0 means empty, and there is no -1."""
     dims = to_sizes("shape", shape)
-    if product(dims) != product(x.dims):
-        raise ModelError(f"{product(x.dims)} elements cannot fill a shape of {product(dims)}")
-    if product(dims) == 0:
+    count, room = product(x.dims), product(dims)
+    check_same([count], [room], f"{count} elements cannot fill a shape of {room}")
+    if count == 0:
         return stage("reshape", dims, lambda *i: x[(0,) * x.ndim])
 
     def element(*index: te.Expr) -> Any:
@@ -136,8 +137,8 @@ def concat(*xs: te.Tensor, axis: int) -> te.Tensor:
     check_dtypes("anything", *xs)
     axis = to_axis(axis, xs[0].ndim)
     for position, x in enumerate(xs):
-        if x.ndim != xs[0].ndim or replaced(x.dims, axis) != replaced(xs[0].dims, axis):
-            raise ModelError(f"the shapes of operands 0 and {position} may differ only along axis {axis}")
+        complaint = f"the shapes of operands 0 and {position} may differ only along axis {axis}"
+        check_same(x.dims, replaced(xs[0].dims, axis, *x.dims[axis : axis + 1] or [ZERO]), complaint)
     parts = [x for x in xs if x.dims[axis] != 0] or [xs[0]]
     offsets = list(accumulate((x.dims[axis] for x in parts), initial=ZERO))
 

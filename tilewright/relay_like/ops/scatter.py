@@ -6,20 +6,22 @@ counts from the back, and one out of range stops the kernel with an error.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_choice, check_dtypes, to_axis
+from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.indexing import from_front
 from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
-from tilewright.te.index import product
+from tilewright.te.index import Index, product
+from tilewright.te.tensor import to_dims
 
-_REDUCTIONS: dict[str, Callable[[te.Expr, te.Expr], Any]] = {
+REDUCTIONS: dict[str, Callable[[te.Expr, te.Expr], Any]] = {
     "none": lambda old, new: new,
     "add": lambda old, new: old | new if old.dtype == "bool" else old + new,
     "mul": lambda old, new: old & new if old.dtype == "bool" else old * new,
@@ -34,60 +36,82 @@ def scatter_elements(
 ) -> te.Tensor:
     """The counterpart of `gather_elements`: each update has an index of its own along `axis`."""
     axis = to_axis(axis, x.ndim)
-    if indices.ndim != x.ndim or indices.dims != updates.dims:
-        raise ModelError(f"the indices and the updates need one shape of {x.ndim} dimensions")
+    complaint = f"the indices and the updates need one shape of {x.ndim} dimensions"
+    check_same(indices.dims, updates.dims, complaint)
+    if indices.ndim != x.ndim:
+        raise ModelError(complaint)
     for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
         if other != axis and (wanted - size).lo > 0:
             raise ModelError(f"along axis {other} there are {wanted} indices for {size} elements")
-
-    def update(builder: te.LoopBuilder, where: View, what: View, result: View) -> None:
-        # Updates that differ before `axis` never meet.
-        with (
-            each_index(builder, indices.dims[:axis], sharing(product(indices.dims))) as outer,
-            each_index(builder, indices.dims[axis:]) as inner,
-        ):
-            source = (*outer, *inner)
-            at = replaced(source, axis, from_front(where[source], x.dims[axis]))
-            result[at] = _REDUCTIONS[reduction](result[at], what[source])
-
-    return _scattered("scatter_elements", x, indices, updates, reduction, update)
+    return _scattered("scatter_elements", x, indices, updates, axis, reduction)
 
 
 @operator
-def scatter_nd(x: te.Tensor, indices: te.Tensor, updates: te.Tensor, *, reduction: str = "none") -> te.Tensor:
-    """Each row of `indices` is an index into the leading axes of `x`, and names the slice that one update is for."""
-    depth = indices.dims[-1].value if indices.ndim else None
-    if depth is None or depth > x.ndim:
-        raise ModelError(f"the last axis of the indices must have a fixed size of at most {x.ndim}")
-    if updates.dims != (expected := (*indices.dims[:-1], *x.dims[depth:])):
-        raise ModelError(f"the updates need the shape {list(expected)}")
-
-    def update(builder: te.LoopBuilder, where: View, what: View, result: View) -> None:
-        with each_index(builder, indices.dims[:-1]) as row:
-            start = [builder.let(from_front(where[(*row, axis)], x.dims[axis]), "start") for axis in range(depth)]
-            with in_vectors(builder, x.dims[depth:]) as inner:
-                at = (*start, *inner)
-                result[at] = _REDUCTIONS[reduction](result[at], what[(*row, *inner)])
-
-    return _scattered("scatter_nd", x, indices, updates, reduction, update)
-
-
-def _scattered(
-    name: str,
-    x: te.Tensor,
-    indices: te.Tensor,
-    updates: te.Tensor,
-    reduction: str,
-    update: Callable[[te.LoopBuilder, View, View, View], None],
+def scatter_nd(
+    x: te.Tensor, indices: te.Tensor, updates: te.Tensor, *, reduction: str = "none", axis: int = 0
 ) -> te.Tensor:
+    """Each row of `indices` is an index into the axes of `x` from `axis` on, and names the slice of one update."""
+    depth, axis = indices.dims[-1].value if indices.ndim else None, to_axis(axis, max(x.ndim, 1))
+    if depth is None or axis + depth > x.ndim:
+        raise ModelError(f"the last axis of the indices must have a fixed size of at most {x.ndim - axis}")
+    expected = (*x.dims[:axis], *indices.dims[:-1], *x.dims[axis + depth :])
+    check_same(updates.dims, expected, f"the updates need the shape {list(expected)}")
+    return _scattered("scatter_nd", x, indices, updates, axis, reduction)
+
+
+@operator
+def append_rows(x: te.Tensor, rows: te.Tensor) -> te.Tensor:
+    """`concat` along the first axis. It fuses with nothing, so that state can grow where it lies."""
+    check_dtypes("anything", x, rows)
+    check_same(x.dims[1:], rows.dims[1:], "the shapes may differ only along axis 0")
+    if not (x.ndim and rows.ndim):
+        raise ModelError("a scalar has no rows")
+
+    def both(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        write_rows(builder, ins[0], outs[0], 0)
+        write_rows(builder, ins[1], outs[0], x.dims[0])
+
+    result: te.Tensor = te.extern((x.dims[0] + rows.dims[0], *x.dims[1:]), [x, rows], both, "append_rows", x.dtype)
+    return result
+
+
+def write_rows(builder: te.LoopBuilder, rows: View, result: View, start: Index | int) -> None:
+    count, *row = to_dims(rows.shape, "the rows")
+    with builder.for_range(0, count) as number, in_vectors(builder, row) as at:
+        result[(number + start, *at)] = rows[(number, *at)]
+
+
+@contextmanager
+def each_update(op: str, builder: te.LoopBuilder, where: View, result: View, axis: int) -> Iterator[tuple[Any, Any]]:
+    """Loops over the updates of a scatter. They give the element of `result`, and the update that is for it."""
+    dims, count = to_dims(result.shape, op), to_dims(where.shape, op)
+    if op == "scatter_elements":
+        # Updates that differ before `axis` never meet.
+        with (
+            each_index(builder, count[:axis], sharing(product(count))) as outer,
+            each_index(builder, count[axis:]) as inner,
+        ):
+            source = (*outer, *inner)
+            yield replaced(source, axis, from_front(where[source], dims[axis])), source
+        return
+    with each_index(builder, count[:-1]) as row:
+        indexed = dims[axis : axis + count[-1].const]
+        start = [builder.let(from_front(where[(*row, n)], size), "start") for n, size in enumerate(indexed)]
+        with each_index(builder, dims[:axis]) as outer, in_vectors(builder, dims[axis + len(start) :]) as inner:
+            yield (*outer, *start, *inner), (*outer, *row, *inner)
+
+
+def _scattered(op: str, x: te.Tensor, indices: te.Tensor, updates: te.Tensor, axis: int, reduction: str) -> te.Tensor:
     check_dtypes("anything", x, updates)
     check_dtypes("integers", indices)
-    check_choice("reduction", reduction, tuple(_REDUCTIONS))
+    check_choice("reduction", reduction, tuple(REDUCTIONS))
 
     def copy_and_update(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        [old, where, what], [result] = ins, outs
         with in_vectors(builder, x.dims) as at:
-            outs[0][at] = ins[0][at]
-        update(builder, ins[1], ins[2], outs[0])
+            result[at] = old[at]
+        with each_update(op, builder, where, result, axis) as (at, source):
+            result[at] = REDUCTIONS[reduction](result[at], what[source])
 
-    result: te.Tensor = te.extern(x.dims, [x, indices, updates], copy_and_update, name, x.dtype)
+    result: te.Tensor = te.extern(x.dims, [x, indices, updates], copy_and_update, op, x.dtype)
     return result

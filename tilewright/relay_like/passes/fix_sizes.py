@@ -1,4 +1,4 @@
-"""Putting numbers in place of a graph's size symbols."""
+"""Putting numbers, or other sizes, in place of a graph's size symbols."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from tilewright.errors import ModelError
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.registry import find_operator
 from tilewright.te.index import Index, Var
-from tilewright.te.sizes import evaluate_size
 
 
-def fix_sizes(graph: Graph, sizes: Mapping[Var, int]) -> Graph:
+def fix_sizes(graph: Graph, sizes: Mapping[Var, Index]) -> Graph:
     def fixed(item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(fixed, item))
@@ -21,7 +20,10 @@ def fix_sizes(graph: Graph, sizes: Mapping[Var, int]) -> Graph:
             raise ModelError(
                 f"the size {min(symbol.name for symbol in unknown)} does not follow from the inputs' shapes"
             )
-        return evaluate_size(item, sizes) if isinstance(item, Index) else item
+        if not isinstance(item, Index):
+            return item
+        size = item.substitute(sizes)
+        return size if size.terms else size.const
 
     new: dict[Value, Value] = {}
 

@@ -19,12 +19,15 @@ from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.fold_quantization import fold_quantization
 from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
+from tilewright.relay_like.passes.keep_weights_packed import keep_weights_packed
 from tilewright.relay_like.passes.merge_projections import merge_projections
 from tilewright.relay_like.passes.recognize_composites import recognize_composites
+from tilewright.relay_like.passes.share_tables import share_tables
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 
 _O1 = (
     "fold_quantization",  # Before weights are folded into floats.
+    "keep_weights_packed",
     "fold_constants",
     "simplify_algebra",
     "eliminate_common_subexpressions",
@@ -36,6 +39,7 @@ _O1 = (
     "simplify_algebra",  # Folding leaves biases of zero behind.
     "merge_projections",
     "fit_integer_products",
+    "share_tables",
     "fuse_operators",
 )
 LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
@@ -43,6 +47,9 @@ LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
 
 class PassTarget(LayoutCosts, ByteProducts, Protocol):
     """All that passes know of a target."""
+
+    @property
+    def panel_width(self) -> int: ...
 
 
 def passes_at(opt_level: int) -> tuple[str, ...]:
@@ -58,6 +65,7 @@ def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterat
         for function in (
             fold_constants,
             fold_quantization,
+            keep_weights_packed,
             simplify_algebra,
             eliminate_common_subexpressions,
             eliminate_dead_code,
@@ -72,6 +80,7 @@ def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterat
     }
     table["assign_layouts"] = partial(assign_layouts, costs=target)
     table["fit_integer_products"] = partial(fit_integer_products, target=target)
+    table["share_tables"] = lambda graph: share_tables(graph, target.panel_width)
     if unknown := [name for name in names if name not in table]:
         raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
     for name in names:

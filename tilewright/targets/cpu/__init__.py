@@ -24,6 +24,7 @@ class CpuTarget(Target):
     cpu: Cpu
     threads: int
     rule = rules.VERSION
+    takes_sizes = True
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CpuTarget:
@@ -72,6 +73,10 @@ class CpuTarget(Target):
 
     def layout_cost(self, kernel: ImageKernel) -> float:
         return layouts.cycles(kernel, self.cpu)
+
+    @property
+    def panel_width(self) -> int:
+        return self.cpu.panel_width
 
     @property
     def dot_depth(self) -> int:

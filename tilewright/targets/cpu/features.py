@@ -49,8 +49,8 @@ def _work_done(schedule: Schedule, stages: Sequence[Stage]) -> dict[Stage, _Done
     done = {stage: _Done(trips(stage.roots)) for stage in stages}
     for nest in infer_nests(schedule) if any(stage.attachment for stage in stages) else ():
         if nest.stage in done and nest.outer:
-            box, op = math.prod(part.extent.const for part in nest.region), nest.stage.op
-            points = box * trips(op.reduce_axis) * math.prod(loop.extent.const for loop in nest.outer)
+            box, op = math.prod(part.extent.typical for part in nest.region), nest.stage.op
+            points = box * trips(op.reduce_axis) * math.prod(loop.extent.typical for loop in nest.outer)
             done[nest.stage] = _Done(points, box * dtypes.itemsize(op.outputs[0].dtype))
     return done
 

@@ -47,6 +47,11 @@ class Cpu:
         return 4 if {"dotprod", vnni} & self.features else 2
 
     @property
+    def panel_width(self) -> int:
+        """The columns of float32 weights that lie together where one packing must suit tiles of any height."""
+        return self.vector_bytes // 4 * self.registers // 8
+
+    @property
     def registers(self) -> int:
         """The number of vector registers."""
         return 32 if self.is_arm or "avx512f" in self.features else 16

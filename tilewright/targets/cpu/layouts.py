@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout, Operand, Use
 from tilewright.relay_like.types import Blocked, Dim, TensorType
-from tilewright.schedule.schedule import SYMBOLIC_EXTENT
 from tilewright.targets.cpu.hardware import Cpu
 
 LANE_CYCLES = 1.0  # To load or store one lane of a vector by itself.
@@ -89,4 +88,4 @@ def _size(image: TensorType) -> int:
 
 
 def _extent(dim: Dim) -> int:
-    return dim if isinstance(dim, int) else SYMBOLIC_EXTENT
+    return dim if isinstance(dim, int) else max(dim.typical, 1)

@@ -24,7 +24,7 @@ _MAIN_READS = 2
 
 
 def trips(loops: Sequence[Axis]) -> int:
-    return math.prod(axis.extent.const for axis in loops)
+    return math.prod(axis.extent.typical for axis in loops)
 
 
 def log2(number: float) -> float:
@@ -80,7 +80,7 @@ class StageFeatures:
         serial_reduction = self._innermost_reduction()
         passes = trips([axis for axis in self.outside if axis.is_reduction]) / trips(serial_reduction)
         splits = [r for r in stage.relations if isinstance(r, Split)]
-        waste = {r: trips([r.outer, r.inner]) / r.parent.extent.const for r in splits}
+        waste = {r: trips([r.outer, r.inner]) / r.parent.extent.typical for r in splits}
         return [
             rows,
             self.vectors,
@@ -185,11 +185,11 @@ class StageFeatures:
 
     def cycles(self) -> tuple[float, float]:
         """For each vector operation, if memory were free: in the innermost loop, and around it."""
-        parents = {r.inner: r.parent.extent.const for r in self.stage.relations if isinstance(r, Split)}
+        parents = {r.inner: r.parent.extent.typical for r in self.stage.relations if isinstance(r, Split)}
 
         def tiles(loops: list[Axis]) -> list[tuple[int, float]]:
             """Each size of tile that occurs, and how many there are of it for each element."""
-            size, total = trips(loops), math.prod(parents.get(axis, axis.extent.const) for axis in loops)
+            size, total = trips(loops), math.prod(parents.get(axis, axis.extent.typical) for axis in loops)
             return [(part, count / total) for part, count in ((size, total // size), (total % size, 1)) if part]
 
         rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]

@@ -13,6 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
+from tilewright.frontends.open_sizes import most
 from tilewright.relay_like import Value
 
 
@@ -66,6 +67,9 @@ def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value, *, stash
     if dtypes.is_float(start.dtype):
         # In the operands' own precision 0.3 / 0.1 is 3; after widening float32 ones, it is a little more.
         steps = b.number(b.ceil(b.div(b.sub(limit, start), delta)), "the length")
+    elif b.facts:
+        first, end, step = (b.number(each, "the length") for each in (start, limit, delta))
+        return b.add(b.mul(b.convert(b.positions(most(-((first - end) // step), 0)), start.dtype), delta), start)
     else:
         steps = _integer_steps(b, *(b.convert(each, "int64") for each in (start, limit, delta)))
     if not math.isfinite(steps):

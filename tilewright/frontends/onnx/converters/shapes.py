@@ -13,10 +13,13 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.open_sizes import assume
+from tilewright.frontends.recipes.slicing import clamped_run
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 Integers: TypeAlias = tuple[int, ...]
 
@@ -31,10 +34,13 @@ def reshape(b: FoldingBuilder, x: Value, shape: Value, *, allowzero: int = 0) ->
     asked = b.integers(shape, "the shape")
     if not allowzero and 0 in asked[x.type.rank :]:
         raise ModelError(f"a 0 in the shape {list(asked)} copies a dimension that {x.type} lacks")
-    sizes = [shape_of(x)[axis] if size == 0 and not allowzero else size for axis, size in enumerate(asked)]
+    sizes = list(asked)
+    for axis, size in enumerate(() if allowzero else asked[: x.type.rank]):
+        if as_index(size) == x.shape[axis] or not assume(size != 0):
+            sizes[axis] = shape_of(x)[axis]
     if -1 in sizes:
         known = -math.prod(sizes)
-        if sizes.count(-1) > 1 or known <= 0 or size_of(x) % known:
+        if sizes.count(-1) > 1 or not assume(known > 0) or (x.type.is_static and size_of(x) % known):
             raise ModelError(f"{x.type} cannot take the shape {list(asked)}")
         sizes[sizes.index(-1)] = size_of(x) // known
     return b.reshape(x, shape=sizes)
@@ -51,9 +57,8 @@ def flatten(b: FoldingBuilder, x: Value, *, axis: int) -> Any:
 def squeeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axes: Integers | None = None) -> Any:
     if axes_input is not None:
         axes = b.integers(axes_input, "the axes")
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axes is None else to_axes(axes, x.type.rank)
-    if not set(dropped) <= set(ones):
+    dropped = [n for n, size in enumerate(shape_of(x)) if size == 1] if axes is None else to_axes(axes, x.type.rank)
+    if not all(assume(shape_of(x)[axis] == 1) for axis in dropped):
         raise ModelError(f"the axes {list(dropped)} of {x.type} do not all have size 1")
     return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in dropped])
 
@@ -138,7 +143,7 @@ def slice_(
 ) -> Any:
     listed = None if axes is None else b.integers(axes, "the axes")
     strides = None if steps is None else b.integers(steps, "the steps")
-    if b.is_constant(starts):
+    if b.is_constant(starts) or b.facts:
         return _slice(b, x, b.integers(starts, "the starts"), b.integers(ends, "the ends"), listed, strides)
     if any(each.type.rank > 1 or not dtypes.is_signed(each.dtype) for each in (starts, ends)):
         raise ModelError(f"the starts and the ends must be lists of integers, not {starts.type} and {ends.type}")
@@ -146,7 +151,7 @@ def slice_(
 
 
 def _moving_slice(b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Integers, steps: Integers) -> Any:
-    """Only the lengths are asked for, so a window that moves along `x` is compiled once. See `_clamped_range`."""
+    """Only the lengths are asked for, so a window that moves along `x` is compiled once. See `clamped_run`."""
     sizes = np.array([shape_of(x)[axis] for axis in axes], "int64")
     strides = np.clip(np.array(steps, "int64"), -sizes - 1, sizes + 1)
     backward = (strides < 0).astype("int64")
@@ -181,22 +186,11 @@ def _slice(
     b: FoldingBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None, steps: Integers | None
 ) -> Any:
     axes, steps = _axes_and_steps(x, len(starts), len(ends), axes, steps)
-    ranges = [range(size) for size in shape_of(x)]
+    runs = [(0, size, 1) for size in shape_of(x)]
     for axis, start, end, step in zip(axes, starts, ends, steps):
-        ranges[axis] = _clamped_range(shape_of(x)[axis], start, end, step)
-    return b.slice(
-        x,
-        starts=[each.start if each else 0 for each in ranges],
-        sizes=[len(each) for each in ranges],
-        steps=[each.step if len(each) > 1 else 1 for each in ranges],
-    )
-
-
-def _clamped_range(size: int, start: int, end: int, step: int) -> range:
-    """Unlike Python, ONNX clamps the start of a backward slice to the first element, not to before it."""
-    start, end = (at + size if at < 0 else at for at in (start, end))
-    lowest_end, highest = (0, size) if step > 0 else (-1, size - 1)
-    return range(min(max(start, 0), highest), min(max(end, lowest_end), highest), step)
+        runs[axis] = clamped_run(shape_of(x)[axis], start, end, step)
+    firsts, sizes, strides = zip(*runs) if runs else ((), (), ())
+    return b.slice(x, starts=firsts, sizes=sizes, steps=strides)
 
 
 @converter("Pad")

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import OpenSize, most
 from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
 from tilewright.frontends.pytorch.converters.operands import Integers, Operand, as_dtype, aten, stretched
 from tilewright.frontends.pytorch.table import converter
@@ -59,6 +60,8 @@ def empty_permuted(b: FoldingBuilder, shape: Integers, order: Integers, *, dtype
 
 @converter(*aten("arange.default|start|start_step"))
 def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype: Any, result_dtype: str) -> Any:
+    if any(isinstance(x, OpenSize) for x in (start, end, step)):
+        return b.convert(b.add(b.mul(b.positions(most(-((start - end) // step), 0)), step), start), result_dtype)
     if result_dtype == "int64":
         start, end, step = int(start), int(end), int(step)
     if step == 0:

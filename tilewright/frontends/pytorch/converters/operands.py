@@ -10,13 +10,15 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.open_sizes import OpenSize
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
+from tilewright.te.index import as_index
 
 Operand: TypeAlias = Value | bool | int | float
 Integers: TypeAlias = Sequence[int]
 
-_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32"}
+_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32", OpenSize: "int64"}
 
 
 def aten(*names: str) -> list[str]:
@@ -29,6 +31,8 @@ def as_dtype(b: FoldingBuilder, x: Operand, dtype: str) -> Value:
     """A Python integer that does not fit wraps, as a tensor would."""
     if isinstance(x, Value):
         return b.convert(x, dtype)
+    if isinstance(x, OpenSize):
+        return b.constant(x, dtype)
     with np.errstate(all="ignore"):
         return b.constant(dtypes.convert(x, dtype))
 
@@ -79,11 +83,11 @@ def per_axis(values: Integers | int, rank: int) -> tuple[int, ...]:
 
 
 def reshaped(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Any:
-    return x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
+    return x if x.shape == tuple(map(as_index, shape)) else b.reshape(x, shape=shape)
 
 
 def stretched(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Any:
-    return x if x.shape == tuple(shape) else b.broadcast_to(x, shape=shape)
+    return x if x.shape == tuple(map(as_index, shape)) else b.broadcast_to(x, shape=shape)
 
 
 def permuted(b: FoldingBuilder, x: Value, order: Integers) -> Any:

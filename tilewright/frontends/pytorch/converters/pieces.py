@@ -22,8 +22,10 @@ from tilewright.frontends.pytorch.converters.operands import (
 )
 from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.slicing import clamped_run
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -31,15 +33,17 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 @converter(*aten("slice.Tensor", "slice_copy.Tensor"))
 def slice_(b: FoldingBuilder, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Any:
     axis, rank = axis_of(x, dim), x.type.rank
-    kept = range(shape_of(x)[axis])[start:end:step]
-    if len(kept) == x.shape[axis]:
+    first, count, step = _run(shape_of(x)[axis], start, end, step)
+    if as_index(count) == x.shape[axis]:
         return x
-    return b.slice(
-        x,
-        starts=replaced((0,) * rank, axis, kept.start if kept else 0),
-        sizes=replaced(x.shape, axis, len(kept)),
-        steps=replaced((1,) * rank, axis, step if len(kept) > 1 else 1),
-    )
+    starts, steps = replaced((0,) * rank, axis, first), replaced((1,) * rank, axis, step)
+    return b.slice(x, starts=starts, sizes=replaced(x.shape, axis, count), steps=steps)
+
+
+def _run(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int, int]:
+    if step < 1:
+        raise ModelError(f"the step is {step}, and must be positive")
+    return clamped_run(size, 0 if start is None else start, size if end is None else end, step)
 
 
 @converter(*aten("narrow", "narrow_copy"))
@@ -90,7 +94,14 @@ def slice_scatter(
     b: FoldingBuilder, x: Value, new: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Any:
     axis = axis_of(x, dim)
-    written = range(length := shape_of(x)[axis])[start:end:step]
+    first, count, stride = _run(length := shape_of(x)[axis], start, end, step)
+    if as_index(count) == x.shape[axis]:
+        return stretched(b, b.convert(new, x.dtype), x.shape)
+    if not all(isinstance(size, int) for size in (first, count, length)):
+        # As a scatter, a write to a cache can be done in place.
+        rows = b.add(b.mul(b.positions(count, trailing_axes=1), stride), first)
+        return b.scatter_nd(x, rows, stretched(b, b.convert(new, x.dtype), replaced(x.shape, axis, count)), axis=axis)
+    written = range(length)[start:end:step]
     if not written:
         return x
     new = stretched(b, b.convert(new, x.dtype), replaced(x.shape, axis, len(written)))

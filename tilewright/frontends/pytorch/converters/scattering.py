@@ -75,20 +75,33 @@ def scatter_reduce(
 def index_put(b: FoldingBuilder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Any:
     values = b.convert(values, x.dtype)
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
-    if len(given) == 1 and given[0][1].dtype == "bool" and size_of(values) == 1 and not accumulate:
+    if len(given) == 1 and given[0][1].dtype == "bool" and values.type.size == 1 and not accumulate:
         # One number for all that a mask selects needs no count of those, and so no second stage.
         [(axis, mask)] = given
         mask = reshaped(b, mask, (*mask.shape, *[1] * (x.type.rank - axis - mask.type.rank)))
         return b.where(mask, reshaped(b, values, ()), x)
+    reduction = "add" if accumulate else "none"
+    if len(given) == 1 and given[0][1].dtype not in ("bool", "uint8"):
+        [(axis, rows)] = given
+        shape = replaced(x.shape, axis, *rows.shape)
+        values = stretched(b, reshaped(b, values, values.shape[max(values.type.rank - len(shape), 0) :]), shape)
+        return _scatter(b, "scatter_nd", x, b.reshape(rows, shape=(*rows.shape, 1)), values, reduction, axis=axis)
     at = Subscript.of(b, x, indices)
     shape, count = replaced(at.merged.shape, at.axis, *at.rows.shape), size_of(at.rows)
     values = stretched(b, reshaped(b, values, values.shape[max(values.type.rank - len(shape), 0) :]), shape)
     values = reshaped(b, values, replaced(at.merged.shape, at.axis, count))
     front = [at.axis, *replaced(range(at.merged.type.rank), at.axis)]
-    rows, reduction = b.reshape(b.convert(at.rows, "int64"), shape=(count, 1)), "add" if accumulate else "none"
+    rows = b.reshape(b.convert(at.rows, "int64"), shape=(count, 1))
     result = _scatter(b, "scatter_nd", permuted(b, at.merged, front), rows, permuted(b, values, front), reduction)
     result = reshaped(b, permuted(b, result, np.argsort(front).tolist()), at.arranged.shape)
     return permuted(b, result, np.argsort(at.order).tolist())
+
+
+@converter(*aten("index_copy"))
+def index_copy(b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Value) -> Any:
+    rows, axis, indices = with_an_axis(b, x), axis_of(x, dim), with_an_axis(b, indices)
+    subscript = [*[None] * axis, from_the_front(b, indices, rows.shape[axis])]
+    return reshaped(b, index_put(b, rows, subscript, source, False), x.shape)
 
 
 @converter(*aten("masked_scatter"))

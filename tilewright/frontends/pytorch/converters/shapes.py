@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
 from tilewright.relay_like import Value
@@ -46,7 +47,7 @@ def copy(b: FoldingBuilder, x: Value, source: Value) -> Any:
 def _completed(shape: Integers, count: int) -> list[int]:
     """With a number in place of -1."""
     known = math.prod(size for size in shape if size != -1)
-    return [count // max(known, 1) if size == -1 else size for size in shape]
+    return [count // (known if assume(known > 0) else 1) if size == -1 else size for size in shape]
 
 
 @converter(*aten("view", "view_copy", "reshape", "_unsafe_view"))
@@ -75,7 +76,7 @@ def unflatten(b: FoldingBuilder, x: Value, dim: int, sizes: Integers) -> Any:
 def squeeze(b: FoldingBuilder, x: Value, dims: Integers | int | None = None) -> Any:
     named = range(x.type.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = {axis_of(x, dim) for dim in named}
-    return reshaped(b, x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+    return reshaped(b, x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes or size != 1])
 
 
 @converter(*aten("unsqueeze", "unsqueeze_copy"))

@@ -9,21 +9,23 @@ from functools import partial
 from typing import Any
 
 from tilewright.errors import InputError, ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder, size_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import OpenSize, assume, least, most, negated
 from tilewright.frontends.pytorch.converters.operands import aten
 from tilewright.frontends.pytorch.table import converter
 from tilewright.relay_like import Value
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "lshift", "rshift")
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "not_")
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"operator.{name}": getattr(operator, name) for name in (*_ARITHMETIC, *_TESTS)},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
-    "torch.sym_int": int,
+    "operator.not_": negated,
+    "torch.sym_int": lambda x: x if isinstance(x, OpenSize) else int(x),
     "torch.sym_float": float,
-    "torch.sym_max": max,
-    "torch.sym_min": min,
-    "torch.sym_not": operator.not_,
+    "torch.sym_max": most,
+    "torch.sym_min": least,
+    "torch.sym_not": negated,
     "torch.sym_sqrt": math.sqrt,
     "torch._sym_sqrt": math.sqrt,
     "torch.sym_ite": lambda condition, yes, no: yes if condition else no,
@@ -59,7 +61,7 @@ def get_item(b: FoldingBuilder, results: Sequence[Any], index: int, *, result_dt
 
 @converter(*aten("sym_size.int"))
 def size(b: FoldingBuilder, x: Value, dim: int) -> Any:
-    return x.shape[dim]
+    return shape_of(x)[dim]
 
 
 @converter(*aten("sym_numel"))
@@ -79,14 +81,14 @@ def truth(b: FoldingBuilder, x: Value) -> Any:
 
 @converter(*aten("_assert_scalar", "_assert_async.default|msg"))
 def assertion(b: FoldingBuilder, condition: Any, message: str = "a tensor must be true") -> None:
-    if not (truth(b, condition) if isinstance(condition, Value) else condition):
+    if not assume(truth(b, condition) if isinstance(condition, Value) else condition):
         raise InputError(b.origin(f"the inputs fail a check in the program: {message}"))
 
 
 @converter(*aten("sym_constrain_range", "sym_constrain_range_for_size"))
-def constrain(b: FoldingBuilder, number: int, least: int | None, most: int | None) -> None:
-    holds = (least is None or least <= number) and (most is None or number <= most)
-    assertion(b, holds, f"{number} must lie between {least} and {most}")
+def constrain(b: FoldingBuilder, number: int, low: int | None, high: int | None) -> None:
+    holds = (low is None or low <= number) & (high is None or number <= high)
+    assertion(b, holds, f"{number} must lie between {low} and {high}")
 
 
 @converter(*aten("_assert_tensor_metadata"))

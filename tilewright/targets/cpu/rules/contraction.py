@@ -21,7 +21,7 @@ from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
 from tilewright.targets.context import estimate, tile_counts, volume
 from tilewright.targets.cpu import intrinsics
-from tilewright.targets.cpu.rules import dots
+from tilewright.targets.cpu.rules import dots, panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.roles import Roles
@@ -42,6 +42,7 @@ class _Tiling:
     row_block: int  # In tiles.
     column_block: int
     depth: int  # The steps of the reduction that an instruction takes at once: several for small integers.
+    is_packed: bool = False  # The weights lie in panels already.
 
 
 def apply(c: Context, roles: Roles) -> None:
@@ -51,11 +52,14 @@ def apply(c: Context, roles: Roles) -> None:
     roles = (
         replace(roles, batch=roles.batch + roles.rows[:-1], rows=roles.rows[-1:]) if heavy else _choose_rows(c, roles)
     )
+    depth, panel = dots.depth(c, roles), 0
+    if depth == 1 and panels.are_wanted(c, roles):
+        roles, panel = panels.pack(c, roles)
     m, n = volume(roles.rows), volume(roles.columns)
-    depth = dots.depth(c, roles)
     # A tile that ran on into the next group would need that group's rows.
     whole = n // c.lanes if depth > 1 and n % c.lanes == 0 and roles.has_weights and roles.batch else 0
-    height, vectors = c.choose("tile", *register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), whole))
+    options = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), whole, panel // c.lanes or 1)
+    height, vectors = c.choose("tile", *options)
     tile = height, vectors * c.lanes
     tiles = -(-m // tile[0]), -(-n // tile[1])
 
@@ -73,7 +77,7 @@ def apply(c: Context, roles: Roles) -> None:
             c.choose("row_block", tile_counts(tiles[0]), defaults[0]),
             c.choose("column_block", tile_counts(tiles[1]), defaults[1]),
         )
-    task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth))
+    task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth, is_packed=panel > 0))
     if feeders and task is not None:
         _place_feeders(c, feeders, task)
 
@@ -133,7 +137,8 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     row_stride = min(map(roles.others[0].stride, roles.rows), default=0)
     row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, False)
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
-    padded = in_pairs or (volume(roles.columns) > c.lanes and volume(roles.columns) % c.lanes != 0)
+    width = product(axis.extent for axis in roles.columns)
+    padded = in_pairs or (width.hi > c.lanes and width % c.lanes != 0)
     column_blocks, column_steps, tile_columns = three_levels(roles.columns, tiling.width, tiling.column_block, padded)
     either = volume(row_blocks) > 1 and volume(column_blocks) > 1 and not stage.attachment
     by_rows = not either or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
@@ -153,10 +158,15 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
         steps, pair = dots.split_reduction(c, roles, steps, tiling.depth)
     # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
     sliding = in_pairs and len(steps) > 1 and volume(steps[-1:]) * tiling.depth > row_stride
-    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes, 1 if sliding else 2)
+    # Weights of a few bits each are taken out of their byte by shifts, which unrolling makes constant.
+    in_bytes = tiling.is_packed and not roles.panel.moves_with(steps[-1])
+    unroll = 1 if sliding else volume(steps[-1:]) if in_bytes else 2
+    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes, unroll)
     c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
 
-    packed = _pack_panel(c, roles, tile_columns[0], volume(row_blocks + row_steps), forced=in_pairs)
+    packed: Tensor | None = roles.panel.tensor
+    if not tiling.is_packed:
+        packed = _pack_panel(c, roles, tile_columns[0], volume(row_blocks + row_steps), forced=in_pairs)
     task = None if stage.attachment else c.share(blocks, work)
     for axis in unrolled:
         stage.unroll(axis)

@@ -24,6 +24,7 @@ class Roles:
     rows: list[Axis]
     columns: list[Axis]
     has_weights: bool  # The panel is constant, so packing it is free.
+    companions: list[Access]  # Smaller constants that move as the panel does, such as the scales of quantised weights.
 
 
 def match(c: Context) -> Roles | None:
@@ -51,7 +52,16 @@ def match(c: Context) -> Roles | None:
 
 
 def _roles(c: Context, panel: Access, operands: list[Access]) -> Roles | None:
-    others = [operand for operand in operands if operand is not panel]
+    has_weights, others = is_constant(c.schedule[panel.tensor]), [each for each in operands if each is not panel]
+    companions = [
+        each
+        for each in (others if has_weights else ())
+        if all(each.moves_with(axis) == panel.moves_with(axis) for axis in c.spatial)
+        and len(each.offset.free) < len(panel.offset.free)
+        and is_constant(c.schedule[each.tensor])
+    ]
+    if not (others := [each for each in others if each not in companions]):
+        return None
     columns = [axis for axis in c.spatial if panel.moves_with(axis) and not any(o.moves_with(axis) for o in others)]
     if not columns:
         return None
@@ -65,4 +75,4 @@ def _roles(c: Context, panel: Access, operands: list[Access]) -> Roles | None:
     rows = [axis for axis in c.spatial if not panel.moves_with(axis)]
     columns = columns[first:]
     batch = [axis for axis in c.spatial if axis not in rows + columns]
-    return Roles(panel, others, batch, rows, columns, is_constant(c.schedule[panel.tensor]))
+    return Roles(panel, others, batch, rows, columns, has_weights, companions)

@@ -24,18 +24,18 @@ def step_cycles(tile: tuple[int, int], m: int, across: int, cpu: Cpu) -> float:
 
 @cache
 def register_tiles(
-    m: int, n: int, lanes: int, cpu: Cpu, registers: int, dividing: int = 0
+    m: int, n: int, lanes: int, cpu: Cpu, registers: int, dividing: int = 0, multiple: int = 1
 ) -> tuple[list[tuple[int, int]], tuple[int, int]]:
     """The (rows, vectors) that fit the registers and are not hopeless for an m by n result, and the best of them.
 
-    The number of vectors divides `dividing`.
+    The number of vectors divides `dividing`, and is a multiple of `multiple`.
     """
     across = -(-n // lanes)
     # Beside the accumulators, a tile holds its vectors of the panel, unless it has one row, and one broadcast.
     cycles = {
         (rows, vectors): step_cycles((rows, vectors), m, across, cpu)
         for rows in range(1, min(m, MAX_ROWS) + 1)
-        for vectors in range(1, min(across, MAX_VECTORS) + 1)
+        for vectors in range(multiple, min(across, MAX_VECTORS) + 1, multiple)
         if rows * vectors + vectors * (rows > 1) + 1 <= registers and dividing % vectors == 0
     }
     best = min(cycles, key=cycles.__getitem__)

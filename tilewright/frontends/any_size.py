@@ -1,0 +1,34 @@
+"""Importing a model once for all the sizes of its open dimensions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.errors import SizeMismatch, TilewrightError
+from tilewright.frontends.folding import import_stage
+from tilewright.frontends.open_sizes import NeedsFixedSizes
+from tilewright.frontends.size_facts import SizeFacts
+from tilewright.frontends.staging import Cut, Function
+from tilewright.te.index import as_index
+
+MAX_STARTS = 64  # Each has learnt something new about the dimensions.
+
+
+def import_for_any_size(function: Function, facts: SizeFacts) -> Cut:
+    """Raises `NeedsFixedSizes`, which names the node, if that cannot be done.
+
+    A fault of the model ends that way too. It is reported for what it is once the model is imported for some shapes.
+    """
+    for _ in range(MAX_STARTS):
+        try:
+            cut = import_stage(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
+            return replace(cut, sizes=facts.result())
+        except SizeMismatch as error:
+            if not facts.learn(*map(as_index, error.sizes)):
+                raise NeedsFixedSizes(str(error)) from None
+        except TilewrightError as error:
+            raise NeedsFixedSizes(str(error)) from None
+        except (ArithmeticError, TypeError, ValueError):
+            # Python and NumPy have their own ways to refuse what is not a plain integer.
+            raise NeedsFixedSizes(f"{facts.place}: its operator is imported only for fixed sizes") from None
+    raise NeedsFixedSizes(f"{facts.place}: the dimensions depend on each other in more than {MAX_STARTS} ways")

@@ -1,0 +1,145 @@
+"""Operators that work in place, and the buffers that they change.
+
+Where nothing could tell the difference, such an operator is taken for its pure twin. PyTorch can remove the others, but
+traces the whole program again to do so, which for a language model takes longer than compiling it.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+
+from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name
+
+# A composite operator may hand back its operand although its schema does not say so, as dropout does. These never do.
+_COMPOSITES_THAT_COMPUTE = frozenset(
+    {"batch_norm", "conv1d", "conv2d", "conv3d", "group_norm", "instance_norm", "layer_norm", "linear", "matmul"}
+    | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "max_pool1d", "max_pool2d", "max_pool3d"}
+    | {"rms_norm", "scaled_dot_product_attention", "softmax", "relu6"}
+)
+# In place, these write 0 and 1 in the tensor's own dtype, where their twins give bools.
+_TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not"})
+
+
+def is_in_place(node: Any) -> bool:
+    return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
+
+
+def twin(node: Any) -> Converter | None:
+    namespace, name, overload = operator_name(node.target).split(".")
+    if name[:-1] in _TESTS and node.meta["val"].dtype != torch.bool:
+        return None
+    is_regular = namespace == "aten" and name.endswith("_") and torch.Tag.inplace_view not in node.target.tags
+    return CONVERTERS.get(f"aten.{name[:-1]}.{overload}") if is_regular or name == "detach_" else None
+
+
+def is_unobserved(node: Any) -> bool:
+    """Whether what `node` overwrites is an intermediate result that has no views and no later readers."""
+    if not node.args or not isinstance(written := node.args[0], torch.fx.Node):
+        return False
+    # With mixed dtypes, the twin would compute in another one than the result has.
+    if len(_dtypes(node) - {torch.bool}) > 1:
+        return False
+    # A chain of such nodes needs no walk: if an earlier one is observed, the whole program is traced again.
+    is_own = _makes_new_tensor(written) or is_in_place(written)
+    return is_own and all(user is node or (user < node and _makes_new_tensor(user)) for user in written.users)
+
+
+def with_buffers_returned(program: Any) -> Any:
+    """The program with its plain writes to buffers made pure, and each such buffer's last value as an output.
+
+    A tensor that a module holds without registering it counts as a buffer too.
+    """
+    if all(is_unobserved(node) for node in program.graph.nodes if is_in_place(node)):
+        return program
+    module, signature = copy.deepcopy(program.graph_module), program.graph_signature
+    specs, returned = [], {}
+    placeholders = list(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs))
+    for node, spec in placeholders:
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            spec, node.meta["val"] = replace(spec, kind=InputKind.BUFFER, persistent=False), node.meta["val"].detach()
+        specs.append(spec)
+    stored = {**program.state_dict, **program.constants}
+    held = [stored[spec.target] for spec in specs if spec.kind in (InputKind.BUFFER, InputKind.PARAMETER)]
+    blocks = [tensor.untyped_storage()._cdata for tensor in held]
+    for (node, _), spec in zip(placeholders, specs):
+        if spec.kind is InputKind.BUFFER and blocks.count(stored[spec.target].untyped_storage()._cdata) == 1:
+            if (last := _made_pure(node)) is not node:
+                returned[spec.target] = last
+    output = module.graph.output_node()
+    output.args = ((*returned.values(), *output.args[0]),)
+    changes = [OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(""), name) for name in returned]
+    outputs = [
+        replace(spec, arg=replace(spec.arg, name=x.name)) if isinstance(x, torch.fx.Node) else spec
+        for spec, x in zip([*changes, *signature.output_specs], output.args[0])
+    ]
+    module.recompile()
+    constants = {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in program.constants.items()}
+    return program._update(module, replace(signature, input_specs=specs, output_specs=outputs), constants=constants)
+
+
+def _made_pure(buffer: Any) -> Any:
+    """The buffer's last value. It is left alone if it is written through a view, or a view of it outlasts a write."""
+    names, views, writes = [buffer], [], []
+    for node in names:
+        for user in node.users:
+            if is_in_place(user) and user.args[0] is node:
+                writes.append(user)
+                names.append(user)
+            elif _is_same_tensor(user, node):
+                names.append(user)
+            elif _may_hand_back(user):
+                views.append(user)
+    if not writes or not all(twin(x) and len({d for d in _dtypes(x) if d.is_floating_point}) <= 1 for x in writes):
+        return buffer
+    for view in views:
+        views += [user for user in view.users if _may_hand_back(user) and user not in views]
+        for user in view.users:
+            if (is_in_place(user) and user.args[0] is view) or any(_source(view, names) < x < user for x in writes):
+                return buffer
+    for write in sorted(writes):
+        for user, name in [(user, name) for name in names for user in name.users if name < write < user]:
+            user.replace_input_with(name, write)
+        _, name, overload = operator_name(write.target).split(".")
+        write.target = getattr(getattr(torch.ops.aten, name[:-1]), overload)
+    return max(writes)
+
+
+def _source(view: Any, names: list[Any]) -> Any:
+    """The first of the chain of views that leads from the buffer to this one."""
+    while view.all_input_nodes and view.all_input_nodes[0] not in names:
+        view = view.all_input_nodes[0]
+    return view
+
+
+def _is_same_tensor(node: Any, operand: Any) -> bool:
+    name = operator_name(node.target)
+    if name in ("aten.detach.default", "aten.alias.default"):
+        return True
+    example = node.meta.get("val")
+    is_cast = name.startswith("aten.to.") and node.args[0] is operand and example.dtype == operand.meta["val"].dtype
+    return is_cast and example.untyped_storage()._cdata == operand.meta["val"].untyped_storage()._cdata
+
+
+def _may_hand_back(node: Any) -> bool:
+    """Whether the result may share the memory of an operand that it does not write."""
+    gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+    return node.op == "call_function" and gives_tensors and not is_in_place(node) and not _makes_new_tensor(node)
+
+
+def _dtypes(node: Any) -> set[Any]:
+    examples = [each.meta.get("val") for each in node.all_input_nodes]
+    return {x.dtype for x in examples if isinstance(x, torch.Tensor)}
+
+
+def _makes_new_tensor(node: Any) -> bool:
+    if node.op != "call_function" or (schema := getattr(node.target, "_schema", None)) is None:
+        return False
+    name = schema.name.partition("::")[2]
+    if "unsafe" in name or any(result.alias_info for result in schema.returns):
+        return False
+    return name in _COMPOSITES_THAT_COMPUTE or not schema.returns or not node.target._can_decompose()

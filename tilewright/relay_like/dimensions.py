@@ -1,0 +1,50 @@
+"""What a graph's size symbols stand for, and the values that its kernels are scheduled for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import MAX_SIZE, Dimension
+from tilewright.te.index import Index, Var, as_index
+
+USUAL_MOST = {"batch": 16, "length": 512, "history": 512}  # Where a dimension is given no range.
+POSITIONS = (0.5, 0.9)  # In the ranges, for the variants of a kernel: see `typical_value`.
+MIDDLE = 0.7
+
+
+@dataclass(frozen=True)
+class OpenSizes:
+    ports: tuple[Port, ...]  # The graph's inputs, with each open dimension by its name.
+    dimensions: Mapping[Var, Dimension] = field(default_factory=dict)
+    requirements: Mapping[Index, str] = field(default_factory=dict)  # Each must be at least 0, and says why.
+    usual: Mapping[Var, Dimension] = field(default_factory=dict)  # The ranges, as far as the requirements allow.
+    forms: Mapping[Var, Index] = field(default_factory=dict)  # Of the dimensions that follow from others.
+    # Sizes that a kernel works out as the model runs, each with its limit. They are the last outputs of the graph.
+    measured: Mapping[Var, int] = field(default_factory=dict)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.dimensions or self.measured)
+
+    def samples(self) -> tuple[dict[str, int], ...]:
+        """Sizes by name, from small to large, that meet the requirements."""
+        found: list[dict[str, int]] = []
+        for position in (0, *POSITIONS):
+            free = {s: as_index(0 if d.element else typical_value(d, position)) for s, d in self.usual.items()}
+            values = {symbol: self.forms.get(symbol, as_index(symbol)).substitute(free) for symbol in self.dimensions}
+            sizes = {symbol.name: value.const for symbol, value in values.items()}
+            in_range = all(each.least <= sizes[each.name] <= each.most for each in self.dimensions.values())
+            if in_range and sizes not in found and all(x.substitute(values).const >= 0 for x in self.requirements):
+                found.append(sizes)
+        return tuple(found)
+
+
+def typical_value(dimension: Dimension, position: float = MIDDLE) -> int:
+    """A value in the dimension's range, from its start at `position` 0 to its end at 1, by equal factors."""
+    low = min(max(dimension.least, 1), dimension.most)
+    high = dimension.most if dimension.most < MAX_SIZE else max(USUAL_MOST[dimension.role], 4 * low)
+    # Large batches of long inputs are rare, and a history is mostly long.
+    position = {"batch": position**8, "length": position, "history": MIDDLE}[dimension.role]
+    return round(float(low * (high / max(low, 1)) ** position))

@@ -1,0 +1,172 @@
+"""A program as the JSON in a `.twm` file, and back. What makes no sense raises `ValueError` or its like."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.runtime import abi
+from tilewright.runtime.memory import address
+from tilewright.runtime.ports import Port
+from tilewright.runtime.program import Machine, Program, Step
+from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Requirement, Sizing
+from tilewright.runtime.state import StateSlot
+
+PAGE = 1 << 16  # The weights start at a multiple of this, which is a page boundary on every system.
+_OF_SIZED_STEPS = ("added", "when", "undoes", "failure")
+
+
+def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
+    def step(each: Step) -> dict[str, Any]:
+        return {key: value for key, value in vars(each).items() if program.sizing or key not in _OF_SIZED_STEPS}
+
+    def slot(each: StateSlot) -> dict[str, Any]:
+        start = None if each.initial is None else address(each.initial) - address(program.weights)
+        return {"initial": start, "in_place": each.in_place, "axis": each.axis}
+
+    sized: dict[str, Any] = {}
+    if program.sizing:
+        sized = {"sizing": asdict(program.sizing), "state": list(map(slot, program.state))}
+        del sized["sizing"]["samples"]
+    return {
+        "machine": {**asdict(program.machine), "features": sorted(program.machine.features)},
+        "inputs": [asdict(port) for port in program.inputs],
+        "outputs": [asdict(port) for port in program.outputs],
+        "support": len(program.support),
+        "kernels": [[symbol, len(code)] for symbol, code in program.kernels.items()],
+        "steps": list(map(step, program.steps)),
+        "weights": [weights_start, program.weights.nbytes],
+        "arena_bytes": program.arena_bytes,
+        "scratch_bytes": program.scratch_bytes,
+        "thread_scratch_bytes": program.thread_scratch_bytes,
+        **sized,
+    }
+
+
+def from_manifest(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
+    """Takes this variant's part from the front of `code`."""
+    is_sized = "sizing" in manifest
+
+    def port(entry: Any) -> Port:
+        shape = tuple(dim if is_sized and type(dim) is str else _count(dim) for dim in entry["shape"])
+        return Port(_name(entry["name"]), shape, dtypes.dtype_name(_name(entry["dtype"])))
+
+    def take(size: int) -> bytes:
+        if not 0 <= size <= code.getbuffer().nbytes - code.tell():
+            raise ValueError("the steps do not fit the code")
+        return code.read(size)
+
+    support, kernels = take(manifest["support"]), {symbol: take(size) for symbol, size in manifest["kernels"]}
+    start, size = manifest.get("weights", (0, weights.nbytes))
+    if start % PAGE or not 0 <= start <= start + size <= weights.nbytes:
+        raise ValueError("its weights lie outside the file")
+    machine = manifest["machine"]
+    program = Program(
+        Machine(_name(machine["name"]), _name(machine["triple"]), frozenset(map(_name, machine["features"]))),
+        tuple(map(port, manifest["inputs"])),
+        tuple(map(port, manifest["outputs"])),
+        tuple(map(_step, manifest["steps"])),
+        kernels,
+        support,
+        weights[start : start + size],
+        _count(manifest["arena_bytes"]),
+        _count(manifest["scratch_bytes"]),
+        _count(manifest["thread_scratch_bytes"]),
+    )
+    program = _with_sizing(program, manifest) if is_sized else program
+    bases = abi.FIRST_PORT + len(program.inputs) + len(program.outputs)
+    bases += 1 + program.sizing.measured if program.sizing else 0
+    if any(s.kernel not in kernels or any(b >= bases for b, _ in s.arguments) for s in program.steps):
+        raise ValueError("the steps do not fit the code")
+    return program
+
+
+def _count(value: Any, limit: int = 1 << 63) -> int:
+    if type(value) is not int or not 0 <= value < limit:
+        raise ValueError(f"{value!r:.40} is not a count" + f" below {limit}" * (limit < 1 << 63))
+    return value
+
+
+def _name(value: Any) -> str:
+    if type(value) is not str:
+        raise ValueError(f"{value!r:.40} is not a name")
+    return value
+
+
+def _step(entry: Any) -> Step:
+    arguments = tuple((_count(base), _count(at)) for base, at in entry["arguments"])
+    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
+    flops, nbytes, weight_bytes = (None if count is None else _count(count) for count in counts)
+    if (device := entry.get("device", "cpu")) not in ("cpu", "npu", "cuda"):
+        raise ValueError(f"a step runs on the unknown device {device!r}")
+    sizes = tuple(map(_count, entry.get("sizes", ())))
+    if device == "cuda" and len(sizes) != len(arguments):
+        raise ValueError("a GPU step lacks the sizes of its arguments")
+    rest = flops, nbytes, weight_bytes, device, _name(entry.get("reason", "")), _count(entry.get("macs", 0)), sizes
+    return Step(entry["kernel"], arguments, _name(entry["name"]), tuple(map(_name, entry["sources"])), *rest)
+
+
+def _with_sizing(program: Program, manifest: Any) -> Program:
+    entry = manifest["sizing"]
+    dimensions = tuple(_dimension(each, program) for each in entry["dimensions"])
+    formulas = tuple(_formula(each, n, len(dimensions)) for n, each in enumerate(entry["formulas"]))
+
+    def known(numbers: Any, count: int | None = None) -> tuple[int, ...]:
+        if count not in (None, len(numbers)):
+            raise ValueError(f"it has {len(numbers)} formulas where it needs {count}")
+        return tuple(_count(number, len(formulas)) for number in numbers)
+
+    def step(plain: Step, each: Any) -> Step:
+        undoes = None if each["undoes"] is None else _count(each["undoes"], len(program.steps))
+        added, [when] = known(each["added"], len(plain.arguments)), known([each["when"]])
+        return replace(plain, added=added, when=when, undoes=undoes, failure=_name(each["failure"]))
+
+    def slot(each: Any, port: Port) -> StateSlot:
+        shape, start = port.shape or (), each["initial"]
+        if start is not None:
+            start = np.ndarray(tuple(map(_count, shape)), dtypes.to_numpy(port.dtype), program.weights, _count(start))
+        return StateSlot(start, each["in_place"] is True, _count(each["axis"], max(len(shape), 1)))
+
+    requirements = tuple(
+        Requirement(*known([formula]), _name(text), tuple(_count(n, len(dimensions)) for n in about))
+        for formula, text, about in entry["requirements"]
+    )
+    outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))
+    arena, scratch, thread_scratch = known(entry["memory"])
+    measured = _count(entry["measured"], len(program.steps) + 1)
+    count = _count(len(manifest["state"]), min(len(program.inputs), len(program.outputs)) + 1)
+    if formulas[0] != Formula("number", 0) or any(each.device != "cpu" for each in program.steps):
+        raise ValueError("the sizes do not fit the steps")
+    return replace(
+        program,
+        steps=tuple(map(step, program.steps, manifest["steps"])),
+        sizing=Sizing(dimensions, formulas, requirements, outputs, (arena, scratch, thread_scratch), measured),
+        state=tuple(map(slot, manifest["state"], program.inputs[len(program.inputs) - count :])),
+    )
+
+
+def _dimension(entry: Any, program: Program) -> Dimension:
+    name, element = _name(entry["name"]), entry["element"]
+    if element is not None:
+        position, number = element
+        element = _count(position, len(program.inputs)), _count(number)
+    elif not any(name in (port.shape or ()) for port in program.inputs):
+        raise ValueError(f"no input has the dimension {name!r:.40}")
+    least, most = (_count(entry[end], MAX_SIZE + 1) for end in ("least", "most"))
+    return Dimension(name, least, most, _name(entry["role"]), element)
+
+
+def _formula(entry: Any, position: int, dimensions: int) -> Formula:
+    op, left, right = entry
+    if op in OPERATIONS:
+        return Formula(op, _count(left, position), _count(right, position))
+    if op == "dimension":
+        return Formula(op, _count(left, dimensions))
+    if op != "number" or type(left) is not int or abs(left) > 2 * MAX_VALUE:
+        raise ValueError(f"{entry!r:.40} is not a formula")
+    return Formula(op, left)

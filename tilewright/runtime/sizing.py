@@ -1,0 +1,91 @@
+"""How a program that serves many shapes finds the numbers for one call.
+
+The sizes that its kernels take, the places of its tensors and the choice among a kernel's variants are all formulas
+of the open dimensions. They stand in one list, in which each refers to earlier ones by position.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.errors import InputError
+
+MAX_SIZE = (1 << 31) - 1  # Of one dimension.
+MAX_VALUE = 1 << 62  # Of a formula, either side of zero.
+
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b > 0 else 0,
+    "%": lambda a, b: a % b if b > 0 else 0,
+    "min": min,
+    "max": max,
+}
+
+
+class UnmetRequirement(InputError):
+    """The sizes are within their ranges, but not such as the program was compiled for."""
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """An open dimension and its range, both ends included."""
+
+    name: str
+    least: int = 0
+    most: int = MAX_SIZE
+    role: str = "length"  # Or "batch", or "history" if it grows from call to call.
+    element: tuple[int, int] | None = None  # If it is no input's size but a number in one: which input, and where.
+
+    def check(self, size: int) -> None:
+        if not self.least <= size <= self.most:
+            raise InputError(f"the dimension {self.name} is {size}, outside its range of {self.least} to {self.most}")
+
+
+class Formula(NamedTuple):
+    """The "number" `left`, the "dimension" at that position, or an operation on two earlier formulas."""
+
+    op: str
+    left: int
+    right: int = 0
+
+
+class Requirement(NamedTuple):
+    formula: int  # It must be at least 0.
+    text: str
+    dimensions: tuple[int, ...]  # Those that it is about.
+
+
+@dataclass(frozen=True)
+class Sizing:
+    dimensions: tuple[Dimension, ...]
+    formulas: tuple[Formula, ...]  # The first is the number 0.
+    requirements: tuple[Requirement, ...]
+    outputs: tuple[tuple[int, ...], ...]  # The shapes. These and `memory` are formulas.
+    memory: tuple[int, int, int]  # The bytes of the arena, of scratch memory, and of each thread's.
+    measured: int = 0  # How many sizes its kernels work out for later ones.
+    samples: tuple[Mapping[str, int], ...] = ()  # Sizes across the ranges, at which it is tuned. A file lacks them.
+
+    def evaluate(self, sizes: Sequence[int]) -> list[int]:
+        """The value of every formula, given that of every dimension. Refuses sizes that the program cannot take."""
+        for dimension, size in zip(self.dimensions, sizes):
+            # That a number from an input is not negative is a requirement.
+            dimension.check(size if size >= 0 else dimension.least)
+        values: list[int] = []
+        for op, left, right in self.formulas:
+            if op in OPERATIONS:
+                values.append(OPERATIONS[op](values[left], values[right]))
+            else:
+                values.append(left if op == "number" else sizes[left])
+        for formula, text, about in self.requirements:
+            if values[formula] < 0:
+                raise UnmetRequirement(f"{text}, but {self._state(sizes, about)}")
+        if max(values) > MAX_VALUE or min(values) < -MAX_VALUE:
+            raise InputError(f"the model's tensors are too large when {self._state(sizes, range(len(sizes)))}")
+        return values
+
+    def _state(self, sizes: Sequence[int], about: Sequence[int]) -> str:
+        return " and ".join(f"{self.dimensions[n].name} is {sizes[n]}" for n in about)

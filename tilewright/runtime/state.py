@@ -1,0 +1,89 @@
+"""What a model keeps from one call to the next.
+
+To a program, state is its last inputs and its last outputs, in pairs. Each output becomes its input for the next call,
+and only once the whole call has succeeded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import InputError
+from tilewright.runtime import forks
+from tilewright.runtime.arrays import check_shapes
+from tilewright.runtime.memory import allocate
+from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import Dimension
+
+
+@dataclass(frozen=True, eq=False)
+class StateSlot:
+    initial: Array | None = field(default=None, repr=False)  # None is zeros.
+    in_place: bool = False  # The output is the input's memory, overwritten or extended.
+    axis: int = 0  # The source model's axis that the program has first, because the state grows along it.
+
+    def lying_in(self, weights: Array, start: int | None) -> StateSlot:
+        """With the bytes of its initial value, if it has one, from there."""
+        if self.initial is None or start is None:
+            return self
+        return replace(self, initial=np.ndarray(self.initial.shape, self.initial.dtype, weights, start))
+
+
+class State:
+    def __init__(self, slots: Sequence[StateSlot], inputs: Sequence[Port], ranges: Sequence[Dimension]) -> None:
+        self.slots, self._ranges = tuple(slots), ranges
+        self._others, self._ports = inputs[: len(inputs) - len(slots)], inputs[len(inputs) - len(slots) :]
+        self._arrays: list[Array] | None = None  # Until the first call, which may decide their shapes.
+        self._turn = forks.Lock()
+
+    def reset(self) -> None:
+        with self._turn:
+            self._arrays = None
+
+    def copy(self) -> dict[str, Array]:
+        with self._turn:
+            arrays = zip(self._ports, self.slots, self._arrays or self.initial(()))
+            return {port.name: (np.moveaxis(x, 0, slot.axis) if slot.axis else x).copy() for port, slot, x in arrays}
+
+    def advance(self, inputs: list[Array], run: Callable[[list[Array]], list[Array]]) -> list[Array]:
+        with self._turn:
+            before = self._arrays or self.initial(inputs)
+            results = run(inputs + before)
+            after = results[-len(self.slots) :]
+            for port, slot, old, new in zip(self._ports, self.slots, before, after):
+                # What is updated in place was checked before it was written.
+                if not slot.in_place and (new.shape != old.shape or new.dtype != old.dtype):
+                    self._check(port, new)
+            self._arrays = after
+            return results[: -len(self.slots)]
+
+    def initial(self, inputs: Sequence[Array]) -> list[Array]:
+        """An open dimension has the size that it has in the inputs, or else its least."""
+        sizes = {dimension.name: dimension.least for dimension in self._ranges}
+        sizes |= check_shapes(self._others, {port.name: x.shape for port, x in zip(self._others, inputs)})
+        arrays = []
+        for port, slot in zip(self._ports, self.slots):
+            shape = [dim if isinstance(dim, int) else sizes.get(dim, 0) for dim in port.shape or ()]
+            arrays.append(array := zeros(shape, port.dtype))
+            if slot.initial is not None:
+                array[...] = slot.initial
+        return arrays
+
+    def _check(self, port: Port, new: Array) -> None:
+        try:
+            if new.dtype != dtypes.to_numpy(port.dtype):
+                raise InputError(f"it is {port.dtype}, and its next value {new.dtype}")
+            check_shapes([port], {port.name: new.shape}, self._ranges)
+        except InputError as error:
+            raise InputError(f"the state {port.name!r} is full, or cannot take its next value: {error}") from None
+
+
+def zeros(shape: Sequence[int], dtype: str, rows: int = 0) -> Array:
+    """An array with room behind it for so many `rows` in all. It takes memory only as it is written."""
+    nbytes = dtypes.itemsize(dtype) * int(np.prod([max(size, rows * (n == 0)) for n, size in enumerate(shape)]))
+    return np.ndarray(shape, dtypes.to_numpy(dtype), allocate(nbytes, sparse=True))

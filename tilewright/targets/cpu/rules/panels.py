@@ -1,0 +1,50 @@
+"""Weights that are packed before the tile is chosen, in panels whose width follows from the CPU alone.
+
+Then every variant of a kernel reads the same copy, whatever its tile and blocks. So can a table of embeddings that is
+also the weights of a product, which the graph stores in that very form. Quantised weights take their scales along.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright import dtypes
+from tilewright.relay_like.variants import SHARES_WEIGHTS
+from tilewright.targets.context import volume
+from tilewright.targets.cpu.rules.context import Context
+from tilewright.targets.cpu.rules.roles import Roles
+from tilewright.te.index import Compound
+
+
+def are_wanted(c: Context, roles: Roles) -> bool:
+    reads = [operand.original for operand in (roles.panel, *roles.companions)]
+    plain = all(not read.children and [r.source for r in c.op.reads].count(read.source) == 1 for read in reads)
+    if not (roles.has_weights and plain and c.op.reduction):
+        return False
+    unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(roles.panel.tensor.dtype)
+    last = reads[0].indices[-1].atom
+    is_stored_so = isinstance(last, Compound) and last.op == "%" and last.right == c.cpu.panel_width
+    return unpacks or is_stored_so or SHARES_WEIGHTS in c.schedule.notes
+
+
+def pack(c: Context, roles: Roles) -> tuple[Roles, int]:
+    """The roles after packing, with one loop for all columns, and the width of a panel."""
+    stage, lanes = c.stage, c.lanes
+    width = min(c.cpu.panel_width * 4 // c.itemsize, -(-volume(roles.columns) // lanes) * lanes)
+    columns = c.fuse(roles.columns)
+    assert columns is not None
+    panels, within = stage.split(columns, width, tail="pad")
+    steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
+    c.order(*roles.batch, panels, *steps, within)
+    tensors = []
+    for operand in c.accesses(each.original for each in (roles.panel, *roles.companions)):
+        moving = [axis for axis in (panels, *steps, within) if operand.moves_with(axis)]
+        in_order = all(operand.stride(axis) == volume(moving[n + 1 :]) for n, axis in enumerate(moving))
+        is_whole = volume(moving) * volume(roles.batch) == operand.tensor.nbytes // dtypes.itemsize(
+            operand.tensor.dtype
+        )
+        tensors.append(operand.tensor if in_order and is_whole else c.schedule.pack(operand.tensor, stage))
+    c.order(panels, within)
+    columns = stage.fuse(panels, within)
+    [panel] = c.accesses(read for read in c.op.reads if read.source is tensors[0])
+    return replace(roles, panel=panel, columns=[columns]), width
