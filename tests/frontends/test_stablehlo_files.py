@@ -93,6 +93,17 @@ def test_open_sizes():
         model(normal(4, 3), normal(7))
 
 
+def test_one_saved_model_serves_every_batch_and_length(tmp_path):
+    def function(x):
+        return jax.nn.softmax(jnp.einsum("bqd,bkd->bqk", x, x)), x[:, -1, 1:] + jnp.arange(x.shape[0])[:, None]
+
+    shape = jax.export.symbolic_shape("batch, length, 3")
+    compiled(export(function, jax.ShapeDtypeStruct(shape, "float32"))).save(tmp_path / "m.twm")
+    model = tw.load(tmp_path / "m.twm")
+    for x in (normal(1, 1, 3), normal(2, 5, 3)):
+        assert_same(model(x), jax.jit(function)(x))
+
+
 def test_open_sizes_that_must_agree_are_checked(saved):
     text = module("%r = stablehlo.add %x, %y : $x", {"r": F}, x=X, y=X).replace("<2x", "<?x")
     model = compiled(saved(text))

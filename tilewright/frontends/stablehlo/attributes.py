@@ -129,5 +129,5 @@ def _from_bytes(content: bytes, declared: Declared) -> Array:
     if len(content) != math.prod(declared.sizes) * dtypes.itemsize(declared.dtype):
         raise ModelError(f"{len(content)} bytes are not the data of a {declared}")
     if declared.dtype == "bool":
-        return np.frombuffer(content, np.uint8).reshape(declared.sizes) != 0
+        return np.frombuffer(content, np.uint8).reshape(declared.sizes).astype(bool)
     return np.frombuffer(content, dtypes.to_numpy(declared.dtype)).reshape(declared.sizes)

@@ -120,7 +120,7 @@ class Body:
         b.stager.scopes.append(values)
         try:
             for operation in self.block.operations:
-                b.sources = (*caller[:1], operation.name)
+                b.sources = (operation.name,)
                 with blame(f'node "{operation.name}", {operation.kind}'):
                     bodies = [Body(each, {name: values[name] for name in each.captures}) for each in operation.regions]
                     results = operation.converter.run(b, operation, [values[x] for x in operation.operands], bodies)

@@ -52,7 +52,7 @@ class ExportedCall:
 def _as_array(leaf: Any, dtype: Any) -> Any:
     """As in JAX, a Python number takes the dtype that is wanted, unless that is of a lower kind."""
     if isinstance(leaf, jax.Array):
-        return np.asarray(jax.random.key_data(leaf) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf)
+        return np.asarray(jax.random.key_data(leaf) if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf)
     name = str(dtype)
     if type(leaf) in (bool, int, float) and name in dtypes.BITS:
         if dtypes.is_float(name):

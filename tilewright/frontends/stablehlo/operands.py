@@ -6,14 +6,15 @@ passes know a bias, a scale or an epsilon by its small shape. So a broadcast is 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.relay_like import Value
+from tilewright.errors import SizeMismatch
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.relay_like import TensorType, Value
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.relay_like.types import Dim
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,7 @@ class Stretched:
     """`value`, broadcast to `shape` by NumPy's rule."""
 
     value: Value
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
 
     @property
     def dtype(self) -> str:
@@ -31,24 +32,42 @@ class Stretched:
 Operand: TypeAlias = Value | Stretched
 
 
-def stretched(value: Value, shape: Sequence[int]) -> Operand:
-    return value if value.shape == tuple(shape) else Stretched(value, tuple(shape))
+def as_dims(shape: Sequence[Any]) -> tuple[Dim, ...]:
+    """The shape as a value has it. Open sizes are then equal only if they always are, so any two can be compared."""
+    return TensorType(tuple(shape), "bool").shape
+
+
+def is_always(size: Any, other: Any) -> bool:
+    return as_dims([size]) == as_dims([other])
+
+
+def check_same_sizes(first: Sequence[Any], second: Sequence[Any], problem: str) -> None:
+    for own, other in zip(as_dims(first), as_dims(second)):
+        if own != other:
+            raise SizeMismatch(problem, (own, other))
+
+
+def stretched(value: Value, shape: Sequence[Any]) -> Operand:
+    return value if value.shape == (dims := as_dims(shape)) else Stretched(value, dims)
 
 
 def sizes(x: Operand) -> tuple[int, ...]:
-    return x.shape if isinstance(x, Stretched) else shape_of(x)
+    return shape_of(Value("", TensorType(x.shape, x.dtype)))
 
 
 def compact(x: Operand) -> Value:
     return x.value if isinstance(x, Stretched) else x
 
 
+def is_all_of(x: Value, shape: Sequence[Any]) -> bool:
+    """Whether `x` has as many elements as `shape`."""
+    return x.type.size == TensorType(tuple(shape), x.dtype).size
+
+
 def whole(b: FoldingBuilder, x: Operand) -> Value:
     if isinstance(x, Value):
         return x
-    result: Value = b.call(
-        "reshape" if size_of(x.value) == math.prod(x.shape) else "broadcast_to", x.value, shape=x.shape
-    )
+    result: Value = b.call("reshape" if is_all_of(x.value, x.shape) else "broadcast_to", x.value, shape=x.shape)
     return result
 
 
@@ -59,7 +78,7 @@ def number_in(x: Operand) -> Any:
 
 
 def reshaped(b: FoldingBuilder, x: Value, shape: Sequence[int]) -> Value:
-    result: Value = x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
+    result: Value = x if x.shape == as_dims(shape) else b.reshape(x, shape=shape)
     return result
 
 
@@ -75,7 +94,7 @@ def in_order(b: FoldingBuilder, x: Value, places: Sequence[Any]) -> Value:
 
 def part(b: FoldingBuilder, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
     """`count` elements along one axis."""
-    if (start, count, step) == (0, x.shape[axis], 1):
+    if step == 1 and is_always(start, 0) and is_always(count, x.shape[axis]):
         return x
     starts, steps = (replaced((rest,) * x.type.rank, axis, own) for rest, own in ((0, start), (1, step)))
     result: Value = b.slice(x, starts=starts, sizes=replaced(x.shape, axis, count), steps=steps)

@@ -21,6 +21,7 @@ MAX_OPERATIONS = 200_000  # With all calls inlined.
 MAX_DEPTH = 64  # Of calls and regions.
 MAX_LISTED = 20
 
+_TOO_DEEP = f"calls and regions are nested more than {MAX_DEPTH} deep"
 _CHLO = [kind for kind in CONVERTERS if kind.startswith("chlo.")]
 
 
@@ -43,6 +44,7 @@ def read_entry(content: bytes, entry: str | None, name: str) -> Entry:
             function, reader = functions[_choose(functions, entry, name)], _Reader(functions)
             block = reader.function(function.attributes["sym_name"].value)
         reader.refusals.raise_if_any(name)
+        assert block is not None
         with blame(name):
             return _entry(function, block)
     except (UnicodeDecodeError, RuntimeError) as error:
@@ -99,67 +101,70 @@ def _name_in(location: Any) -> str:
 
 
 class _Reader:
-    """Reads only the functions that are called."""
+    """Reads only the functions that are called. A block is None if something in it has been refused."""
 
     def __init__(self, functions: dict[str, Any]) -> None:
         self._functions = functions
-        self._blocks: dict[str, Block | None] = {}  # None while it is being read.
+        self._blocks: dict[str, Block | None] = {}
+        self._callers: set[str] = set()
         self._values: dict[Any, str] = {}
         self._names: Counter[str] = Counter()
         self._depth = 0
-        self._unread = 0  # Operations that are being read, or were refused. A block that lacks some is not judged.
         self.refusals = Refusals()
 
-    def function(self, name: str) -> Block:
+    def function(self, name: str) -> Block | None:
         if name not in self._functions:
             raise UnsupportedError(f"the function @{name} has no body")
+        if name in self._callers:
+            raise UnsupportedError(f"the function @{name} calls itself")
         if name not in self._blocks:
             self._blocks[name] = None
+            self._callers.add(name)
             try:
                 self._blocks[name] = self._block(self._functions[name].regions[0])
-            except UnsupportedError:
-                del self._blocks[name]
-                raise
-        if (block := self._blocks[name]) is None:
-            raise UnsupportedError(f"the function @{name} calls itself")
-        return block
+            finally:
+                self._callers.remove(name)
+        return self._blocks[name]
 
-    def _block(self, region: Any) -> Block:
-        if len(region.blocks) != 1:
-            raise UnsupportedError("it branches between blocks")
+    def _block(self, region: Any) -> Block | None:
         if self._depth >= MAX_DEPTH:
-            raise UnsupportedError(f"calls and regions are nested more than {MAX_DEPTH} deep")
-        source, operations, unread = region.blocks[0], [], self._unread
+            raise UnsupportedError(_TOO_DEEP)
+        source, operations = region.blocks[0], []
         *body, last = (each.operation for each in source.operations)
         if last.name not in ("func.return", "stablehlo.return"):
             raise UnsupportedError(f"it ends in {last.name}")
+        steps = [each for each in body if not self._renames(each)]
         self._depth += 1
-        for each in body:
+        for each in steps:
             kind = _kind(each)
-            name = self._name(each, kind)
-            self._unread += 1
-            with self.refusals.watch(name, kind):
-                if operation := self._operation(each, name, kind):
-                    operations.append(operation)
-                self._unread -= 1
+            with self.refusals.watch(name := self._name(each, kind), kind):
+                operations += filter(None, [self._operation(each, name, kind)])
         self._depth -= 1
-        types = tuple(read_type(x.type) for x in source.arguments) if self._unread == unread else ()
+        if len(operations) < len(steps):
+            return None
         values = [*last.operands, *(x for each in body for x in each.results)]
-        is_open = any(not getattr(x.type, "has_static_shape", True) for x in values) or any(
-            inner.has_open_sizes for each in operations for inner in each.regions
-        )
+        inner = [region for each in operations for region in each.regions]
+        is_open = any(None in read_type(x.type).shape for x in values) or any(each.has_open_sizes for each in inner)
+        types = tuple(read_type(x.type) for x in source.arguments)
         block = Block(self._named(source.arguments), types, tuple(operations), self._named(last.operands), is_open)
-        if block.size > MAX_OPERATIONS or block.depth > MAX_DEPTH:
-            raise UnsupportedError(
-                f"with its calls inlined it exceeds {MAX_OPERATIONS} operations or {MAX_DEPTH} levels"
-            )
+        if block.depth > MAX_DEPTH:
+            raise UnsupportedError(_TOO_DEEP)
+        if block.size > MAX_OPERATIONS:
+            raise UnsupportedError(f"with its calls inlined it exceeds {MAX_OPERATIONS} operations")
         return block
 
+    def _renames(self, source: Any) -> bool:
+        """A scalar that is reshaped to a scalar keeps its name. Otherwise its block could not run on whole tensors."""
+        if source.name not in ("stablehlo.reshape", "stablehlo.broadcast_in_dim"):
+            return False
+        if source.operands[0].type.rank or source.result.type.rank:
+            return False
+        [self._values[source.result]] = self._named(source.operands)
+        return True
+
     def _operation(self, source: Any, name: str, kind: str) -> Operation | None:
-        """None if it only gives another name to its operand."""
         if kind not in CONVERTERS:
             raise UnsupportedError("a custom call" if kind.startswith("@") else "")
-        unread = self._unread
         regions, attributes = [self._block(region) for region in source.regions], read_attributes(source.attributes)
         match source.name:
             case "func.call":
@@ -174,15 +179,12 @@ class _Reader:
                 regions += map(self.function, attributes.pop("called_computations", ()))
             case "stablehlo.constant" if isinstance(attributes["value"], str):
                 attributes["value"] = read_resource(source)
-        operand_types = [read_type(x.type) for x in source.operands]
         types = tuple(read_type(x.type) for x in source.results)
-        if kind in ("reshape", "broadcast_in_dim") and not types[0].shape and not operand_types[0].shape:
-            [self._values[source.result]] = self._named(source.operands)
+        if len(blocks := tuple(filter(None, regions))) < len(regions):
             return None
         operands, results = self._named(source.operands), self._named(source.results)
-        operation = Operation(name, kind, CONVERTERS[kind], operands, results, types, attributes, tuple(regions))
-        if self._unread == unread:
-            operation.converter.check_operation(operation)
+        operation = Operation(name, kind, CONVERTERS[kind], operands, results, types, attributes, blocks)
+        operation.converter.check_operation(operation)
         return operation
 
     def _named(self, values: Any) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.stablehlo.blocks import Body, Operation
-from tilewright.frontends.stablehlo.operands import Operand, compact, sizes, stretched, whole
+from tilewright.frontends.stablehlo.operands import Operand, check_same_sizes, compact, stretched, whole
 
 F = TypeVar("F", bound=Callable[..., Any])
 # What a converter is given for an operand that is a broadcast:
@@ -94,9 +94,9 @@ class Converter:
         return {name: value for name, value in attributes.items() if name in self._keywords}
 
     def _run_elementwise(self, b: FoldingBuilder, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Operand:
-        shape, *others = dict.fromkeys(filter(None, map(sizes, operands))) or [()]
-        if others:
-            raise ModelError(f"its operands have the shapes {list(shape)} and {list(others[0])}")
+        shape, *others = dict.fromkeys(x.shape for x in operands if x.shape) or [()]
+        for other in others:
+            check_same_sizes(shape, other, f"its operands have the shapes {list(shape)} and {list(other)}")
         values, dtype = list(map(compact, operands)), operands[0].dtype
         if self.in_float32 and dtypes.is_float(dtype) and dtypes.BITS[dtype] == 16:
             wide = self.function(b, *[b.convert(x, "float32") for x in values], **keywords)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.stablehlo.converters.bits import in_total_order
 from tilewright.frontends.stablehlo.operands import number_in, reshaped
@@ -85,7 +85,7 @@ def add(b: FoldingBuilder, x: Value, y: Value) -> Any:
 @elementwise("subtract")
 def subtract(b: FoldingBuilder, x: Value, y: Value) -> Any:
     """Passes fold a constant that is added, such as the mean of a batch norm, into a bias."""
-    return b.add(x, b.neg(y)) if dtypes.is_float(x.dtype) and b.is_constant(y) and size_of(y) > 1 else b.sub(x, y)
+    return b.add(x, b.neg(y)) if dtypes.is_float(x.dtype) and b.is_constant(y) and y.type.size != 1 else b.sub(x, y)
 
 
 @elementwise("multiply")
@@ -106,7 +106,8 @@ def _mean(b: FoldingBuilder, x: Value, count: Value) -> Value | None:
     node = b.producers.get(node.inputs[0]) if node and node.op == "reshape" else node
     if not node or node.op != "reduce_sum" or count.type.rank > x.type.rank:
         return None
-    if number_in(count) != math.prod(shape_of(node.inputs[0])[axis] for axis in node.attrs["axes"]):
+    length = math.prod(shape_of(node.inputs[0])[axis] for axis in node.attrs["axes"])
+    if not isinstance(length, int) or number_in(count) != length:
         return None
     return reshaped(b, b.reduce_mean(*node.inputs, **node.attrs), shape_of(x))
 

@@ -36,7 +36,7 @@ def case(b: FoldingBuilder, index: Value, *, bodies: Sequence[Body]) -> Sequence
     last = len(bodies) - 1
     index = b.where(b.less(index, 0), last, b.minimum(index, last))
     if b.is_constant(index) or not _are_cheap(bodies):
-        return bodies[b.number(index, "the branch")].run(b, ())
+        return bodies[int(b.number(index, "the branch"))].run(b, ())
     results = [whole(b, x) for x in bodies[last].run(b, ())]
     for number, body in enumerate(bodies[:last]):
         results = [b.where(b.equal(index, number), whole(b, x), other) for x, other in zip(body.run(b, ()), results)]

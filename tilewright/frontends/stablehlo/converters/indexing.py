@@ -13,9 +13,20 @@ from typing import Any
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.stablehlo.blocks import Body, Operation
 from tilewright.frontends.stablehlo.converters.shapes import sizes_in
-from tilewright.frontends.stablehlo.operands import in_order, number_in, part, reshaped, stretched, transposed, whole
+from tilewright.frontends.stablehlo.operands import (
+    check_same_sizes,
+    in_order,
+    is_always,
+    number_in,
+    part,
+    reshaped,
+    stretched,
+    transposed,
+    whole,
+)
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
@@ -35,12 +46,16 @@ class _Windows:
     starts: Mapping[int, Value]  # By axis, int64 that broadcast to `batch`. Along other axes a window starts at 0.
 
     def __post_init__(self) -> None:
-        if any(own > size for own, size in zip(self.window, self.shape)):
+        if not all(assume(own <= size) for own, size in zip(self.window, self.shape)):
             raise ModelError(f"a window of {list(self.window)} does not fit into {list(self.shape)}")
 
     @property
     def moving(self) -> list[int]:
-        return [axis for axis, size in enumerate(self.shape) if axis in self.starts or self.window[axis] < size]
+        return [
+            axis
+            for axis, size in enumerate(self.shape)
+            if axis in self.starts or not is_always(self.window[axis], size)
+        ]
 
     @property
     def others(self) -> list[int]:
@@ -48,7 +63,11 @@ class _Windows:
 
     def clamped(self, b: FoldingBuilder) -> _Windows:
         room = {axis: self.shape[axis] - self.window[axis] for axis in self.starts}
-        starts = {axis: b.minimum(b.relu(start), room[axis]) for axis, start in self.starts.items() if room[axis]}
+        starts = {
+            axis: b.minimum(b.relu(start), room[axis])
+            for axis, start in self.starts.items()
+            if not is_always(room[axis], 0)
+        }
         return _Windows(self.shape, self.window, self.batch, starts)
 
     def rows_of(self, b: FoldingBuilder, x: Value, first: int = 0) -> Value:
@@ -63,7 +82,7 @@ class _Windows:
         for position, axis in enumerate(moving):
             start = self.starts.get(axis) or b.constant(0, "int64")
             at = reshaped(b, start, (*shape_of(start), *[1] * len(moving)))
-            if self.window[axis] != 1:
+            if not is_always(self.window[axis], 1):
                 at = b.add(at, b.positions(self.window[axis], len(moving) - 1 - position))
             row = b.add(b.mul(row, self.shape[axis]), at) if position else at
             if stray is not None:
@@ -110,8 +129,7 @@ def _indexed(
     batch, indices = replaced(shape_of(indices), vector_axis), _as_index(b, indices)
     starts = {axis: reshaped(b, part(b, indices, vector_axis, n, 1), batch) for n, axis in enumerate(axes)}
     for axis, other in paired.items():
-        if shape_of(x)[axis] != shape_of(indices)[other]:
-            raise ModelError(f"axis {axis} of {x.type} and axis {other} of the indices differ in size")
+        check_same_sizes([x.shape[axis]], [indices.shape[other]], f"axis {axis} of {x.type} and the indices differ")
         starts[axis] = b.positions(shape_of(x)[axis], len(batch) - 1 - (other - (other > vector_axis)))
     return _Windows(shape_of(x), window, batch, starts)
 

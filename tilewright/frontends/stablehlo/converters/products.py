@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
-from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.stablehlo.operands import in_order, reshaped, transposed
+from tilewright.frontends.stablehlo.operands import check_same_sizes, in_order, is_always, reshaped, transposed
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.quantized import BYTES
@@ -53,8 +52,7 @@ def dot_general(
     left = _factor(x, lhs_batching_dimensions, lhs_contracting_dimensions, len(lhs_batching_dimensions))
     right = _factor(y, rhs_batching_dimensions, rhs_contracting_dimensions, len(left.places))
     for own, other in zip((*lhs_batching_dimensions, *left.summed), (*rhs_batching_dimensions, *right.summed)):
-        if shape_of(x)[own] != shape_of(y)[other]:
-            raise ModelError(f"axis {own} of {x.type} and axis {other} of {y.type} differ in size")
+        check_same_sizes([x.shape[own]], [y.shape[other]], f"axis {own} of {x.type} and {other} of {y.type} differ")
     # JAX orders the operands of an einsum as it likes. Weights belong on the right, and attention's scores on the left.
     left, right = sorted((left, right), key=lambda each: (b.is_constant(each.value), not each.sums_last_axis))
     return _product(b, left, right, dtype)
@@ -76,7 +74,7 @@ def _product(b: FoldingBuilder, left: _Factor, right: _Factor, dtype: str) -> Va
     size = {place: shape_of(each.value)[axis] for each in (left, right) for axis, place in each.places.items()}
     on_left, on_right = ({place: axis for axis, place in each.places.items()} for each in (left, right))
     own, columns = [p for p in on_left if p not in on_right], [p for p in on_right if p not in on_left]
-    rows = ([place for place in own if size[place] > 1] or own)[-1:]
+    rows = ([place for place in own if not is_always(size[place], 1)] or own)[-1:]
     outer = [place for place in on_left if place not in rows]
     shared = [place for place in outer if place in on_right]
 

@@ -44,7 +44,7 @@ def reduce(
     """The operands are the tensors, and then the value from which each starts."""
     [body], count, axes = bodies, len(operands) // 2, sorted(dimensions)
     values, starts = (promoted(b, body, [whole(b, x) for x in half]) for half in (operands[:count], operands[count:]))
-    if not math.prod(sizes(operands[0])[axis] for axis in axes):
+    if any(operands[0].shape[axis] == 0 for axis in axes):
         kept = [size for axis, size in enumerate(sizes(operands[0])) if axis not in axes]
         return [stretched(start, kept) for start in starts]
     kinds = [combiner(body.block, position) for position in range(count)]

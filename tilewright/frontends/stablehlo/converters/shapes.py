@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError
-from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.stablehlo.images import channels_first
 from tilewright.frontends.stablehlo.operands import (
     Operand,
+    as_dims,
+    check_same_sizes,
     compact,
     in_order,
+    is_all_of,
+    is_always,
     number_in,
     part,
     reshaped,
@@ -24,12 +31,16 @@ from tilewright.frontends.stablehlo.operands import (
 )
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_integers
 from tilewright.relay_like.ops.stages import replaced
+
+_COMPARISONS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
 
 
 def sizes_in(b: FoldingBuilder, x: Operand, what: str, count: int | None = None, least: int = 0) -> tuple[int, ...]:
-    return to_integers(what, b.integers(whole(b, x), what), count, least=least)
+    found = b.integers(whole(b, x), what)
+    if count not in (None, len(found)) or not all(assume(size >= least) for size in found):
+        raise ModelError(f"{what} cannot be {list(found)}")
+    return found
 
 
 @converter("constant")
@@ -50,31 +61,39 @@ def dynamic_iota(b: FoldingBuilder, wanted: Value, *, iota_dimension: int, dtype
 
 @converter("get_dimension_size", lazy=True)
 def dimension_size(b: FoldingBuilder, x: Operand, *, dimension: int) -> Value:
-    if (size := sizes(x)[dimension]) >= 1 << 31:
+    if not assume((size := sizes(x)[dimension]) < 1 << 31):
         raise ModelError(f"the size {size} does not fit an int32")
     return b.constant(size, "int32")
 
 
 @converter("@shape_assertion")
 def shape_assertion(b: FoldingBuilder, holds: Value, *details: Value, error_message: str) -> list[Value]:
-    if not b.number(holds, "the assertion"):
+    if not _holds(b, holds):
         for position, detail in enumerate(details):
             error_message = str(error_message).replace(f"{{{position}}}", str(b.number(detail, "a size")))
         raise InputError(error_message)
     return []
 
 
+def _holds(b: FoldingBuilder, condition: Value) -> bool:
+    """A comparison of open sizes is taken to hold, and checked at each call."""
+    node = b.producers.get(condition)
+    if node and node.op in _COMPARISONS and dtypes.is_integer(node.inputs[0].dtype):
+        return assume(_COMPARISONS[node.op](*[b.number(x, "a size") for x in node.inputs]))
+    return bool(b.number(condition, "the assertion"))
+
+
 @converter("broadcast_in_dim", lazy=True)
 def broadcast_in_dim(
     b: FoldingBuilder, x: Operand, *, broadcast_dimensions: Sequence[int], shape: Sequence[int]
 ) -> Operand:
-    if any(size not in (1, shape[axis]) for size, axis in zip(sizes(x), broadcast_dimensions)):
-        raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
+    wanted = [1 if size == 1 else shape[axis] for size, axis in zip(x.shape, broadcast_dimensions)]
+    check_same_sizes(x.shape, wanted, f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
     value = compact(x)
     axes = broadcast_dimensions[len(broadcast_dimensions) - value.type.rank :]
     placed = dict(zip(axes, shape_of(value)))
     # What is only given more axes gets them at once, so that every reader sees one value.
-    keeps_size = size_of(value) == math.prod(shape) and not b.is_constant(value)
+    keeps_size = is_all_of(value, shape) and not b.is_constant(value)
     first = 0 if keeps_size else min(axes, default=len(shape))
     lined_up = reshaped(b, in_order(b, value, axes), [placed.get(axis, 1) for axis in range(first, len(shape))])
     return stretched(lined_up, shape)
@@ -94,7 +113,7 @@ def broadcast(b: FoldingBuilder, x: Operand, *, broadcast_sizes: Sequence[int]) 
 
 @converter("reshape", lazy=True)
 def reshape(b: FoldingBuilder, x: Operand, *, shape: Sequence[int]) -> Operand:
-    if not compact(x).shape and math.prod(sizes(x)) == math.prod(shape) > 1:
+    if not compact(x).shape and x.shape and is_always(math.prod(sizes(x)), math.prod(shape)):
         return stretched(compact(x), shape)
     return reshaped(b, whole(b, x), shape)
 
@@ -127,7 +146,7 @@ def concatenate(b: FoldingBuilder, *pieces: Value, dimension: int) -> Any:
 def slice_(
     b: FoldingBuilder, x: Value, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int]
 ) -> Any:
-    counts = [len(range(*run)) for run in zip(start_indices, limit_indices, strides)]
+    counts = [(stop - start + step - 1) // step for start, stop, step in zip(start_indices, limit_indices, strides)]
     return b.slice(x, starts=start_indices, sizes=counts, steps=strides)
 
 
@@ -177,7 +196,7 @@ def padded(b: FoldingBuilder, x: Value, fill: Value, pads: Sequence[Sequence[int
     added = [(max(before, 0), max(after, 0)) for before, after in pads]
     counts = [size + before + after for size, (before, after) in zip(shape_of(x), pads)]
     x = b.pad(x, pads=added, value=number) if any(map(any, added)) else x
-    return x if x.shape == tuple(counts) else b.slice(x, starts=[max(-before, 0) for before, _ in pads], sizes=counts)
+    return x if x.shape == as_dims(counts) else b.slice(x, starts=[max(-before, 0) for before, _ in pads], sizes=counts)
 
 
 @converter("optimization_barrier", "sdy.sharding_constraint", "@Sharding", "@xla.sdy.FuncResultSharding", lazy=True)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import most
 from tilewright.frontends.stablehlo.blocks import Body
 from tilewright.frontends.stablehlo.converters.reductions import is_identity
 from tilewright.frontends.stablehlo.converters.shapes import padded, sizes_in
-from tilewright.frontends.stablehlo.operands import in_order, part, reshaped, transposed
+from tilewright.frontends.stablehlo.operands import as_dims, in_order, part, reshaped, transposed
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
@@ -33,7 +34,7 @@ class _Window(NamedTuple):
     pads: tuple[int, int] = (0, 0)
 
     def count(self, size: int) -> int:
-        return max((size + sum(self.pads) - (self.taps - 1) * self.dilation - 1) // self.stride + 1, 0)
+        return cast(int, most((size + sum(self.pads) - (self.taps - 1) * self.dilation - 1) // self.stride + 1, 0))
 
 
 @converter("reduce_window", check=check_scalar_regions)
@@ -55,7 +56,7 @@ def reduce_window(
         gaps = [each - 1 for each in base_dilations or ones]
         values, pads = [padded(b, x, start, pads, gaps) for x, start in zip(values, starts)], [(0, 0)] * len(ones)
     windows = list(map(_Window, window_dimensions, window_strides or ones, window_dilations or ones, pads))
-    if 0 in (shape := list(map(_Window.count, windows, shape_of(values[0])))):
+    if 0 in as_dims(shape := list(map(_Window.count, windows, shape_of(values[0])))):
         return [b.constant(np.empty(shape), x.dtype) for x in values]
     kinds = [combiner(body.block, position) for position in range(count)]
     plain = all(map(is_identity, starts, kinds))
