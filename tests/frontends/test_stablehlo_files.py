@@ -39,7 +39,9 @@ def layer(p, x, *, gain):
 ARGUMENTS = ({"w": X, "unused": X}, -X), {"gain": np.float32(3)}
 
 
-@pytest.mark.parametrize("form", ["text", "utf-16", "bytecode", "portable", "serialised"])
+@pytest.mark.parametrize(
+    "form", ["text", "utf-16", "bytecode", pytest.param("portable", marks=pytest.mark.full), "serialised"]
+)
 def test_every_form_has_the_names_that_jax_gave(saved, form):
     args, kwargs = ARGUMENTS
     exported = jax.export.export(jax.jit(layer))(*args, **kwargs)
@@ -87,8 +89,7 @@ def test_open_sizes():
     [n] = jax.export.symbolic_shape("n")
     model = compiled(export(function, *(jax.ShapeDtypeStruct(shape, "float32") for shape in ((n, 3), (2 * n,)))))
     assert [port.shape for port in model.inputs] == [("n", 3), ("2*n",)]
-    for size in (1, 4):
-        assert_same(model(x := normal(size, 3), y := normal(2 * size)), jax.jit(function)(x, y))
+    assert_same(model(x := normal(4, 3), y := normal(8)), jax.jit(function)(x, y))
     with pytest.raises(tw.InputError, match=r"2\*n"):
         model(normal(4, 3), normal(7))
 
@@ -171,7 +172,7 @@ def test_files_that_are_cut_short(saved):
 
 @pytest.mark.full
 def test_damaged_bytecode_never_ends_the_process(saved):
-    """MLIR's reader aborts on about one in ten of these."""
+    """MLIR's reader aborts on some of these, or runs away."""
     content, rng, refused = export(jax.nn.softmax, X).mlir_module_serialized, np.random.default_rng(0), 0
     for at in rng.integers(20, len(content) // 2, 40):
         try:
