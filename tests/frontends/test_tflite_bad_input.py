@@ -87,7 +87,7 @@ def test_a_negative_index_is_an_error_as_it_is_in_litert(tmp_path):
 
 def test_files_that_are_no_models(tmp_path):
     content, path = classifier().bytes(), tmp_path / "m.tflite"
-    with pytest.raises(tw.ModelError, match="cannot be read"):
+    with pytest.raises(tw.ModelError, match="no such file"):
         tw.compile(path)
     for damaged in (b"not a model", *(content[:length] for length in range(0, len(content) - 8, 7))):
         path.write_bytes(damaged)
