@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
 from tilewright.relay_like import GraphBuilder
 
@@ -18,6 +19,13 @@ def dense(rows=2):
     """y = relu(x @ WEIGHTS). `rows` may be a symbol."""
     b = GraphBuilder()
     return b.finish({"y": b.relu(b.matmul(b.input("x", (rows, 3)), WEIGHTS))})
+
+
+def unranked():
+    """`dense` for an input whose very number of dimensions is open, so that it is compiled for each shape."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["product"]), helper.make_node("Relu", ["product"], ["y"])]
+    return helper.make_model(helper.make_graph(nodes, "m", [x], [y], [numpy_helper.from_array(WEIGHTS, "w")]))
 
 
 def square(size):

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.frontends.onnx_models import assert_close, make_model, node
-from tests.small_models import WEIGHTS, X, Y, dense
+from tests.small_models import WEIGHTS, X, Y, dense, unranked
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime import Port
@@ -81,15 +81,16 @@ def compilations(model, row_counts):
     return compiled
 
 
-def test_an_open_dimension_is_compiled_once_for_each_size():
+def test_a_model_is_compiled_once_for_all_sizes_or_else_once_for_each():
     model = tw.compile(dense("batch"))
     assert model.inputs[0].shape == ("batch", 3)
-    assert compilations(model, [2, 5, 2, 0, 5]) == [True, True, False, True, False]
+    assert compilations(model, [2, 5, 0]) == [False] * 3
+    assert compilations(tw.compile(unranked()), [2, 5, 2, 0, 5]) == [True, True, False, True, False]
 
 
 def test_the_shape_that_was_used_longest_ago_is_dropped(monkeypatch):
     monkeypatch.setattr(model_module, "MAX_SPECIALISATIONS", 2)
-    assert compilations(tw.compile(dense("batch")), [1, 2, 1, 3, 1, 2]) == [True, True, False, True, False, True]
+    assert compilations(tw.compile(unranked()), [1, 2, 1, 3, 1, 2]) == [True, True, False, True, False, True]
 
 
 def test_tensor_expressions_with_a_size_symbol():
@@ -106,9 +107,9 @@ def test_tensor_expressions_with_a_size_symbol():
 
 
 def test_save_says_which_shapes_it_needs(tmp_path):
-    model = tw.compile(dense("batch"))
+    model = tw.compile(unranked())
     model(X)
-    with pytest.raises(tw.OptionError, match="--shape x=BATCHx3"):
+    with pytest.raises(tw.OptionError, match="(?s)no known number of dimensions.*--shape x=D0xD1"):
         model.save(tmp_path / "m.twm")
     assert not list(tmp_path.iterdir())
 

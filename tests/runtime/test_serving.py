@@ -231,9 +231,9 @@ def test_a_fork_while_another_thread_holds_a_lock(saved):
 
 def test_a_fork_while_another_thread_compiles_for_a_new_shape(saved):
     code = """
-        from tests.small_models import X, Y, dense
+        from tests.small_models import X, Y, unranked
         forks.PATIENCE_SECONDS = 1000
-        model, compiling = tilewright.compile(dense("rows"), log=False), threading.Event()
+        model, compiling = tilewright.compile(unranked(), log=False), threading.Event()
         compile_for = model._compile_for
         model._compile_for = lambda *arguments: compiling.set() or compile_for(*arguments)
         signal.alarm(20)

@@ -63,7 +63,7 @@ def test_truncation_and_flipped_bits_are_noticed(path):
 
 def test_a_newer_format(path):
     whole = path.read_bytes()
-    path.write_bytes(whole[:8] + struct.pack("<I", 2) + whole[12:])
+    path.write_bytes(whole[:8] + struct.pack("<I", 3) + whole[12:])
     with pytest.raises(tw.FileError, match="newer release"):
         tw.load(path)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.small_models import unranked
 from tilewright.cli import main
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime import host, instruction_sets, program, twm
@@ -62,9 +63,11 @@ def test_the_report_names_the_untuned_kernels_of_every_variant():
     assert [why.partition(",")[0] for _, why in misses] == ["for x86-64-v2", "for neoverse-n1"]
 
 
-def test_variants_need_fixed_shapes():
+def test_variants_may_have_open_dimensions(tmp_path):
+    tw.compile(graph("add", ("rows", 1, 64)), TARGETS).save(path := tmp_path / "m.twm")
+    np.testing.assert_array_equal(tw.load(path)(X[:5, None]), X[:5, None] + W)
     with pytest.raises(tw.OptionError, match="fixed shapes"):
-        tw.compile(graph(shape=("rows", 64)), TARGETS)
+        tw.compile(unranked(), TARGETS)
 
 
 def test_a_feature_that_cannot_be_tested_for_is_refused():

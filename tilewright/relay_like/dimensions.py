@@ -14,6 +14,16 @@ POSITIONS = (0.5, 0.9)  # In the ranges, for the variants of a kernel: see `typi
 MIDDLE = 0.7
 
 
+class CheckedSize(Var):
+    """A size symbol of a model that checks requirements at each call. Operators add theirs through it."""
+
+    __slots__ = ()
+
+    def require(self, index: Index) -> bool:
+        """From here on, `index >= 0`. False if that cannot be."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class OpenSizes:
     ports: tuple[Port, ...]  # The graph's inputs, with each open dimension by its name.
@@ -46,5 +56,5 @@ def typical_value(dimension: Dimension, position: float = MIDDLE) -> int:
     low = min(max(dimension.least, 1), dimension.most)
     high = dimension.most if dimension.most < MAX_SIZE else max(USUAL_MOST[dimension.role], 4 * low)
     # Large batches of long inputs are rare, and a history is mostly long.
-    position = {"batch": position**8, "length": position, "history": MIDDLE}[dimension.role]
+    position = {"batch": position**8, "length": position, "history": 0.85}[dimension.role]
     return round(float(low * (high / max(low, 1)) ** position))

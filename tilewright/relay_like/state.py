@@ -80,10 +80,12 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
     outputs, undoing = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)], []
 
     def overwrites(node: Node, step: int) -> bool:
+        if node.op not in ("append_rows", "scatter_nd", "scatter_elements"):
+            return False
         x, *others = (graph.locate(value)[0] for value in node.inputs)
         plain = x is node.inputs[0] and not any(value.type.layout for value in (*node.inputs, node.output))
         unread = last_read.get(x, 0) <= step and x not in others and x not in outputs
-        return plain and (node.op == "append_rows" or (node.op in ("scatter_nd", "scatter_elements") and unread))
+        return plain and (node.op == "append_rows" or unread)
 
     for n in range(-len(slots), 0):
         chain, value = [], outputs[n]

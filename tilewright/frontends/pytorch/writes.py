@@ -67,9 +67,9 @@ def with_buffers_returned(program: Any) -> Any:
     held = [stored[spec.target] for spec in specs if spec.kind in (InputKind.BUFFER, InputKind.PARAMETER)]
     blocks = [tensor.untyped_storage()._cdata for tensor in held]
     for (node, _), spec in zip(placeholders, specs):
-        if spec.kind is InputKind.BUFFER and blocks.count(stored[spec.target].untyped_storage()._cdata) == 1:
-            if (last := _made_pure(node)) is not node:
-                returned[spec.target] = last
+        is_own = spec.kind is InputKind.BUFFER and blocks.count(stored[spec.target].untyped_storage()._cdata) == 1
+        if is_own and (last := _made_pure(node)) is not node:
+            returned[spec.target] = last
     output = module.graph.output_node()
     output.args = ((*returned.values(), *output.args[0]),)
     changes = [OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(""), name) for name in returned]
@@ -102,8 +102,8 @@ def _made_pure(buffer: Any) -> Any:
             if (is_in_place(user) and user.args[0] is view) or any(_source(view, names) < x < user for x in writes):
                 return buffer
     for write in sorted(writes):
-        for user, name in [(user, name) for name in names for user in name.users if name < write < user]:
-            user.replace_input_with(name, write)
+        for user, old in [(user, name) for name in names for user in name.users if name < write < user]:
+            user.replace_input_with(old, write)
         _, name, overload = operator_name(write.target).split(".")
         write.target = getattr(getattr(torch.ops.aten, name[:-1]), overload)
     return max(writes)
@@ -120,9 +120,10 @@ def _is_same_tensor(node: Any, operand: Any) -> bool:
     name = operator_name(node.target)
     if name in ("aten.detach.default", "aten.alias.default"):
         return True
-    example = node.meta.get("val")
-    is_cast = name.startswith("aten.to.") and node.args[0] is operand and example.dtype == operand.meta["val"].dtype
-    return is_cast and example.untyped_storage()._cdata == operand.meta["val"].untyped_storage()._cdata
+    if not name.startswith("aten.to.") or node.args[0] is not operand:
+        return False
+    may_copy = any(x is True or isinstance(x, torch.memory_format) for x in (*node.args, *node.kwargs.values()))
+    return node.meta["val"].dtype == operand.meta["val"].dtype and not may_copy
 
 
 def _may_hand_back(node: Any) -> bool:

@@ -25,7 +25,7 @@ from tilewright.targets.cpu.rules import dots, panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.roles import Roles
-from tilewright.targets.cpu.rules.tiles import least_cycles, register_tiles
+from tilewright.targets.cpu.rules.tiles import MAX_ROWS, least_cycles, register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.tensor import PlaceholderOp, Tensor
@@ -48,16 +48,14 @@ class _Tiling:
 def apply(c: Context, roles: Roles) -> None:
     feeders = chains.feeding(c, roles.others[0])
     heavy = any(stage.op.reduction is not None for stage in feeders)
-    # Rows that are made for one block must be a box, which a block that runs on into the next head is not.
-    roles = (
-        replace(roles, batch=roles.batch + roles.rows[:-1], rows=roles.rows[-1:]) if heavy else _choose_rows(c, roles)
-    )
+    roles = _boxed_rows(c, roles) if heavy else _choose_rows(c, roles)
     depth, panel = dots.depth(c, roles), 0
     if depth == 1 and panels.are_wanted(c, roles):
         roles, panel = panels.pack(c, roles)
     m, n = volume(roles.rows), volume(roles.columns)
-    # A tile that ran on into the next group would need that group's rows.
-    whole = n // c.lanes if depth > 1 and n % c.lanes == 0 and roles.has_weights and roles.batch else 0
+    # A tile that ran on into the next group or head would need that one's rows.
+    in_groups = bool(roles.batch) and (depth > 1 if roles.has_weights else roles.columns[-1] not in c.op.axis)
+    whole = n // c.lanes if in_groups and n % c.lanes == 0 else 0
     options = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), whole, panel // c.lanes or 1)
     height, vectors = c.choose("tile", *options)
     tile = height, vectors * c.lanes
@@ -80,6 +78,15 @@ def apply(c: Context, roles: Roles) -> None:
     task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth, is_packed=panel > 0))
     if feeders and task is not None:
         _place_feeders(c, feeders, task)
+
+
+def _boxed_rows(c: Context, roles: Roles) -> Roles:
+    """Rows that are made for one block must be a box, which a block that runs on into the next head is not.
+
+    Nor are the few heads that share their keys worth a tile.
+    """
+    rows = [axis for axis in roles.rows if axis in c.op.axis or volume([axis]) > MAX_ROWS][-1:]
+    return replace(roles, batch=[axis for axis in c.spatial if axis not in rows + roles.columns], rows=rows)
 
 
 def _choose_rows(c: Context, roles: Roles) -> Roles:
