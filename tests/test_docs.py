@@ -37,9 +37,10 @@ def with_real_output(page: str) -> str:
 
 
 @pytest.mark.parametrize(
-    "name", ["schedules.md", "tensor-expressions.md", "from-tvm.md", "npu.md", "npu-machine.md", "cuda.md"]
+    "name", ["schedules.md", "tensor-expressions.md", "from-tvm.md", "npu.md", "npu-machine.md", "cuda.md", "open-sizes.md"]
 )
-def test_a_page_shows_what_its_code_prints(name):
+def test_a_page_shows_what_its_code_prints(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     path = DOCS / name
     real = with_real_output(path.read_text(encoding="utf-8"))
     if os.environ.get("REFRESH_GOLDEN"):

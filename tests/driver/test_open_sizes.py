@@ -70,7 +70,11 @@ ENCODER = onnx_model(
     positions=floats(70, 96),
     weights=floats(96, 96) / 30,
     head=floats(96, 50) / 10,
-    **{name: np.array(x) for name, x in dict(zero=[0], one=[1], two=[2], minus=[-1], middle=[1, 2]).items()},
+    zero=[0],
+    one=[1],
+    two=[2],
+    minus=[-1],
+    middle=[1, 2],
 )
 
 

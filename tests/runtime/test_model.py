@@ -109,7 +109,7 @@ def test_tensor_expressions_with_a_size_symbol():
 def test_save_says_which_shapes_it_needs(tmp_path):
     model = tw.compile(unranked())
     model(X)
-    with pytest.raises(tw.OptionError, match="(?s)no known number of dimensions.*--shape x=D0xD1"):
+    with pytest.raises(tw.OptionError, match=r"(?s)no known number of dimensions.*--shape x=D0xD1"):
         model.save(tmp_path / "m.twm")
     assert not list(tmp_path.iterdir())
 

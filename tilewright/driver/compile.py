@@ -114,7 +114,8 @@ class Compiler:
 
     def model(self, source: Source, inputs: Sequence[Port]) -> Model:
         cut, cause = first_cut(source, inputs, self.target)
-        return self.finish(source, inputs, cut and self.build(source, cut, static_shapes(inputs) or {}), cause)
+        first = self.build(source, cut, static_shapes(inputs) or {}) if cut else None
+        return self.finish(source, inputs, first, cause)
 
     def finish(self, source: Source, inputs: Sequence[Port], first: Stage | None, cause: str = "") -> Model:
         threads, later = self.target.threads, partial(self.stage, source)

@@ -40,7 +40,8 @@ def plan_open_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
             slots.append(slot := (set(), []))
         slot[0].update(lives[value])
         slot[1].append(value)
-    offsets, end = {}, ZERO
+    offsets: dict[Value, Index] = {}
+    end = ZERO
     for _, values in slots:
         offsets |= dict.fromkeys(values, end)
         end += ceil_div(reduce(maximum, dict.fromkeys(value.type.room for value in values)), ALIGNMENT) * ALIGNMENT

@@ -24,13 +24,14 @@ from tilewright.relay_like.ops.stages import replaced
 from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.runtime.state import StateSlot
 from tilewright.te.builder import ExternOp, View, write_loops
-from tilewright.te.index import as_index
+from tilewright.te.index import Index, as_index
 from tilewright.te.tensor import PlaceholderOp, to_dims
 
 
 def check_state(graph: Graph, sizes: OpenSizes, count: int) -> OpenSizes:
     """Each of the last `count` outputs must fit its input. Returns the sizes, with the limits of what grows."""
-    full, ranges = {}, {dimension.name: dimension for dimension in sizes.dimensions.values()}
+    full: dict[Index, str] = {}
+    ranges = {dimension.name: dimension for dimension in sizes.dimensions.values()}
     for port, new in zip(sizes.ports[len(sizes.ports) - count :], graph.outputs[len(graph.outputs) - count :]):
         dims = port.shape or ()
         fits = len(dims) == new.type.rank and all(isinstance(dim, str) or dim == n for dim, n in zip(dims, new.shape))
@@ -38,7 +39,7 @@ def check_state(graph: Graph, sizes: OpenSizes, count: int) -> OpenSizes:
             raise ModelError(f"the state {port} cannot take its next value, which is {new.type}")
         for dim, size in zip(dims, map(as_index, new.shape)):
             if isinstance(dim, str) and (most := ranges[dim].most) < MAX_SIZE and str(size) != dim:
-                text = f"the state {port.name!r} is full: its dimension {dim} holds {most} and would grow to {size}"
+                text = f"the state {port.name!r} is full: {size} must fit its dimension {dim}, which holds {most}"
                 full.setdefault(most - size, text)
     return replace(sizes, requirements={**full, **sizes.requirements})
 

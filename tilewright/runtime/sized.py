@@ -96,9 +96,10 @@ class SizedExecutable(Linked):
             values = self._sizing.evaluate(self._sizes(inputs))
             numbers = np.array(values, np.int64)
             chosen = (numbers[self._when] >= 0) & (self._undoes < 0)
+            [steps] = chosen.nonzero()
             outputs = [tuple([values[formula] for formula in shape]) for shape in self._sizing.outputs]
             memory = tuple(values[formula] for formula in self._sizing.memory)
-            call = self._calls[key] = _Call(self._filled(chosen, numbers), *chosen.nonzero(), numbers, outputs, memory)
+            call = self._calls[key] = _Call(self._filled(chosen, numbers), steps, numbers, outputs, memory)
         return call
 
     def _sizes(self, inputs: Sequence[Array]) -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.converters.training import TRAINING
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
-from tilewright.frontends.pytorch.writes import is_in_place, is_unobserved, twin, with_buffers_returned
+from tilewright.frontends.pytorch.writes import copied_module, is_in_place, is_unobserved, twin, with_buffers_returned
 
 _MUTATED = {"PARAMETER_MUTATION": "parameter", "USER_INPUT_MUTATION": "input"}
 
@@ -59,7 +58,7 @@ def _calls(graph: Any) -> Iterator[Any]:
 
 def _without_dropout(program: Any) -> Any:
     """In inference, dropout hands back its operand. Its decomposition clones it, which would hide writes to either."""
-    module = copy.deepcopy(program.graph_module)
+    module = copied_module(program)
     for node in _calls(module.graph):
         if operator_name(node.target) == "aten.dropout.default":
             node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}

@@ -49,6 +49,14 @@ def is_unobserved(node: Any) -> bool:
     return is_own and all(user is node or (user < node and _makes_new_tensor(user)) for user in written.users)
 
 
+def copied_module(program: Any) -> Any:
+    """Copying renames nodes such as `input`, which the program's signature knows by name."""
+    module = copy.deepcopy(program.graph_module)
+    for old, new in zip(program.graph.nodes, module.graph.nodes):
+        new.name = old.name
+    return module
+
+
 def with_buffers_returned(program: Any) -> Any:
     """The program with its plain writes to buffers made pure, and each such buffer's last value as an output.
 
@@ -56,7 +64,7 @@ def with_buffers_returned(program: Any) -> Any:
     """
     if all(is_unobserved(node) for node in program.graph.nodes if is_in_place(node)):
         return program
-    module, signature = copy.deepcopy(program.graph_module), program.graph_signature
+    module, signature = copied_module(program), program.graph_signature
     specs, returned = [], {}
     placeholders = list(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs))
     for node, spec in placeholders:
