@@ -129,7 +129,8 @@ class _Reader:
     def _block(self, region: Any) -> Block | None:
         if self._depth >= MAX_DEPTH:
             raise UnsupportedError(_TOO_DEEP)
-        source, operations = region.blocks[0], []
+        source = region.blocks[0]
+        operations: list[Operation] = []
         *body, last = (each.operation for each in source.operations)
         if last.name not in ("func.return", "stablehlo.return"):
             raise UnsupportedError(f"it ends in {last.name}")
