@@ -66,8 +66,7 @@ def _kind(word):
 
 def harm_manifest(data, rng):
     """A faulty writer: one entry of a .twm file's manifest is wrong or missing, under checksums that are right."""
-    size, code, weights = struct.unpack_from("<QQQ", data, 16)
-    node = manifest = json.loads(data[HEADER : HEADER + size])
+    node = manifest = read_manifest(data)
     while True:
         key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
         if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.8):
@@ -77,6 +76,15 @@ def harm_manifest(data, rng):
         del node[key]
     else:
         node[key] = rng.choice(JSON_VALUES)
+    return with_manifest(data, manifest)
+
+
+def read_manifest(data):
+    return json.loads(data[HEADER:][: struct.unpack_from("<Q", data, 16)[0]])
+
+
+def with_manifest(data, manifest):
+    size, code, weights = struct.unpack_from("<QQQ", data, 16)
     text = json.dumps(manifest).encode()
     header, body = data[:16] + struct.pack("<QQQ", len(text), code, weights), text + data[HEADER + size :][:code]
     body += bytes(-(HEADER + len(body)) % 65536)

@@ -114,6 +114,9 @@ def _step(entry: Any) -> Step:
 def _with_sizing(program: Program, manifest: Any) -> Program:
     entry = manifest["sizing"]
     dimensions = tuple(_dimension(each, program) for each in entry["dimensions"])
+    named = {dim for port in program.inputs for dim in port.shape or () if isinstance(dim, str)}
+    if named != {d.name for d in dimensions if not d.element} or len({d.name for d in dimensions}) < len(dimensions):
+        raise ValueError("its dimensions are not those of its inputs")
     formulas = tuple(_formula(each, n, len(dimensions)) for n, each in enumerate(entry["formulas"]))
 
     def known(numbers: Any, count: int | None = None) -> tuple[int, ...]:
@@ -126,11 +129,13 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
         added, [when] = known(each["added"], len(plain.arguments)), known([each["when"]])
         return replace(plain, added=added, when=when, undoes=undoes, failure=_name(each["failure"]))
 
-    def slot(each: Any, port: Port) -> StateSlot:
+    def slot(each: Any, port: Port, after: Port) -> StateSlot:
         shape, start = port.shape or (), each["initial"]
+        if (port.dtype, len(shape)) != (after.dtype, len(after.shape or ())) or type(each["in_place"]) is not bool:
+            raise ValueError(f"the state {port.name!r:.40} does not fit its next value")
         if start is not None:
             start = np.ndarray(tuple(map(_count, shape)), dtypes.to_numpy(port.dtype), program.weights, _count(start))
-        return StateSlot(start, each["in_place"] is True, _count(each["axis"], max(len(shape), 1)))
+        return StateSlot(start, each["in_place"], _count(each["axis"], max(len(shape), 1)))
 
     requirements = tuple(
         Requirement(*known([formula]), _name(text), tuple(_count(n, len(dimensions)) for n in about))
@@ -146,7 +151,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
         program,
         steps=tuple(map(step, program.steps, manifest["steps"])),
         sizing=Sizing(dimensions, formulas, requirements, outputs, (arena, scratch, thread_scratch), measured),
-        state=tuple(map(slot, manifest["state"], program.inputs[len(program.inputs) - count :])),
+        state=tuple(map(slot, manifest["state"], *(ports[-count:] for ports in (program.inputs, program.outputs)))),
     )
 
 
@@ -155,10 +160,10 @@ def _dimension(entry: Any, program: Program) -> Dimension:
     if element is not None:
         position, number = element
         element = _count(position, len(program.inputs)), _count(number)
-    elif not any(name in (port.shape or ()) for port in program.inputs):
-        raise ValueError(f"no input has the dimension {name!r:.40}")
-    least, most = (_count(entry[end], MAX_SIZE + 1) for end in ("least", "most"))
-    return Dimension(name, least, most, _name(entry["role"]), element)
+        if dtypes.is_float(program.inputs[position].dtype):
+            raise ValueError(f"the dimension {name!r:.40} is read from an input of floats")
+    most = _count(entry["most"], MAX_SIZE + 1)
+    return Dimension(name, _count(entry["least"], most + 1), most, _name(entry["role"]), element)
 
 
 def _formula(entry: Any, position: int, dimensions: int) -> Formula:

@@ -18,7 +18,7 @@ from tilewright.runtime.arrays import check_shapes
 from tilewright.runtime.executable import Linked, out_of_range
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, Step
 from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.runtime.state import zeros
 
@@ -74,7 +74,7 @@ class SizedExecutable(Linked):
         try:
             if (failed := context.run(flush_denormals=True, times=times, part=call.plan)) is not None:
                 self._undo(context, call, int(call.steps[failed]))
-                raise self._failure(int(call.steps[failed]))
+                raise failures(self.program.steps)[call.steps[failed]]
         finally:
             self._idle.append((context, room))
         return outputs
@@ -162,10 +162,9 @@ class SizedExecutable(Linked):
         chosen = (self._undoes >= 0) & (self._undoes < failed)
         context.run(flush_denormals=True, part=self._filled(chosen, call.values))
 
-    def _failure(self, failed: int) -> Exception:
-        steps = self.program.steps
-        if steps[failed].failure:
-            return InputError(steps[failed].failure)
-        # A position past the end of a cache may first be met in a table of positions.
-        hint = next((f"; if it is a position, {step.failure}" for step in steps if step.failure), "")
-        return ExecutionError(f"{out_of_range(steps[failed])}{hint}")
+
+def failures(steps: Sequence[Step]) -> list[Exception]:
+    """What it means if each step meets an index that is out of range."""
+    # A position past the end of a cache may first be met in a table of positions.
+    hint = next((f"; if it is a position, {step.failure}" for step in steps if step.failure), "")
+    return [InputError(s.failure) if s.failure else ExecutionError(f"{out_of_range(s)}{hint}") for s in steps]

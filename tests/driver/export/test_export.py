@@ -4,7 +4,6 @@ import ctypes
 import json
 import platform
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 
 import tilewright as tw
 from tests import emulated
+from tests.driver.export.programs import AWKWARD, LIBRARIES, STRICT, call, needs
 from tests.graphs import run_graph
 from tests.quantized_networks import random_network
 from tests.slices import seeds
@@ -19,20 +19,6 @@ from tilewright import dtypes
 from tilewright.cli import main
 from tilewright.driver.export import export
 from tilewright.relay_like import GraphBuilder
-
-STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
-LIBRARIES = ["-lm", "-lpthread"]
-AWKWARD = 'x */ #error "no" /* ??/ \\ %s $NAME é\n'
-
-
-def needs(*tools):
-    return pytest.mark.skipif(not all(map(shutil.which, tools)), reason=f"needs {' and '.join(tools)}")
-
-
-def call(*command, status=0):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
-    assert done.returncode == status, done.stderr
-    return done.stdout + done.stderr
 
 
 def network():
@@ -197,6 +183,18 @@ def test_the_command_needs_no_compiler_and_makes_a_name_of_any_file(monkeypatch,
     out, err = capsys.readouterr()
     assert sorted(json.loads(out)["files"]) == sorted(map(str, Path("new/folder").iterdir()))
     assert "new/folder/tw_3d_net.h" in out and "needs a linker" in err
+
+
+@needs("gcc")
+def test_an_earlier_exports_library_goes_but_no_other():
+    exported(network()[0], form="shared")
+    export(Path("m.twm"), Path("m"), name="other")
+    assert Path("m/libtw_m.so").exists()
+    export(Path("m.twm"), Path("m"))
+    assert not Path("m/libtw_m.so").exists()
+    Path("m/libtw_mine.so").write_text("mine")
+    export(Path("m.twm"), Path("m"), name="mine")
+    assert Path("m/libtw_mine.so").exists()
 
 
 def test_a_users_own_file_is_not_overwritten():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tilewright.driver.export.interface import object_file
 from tilewright.driver.export.shared import link_shared
+from tilewright.driver.export.sizing import dimensions
 from tilewright.driver.export.sources import MARK, source_files
 from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.files import write_atomically
@@ -17,7 +18,7 @@ from tilewright.runtime.program import Program
 
 FORMATS = ("c", "shared")
 MAX_NAME = 100
-_TAKEN = ("port", "status")  # The header's own types.
+_TAKEN = ("port", "status", "dimension")  # The header's own types.
 _NOT_IN_C = r"[\x00\ud800-\udfff]"  # A NUL would end a string, and UTF-8 has no surrogates.
 
 
@@ -34,14 +35,16 @@ def export(
     # The zeros let every variant map whole words.
     contents: dict[str, Sequence[bytes | memoryview]] = {f"{prefix}.weights": [*weights.parts, bytes(abi.ALIGNMENT)]}
     contents[f"{prefix}.o"] = [code]
+    library = f"lib{prefix}.so"
     if form == "shared":
-        contents[f"lib{prefix}.so"] = [link_shared(code, f"lib{prefix}.so", variants[0].machine.architecture)]
+        contents[library] = [link_shared(code, library, variants[0].machine.architecture)]
     contents |= {file: [text.encode()] for file, text in texts.items()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path in (folder / file for file in texts):
             if path.exists() and MARK.encode() not in path.read_bytes():
                 raise FileError(f"will not overwrite {path}, which is not an export's own; choose another folder")
+        is_stale = library not in contents and (folder / f"{prefix}.h").exists()
     except OSError as error:
         raise FileError(f"cannot write into {folder}: {error.strerror or error}") from None
     # No file is replaced until all are written.
@@ -50,7 +53,17 @@ def export(
             opened = stack.enter_context(write_atomically(folder / file))
             opened.writelines(parts)
             opened.flush()
+        if is_stale:
+            _remove(folder / library)
     return [folder / file for file in contents]
+
+
+def _remove(library: Path) -> None:
+    """An earlier export's library would hold the old model's code, beside the new one's header and weights."""
+    try:
+        library.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot remove {library}, which is out of date: {error.strerror or error}") from None
 
 
 def _identifier(name: str | None, model: Path) -> str:
@@ -59,7 +72,7 @@ def _identifier(name: str | None, model: Path) -> str:
         return stem if stem and stem not in _TAKEN else "model"
     if not re.fullmatch(f"[A-Za-z0-9_]{{1,{MAX_NAME}}}", name) or name in _TAKEN:
         raise OptionError(
-            f"a name is up to {MAX_NAME} ASCII letters, digits and underscores, other than {' and '.join(_TAKEN)}; "
+            f"a name is up to {MAX_NAME} ASCII letters, digits and underscores, other than {', '.join(_TAKEN)}; "
             f"not {name!r}"
         )
     return name
@@ -74,7 +87,14 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
     chosen = [program for program in variants if architecture in (None, program.machine.architecture)]
     if others := [program.machine.triple for program in chosen if "linux" not in program.machine.triple]:
         raise UnsupportedError(f"only code for Linux can be exported, and this is for {others[0]}")
-    for port in (*chosen[0].inputs, *chosen[0].outputs):
-        if re.search(_NOT_IN_C, port.name):
-            raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {port.name!r}; rename it in the model")
+    first = chosen[0]
+    if any(_interface(program) != _interface(first) for program in chosen):
+        raise UnsupportedError("the model's variants differ in their inputs, outputs or state; export one at a time")
+    for name in [each.name for each in (*first.inputs, *first.outputs, *dimensions(first)[0])]:
+        if re.search(_NOT_IN_C, name):
+            raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {name!r}; rename it in the model")
     return chosen
+
+
+def _interface(program: Program) -> tuple[object, ...]:
+    return program.inputs, program.outputs, len(program.state), program.sizing and program.sizing.dimensions

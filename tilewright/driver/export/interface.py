@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
@@ -11,18 +11,30 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver.export import elf
+from tilewright.driver.export.constants import Constants, record
 from tilewright.driver.export.features import read_features
+from tilewright.driver.export.sizing import callers_ports, shared_tables, sizing_table
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
-from tilewright.runtime.executable import out_of_range
 from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
+from tilewright.runtime.sized import failures
 from tilewright.targets.cpu import llvm
 from tilewright.targets.cpu.hardware import Cpu
 
 FUNCTIONS = ("create", "run", "destroy", "input", "output", "cpu", "failed_step", "message")
+SIZED_FUNCTIONS = (
+    "dimension",
+    "set_sizes",
+    "set_shapes",
+    "prepare",
+    "current_input",
+    "current_output",
+    "reset",
+    "error",
+)
 STATUSES = {  # In the order of their numbers.
     "TW_OK": "no error",
     "TW_BAD_ARGUMENT": f"a null or misaligned pointer, an overlapping output, or threads outside 0 to {MAX_THREADS}",
@@ -32,7 +44,11 @@ STATUSES = {  # In the order of their numbers.
     "TW_OUT_OF_MEMORY": "out of memory",
     "TW_BUSY": "another thread is running this context; give each thread its own",
     "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range",
+    "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
+    "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
 }
+_FILES = ("context", "calls", "memory", "threads")
+_SIZED_FILES = ("sized", "sizes", "shapes", "plan", "state")
 _SUPPORT = ("tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop")
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _CHUNK_BYTES = 1 << 20
@@ -45,7 +61,7 @@ def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], f
     objects = [("", llvm.to_object(_module(name, variants, starts, file_bytes), (), oldest))]
     for number, program in enumerate(variants):
         objects += [(_prefix(number), code) for code in (program.support, *program.kernels.values())]
-    return elf.join(objects, {f"{name}_{function}" for function in FUNCTIONS})
+    return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
 
 
 def checksum(weights: Array) -> int:
@@ -64,7 +80,7 @@ def _prefix(variant: int) -> str:
 
 
 def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_bytes: int) -> str:
-    first, data = variants[0], _Data()
+    first, data = variants[0], Constants()
     ports, architecture = (*first.inputs, *first.outputs), first.machine.architecture
     oldest = min((program.machine for program in variants), key=lambda machine: len(used(machine.features)))
     needs = f": those of {oldest.name} ({', '.join(used(oldest.features))})"
@@ -72,15 +88,21 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
     data.array("ptr", map(data.string, [*messages, "unknown status"]), "@messages")
     data.array("%Port", (_port(data, port) for port in ports), "@ports")
     data.array("%Variant", (_variant(data, n, program, starts[n]) for n, program in enumerate(variants)), "@variants")
-    text = Template(files(__package__).joinpath("interface.ll").read_text(encoding="utf-8")).substitute(
-        vars(abi) | {status: number for number, status in enumerate(STATUSES)},
+    inputs, outputs = callers_ports(first)
+    measured = max(1 + program.sizing.measured if program.sizing else 0 for program in variants)
+    sized = shared_tables(data, variants) if first.sizing else {}
+    parts = [files(__package__) / "ir" / f"{part}.ll" for part in (*_FILES, *(_SIZED_FILES if sized else ["fixed"]))]
+    text = Template("\n".join(part.read_text(encoding="utf-8") for part in parts)).substitute(
+        vars(abi) | {status: number for number, status in enumerate(STATUSES)} | sized,
         NAME=name,
         STATUSES=len(STATUSES),
         MAX_THREADS=MAX_THREADS,
-        INPUTS=len(first.inputs),
-        OUTPUTS=len(first.outputs),
+        INPUTS=len(inputs),
+        OUTPUTS=len(outputs),
+        FIRST_OUTPUT=len(first.inputs),
+        FIRST_NEXT_STATE=len(first.inputs) + len(outputs),
         PORTS=len(ports),
-        BASES=abi.FIRST_PORT + len(ports),
+        BASES=abi.FIRST_PORT + len(ports) + measured,
         ARGUMENTS=1 + max((len(step.arguments) for program in variants for step in program.steps), default=0),
         VARIANTS=len(variants),
         FEATURE_WORDS=len(needed_words(architecture, ())),
@@ -89,50 +111,28 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
     return "\n".join([text, read_features(architecture), *data.lines])
 
 
-class _Data:
-    """The constants of a module. Each method returns the name of a new one."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def array(self, element: str, values: Iterable[object], name: str = "") -> str:
-        items = [f"{element} {value}" for value in values]
-        name = name or f"@table{len(self.lines)}"
-        self.lines.append(f"{name} = private constant [{len(items)} x {element}] [{', '.join(items)}]")
-        return name
-
-    def string(self, text: str) -> str:
-        return self.array("i8", [*text.encode(errors="replace"), 0])
-
-    def function(self, symbol: str) -> str:
-        name = '@"' + "".join(f"\\{byte:02x}" for byte in symbol.encode(errors="replace")) + '"'
-        self.lines.append(f"declare hidden void {name}()")
-        return name
+def _port(data: Constants, port: Port) -> str:
+    shape, size = [n if isinstance(n, int) else -1 for n in port.shape or ()], dtypes.itemsize(port.dtype)
+    nbytes = math.prod(shape) * size if port.is_static else -1
+    return record(data.string(port.name), data.string(port.dtype), len(shape), data.array("i64", shape), nbytes, size)
 
 
-def _port(data: _Data, port: Port) -> str:
-    shape, size = [int(n) for n in port.shape or ()], dtypes.itemsize(port.dtype)
-    return (
-        f"{{ ptr {data.string(port.name)}, ptr {data.string(port.dtype)}, i64 {len(shape)}, "
-        f"ptr {data.array('i64', shape)}, i64 {math.prod(shape) * size}, i64 {size} }}"
-    )
-
-
-def _variant(data: _Data, number: int, program: Program, start: int) -> str:
+def _variant(data: Constants, number: int, program: Program, start: int) -> str:
     functions = {symbol: data.function(_prefix(number) + symbol) for symbol in (*_SUPPORT, *program.kernels)}
     table: list[object] = []
     for step in program.steps:
         table += [f"ptrtoint (ptr {functions[step.kernel]} to i64)", len(step.arguments)]
         table += [word for argument in step.arguments for word in argument]
     needs = needed_words(program.machine.architecture, program.machine.features)
-    failures = [data.string(str(out_of_range(step))) for step in program.steps]
+    texts = [data.string(str(failure)) for failure in failures(program.steps)]
     memory = program.arena_bytes, program.scratch_bytes, program.thread_scratch_bytes
     place = start, abi.aligned(max(program.weights.nbytes, 1)), checksum(program.weights)
     fields = [
         f"ptr {data.string(program.machine.name)}",
         f"[{len(needs)} x i64] [{', '.join(f'i64 {word}' for word in needs)}]",
         *(f"ptr {functions[symbol]}" for symbol in _SUPPORT),
-        f"ptr {data.array('i64', table)}, i64 {len(program.steps)}, ptr {data.array('ptr', failures)}",
-        *(f"i64 {value}" for value in (*place, *map(abi.aligned, memory))),
+        f"ptr {data.array('i64', table)}, i64 {len(program.steps)}, ptr {data.array('ptr', texts)}",
+        *(f"i64 {value}" for value in (*place, *memory)),
+        f"ptr {sizing_table(data, program, program.sizing) if program.sizing else 'null'}",
     ]
     return f"{{ {', '.join(fields)} }}"

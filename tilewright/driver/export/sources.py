@@ -2,35 +2,53 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
 from tilewright.driver.export.interface import STATUSES
+from tilewright.driver.export.sizing import callers_ports, dimensions
+from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 
 MARK = "Written by `tilewright export`, which overwrites it. Remove this line from a file that you edit."
 _TEMPLATES = ("header.h", "example.c", "example.cpp", "CMakeLists.txt")
+# In a template, the lines for a model with open dimensions or state, and those for any other.
+_CHOICE = re.compile(r"^//if sized\n(.*?)(?:^//else\n(.*?))?^//end\n", re.MULTILINE | re.DOTALL)
 
 
 def source_files(name: str, variants: Sequence[Program]) -> dict[str, str]:
     first = variants[0]
+    (inputs, outputs), (own, others) = callers_ports(first), dimensions(first)
     summary = [f"CPU: {_quoted(program.machine.name)}" for program in variants]
-    for kind, ports in (("Input", first.inputs), ("Output", first.outputs)):
-        for number, port in enumerate(ports):
-            summary.append(f"{kind} {number}: {_quoted(port.name)}, {port.dtype}{list(port.shape or ())}")
+    for kind, ports in (("Input", inputs), ("Output", outputs), ("State", first.inputs[len(inputs) :])):
+        summary += [f"{kind} {number}: {_described(port)}" for number, port in enumerate(ports)]
+    for number, each in enumerate(own + others):
+        kind = f"Dimension {number}" if each in own else "Read as it runs"
+        summary.append(f"{kind}: {_quoted(each.name)}, from {each.least} to {each.most}")
     fields = {
         "MARK": MARK,
         "NAME": name,
         "MACRO": name.upper() if name.islower() else name,  # Names that differ only in case must stay apart.
         "SUMMARY": "\n".join(f" * {line}" for line in summary),
         "STATUSES": "\n".join(f"    {key} = {n}, /* {text} */" for n, (key, text) in enumerate(STATUSES.items())),
-        "INPUTS": len(first.inputs),
-        "OUTPUTS": len(first.outputs),
+        "INPUTS": len(inputs),
+        "OUTPUTS": len(outputs),
+        "DIMENSIONS": len(own),
     }
-    folder = files(__package__) / "templates"
-    texts = {file: Template((folder / file).read_text(encoding="utf-8")).substitute(fields) for file in _TEMPLATES}
+    texts = {file: _template(file, first.sizing is not None).substitute(fields) for file in _TEMPLATES}
     return {f"{name}.h": texts.pop("header.h"), **texts}
+
+
+def _template(file: str, is_sized: bool) -> Template:
+    text = (files(__package__) / "templates" / file).read_text(encoding="utf-8")
+    return Template(_CHOICE.sub(r"\1" if is_sized else r"\2", text))
+
+
+def _described(port: Port) -> str:
+    shape = (str(dim) if isinstance(dim, int) else _quoted(dim) for dim in port.shape or ())
+    return f"{_quoted(port.name)}, {port.dtype}[{', '.join(shape)}]"
 
 
 def _quoted(text: str) -> str:

@@ -1,6 +1,12 @@
 /* $MARK
  *
+//if sized
+ *     example [WEIGHTS [SIZE... [INPUT... [OUTPUT...]]]]
+ *
+ * There is a size for each open dimension, in the header's order. One that is not given is 1, or the nearest in range.
+//else
  *     example [WEIGHTS [INPUT... [OUTPUT...]]]
+//end
  *
  * Runs the model once. Inputs and outputs are files of raw elements, as NumPy's `tofile` writes them. An input that is
  * not given is zeros.
@@ -36,6 +42,15 @@ static void write_file(const char *path, const void *data, size_t bytes) {
     if (!file || fwrite(data, 1, bytes, file) != bytes || fclose(file)) fail(path, "cannot be written");
 }
 
+//if sized
+static int64_t read_size(const char *text) {
+    char *end;
+    int64_t size = strtoll(text, &end, 10);
+    if (end == text || *end) fail(text, "is not a size");
+    return size;
+}
+
+//end
 int main(int argc, char **argv) {
     const char *weights = argc > 1 ? argv[1] : "$NAME.weights";
     void *inputs[${MACRO}_INPUTS + 1], *outputs[${MACRO}_OUTPUTS + 1];
@@ -45,6 +60,26 @@ int main(int argc, char **argv) {
     tw_status status = ${NAME}_create(weights, 0, &context);
     if (status != TW_OK) fail(weights, ${NAME}_message(status));
 
+//if sized
+    int64_t sizes[${MACRO}_DIMENSIONS + 1];
+    for (int n = 0; n < ${MACRO}_DIMENSIONS; n++) {
+        const tw_dimension *dimension = ${NAME}_dimension(n);
+        sizes[n] = dimension->least > 0 ? dimension->least : dimension->most > 0;
+        if (argument < argc) sizes[n] = read_size(argv[argument++]);
+    }
+    if (${NAME}_set_sizes(context, sizes) != TW_OK) fail("wrong sizes", ${NAME}_error(context));
+
+    for (int n = 0; n < ${MACRO}_INPUTS; n++) {
+        const tw_port *port = ${NAME}_current_input(context, n);
+        inputs[n] = allocate("input", port);
+        if (argument < argc) read_file(argv[argument++], inputs[n], (size_t)port->bytes);
+    }
+    if (${NAME}_prepare(context, (const void *const *)inputs) != TW_OK) fail("wrong sizes", ${NAME}_error(context));
+    for (int n = 0; n < ${MACRO}_OUTPUTS; n++) outputs[n] = allocate("output", ${NAME}_current_output(context, n));
+
+    status = ${NAME}_run(context, (const void *const *)inputs, outputs);
+    if (status != TW_OK) fail("the model failed", ${NAME}_error(context));
+//else
     for (int n = 0; n < ${MACRO}_INPUTS; n++) {
         inputs[n] = allocate("input", ${NAME}_input(n));
         if (argument < argc) read_file(argv[argument++], inputs[n], (size_t)${NAME}_input(n)->bytes);
@@ -54,10 +89,16 @@ int main(int argc, char **argv) {
     status = ${NAME}_run(context, (const void *const *)inputs, outputs);
     if (status == TW_INDEX_OUT_OF_RANGE) fail("the model failed", ${NAME}_failed_step(context));
     if (status != TW_OK) fail("the model failed", ${NAME}_message(status));
+//end
     printf("ran the code for %s\n", ${NAME}_cpu());
 
     for (int n = 0; n < ${MACRO}_OUTPUTS; n++) {
+//if sized
+        size_t bytes = (size_t)${NAME}_current_output(context, n)->bytes;
+        if (argument < argc) write_file(argv[argument++], outputs[n], bytes);
+//else
         if (argument < argc) write_file(argv[argument++], outputs[n], (size_t)${NAME}_output(n)->bytes);
+//end
         free(outputs[n]);
     }
     for (int n = 0; n < ${MACRO}_INPUTS; n++) free(inputs[n]);

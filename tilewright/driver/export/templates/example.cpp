@@ -1,11 +1,18 @@
 /* $MARK
  *
+//if sized
+ *     example_cpp [WEIGHTS [SIZE... [INPUT... [OUTPUT...]]]]
+//else
  *     example_cpp [WEIGHTS [INPUT... [OUTPUT...]]]
+//end
  *
  * example.c, in C++.
  */
 #include <fstream>
 #include <iostream>
+//if sized
+#include <sstream>
+//end
 #include <string>
 #include <vector>
 
@@ -22,10 +29,25 @@ int main(int argc, char **argv) {
     if (model.status() != TW_OK) return fail(weights, model.message());
 
     int argument = 2;
+//if sized
+    std::vector<int64_t> sizes;
+    for (int n = 0; const tw_dimension *dimension = ${NAME}_dimension(n); n++) {
+        sizes.push_back(dimension->least > 0 ? dimension->least : dimension->most > 0);
+        if (argument >= argc) continue;
+        std::istringstream text(argv[argument++]);
+        if (!(text >> sizes.back()) || !text.eof()) return fail(text.str(), "is not a size");
+    }
+    if (model.set_sizes(sizes.data()) != TW_OK) return fail("wrong sizes", model.message());
+
+//end
     std::vector<std::vector<char>> inputs, outputs;
     std::vector<const void *> sources;
     std::vector<void *> results;
+//if sized
+    for (int n = 0; const tw_port *port = model.input(n); n++) {
+//else
     for (int n = 0; const tw_port *port = ${NAME}_input(n); n++) {
+//end
         inputs.emplace_back(port->bytes);
         sources.push_back(inputs.back().data());
         if (argument >= argc) continue;
@@ -33,7 +55,12 @@ int main(int argc, char **argv) {
         if (!file.read(inputs.back().data(), port->bytes) || file.peek() != std::ifstream::traits_type::eof())
             return fail(argv[argument - 1], "cannot be read, or does not have the size of its input");
     }
+//if sized
+    if (model.prepare(sources.data()) != TW_OK) return fail("wrong sizes", model.message());
+    for (int n = 0; const tw_port *port = model.output(n); n++) {
+//else
     for (int n = 0; const tw_port *port = ${NAME}_output(n); n++) {
+//end
         outputs.emplace_back(port->bytes);
         results.push_back(outputs.back().data());
     }

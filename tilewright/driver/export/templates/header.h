@@ -32,9 +32,25 @@ typedef struct tw_port {
 } tw_port;
 
 #endif
+//if sized
+
+#ifndef TILEWRIGHT_DIMENSION
+#define TILEWRIGHT_DIMENSION
+
+/* An open dimension and its range, both ends included. */
+typedef struct tw_dimension {
+    const char *name; /* In UTF-8. */
+    int64_t least, most;
+} tw_dimension;
+
+#endif
+//end
 
 #define ${MACRO}_INPUTS $INPUTS
 #define ${MACRO}_OUTPUTS $OUTPUTS
+//if sized
+#define ${MACRO}_DIMENSIONS $DIMENSIONS
+//end
 
 /* The memory and the threads of one call at a time. Calls that overlap need a context each, and those share the
  * weights. A context also works in a forked child, unless it was running at the time of the fork. */
@@ -63,6 +79,39 @@ const char *${NAME}_failed_step(const ${NAME}_context *context);
 
 /* The name of the CPU variant that runs on this machine, or null if none can. */
 const char *${NAME}_cpu(void);
+//if sized
+
+/* This model has open dimensions or state. A call takes three steps: set the sizes, prepare, and run. While the sizes
+ * stay the same the first can be left out, and while the outputs' shapes do, the second.
+ *
+ * In the ports above, an open axis and `bytes` are -1. State is no port: each context has its own, which a run changes
+ * only if it succeeds. */
+
+/* The open dimensions of the inputs. Null past the last. */
+const tw_dimension *${NAME}_dimension(int index);
+
+/* Either sets the sizes for the calls that follow: from a size for each dimension, or from a shape for each input, with
+ * as many axes as its port. The shape of an input without open axes may be null. After a failure no sizes are set. */
+tw_status ${NAME}_set_sizes(${NAME}_context *context, const int64_t *sizes);
+tw_status ${NAME}_set_shapes(${NAME}_context *context, const int64_t *const *shapes);
+
+/* Works out the outputs' shapes for the next run. They may also depend on the state, and on an element of an input, if
+ * the list at the top says that one is read; otherwise `inputs` may be null. A run that would write other shapes than
+ * those last worked out gives TW_NOT_PREPARED. */
+tw_status ${NAME}_prepare(${NAME}_context *context, const void *const *inputs);
+
+/* The ports that a run goes by: an input as the sizes were last set, and an output as it was last prepared. They belong
+ * to the context, and change with it. Null past the last. */
+const tw_port *${NAME}_current_input(const ${NAME}_context *context, int index);
+const tw_port *${NAME}_current_output(const ${NAME}_context *context, int index);
+
+/* Puts the state back to what it was before the first run. The sizes stay. */
+tw_status ${NAME}_reset(${NAME}_context *context);
+
+/* Why the last call on the context failed, naming the dimension or the nodes. It is valid until the next call. A call
+ * that gave TW_BUSY does not count. */
+const char *${NAME}_error(const ${NAME}_context *context);
+//end
 
 #ifdef __cplusplus
 }
@@ -80,12 +129,37 @@ class $NAME {
         return context_ ? status_ = ${NAME}_run(context_, inputs, outputs) : status_;
     }
 
+//if sized
+    tw_status set_sizes(const int64_t *sizes) {
+        return context_ ? status_ = ${NAME}_set_sizes(context_, sizes) : status_;
+    }
+
+    tw_status set_shapes(const int64_t *const *shapes) {
+        return context_ ? status_ = ${NAME}_set_shapes(context_, shapes) : status_;
+    }
+
+    tw_status prepare(const void *const *inputs = nullptr) {
+        return context_ ? status_ = ${NAME}_prepare(context_, inputs) : status_;
+    }
+
+    tw_status reset() { return context_ ? status_ = ${NAME}_reset(context_) : status_; }
+
+    const tw_port *input(int index) const { return ${NAME}_current_input(context_, index); }
+    const tw_port *output(int index) const { return ${NAME}_current_output(context_, index); }
+
+    /* Of the construction, or of the last call. */
+//else
     /* Of the construction, or of the last run. */
+//end
     tw_status status() const { return status_; }
 
     const char *message() const {
+//if sized
+        return context_ ? ${NAME}_error(context_) : ${NAME}_message(status_);
+//else
         const char *step = ${NAME}_failed_step(context_);
         return step ? step : ${NAME}_message(status_);
+//end
     }
 
   private:
