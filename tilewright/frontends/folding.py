@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -14,8 +15,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, as_size, assume
-from tilewright.frontends.shape_arithmetic import compute_sizes
+from tilewright.frontends.open_sizes import NeedsFixedSizes, as_size, assume, is_open
+from tilewright.frontends.shape_arithmetic import compute_sizes, fits
 from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function, Stager, Unanswered
 from tilewright.relay_like import GraphBuilder, TensorType, Value
@@ -25,7 +26,6 @@ from tilewright.relay_like.patterns import expression
 from tilewright.runtime.stages import Look
 from tilewright.te.builder import ExternOp
 from tilewright.te.evaluate import evaluate
-from tilewright.te.index import Index
 from tilewright.te.tensor import operations
 
 SMALL = 64  # Nodes on constants of up to this many elements are folded at once. That covers shape arithmetic.
@@ -50,12 +50,17 @@ def _check_size(value: Value, what: str) -> None:
         raise ModelError(f"{what} is {value.type}, which has a negative size")
 
 
-def _is_open(item: Any) -> bool:
-    return any(map(_is_open, item)) if isinstance(item, tuple | list) else isinstance(item, Index | OpenSize)
+def is_short_list(value: Value) -> bool:
+    """Whether it is a number, or a vector of a fixed and modest length."""
+    return value.type.is_static and value.type.rank <= 1 and size_of(value) <= MAX_ASKED
+
+
+def _is_small(value: Value, *others: Value) -> bool:
+    return not others and value.type.is_static and size_of(value) <= SMALL
 
 
 def _could_hold_sizes(value: Value) -> bool:
-    return value.type.is_static and size_of(value) <= SMALL and not dtypes.is_float(value.dtype)
+    return _is_small(value) and not dtypes.is_float(value.dtype)
 
 
 def _has_expression(node: Node) -> bool:
@@ -75,10 +80,11 @@ class FoldingBuilder(GraphBuilder):
         self._known: set[Value] = set()  # Those, the values that have been asked for, and what follows from both.
 
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
-        result = super().call(op, *[self.constant(x) if _is_open(x) else x for x in inputs], **attrs)
+        dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Value)), None)  # As a number would take.
+        result = super().call(op, *[self.constant(x, dtype) if is_open(x) else x for x in inputs], **attrs)
         node = self.nodes[-1]
         self._note(node)
-        if self.facts and any(_is_open(x) for x in (*node.attrs.values(), *(x.shape for x in node.inputs))):
+        if self.facts and any(is_open(x) for x in (*node.attrs.values(), *(x.shape for x in node.inputs))):
             return result
         if any(x in self._sizes for x in node.inputs) and (sizes := self._shape_arithmetic(node)) is not None:
             return self.constant(sizes.tolist(), result.dtype) if sizes.size else result
@@ -108,16 +114,16 @@ class FoldingBuilder(GraphBuilder):
 
     def constant(self, data: Any, dtype: Any = None, name: str = "") -> Value:
         """Among its numbers may be open sizes. The result is then no constant, but converters can still read it."""
-        if not _is_open(data):
+        if not is_open(data):
             return super().constant(data, dtype, name)
         sizes = np.array(data, object)
         sizes.flat = [as_size(size) for size in sizes.flat]
-        if not _is_open(sizes.ravel().tolist()):
+        if not is_open(sizes.ravel().tolist()):
             return super().constant(sizes.tolist(), dtype, name)
         value = self._node("sizes", values=list(sizes.flat))
         value = value if sizes.ndim == 1 else self._node("reshape", value, shape=sizes.shape)
         value = value if dtype in (None, "int64") else self._node("cast", value, dtype=dtype)
-        if dtypes.is_integer(value.dtype):
+        if dtypes.is_integer(value.dtype) and all(fits(size, value.dtype) for size in sizes.flat):
             self._sizes[value] = sizes
         return value
 
@@ -160,7 +166,24 @@ class FoldingBuilder(GraphBuilder):
     def _operand_sizes(self, value: Value, what: str) -> Array:
         if self.facts and value in self.inputs and dtypes.is_integer(value.dtype) and not value.type.is_static:
             return cast(Array, _Elements(self.facts, self.inputs.index(value), shape_of(value)))
+        node = self.producers.get(value)
+        if node and dtypes.is_float(value.dtype) and not self.is_constant(value) and _is_small(*node.outputs):
+            return compute_sizes(node, [self._operand_sizes(x, what) for x in node.inputs])
         return self.sizes_in(value, what)
+
+    def apply(self, converter: Callable[..., Any], /, *operands: Any, **keywords: Any) -> Any:
+        """Run a converter. A user's was written for integers, and would misread the symbols in a shape."""
+        module = getattr(converter.func if isinstance(converter, partial) else converter, "__module__", None) or ""
+
+        def check() -> None:
+            has_symbols = self.facts and (self._sizes or not all(x.type.is_static for x in self.inputs))
+            if has_symbols and not module.startswith("tilewright."):
+                raise NeedsFixedSizes("its converter is not Tilewright's own, and so is given only fixed sizes")
+
+        check()
+        result = converter(self, *operands, **keywords)
+        check()  # It may have read an input's element as a size.
+        return result
 
     def owns(self, value: Value) -> bool:
         return value.data is not None or value in self.producers or value in self.inputs
@@ -176,7 +199,7 @@ class FoldingBuilder(GraphBuilder):
 
     def positions(self, count: int, trailing_axes: int = 0) -> Value:
         """The int64 constant 0, 1, ..., `count - 1`, followed by axes of size 1."""
-        if _is_open(count):
+        if is_open(count):
             return cast(Value, self.reshape(self.arange(count=count), shape=(count, *[1] * trailing_axes)))
         if count > LARGEST:
             raise UnsupportedError(f"it needs a table of {count} positions; the limit is {LARGEST}")
@@ -211,7 +234,7 @@ class FoldingBuilder(GraphBuilder):
         return np.asarray(self._lookup(value))
 
     def integers(self, value: Value, what: str) -> tuple[int, ...]:
-        if not dtypes.is_integer(value.dtype) or value.type.rank > 1 or size_of(value) > 1 << 16:
+        if not (dtypes.is_integer(value.dtype) and is_short_list(value)):
             raise ModelError(f"{what} must be a short list of integers, not {value.type}")
         return tuple(self.sizes_in(value, what).reshape(-1).tolist())
 

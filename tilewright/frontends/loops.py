@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function, WouldCut
 from tilewright.relay_like import TensorType, Value
@@ -51,6 +50,8 @@ def repeat(
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
     unrolled = _unroll(b, step, count, condition, carried, invariant, empty, max_nodes)
+    if unrolled is None and b.facts:
+        raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
     return _as_stage(b, step, count, condition, carried, invariant, empty) if unrolled is None else unrolled
 
 
@@ -93,8 +94,9 @@ def _unroll(
             return None
         carried, going = result.carried, result.condition or going
         rows.append(result.stacked)
-    nothing = [b.constant(np.empty((0, *shape)), dtype) for shape, dtype in empty]
-    return [*carried, *([stack(b, column) for column in zip(*rows)] if rows else nothing)]
+    if not rows:
+        return [*carried, *[b.broadcast_to(b.constant(0, dtype), shape=(0, *shape)) for shape, dtype in empty]]
+    return [*carried, *[stack(b, column) for column in zip(*rows)]]
 
 
 def stack(b: FoldingBuilder, values: Sequence[Value]) -> Value:

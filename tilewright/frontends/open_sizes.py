@@ -8,6 +8,7 @@ not used for them.
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from typing import Any, NoReturn
 from tilewright.errors import ModelError
 from tilewright.frontends.size_facts import facts_about
 from tilewright.te.index import Index, as_index, maximum, minimum
+
+MAX_POWER = 8
 
 
 class NeedsFixedSizes(ModelError):
@@ -26,6 +29,13 @@ def as_size(index: Index | int) -> Any:
     """An `int` if it is one."""
     index = as_index(index)
     return OpenSize(index) if index.terms else index.const
+
+
+def is_open(item: Any) -> bool:
+    """Whether it is an open size, or a list or a tuple with one inside."""
+    if isinstance(item, tuple | list):
+        return any(map(is_open, item))
+    return isinstance(item, Index | OpenSize)
 
 
 def _arithmetic(function: Callable[[Index, Index], Index], *, swap: bool = False) -> Callable[[Any, Any], Any]:
@@ -70,7 +80,18 @@ class OpenSize:
     __sub__, __rsub__ = (_arithmetic(operator.sub, swap=swap) for swap in (False, True))
     __floordiv__, __rfloordiv__ = (_arithmetic(_by_positive(operator.floordiv), swap=swap) for swap in (False, True))
     __mod__, __rmod__ = (_arithmetic(_by_positive(operator.mod), swap=swap) for swap in (False, True))
-    __index__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _refuse
+    __index__ = __float__ = __truediv__ = __rtruediv__ = __rpow__ = _refuse
+
+    def __pos__(self) -> Any:
+        return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def __abs__(self) -> Any:
+        return most(self, -self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return math.prod([self] * exponent) if type(exponent) is int and 0 <= exponent <= MAX_POWER else self._refuse()
 
     def __neg__(self) -> Any:
         return OpenSize(-self._index)
@@ -143,6 +164,15 @@ def assume(condition: Any) -> bool:
         facts_about(condition.index).require(condition.index)
         return True
     return bool(condition)
+
+
+def likely(condition: Any) -> bool:
+    """The outcome at the dimensions' typical sizes, which is then assumed."""
+    if not isinstance(condition, Condition):
+        return bool(condition)
+    holds = condition.index.typical >= 0
+    assume(condition if holds else negated(condition))
+    return holds
 
 
 def least(first: Any, second: Any) -> Any:

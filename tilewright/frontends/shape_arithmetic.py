@@ -16,6 +16,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.frontends.open_sizes import NeedsFixedSizes, as_size, assume, least, most, negated
+from tilewright.frontends.size_fractions import on_floats, truncated
 from tilewright.relay_like.graph import Node
 from tilewright.relay_like.patterns import expression
 from tilewright.te import nodes
@@ -23,16 +24,11 @@ from tilewright.te.index import Index, Opaque, as_index
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Reduce, Storage
 from tilewright.te.tensor import ComputeOp, Tensor
 
-
-def _truncated(a: Any, b: Any) -> Any:
-    return (a if a >= 0 else -a) // (b if b >= 0 else -b) * (1 if bool(a >= 0) == bool(b >= 0) else -1)
-
-
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "lt", "le", "eq", "ne")},
     "floormod": operator.mod,
-    "truncdiv": _truncated,
-    "truncmod": lambda a, b: a - _truncated(a, b) * b,
+    "truncdiv": truncated,
+    "truncmod": lambda a, b: a - truncated(a, b) * b,
     "min": least,
     "max": most,
     "and": operator.and_,
@@ -60,8 +56,6 @@ def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
 
         return as_size(index.replace(leaf, lambda atom: atom.opaque))
 
-    if dtypes.is_float(node.dtype):
-        raise NeedsFixedSizes("it computes a size in floating point")
     match node:
         case Const(number):
             return number
@@ -77,6 +71,12 @@ def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
             return _value(yes if _value(condition, known) else no, known)
         case Call("require", (condition, inner)) if assume(_value(condition, known)):
             return _value(inner, known)
+        case Call(op, args) if any(dtypes.is_float(each.dtype) for each in (node, *args)):
+            operands = [_value(arg, known) for arg in args]
+            if dtypes.is_float(node.dtype):
+                return on_floats(op, operands, node.dtype)
+            if op == "cast" and dtypes.is_integer(node.dtype):
+                return _fitting(on_floats("trunc", operands, args[0].dtype), node)
         case Call("cast", (inner,)):
             value = _value(inner, known)
             return (
@@ -84,11 +84,17 @@ def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
             )
         case Call(op, args) if op in _OPERATIONS:
             return _fitting(_OPERATIONS[op](*[_value(arg, known) for arg in args]), node)
-        case Reduce(combiner, [term], axes) if combiner.name in _REDUCTIONS and node.dtype != "bool":
+        case Reduce(combiner, [term], axes) if combiner.name in _REDUCTIONS and dtypes.is_integer(node.dtype):
             points = itertools.product(*[range(operator.index(as_size(axis.extent or 0))) for axis in axes])
             terms = [_value(term.substitute(dict(zip(axes, map(as_index, at)))), known) for at in points]
             return _fitting(reduce(_REDUCTIONS[combiner.name], terms or [_value(combiner.identity[0], known)]), node)
-    raise NeedsFixedSizes(f"it computes a size as {node}")
+    raise NeedsFixedSizes("it computes a size by more than integer arithmetic")
+
+
+def fits(size: Any, dtype: str) -> bool:
+    """Whether a size is known to be a value of an integer dtype."""
+    low, high = dtypes.integer_range(dtype)
+    return dtype == "int64" or (size >= low) & (size <= high) is True
 
 
 def _fitting(value: Any, node: nodes.Node) -> Any:

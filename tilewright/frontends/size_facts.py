@@ -9,19 +9,28 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from tilewright.relay_like.dimensions import OpenSizes, typical_value
+from tilewright.relay_like.dimensions import CheckedSize, OpenSizes, typical_value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 from tilewright.te.index import OPERATIONS, ZERO, Compound, Index, Var, as_index
 
 MAX_MULTIPLE = 256  # Of which a dimension may be found to need to be one.
-MAX_CHOICES = 4  # Minima and maxima in two sizes that are to be made equal.
+MAX_CHOICES = 4  # Minima and maxima in a claim, whose cases are then told apart.
+
+_NONE: frozenset[Var] = frozenset()
 
 
-class _Symbol(Var):
+class _Symbol(CheckedSize):
     __slots__ = ("facts",)
     facts: SizeFacts
+
+    def require(self, index: Index) -> bool:
+        if not self.facts.proves(index) and self.facts.proves(-1 - index):
+            return False
+        self.facts.require(index)
+        return True
 
 
 def facts_about(index: Index) -> SizeFacts:
@@ -40,7 +49,7 @@ class SizeFacts:
         self._dimensions: dict[Var, Dimension] = {}
         self._forms: dict[Var, Index] = {}  # Of the dimensions that follow from others.
         self._requirements: dict[Index, str] = {}
-        self._proved: dict[tuple[Index, bool], bool] = {}
+        self._proved: dict[tuple[Index, frozenset[Var]], bool] = {}
         self._known: dict[Var, tuple[int, int]] = {}  # Each range, as requirements have narrowed it.
         shapes = [port.shape or () for port in ports]
         names = dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str))
@@ -58,6 +67,8 @@ class SizeFacts:
     def element(self, position: int, number: int) -> Index:
         """An element of an input as a size, such as the position at which a decoder writes."""
         name = self.ports[position].name + f"[{number}]" * bool(self.ports[position].shape)
+        while name in self._symbols and self._dimensions[self._symbols[name]].element != (position, number):
+            name += "'"  # An input may have the name of a dimension.
         if name not in self._symbols:
             self._add(name, "history", (position, number))
             # A negative number may mean something to the model, and is then compiled for by itself.
@@ -76,6 +87,7 @@ class SizeFacts:
             s: form
             for s, form in self._forms.items()
             if s.name in self._histories and (isinstance(form.atom, Var) or not form.free)
+            if not any(self._dimensions[symbol].element for symbol in form.free)  # No shape would be checked by that.
         }
         names = {s.name: form.const if not form.free else str(form) for s, form in same.items() if s not in form.free}
         ports = [replace(p, shape=tuple(names.get(str(dim), dim) for dim in p.shape or ())) for p in self.ports]
@@ -93,35 +105,46 @@ class SizeFacts:
 
     def decide(self, index: Index) -> bool | None:
         """Whether `index >= 0`, or None if that depends on the sizes. If need be, tensors are taken not to be empty."""
-        for unless_empty, (claim, answer) in itertools.product((False, True), ((index, True), (-1 - index, False))):
-            if self._proves(claim, unless_empty):
-                for symbol in sorted(claim.free, key=lambda each: each.order) if unless_empty else ():
-                    if self._dimensions[symbol].role != "history":
+        fillable = frozenset(symbol for symbol in index.free if self._dimensions[symbol].role != "history")
+        for filled, (claim, answer) in itertools.product((_NONE, fillable), ((index, True), (-1 - index, False))):
+            if self.proves(claim, filled):
+                # Of a sum, one part is enough. What is empty at times, as a decoder's past is, tends to come last.
+                for symbol in sorted(filled, key=lambda each: each.order, reverse=True):
+                    if self.proves(claim, filled - {symbol}):
+                        filled -= {symbol}
+                    else:
                         self.require(as_index(symbol) - 1)
                 return answer
         return None
 
-    def _proves(self, index: Index, unless_empty: bool = False) -> bool:
-        if (index, unless_empty) not in self._proved:
+    def proves(self, index: Index, filled: frozenset[Var] = _NONE) -> bool:
+        """Whether `index >= 0` is certain, given that the dimensions in `filled` are not 0."""
+        if (index := _undivided(index), filled) not in self._proved:
             values = {}
             for symbol, (low, high) in self._known.items():
-                low = max(low, unless_empty and self._dimensions[symbol].role != "history")
+                low = max(low, symbol in filled)
                 values[symbol] = as_index(Var(symbol.name, max(high - low, 0) + 1)) + low
             claims = [index, *(index - fact for fact in self._requirements if fact.free & index.free)]
-            self._proved[index, unless_empty] = any(
+            found = any(
                 form.substitute(values).lo >= 0 for claim in claims for form in (claim, _without_divisions(claim))
             )
-        return self._proved[index, unless_empty]
+            if not found and (cases := _cases(index)):
+                found = (all if cases.both else any)(self.proves(side, filled) for side in cases.sides)
+            self._proved[index, filled] = found
+        return self._proved[index, filled]
 
     # Assumptions.
 
     def require(self, index: Index, claim: str = "") -> None:
         """From here on, `index >= 0`."""
-        if isinstance(both := index.atom, Compound) and both.op == "min":
-            claim = claim or self.describe(index)
-            self.require(both.left, claim)
-            self.require(both.right, claim)
-        elif not self._proves(index):
+        if self.proves(index := _undivided(index)):
+            return
+        sides = [side for side in cases.sides if not self.proves(-1 - side)] if (cases := _cases(index)) else []
+        if cases and (cases.both or len(sides) == 1):
+            claim = claim or (self.describe(index) if cases.is_equation else "")
+            for side in cases.sides if cases.both else sides:
+                self.require(side, claim)
+        else:
             self._requirements[index] = f"{self.place or 'the model'} needs that {claim or self.describe(index)}"
             self._proved.clear()
             for symbol in index.free:
@@ -131,12 +154,15 @@ class SizeFacts:
 
     def describe(self, index: Index) -> str:
         """`index >= 0`, in words."""
-        if isinstance(both := index.atom, Compound) and both.op in ("min", "max"):
-            if both.op == "min" and both.left == -both.right:
-                return self.describe(both.left).replace(" at least", "").replace(" at most", "")
-            return (" and " if both.op == "min" else " or ").join(map(self.describe, (both.left, both.right)))
-        rising = Index({term: scale for term, scale in index.terms.items() if scale > 0})
-        falling = rising - index
+        if cases := _cases(index := _undivided(index)):
+            if cases.is_equation:
+                return self.describe(cases.sides[0]).replace(" at least", "").replace(" at most", "")
+            sides = [side for side in cases.sides if side.terms] or cases.sides
+            return (" and " if cases.both else " or ").join(map(self.describe, sides))
+        for atom in index.atoms():
+            if isinstance(atom, Compound) and atom.op in ("//", "%") and index + atom.left % atom.right == 0:
+                return f"{atom.left if atom.left.hi > 0 else -atom.left} is a multiple of {atom.right}"
+        rising, falling = _sides(index)
         return (
             f"{rising} is at least {falling}" if rising.terms else f"{falling + index.const} is at most {index.const}"
         )
@@ -151,12 +177,14 @@ class SizeFacts:
 
     def learn(self, first: Index, second: Index) -> bool:
         """Assume what makes two sizes equal, if there is anything new that does."""
-        before = len(self._requirements)
+        before = len(self._requirements), self._forms
         for facts in _ways_to_cancel(first - second):
-            if not any(self._proves(-1 - fact) for fact in facts):
+            if not any(self.proves(-1 - fact) for fact in facts):
                 for fact in facts:
                     self.require(fact)
-                return len(self._requirements) > before
+                if len(self._requirements) > before[0]:
+                    return True
+                break
         atoms = [atom for atom in (first - second).atoms() if isinstance(atom, Compound) and atom.op in ("//", "%")]
         divided = sorted({symbol for atom in atoms for symbol in atom.left.free}, key=lambda each: each.order)
         for multiple in range(2, MAX_MULTIPLE + 1) if divided else ():
@@ -164,14 +192,53 @@ class SizeFacts:
             if (first - second).substitute(forms) == 0:
                 for symbol, form in forms.items():
                     self.equate(symbol.name, form)
-                return len(self._requirements) > before
-        alone = [(a.atom, b) for a, b in ((first, second), (second, first)) if isinstance(a.atom, Var)]
-        # The later of two names gives way, and a dimension of the state last of all.
-        for symbol, form in sorted(alone, key=lambda pair: (pair[0].name in self._histories, -pair[0].order[1])):
-            if symbol not in form.free and not (self._proves(form - symbol - 1) or self._proves(symbol - form - 1)):
+                return (len(self._requirements), self._forms) != before
+        pairs = (first, second), (second, first), _sides(first - second), _sides(second - first)
+        alone = [(a.atom, b) for a, b in pairs if isinstance(a.atom, Var)]
+        # Of two names, the later gives way, or the one that only the state has.
+        for symbol, form in sorted(alone, key=lambda pair: (pair[0].name not in self._histories, -pair[0].order[1])):
+            if symbol not in form.free and not (self.proves(form - symbol - 1) or self.proves(symbol - form - 1)):
                 self.equate(symbol.name, form)
                 break
-        return len(self._requirements) > before
+        return (len(self._requirements), self._forms) != before
+
+
+def _sides(index: Index) -> tuple[Index, Index]:
+    """The terms that are added, and all that is taken from them."""
+    rising = Index({term: scale for term, scale in index.terms.items() if scale > 0})
+    return rising, rising - index
+
+
+def _undivided(index: Index) -> Index:
+    """The same claim, about the dividend if it is one about a quotient: `n // 4 >= 2` is `n >= 8`."""
+    for (atom, *others), scale in index.terms.items() if len(index.terms) == 1 else ():
+        if not others and isinstance(atom, Compound) and atom.op == "//" and (divisor := atom.right.value):
+            bound = index.const // abs(scale) * divisor
+            return _undivided(atom.left + bound if scale > 0 else bound + divisor - 1 - atom.left)
+    return index
+
+
+class _Cases(NamedTuple):
+    """A claim with a minimum or a maximum in it, as two simpler ones of which both or either must hold."""
+
+    both: bool
+    sides: tuple[Index, Index]
+
+    @property
+    def is_equation(self) -> bool:
+        return self.both and self.sides[0] == -self.sides[1]
+
+
+def _cases(index: Index) -> _Cases | None:
+    for (atom, *others), scale in index.sorted_terms() if len(_choices(index)) <= MAX_CHOICES else ():
+        if not others and isinstance(atom, Compound) and atom.op in ("min", "max"):
+            rest = index - as_index(atom) * scale
+            return _Cases((atom.op == "min") == (scale > 0), (rest + atom.left * scale, rest + atom.right * scale))
+    return None
+
+
+def _choices(index: Index) -> list[Compound]:
+    return list(dict.fromkeys(a for a in index.atoms() if isinstance(a, Compound) and a.op in ("min", "max")))
 
 
 def _without_divisions(index: Index) -> Index:
@@ -185,7 +252,7 @@ def _without_divisions(index: Index) -> Index:
 
 def _ways_to_cancel(index: Index) -> Iterator[list[Index]]:
     """Each set of facts that settles the minima and maxima in `index` so that it is zero."""
-    choices = dict.fromkeys(a for a in index.atoms() if isinstance(a, Compound) and a.op in ("min", "max"))
+    choices = _choices(index)
     for lefts in itertools.product((True, False), repeat=len(choices)) if 0 < len(choices) <= MAX_CHOICES else ():
         facts: list[Index] = []
         if _settled(index, dict(zip(choices, lefts)), facts) == 0:

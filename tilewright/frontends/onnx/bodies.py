@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.functions import bind
 from tilewright.frontends.onnx.schemas import check_node, find_schema
 from tilewright.frontends.onnx.table import widened
@@ -117,4 +117,5 @@ class StandardBody:
 def _type_proto(x: Value | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(x.dtype)), shape_of(x))
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(x.dtype)), shape)

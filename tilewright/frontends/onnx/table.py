@@ -80,7 +80,7 @@ class Converter:
                 wanted = " or ".join(KINDS[kind] for kind in kinds if kind is not NarrowValue)
                 raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
         operands = [widened(b, x) for x in inputs] if self.in_float32 else inputs
-        results = _checked_results(b, self.function(b, *operands, **keywords))
+        results = _checked_results(b, b.apply(self.function, *operands, **keywords))
         if self.in_float32 and inputs and inputs[0]:
             results[0] = b.convert(results[0], inputs[0].dtype)
         return results

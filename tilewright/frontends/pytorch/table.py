@@ -66,7 +66,7 @@ class Converter:
             args, first = [_widened(b, x) for x in args], "float32" if first in HALVES else first
             keywords = {name: _widened(b, x) for name, x in keywords.items()}
         extra = {"result_dtype": first} if "result_dtype" in self.keywords else {}
-        result = self.function(b, *args, **keywords, **extra)
+        result = b.apply(self.function, *args, **keywords, **extra)
         if not self.in_float32:
             return result
         if isinstance(result, tuple | list):

@@ -6,12 +6,15 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_same
+from tilewright.relay_like.types import Dim
+from tilewright.te.index import as_index, product
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _FIRST_UNNAMED = 0x100  # The axes under an ellipsis get labels from this code point on, counted from the back.
@@ -37,7 +40,8 @@ def einsum(b: FoldingBuilder, equation: str, operands: Sequence[Value]) -> Value
         return set(output).union(*[term.labels for n, term in enumerate(terms) if n not in without])
 
     def size_of_product(pair: tuple[int, int]) -> int:
-        return math.prod(sizes[label] for label in needed(*pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels})
+        labels = needed(*pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels}
+        return math.prod(as_index(sizes[label]).typical for label in labels)
 
     terms = [_summed(b, term, needed(n)) for n, term in enumerate(terms)]
     while len(terms) > 1:
@@ -70,14 +74,13 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], str]:
     return terms, right.replace("...", widest)
 
 
-def _sizes(terms: Sequence[_Term]) -> dict[str, int]:
-    sizes: dict[str, int] = {}
+def _sizes(terms: Sequence[_Term]) -> dict[str, Dim]:
+    sizes: dict[str, Dim] = {}
     for value, labels in terms:
-        for label, size in zip(labels, shape_of(value)):
-            known = sizes.get(label, 1)
-            if shape_of(value)[labels.index(label)] != size or (known != 1 and size not in (1, known)):
-                name = label if label.isascii() else "an axis of the ellipsis"
-                raise ModelError(f"{name} has size {known} in one place, and {size} in {value.type}")
+        for label, size in zip(labels, value.shape):
+            known, name = sizes.get(label, 1), label if label.isascii() else "an axis of the ellipsis"
+            expected = value.shape[labels.index(label)], size if 1 in (size, known) else known
+            check_same((size, size), expected, f"{name} has size {known} in one place, and {size} in {value.type}")
             sizes[label] = size if known == 1 else known
     return sizes
 
@@ -95,7 +98,7 @@ def _diagonals(b: FoldingBuilder, term: _Term) -> _Term:
     return _Term(x, labels)
 
 
-def _without_broadcasts(b: FoldingBuilder, term: _Term, sizes: Mapping[str, int]) -> _Term:
+def _without_broadcasts(b: FoldingBuilder, term: _Term, sizes: Mapping[str, Dim]) -> _Term:
     labels = "".join(label for label, size in zip(term.labels, term.value.shape) if size == sizes[label])
     return _Term(_reshaped(b, term.value, [sizes[label] for label in labels]), labels)
 
@@ -107,7 +110,7 @@ def _summed(b: FoldingBuilder, term: _Term, needed: Collection[str]) -> _Term:
 
 
 def _product(
-    b: FoldingBuilder, left: _Term, right: _Term, needed: Collection[str], output: str, sizes: Mapping[str, int]
+    b: FoldingBuilder, left: _Term, right: _Term, needed: Collection[str], output: str, sizes: Mapping[str, Dim]
 ) -> _Term:
     kept = _among("".join(dict.fromkeys(output + left.labels + right.labels)), set(left.labels + right.labels))
     kept = _among(kept, needed)
@@ -128,14 +131,14 @@ def _product(
     return _Term(_reshaped(b, b.matmul(a, c), [sizes[label] for label in labels]), labels)
 
 
-def _arranged(b: FoldingBuilder, term: _Term, groups: Sequence[str], sizes: Mapping[str, int]) -> Value:
+def _arranged(b: FoldingBuilder, term: _Term, groups: Sequence[str], sizes: Mapping[str, Dim]) -> Value:
     """The term with one axis for each group of labels. An empty group is an axis of size 1."""
     perm = [term.labels.index(label) for group in groups for label in group]
     x = term.value if perm == sorted(perm) else b.transpose(term.value, perm=perm)
-    return _reshaped(b, x, [math.prod(sizes[label] for label in group) for group in groups])
+    return _reshaped(b, x, [product(as_index(sizes[label]) for label in group) for group in groups])
 
 
-def _reshaped(b: FoldingBuilder, x: Value, shape: Sequence[int]) -> Value:
+def _reshaped(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Value:
     result: Value = x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
     return result
 

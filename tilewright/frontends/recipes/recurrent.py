@@ -18,8 +18,11 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.loops import Iteration, repeat
+from tilewright.frontends.open_sizes import is_open
 from tilewright.frontends.recipes.selection import checked_lengths
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_same
+from tilewright.te.index import as_index
 
 MAX_UNROLLED_NODES = 24_000  # Over a thousand steps of an LSTM. A longer sequence is stepped through from Python.
 
@@ -166,8 +169,10 @@ def _prepared(b: FoldingBuilder, x: Value, weights: Weights, gates: int) -> Weig
 
 
 def _check(x: Value, what: str, value: Value, shape: tuple[int, ...]) -> None:
-    if (value.shape, value.dtype) != (shape, x.dtype):
-        raise ModelError(f"for each direction, {what} must be {x.dtype}{list(shape)}, not {value.type}")
+    complaint = f"for each direction, {what} must be {x.dtype}{list(shape)}, not {value.type}"
+    if value.dtype != x.dtype:
+        raise ModelError(complaint)
+    check_same(value.shape, list(map(as_index, shape)), complaint)
 
 
 def _widened(b: FoldingBuilder, x: Value) -> Value:
@@ -205,7 +210,11 @@ def _run(
     shape = (batch, shape_of(own[0])[0])
     for state in filter(None, initial):
         _check(x, "an initial state", state, shape)
-    zeros = b.constant(np.zeros(shape), rows.dtype)
+    zeros = (
+        b.broadcast_to(b.constant(0, rows.dtype), shape=shape)
+        if is_open(shape)
+        else b.constant(np.zeros(shape), rows.dtype)
+    )
     # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.
     states = [b.reshape(_widened(b, state or zeros), shape=(1, *shape)) for state in initial]
     masks = _masks(b, lengths, steps, batch)

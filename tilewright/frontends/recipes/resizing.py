@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,9 +18,13 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
+from tilewright.frontends.recipes.open_resizing import interpolated, line_of, nearest, repeated
+from tilewright.frontends.size_fractions import Ratio
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 Transformation: TypeAlias = Literal[
     "half_pixel",
@@ -130,14 +136,31 @@ def resize(
     modes are `half_pixel` or `align_corners`; with antialiasing they exclude the outside, and the coefficient is -0.5.
     """
     axes = range(x.type.rank) if axes is None else to_axes(tuple(axes), x.type.rank)
-    ends = [WHOLE_AXIS] * len(axes) if regions is None else [(_as_meant(lo), _as_meant(hi)) for lo, hi in regions]
+    ends: Sequence[tuple[float, float]] = (
+        [WHOLE_AXIS] * len(axes) if regions is None else [(_as_meant(lo), _as_meant(hi)) for lo, hi in regions]
+    )
     factors = (None,) * len(axes) if scales is None else to_tuple("scales", tuple(scales), len(axes))
     if not all(sizes is not None if factor is None else 0 < factor < math.inf for factor in factors):
         raise ModelError(f"the scales {list(factors)} must be positive and finite")
+    wanted = (None,) * len(axes) if sizes is None else to_tuple("sizes", tuple(sizes), len(axes))
+    fixed = [not is_open((x.shape[axis], new)) for axis, new in zip(axes, wanted)]
+    for axis, new, factor, region in compress(zip(axes, wanted, factors, ends), map(operator.not_, fixed)):
+        old, scale = shape_of(x)[axis], None if factor is None else open_scale(factor)
+        new = old * scale.numerator // scale.denominator if new is None and scale else new
+        changes = as_index(new) != x.shape[axis] or factor not in (None, 1)
+        is_plain = mode == "nearest" or (x.dtype in ("float32", "float64") and not (antialias or exclude_outside))
+        if policy != "stretch" or region != WHOLE_AXIS or (changes and not is_plain):
+            raise NeedsFixedSizes("with these options, only axes of a fixed size can be resized")
+        if changes and mode == "nearest":
+            x = nearest(b, x, axis, new, line_of(transformation, old, new, scale), rounding)
+        elif changes:
+            coefficient = cubic_coefficient if mode == "cubic" else None
+            x = interpolated(b, x, axis, new, line_of(transformation, old, new, scale), coefficient)
+    axes, wanted, factors, ends = (tuple(compress(each, fixed)) for each in (axes, wanted, factors, ends))
     if sizes is None:
         stretches = _by_scales(x, axes, tuple(filter(None, factors)), ends)
     else:
-        stretches = _by_sizes(x, axes, tuple(sizes), ends, policy)
+        stretches = _by_sizes(x, axes, wanted, ends, policy)
         stretches = [replace(each, scale=_as_meant(by)) if by else each for each, by in zip(stretches, factors)]
     stretches = _in_order(x, stretches)
 
@@ -160,6 +183,13 @@ def _as_meant(number: float) -> float:
     return fraction if float(np.float32(fraction)) == number else number
 
 
+def open_scale(number: float) -> Ratio:
+    fraction = Fraction(_as_meant(number)).limit_denominator(MAX_DENOMINATOR)
+    if float(fraction) != _as_meant(number):
+        raise NeedsFixedSizes(f"the scale {number} is not a simple fraction")
+    return Ratio(*fraction.as_integer_ratio())
+
+
 def _by_scales(
     x: Value, axes: Sequence[int], scales: tuple[float, ...], regions: Sequence[tuple[float, float]]
 ) -> list[_Stretch]:
@@ -175,7 +205,7 @@ def _by_sizes(
     x: Value, axes: Sequence[int], sizes: tuple[int, ...], regions: Sequence[tuple[float, float]], policy: Policy
 ) -> list[_Stretch]:
     olds = [shape_of(x)[axis] for axis in axes]
-    scales = [Fraction(new, old or 1) for new, old in zip(to_tuple("sizes", sizes, len(axes)), olds)]
+    scales = [Fraction(new, old or 1) for new, old in zip(sizes, olds)]
     if policy != "stretch":
         common = (min if policy == "not_larger" else max)(scales)
         scales, sizes = [common] * len(axes), tuple(math.floor(common * old + Fraction(1, 2)) for old in olds)
@@ -251,14 +281,10 @@ def pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
     if step == 0 or not np.array_equal(positions, np.repeat(first + step * np.arange(count), repeats)):
         return b.gather(x, b.constant(positions, "uint32"), axis=axis)
     shape, rank = shape_of(x), x.type.rank
-    if (first, count) != (0, shape[axis]):
+    if (first, count) != (0, x.shape[axis]):
         starts, steps = replaced((0,) * rank, axis, first), replaced((1,) * rank, axis, step)
         x = b.slice(x, starts=starts, sizes=replaced(shape, axis, count), steps=steps)
-    if repeats == 1:
-        return x
-    x = b.reshape(x, shape=replaced(shape, axis, count, 1))
-    x = b.broadcast_to(x, shape=replaced(shape, axis, count, repeats))
-    return b.reshape(x, shape=replaced(shape, axis, count * repeats))
+    return x if repeats == 1 else repeated(b, x, axis, repeats)
 
 
 def _along(b: FoldingBuilder, x: Value, axis: int, table: Array, dtype: str) -> Value:

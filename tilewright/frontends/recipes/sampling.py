@@ -17,7 +17,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import check_choice
+from tilewright.relay_like.ops.checks import check_choice, check_same
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
@@ -100,8 +100,10 @@ def grid_sample(
     check_choice("the mode", mode, ("nearest", "linear", "cubic"))
     check_choice("the padding", padding, ("zeros", "border", "reflection"))
     rank = x.type.rank - 2
-    if rank < 1 or grid.type.rank != rank + 2 or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
-        raise ModelError(f"the grid {grid.type} does not hold a point of {x.type} for each result")
+    complaint = f"the grid {grid.type} does not hold a point of {x.type} for each result"
+    if rank < 1 or grid.type.rank != rank + 2:
+        raise ModelError(complaint)
+    check_same((grid.shape[0], grid.shape[-1]), (x.shape[0], rank), complaint)
     if not dtypes.is_float(grid.dtype):
         raise ModelError(f"the grid is {grid.dtype}, and must be floats")
     (count, channels, *sizes), outputs = shape_of(x), shape_of(grid)[1:-1]

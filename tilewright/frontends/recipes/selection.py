@@ -10,8 +10,10 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import assume
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis, to_integers
+from tilewright.relay_like.ops.checks import check_same, to_axis, to_integers
+from tilewright.te.index import as_index
 
 
 class Distinct(NamedTuple):
@@ -72,12 +74,14 @@ def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Val
 
 def checked_lengths(b: FoldingBuilder, lengths: Value, batch: int, longest: int) -> Any:
     """The lengths of a batch of sequences, as int64. To compute them fails unless all are from 0 to `longest`."""
-    if lengths.shape != (batch,) or not dtypes.is_integer(lengths.dtype):
-        raise ModelError(f"the lengths must be {batch} integers, one for each sequence, not {lengths.type}")
+    complaint = f"the lengths must be {batch} integers, one for each sequence, not {lengths.type}"
+    if not dtypes.is_integer(lengths.dtype):
+        raise ModelError(complaint)
+    check_same(lengths.shape, [as_index(batch)], complaint)
     lengths = b.convert(lengths, "int64")
     if not b.is_constant(lengths):
         return b.gather(b.positions(longest + 1), never_negative(b, lengths, longest + 1))
-    if strays := [length for length in b.array(lengths, "the lengths").tolist() if not 0 <= length <= longest]:
+    if strays := [n for n in b.array(lengths, "the lengths").tolist() if n < 0 or not assume(n <= longest)]:
         raise ModelError(f"the length {strays[0]} is not from 0 to {longest}")
     return lengths
 

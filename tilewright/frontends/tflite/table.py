@@ -77,7 +77,7 @@ class Converter:
         keywords = {name: value for name, value in keywords.items() if name in self._keywords}
 
         def call(operands: Sequence[Any]) -> list[Any]:
-            result = self.function(b, *operands, **keywords)
+            result = b.apply(self.function, *operands, **keywords)
             return list(result) if isinstance(result, list | tuple) else [result]
 
         if self.takes_operands:

@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError, SizeMismatch
+from tilewright.relay_like.dimensions import CheckedSize
+from tilewright.relay_like.types import Dim
 from tilewright.te.expr import to_size
 from tilewright.te.index import Index
 
@@ -36,12 +38,20 @@ def check_one_of(allowed: Sequence[str], **tensors: te.Tensor) -> None:
             raise ModelError(f"{name} is {tensor.dtype}, not {' or '.join(allowed)}")
 
 
-def check_same(first: Sequence[Index], second: Sequence[Index], complaint: str) -> None:
+def check_same(first: Sequence[Dim], second: Sequence[Dim], complaint: str) -> None:
     """Two shapes must be equal."""
     if len(first) != len(second):
         raise ModelError(complaint)
     if unequal := [pair for pair in zip(first, second) if pair[0] != pair[1]]:
         raise SizeMismatch(complaint, unequal[0])
+
+
+def check_at_least(size: Index, least: Dim, complaint: str) -> None:
+    """If that depends on open dimensions, it becomes a requirement. Other symbols are checked once they have values."""
+    slack = size - least
+    symbols = [symbol for symbol in slack.free if isinstance(symbol, CheckedSize)]
+    if slack.hi < 0 or (slack.lo < 0 and len(symbols) == len(slack.free) and not symbols[0].require(slack)):
+        raise ModelError(complaint)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

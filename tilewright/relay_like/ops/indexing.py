@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_dtypes, to_axis
+from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, to_axis
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.registry import operator
 from tilewright.te.index import Index
@@ -33,8 +33,8 @@ def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Te
     if indices.ndim != x.ndim:
         raise ModelError(f"the indices have {indices.ndim} dimensions, and need the input's {x.ndim}")
     for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
-        if other != axis and (wanted - size).lo > 0:
-            raise ModelError(f"along axis {other} there are {wanted} indices for {size} elements")
+        if other != axis:
+            check_at_least(size, wanted, f"along axis {other} there are {wanted} indices for {size} elements")
     return stage("gather_elements", indices.dims, lambda *i: x[replaced(i, axis, from_front(indices[i], x.dims[axis]))])
 
 

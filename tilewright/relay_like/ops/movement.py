@@ -10,6 +10,7 @@ from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.broadcasting import broadcast_index, check_stretches
 from tilewright.relay_like.ops.checks import (
+    check_at_least,
     check_choice,
     check_dtypes,
     check_number,
@@ -100,8 +101,8 @@ def pad(x: te.Tensor, *, pads: tuple[tuple[Size, Size], ...], mode: str = "const
     check_number("value", value)
     if mode == "constant":
         return surround("pad", x, margins, te.const(value, x.dtype))
-    if any(size == 0 and before + after != 0 for size, (before, after) in zip(x.dims, margins)):
-        raise ModelError(f"an empty axis has no elements for the mode {mode!r} to repeat")
+    for size, (before, after) in zip(x.dims, margins):
+        check_at_least(size, int(before + after != 0), f"an empty axis has no elements for the mode {mode!r} to repeat")
 
     def source(at: te.Expr, size: Index, before: Index, after: Index) -> Any:
         if before + after == 0:

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.broadcasting import broadcast_index, check_stretches, map_elements
-from tilewright.relay_like.ops.checks import check_dtypes, check_number, to_axis
+from tilewright.relay_like.ops.checks import check_dtypes, check_number, check_same, to_axis
 from tilewright.relay_like.ops.reductions import mean_of, reduce_over
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
@@ -102,8 +102,11 @@ def batch_norm(
     if x.ndim < 2:
         raise ModelError("the input needs a batch axis and a channel axis")
     for name, vector in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
-        if vector.dims != (x.dims[1],):
-            raise ModelError(f"the {name} has shape {list(vector.dims)}, and the input has {x.dims[1]} channels")
+        check_same(
+            vector.dims,
+            x.dims[1:2],
+            f"the {name} has shape {list(vector.dims)}, and the input has {x.dims[1]} channels",
+        )
 
     def element(n: te.Expr, c: te.Expr, *rest: te.Expr) -> Any:
         factor = scale[c] / te.sqrt(widen(variance[c]) + epsilon)

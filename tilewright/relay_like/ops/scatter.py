@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_same, to_axis
+from tilewright.relay_like.ops.checks import check_at_least, check_choice, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.indexing import from_front
 from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
 from tilewright.relay_like.ops.stages import replaced
@@ -41,8 +41,8 @@ def scatter_elements(
     if indices.ndim != x.ndim:
         raise ModelError(complaint)
     for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
-        if other != axis and (wanted - size).lo > 0:
-            raise ModelError(f"along axis {other} there are {wanted} indices for {size} elements")
+        if other != axis:
+            check_at_least(size, wanted, f"along axis {other} there are {wanted} indices for {size} elements")
     return _scattered("scatter_elements", x, indices, updates, axis, reduction)
 
 

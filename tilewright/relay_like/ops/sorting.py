@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_flag, to_axis
+from tilewright.relay_like.ops.checks import check_at_least, check_flag, to_axis
 from tilewright.relay_like.ops.looping import Variable, each_index, sharing
 from tilewright.relay_like.ops.sorted_list import BLOCK, SortedList, sort_key
 from tilewright.relay_like.ops.stages import replaced
@@ -24,8 +24,7 @@ def top_k(x: te.Tensor, *, k: Size, axis: int = -1, largest: bool = True) -> tup
     check_flag("largest", largest)
     axis, wanted = to_axis(axis, x.ndim), to_size(k, "k")
     length = x.dims[axis]
-    if (wanted - length).lo > 0:
-        raise ModelError(f"k is {wanted}, and axis {axis} has only {length} elements")
+    check_at_least(length, wanted, f"k is {wanted}, and axis {axis} has only {length} elements")
 
     def select(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
         [source], (values, positions) = ins, outs

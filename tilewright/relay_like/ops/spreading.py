@@ -14,7 +14,7 @@ from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_dtypes, to_integers, to_tuple
+from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, check_same, to_integers, to_tuple
 from tilewright.relay_like.ops.movement import surround
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.ops.windows import Steps
@@ -88,8 +88,8 @@ def _spreads(
         for size, taps, stride, dilation, (before, after), more in columns
     ]
     for axis, spread in enumerate(spreads, 2):
-        if spread.length.hi < 1 or spread.size == 0:
-            raise ModelError(f"along axis {axis} the input is empty, or the pads crop all of the result")
+        for size in (spread.size, spread.length):
+            check_at_least(size, 1, f"along axis {axis} the input is empty, or the pads crop all of the result")
     return spreads
 
 
@@ -120,8 +120,9 @@ def conv_transpose(
     to_integers("groups", (groups,), least=1)
     if not 3 <= x.ndim <= 5 or weights.ndim != x.ndim:
         raise ModelError("the input and the weights need two axes and then the same 1 to 3 spatial axes")
-    if weights.dims[0] != x.dims[1]:
-        raise ModelError(f"the input has {x.dims[1]} channels, and the weights expect {weights.dims[0]}")
+    check_same(
+        x.dims[1:2], weights.dims[:1], f"the input has {x.dims[1]} channels, and the weights expect {weights.dims[0]}"
+    )
     if x.dims[1] % groups != 0:
         raise ModelError(f"{x.dims[1]} channels cannot be divided into {groups} groups")
     spreads = _spreads(x.dims[2:], tuple(weights.shape[2:]), strides, pads, dilations, output_padding)

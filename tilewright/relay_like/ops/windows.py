@@ -12,7 +12,15 @@ from typing import Any, TypeAlias
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_dtypes, check_flag, to_integers, to_pads, to_sizes
+from tilewright.relay_like.ops.checks import (
+    check_at_least,
+    check_dtypes,
+    check_flag,
+    check_same,
+    to_integers,
+    to_pads,
+    to_sizes,
+)
 from tilewright.relay_like.ops.movement import surround
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
@@ -89,13 +97,9 @@ class Window:
             for size, taps, stride, dilation, (before, after) in columns
         ]
         for axis, slide in enumerate(self.slides, 2):
-            if slide.taps == 0:
-                raise ModelError(f"the kernel is empty along axis {axis}")
-            if slide.count.hi < 1:
-                raise ModelError(
-                    f"along axis {axis} the window covers {slide.reach} elements, "
-                    f"and the padded input has only {slide.padded_size}"
-                )
+            check_at_least(slide.taps, 1, f"the kernel is empty along axis {axis}")
+            complaint = f"along axis {axis} the window covers {slide.reach} elements"
+            check_at_least(slide.count, 1, f"{complaint}, and the padded input has only {slide.padded_size}")
         self.counts = [slide.count for slide in self.slides]
         self.taps = [te.reduce_axis((0, s.taps), f"k{name}") for s, name in zip(self.slides, "dhw"[-rank:])]
         margins = [(ZERO, ZERO)] * 2 + [(slide.before, slide.after + slide.overhang) for slide in self.slides]
@@ -138,8 +142,9 @@ def correlate(
         raise ModelError(f"the weights have {weights.ndim} dimensions, and need the input's {x.ndim}")
     window = Window(x, fill, weights.dims[2:], strides, pads, dilations, False)
     filters, depth = weights.dims[:2]
-    if depth * groups != x.dims[1]:
-        raise ModelError(f"the input has {x.dims[1]} channels, and the weights expect {depth * groups}")
+    check_same(
+        x.dims[1:2], [depth * groups], f"the input has {x.dims[1]} channels, and the weights expect {depth * groups}"
+    )
     if filters % groups != 0:
         raise ModelError(f"{filters} output channels cannot be divided into {groups} groups")
     c = te.reduce_axis((0, depth), "c")

@@ -182,7 +182,8 @@ def _bias(b: Rewriter, node: Node) -> Replacement:
 
 def _average_pool(b: Rewriter, node: Node) -> Replacement:
     q = _source(b, node.inputs[0])
-    if q is None or not q.is_uniform or (taps := math.prod(node.attrs["kernel"])) * LARGEST_ADDEND > MAX_SUM:
+    taps = math.prod(node.attrs["kernel"])
+    if q is None or not q.is_uniform or not isinstance(taps, int) or taps * LARGEST_ADDEND > MAX_SUM:
         return None
     window = {name: value for name, value in node.attrs.items() if name != "count_include_pad"}
     total = b.byte_sum_pool(q.data, **window)

@@ -13,7 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
-from tilewright.frontends.open_sizes import most
+from tilewright.frontends.open_sizes import is_open, most
 from tilewright.relay_like import Value
 
 
@@ -66,15 +66,16 @@ def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value, *, stash
         raise ModelError("the delta is 0")
     if dtypes.is_float(start.dtype):
         # In the operands' own precision 0.3 / 0.1 is 3; after widening float32 ones, it is a little more.
-        steps = b.number(b.ceil(b.div(b.sub(limit, start), delta)), "the length")
+        length = b.ceil(b.div(b.sub(limit, start), delta))
+        steps = b.number(b.convert(length, "int64") if b.facts and not b.is_constant(length) else length, "the length")
     elif b.facts:
         first, end, step = (b.number(each, "the length") for each in (start, limit, delta))
-        return b.add(b.mul(b.convert(b.positions(most(-((first - end) // step), 0)), start.dtype), delta), start)
+        steps = -((first - end) // step)
     else:
         steps = _integer_steps(b, *(b.convert(each, "int64") for each in (start, limit, delta)))
-    if not math.isfinite(steps):
+    if not (is_open(steps) or math.isfinite(steps)):
         raise ModelError("the range has no end: its delta is 0, or an operand is not finite")
-    return b.add(b.mul(b.convert(b.positions(max(int(steps), 0)), start.dtype), delta), start)
+    return b.add(b.mul(b.convert(b.positions(most(math.trunc(steps), 0)), start.dtype), delta), start)
 
 
 def _integer_steps(b: FoldingBuilder, start: Value, limit: Value, delta: Value) -> float:

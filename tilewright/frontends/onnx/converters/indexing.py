@@ -10,8 +10,9 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.constants import diagonal_numbers
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.open_sizes import assume
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.checks import check_same, to_axis
 
 
 @converter("Gather")
@@ -28,8 +29,10 @@ def gather_elements(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -
 def gather_nd(b: FoldingBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
     """A gather from `x` with its batch axes and its indexed axes flattened into one."""
     sizes, tuples = shape_of(x), shape_of(indices)[:-1]
-    if not 0 <= batch_dims < min(x.type.rank, indices.type.rank) or sizes[:batch_dims] != tuples[:batch_dims]:
-        raise ModelError(f"{x.type} and {indices.type} do not share {batch_dims} batch dimensions")
+    complaint = f"{x.type} and {indices.type} do not share {batch_dims} batch dimensions"
+    if not 0 <= batch_dims < min(x.type.rank, indices.type.rank):
+        raise ModelError(complaint)
+    check_same(x.shape[:batch_dims], indices.shape[:batch_dims], complaint)
     stop = batch_dims + shape_of(indices)[-1]
     if not batch_dims < stop <= x.type.rank:
         raise ModelError(f"{x.type} cannot be indexed by tuples of {indices.shape[-1]}")
@@ -52,7 +55,7 @@ def trilu(b: FoldingBuilder, x: Value, k: Value | None = None, *, upper: int) ->
 
 def _one_hot(wraps: bool, b: FoldingBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
     axis, count = to_axis(axis, indices.type.rank + 1), b.number(b.convert(depth, "int64"), "the depth")
-    if count < 1 or values.shape != (2,):
+    if not assume(count > 0) or values.shape != (2,):
         raise ModelError(f"it needs a positive depth and two values, not {count} and {values.type}")
     indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
     wrapped = b.where(b.less(indices, 0), b.add(indices, count), indices) if wraps else indices

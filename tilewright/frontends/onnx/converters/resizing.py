@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.frontends.folding import LARGEST, FoldingBuilder, size_of
+from tilewright.frontends.folding import LARGEST, FoldingBuilder, is_short_list, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.resizing import Policy, Transformation, resize
 from tilewright.relay_like import Value
@@ -75,7 +75,7 @@ def resize_(
 
 
 def _floats(b: FoldingBuilder, value: Value, what: str) -> tuple[float, ...]:
-    if not dtypes.is_float(value.dtype) or value.type.rank != 1 or size_of(value) > 1 << 16:
+    if not dtypes.is_float(value.dtype) or value.type.rank != 1 or not is_short_list(value):
         raise ModelError(f"{what} must be a short list of floats, not {value.type}")
     return tuple(b.array(value, what).astype(np.float64).tolist())
 

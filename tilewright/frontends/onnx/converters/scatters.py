@@ -10,9 +10,10 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.recipes.selection import never_negative
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.checks import check_same, to_axis
 from tilewright.relay_like.ops.stages import replaced
 
 Reduction = Literal["none", "add", "mul", "min", "max", "mean"]
@@ -78,11 +79,15 @@ def tensor_scatter(
     axis, shape = to_axis(axis, cache.type.rank), shape_of(cache)
     if axis == 0:
         raise ModelError("the sequence axis cannot be the batch axis")
-    alike = update.type.rank == len(shape) and replaced(update.shape, axis) == replaced(shape, axis)
-    if not alike or shape_of(update)[axis] > shape[axis]:
-        raise ModelError(f"{update.type} does not fit in {cache.type} along axis {axis}")
-    if starts is not None and (starts.shape, starts.dtype) != (shape[:1], "int64"):
-        raise ModelError(f"the write indices must be int64[{shape[0]}], not {starts.type}")
+    complaint = f"{update.type} does not fit in {cache.type} along axis {axis}"
+    if update.type.rank != len(shape) or not assume(shape_of(update)[axis] <= shape[axis]):
+        raise ModelError(complaint)
+    check_same(replaced(update.shape, axis), replaced(cache.shape, axis), complaint)
+    if starts is not None:
+        complaint = f"the write indices must be int64[{shape[0]}], not {starts.type}"
+        if starts.dtype != "int64":
+            raise ModelError(complaint)
+        check_same(starts.shape, cache.shape[:1], complaint)
     rows = shape_of(update)[: axis + 1]
     *outer, places = (b.positions(size, trailing_axes=axis + 1 - n) for n, size in enumerate(rows))
     if starts is not None:
@@ -117,7 +122,7 @@ def max_unpool(
         shape = (*shape_of(x)[:2], *[(size - 1) * stride + kernel - p - q for size, kernel, stride, p, q in axes])
     else:
         shape = b.integers(output_shape, "the output's shape")
-    if len(shape) != x.type.rank or min(shape) < 0:
+    if len(shape) != x.type.rank or not all(assume(size >= 0) for size in shape):
         raise ModelError(f"{x.type} cannot be unpooled to the shape {list(shape)}")
     size = math.prod(shape)
     where, what = (b.reshape(each, shape=(size_of(x),)) for each in (never_negative(b, indices, size), x))

@@ -10,6 +10,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.recipes import selection
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
@@ -27,7 +28,7 @@ def top_k(
     """Without `sorted` any order will do, and so the sorted one does."""
     if not dtypes.is_integer(k.dtype):
         raise ModelError(f"k must be an integer, not {k.type}")
-    if (count := b.number(k, "k")) < 0:
+    if not assume((count := b.number(k, "k")) >= 0):
         raise ModelError(f"k is {count}, which is negative")
     return b.top_k(x, k=count, axis=axis, largest=bool(largest))
 

@@ -13,7 +13,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
-from tilewright.frontends.open_sizes import assume
+from tilewright.frontends.open_sizes import assume, is_open, most
 from tilewright.frontends.recipes.slicing import clamped_run
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
@@ -32,17 +32,17 @@ def identity(b: FoldingBuilder, x: Value) -> Any:
 @converter("Reshape")
 def reshape(b: FoldingBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
     asked = b.integers(shape, "the shape")
-    if not allowzero and 0 in asked[x.type.rank :]:
+    if not allowzero and not all(assume(size != 0) for size in asked[x.type.rank :]):
         raise ModelError(f"a 0 in the shape {list(asked)} copies a dimension that {x.type} lacks")
     sizes = list(asked)
     for axis, size in enumerate(() if allowzero else asked[: x.type.rank]):
-        if as_index(size) == x.shape[axis] or not assume(size != 0):
+        if as_index(size) == x.shape[axis] or not assume(size > 0 if is_open(size) else size != 0):
             sizes[axis] = shape_of(x)[axis]
-    if -1 in sizes:
+    if free := [axis for axis, size in enumerate(sizes) if as_index(size) == -1]:
         known = -math.prod(sizes)
-        if sizes.count(-1) > 1 or not assume(known > 0) or (x.type.is_static and size_of(x) % known):
+        if free[1:] or not assume(known > 0) or (not is_open((size_of(x), known)) and size_of(x) % known):
             raise ModelError(f"{x.type} cannot take the shape {list(asked)}")
-        sizes[sizes.index(-1)] = size_of(x) // known
+        sizes[free[0]] = size_of(x) // known
     return b.reshape(x, shape=sizes)
 
 
@@ -85,9 +85,10 @@ def expand(b: FoldingBuilder, x: Value, shape: Value) -> Any:
 
 @converter("Tile")
 def tile(b: FoldingBuilder, x: Value, repeats: Value) -> Any:
-    counts = to_integers("repeats", b.integers(repeats, "the repeats"), x.type.rank, least=0)
+    counts = to_tuple("repeats", b.integers(repeats, "the repeats"), x.type.rank)
+    to_integers("repeats", tuple(count for count in counts if not is_open(count)), least=0)
     for axis, count in enumerate(counts):
-        if count != 1:
+        if as_index(count) != 1:
             sizes = shape_of(x)
             x = b.reshape(x, shape=replaced(sizes, axis, 1, sizes[axis]))
             x = b.broadcast_to(x, shape=replaced(sizes, axis, count, sizes[axis]))
@@ -121,7 +122,7 @@ def split_(
         # Only with num_outputs may the last part be shorter.
         each = -(-length // output_count)
         split = (each,) * (output_count - 1) + (length - each * (output_count - 1) if num_outputs else each,)
-    if len(split) != output_count or sum(split) != length or min(split) < 0:
+    if len(split) != output_count or not (assume(sum(split) == length) and all(assume(n >= 0) for n in split)):
         raise ModelError(f"{length} elements cannot be split as {list(split)} among {output_count} outputs")
     origin = (0,) * x.type.rank
     return [
@@ -224,16 +225,17 @@ def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mo
     to_tuple("pads", amounts, 2 * len(axes))
     by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :])))
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.type.rank)]
-    margins = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    margins = [(most(before, 0), most(after, 0)) for before, after in pairs]
 
     def crop(x: Value) -> Any:
-        sizes = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(shape_of(x), pairs)]
-        if min(sizes, default=0) < 0:
+        sizes = [size + sum(pair) - sum(margin) for size, pair, margin in zip(shape_of(x), pairs, margins)]
+        if not all(assume(size >= 0) for size in sizes):
             raise ModelError(f"the pads {list(amounts)} crop more than {x.type} has")
-        return x if tuple(sizes) == x.shape else b.slice(x, starts=[max(-n, 0) for n, _ in pairs], sizes=sizes)
+        is_whole = tuple(map(as_index, sizes)) == x.shape
+        return x if is_whole else b.slice(x, starts=[most(n, 0) - n for n, _ in pairs], sizes=sizes)
 
     def extend(x: Value) -> Any:
-        return b.pad(x, pads=margins, mode=mode, value=value) if max(amounts, default=0) > 0 else x
+        return b.pad(x, pads=margins, mode=mode, value=value) if is_open(amounts) or max(amounts, default=0) > 0 else x
 
     # A negative pad crops. It may reach into a constant border, but the other modes repeat only what it leaves.
     return crop(extend(x)) if mode == "constant" else extend(crop(x))
@@ -243,7 +245,7 @@ def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mo
 def depth_to_space(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
     n, channels, height, width = _image_shape(x, blocksize)
     depth, rest = divmod(channels, blocksize**2)
-    if rest:
+    if not assume(rest == 0):
         raise ModelError(f"{channels} channels do not fill blocks of {blocksize} by {blocksize}")
     if mode == "DCR":
         blocks, perm = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
@@ -256,7 +258,7 @@ def depth_to_space(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal
 @converter("SpaceToDepth")
 def space_to_depth(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
     n, channels, height, width = _image_shape(x, blocksize)
-    if height % blocksize or width % blocksize:
+    if not (assume(height % blocksize == 0) and assume(width % blocksize == 0)):
         raise ModelError(f"blocks of {blocksize} do not divide an image of {height} by {width}")
     rows, columns = height // blocksize, width // blocksize
     x = b.reshape(x, shape=(n, channels, rows, blocksize, columns, blocksize))

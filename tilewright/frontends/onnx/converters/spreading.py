@@ -43,8 +43,8 @@ def conv_transpose(
     if output_shape or auto_pad.startswith("SAME"):
         if len(output_shape) == x.type.rank:  # Some exporters put the batch and the channels first.
             output_shape = output_shape[2:]
-        lengths = output_shape or tuple(size * stride for size, stride in zip(sizes, window["strides"]))
-        for axis, length in enumerate(to_integers("output_shape", lengths, len(sizes), least=1)):
+        lengths = output_shape and to_integers("output_shape", output_shape, len(sizes), least=1)
+        for axis, length in enumerate(lengths or [size * stride for size, stride in zip(sizes, window["strides"])]):
             reach = (kernel[axis] - 1) * window["dilations"][axis] + 1
             total = (sizes[axis] - 1) * window["strides"][axis] + reach + extra[axis] - length
             # A result that is longer than the windows reach grows at its end, as with output_padding.

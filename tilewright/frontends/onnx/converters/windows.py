@@ -9,8 +9,10 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.reductions import p_norm
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.open_sizes import as_size
+from tilewright.frontends.recipes.padding import same_padding
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_integers
+from tilewright.relay_like.ops.checks import check_same, to_integers
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Integers: TypeAlias = tuple[int, ...]
@@ -36,16 +38,17 @@ def conv(
 
 def read_kernel(weights: Value, kernel_shape: Integers) -> Integers:
     kernel = shape_of(weights)[2:]
-    if kernel_shape not in ((), kernel):
-        raise ModelError(f"kernel_shape is {list(kernel_shape)}, and the weights are {weights.type}")
+    if kernel_shape:
+        check_same(
+            kernel_shape, weights.shape[2:], f"kernel_shape is {list(kernel_shape)}, and the weights are {weights.type}"
+        )
     return kernel
 
 
 def with_bias(b: FoldingBuilder, x: Value, bias: Value | None) -> Any:
     if bias is None:
         return x
-    if bias.shape != x.shape[1:2]:
-        raise ModelError(f"the bias is {bias.type}, and there are {x.shape[1]} output channels")
+    check_same(bias.shape, x.shape[1:2], f"the bias is {bias.type}, and there are {x.shape[1]} output channels")
     shape = (*shape_of(bias), *[1] * (x.type.rank - 2))
     if bias.data is None:
         return b.add(x, b.reshape(bias, shape=shape))
@@ -144,8 +147,7 @@ def read_window(
     pairs = list(zip(pads[:rank], pads[rank:]))
     if auto_pad.startswith("SAME"):
         for axis, (size, taps, stride, dilation) in enumerate(zip(shape[2:], kernel, strides, dilations)):
-            last_start = (size - 1) // stride * stride
-            total = max(last_start + (taps - 1) * dilation + 1 - size, 0)
+            total = same_padding(as_size(size), (taps - 1) * dilation + 1, stride)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             pairs[axis] = before, total - before
     return {"strides": strides, "pads": pairs, "dilations": dilations}

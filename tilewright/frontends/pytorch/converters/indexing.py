@@ -15,6 +15,7 @@ from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.selection import nonzero
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
+from tilewright.te.index import product
 
 
 def from_the_front(b: FoldingBuilder, indices: Value, size: Any) -> Any:
@@ -62,8 +63,8 @@ def coordinates_of_nonzeros(b: FoldingBuilder, x: Value) -> list[Value]:
 
 @converter(*aten("masked_select"))
 def masked_select(b: FoldingBuilder, x: Value, mask: Value) -> Any:
-    shape = [size.const for size in broadcast_dims(x.shape, mask.shape)]
-    x, mask = (reshaped(b, stretched(b, each, shape), (math.prod(shape),)) for each in (x, mask))
+    shape = broadcast_dims(x.shape, mask.shape)
+    x, mask = (reshaped(b, stretched(b, each, shape), (product(shape),)) for each in (x, mask))
     return index(b, x, [mask])
 
 

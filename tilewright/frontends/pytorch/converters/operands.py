@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.open_sizes import OpenSize
+from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize
+from tilewright.frontends.size_fractions import Ratio
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.te.index import as_index
@@ -18,7 +20,24 @@ from tilewright.te.index import as_index
 Operand: TypeAlias = Value | bool | int | float
 Integers: TypeAlias = Sequence[int]
 
-_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32", OpenSize: "int64"}
+
+@dataclass(frozen=True, eq=False)
+class OpenFloat:
+    """A Python float that follows from open sizes. It can be an operand, and a size again if `ratio` is known."""
+
+    value: Value  # A float64.
+    ratio: Ratio | None
+
+    def __bool__(self) -> NoReturn:
+        raise NeedsFixedSizes("it needs the value of a float that follows from an open dimension")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32", OpenSize: "int64", OpenFloat: "float32"}
 
 
 def aten(*names: str) -> list[str]:
@@ -31,6 +50,8 @@ def as_dtype(b: FoldingBuilder, x: Operand, dtype: str) -> Value:
     """A Python integer that does not fit wraps, as a tensor would."""
     if isinstance(x, Value):
         return b.convert(x, dtype)
+    if isinstance(x, OpenFloat):
+        return b.convert(x.value, dtype)
     if isinstance(x, OpenSize):
         return b.constant(x, dtype)
     with np.errstate(all="ignore"):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import assume, is_open, least, likely, most
 from tilewright.frontends.pytorch.converters.operands import (
     Integers,
     as_dtype,
@@ -48,7 +49,7 @@ def _run(size: int, start: int | None, end: int | None, step: int) -> tuple[int,
 
 @converter(*aten("narrow", "narrow_copy"))
 def narrow(b: FoldingBuilder, x: Value, dim: int, start: int, length: int) -> Any:
-    start += shape_of(x)[dim] * (start < 0)
+    start += shape_of(x)[dim] * likely(start < 0)
     return slice_(b, x, dim, start, start + length)
 
 
@@ -67,7 +68,7 @@ def split(b: FoldingBuilder, x: Value, sizes: Integers | int, dim: int) -> Any:
     length = shape_of(x)[dim]
     if isinstance(sizes, int):
         sizes = [min(sizes, length - start) for start in range(0, max(length, 1), max(sizes, 1))]
-    if sum(sizes) != length or min(sizes, default=0) < 0:
+    if not (assume(sum(sizes) == length) and all(assume(size >= 0) for size in sizes)):
         raise ModelError(f"{length} elements cannot be split into {list(sizes)}")
     return [slice_(b, x, dim, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
@@ -117,10 +118,12 @@ def slice_scatter(
 @converter(*aten("select_scatter"))
 def select_scatter(b: FoldingBuilder, x: Value, new: Value, dim: int, index: int) -> Any:
     axis = axis_of(x, dim)
-    if not -(length := shape_of(x)[axis]) <= index < length:
+    length = shape_of(x)[axis]
+    at = index + length * likely(index < 0)
+    if not (assume(at >= 0) and assume(at < length)):
         raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
     row = reshaped(b, stretched(b, new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))
-    return slice_scatter(b, x, row, axis, index % length, index % length + 1, 1)
+    return slice_scatter(b, x, row, axis, at, at + 1, 1)
 
 
 @converter(*aten("diagonal_scatter"))
@@ -143,13 +146,14 @@ def pad(b: FoldingBuilder, x: Value, amounts: Integers, mode: str, value: float 
 
     def crop(x: Value) -> Value:
         for axis, (before, after) in enumerate(pairs):
-            x = slice_(b, x, axis, max(-before, 0), shape_of(x)[axis] + min(after, 0))
+            x = slice_(b, x, axis, most(-before, 0), shape_of(x)[axis] + least(after, 0))
         return x
 
     def extend(x: Value) -> Any:
-        margins = [(max(before, 0), max(after, 0)) for before, after in pairs]
+        margins = [(most(before, 0), most(after, 0)) for before, after in pairs]
         fill = b.number(as_dtype(b, value or 0, x.dtype), "the value")
-        return b.pad(x, pads=margins, mode=_PAD_MODES[mode], value=fill) if max(amounts, default=0) > 0 else x
+        grows = is_open(amounts) or max(amounts, default=0) > 0
+        return b.pad(x, pads=margins, mode=_PAD_MODES[mode], value=fill) if grows else x
 
     # Only the circular mode repeats what a crop leaves, and not what was there before.
     return extend(crop(x)) if mode == "circular" else crop(extend(x))

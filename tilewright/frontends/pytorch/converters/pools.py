@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,13 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import assume, is_open
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis, reshaped
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.formulas import position_of
+from tilewright.frontends.recipes.open_resizing import clamped_gather
 from tilewright.relay_like import Value
+from tilewright.te.index import as_index
 
 
 def _pool(
@@ -73,8 +76,10 @@ def _adaptive_windows(old: int, new: int) -> tuple[Array, Array]:
 def _adaptive_average_pool(rank: int, b: FoldingBuilder, x: Value, size: Integers) -> Any:
     olds, news = shape_of(x)[-rank:], per_axis(size, rank)
     axes = range(x.type.rank - rank, x.type.rank)
-    if all(new == 1 for new in news):
+    if all(as_index(new) == 1 for new in news):
         return b.reduce_mean(x, axes=tuple(axes), keepdims=True)
+    if is_open((olds, news)):
+        return reduce(partial(_open_average, b), zip(axes, news), x)
     if all(new and old and old % new == 0 for old, new in zip(olds, news)):
         kernel = [old // new for old, new in zip(olds, news)]
         return x if olds == news else _pool("average_pool", rank, b, x, kernel, kernel, [0])
@@ -89,8 +94,26 @@ def _adaptive_average_pool(rank: int, b: FoldingBuilder, x: Value, size: Integer
     return x
 
 
+def _open_average(b: FoldingBuilder, x: Value, change: tuple[int, int]) -> Any:
+    """Along one axis, to a new size. Every window gets room for the longest, and counts only its own elements."""
+    axis, new = change
+    old, trailing = shape_of(x)[axis], x.type.rank - 1 - axis
+    if not (assume(old > 0) and assume(new > 0)):
+        raise ModelError("an empty axis cannot be pooled")
+    shares = b.mul(b.positions(new, trailing + 1), old)
+    starts, stops = b.div(shares, new), b.div(b.add(shares, old + new - 1), new)
+    positions = b.add(starts, b.positions(old // new + 2, trailing))
+    windows = clamped_gather(b, x, axis, b.reshape(positions, shape=positions.shape[:2]))
+    total = b.reduce_sum(b.where(b.less(positions, stops), windows, 0.0), axes=(axis + 1,))
+    return b.div(total, b.reshape(b.convert(b.sub(stops, starts), x.dtype), shape=(new, *[1] * trailing)))
+
+
 def _adaptive_max_pool(rank: int, b: FoldingBuilder, x: Value, size: Integers) -> Any:
     outer, olds, news = shape_of(x)[:-rank], shape_of(x)[-rank:], per_axis(size, rank)
+    if is_open(olds) and all(new == 1 for new in news):
+        rows, axis = reshaped(b, x, (*outer, math.prod(olds))), len(outer)
+        found = b.reduce_max(rows, axes=(axis,)), position_of(b, "reduce_max", rows, axis=axis, keepdims=False)
+        return [reshaped(b, each, (*outer, *news)) for each in found]
     flat = np.zeros((), np.int64)
     for old, new in zip(olds, news):
         flat = flat[..., None, None] * old + _adaptive_windows(old, new)[0]

@@ -87,8 +87,9 @@ def _spread(
     axes = axes_of(x, dim)
     mean = b.reduce_mean(x, axes=axes, keepdims=True)
     centred = b.sub(x, mean)
-    freedom = math.prod(shape_of(x)[axis] for axis in axes) - (unbiased if correction is None else correction)
-    variance = b.div(b.reduce_sum(b.mul(centred, centred), axes=axes, keepdims=keepdim), float(max(freedom, 0)))
+    count = b.constant(math.prod(shape_of(x)[axis] for axis in axes), "float64")
+    freedom = b.maximum(b.sub(count, float(unbiased if correction is None else correction)), 0.0)
+    variance = b.div(b.reduce_sum(b.mul(centred, centred), axes=axes, keepdims=keepdim), b.convert(freedom, x.dtype))
     result = b.sqrt(variance) if name.startswith("std") else variance
     return (result, reshaped(b, mean, result.shape)) if name.endswith("mean") else result
 

@@ -10,11 +10,15 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
 from tilewright.frontends.pytorch.converters.operands import Integers, aten
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.open_resizing import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
+from tilewright.frontends.size_fractions import on_floats
 from tilewright.relay_like import Value
+from tilewright.te.index import as_index
 
 SMALL_IMAGE = 128  # Up to this sum of a result's height and width, PyTorch resizes by another kernel.
 _MODES: tuple[Mode, ...] = ("linear", "nearest", "cubic")
@@ -25,17 +29,29 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
     """The scales are one list in the `vec` overloads, and otherwise an argument each."""
     olds = shape_of(x)[2:]
     scales = given[0] if isinstance(given[0], list) else [given[0]] * len(olds) if len(given) == 1 else given
-    return sizes or [int(old * scale) for old, scale in zip(olds, scales)], scales
+    for old, scale in zip(olds, scales):
+        # With any other, PyTorch treats the axis in another way at those sizes that happen to stay or to double.
+        if is_open(old) and scale and scale > 1 and scale % 1:
+            raise NeedsFixedSizes(f"it enlarges an open dimension by {scale}, which is not a whole number")
+    return sizes or list(map(_scaled, olds, scales)), scales
+
+
+def _scaled(old: int, scale: float) -> Any:
+    return (
+        on_floats("floor", [on_floats("mul", [old, scale], "float64")], "float64") if is_open(old) else int(old * scale)
+    )
 
 
 def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None, *given: Any) -> Any:
     """PyTorch finds the positions in the tensor's own precision, and so at times one before the exact one."""
     real: Any = np.float64 if x.dtype == "float64" else np.float32
     sizes, scales = _sizes_and_scales(x, sizes, given)
-    is_small = not offset and len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
     for axis, (new, scale) in enumerate(zip(sizes, scales), 2):
         old = shape_of(x)[axis]
-        if is_small and new in (old, 2 * old):
+        if is_open((old, new)):
+            x = _open_nearest(offset, b, x, axis, new, scale)
+            continue
+        if scale and new in (old, 2 * old) and scale * old != new and _is_small(offset, sizes):
             scale = None  # That kernel copies or doubles such an axis, whatever the scale.
         step = real(1 / scale) if scale else real(old) / real(max(new, 1))
         positions = np.floor(((np.arange(new, dtype=real) + real(offset)) * step).astype(np.float32)).clip(0, old - 1)
@@ -44,6 +60,20 @@ def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None,
         else:
             x = b.gather(x, b.constant(positions, "uint32"), axis=axis)
     return x
+
+
+def _is_small(offset: float, sizes: Integers) -> bool:
+    return not offset and len(sizes) == 2 and bool(sum(sizes) <= SMALL_IMAGE)
+
+
+def _open_nearest(offset: float, b: FoldingBuilder, x: Value, axis: int, new: int, scale: float | None) -> Any:
+    old, real = shape_of(x)[axis], "float64" if x.dtype == "float64" else "float32"
+    for factor in (1, 2, 4, 8):  # Nothing is rounded with these.
+        if as_index(new) == as_index(factor * old) and scale in (None, factor):
+            return repeated(b, x, axis, factor)
+    step = b.constant(1 / scale, real) if scale else b.div(b.constant(old, real), b.constant(new, real))
+    positions = b.convert(b.mul(b.add(b.convert(b.positions(new), real), offset), step), "float32")
+    return clamped_gather(b, x, axis, b.convert(positions, "int64"))
 
 
 def _interpolate(
@@ -57,7 +87,7 @@ def _interpolate(
 ) -> Any:
     sizes, scales = _sizes_and_scales(x, sizes, given)
     # Linear interpolation copies an axis that keeps its size, whatever the scale.
-    copies = [old == new and mode == "linear" and not antialias for old, new in zip(x.shape[2:], sizes)]
+    copies = [old == as_index(new) and mode == "linear" and not antialias for old, new in zip(x.shape[2:], sizes)]
     return resize(
         b,
         x,

@@ -13,9 +13,11 @@ from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size
 from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.open_resizing import repeated
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 
 @converter(*aten("alias", "alias_copy", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy"))
@@ -46,8 +48,8 @@ def copy(b: FoldingBuilder, x: Value, source: Value) -> Any:
 
 def _completed(shape: Integers, count: int) -> list[int]:
     """With a number in place of -1."""
-    known = math.prod(size for size in shape if size != -1)
-    return [count // (known if assume(known > 0) else 1) if size == -1 else size for size in shape]
+    known = math.prod(size for size in shape if as_index(size) != -1)
+    return [count // (known if assume(known > 0) else 1) if as_index(size) == -1 else size for size in shape]
 
 
 @converter(*aten("view", "view_copy", "reshape", "_unsafe_view"))
@@ -76,7 +78,8 @@ def unflatten(b: FoldingBuilder, x: Value, dim: int, sizes: Integers) -> Any:
 def squeeze(b: FoldingBuilder, x: Value, dims: Integers | int | None = None) -> Any:
     named = range(x.type.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = {axis_of(x, dim) for dim in named}
-    return reshaped(b, x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes or size != 1])
+    # PyTorch exports an open size as one that stays.
+    return reshaped(b, x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes or assume(size != 1)])
 
 
 @converter(*aten("unsqueeze", "unsqueeze_copy"))
@@ -109,7 +112,7 @@ def transpose_matrices(b: FoldingBuilder, x: Value) -> Any:
 @converter(*aten("expand", "expand_copy", "broadcast_to"))
 def expand(b: FoldingBuilder, x: Value, shape: Integers, implicit: bool = False) -> Any:
     own = (1,) * (len(shape) - x.type.rank) + shape_of(x)
-    return stretched(b, x, [old if new == -1 else new for old, new in zip(own, shape)])
+    return stretched(b, x, [old if as_index(new) == -1 else new for old, new in zip(own, shape)])
 
 
 @converter(*aten("expand_as"))
@@ -120,7 +123,7 @@ def expand_as(b: FoldingBuilder, x: Value, other: Value) -> Any:
 @converter(*aten("repeat"))
 def repeat(b: FoldingBuilder, x: Value, counts: Integers) -> Any:
     pairs = list(zip(counts, (1,) * (len(counts) - x.type.rank) + shape_of(x)))
-    if any(count != 1 for count in counts):
+    if any(as_index(count) != 1 for count in counts):
         x = b.reshape(x, shape=[n for _, size in pairs for n in (1, size)])
         x = b.broadcast_to(x, shape=[n for pair in pairs for n in pair])
     return reshaped(b, x, [count * size for count, size in pairs])
@@ -128,10 +131,8 @@ def repeat(b: FoldingBuilder, x: Value, counts: Integers) -> Any:
 
 @converter(*aten("repeat_interleave.self_int"))
 def repeat_each(b: FoldingBuilder, x: Value, count: int, dim: int | None, output_size: int | None) -> Any:
-    shape, axis = ((size_of(x),), 0) if dim is None else (shape_of(x), axis_of(x, dim))
-    x = b.reshape(x, shape=replaced(shape, axis, shape[axis], 1))
-    x = b.broadcast_to(x, shape=replaced(shape, axis, shape[axis], count))
-    return b.reshape(x, shape=replaced(shape, axis, shape[axis] * count))
+    rows = reshaped(b, x, (size_of(x),)) if dim is None or not x.shape else x
+    return repeated(b, rows, axis_of(rows, dim or 0), count)
 
 
 @converter(*aten("flip"))

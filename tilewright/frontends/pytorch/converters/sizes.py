@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tilewright.errors import InputError, ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.open_sizes import OpenSize, assume, least, most, negated
-from tilewright.frontends.pytorch.converters.operands import aten
+from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, assume, least, most, negated
+from tilewright.frontends.pytorch.converters.operands import OpenFloat, as_dtype, aten
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.size_fractions import on_floats
 from tilewright.relay_like import Value
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "lshift", "rshift")
@@ -21,7 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"operator.{name}": getattr(operator, name) for name in (*_ARITHMETIC, *_TESTS)},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
     "operator.not_": negated,
-    "torch.sym_int": lambda x: x if isinstance(x, OpenSize) else int(x),
+    "torch.sym_int": math.trunc,
     "torch.sym_float": float,
     "torch.sym_max": most,
     "torch.sym_min": least,
@@ -32,6 +34,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.sym_sum": sum,
     "builtins.round": round,
 }
+# The graph's operators for those, once a float follows from an open size.
+_ON_FLOATS = {
+    **{f"operator.{name}": name for name in ("add", "sub", "mul", "pow", "neg")},
+    **dict.fromkeys(("math.sqrt", "torch.sym_sqrt", "torch._sym_sqrt"), "sqrt"),
+    "operator.truediv": "div",
+    "torch.sym_float": "cast",
+}
+_ROUNDINGS = {"math.floor": "floor", "math.ceil": "ceil", "math.trunc": "trunc", "torch.sym_int": "trunc"}
 
 
 def _has_tensors(given: Mapping[str, Any]) -> str | None:
@@ -39,15 +49,27 @@ def _has_tensors(given: Mapping[str, Any]) -> str | None:
     return "it is supported on sizes, and not on tensors" if found else None
 
 
-def _evaluate(function: Callable[..., Any], b: FoldingBuilder, *numbers: Any) -> Any:
+def _open_float(b: FoldingBuilder, op: str, numbers: Sequence[Any]) -> OpenFloat:
+    values = [as_dtype(b, x, "float64") for x in numbers]
+    ratios, ratio = [x.ratio if isinstance(x, OpenFloat) else x for x in numbers], None
+    with suppress(NeedsFixedSizes):
+        ratio = None if any(x is None for x in ratios) else on_floats(op, ratios, "float64")
+    return OpenFloat(values[0] if op == "cast" else b.call(op, *values), ratio)
+
+
+def _evaluate(name: str, b: FoldingBuilder, *numbers: Any, result_dtype: str | None) -> Any:
+    if name in _ON_FLOATS and result_dtype == "float64" and any(isinstance(x, OpenSize | OpenFloat) for x in numbers):
+        return _open_float(b, _ON_FLOATS[name], numbers)
+    if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat) and numbers[0].ratio:
+        return on_floats(_ROUNDINGS[name], [numbers[0].ratio], "float64")
     try:
-        return function(*numbers)
+        return _FUNCTIONS[name](*numbers)
     except (ArithmeticError, ValueError) as error:
         raise ModelError(f"it fails on {', '.join(map(str, numbers))}: {error}") from None
 
 
-for _name, _function in _FUNCTIONS.items():
-    converter(_name, unless=_has_tensors)(partial(_evaluate, _function))
+for _name in _FUNCTIONS:
+    converter(_name, unless=_has_tensors)(partial(_evaluate, _name))
 
 
 @converter("operator.getitem", unless=_has_tensors)

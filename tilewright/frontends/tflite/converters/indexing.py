@@ -10,19 +10,29 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import assume, is_open, likely
 from tilewright.frontends.recipes.selection import never_negative, nonzero, one_hot
+from tilewright.frontends.recipes.slicing import clamped, clamped_run
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis, to_integers
+from tilewright.relay_like.ops.checks import to_axis, to_integers, to_tuple
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 
 @converter("SLICE", quantized="stored")
 def slice_(b: FoldingBuilder, x: Value, begin: Value, size: Value) -> Any:
-    starts = to_integers("the starts", b.integers(begin, "the starts"), x.type.rank, least=0)
-    sizes = to_integers("the sizes", b.integers(size, "the sizes"), x.type.rank, least=-1)
-    counts = [whole - start if count == -1 else count for whole, start, count in zip(shape_of(x), starts, sizes)]
+    starts = to_tuple("the starts", b.integers(begin, "the starts"), x.type.rank)
+    sizes = to_tuple("the sizes", b.integers(size, "the sizes"), x.type.rank)
+    for name, numbers, least in (("the starts", starts, 0), ("the sizes", sizes, -1)):
+        to_integers(name, tuple(n for n in numbers if not is_open(n)), least=least)
+    counts = [
+        whole - start if as_index(count) == -1 else count for whole, start, count in zip(shape_of(x), starts, sizes)
+    ]
+    for whole, start, count in zip(shape_of(x), starts, counts):
+        if is_open((whole, start, count)) and not (assume(start >= 0) and assume(start + count <= whole)):
+            raise ModelError(f"{x.type} does not hold {list(counts)} elements from {list(starts)} on")
     return b.slice(x, starts=starts, sizes=counts)
 
 
@@ -50,12 +60,12 @@ def strided_slice(
     if spare < 0 or len(ellipses) > 1:
         raise ModelError(f"it has more subscripts than {x.type} has axes, or several ellipses")
     sizes, shape = iter(shape_of(x)), []
-    runs: list[range] = []
+    runs: list[tuple[int, int, int]] = []
 
     def keep(count: int) -> None:
         for _ in range(count):
-            runs.append(range(next(sizes)))
-            shape.append(len(runs[-1]))
+            shape.append(next(sizes))
+            runs.append((0, shape[-1], 1))
 
     for n, (start, stop, step) in enumerate(zip(starts, stops, steps)):
         if n in ellipses:
@@ -64,17 +74,18 @@ def strided_slice(
             shape.append(1)
         elif shrink_axis_mask >> n & 1:
             size, at = next(sizes), 0 if begin_mask >> n & 1 else start
-            if not -size <= at < size:
+            if not (assume(at >= -size) and assume(at < size)):
                 raise ModelError(f"the index {at} is out of range for an axis of {size} elements")
-            runs.append(range(at % size, at % size + 1))
+            runs.append((at + size * likely(at < 0), 1, 1))
         else:
-            whole = range(next(sizes))
-            first = None if begin_mask >> n & 1 else start
-            stop += whole[first::step].start if offset else 0
-            runs.append(whole[first : None if end_mask >> n & 1 else stop : step])
-            shape.append(len(runs[-1]))
+            size = next(sizes)
+            ends = (0, size) if step > 0 else (size, -size - 1)
+            first = ends[0] if begin_mask >> n & 1 else start
+            stop += clamped(size, first, step) if offset else 0
+            runs.append(clamped_run(size, first, ends[1] if end_mask >> n & 1 else stop, step, like_python=True))
+            shape.append(runs[-1][1])
     keep(0 if ellipses else spare)
-    x = b.slice(x, starts=[max(r.start, 0) for r in runs], sizes=list(map(len, runs)), steps=[r.step for r in runs])
+    x = b.slice(x, starts=[r[0] for r in runs], sizes=[r[1] for r in runs], steps=[r[2] for r in runs])
     return b.reshape(x, shape=shape)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import as_size, assume, most
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
 from tilewright.frontends.tflite.table import converter, quantized_converter
@@ -20,6 +21,7 @@ from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers
 from tilewright.relay_like.ops.quantized import QUANTIZED
 from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 
 def _sizes(b: FoldingBuilder, value: Value, what: str = "the shape") -> tuple[int, ...]:
@@ -33,14 +35,17 @@ def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shap
     sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
     if shape is not None and shape.type.rank == 1:
         sizes = _sizes(b, shape)
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
-        sizes = replaced(sizes, sizes.index(-1), size_of(x) // rest)
+    free = [axis for axis, size in enumerate(sizes) if as_index(size) == -1]
+    if len(free) == 1 and assume((rest := -math.prod(sizes)) > 0):
+        sizes = replaced(sizes, free[0], size_of(x) // rest)
     return b.reshape(x, shape=sizes)
 
 
 @converter("SQUEEZE", quantized="stored")
 def squeeze(b: FoldingBuilder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Any:
-    axes = {to_axis(axis, x.type.rank) for axis in squeeze_dims} or {n for n, size in enumerate(x.shape) if size == 1}
+    axes = {to_axis(axis, x.type.rank) for axis in squeeze_dims} or {
+        n for n, size in enumerate(shape_of(x)) if size == 1
+    }
     return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
@@ -125,7 +130,8 @@ def quantized_pad(b: FoldingBuilder, x: Operand, pads: Operand, fill: Operand | 
 @converter("MIRROR_PAD", quantized="stored")
 def mirror_pad(b: FoldingBuilder, x: Value, pads: Value, *, mode: str) -> Any:
     margins = _margins(b, pads, x.type.rank)
-    if any(min(pair) < 0 or max(pair) > max(size - (mode == "REFLECT"), 0) for pair, size in zip(margins, shape_of(x))):
+    rooms = [most(size - (mode == "REFLECT"), 0) for size in shape_of(x)]
+    if not all(min(pair) >= 0 and assume(max(pair) <= room) for pair, room in zip(margins, rooms)):
         raise ModelError(f"{x.type} has too few elements to mirror for the margins {margins}")
     if mode == "REFLECT":
         return b.pad(x, pads=margins, mode="reflect")
@@ -204,7 +210,7 @@ def rank_(b: FoldingBuilder, x: Value) -> Any:
 @converter("BROADCAST_ARGS")
 def broadcast_args(b: FoldingBuilder, first: Value, second: Value) -> Any:
     return b.convert(
-        b.constant([dim.const for dim in broadcast_dims(_sizes(b, first), _sizes(b, second))], "int64"), first.dtype
+        b.constant(list(map(as_size, broadcast_dims(_sizes(b, first), _sizes(b, second)))), "int64"), first.dtype
     )
 
 

@@ -12,6 +12,8 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import assume
+from tilewright.frontends.recipes.padding import same_padding
 from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias
 from tilewright.frontends.tflite.hybrid import to_bytes
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, requantized
@@ -40,7 +42,7 @@ def _pads(
         reach = (taps - 1) * dilation + 1
         if min(taps, stride, dilation) < 1 or max(reach, stride, dilation) > MAX_REACH:
             raise ModelError(f"a window cannot have {taps} taps, the stride {stride} and the dilation {dilation}")
-        total = max((size - 1) // stride * stride + reach - size, 0) if padding == "SAME" else 0
+        total = same_padding(size, reach, stride) if padding == "SAME" else 0
         pads.append((total // 2, total - total // 2))
     return pads
 
@@ -125,7 +127,11 @@ def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, padding: 
     """The padding is that of the convolution which would take the result back to the input."""
     x, weights = channels_first(b, x), channels_first(b, weights, (3, 0, 1, 2))
     wanted, kernel = b.integers(shape, "the output shape"), shape_of(weights)[2:]
-    if len(wanted) != 4 or min(wanted) < 1 or wanted[::3] != (x.shape[0], weights.shape[1]):
+    if (
+        len(wanted) != 4
+        or not all(assume(size > 0) for size in wanted)
+        or wanted[::3] != (x.shape[0], weights.shape[1])
+    ):
         raise ModelError(
             f"the shape {list(wanted)} does not fit a batch of {x.shape[0]} and {weights.shape[1]} filters"
         )

@@ -1,0 +1,87 @@
+"""Resizing an axis whose size is open. The model works out its positions and weights as it runs, in integers."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.open_sizes import NeedsFixedSizes, assume, is_open, least, most
+from tilewright.frontends.size_fractions import Ratio
+from tilewright.relay_like import Value
+from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
+
+
+class Line(NamedTuple):
+    """Element `i` of the result lies at `(slope * i + offset) / divisor` in the input."""
+
+    slope: int
+    offset: int
+    divisor: int
+
+
+def line_of(transformation: str, old: int, new: int, scale: Ratio | None) -> Line:
+    if not (assume(old > 0) and assume(new >= 0)):
+        raise NeedsFixedSizes(f"{old} elements cannot be resized to {new}")
+    factor = (as_index(new) // as_index(old)).value
+    up, down = scale or (Ratio(factor) if factor and as_index(new - factor * old) == 0 else Ratio(most(new, 1), old))
+    match transformation:
+        case "half_pixel":
+            return Line(2 * down, down - up, 2 * up)
+        case "half_pixel_symmetric":
+            return Line(2 * down, down - up + old * up - new * down, 2 * up)
+        case "pytorch_half_pixel":
+            return Line(2 * down, (down - up) * least(most(new - 1, 0), 1), 2 * up)
+        case "align_corners":
+            return Line(old - 1, 0, most(new - 1, 1))
+        case "asymmetric":
+            return Line(down, 0, up)
+        case "tf_half_pixel_for_nn":
+            return Line(2 * down, down, 2 * up)
+    raise NeedsFixedSizes(f"it resizes an open dimension by {transformation}")
+
+
+def nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, rounding: str) -> Any:
+    slope, offset, divisor = (2 * each for each in line)
+    if rounding == "floor_unless_shrinking":
+        rounding = "ceil" if slope > divisor else "floor"
+    half = line.divisor
+    offset += {"floor": 0, "ceil": divisor - 1, "round_prefer_ceil": half, "round_prefer_floor": half - 1}[rounding]
+    repeats = not is_open((slope, offset, divisor)) and 0 <= offset < slope and divisor % slope == 0
+    if repeats and as_index(new) == as_index(shape_of(x)[axis] * (divisor // slope)):
+        return repeated(b, x, axis, divisor // slope)
+    # Division rounds a negative position up, but that is clamped to 0 either way.
+    return clamped_gather(b, x, axis, b.div(b.add(b.mul(b.positions(new), slope), offset), divisor))
+
+
+def interpolated(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, cubic_coefficient: float | None) -> Any:
+    """Linearly, unless there is a coefficient."""
+    # No position lies before -1, so these are not negative, and their quotient is a floor.
+    shifted = b.add(b.mul(b.positions(new), line.slope), line.offset + line.divisor)
+    after = b.div(shifted, line.divisor)
+    part = b.div(b.convert(b.sub(shifted, b.mul(after, line.divisor)), x.dtype), line.divisor)
+    part = b.reshape(part, shape=(new, *[1] * (x.type.rank - 1 - axis)))
+    rest = b.sub(1.0, part)
+    if (a := cubic_coefficient) is None:
+        weights = {-1: rest, 0: part}
+    else:
+
+        def near(distance: Value) -> Any:
+            return b.add(b.mul(b.sub(b.mul(distance, a + 2), a + 3), b.mul(distance, distance)), 1.0)
+
+        far = b.mul(b.mul(part, rest), float(a))
+        weights = {-2: b.mul(far, rest), -1: near(part), 0: near(rest), 1: b.mul(far, part)}
+    return reduce(b.add, [b.mul(clamped_gather(b, x, axis, b.add(after, tap)), by) for tap, by in weights.items()])
+
+
+def clamped_gather(b: FoldingBuilder, x: Value, axis: int, positions: Value) -> Any:
+    return b.gather(x, b.minimum(b.maximum(positions, 0), shape_of(x)[axis] - 1), axis=axis)
+
+
+def repeated(b: FoldingBuilder, x: Value, axis: int, count: int) -> Any:
+    """Each element `count` times, as a view."""
+    shape = shape_of(x)
+    x = b.reshape(x, shape=replaced(shape, axis, shape[axis], 1))
+    x = b.broadcast_to(x, shape=replaced(shape, axis, shape[axis], count))
+    return b.reshape(x, shape=replaced(shape, axis, shape[axis] * count))
