@@ -10,10 +10,8 @@ from torch.export import Dim
 
 import tilewright as tw
 from tests.frontends.torch_models import Function, assert_same, normal
-from tests.test_docs import DOCS, with_real_output
 from tilewright.driver.opening import open_source
 from tilewright.driver.sources import static_shapes
-from tilewright.frontends.pytorch import CONVERTERS
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.arrays import to_array, to_native
 
@@ -130,9 +128,3 @@ def test_what_tracing_assumed_about_sizes_is_checked():
 def test_a_module_can_be_tuned():
     layer, x = nn.Linear(16, 16), normal(4, 16)
     assert_same(tw.tune(layer, example_inputs=x, trials=4, log=False, progress=False).model(input=x), layer(x))
-
-
-def test_the_manual_shows_what_its_code_prints(monkeypatch):
-    monkeypatch.setitem(CONVERTERS, "manual.softcap.default", None)  # So that the page's converter is removed again.
-    page = (DOCS / "pytorch.md").read_text(encoding="utf-8")
-    assert with_real_output(page) == page

@@ -42,16 +42,6 @@ def test_version_1_still_opens():
     assert graph.nodes[1].attrs == {"pads": ((0, 0), (0, 0), (1, 1), (1, 1)), "mode": "constant", "value": -np.inf}
 
 
-def test_the_manual_shows_what_the_printer_writes():
-    manual = (Path(__file__).parents[2] / "docs" / "graph-ir.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```\n(tilewright-graph.*?)```", manual, re.DOTALL)
-    namespace = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], namespace)
-    assert str(namespace["graph"]) == examples[0]
-    for example in examples[1:]:
-        assert to_text(from_text(example)) == example
-
-
 @pytest.mark.parametrize("dtype", dtypes.BITS)
 @pytest.mark.parametrize("count", [0, 1, 32, 33, 1000])
 def test_constants_keep_their_bits(dtype, count):

@@ -1,7 +1,6 @@
 """With TensorFlow in a child process, as users have it."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +9,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.docs.reader import follow
 from tests.saved_models.saving import normal, save, traced
 
 X = normal(2, 3)
-PAGE = (Path(__file__).parents[2] / "docs" / "tensorflow.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -40,12 +39,7 @@ def test_a_crash_of_tensorflow_is_an_error(two_signatures, tmp_path, monkeypatch
 
 
 @pytest.mark.usefixtures("in_process")
-def test_the_manual_runs(command):
-    namespace = {}
-    for code in re.findall(r"^```python\n(.*?)^```", PAGE, re.S | re.M):
-        exec(code, namespace)
-    np.testing.assert_allclose(namespace["scores"], namespace["network"](namespace["images"]), atol=1e-5)
-    lines = re.findall(r"^tilewright (.*)", PAGE, re.M)
-    assert len(lines) == 3
-    for line in lines:
-        assert command(line).out
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = follow("tensorflow.md")
+    np.testing.assert_allclose(names["scores"], names["network"](names["images"]), atol=1e-5)

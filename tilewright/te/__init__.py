@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tilewright.te.builder import LoopBuilder, extern
-from tilewright.te.expr import Axis, Expr, const, reduce_axis, var
+from tilewright.te.builder import LoopBuilder as LoopBuilder
+from tilewright.te.builder import extern
+from tilewright.te.expr import Axis as Axis
+from tilewright.te.expr import Expr, const, reduce_axis, var
 from tilewright.te.functions import absolute as abs
 from tilewright.te.functions import all_of as all
 from tilewright.te.functions import any_of as any
@@ -46,9 +48,7 @@ from tilewright.te.tensor import Tensor, compute, placeholder
 from tilewright.te.threads import thread_axis
 
 __all__ = [
-    "Axis",
     "Expr",
-    "LoopBuilder",
     "Tensor",
     "abs",
     "all",
