@@ -138,7 +138,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
         return StateSlot(start, each["in_place"], _count(each["axis"], max(len(shape), 1)))
 
     requirements = tuple(
-        Requirement(*known([formula]), _name(text), tuple(_count(n, len(dimensions)) for n in about))
+        Requirement(_count(formula, len(formulas)), _name(text), tuple(_count(n, len(dimensions)) for n in about))
         for formula, text, about in entry["requirements"]
     )
     outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))

@@ -177,6 +177,18 @@ def test_a_size_that_is_a_number_in_an_input(in_state):
             client.prepare(4)
 
 
+def test_a_number_in_an_input_is_not_confused_with_a_dimension():
+    text = """(int64[n] x, int64 n, int64[rows] past) => (int64[k] y, int64[more] present) {
+        count = Range(zero, n, one)
+        y = Add(count, past)
+        present = Concat<axis = 0>(past, x)
+    }"""
+    client, model = both(onnx_model(text, zero=np.int64(0), one=np.int64(1)), {"state": {"past": "present"}})
+    assert_same(client, model, np.array([5, 7]), np.array(0))
+    assert_refused(client, model, np.array([1]), np.array(7), match="TW_BAD_SIZE.*rows is 2")
+    assert assert_same(client, model, np.array([1]), np.array(2))[0].tolist() == [5, 8]
+
+
 def test_state_of_fixed_shape_needs_only_a_run():
     text = "(float[2] x, float[2] total) => (float[2] y, float[2] next) { next = Add(total, x) y = Neg(next) }"
     client, x, y = both(onnx_model(text), {"state": {"total": "next"}})[0], np.float32([1, 2]), np.empty(2, np.float32)

@@ -90,7 +90,7 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
     first = chosen[0]
     if any(_interface(program) != _interface(first) for program in chosen):
         raise UnsupportedError("the model's variants differ in their inputs, outputs or state; export one at a time")
-    for name in [each.name for each in (*first.inputs, *first.outputs, *dimensions(first)[0])]:
+    for name in [port.name for port in (*first.inputs, *first.outputs)] + [each.name for each in dimensions(first)[0]]:
         if re.search(_NOT_IN_C, name):
             raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {name!r}; rename it in the model")
     return chosen
