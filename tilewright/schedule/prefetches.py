@@ -10,9 +10,10 @@ from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule.footprints import CACHE_LINE
 from tilewright.schedule.nests import Loop, Nest, Range, read_region
+from tilewright.schedule.relations import Split
 from tilewright.schedule.stage import Hint
 from tilewright.te import loops, nodes
-from tilewright.te.index import ONE, ZERO, Index, Var, ceil_div, product
+from tilewright.te.index import ONE, ZERO, Index, Var, ceil_div, minimum, product
 from tilewright.te.loops import Block, Buffer, Prefetch
 from tilewright.te.nodes import Load, Node
 
@@ -42,7 +43,8 @@ def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Blo
         return placed
 
     if hint.across is not None:
-        return _slice(element([part.start for part in region]), region, around[len(outer) :], hint.ahead, line)
+        over = [(loop.var, _sure_trips(loop, nest)) for loop in around[len(outer) :]]
+        return _slice(element([part.start for part in region]), region, over, hint.ahead, line)
     later = {outer[-1].var: ZERO + outer[-1].var + hint.ahead}
     inside = [loop for loop in nest.loops[len(outer) - len(nest.outer) :] if loop.var in reads[0].free]
     if len(reads) == 1 and not reads[0].children and _volume(inside) < _volume(region):
@@ -58,14 +60,21 @@ def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Blo
     return _each_line(variables, element(at))
 
 
-def _slice(first: Load, region: Sequence[Range], over: Sequence[Loop], ahead: int, line: int) -> Block:
+def _sure_trips(loop: Loop, nest: Nest) -> int:
+    """Where a symbolic size may end a loop early, the trips that it is counted on to make."""
+    splits = [each for each in nest.stage.relations if isinstance(each, Split) and each.inner is loop.axis]
+    limits = [loop.extent, *(each.parent.extent for each in splits if each.parent.extent.terms)]
+    return min(max(size.typical * 3 // 4, 1) if size.terms else size.const for size in limits)
+
+
+def _slice(first: Load, region: Sequence[Range], over: Sequence[tuple[Var, int]], ahead: int, line: int) -> Block:
     """This iteration's share of a later part. The parts are taken to follow each other in memory, as packed ones do."""
     assert isinstance(first.source, Buffer)
-    size, count, iteration = product(part.extent for part in region), product(loop.extent for loop in over), ZERO
-    if not (size.value and count.value):
+    size, count, iteration = product(part.extent for part in region), math.prod(trips for _, trips in over), ZERO
+    if not (size.value and count):
         return ()
-    for loop in over:
-        iteration = iteration * loop.extent + loop.var
+    for var, trips in over:
+        iteration = iteration * trips + minimum(ZERO + var, ZERO + trips - 1)
     share = ceil_div(size, count)
     var = Var("line", ceil_div(share, line))
     position = loops.offset(first) + size * ahead + iteration * share + ONE * var * line

@@ -321,7 +321,8 @@ def _harmless(sources: Sequence[Node], padded: Sequence[Guard]) -> list[Node]:
                 return only_where(padded, node)
             case Load() if nodes.in_bounds(node) is not nodes.TRUE:
                 # Padding the columns of a tile does no harm to a read that moves only with its rows.
-                return only_where([guard for guard in padded if guard.index.free & (node.free | tested)], node)
+                moving = {var for var in node.free | tested if not var.is_size}
+                return only_where([guard for guard in padded if guard.index.free & moving], node)
             case Call("select" | "and" | "or", (condition, *_)):
                 tested |= condition.free
         return nodes.rebuild(node, lambda child: visit(child, tested)) if node.reads else node

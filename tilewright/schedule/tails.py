@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.te import loops, nodes
-from tilewright.te.index import Bound, Index, Var, ceil_div, maximum, minimum
+from tilewright.te.index import Bound, Index, Var, ceil_div, is_nonnegative, maximum, minimum
 from tilewright.te.loops import Block, For, If, Stmt, Store
 from tilewright.te.nodes import Holds, Node
 
@@ -49,9 +49,10 @@ def _peel(body: Block, loop: For, bound: frozenset[Var], budget: int) -> Block:
         return _peel(_assume(body, position, lo, hi), loop, bound, budget - 1) if lo <= hi else ()
 
     # With a symbolic size the last tile may have any number of rows, and each number gets code without tests.
-    kinds = {stmt.kind for stmt in loops.statements(body) if isinstance(stmt, For) and stmt.var in rests[0].free}
+    tile = [stmt for stmt in loops.statements(body) if isinstance(stmt, For)]
+    kinds = {each.kind for each in tile if any(each.var in rest.free for rest in rests)}
     counted = kinds == {"unrolled"} and whole - some <= MAX_COUNTED_ROWS and any(v.is_size for v in position.free)
-    edge = version(-math.inf, some - 1)
+    edge = () if is_nonnegative(position - some) else version(-math.inf, some - 1)
     for lo in range(some, whole) if counted else [some]:
         edge = loops.branch(nodes.holds(position - lo), version(lo, lo if counted else whole - 1), edge)
     return loops.branch(nodes.holds(position - whole), version(whole, math.inf), edge)

@@ -36,9 +36,10 @@ def attach(c: StageContext, stages: Sequence[Stage], task: Axis, most_work: floa
         stage.compute_at(c.stage, task)
     sums = [stage for stage in stages if stage.op.reduction is not None]
     for nest in infer_nests(c.schedule) if sums else ():
-        elements = math.prod(
-            map(estimate, [loop.extent for loop in nest.outer] + [part.extent for part in nest.region])
-        )
+        box = [
+            min(estimate(part.extent), estimate(dim)) for part, dim in zip(nest.region, nest.stage.op.outputs[0].dims)
+        ]
+        elements = math.prod([*(estimate(loop.extent) for loop in nest.outer), *box])
         if nest.stage in sums and elements > most_work * volume(nest.stage.op.axis):
             for stage in stages:
                 stage.compute_root()

@@ -359,7 +359,16 @@ def is_nonnegative(index: Index) -> bool:
         return False
     # Numbers cannot compare a loop variable with a size symbol, but its symbolic extent can.
     found = span(index, frozenset(var for var in index.free if not var.is_size))
-    return found is not None and found[0].lo >= 0
+    return found is not None and (found[0].lo >= 0 or without_divisions(found[0]).lo >= 0)
+
+
+def without_divisions(index: Index) -> Index:
+    """A positive multiple of a lower bound of `index`, in which divisions by numbers are no longer rounded."""
+    for (atom, *others), scale in index.terms.items():
+        if not others and isinstance(atom, Compound) and atom.op == "//" and (divisor := atom.right.value):
+            rest, lowest = index - as_index(atom) * scale, atom.left - (divisor - 1) * (scale > 0)
+            return without_divisions(rest * divisor + lowest * scale)
+    return index
 
 
 def span(index: Index, varying: frozenset[Var]) -> tuple[Index, Index] | None:

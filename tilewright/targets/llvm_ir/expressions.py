@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +14,12 @@ from tilewright import dtypes
 from tilewright.targets.llvm_ir import arithmetic
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te import nodes
-from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index
+from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index, maximum, minimum
 from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
 
 INDEX_OUT_OF_RANGE = literal(1, "int32")
+_FAR = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class ExpressionWriter:
             case IndexValue(index):
                 return asm.convert("sext", self.index(index), node.dtype)
             case Holds(index):
+                varying, steady = index.partition({self.lane} if self.lane else set())
+                if steady.hi == math.inf and not index.opaque and 0 < max(varying.hi, -varying.lo) < _FAR:
+                    # How far a symbolic size lies beyond the lanes makes no difference, and so they compare as int32.
+                    index = varying + minimum(maximum(steady, as_index(-_FAR)), as_index(_FAR))
                 return asm.binary("icmp sge", self.index(index), 0)
             case Call("select", (condition, a, b)):
                 return self._select(node, condition, a, b)

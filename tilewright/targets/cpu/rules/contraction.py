@@ -25,12 +25,13 @@ from tilewright.targets.cpu.rules import dots, panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.roles import Roles
-from tilewright.targets.cpu.rules.tiles import MAX_ROWS, least_cycles, register_tiles
+from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles, register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MAX_CHAINED_ROWS = 48
+_ANY_ROWS = 840  # Nearly every height divides it.
 MIN_LINE = 7  # Pixels.
 SHORT_REDUCTION = 256  # Steps, beside which a tile's setting up counts.
 
@@ -56,7 +57,9 @@ def apply(c: Context, roles: Roles) -> None:
     # A tile that ran on into the next group or head would need that one's rows.
     in_groups = bool(roles.batch) and (depth > 1 if roles.has_weights else roles.columns[-1] not in c.op.axis)
     whole = n // c.lanes if in_groups and n % c.lanes == 0 else 0
-    options = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), whole, panel // c.lanes or 1)
+    whole = whole if panel else _open_width(c, roles.columns) or whole
+    registers = dots.free_registers(c, depth)
+    options = register_tiles(_rows_to_fit(roles.rows, m), n, c.lanes, c.cpu, registers, whole, panel // c.lanes or 1)
     height, vectors = c.choose("tile", *options)
     tile = height, vectors * c.lanes
     tiles = -(-m // tile[0]), -(-n // tile[1])
@@ -68,16 +71,25 @@ def apply(c: Context, roles: Roles) -> None:
         feeders = []
     if feeders and heavy:
         # Each further block of columns would make the rows again.
-        blocks = c.choose("chained_block", tile_counts(tiles[0]), _chained_block(c, roles, height, tiles[0])), tiles[1]
+        most = max(tiles[0], MAX_CHAINED_ROWS // height * _is_open(roles.rows))
+        blocks = c.choose("chained_block", tile_counts(most), _chained_block(c, roles, height, most)), tiles[1]
     else:
         defaults = _default_blocks(c, roles, tile, tiles)
         blocks = (
-            c.choose("row_block", tile_counts(tiles[0]), defaults[0]),
+            c.choose("row_block", *_row_blocks(c, roles, height, tiles[0], defaults[0])),
             c.choose("column_block", tile_counts(tiles[1]), defaults[1]),
         )
     task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth, is_packed=panel > 0))
     if feeders and task is not None:
         _place_feeders(c, feeders, task)
+
+
+def _row_blocks(c: Context, roles: Roles, height: int, tiles: int, default: int) -> tuple[list[int], int]:
+    """The options and the default. Rows whose number is open may be more than is typical, and still be one block."""
+    if not _is_open(roles.rows) or not roles.has_weights:
+        return tile_counts(tiles), default
+    fitting = c.cpu.l2 // 2 // (height * volume(c.reducing) * c.itemsize)
+    return [*tile_counts(tiles), 2 * tiles, 3 * tiles, 5 * tiles], max(fitting, tiles) if default == tiles else default
 
 
 def _boxed_rows(c: Context, roles: Roles) -> Roles:
@@ -87,6 +99,20 @@ def _boxed_rows(c: Context, roles: Roles) -> Roles:
     """
     rows = [axis for axis in roles.rows if axis in c.op.axis or volume([axis]) > MAX_ROWS][-1:]
     return replace(roles, batch=[axis for axis in c.spatial if axis not in rows + roles.columns], rows=rows)
+
+
+def _open_width(c: Context, columns: list[Axis]) -> int:
+    """If the number of columns is open, the vectors that a tile's must divide. Sizes are often multiples of 16."""
+    return MAX_VECTORS * _is_open(columns)
+
+
+def _rows_to_fit(rows: list[Axis], typical: int) -> int:
+    """A tile that fitted the typical number of rows exactly would be too low for most others."""
+    return _ANY_ROWS if _is_open(rows) and typical > MAX_ROWS else typical
+
+
+def _is_open(axes: list[Axis]) -> bool:
+    return any(axis.extent.terms for axis in axes)
 
 
 def _choose_rows(c: Context, roles: Roles) -> Roles:
@@ -123,7 +149,8 @@ def apply_attached(c: Context, roles: Roles) -> None:
         c.stage.compute_root()
         return apply(c, roles)
     depth = 1 if dots.needs_packed_rows(c, roles) else dots.depth(c, roles)
-    options = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), step // c.lanes)
+    vectors = math.gcd(step // c.lanes, _open_width(c, columns))
+    options = register_tiles(_rows_to_fit(rows, m), n, c.lanes, c.cpu, dots.free_registers(c, depth), vectors)
     height, vectors = c.choose("tile", *options)
     roles = replace(roles, batch=[a for a in c.spatial if a not in rows + columns], rows=rows, columns=columns)
     _write_loops(c, roles, _Tiling(height, vectors * c.lanes, -(-m // height), -(-n // (vectors * c.lanes)), depth))
@@ -298,7 +325,7 @@ def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int, unroll: int
         for copies in range(1, 9)
         if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))
     ]
-    if (copies := c.choose("unroll", options, unroll if length % 2 == 0 else 1)) == 1:
+    if (copies := c.choose("unroll", options, unroll if length % 2 == 0 or _is_open(axes[-1:]) else 1)) == 1:
         return passes, [axis for axis in axes if axis.extent != 1], []
     outer, inner = c.stage.split(axes[-1], copies)
     return passes, [axis for axis in (*axes[:-1], outer) if axis.extent != 1], [inner]
