@@ -1,3 +1,4 @@
+import math
 import shlex
 from types import SimpleNamespace
 
@@ -8,6 +9,19 @@ import pytest
 from tests.frontends.onnx_models import make_model, node
 from tests.small_models import WEIGHTS, X
 from tilewright.cli import main
+from tilewright.driver import profile
+from tilewright.driver.roofline import Level, Roofline
+
+
+@pytest.fixture(autouse=True)
+def known_roofs(monkeypatch):
+    """Measuring the real ones takes a second."""
+
+    class Meter:
+        def __init__(self, threads):
+            self.measure = lambda: Roofline(100, (Level("L2", 1e6, 50), Level("memory", math.inf, 10)))
+
+    monkeypatch.setattr(profile, "RooflineMeter", Meter)
 
 
 @pytest.fixture

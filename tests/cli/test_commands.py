@@ -124,6 +124,13 @@ def test_as_a_program(folder, arguments, status, text):
     assert text in (done.stderr if status else done.stdout) and "Traceback" not in done.stderr
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_behind_stdout(command, monkeypatch):
+    with open("/dev/full", "w") as full:
+        monkeypatch.setattr(sys, "stdout", full)
+        assert command("import m.onnx", 1).err == "error: cannot write the result: No space left on device\n"
+
+
 @pytest.mark.full
 def test_demo(command):
     result = json.loads(command("demo --seconds 3 --json").out)

@@ -99,7 +99,7 @@ def test_export_and_import_through_a_windows_editor(into):
     text = logs("export", "a.db")
     assert text == Path("a.jsonl").read_text()
     Path("a.jsonl").write_bytes(text.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    assert logs("import", "a.jsonl", *into.split()) == "Added 2 tasks, 5 trials and 1 winner to b.db.\n"
+    assert logs("import", "a.jsonl", *into.split()) == "added 2 tasks, 5 trials and 1 winner to b.db\n"
     assert logs("export", "b.db") == text
 
 

@@ -93,9 +93,10 @@ def test_bench_and_profile_count_cycles_and_never_run_the_simulator(command, mon
     monkeypatch.delattr(Simulator, "run")
     cycles = json.loads(command("profile mixed.twm --json").out)["cycles"]
     wanted = {"simulated": True, "cycles": cycles, "latency": pytest.approx(cycles / 500e6), "cpu_steps": 1}
-    assert json.loads(command("bench mixed.twm --json").out) == wanted
+    assert json.loads(command("bench mixed.twm --json").out).items() >= wanted.items()
     assert command("bench mixed.twm").out.startswith(f"{cycles:,} simulated cycles, a simulated ")
-    assert "simulated cycles" in command("bench mixed.onnx --target npu --no-log").out
+    done = command("bench mixed.onnx --target npu --no-log --runs 3")
+    assert "simulated cycles" in done.out and "--runs has no effect" in done.err
 
 
 def test_a_saved_model_is_profiled_without_the_compiler():

@@ -13,7 +13,7 @@ from tests.frontends.onnx_models import assert_close, make_model, node
 from tests.small_models import WEIGHTS, X, Y
 from tilewright.cli.profiles import show_profile
 from tilewright.driver.profile import KernelProfile, Profile
-from tilewright.driver.roofline import Level, Roofline
+from tilewright.driver.roofline import Level, Roofline, RooflineMeter
 from tilewright.relay_like import GraphBuilder, save_text
 
 QUICK = "--runs 4 --seconds 0 --threads 1"
@@ -30,7 +30,8 @@ def edit_steps(path, edit):
     Path(path).write_bytes(header + hashlib.sha256(header + body).digest() + body + data[65536:])
 
 
-def test_rows_have_the_nodes_names_and_add_up_to_the_latency(command):
+def test_rows_have_the_nodes_names_and_add_up_to_the_latency(command, monkeypatch):
+    monkeypatch.setattr("tilewright.driver.profile.RooflineMeter", RooflineMeter)
     nodes = [node("MatMul", "x w", "p", name="head/product"), node("Relu", "p", name="head/relu")]
     onnx.save(make_model(nodes, {"x": X}, {"w": WEIGHTS}), "named.onnx")
     result = json.loads(command(f"profile named.onnx -O0 --no-log --sort step --json {QUICK}").out)
@@ -85,7 +86,7 @@ def printed(capsys):
             for n, nodes in enumerate(names)
         ]
         profile = Profile(tuple(kernels), latency, 9, Roofline(100, (Level("memory", math.inf, 10),)), None)
-        show_profile(profile, 2, slowest_first=slowest_first, as_json=as_json)
+        show_profile(profile, 2, {}, slowest_first=slowest_first, as_json=as_json)
         return capsys.readouterr()
 
     return show

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import re
 from pathlib import Path
 
@@ -11,28 +10,18 @@ import onnx
 import pytest
 
 from tests.cli.test_npu_commands import FLOATS, MARKUP, mixed_model, tracks_of
+from tests.cli.test_open_sizes import CACHE, decoder
 from tests.frontends.onnx_models import make_model, node
 from tests.pages import Page
 from tests.runtime.cuda.conftest import fresh_driver, stand_in  # noqa: F401
 from tests.small_models import WEIGHTS, X, compiler_modules, run_python
 from tilewright.cli.page import sections
 from tilewright.cli.page.timeline import busy_shares
-from tilewright.driver import profile
-from tilewright.driver.roofline import Level, Roofline
 from tilewright.relay_like import GraphBuilder, save_text
 from tilewright.tuning_logs import charts
 
 QUICK = "--runs 2 --seconds 0 --threads 1 --no-log --sort step --json"
 EVIL = "<x-evil onload='a'>\"></title></svg></pre><!-- */ ]]> &lt;\x1b"
-
-
-@pytest.fixture(autouse=True)
-def known_roofs(monkeypatch):
-    class Meter:
-        def __init__(self, threads):
-            self.measure = lambda: Roofline(100, (Level("L2", 1e6, 50), Level("memory", math.inf, 10)))
-
-    monkeypatch.setattr(profile, "RooflineMeter", Meter)
 
 
 @pytest.fixture
@@ -117,6 +106,18 @@ def test_open_dimensions_and_no_kernels(profiled):
     b = GraphBuilder()
     save_text(b.finish(b.relu(b.input("x", (0,)))), "empty.twir")
     assert "the arena is empty" in profiled("empty.twir")[1].text
+
+
+def test_a_program_for_many_sizes_shows_the_steps_that_ran(command, profiled):
+    onnx.save(decoder(), "decoder.onnx")
+    result, page = profiled(f"decoder.onnx {CACHE} --dim n=1:64 -i 40x4xf32")
+    steps = len(result["kernels"])
+    assert len(page.having("box")) == steps and page.tags.count("h3") == steps
+    assert {reader for _, reader in edges(page)} == set(range(2, steps + 4))
+    assert page.having("tenant") and "for typical sizes" in page.text
+    command(f"compile decoder.onnx {CACHE}")
+    _, page = profiled("decoder.twm --dim n=40")
+    assert len(page.having("box")) == steps and not page.having("record") and "Arena, at typical sizes" in page.text
 
 
 @pytest.mark.parametrize("target", ["cpu", "npu", "cuda:emulate=true"])

@@ -11,6 +11,7 @@ from tests.frontends.tflite_models import MLPERF, interpreter, invoke, needs_mlp
 from tilewright.frontends.tflite.converters import activations
 
 
+@pytest.mark.full
 @needs_mlperf
 def test_compile_and_run(command):
     path = MLPERF / "vww_96_int8.tflite"

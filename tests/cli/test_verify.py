@@ -36,16 +36,19 @@ def wrong_converter(monkeypatch):
         monkeypatch.setitem(CONVERTERS, key, replace(CONVERTERS[key], function=lambda b, x: b.erf(x)))
 
 
-@pytest.fixture
-def wrong_fusion(monkeypatch):
+def spoiling(real):
     """A tanh goes wrong, but only if it can be fused with what it reads."""
-    real = pipeline.fuse_operators
 
     def fuse_operators(graph):
         spoilt = [x for x in graph.nodes if x.op == "tanh" and x.inputs[0] not in graph.outputs]
         return real(replace(graph, nodes=tuple(replace(x, op="erf") if x in spoilt else x for x in graph.nodes)))
 
-    monkeypatch.setattr(pipeline, "fuse_operators", fuse_operators)
+    return fuse_operators
+
+
+@pytest.fixture
+def wrong_fusion(monkeypatch):
+    monkeypatch.setattr(pipeline, "fuse_operators", spoiling(pipeline.fuse_operators))
 
 
 def verdict(command, line, status=0):
@@ -135,13 +138,37 @@ def test_a_pytorch_program(command, request):
     assert blamed(command, "m.pt2 --input x.npy") == ("tanh", True)
 
 
+@pytest.mark.parametrize("functional", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_pytorch_program_that_changes_its_buffers(command, monkeypatch, functional):
+    import torch
+
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+
+        def forward(self, x):
+            y = x * self.total
+            self.total.add_(torch.tanh(x + 1))
+            return y
+
+    program = torch.export.export(Total(), (torch.ones(3),))
+    torch.export.save(program.run_decompositions({}) if functional else program, "m.pt2")
+    result = verdict(command, "m.pt2")
+    assert len(result["sizes"]) == 3 and [output["name"] for output in result["outputs"]][1:] == ["total"]
+    monkeypatch.setattr(pipeline, "fuse_operators", spoiling(pipeline.fuse_operators))
+    result = verdict(command, "m.pt2", 3)
+    assert [output["matches"] for output in result["outputs"]] == [True, False]
+    assert result["divergence"]["node"] == "tanh"
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("m.twm", "holds no source"),
         ("m.twir", "no other framework"),
         ("absent.onnx", "no such file"),
-        ("open.onnx", "--shape x=BATCHx3"),
+        ("open.onnx --target npu", "--shape x=BATCHx3"),
         ("m.onnx --tolerance -1", "from 0"),
         ("m.onnx --tolerance nan", "finite"),
         ("m.onnx --seed -1", "from 0"),

@@ -3,16 +3,18 @@
 A command imports what it needs when it is called, so that `--help` is quick and `run` loads none of the compiler.
 """
 
+import errno
 import io
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from tilewright.cli import compiling, demo, doctor, exporting, graphs, logs, quantizing, running, verifying
-from tilewright.cli.printing import show, show_warning, tell
+from tilewright.cli import compiling, demo, doctor, exporting, graphs, logs, quantizing, running, timing, verifying
+from tilewright.cli.printing import show, tell, warn
 from tilewright.errors import TilewrightError
 from tilewright.version import VERSION
 
@@ -27,8 +29,8 @@ app.command("demo")(demo.demo)
 app.command("compile")(compiling.compile_model)
 app.command("tune")(compiling.tune_model)
 app.command("run")(running.run_model)
-app.command("bench")(running.bench_model)
-app.command("profile")(running.profile_model)
+app.command("bench")(timing.bench_model)
+app.command("profile")(timing.profile_model)
 app.command("verify")(verifying.verify_model)
 app.command("quantize")(quantizing.quantize_model)
 app.command("export")(exporting.export_model)
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # A model's names may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = show_warning
+        warnings.showwarning = warn
         try:
             app(args=arguments, prog_name="tilewright")
         except TilewrightError as error:
@@ -67,4 +69,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(1)
         except MemoryError as error:
             tell(f"error: out of memory. {error}")
+            sys.exit(1)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            tell(f"error: cannot write the result: {error.strerror}")
+            with suppress(OSError):
+                sys.stdout.close()  # Or Python would try again as it exits.
             sys.exit(1)

@@ -2,14 +2,12 @@
 
 from typing import Annotated
 
-from typer import Option
-
 from tilewright.cli import options
 from tilewright.cli.printing import latency_change, show, show_json, tell
 
 
 def demo(
-    seconds: Annotated[float, Option(help="How long to tune for.")] = 30.0,
+    seconds: Annotated[float, options.seconds("How long to tune for. By default, 30.")] = 30.0,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -18,7 +16,7 @@ def demo(
 
     result = run_demo(seconds, threads, announce=tell)
     if as_json:
-        show_json(vars(result))
+        show_json(result)
         return
     show(f"ResNet-18, batch 1, threads: {result.threads}; {result.trials} trials in {result.seconds:.1f} s")
     show(f"matches NumPy: largest relative error {result.error:.1e} tuned, {result.reloaded_error:.1e} reloaded")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from tilewright.cli import options
@@ -20,7 +19,7 @@ def doctor(as_json: options.Json = False) -> None:
 
     found = diagnose()
     if as_json:
-        show_json(asdict(found))
+        show_json(found)
     else:
         for title, lines in _sections(found).items():
             show("\n  ".join([title, *lines]))

@@ -9,64 +9,61 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tilewright.cli import options
-from tilewright.cli.printing import show, show_json
+from tilewright.cli.compile_flags import compile_flags, files_in_use
+from tilewright.cli.printing import show, show_json, warn_of_no_effect
+from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.destinations import check_destination
 from tilewright.errors import OptionError
 
 if TYPE_CHECKING:
     from tilewright.relay_like import Graph
 
-Output = Annotated[Path | None, Option("--output", "-o", help="The .twir file to write. By default, stdout.")]
+Output = Annotated[Path | None, options.output("The .twir file to write. By default, stdout.")]
+_SOURCE_FLAGS = ("shape", "dim", "weights", "signature", "entry")
 
 
+@compile_flags(only=_SOURCE_FLAGS)
 def import_model(
-    model: options.SourceFile,
-    output: Output = None,
-    shape: options.Shapes = None,
-    signature: options.Signature = None,
-    entry: options.Entry = None,
-    as_json: options.Json = False,
+    model: options.SourceFile, output: Output = None, *, flags: CompileOptions, as_json: options.Json = False
 ) -> None:
     """Write a model's graph in the text form."""
-    from tilewright.driver.graphs import import_graph
-
-    if output:
-        check_destination(output, {"the model": model})
-    _write(import_graph(model, options.parse_shapes(shape), signature, entry), output, as_json)
+    output = options.file_or_stdout(output)
+    _write(_graph(model, output, flags), output, as_json)
 
 
+@compile_flags(only=("target", *_SOURCE_FLAGS))
 def optimise_graph(
     model: options.SourceFile,
-    passes: Annotated[str | None, Option(metavar="A,B", help="The passes to run, in order.")] = None,
-    opt_level: Annotated[
-        int | None, Option("--opt-level", "-O", help="Run this level's passes instead. With neither, 2.")
-    ] = None,
     output: Output = None,
-    target: options.Target = "cpu",
-    shape: options.Shapes = None,
-    signature: options.Signature = None,
-    entry: options.Entry = None,
+    passes: Annotated[str | None, Option(metavar="A,B", help="The passes to run, in place of a level's.")] = None,
+    opt_level: options.OptLevel = None,
+    *,
+    flags: CompileOptions,
     as_json: options.Json = False,
 ) -> None:
     """Run graph passes, and write the result in the text form."""
-    from tilewright.driver.graphs import apply_passes, import_graph
+    from tilewright.driver.graphs import apply_passes
     from tilewright.relay_like.passes.pipeline import passes_at
     from tilewright.targets import parse_target
 
     if passes is None:
-        names = passes_at(2 if opt_level is None else opt_level)
+        names = passes_at(flags.opt_level if opt_level is None else opt_level)
     elif opt_level is None:
         names = tuple(passes.replace(",", " ").split())
     else:
         raise OptionError("--passes and --opt-level both choose the passes; give one of them")
+    output, target = options.file_or_stdout(output), parse_target(flags.target)
+    _write(apply_passes(_graph(model, output, flags), names, target), output, as_json)
+
+
+def _graph(model: Path, output: Path | None, flags: CompileOptions) -> Graph:
+    from tilewright.driver.graphs import import_graph
+
     if output:
-        check_destination(output, {"the model": model})
-    machine = parse_target(target)
-    _write(
-        apply_passes(import_graph(model, options.parse_shapes(shape), signature, entry), names, machine),
-        output,
-        as_json,
-    )
+        check_destination(output, files_in_use(model, flags))
+    graph = import_graph(model, **flags.keywords)
+    warn_of_no_effect(["a range in --dim"] * flags.has_ranges, "the text form holds no ranges")
+    return graph
 
 
 def _write(graph: Graph, output: Path | None, as_json: bool) -> None:
@@ -75,7 +72,7 @@ def _write(graph: Graph, output: Path | None, as_json: bool) -> None:
     if output:
         save_text(graph, output)
     if as_json:
-        show_json({"nodes": len(graph.nodes), **({"output": str(output)} if output else {"text": to_text(graph)})})
+        show_json({"output": output, "nodes": len(graph.nodes), "text": None if output else to_text(graph)})
     elif output:
         show(f"wrote {output}: {len(graph.nodes)} nodes")
     else:

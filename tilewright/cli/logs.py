@@ -1,29 +1,30 @@
 """`tilewright logs`: look into tuning logs, and move records between them."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tilewright.cli.options import Json
-from tilewright.cli.printing import show_json, table
+from tilewright.cli import options
+from tilewright.cli.options import Json, Log
+from tilewright.cli.printing import show, show_json, table
 from tilewright.errors import OptionError
 from tilewright.files import default_log
 from tilewright.tuning_logs import Changes, TuningLog, exchange
 from tilewright.tuning_logs.readable import counted, duration, printable, printable_lines, rate, read_trace
 from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, summarise
 
+DEFAULT_PAGE = Path("report.html")
+
 app = typer.Typer(help="Inspect, merge, export, import and prune tuning logs.", no_args_is_help=True)
 
-LogArgument = Annotated[
-    Path | None, typer.Argument(metavar="LOG", help="The tuning log. Without one, your default log is used.")
-]
-LogOption = Annotated[Path | None, typer.Option("--log", help="The tuning log, as an option.")]
+LogArgument = Annotated[Path | None, typer.Argument(metavar="LOG", help=options.LOG_HELP, readable=False)]
 
 
 @app.command("list")
-def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: Json = False) -> None:
+def list_tasks(path: LogArgument = None, log: Log = None, as_json: Json = False) -> None:
     """Print a row for each task and target: its trials, failures and best time."""
     source, summaries = _chosen_log(path, log), []
     # Before the first tuning job there is no default log, which is nobody's mistake.
@@ -34,17 +35,17 @@ def list_tasks(path: LogArgument = None, log: LogOption = None, as_json: Json = 
         show_json({"tasks": [each.as_json() for each in summaries]})
     elif summaries:
         headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner"]
-        print(*table([headings, *map(_row, summaries)], numbers=range(3, 7)), sep="\n")
+        show("\n".join(table([headings, *map(_row, summaries)], numbers=range(3, 7))))
     else:
-        print(f"{source} has no trials.")
+        show(f"{source} has no trials")
 
 
-@app.command()
-def show(
+@app.command("show")
+def show_tasks(
     path: LogArgument = None,
     name: Annotated[str | None, typer.Argument(metavar="TASK", help="A task's name, or the start of its key.")] = None,
-    task: Annotated[str | None, typer.Option("--task", help="The task, as an option.")] = None,
-    log: LogOption = None,
+    task: Annotated[str | None, typer.Option("--task", metavar="TASK", help="The same as TASK.")] = None,
+    log: Log = None,
     as_json: Json = False,
 ) -> None:
     """Print a task's expression, best schedule, best trials and failures; or, without a task, all tasks briefly."""
@@ -61,13 +62,13 @@ def show(
             show_json({"tasks": [detail(opened, each).as_json() for each in summaries]})
         else:
             blocks = [_in_full(detail(opened, each)) if wanted else _briefly(each) for each in summaries]
-            print("\n\n".join(map("\n".join, blocks)) or f"{source} has no trials.")
+            show("\n\n".join(map("\n".join, blocks)) or f"{source} has no trials")
 
 
 @app.command()
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="LOG...", help="The logs to read.")],
-    output: Annotated[Path, typer.Option("--output", "-o", "--log", help="The log to create, or to add to.")],
+    output: Annotated[Path, options.output("The log to create, or to add to.", "--log")],
     as_json: Json = False,
 ) -> None:
     """Add the records of several logs to one. Records that it already has are skipped."""
@@ -77,25 +78,31 @@ def merge(
 @app.command()
 def export(
     path: LogArgument = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write, or else stdout.")] = None,
-    log: LogOption = None,
+    output: Annotated[Path | None, options.output("The .jsonl file to write. By default, stdout.")] = None,
+    log: Log = None,
     as_json: Json = False,
 ) -> None:
     """Write a log as JSON Lines."""
     source = _chosen_log(path, log)
-    if output is None or output == Path("-"):
+    if output := options.file_or_stdout(output):
+        records = exchange.export_jsonl(source, output)
+        message = f"wrote {output}: {counted(records, 'record')}"
+        _print_result(message, as_json, output=output, records=records, text=None)
+    elif as_json:
+        records = exchange.write_jsonl(source, lines := io.BytesIO())
+        show_json({"output": None, "records": records, "text": lines.getvalue().decode()})
+    else:
         exchange.write_jsonl(source, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-        return
-    records = exchange.export_jsonl(source, output)
-    _print_result(f"Wrote {counted(records, 'record')} to {output}.", as_json, output=str(output), records=records)
 
 
 @app.command("import")
 def import_records(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="The JSON Lines file to read.")],
     path: LogArgument = None,
-    log: Annotated[Path | None, typer.Option("--log", "--output", "-o", help="The tuning log, as an option.")] = None,
+    log: Annotated[
+        Path | None, options.output("The log to create, or to add to. By default, the user's own.", "--log")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Add the records of a JSON Lines file to a log: all of them, or none if a line is bad."""
@@ -105,22 +112,24 @@ def import_records(
 
 @app.command()
 def prune(
-    keep: Annotated[int, typer.Option("--keep", min=0, help="How many trials of each task and target to keep.")],
+    keep: Annotated[int, typer.Option("--keep", help="How many trials of each task and target to keep.")],
     path: LogArgument = None,
-    log: LogOption = None,
+    log: Log = None,
     as_json: Json = False,
 ) -> None:
     """Delete all but the best trials, and shrink the file. Winners always stay."""
+    if keep < 0:
+        raise OptionError(f"--keep is a whole number from 0, not {keep}")
     source = _chosen_log(path, log)
     deleted = exchange.prune(source, keep=keep)
-    _print_result(f"Deleted {counted(deleted, 'trial')} from {source}.", as_json, log=str(source), deleted=deleted)
+    _print_result(f"deleted {counted(deleted, 'trial')} from {source}", as_json, log=source, deleted=deleted)
 
 
 @app.command()
 def report(
     path: LogArgument = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
-    log: LogOption = None,
+    output: Annotated[Path, options.output(f"The page to write. By default, {DEFAULT_PAGE}.")] = DEFAULT_PAGE,
+    log: Log = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
@@ -128,8 +137,8 @@ def report(
 
     summaries = write_report(_chosen_log(path, log), output)
     tasks, trials = len({each.task.key for each in summaries}), sum(each.trials for each in summaries)
-    message = f"Wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}."
-    _print_result(message, as_json, output=str(output), tasks=tasks, trials=trials)
+    message = f"wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}"
+    _print_result(message, as_json, output=output, tasks=tasks, trials=trials)
 
 
 def _chosen_log(argument: Path | None, option: Path | None) -> Path:
@@ -142,7 +151,7 @@ def _print_result(message: str, as_json: bool, **fields: object) -> None:
     if as_json:
         show_json(fields)
     else:
-        print(printable(message))
+        show(message)
 
 
 def _print_changes(changes: Changes, log: Path, as_json: bool) -> None:
@@ -150,7 +159,7 @@ def _print_changes(changes: Changes, log: Path, as_json: bool) -> None:
         f"{counted(changes.tasks, 'task')}, {counted(changes.trials, 'trial')} and {counted(changes.winners, 'winner')}"
     )
     retired = f", and retired {counted(changes.retired, 'winner')}" if changes.retired else ""
-    _print_result(f"Added {added} to {log}{retired}.", as_json, log=str(log), **vars(changes))
+    _print_result(f"added {added} to {log}{retired}", as_json, output=log, log=log, **vars(changes))
 
 
 def _row(summary: Summary) -> list[str]:

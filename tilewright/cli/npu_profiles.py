@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli.printing import milliseconds, show, show_json, show_on_cpu, table
@@ -14,26 +14,27 @@ if TYPE_CHECKING:
 HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
 
 
-def show_simulated_latency(profile: NpuProfile, *, as_json: bool) -> None:
+def show_simulated_latency(profile: NpuProfile, call: Mapping[str, Any], *, as_json: bool) -> None:
     if as_json:
-        show_json(_latency_fields(profile))
+        show_json({**_latency_fields(profile), **call})
     else:
         show(_latency_line(profile))
 
 
-def show_npu_profile(profile: NpuProfile, *, slowest_first: bool, as_json: bool) -> None:
+def show_npu_profile(profile: NpuProfile, call: Mapping[str, Any], *, slowest_first: bool, as_json: bool) -> None:
     layers = sorted(profile.layers, key=lambda layer: -layer.figures.cycles) if slowest_first else profile.layers
     if as_json:
         rows = [{**{k: v for k, v in vars(each).items() if k != "figures"}, **vars(each.figures)} for each in layers]
-        hardware = profile.hardware and vars(profile.hardware)
-        show_json({**_latency_fields(profile), **vars(profile.total), "hardware": hardware, "layers": rows})
+        show_json(
+            {**_latency_fields(profile), **call, **vars(profile.total), "hardware": profile.hardware, "layers": rows}
+        )
     else:
         _show_table(profile, layers)
 
 
 def _latency_fields(profile: NpuProfile) -> dict[str, Any]:
     cycles = profile.total.cycles
-    return {"simulated": True, "cycles": cycles, "latency": profile.seconds(cycles), "cpu_steps": profile.cpu_steps}
+    return {"latency": profile.seconds(cycles), "cycles": cycles, "cpu_steps": profile.cpu_steps}
 
 
 def _latency_line(profile: NpuProfile) -> str:

@@ -1,67 +1,84 @@
-"""The flags that several commands share, and their translation into Python options."""
+"""The arguments and flags that several commands share. Each is declared here, once."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.errors import OptionError
+_FRAMEWORKS = "an ONNX, TFLite, .pt2 or StableHLO file, or a SavedModel folder"
 
-SourceFile = Annotated[
-    Path,
-    Argument(
-        metavar="MODEL", help="An ONNX, TFLite, .pt2, StableHLO or .twir file, or a SavedModel folder.", readable=False
-    ),
-]
-AnyModelFile = Annotated[
-    Path,
-    Argument(
-        metavar="MODEL",
-        help="A .twm, ONNX, TFLite, .pt2, StableHLO or .twir file, or a SavedModel folder.",
-        readable=False,
-    ),
-]
-FrameworkFile = Annotated[
-    Path,
-    Argument(metavar="MODEL", help="An ONNX, TFLite, .pt2 or StableHLO file, or a SavedModel folder.", readable=False),
-]
-Target = Annotated[str, Option("--target", help="What to compile for, such as cpu, cpu:x86-64-v4 or npu:cores=4.")]
+
+def _model(text: str) -> Any:
+    return Argument(metavar="MODEL", help=text, readable=False)
+
+
+def output(text: str, *aliases: str) -> Any:
+    """`--output`, with the help of one command."""
+    return Option("--output", "-o", *aliases, metavar="FILE", help=text, readable=False, show_default=False)
+
+
+FrameworkFile = Annotated[Path, _model(f"The model: {_FRAMEWORKS}.")]
+SourceFile = Annotated[Path, _model(f"The model: a .twir file, {_FRAMEWORKS}.")]
+AnyModelFile = Annotated[Path, _model(f"The model: a .twm or .twir file, {_FRAMEWORKS}.")]
+
+_TARGET = "What to compile for, such as cpu:x86-64-v4, cuda or npu:cores=4. By default, cpu."
+Target = Annotated[str, Option("--target", metavar="TARGET", help=_TARGET, show_default=False)]
 Targets = Annotated[
-    list[str] | None,
-    Option("--target", help="What to compile for, such as cpu, cuda or npu:cores=4. Repeat it for several CPUs."),
+    list[str] | None, Option("--target", metavar="TARGET", help=f"{_TARGET} Repeat it for several CPUs.")
 ]
 Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),
 ]
-Signature = Annotated[
-    str | None, Option("--signature", help="Which signature of a TFLite file or a SavedModel folder.")
+Dims = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=1:512", help="The range of an open dimension, or one size as in NAME=8. Repeatable."),
 ]
-Entry = Annotated[str | None, Option("--entry", help="Which function of a StableHLO module.")]
+States = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="INPUT=OUTPUT",
+        help="An input that stays in the model, and takes an output's value. A * in both is the same text. Repeatable.",
+    ),
+]
+Weights = Annotated[
+    str | None,
+    Option("--weights", metavar="KIND", help="Store float weights as int8, int4, or with a group size as in int4:64."),
+]
+Signature = Annotated[
+    str | None, Option("--signature", metavar="NAME", help="Which signature of a TFLite file or a SavedModel folder.")
+]
+Entry = Annotated[str | None, Option("--entry", metavar="NAME", help="Which function of a StableHLO module.")]
 Threads = Annotated[int | None, Option("--threads", help="Threads to run on. By default, one for each usable core.")]
-OptLevel = Annotated[int, Option("--opt-level", "-O", help="0: a kernel per operator; 1: fusion; 2: layouts too.")]
-Log = Annotated[Path | None, Option("--log", help="The tuning log. By default, the user's own.")]
+OptLevel = Annotated[
+    int | None, Option("--opt-level", "-O", help="0: a kernel per operator; 1: fusion; 2: layouts too. By default, 2.")
+]
+LOG_HELP = "The tuning log. By default, the user's own."
+Log = Annotated[Path | None, Option("--log", metavar="FILE", help=LOG_HELP, readable=False)]
 NoLog = Annotated[bool, Option("--no-log", help="Use no tuning records, not even those that ship with Tilewright.")]
 RequireTuned = Annotated[bool, Option("--require-tuned", help="Fail if a kernel has no tuning record.")]
-DumpIr = Annotated[Path | None, Option("--dump-ir", metavar="DIR", help="Write every pass's and kernel's IR here.")]
+DumpIr = Annotated[
+    Path | None, Option("--dump-ir", metavar="DIR", help="Write every pass's and kernel's IR here.", readable=False)
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="VALUE",
+        help="NAME=@file.npy, file.npz or NAME=1x3x224x224xf32=0. Without NAME=, by position. Repeatable.",
+    ),
+]
+Seed = Annotated[int, Option("--seed", help="Seeds whatever is drawn at random. By default, 0.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_shapes(flags: list[str] | None) -> dict[str, tuple[int, ...]]:
-    """From `--shape`. A name may hold `=`, so the last one ends it. A scalar's shape is empty."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    for flag in flags or ():
-        name, equals, dims = flag.rpartition("=")
-        if not equals or not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", dims):
-            raise OptionError(f"--shape takes a name and whole numbers, such as x=1x3x224x224, not {flag!r}")
-        if name in shapes:
-            raise OptionError(f"--shape is given twice for {name!r}")
-        shapes[name] = tuple(map(int, re.findall("[0-9]+", dims)))
-    return shapes
+def seconds(text: str) -> Any:
+    """`--seconds`, with the help of one command."""
+    return Option("--seconds", help=text, show_default=False)
 
 
-def choose_log(log: Path | None, no_log: bool) -> Path | Literal[False] | None:
-    if no_log and log is not None:
-        raise OptionError("--log and --no-log contradict each other; give one of them")
-    return False if no_log else log
+def file_or_stdout(path: Path | None) -> Path | None:
+    """For a result that goes to stdout by default, where `-o -` says the same."""
+    return None if path == Path("-") else path

@@ -1,16 +1,19 @@
 """Results go to stdout and all else to stderr, as plain text."""
 
 import json
+import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
 from tilewright.tuning_logs.readable import printable
 
-NAMES_PER_REASON = 3
+LISTED_NAMES = 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -18,17 +21,45 @@ def show(text: str) -> None:
     print(_printable(text), flush=True)
 
 
-def show_json(result: Mapping[str, Any]) -> None:
-    print(json.dumps(result, indent=2, allow_nan=False), flush=True)
+def show_json(result: Any) -> None:
+    """`result` is a mapping or a dataclass."""
+    print(json.dumps(_plain(result), indent=2, allow_nan=False), flush=True)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    match value:
+        case float() if not math.isfinite(value):
+            return str(value)
+        case os.PathLike():
+            return os.fspath(value)
+        case Mapping():
+            return {key: _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return list(map(_plain, value))
+    return _plain(vars(value)) if is_dataclass(value) else value
 
 
 def tell(text: str) -> None:
     print(_printable(text), file=sys.stderr, flush=True)
 
 
-def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    """Takes the place of `warnings.showwarning`, whose source lines mean nothing to the user of a command."""
+def warn(message: Warning | str, *where: Any, **more: Any) -> None:
+    """It also takes the place of `warnings.showwarning`, whose source lines mean nothing to the user of a command."""
     tell(f"warning: {message}")
+
+
+def warn_of_no_effect(flags: Sequence[str], reason: str) -> None:
+    if flags:
+        warn(f"{reason}, so {', '.join(flags)} {'have' if len(flags) > 1 else 'has'} no effect")
+
+
+def spelled_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:LISTED_NAMES]) + f" and {len(names) - LISTED_NAMES} more" * (len(names) > LISTED_NAMES)
 
 
 def milliseconds(seconds: float) -> str:
@@ -51,8 +82,7 @@ def by_reason(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def show_reasons(what: str, pairs: Iterable[tuple[str, str]]) -> None:
     for reason, names in by_reason(pairs).items():
-        more = f" and {len(names) - NAMES_PER_REASON} more" if len(names) > NAMES_PER_REASON else ""
-        show(f"  {what}, because {reason}:\n    {', '.join(names[:NAMES_PER_REASON])}{more}")
+        show(f"  {what}, because {reason}:\n    {first_few(names)}")
 
 
 def show_on_cpu(pairs: Sequence[tuple[str, str]]) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.printing import milliseconds, show, show_json, table, tell
+from tilewright.cli.printing import milliseconds, show, show_json, table, warn
 
 if TYPE_CHECKING:
     from tilewright.driver.profile import KernelProfile, Profile
@@ -16,17 +16,19 @@ NODES_WIDTH = 72
 TOLERANCE = 0.05  # Of the latency: kernels that add up to more than that beyond it are worth a warning.
 
 
-def show_profile(profile: Profile, threads: int, *, slowest_first: bool, as_json: bool) -> None:
+def show_profile(
+    profile: Profile, threads: int, call: Mapping[str, Any], *, slowest_first: bool, as_json: bool
+) -> None:
     kernels = sorted(profile.kernels, key=lambda kernel: -kernel.seconds) if slowest_first else profile.kernels
     if (excess := -profile.overhead / profile.latency) > TOLERANCE:
-        tell(f"warning: the kernels add up to {excess:.0%} more than the latency; time more runs, or a quieter machine")
+        warn(f"the kernels add up to {excess:.0%} more than the latency; time more runs, or a quieter machine")
     if as_json:
-        _show_json(profile, kernels, threads)
+        _show_json(profile, kernels, threads, call)
     else:
         _show_table(profile, kernels, threads)
 
 
-def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int) -> None:
+def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int, call: Mapping[str, Any]) -> None:
     levels = [
         {**vars(level), "capacity": level.capacity if math.isfinite(level.capacity) else None}
         for level in (profile.roofline.levels if profile.roofline else ())
@@ -38,9 +40,10 @@ def _show_json(profile: Profile, kernels: Sequence[KernelProfile], threads: int)
             "overhead": profile.overhead,
             "runs": profile.runs,
             "threads": threads,
-            **({"device": profile.device} if profile.device else {}),
+            "device": profile.device,
+            **call,
             "roofline": profile.roofline and {"gflops": profile.roofline.gflops, "levels": levels},
-            "kernels": [vars(kernel) for kernel in kernels],
+            "kernels": kernels,
         }
     )
 
@@ -61,6 +64,8 @@ def summary(profile: Profile, threads: int) -> Iterator[str]:
     if roofline:
         reading = ", ".join(f"{level.name} {level.gbps:.1f} GB/s" for level in roofline.levels)
         yield f"roofline: compute {roofline.gflops:.1f} GFLOP/s, {reading}"
+    if profile.ran is not None and any(kernel.nbytes is None for kernel in profile.kernels):
+        yield "a kernel that takes its sizes as it runs has no count of its flops and bytes"
 
 
 def timed_on(device: str | None, threads: int) -> str:

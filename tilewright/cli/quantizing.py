@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -20,19 +19,16 @@ if TYPE_CHECKING:
 
 
 def quantize_model(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A float32 ONNX file.", readable=False)],
+    model: Annotated[Path, Argument(metavar="MODEL", help="The model: a float32 ONNX file.", readable=False)],
     calibration: Annotated[
         Path | None,
         Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
     ] = None,
-    weights: Annotated[
-        str | None,
-        Option(metavar="KIND", help="Quantise only the weights, with no calibration: int8, int4, or such as int4:64."),
-    ] = None,
+    weights: options.Weights = None,
     output: Annotated[
         Path | None,
-        Option(
-            "--output", "-o", help="By default, the model's name with .int8.onnx or .int4.onnx, in the current folder."
+        options.output(
+            "The ONNX file to write. By default, the model's name with .int8.onnx or .int4.onnx, in the current folder."
         ),
     ] = None,
     method: Annotated[str, Option(help="How ranges are found: minmax, percentile or mse.")] = "minmax",
@@ -51,7 +47,7 @@ def quantize_model(
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantise an ONNX model to int8 in QDQ form, or only its weights, and print the error of each layer."""
+    """Quantise an ONNX model to int8 in QDQ form, or with --weights only those, and print the error of each layer."""
     output = output or Path(f"{model.stem}.{'int4' if weights and weights.startswith('int4') else 'int8'}.onnx")
     check_destination(output, {"the model": model} | ({"the calibration data": calibration} if calibration else {}))
     start = time.perf_counter()
@@ -70,22 +66,11 @@ def quantize_model(
     result.save(output)
     seconds = time.perf_counter() - start
     if as_json:
-        show_json({"output": str(output), "seconds": seconds, **_fields(result)})
+        fields = {name: getattr(result, name) for name in ("batches", "error", "output_errors", "layers")}
+        show_json({"output": output, "seconds": seconds, **fields})
     else:
         _show_text(result, weights_only=weights is not None)
         show(f"wrote {output} in {seconds:.1f} s")
-
-
-def _fields(result: QuantizeResult) -> dict[str, Any]:
-    def finite(value: Any) -> Any:
-        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-    return {
-        "batches": result.batches,
-        "error": finite(result.error),
-        "output_errors": {name: finite(error) for name, error in result.output_errors.items()},
-        "layers": [{key: finite(value) for key, value in vars(layer).items()} for layer in result.layers],
-    }
 
 
 def _show_text(result: QuantizeResult, *, weights_only: bool) -> None:

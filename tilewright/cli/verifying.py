@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from tilewright.cli import options
-from tilewright.cli.printing import show, show_json, table
-from tilewright.cli.running import Inputs, is_compiled
+from tilewright.cli.compile_flags import compile_flags
+from tilewright.cli.printing import show, show_json, spelled_sizes, table, warn
+from tilewright.cli.running import is_compiled
+from tilewright.driver.compile_options import CompileOptions
 from tilewright.errors import ModelError
 
 if TYPE_CHECKING:
@@ -21,23 +22,16 @@ if TYPE_CHECKING:
 MISMATCH = 3  # The exit status. 1 and 2 mean that nothing was compared.
 
 
+@compile_flags()
 def verify_model(
     model: options.FrameworkFile,
-    inputs: Inputs = None,
-    seed: Annotated[int, Option(help="Seeds the inputs that are not given.")] = 0,
+    inputs: options.Inputs = None,
+    seed: options.Seed = 0,
     tolerance: Annotated[
         float | None, Option(help="For floats, relative to an output's largest magnitude. By default, by dtype.")
     ] = None,
-    threads: options.Threads = None,
-    target: options.Target = "cpu",
-    shape: options.Shapes = None,
-    signature: options.Signature = None,
-    entry: options.Entry = None,
-    opt_level: options.OptLevel = 2,
-    log: options.Log = None,
-    no_log: options.NoLog = False,
-    require_tuned: options.RequireTuned = False,
-    dump_ir: options.DumpIr = None,
+    *,
+    flags: CompileOptions,
     as_json: options.Json = False,
 ) -> None:
     """Compare a model with its source framework, and name the first node that diverges."""
@@ -47,45 +41,23 @@ def verify_model(
     if is_compiled(model):
         raise ModelError(
             f"{model} is compiled, and holds no source to compare with; "
-            "verify the ONNX, TFLite or .pt2 file, with the options and the log that it was compiled with"
+            "verify the model that it came from, with the options and the log that it was compiled with"
         )
-    verdict = verify(
-        model,
-        partial(parse_inputs, inputs or []),
-        target,
-        signature=signature,
-        entry=entry,
-        shapes=options.parse_shapes(shape),
-        threads=threads,
-        opt_level=opt_level,
-        log=options.choose_log(log, no_log),
-        require_tuned=require_tuned,
-        dump_ir=dump_ir,
-        seed=seed,
-        tolerance=tolerance,
-    )
-    (_show_json if as_json else _show_text)(verdict)
+    verdict = verify(model, partial(parse_inputs, inputs or []), flags, seed=seed, tolerance=tolerance)
+    if as_json:
+        show_json({"matches": verdict.matches, **vars(verdict)})
+    else:
+        _show_text(verdict)
+    if flags.weights and tolerance is None and not verdict.matches:
+        warn("the reference has the weights that --weights rounds; say with --tolerance what that may cost")
     if not verdict.matches:
         raise typer.Exit(MISMATCH)
 
 
-def _show_json(verdict: Verdict) -> None:
-    def fields(each: Comparison) -> dict[str, Any]:
-        return {**vars(each), "error": each.error if math.isfinite(each.error) else str(each.error)}
-
-    found = verdict.divergence
-    show_json(
-        {
-            "matches": verdict.matches,
-            "reference": verdict.reference,
-            "outputs": list(map(fields, verdict.outputs)),
-            "divergence": found and {**vars(found), "value": fields(found.value)},
-        }
-    )
-
-
 def _show_text(verdict: Verdict) -> None:
     show(f"reference: {verdict.reference}")
+    for number, sizes in enumerate(verdict.sizes if len(verdict.sizes) > 1 or any(verdict.sizes) else (), 1):
+        show(f"call {number}: {spelled_sizes(sizes) or 'fixed shapes'}")
     show("\n".join(table([["output", "type", "error", "tolerance", ""], *map(_row, verdict.outputs)], numbers=[2, 3])))
     if verdict.matches:
         show("all outputs match")

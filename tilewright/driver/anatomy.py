@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
-from tilewright.driver.opening import open_source
 from tilewright.driver.records import Choice
-from tilewright.files import PathLike
 from tilewright.relay_like.graph import Value
-from tilewright.relay_like.kernels import KernelGraph
-from tilewright.relay_like.memory import live_ranges, plan_memory
-from tilewright.runtime.model import Model
-from tilewright.targets import parse_target
+from tilewright.relay_like.kernels import KernelCall, KernelGraph
+from tilewright.relay_like.memory import live_ranges, plan_memory, plan_open_memory
+from tilewright.runtime.model import Model, first_program
+from tilewright.runtime.program import Program
+from tilewright.te.index import as_index
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Tenant:
-    """A tensor in the arena."""
+    """A tensor in the arena. Its offset and its bytes are for the typical sizes of any open dimensions."""
 
     type: str
     steps: range
@@ -48,42 +45,44 @@ class Anatomy:
 
 
 class Recorder(Dump):
-    """Keeps the kernels of the latest compilation, which for open dimensions comes only with the first call."""
+    """Keeps the kernels of the latest compilation, which for a specialised model comes only with the first call."""
 
-    _graph: KernelGraph
+    latest: KernelGraph
     _choices: Mapping[str, Choice]
-
-    def compile(
-        self,
-        path: Path,
-        target: str,
-        signature: str | None,
-        entry: str | None,
-        shapes: Mapping[str, Sequence[int | None]] | None,
-        threads: int | None,
-        opt_level: int,
-        log: PathLike | bool | None,
-        require_tuned: bool,
-    ) -> Model:
-        compiler = Compiler(parse_target(target, threads), opt_level, log, require_tuned, self)
-        source = open_source(path, None, None, signature, entry)
-        return compiler.model(source, source.with_shapes(shapes))
 
     def kernels(self, graph: KernelGraph, choices: Mapping[str, Choice]) -> None:
         super().kernels(graph, choices)
-        self._graph, self._choices = graph, choices
+        self.latest, self._choices = graph, choices
 
-    def anatomy(self) -> Anatomy:
-        graph = self._graph
+    def anatomy(self, model: Model, ran: Sequence[int] | None) -> Anatomy:
+        """Of the steps that `ran`, or of all."""
+        graph, offsets = self.latest, _offsets(self.latest)
+        if ran is not None and graph.sizes and (program := first_program(model)):
+            outputs = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)]
+            calls = tuple(_call_of(step, graph, program) for step in ran)
+            graph = replace(graph, calls=calls, outputs=outputs)
         steps: defaultdict[str, list[int]] = defaultdict(list)
         for step, call in enumerate(graph.calls):
             steps[call.task.key].append(step)
-        offsets = plan_memory(graph).offsets
+        lives = {x: life for x, life in live_ranges(graph).items() if x in offsets}
         return Anatomy(
             tuple(_reads(graph)),
             tuple(_kernel(self._choices[key], tuple(calls)) for key, calls in steps.items()),
-            tuple(Tenant(str(x.type), life, offsets[x], x.type.nbytes) for x, life in live_ranges(graph).items()),
+            tuple(Tenant(str(x.type), life, offsets[x], x.type.room.typical) for x, life in lives.items()),
         )
+
+
+def _offsets(graph: KernelGraph) -> Mapping[Value, int]:
+    if graph.sizes and graph.sizes.is_open:
+        return {value: offset.typical for value, offset in plan_open_memory(graph)[0].items()}
+    return plan_memory(graph).offsets
+
+
+def _call_of(step: int, graph: KernelGraph, program: Program) -> KernelCall:
+    """A variant that would need its own copy of the weights has the code of a more general one in the program."""
+    wanted = graph.calls[step].outputs, program.steps[step].kernel
+    alike = [call for call, each in zip(graph.calls, program.steps) if (call.outputs, each.kernel) == wanted]
+    return max(alike, key=lambda call: len(call.sizes))
 
 
 def _kernel(choice: Choice, steps: tuple[int, ...]) -> Kernel:
@@ -99,7 +98,8 @@ def _reads(graph: KernelGraph) -> Iterator[tuple[int, ...]]:
     def located(values: Sequence[Value]) -> Iterator[tuple[Value, range]]:
         for value in values:
             holder, offset = graph.locate(value)
-            yield holder, range(offset, offset + value.type.nbytes)
+            start = as_index(offset).typical
+            yield holder, range(start, start + value.type.room.typical)
 
     vertices: list[tuple[Sequence[Value], Sequence[Value]]] = [((), (x,)) for x in graph.inputs]
     vertices += [(call.inputs, call.outputs) for call in graph.calls]

@@ -1,22 +1,25 @@
 """Timing a model, and making up inputs to time it on. This imports none of the compiler."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, OptionError, UnsupportedError
-from tilewright.runtime.arrays import check_shapes
+from tilewright.errors import ExecutionError, InputError, OptionError, UnsupportedError
+from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.cuda.executable import GpuExecutable
-from tilewright.runtime.model import Model, bind, gpu_of, open_shapes_error
+from tilewright.runtime.model import Model, bind, first_program, gpu_of, open_shapes_error
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import UnmetRequirement
 
 MIN_RUNS = 5
 WARM_UP_SECONDS = 0.2
+MAX_MADE_UP_ELEMENTS = 1 << 32  # Of one input.
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,24 @@ class GpuLatency(Latency):
     device: str  # The GPU's name, or "emulator", whose times say nothing of a GPU.
 
 
-def complete_inputs(model: Model, given: Mapping[str, Array]) -> dict[str, Array]:
-    """The given inputs, and made-up values for the others.
+def narrowed_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]) -> tuple[Port, ...]:
+    """The inputs of a loaded model, with some of their shapes and some of their open dimensions fixed."""
+    names = list(dict.fromkeys(dim for port in model.inputs for dim in port.shape or () if isinstance(dim, str)))
+    if unknown := [name for name in sizes if name not in names]:
+        theirs = ", ".join(map(repr, names)) or "none"
+        raise OptionError(f"there is no open dimension {unknown[0]!r} in the model's inputs; they have {theirs}")
+    check_names(model.inputs, list(shapes), complete=False)
+    ports = with_sizes(model.inputs, sizes)
+    return with_sizes(ports, check_shapes(ports, shapes))
+
+
+def complete_inputs(model: Model, ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
+    """The given inputs, and made-up values for the other ports.
 
     Integers are ones, which keep every position of a mask and divide safely. If the model finds that an index of one
     is out of range, they are zeros.
     """
-    missing = missing_ports(model.inputs, given, "be timed")
+    missing = missing_ports(ports, given, "be timed")
     inputs = {**given, **_make_up(missing, integer=1)}
     try:
         model.run(inputs)
@@ -65,11 +79,12 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
     """A function that returns the seconds of one inference, and the name of the GPU if the model is for one."""
 
     def by_the_wall() -> float:
+        model.reset()  # Or a cache would grow from run to run, until it is full.
         start = time.perf_counter()
         model.run(inputs)
         return time.perf_counter() - start
 
-    model.run(inputs)
+    by_the_wall()
     if (device := gpu_of(model)) is None:
         return by_the_wall, None
     try:
@@ -78,6 +93,18 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
         return by_the_wall, device.name
     assert isinstance(executable, GpuExecutable)
     return partial(executable.time, arrays), device.name
+
+
+def why_specialised(model: Model, inputs: Mapping[str, Array]) -> str:
+    """What makes the model compile for the shapes of these inputs by themselves, if anything does."""
+    program = first_program(model)
+    if program and not program.state and model.report and program.sizing and program.sizing.requirements:
+        executable, arrays = bind(model, inputs)
+        try:
+            executable.run(arrays)
+        except UnmetRequirement as unmet:
+            return str(unmet)
+    return model.specialised
 
 
 def check_budget(seconds: float, runs: int | None) -> None:
@@ -93,19 +120,23 @@ def _time_runs(time_once: Callable[[], float], seconds: float, at_least: int) ->
     return times
 
 
-def missing_ports(ports: Sequence[Port], given: Mapping[str, Array], purpose: str) -> list[Port]:
+def missing_ports(ports: Sequence[Port], given: Mapping[str, Array], purpose: str) -> tuple[Port, ...]:
     """The inputs that are not given, with the open dimensions that they share with those that are."""
-    shapes = {name: array.shape for name, array in given.items()}
-    check_shapes(ports, shapes)
-    sizes = {dim: size for port in ports for dim, size in zip(port.shape or (), shapes.get(port.name, ()))}
-    missing = [
-        Port(port.name, port.shape and tuple(sizes.get(dim, dim) for dim in port.shape), port.dtype)
-        for port in ports
-        if port.name not in given
-    ]
+    sizes = check_shapes(ports, {name: array.shape for name, array in given.items()})
+    missing = with_sizes([port for port in ports if port.name not in given], sizes)
     if not all(port.is_static for port in missing):
         raise open_shapes_error(missing, purpose)
+    for port in missing:
+        if math.prod(max(int(size), 1) for size in port.shape or ()) > MAX_MADE_UP_ELEMENTS:
+            raise InputError(f"the input {port} is too large to make up; the limit is 2**32 elements")
     return missing
+
+
+def with_sizes(ports: Sequence[Port], sizes: Mapping[str, int]) -> tuple[Port, ...]:
+    def fixed(dim: int | str) -> int | str:
+        return sizes.get(dim, dim) if isinstance(dim, str) else dim
+
+    return tuple(replace(port, shape=port.shape and tuple(map(fixed, port.shape))) for port in ports)
 
 
 def _make_up(ports: Sequence[Port], integer: int) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from tilewright.runtime.model import Model, bind, first_program
 from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.npu.simulator import Simulator
+from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
 
 
@@ -59,13 +60,17 @@ def is_for_npu(model: Model) -> bool:
     return any(step.device == "npu" for step in steps) or (bool(steps) and all(step.reason for step in steps))
 
 
-def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
+def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
     """No cycle depends on a value, so inputs are needed only to fix open dimensions."""
     blanks = {
         port.name: np.zeros(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype))
-        for port in missing_ports(model.inputs, given, "be simulated")
+        for port in missing_ports(ports, given, "be simulated")
     }
-    executable, _ = bind(model, {**given, **blanks})
+    return {**given, **blanks}
+
+
+def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
+    executable, _ = bind(model, blank_inputs(model.inputs, given))
     assert isinstance(executable, Executable)
     simulators = tuple(executable.simulators)
     hardware = simulators[0].program.hardware if simulators else None

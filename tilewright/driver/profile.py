@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.driver.bench import WARM_UP_SECONDS, check_budget, stopwatch
 from tilewright.driver.roofline import Level, Roofline, RooflineMeter
 from tilewright.dtypes import Array
+from tilewright.runtime import abi
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.program import Program, Step
 
@@ -43,6 +44,8 @@ class Profile:
     roofline: Roofline | None  # Only a CPU's is measured.
     program: Program
     device: str | None = None  # A GPU's name, or "emulator". Its times are by its own clock, without any copies.
+    # If the program has open dimensions or state: which of its steps ran. `program` then has only those.
+    ran: tuple[int, ...] | None = None
 
     @property
     def emulated(self) -> bool:
@@ -71,7 +74,8 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline or len(steps) < at_least:
             latencies.append(time_once())
-            steps.append(executable.time_steps(arrays))
+            # A run may write to its state, so each is given a new one.
+            steps.append(executable.time_steps(bind(model, inputs)[1] if executable.program.state else arrays))
         return latencies, steps
 
     # The roofline is measured on both sides of the model, so that one busy moment cannot lower it.
@@ -79,7 +83,20 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
         meter.measure()
     in_turns(min(seconds, WARM_UP_SECONDS), at_least=1)
     latencies, steps = in_turns(0 if runs else seconds, at_least=runs or MIN_RUNS)
-    return replace(summarise(executable.program, latencies, steps, meter.measure() if meter else None), device=device)
+    program, ran = executable.program, None
+    if program.sizing:
+        ran = tuple(np.flatnonzero(np.any(steps, axis=0)).tolist())
+        program = replace(program, steps=tuple(_with_true_counts(program.steps[n], program) for n in ran))
+        steps = [each[list(ran)] for each in steps]
+    return replace(summarise(program, latencies, steps, meter.measure() if meter else None), device=device, ran=ran)
+
+
+def _with_true_counts(step: Step, program: Program) -> Step:
+    """The counts of a kernel that takes sizes are for typical ones, and not for those of the call."""
+    # The sizes that are measured as the model runs have the bases behind those of its tensors.
+    last_tensor = abi.FIRST_PORT + len(program.inputs) + len(program.outputs)
+    takes_sizes = any(base == abi.NOTHING or base > last_tensor for base, _ in step.arguments)
+    return replace(step, flops=None, nbytes=None, weight_bytes=None) if takes_sizes else step
 
 
 def summarise(

@@ -18,12 +18,13 @@ from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.driver.compile import Compiler, best_cut, build_program, first_cut
+from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
 from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, static_shapes
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.runtime.model import Model, open_shapes_error, staged_error
 from tilewright.schedule import trace
@@ -133,16 +134,17 @@ def tune(
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
 
-def check_savable(
-    source: Any,
-    shapes: Mapping[str, Sequence[int | None]] | None,
-    signature: str | None = None,
-    entry: str | None = None,
-) -> None:
-    """Refuse a model that runs in stages, before minutes go into a result that could not be saved."""
-    model = open_source(source, signature=signature, entry=entry)
-    if (fixed := static_shapes(model.with_shapes(shapes))) is not None and (question := model.cut(fixed).question):
-        raise staged_error(question, "be saved")
+def check_savable(model: Any, options: CompileOptions) -> None:
+    """Refuse what `Model.save` would, before minutes go into a result that could not be saved."""
+    source = options.open(model)
+    inputs = source.with_shapes(options.shapes)
+    cut, cause = first_cut(source, inputs, parse_target(options.target))
+    if cut is None:
+        raise open_shapes_error(inputs, "be saved", cause)
+    if cut.question:
+        raise staged_error(cut.question, "be saved")
+    if source.state and cut.sizes is None:
+        raise UnsupportedError(f"the model has state, and cannot be saved: {cause}")
 
 
 def _check_options(seconds: Any, trials: Any, seed: Any, strategy: Any) -> None:

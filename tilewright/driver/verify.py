@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.driver.bench import missing_ports
-from tilewright.driver.compile import Compiler
+from tilewright.driver.anatomy import Recorder
+from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.formats import Format, recognize
 from tilewright.driver.opening import TfliteSource, open_source
+from tilewright.driver.options import with_options
 from tilewright.driver.sources import Source
+from tilewright.driver.verify_calls import Call, Caller
 from tilewright.driver.verify_errors import Comparison, compare
 from tilewright.driver.verify_search import Arrays, Divergence, Reference, Subject, first_divergence
 from tilewright.driver.verify_tensorflow import TensorflowReference
 from tilewright.driver.verify_tflite import TfliteSubject
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, ModelError, OptionError, TilewrightError
-from tilewright.files import PathLike
-from tilewright.runtime.model import Model
+from tilewright.errors import ModelError, OptionError, TilewrightError
+from tilewright.runtime.model import Model, first_program
 from tilewright.runtime.ports import Port
-from tilewright.targets import parse_target
 
 
 @dataclass(frozen=True)
 class Verdict:
     reference: str  # The framework, and how it was run.
-    outputs: tuple[Comparison, ...]
+    sizes: tuple[Mapping[str, int], ...]  # Of the open dimensions, in each call up to the first that is wrong.
+    outputs: tuple[Comparison, ...]  # With the state, in the wrong call, or else each where its error is largest.
     divergence: Divergence | None = None  # None if the outputs match, or if no node could be blamed.
 
     @property
@@ -42,17 +43,9 @@ class Verdict:
 
 def verify(
     path: Path,
-    read_inputs: Callable[[Sequence[Port]], Arrays] = lambda ports: {},
-    target: str = "cpu",
+    read_inputs: Callable[[Sequence[Port]], Arrays],
+    options: CompileOptions,
     *,
-    signature: str | None = None,
-    entry: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    threads: int | None = None,
-    opt_level: int = 2,
-    log: PathLike | bool | None = None,
-    require_tuned: bool = False,
-    dump_ir: PathLike | None = None,
     seed: int = 0,
     tolerance: float | None = None,
 ) -> Verdict:
@@ -61,32 +54,54 @@ def verify(
         raise OptionError(f"the tolerance is a finite number from 0, not {tolerance}")
     if seed < 0:
         raise OptionError(f"the seed is a whole number from 0, not {seed}")
-    machine = parse_target(target, threads)
-    compiler = Compiler(machine, opt_level, log, require_tuned, Dump(dump_ir))
-    subject = _open_reference(path, signature, entry)
-    ports = subject.source.with_shapes(shapes)
-    given = read_inputs(ports)
-    candidates = _candidates(given, missing_ports(ports, given, "be verified"), seed)
-    inputs, actual, expected = _run_both(compiler.model(subject.source, ports), subject, candidates)
-    names = [port.name for port in subject.source.outputs]
-    outputs = tuple(compare(*each, tolerance) for each in zip(names, actual, expected, strict=True))
-    for name, array in zip(names, expected):
-        if array.size and dtypes.is_float(array.dtype.name) and not np.isfinite(array).any():
-            warnings.warn(f"the output {name!r} has no finite value, so these inputs show little", stacklevel=2)
-    if (verdict := Verdict(subject.framework, outputs)).matches or not isinstance(subject, Subject):
+    compiler = options.compiler(recorder := Recorder(options.dump_ir))
+    subject = _open_reference(path, options.signature, options.entry)
+    source = with_options(subject.source, options.dims, options.state, options.weights)
+    ports = source.with_shapes(options.shapes)
+    given = read_inputs(ports[: len(ports) - len(source.state)])
+    model, open_sizes = compiler.model(source, ports), None
+    if (program := first_program(model)) and program.sizing:
+        # As a .twm file has it, with no compiler behind it for the sizes that miss its requirements.
+        model, open_sizes = Model.of(program, model.threads), recorder.latest.sizes
+    calls = Caller(model, source, ports, open_sizes, subject).calls(given, seed)
+    names, compared = [port.name for port in source.outputs], []
+    for call in calls:
+        compared.append([compare(*each, tolerance) for each in zip(names, call.actual, call.expected, strict=True)])
+        if not all(each.matches for each in compared[-1]):
+            break
+    _warn_of_blanks(names, calls)
+    sizes = tuple(each.sizes for each in calls[: len(compared)])
+    if (verdict := Verdict(subject.framework, sizes, tuple(compared[-1]))).matches:
+        return replace(verdict, outputs=tuple(max(each, key=lambda x: x.error) for each in zip(*compared[::-1])))
+    if not isinstance(subject, Subject):
         return verdict
-
-    # The variants have kernels that were never tuned, and must not overwrite the model's dump.
-    variants = Compiler(machine, opt_level, log, False, Dump(None))
-
-    def run(source: Source, arrays: Arrays) -> list[Array]:
-        return variants.model(source, source.inputs).run(arrays)
-
     try:
-        return Verdict(verdict.reference, outputs, first_divergence(subject, inputs, run, tolerance))
+        run = _runner(source, ports, options)
+        return replace(verdict, divergence=first_divergence(subject, call.inputs, run, tolerance))
     except TilewrightError as error:
         warnings.warn(f"the search for the node stopped: {error}", stacklevel=2)
         return verdict
+
+
+def _warn_of_blanks(names: Sequence[str], calls: Sequence[Call]) -> None:
+    for name, *arrays in zip(names, *(call.expected for call in calls)):
+        floats = [array for array in arrays if array.size and dtypes.is_float(array.dtype.name)]
+        if floats and not any(np.isfinite(array).any() for array in floats):
+            warnings.warn(f"the output {name!r} has no finite value, so these inputs show little", stacklevel=3)
+
+
+def _runner(whole: Source, ports: Sequence[Port], options: CompileOptions) -> Callable[[Source, Arrays], list[Array]]:
+    """Runs a variant of the model, compiled for the same shapes and ranges."""
+    # The variants have kernels that were never tuned, and must not overwrite the model's dump.
+    compiler = replace(options, require_tuned=False).compiler(Dump(None))
+    narrowed = {port.name: port for port in ports}
+
+    def run(variant: Source, arrays: Arrays) -> list[Array]:
+        variant = with_options(variant, weights=whole.weights)
+        variant.ranges = whole.ranges
+        return compiler.model(variant, [narrowed.get(port.name, port) for port in variant.inputs]).run(arrays)
+
+    return run
 
 
 def _open_reference(path: Path, signature: str | None, entry: str | None) -> Reference:
@@ -110,38 +125,3 @@ def _open_reference(path: Path, signature: str | None, entry: str | None) -> Ref
         case Format.SAVED_MODEL:
             return TensorflowReference(file, source, signature)
     raise ModelError(f"{path} is in our own text form, which no other framework runs; verify the file it came from")
-
-
-def _candidates(given: Arrays, missing: Sequence[Port], seed: int) -> Iterator[Arrays]:
-    """Sets of inputs. A model may refuse random integers as indices or divisors, so ones and then zeros follow."""
-
-    def draw(port: Port, rng: np.random.Generator, integer: int | None) -> Array:
-        shape, dtype = tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)
-        if dtypes.is_float(port.dtype):
-            return np.asarray(rng.standard_normal(shape)).astype(dtype)
-        if integer is not None:
-            return np.full(shape, integer, dtype)
-        # Bytes are pixels or quantised values. Wider integers are mostly indices and masks, which 0 and 1 both suit.
-        if port.dtype in ("int8", "uint8"):
-            return np.asarray(rng.integers(*dtypes.integer_range(port.dtype), shape, endpoint=True)).astype(dtype)
-        bits = np.asarray(rng.integers(0, 2, shape))
-        if shape:
-            bits[..., :1] = 1  # No row of a mask is empty.
-        return bits.astype(dtype)
-
-    for integer in (None, 1, 0) if any(not dtypes.is_float(port.dtype) for port in missing) else (None,):
-        rng = np.random.default_rng(seed)
-        yield {**given, **{port.name: draw(port, rng, integer) for port in missing}}
-
-
-def _run_both(
-    model: Model, subject: Reference, candidates: Iterator[Arrays]
-) -> tuple[Arrays, list[Array], list[Array]]:
-    """The first inputs that both sides accept, and their outputs. Ours runs first, since it checks every index."""
-    errors = []
-    for inputs in candidates:
-        try:
-            return inputs, model.run(inputs), subject.outputs(inputs)
-        except (ExecutionError, ModelError) as error:
-            errors.append(error)
-    raise errors[0]

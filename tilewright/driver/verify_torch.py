@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,18 +25,22 @@ _VARYING = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)  # Any ot
 
 
 class TorchSubject(Subject):
-    """The outputs are checked against the program as it is stored. Nodes are those that the importer sees."""
+    """The outputs are checked against the program as it is stored. Nodes are those that the importer sees.
+
+    The buffers that it changes are its last inputs and outputs, as they are the source's.
+    """
 
     def __init__(self, path: Path, source: Source) -> None:
         self.source, self._path, self._stored = source, path, read_archive(path)
         self.framework = f"PyTorch {torch.__version__}, eager"
+        self._state = [port.name for port in source.inputs[len(source.inputs) - len(source.state) :]]
 
     @cached_property
     def _program(self) -> Any:
         return without_writes(decomposed(self._stored))
 
     def results(self) -> list[str]:
-        return [node.name for node in _returned(self._program)]
+        return [node.name for node in (*_returned(self._program), *_new_buffers(self._program).values())]
 
     def steps(self) -> list[Step]:
         # The items of a result with several are taken out by nodes of their own, which stand for it here.
@@ -50,12 +54,15 @@ class TorchSubject(Subject):
         return list(steps.values())
 
     def outputs(self, inputs: Arrays) -> list[Array]:
-        names = [node.name for node in _returned(self._stored)]
-        found = self._run(self._stored, inputs, names)
-        return [from_tensor(x) if isinstance(x := found[name], torch.Tensor) else np.asarray(x) for name in names]
+        program, bound = self._stored, self._bound(self._stored, inputs)
+        # A buffer whose new value the program does not return is written in place.
+        buffers = _buffers(program) | _new_buffers(program)
+        nodes = [*_returned(program), *(buffers[name] for name in self._state)]
+        found = self._run(program, bound, [node.name for node in nodes])
+        return [from_tensor(x) if isinstance(x := found[n.name], torch.Tensor) else np.asarray(x) for n in nodes]
 
     def values(self, inputs: Arrays, names: Sequence[str]) -> dict[str, Array]:
-        found = self._run(self._program, inputs, names)
+        found = self._run(self._program, self._bound(self._program, inputs), names)
         return {name: from_tensor(x) for name, x in found.items() if isinstance(x, torch.Tensor)}
 
     def exposing(self, inputs: Arrays, names: Sequence[str]) -> tuple[Source, Arrays]:
@@ -71,17 +78,17 @@ class TorchSubject(Subject):
 
         def argument(example: Any) -> Any:
             if isinstance(example, torch.Tensor):
-                array = next(arrays)
-                return to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C"))
+                return _copied(next(arrays))
             return next(arrays).item() if isinstance(example, _VARYING) else example
 
-        return bind_inputs(program, [argument(node.meta.get("val")) for node in _user_inputs(program)])
+        bound = bind_inputs(program, [argument(node.meta.get("val")) for node in _user_inputs(program)])
+        return bound | {node: _copied(inputs[name]) for name, node in _buffers(program).items() if name in self._state}
 
-    def _run(self, program: Any, inputs: Arrays, names: Collection[str]) -> dict[str, Any]:
+    def _run(self, program: Any, bound: Mapping[Node, Any], names: Collection[str]) -> dict[str, Any]:
         recorder = _Recorder(program.graph_module, names)
         try:
             with torch.no_grad():
-                recorder.run(*self._bound(program, inputs).values(), enable_io_processing=False)
+                recorder.run(*bound.values(), enable_io_processing=False)
         except Exception as error:  # An operator can raise anything.
             raise ModelError(f"PyTorch cannot run {self._path}: {cause_of(error)}") from None
         return recorder.found
@@ -100,11 +107,32 @@ class _Recorder(torch.fx.Interpreter):
         return result
 
 
+def _copied(array: Array) -> torch.Tensor:
+    """The program may write to it."""
+    tensor: torch.Tensor = to_tensor(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    return tensor
+
+
+def _inputs(program: Any) -> Iterator[tuple[Node, Any]]:
+    return zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+
+
+def _outputs(program: Any) -> Iterator[tuple[Any, Any]]:
+    return zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
+
+
 def _user_inputs(program: Any) -> list[Node]:
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    return [node for node, spec in specs if spec.kind.name == "USER_INPUT"]
+    return [node for node, spec in _inputs(program) if spec.kind.name == "USER_INPUT"]
+
+
+def _buffers(program: Any) -> dict[str, Node]:
+    return {spec.target: node for node, spec in _inputs(program) if spec.kind.name != "USER_INPUT"}
+
+
+def _new_buffers(program: Any) -> dict[str, Node]:
+    return {spec.target: node for node, spec in _outputs(program) if spec.kind.name == "BUFFER_MUTATION"}
 
 
 def _returned(program: Any) -> list[Node]:
-    returned = program.graph.output_node().args[0]
+    returned = [x for x, spec in _outputs(program) if spec.kind.name == "USER_OUTPUT"]
     return [x for x in returned if isinstance(x, Node) and isinstance(x.meta.get("val"), _VARYING)]
