@@ -6,12 +6,12 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from tilewright import children
 from tilewright.autotune import wire
 from tilewright.autotune.bench import Built
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
@@ -114,15 +114,14 @@ class _Worker:
     def _spawn(self) -> None:
         (theirs_in, self._requests), (self.replies, theirs_out) = os.pipe(), os.pipe()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
         # Its own session keeps Ctrl-C from it, and one BLAS thread keeps NumPy from spinning during a timing.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tilewright.autotune.worker", str(theirs_in), str(theirs_out)],
+            children.command("tilewright.autotune.worker", str(theirs_in), str(theirs_out)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,
             pass_fds=(theirs_in, theirs_out),
-            env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+            env=children.environment(OPENBLAS_NUM_THREADS="1"),
             start_new_session=True,
         )
         os.close(theirs_in)

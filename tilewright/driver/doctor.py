@@ -6,7 +6,6 @@ import os
 import platform
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from importlib import metadata
 
 import llvmlite.binding as llvm
 
+from tilewright import children
 from tilewright.driver.code_cache import kernel_store
 from tilewright.errors import TilewrightError
 from tilewright.files import cache_folder, default_log
@@ -171,10 +171,9 @@ def _self_test() -> SelfTest:
     start, steps = time.monotonic(), b""
     try:
         with tempfile.TemporaryDirectory(prefix="tilewright-doctor-") as folder:
-            paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
             done = subprocess.run(
-                [sys.executable, "-P", "-m", "tilewright.driver.self_test", folder],
-                env=os.environ | {"PYTHONPATH": paths, "TILEWRIGHT_HOME": folder},
+                children.command("tilewright.driver.self_test", folder),
+                env=children.environment(TILEWRIGHT_HOME=folder),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=SELF_TEST_SECONDS,

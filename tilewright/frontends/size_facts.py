@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.relay_like.dimensions import CheckedSize, OpenSizes, typical_value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
-from tilewright.te.index import OPERATIONS, ZERO, Compound, Index, Var, as_index
+from tilewright.te.index import OPERATIONS, ZERO, Compound, Index, Var, as_index, without_divisions
 
 MAX_MULTIPLE = 256  # Of which a dimension may be found to need to be one.
 MAX_CHOICES = 4  # Minima and maxima in a claim, whose cases are then told apart.
@@ -126,7 +126,7 @@ class SizeFacts:
                 values[symbol] = as_index(Var(symbol.name, max(high - low, 0) + 1)) + low
             claims = [index, *(index - fact for fact in self._requirements if fact.free & index.free)]
             found = any(
-                form.substitute(values).lo >= 0 for claim in claims for form in (claim, _without_divisions(claim))
+                form.substitute(values).lo >= 0 for claim in claims for form in (claim, without_divisions(claim))
             )
             if not found and (cases := _cases(index)):
                 found = (all if cases.both else any)(self.proves(side, filled) for side in cases.sides)
@@ -239,15 +239,6 @@ def _cases(index: Index) -> _Cases | None:
 
 def _choices(index: Index) -> list[Compound]:
     return list(dict.fromkeys(a for a in index.atoms() if isinstance(a, Compound) and a.op in ("min", "max")))
-
-
-def _without_divisions(index: Index) -> Index:
-    """A positive multiple of a lower bound of `index`, in which divisions by numbers are no longer rounded."""
-    for (atom, *others), scale in index.terms.items():
-        if not others and isinstance(atom, Compound) and atom.op == "//" and (divisor := atom.right.value):
-            rest, lowest = index - as_index(atom) * scale, atom.left - (divisor - 1) * (scale > 0)
-            return _without_divisions(rest * divisor + lowest * scale)
-    return index
 
 
 def _ways_to_cancel(index: Index) -> Iterator[list[Index]]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from tilewright import children
 from tilewright.errors import ModelError
 from tilewright.frontends.stablehlo.reading import read_entry
 
@@ -19,10 +20,9 @@ MEMORY, MEMORY_PER_BYTE = 2 << 30, 256
 def rehearse(content: bytes, entry: str | None, name: str) -> None:
     """Only a crash counts. Any error that Python raises there will be raised again here."""
     # Each thread that NumPy's BLAS starts would count against the limit on memory.
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    environment["OPENBLAS_NUM_THREADS"] = "1"
+    environment = children.environment(OPENBLAS_NUM_THREADS="1")
     wanted = entry if isinstance(entry, str) else ""
-    command = [sys.executable, "-P", "-m", __name__, wanted.replace("\0", "")]
+    command = children.command(__name__, wanted.replace("\0", ""))
     if subprocess.run(command, input=content, env=environment, capture_output=True).returncode < 0:
         raise ModelError(f"{name}: the bytecode is damaged: MLIR's reader crashes on it, or does not finish")
 

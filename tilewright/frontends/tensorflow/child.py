@@ -7,7 +7,6 @@ Both ends of the exchange are this file, so a pickle in a private folder can car
 from __future__ import annotations
 
 import importlib
-import os
 import pickle
 import subprocess
 import sys
@@ -15,19 +14,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tilewright import children
 from tilewright.errors import ModelError, TilewrightError
 from tilewright.frontends.extras import require_extra
 
 
 def call_in_child(module: str, function: str, file: Path, *arguments: Any) -> Any:
     """The result of a function in this package that takes the path of a saved_model.pb first."""
-    environment = {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path), "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory(prefix="tilewright-tensorflow-") as folder:
         reply = Path(folder, "reply")
         done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, reply],
+            children.command(__name__, reply),
             input=pickle.dumps((f"{__package__}.{module}", function, file, arguments)),
-            env=os.environ | environment | {"TMPDIR": folder},
+            env=children.environment(CUDA_VISIBLE_DEVICES="", TMPDIR=folder),
             capture_output=True,
         )
         if done.returncode or not reply.exists():
