@@ -43,9 +43,9 @@ def check(model, *calls, **options):
 def compilations(monkeypatch):
     from tilewright.driver.compile import Compiler
 
-    answers, stage = [], Compiler.stage
-    monkeypatch.setattr(Compiler, "stage", lambda *arguments: answers.append(arguments[-1]) or stage(*arguments))
-    return answers
+    cuts, build = [], Compiler.build
+    monkeypatch.setattr(Compiler, "build", lambda *arguments: cuts.append(arguments[2]) or build(*arguments))
+    return cuts
 
 
 def reshape_by_input():

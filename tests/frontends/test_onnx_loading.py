@@ -157,12 +157,21 @@ def with_table(folder, rows, columns):
 
 
 def test_mapped_weights_may_be_deleted_but_not_overwritten(tmp_path):
-    path, data = with_table(tmp_path, 1024, 512)
-    overwritten = tw.compile(path, log=False)
+    def compiled_later():
+        """An input of no known rank leaves the compiling to the first call."""
+        path, data = with_table(tmp_path, 1024, 512)
+        model = onnx.load(path, load_external_data=False)
+        model.graph.input[0].type.tensor_type.ClearField("shape")
+        path.write_bytes(model.SerializeToString())
+        return tw.compile(path, log=False), data
+
+    built = tw.compile(with_table(tmp_path, 1024, 512)[0], log=False)
+    overwritten, data = compiled_later()
     data.write_bytes(b"")
+    assert_close(built(np.int64([-1]))[0], floats(512))
     with pytest.raises(ModelError, match="overwritten"):
         overwritten(np.int64([-1]))
-    deleted = tw.compile(with_table(tmp_path, 1024, 512)[0], log=False)
+    deleted, data = compiled_later()
     data.unlink()
     assert_close(deleted(np.int64([-1]))[0], floats(512))
 

@@ -75,7 +75,7 @@ def check_random_graph(seed, folder):
 
 
 def test_some_random_graphs(tmp_path):
-    assert sum(check_random_graph(seed, tmp_path) for seed in range(8)) >= 8
+    assert sum(check_random_graph(seed, tmp_path) for seed in range(9)) >= 10
 
 
 @pytest.mark.full

@@ -99,7 +99,7 @@ def test_weights_are_copied_and_tied_ones_are_one_constant():
     assert_same(model(x), expected)
 
 
-def test_open_dimensions_are_compiled_for_each_shape_and_checked():
+def test_open_dimensions_are_compiled_once_and_checked():
     class Sized(nn.Module):
         def forward(self, x, y):
             return x.reshape(x.shape[0] * 2, -1)[: y.shape[0] // 2] / x.shape[0] + torch.arange(y.shape[0]).sum()
@@ -107,10 +107,14 @@ def test_open_dimensions_are_compiled_for_each_shape_and_checked():
     n = Dim("n", min=3, max=8)
     program = torch.export.export(Sized(), (normal(4, 6), normal(8)), dynamic_shapes=[{0: n}, {0: 2 * n}])
     model = tw.compile(program, log=False)
-    assert [port.shape for port in model.inputs] == [("x_0", 6), ("2*x_0",)]
+    assert [port.shape for port in model.inputs] == [("x_0", 6), ("2*x_0",)] and not model.specialised
     for size in (3, 8):
         assert_same(model(normal(size, 6), normal(2 * size)), Sized()(normal(size, 6), normal(2 * size)))
-    for rows, length, message in ((2, 4, "at least 3"), (9, 18, "at most 8"), (4, 7, r"exported for 2\*x_0")):
+    for rows, length, message in (
+        (2, 4, "x_0 is 2, .* 3 to 8"),
+        (9, 18, "x_0 is 9, .* 3 to 8"),
+        (4, 7, r"exported for 2\*x_0"),
+    ):
         with pytest.raises(tw.InputError, match=message):
             model(normal(rows, 6), normal(length))
 

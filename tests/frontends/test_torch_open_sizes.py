@@ -22,7 +22,7 @@ NORM, LSTM = nn.GroupNorm(2, 4), nn.LSTM(8, 5, batch_first=True)
 
 def exported(function, shape, axes, layers=()):
     module = Function(function, *layers)
-    dims = (({axis: Dim.DYNAMIC for axis in axes},),)
+    dims = ((dict.fromkeys(axes, Dim.DYNAMIC),),)
     return module, torch.export.export(module, (normal(*shape),), dynamic_shapes=dims)
 
 

@@ -74,7 +74,7 @@ def test_training_mode_is_refused(layer):
         compiled(nn.Sequential(nn.Linear(3, 3), layer))
 
 
-def test_changing_buffers_and_inputs_is_refused():
+def test_changing_an_input_is_refused():
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -85,7 +85,7 @@ def test_changing_buffers_and_inputs_is_refused():
             x[0] = 0
             return x * 2
 
-    with pytest.raises(tw.UnsupportedError, match='changes the buffer "calls", the input "x" in place'):
+    with pytest.raises(tw.UnsupportedError, match='it changes the input "x" in place'):
         compiled(Counter())
 
 

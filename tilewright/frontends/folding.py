@@ -117,7 +117,7 @@ class FoldingBuilder(GraphBuilder):
         if not is_open(data):
             return super().constant(data, dtype, name)
         sizes = np.array(data, object)
-        sizes.flat = [as_size(size) for size in sizes.flat]
+        sizes.flat[:] = [as_size(size) for size in sizes.flat]
         if not is_open(sizes.ravel().tolist()):
             return super().constant(sizes.tolist(), dtype, name)
         value = self._node("sizes", values=list(sizes.flat))

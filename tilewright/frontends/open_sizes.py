@@ -46,15 +46,19 @@ def _arithmetic(function: Callable[[Index, Index], Index], *, swap: bool = False
     return method
 
 
-def _by_positive(function: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index]:
-    def divide(a: Index, b: Index) -> Index:
-        if b.hi < 0:
-            return function(-a, -b) * (1 if function is operator.floordiv else -1)
-        if not assume(as_size(b) > 0):
-            raise ZeroDivisionError("a size is divided by zero")
-        return function(a, b)
+def _quotient(a: Index, b: Index) -> Index:
+    if b.hi < 0:
+        return _quotient(-a, -b)
+    if not assume(as_size(b) > 0):
+        raise ZeroDivisionError("a size is divided by zero")
+    # Sizes are compared by their form, so `-(-n // 4)` must come out as `(n + 3) // 4` does.
+    scales = [scale for _, scale in a.sorted_terms() if b.value and scale % b.value]
+    return -((b - 1 - a) // b) if scales and scales[0] < 0 else a // b
 
-    return divide
+
+def _remainder(a: Index, b: Index) -> Index:
+    """In this form, a size that is padded by a remainder shows as the multiple that it is."""
+    return a - _quotient(a, b) * b
 
 
 class OpenSize:
@@ -78,8 +82,8 @@ class OpenSize:
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__, __rsub__ = (_arithmetic(operator.sub, swap=swap) for swap in (False, True))
-    __floordiv__, __rfloordiv__ = (_arithmetic(_by_positive(operator.floordiv), swap=swap) for swap in (False, True))
-    __mod__, __rmod__ = (_arithmetic(_by_positive(operator.mod), swap=swap) for swap in (False, True))
+    __floordiv__, __rfloordiv__ = (_arithmetic(_quotient, swap=swap) for swap in (False, True))
+    __mod__, __rmod__ = (_arithmetic(_remainder, swap=swap) for swap in (False, True))
     __index__ = __float__ = __truediv__ = __rtruediv__ = __rpow__ = _refuse
 
     def __pos__(self) -> Any:

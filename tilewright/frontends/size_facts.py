@@ -160,8 +160,10 @@ class SizeFacts:
             sides = [side for side in cases.sides if side.terms] or cases.sides
             return (" and " if cases.both else " or ").join(map(self.describe, sides))
         for atom in index.atoms():
-            if isinstance(atom, Compound) and atom.op in ("//", "%") and index + atom.left % atom.right == 0:
-                return f"{atom.left if atom.left.hi > 0 else -atom.left} is a multiple of {atom.right}"
+            if isinstance(atom, Compound) and atom.op == "//":
+                rounded, whole = as_index(atom) * atom.right, atom.left - atom.left.const
+                if (index, atom.left.const) in ((rounded - whole, 0), (whole - rounded, atom.right - 1)):
+                    return f"{whole} is a multiple of {atom.right}"
         rising, falling = _sides(index)
         return (
             f"{rising} is at least {falling}" if rising.terms else f"{falling + index.const} is at most {index.const}"
@@ -190,6 +192,9 @@ class SizeFacts:
         for multiple in range(2, MAX_MULTIPLE + 1) if divided else ():
             forms = {symbol: as_index(symbol) // multiple * multiple for symbol in divided}
             if (first - second).substitute(forms) == 0:
+                for symbol in divided:
+                    if (first - second).substitute(fewer := {s: f for s, f in forms.items() if s is not symbol}) == 0:
+                        forms = fewer
                 for symbol, form in forms.items():
                     self.equate(symbol.name, form)
                 return (len(self._requirements), self._forms) != before
@@ -211,9 +216,10 @@ def _sides(index: Index) -> tuple[Index, Index]:
 
 def _undivided(index: Index) -> Index:
     """The same claim, about the dividend if it is one about a quotient: `n // 4 >= 2` is `n >= 8`."""
+    index //= index.step or 1
     for (atom, *others), scale in index.terms.items() if len(index.terms) == 1 else ():
         if not others and isinstance(atom, Compound) and atom.op == "//" and (divisor := atom.right.value):
-            bound = index.const // abs(scale) * divisor
+            bound = index.const * divisor
             return _undivided(atom.left + bound if scale > 0 else bound + divisor - 1 - atom.left)
     return index
 

@@ -6,17 +6,26 @@ never as far as the next integer, so its floor and its ceiling are still those o
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from tilewright.frontends.open_sizes import NeedsFixedSizes, assume, most
+from tilewright.frontends.open_sizes import NeedsFixedSizes, assume, is_open, most
 
 LIMITS = {"float32": 1 << 23, "float64": 1 << 52}  # Of a numerator and a denominator. Their sum is still exact.
 MAX_CONSTANT_DENOMINATOR = 1 << 10  # With more digits, as 0.1 has, only the smallest sizes would be within the limit.
 
 
-class Ratio(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Ratio:
     numerator: Any
     denominator: Any = 1  # Positive.
+
+    def __bool__(self) -> NoReturn:
+        raise NeedsFixedSizes("it tests a float that follows from an open dimension")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
 
 def truncated(a: Any, b: Any) -> Any:
@@ -26,7 +35,7 @@ def truncated(a: Any, b: Any) -> Any:
 
 def on_floats(op: str, operands: list[Any], dtype: str) -> Any:
     """A `Ratio`, or an integer if `op` rounds to one. The operands are those, open sizes and floats."""
-    ratios = [_ratio(x, dtype) for x in operands]
+    ratios = [(each.numerator, each.denominator) for each in (_ratio(x, dtype) for x in operands)]
     match op, ratios:
         case "floor", [(a, b)]:
             return a // b
@@ -36,8 +45,8 @@ def on_floats(op: str, operands: list[Any], dtype: str) -> Any:
             return truncated(a, b)
     if all(isinstance(b, int) and b.bit_count() == 1 for _, b in ratios):
         match op, ratios:
-            case "cast", [ratio]:
-                return ratio
+            case "cast", [(a, b)]:
+                return Ratio(a, b)
             case "neg", [(a, b)]:
                 return Ratio(-a, b)
             case "add" | "sub", [(a, b), (c, d)]:
@@ -50,10 +59,24 @@ def on_floats(op: str, operands: list[Any], dtype: str) -> Any:
     raise NeedsFixedSizes(f"it computes a size in floating point, with {op}")
 
 
+def on_numbers(op: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """Python's `function`, which is `op`, on numbers among which may be open sizes and ratios."""
+    has_ratio = any(isinstance(x, Ratio) for x in operands)
+    makes_float = op in ("div", "cast") or any(isinstance(x, float) for x in operands)
+    return (
+        on_floats(op, list(operands), "float64")
+        if has_ratio or (makes_float and is_open(operands))
+        else function(*operands)
+    )
+
+
 def _ratio(x: Any, dtype: str) -> Ratio:
     ratio = x if isinstance(x, Ratio) else Ratio(*x.as_integer_ratio()) if isinstance(x, float) else Ratio(x)
     if dtype not in LIMITS or (isinstance(x, float) and ratio.denominator > MAX_CONSTANT_DENOMINATOR):
         raise NeedsFixedSizes(f"it computes a size from {x} in {dtype}, which rounds")
-    if not all(assume(part <= LIMITS[dtype]) and assume(part >= -LIMITS[dtype]) for part in ratio):
+    if not all(
+        assume(part <= LIMITS[dtype]) and assume(part >= -LIMITS[dtype])
+        for part in (ratio.numerator, ratio.denominator)
+    ):
         raise NeedsFixedSizes(f"it computes a size that is too large for {dtype}")
     return ratio

@@ -9,23 +9,24 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.frontends.open_sizes import OpenSize, assume, least, most, negated
+from tilewright.frontends.open_sizes import Condition, OpenSize, assume, is_open, least, most, negated
+from tilewright.frontends.size_fractions import on_numbers
 
 # The shape of each tensor and the value of each other input, by the keys that lead to it from `L`.
 Inputs: TypeAlias = Mapping[tuple[Any, ...], Any]
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
+    ast.Add: partial(on_numbers, "add", operator.add),
+    ast.Sub: partial(on_numbers, "sub", operator.sub),
+    ast.Mult: partial(on_numbers, "mul", operator.mul),
+    ast.Div: partial(on_numbers, "div", operator.truediv),
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: math.pow,
+    ast.Pow: lambda x, y: x**y if is_open(x) else math.pow(x, y),
     ast.USub: operator.neg,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -38,19 +39,15 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitOr: operator.or_,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "max": most,
-    "min": least,
+    **dict.fromkeys(("max", "torch.sym_max"), lambda *sizes: reduce(most, sizes)),
+    **dict.fromkeys(("min", "torch.sym_min"), lambda *sizes: reduce(least, sizes)),
+    **dict.fromkeys(("float", "torch.sym_float"), partial(on_numbers, "cast", float)),
+    **dict.fromkeys(("int", "math.trunc"), partial(on_numbers, "trunc", math.trunc)),
     "abs": abs,
     "round": round,
-    "int": int,
-    "float": float,
-    "math.floor": math.floor,
-    "math.ceil": math.ceil,
-    "math.trunc": math.trunc,
+    "math.floor": partial(on_numbers, "floor", math.floor),
+    "math.ceil": partial(on_numbers, "ceil", math.ceil),
     "math.sqrt": math.sqrt,
-    "torch.sym_float": float,
-    "torch.sym_max": most,
-    "torch.sym_min": least,
     "torch._sym_sqrt": math.sqrt,
 }
 
@@ -81,7 +78,12 @@ def _evaluate(node: ast.expr, inputs: Inputs) -> Any:
         case ast.UnaryOp(unary, operand):
             return _OPERATORS[type(unary)](value(operand))
         case ast.BoolOp(joint, operands):
-            return reduce(operator.and_ if isinstance(joint, ast.And) else operator.or_, map(value, operands))
+            # What follows a test that settles the outcome may divide by zero.
+            holds: Any = (is_and := isinstance(joint, ast.And))
+            for each in operands:
+                if holds is is_and or isinstance(holds, Condition):
+                    holds = holds & value(each) if is_and else holds | value(each)
+            return holds
         case ast.Compare(left, tests, rights):
             sides = list(map(value, [left, *rights]))
             return reduce(operator.and_, [_OPERATORS[type(test)](x, y) for test, x, y in zip(tests, sides, sides[1:])])

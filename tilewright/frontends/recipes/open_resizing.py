@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.open_sizes import NeedsFixedSizes, assume, is_open, least, most
-from tilewright.frontends.size_fractions import Ratio
+from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
+MAX_DENOMINATOR = 4096  # Of the fraction that a scale is taken for.
 
-class Line(NamedTuple):
+
+class _Line(NamedTuple):
     """Element `i` of the result lies at `(slope * i + offset) / divisor` in the input."""
 
     slope: int
@@ -21,28 +23,43 @@ class Line(NamedTuple):
     divisor: int
 
 
-def line_of(transformation: str, old: int, new: int, scale: Ratio | None) -> Line:
+def resize_open_axis(
+    b: FoldingBuilder, x: Value, axis: int, new: Any, by: float | None, transformation: str, method: str | float | None
+) -> Any:
+    """To the size `new`, or else by a scale. The `method` is a rounding, a cubic's coefficient, or None for linear."""
+    old, scale = shape_of(x)[axis], None if by is None else Fraction(by).limit_denominator(MAX_DENOMINATOR)
+    if scale is not None and float(scale) != by:
+        raise NeedsFixedSizes(f"the scale {by} is not a simple fraction")
+    new = old * scale.numerator // scale.denominator if new is None and scale else new
+    line = _line(transformation, old, new, scale)
+    if isinstance(method, str):
+        return _nearest(b, x, axis, new, line, method)
+    return _interpolated(b, x, axis, new, line, method)
+
+
+def _line(transformation: str, old: int, new: int, scale: Fraction | None) -> _Line:
     if not (assume(old > 0) and assume(new >= 0)):
         raise NeedsFixedSizes(f"{old} elements cannot be resized to {new}")
     factor = (as_index(new) // as_index(old)).value
-    up, down = scale or (Ratio(factor) if factor and as_index(new - factor * old) == 0 else Ratio(most(new, 1), old))
+    whole = factor and as_index(new - factor * old) == 0
+    up, down = scale.as_integer_ratio() if scale else (factor or 1, 1) if whole else (most(new, 1), old)
     match transformation:
         case "half_pixel":
-            return Line(2 * down, down - up, 2 * up)
+            return _Line(2 * down, down - up, 2 * up)
         case "half_pixel_symmetric":
-            return Line(2 * down, down - up + old * up - new * down, 2 * up)
+            return _Line(2 * down, down - up + old * up - new * down, 2 * up)
         case "pytorch_half_pixel":
-            return Line(2 * down, (down - up) * least(most(new - 1, 0), 1), 2 * up)
+            return _Line(2 * down, (down - up) * least(most(new - 1, 0), 1), 2 * up)
         case "align_corners":
-            return Line(old - 1, 0, most(new - 1, 1))
+            return _Line(old - 1, 0, most(new - 1, 1))
         case "asymmetric":
-            return Line(down, 0, up)
+            return _Line(down, 0, up)
         case "tf_half_pixel_for_nn":
-            return Line(2 * down, down, 2 * up)
+            return _Line(2 * down, down, 2 * up)
     raise NeedsFixedSizes(f"it resizes an open dimension by {transformation}")
 
 
-def nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, rounding: str) -> Any:
+def _nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: _Line, rounding: str) -> Any:
     slope, offset, divisor = (2 * each for each in line)
     if rounding == "floor_unless_shrinking":
         rounding = "ceil" if slope > divisor else "floor"
@@ -55,8 +72,9 @@ def nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, roundi
     return clamped_gather(b, x, axis, b.div(b.add(b.mul(b.positions(new), slope), offset), divisor))
 
 
-def interpolated(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, cubic_coefficient: float | None) -> Any:
-    """Linearly, unless there is a coefficient."""
+def _interpolated(
+    b: FoldingBuilder, x: Value, axis: int, new: int, line: _Line, cubic_coefficient: float | None
+) -> Any:
     # No position lies before -1, so these are not negative, and their quotient is a floor.
     shifted = b.add(b.mul(b.positions(new), line.slope), line.offset + line.divisor)
     after = b.div(shifted, line.divisor)
@@ -73,15 +91,3 @@ def interpolated(b: FoldingBuilder, x: Value, axis: int, new: int, line: Line, c
         far = b.mul(b.mul(part, rest), float(a))
         weights = {-2: b.mul(far, rest), -1: near(part), 0: near(rest), 1: b.mul(far, part)}
     return reduce(b.add, [b.mul(clamped_gather(b, x, axis, b.add(after, tap)), by) for tap, by in weights.items()])
-
-
-def clamped_gather(b: FoldingBuilder, x: Value, axis: int, positions: Value) -> Any:
-    return b.gather(x, b.minimum(b.maximum(positions, 0), shape_of(x)[axis] - 1), axis=axis)
-
-
-def repeated(b: FoldingBuilder, x: Value, axis: int, count: int) -> Any:
-    """Each element `count` times, as a view."""
-    shape = shape_of(x)
-    x = b.reshape(x, shape=replaced(shape, axis, shape[axis], 1))
-    x = b.broadcast_to(x, shape=replaced(shape, axis, shape[axis], count))
-    return b.reshape(x, shape=replaced(shape, axis, shape[axis] * count))

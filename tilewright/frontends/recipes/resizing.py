@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,8 +18,8 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
 from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
-from tilewright.frontends.recipes.open_resizing import interpolated, line_of, nearest, repeated
-from tilewright.frontends.size_fractions import Ratio
+from tilewright.frontends.recipes.open_resizing import MAX_DENOMINATOR, resize_open_axis
+from tilewright.frontends.recipes.repeating import repeated
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced
@@ -39,7 +38,6 @@ Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_unless_shrinking"]
 
 MAX_UNROLLED_TAPS = 4
-MAX_DENOMINATOR = 4096
 DECIMALS = 9  # Coordinates are rounded to so many before any decision, so that rounding errors never break a tie.
 WHOLE_AXIS = (0.0, 1.0)
 
@@ -136,31 +134,25 @@ def resize(
     modes are `half_pixel` or `align_corners`; with antialiasing they exclude the outside, and the coefficient is -0.5.
     """
     axes = range(x.type.rank) if axes is None else to_axes(tuple(axes), x.type.rank)
-    ends: Sequence[tuple[float, float]] = (
-        [WHOLE_AXIS] * len(axes) if regions is None else [(_as_meant(lo), _as_meant(hi)) for lo, hi in regions]
-    )
+    ends = [WHOLE_AXIS] * len(axes) if regions is None else [(_as_meant(lo), _as_meant(hi)) for lo, hi in regions]
     factors = (None,) * len(axes) if scales is None else to_tuple("scales", tuple(scales), len(axes))
     if not all(sizes is not None if factor is None else 0 < factor < math.inf for factor in factors):
         raise ModelError(f"the scales {list(factors)} must be positive and finite")
-    wanted = (None,) * len(axes) if sizes is None else to_tuple("sizes", tuple(sizes), len(axes))
+    wanted: Sequence[Any] = (None,) * len(axes) if sizes is None else to_tuple("sizes", tuple(sizes), len(axes))
     fixed = [not is_open((x.shape[axis], new)) for axis, new in zip(axes, wanted)]
-    for axis, new, factor, region in compress(zip(axes, wanted, factors, ends), map(operator.not_, fixed)):
-        old, scale = shape_of(x)[axis], None if factor is None else open_scale(factor)
-        new = old * scale.numerator // scale.denominator if new is None and scale else new
-        changes = as_index(new) != x.shape[axis] or factor not in (None, 1)
+    for axis, new, by, region, is_fixed in zip(axes, wanted, factors, ends, fixed):
+        changes = by not in (None, 1) or (new is not None and as_index(new) != x.shape[axis])
         is_plain = mode == "nearest" or (x.dtype in ("float32", "float64") and not (antialias or exclude_outside))
-        if policy != "stretch" or region != WHOLE_AXIS or (changes and not is_plain):
+        if not is_fixed and (policy != "stretch" or region != WHOLE_AXIS or (changes and not is_plain)):
             raise NeedsFixedSizes("with these options, only axes of a fixed size can be resized")
-        if changes and mode == "nearest":
-            x = nearest(b, x, axis, new, line_of(transformation, old, new, scale), rounding)
-        elif changes:
-            coefficient = cubic_coefficient if mode == "cubic" else None
-            x = interpolated(b, x, axis, new, line_of(transformation, old, new, scale), coefficient)
-    axes, wanted, factors, ends = (tuple(compress(each, fixed)) for each in (axes, wanted, factors, ends))
+        if not is_fixed and changes:
+            method = rounding if mode == "nearest" else cubic_coefficient if mode == "cubic" else None
+            x = resize_open_axis(b, x, axis, new, by and _as_meant(by), transformation, method)
+    axes, ends, factors = list(compress(axes, fixed)), list(compress(ends, fixed)), tuple(compress(factors, fixed))
     if sizes is None:
         stretches = _by_scales(x, axes, tuple(filter(None, factors)), ends)
     else:
-        stretches = _by_sizes(x, axes, wanted, ends, policy)
+        stretches = _by_sizes(x, axes, tuple(compress(wanted, fixed)), ends, policy)
         stretches = [replace(each, scale=_as_meant(by)) if by else each for each, by in zip(stretches, factors)]
     stretches = _in_order(x, stretches)
 
@@ -181,13 +173,6 @@ def _as_meant(number: float) -> float:
     """The simple fraction that a float32 stands for, if there is one: 3 / 0.6 must be 5, and not just below it."""
     fraction = float(Fraction(number).limit_denominator(MAX_DENOMINATOR))
     return fraction if float(np.float32(fraction)) == number else number
-
-
-def open_scale(number: float) -> Ratio:
-    fraction = Fraction(_as_meant(number)).limit_denominator(MAX_DENOMINATOR)
-    if float(fraction) != _as_meant(number):
-        raise NeedsFixedSizes(f"the scale {number} is not a simple fraction")
-    return Ratio(*fraction.as_integer_ratio())
 
 
 def _by_scales(

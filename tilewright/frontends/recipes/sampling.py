@@ -16,6 +16,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.open_sizes import assume, is_open, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_choice, check_same
 
@@ -37,17 +38,17 @@ class Taps(NamedTuple):
 def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps]) -> Any:
     """The weighted pixels of the images number `image` of `x`, which must exist. The channels are the last axis."""
     count, channels, *sizes = shape_of(x)
-    if 0 in sizes:
+    if not all(assume(size > 0) for size in sizes):
         raise ModelError(f"the images of {x.type} have no pixels to sample")
     rows = count * math.prod(sizes)
-    dtype = "int32" if rows < 1 << 31 else "int64"
+    dtype = "int32" if not is_open(rows) and rows < 1 << 31 else "int64"
     table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(rows, channels))
     row = b.convert(image, dtype)
     for taps, size in zip(axes, sizes, strict=True):
         row = b.add(b.mul(row, size), b.minimum(b.maximum(b.convert(taps.at, dtype), 0), size - 1))
     if tests := [taps.inside for taps in axes if taps.inside is not None]:
         table, row = b.pad(table, pads=((0, 1), (0, 0))), b.where(reduce(b.logical_and, tests), row, rows)
-    if size_of(row) > MAX_READS:
+    if not assume(size_of(row) <= MAX_READS):
         raise UnsupportedError(f"it would read {size_of(row)} pixels; the limit is {MAX_READS}")
     pixels = b.gather(table, b.convert(row, f"u{dtype}"))
     if weights := [taps.weight for taps in axes if taps.weight is not None]:
@@ -113,7 +114,8 @@ def grid_sample(
     coordinates = []
     for axis, size in enumerate(sizes):
         unit = b.add(b.take(grid, b.constant(rank - 1 - axis), 2), 1)
-        at = b.mul(unit, (size - 1) / 2) if align_corners else b.sub(b.mul(unit, size / 2), 0.5)
+        at = b.mul(unit, b.mul(b.constant(size - align_corners, unit.dtype), 0.5))
+        at = at if align_corners else b.sub(at, 0.5)
         mirrors = (mode, padding, round_first) == ("nearest", "reflection", False)
         coordinates.append(_reflected(b, at, size, align_corners) if mirrors else at)
     source = x if mode == "nearest" else b.convert(x, wide)
@@ -141,7 +143,7 @@ def _neighbours(b: FoldingBuilder, at: Value, mode: Mode, trailing_axes: int) ->
 
 
 def _reflected(b: FoldingBuilder, at: Value, size: int, align_corners: bool) -> Any:
-    margin, period = (0, max(2 * size - 2, 1)) if align_corners else (0.5, 2 * size)
+    margin, period = (0, most(2 * size - 2, 1)) if align_corners else (0.5, 2 * size)
     distance = b.abs(b.add(at, margin))
     phase = b.sub(distance, b.mul(b.floor(b.div(distance, period)), period))
     return b.sub(b.minimum(phase, b.sub(period, phase)), margin)

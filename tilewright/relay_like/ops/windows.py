@@ -25,7 +25,7 @@ from tilewright.relay_like.ops.movement import surround
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
 from tilewright.te.expr import Size, to_index
-from tilewright.te.index import ZERO, Index, ceil_div, maximum, minimum, product
+from tilewright.te.index import ZERO, Index, as_index, ceil_div, maximum, minimum, product
 
 Steps: TypeAlias = tuple[int, ...] | None
 Pads: TypeAlias = tuple[tuple[Size, Size], ...] | None
@@ -55,17 +55,17 @@ class _Slide:
     @property
     def count(self) -> Index:
         """The number of windows. With `ceil_mode` the last may hang over the end, but not start in the padding."""
-        slack = self.padded_size - self.reach
         if not self.ceil_mode:
-            return slack // self.stride + 1
-        return minimum(ceil_div(slack, self.stride) + 1, ceil_div(self.before + self.size, self.stride))
+            return (self.padded_size - self.reach) // self.stride + 1
+        return ceil_div(self.before + self.size + minimum(self.after - self.reach + self.stride, ZERO), self.stride)
 
     @property
     def overhang(self) -> Index:
-        """How far the last window reaches beyond the padding."""
+        """How far the last window reaches beyond the padding, or at most does if that depends on a symbol."""
         if not self.ceil_mode:
             return ZERO
-        return maximum((self.count - 1) * self.stride + self.reach - self.padded_size, ZERO)
+        beyond = (self.count - 1) * self.stride + self.reach - self.padded_size
+        return as_index(self.stride - 1 if beyond.terms else max(beyond.const, 0))
 
     def taps_between(self, window: te.Expr, low: Index, high: Index) -> Index:
         """How many taps of this window lie from position `low` up to but not including `high`."""

@@ -75,7 +75,10 @@ def split(b: FoldingBuilder, x: Value, sizes: Integers | int, dim: int) -> Any:
 
 @converter(*aten("chunk", "unsafe_chunk"))
 def chunk(b: FoldingBuilder, x: Value, count: int, dim: int) -> Any:
-    return split(b, x, -(-shape_of(x)[dim] // count) or [0] * count, dim)
+    each = -(-(length := shape_of(x)[dim]) // count)
+    if is_open(length) and likely((rest := length - each * (count - 1)) > 0):
+        return split(b, x, [each] * (count - 1) + [rest], dim)
+    return split(b, x, each or [0] * count, dim)
 
 
 @converter(*aten("cat", "concat", "concatenate"))

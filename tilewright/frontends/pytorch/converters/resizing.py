@@ -13,7 +13,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
 from tilewright.frontends.pytorch.converters.operands import Integers, aten
 from tilewright.frontends.pytorch.table import converter
-from tilewright.frontends.recipes.open_resizing import clamped_gather, repeated
+from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
 from tilewright.frontends.size_fractions import on_floats
@@ -30,9 +30,9 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
     olds = shape_of(x)[2:]
     scales = given[0] if isinstance(given[0], list) else [given[0]] * len(olds) if len(given) == 1 else given
     for old, scale in zip(olds, scales):
-        # With any other, PyTorch treats the axis in another way at those sizes that happen to stay or to double.
-        if is_open(old) and scale and scale > 1 and scale % 1:
-            raise NeedsFixedSizes(f"it enlarges an open dimension by {scale}, which is not a whole number")
+        # PyTorch treats an axis in another way if its size happens to stay or to double, as with these it can.
+        if is_open(old) and scale and (1 < scale < 1.5 or 2 < scale < 2.5):
+            raise NeedsFixedSizes(f"it enlarges an open dimension by {scale}")
     return sizes or list(map(_scaled, olds, scales)), scales
 
 

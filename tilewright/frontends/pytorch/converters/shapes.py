@@ -13,7 +13,7 @@ from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size
 from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
-from tilewright.frontends.recipes.open_resizing import repeated
+from tilewright.frontends.recipes.repeating import repeated
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced

@@ -60,7 +60,7 @@ def _open_float(b: FoldingBuilder, op: str, numbers: Sequence[Any]) -> OpenFloat
 def _evaluate(name: str, b: FoldingBuilder, *numbers: Any, result_dtype: str | None) -> Any:
     if name in _ON_FLOATS and result_dtype == "float64" and any(isinstance(x, OpenSize | OpenFloat) for x in numbers):
         return _open_float(b, _ON_FLOATS[name], numbers)
-    if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat) and numbers[0].ratio:
+    if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat) and numbers[0].ratio is not None:
         return on_floats(_ROUNDINGS[name], [numbers[0].ratio], "float64")
     try:
         return _FUNCTIONS[name](*numbers)

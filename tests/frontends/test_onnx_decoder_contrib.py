@@ -1,0 +1,80 @@
+"""ONNX Runtime's own operators for decoders, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import tilewright as tw
+from tests.frontends.onnx_models import assert_matches_reference, floats, parse
+from tests.frontends.open_models import agrees, one_build
+
+ANGLES = floats(20, 8)
+CACHES = "float[n, 2, p, 16] pk, float[n, 2, p, 16] pv, int32[n] last, int64[n, all] mask"
+
+
+def model_of(text, pairs=8):
+    model = parse(text, '"": 21, "com.microsoft": 1')
+    tables = {"cos": np.cos(ANGLES[:, :pairs]), "sin": np.sin(ANGLES[:, :pairs])}
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in tables.items() if name in text)
+    return model
+
+
+def attention(inputs, operands, attributes=""):
+    return model_of(
+        f"""g ({inputs}, {CACHES}) => (float[?, ?, ?] y, float[?, ?, ?, ?] nk, float[?, ?, ?, ?] nv) {{
+        wide = Shape<start = 1>(mask)
+        total = Cast<to = 6>(wide)
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2 {attributes}>(
+            {operands}, pk, pv, last, total {", cos, sin" * ("rotary" in attributes)})
+        }}"""
+    )
+
+
+def step(widths, tokens, past, lengths):
+    batch = len(lengths)
+    feeds = {name: floats(batch, tokens, width) * (n + 1) / 2 for n, (name, width) in enumerate(widths.items())}
+    feeds |= {"pk": floats(batch, 2, past, 16), "pv": -floats(batch, 2, past, 16)}
+    return feeds | {"last": np.int32(lengths) - 1, "mask": np.ones((batch, max(lengths)), "int64")}
+
+
+@pytest.mark.full
+def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(tmp_path):
+    model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v", ", do_rotary = 1")
+    compiled = one_build(model, tmp_path)
+    for tokens, past, lengths in [(5, 0, [5, 5]), (1, 0, [1]), (1, 6, [7, 3, 5]), (3, 4, [7])]:
+        assert agrees(compiled, model, step({"q": 64, "k": 32, "v": 32}, tokens, past, lengths))
+    with pytest.raises(tw.TilewrightError, match="out of"):
+        compiled.run(step({"q": 64, "k": 32, "v": 32}, 1, 2, [3, 0]))
+
+
+@pytest.mark.parametrize("attributes", ["", ", do_rotary = 1, rotary_interleaved = 1, scale = 0.5, softcap = 2.0"])
+def test_packed_projections_and_a_cache_with_room_to_spare(attributes):
+    model, feeds = attention("float[n, t, 128] q", "q, , ", attributes), step({"q": 128}, 1, 9, [4, 2])
+    assert agrees(tw.compile(model, shapes={name: x.shape for name, x in feeds.items()}, log=False), model, feeds)
+
+
+@pytest.mark.parametrize(
+    ("shape", "positions", "attributes", "pairs"),
+    [
+        ((2, 3, 32), [[0, 5, 2], [7, 8, 9]], "interleaved = 0", 8),
+        ((2, 2, 3, 16), [4], "interleaved = 1", 8),
+        ((1, 3, 32), [2], "num_heads = 2, rotary_embedding_dim = 8", 4),
+    ],
+)
+def test_rotary_embedding(shape, positions, attributes, pairs):
+    at = np.int64(positions)
+    model = model_of(
+        f"""g (float{list(shape)} x, int64{list(at.shape)} at) => (float{list(shape)} y) {{
+        y = com.microsoft.RotaryEmbedding<{attributes}>(x, at, cos, sin) }}""",
+        pairs,
+    )
+    assert_matches_reference(model, {"x": floats(*shape), "at": at})
+
+
+def test_the_norms():
+    model = model_of(
+        """g (float[2, 3, 8] x, float[8] gain, float[8] bias) => (float[2, 3, 8] y, float[2, 3, 8] sum) {
+        normed = SimplifiedLayerNormalization<axis = -1, epsilon = 0.01>(x, gain)
+        y, , , sum = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.1>(normed, x, gain, bias) }"""
+    )
+    assert_matches_reference(model, {"x": floats(2, 3, 8), "gain": floats(8), "bias": floats(9)[1:]})
