@@ -26,10 +26,12 @@ def _classifier():
 
 
 def _language_model():
+    feeds = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], np.ones((1, 1), np.int64))
     nodes = [node("Gather", "table input_ids", "rows"), node("MatMul", "rows w")]
-    model = make_model(nodes, {"input_ids": np.ones((1, 1), np.int64)}, {"table": floats(8, 32), "w": floats(32, 32)})
-    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim, ("batch_size", "sequence_length")):
-        dim.dim_param = name
+    model = make_model(nodes, feeds, {"table": floats(8, 32), "w": floats(32, 32)})
+    for value in model.graph.input:
+        batch, length = value.type.tensor_type.shape.dim
+        batch.dim_param, length.dim_param = "batch_size", "sequence_length"
     return model
 
 

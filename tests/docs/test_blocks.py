@@ -31,3 +31,22 @@ def test_the_layout_has_every_folder():
     [layout] = [block.code for block in blocks("README.md") if block.code.startswith("tilewright/\n")]
     folders = {path.parent.name for path in CHECKOUT.glob("tilewright/*/__init__.py")}
     assert set(re.findall(r"^  (\w+)/", layout, re.M)) == folders
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```python\nprint(1)\n```\n\n```text\n2\n```\n",
+        "```python\npass  # Refused.\n```\n",
+        "```sh\ntilewright compile model.onnx --no-such-flag\n```\n",
+        "```sh\ntilewright --version\n```\n\n```text\nanother\n```\n",
+        "```sh\nfalse\n```\n",
+    ],
+)
+def test_a_wrong_page_fails(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("REFRESH_GOLDEN", raising=False)
+    monkeypatch.setitem(PAGES, "wrong.md", tmp_path / "wrong.md")
+    PAGES["wrong.md"].write_text(text)
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        follow("wrong.md")
