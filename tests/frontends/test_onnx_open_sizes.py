@@ -43,6 +43,10 @@ def resizes(*attributes):
 
 
 QUICK = {
+    "constants that count from the back": (
+        ROWS,
+        "at = Constant<value = int64[2, 2] {0, -1, -1, 0}>()\ny = GatherND(x, at)",
+    ),
     "same padding": (
         IMAGE,
         f"""{weights("k3", 4, 4, 3, 3)}

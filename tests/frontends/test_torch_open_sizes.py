@@ -90,6 +90,19 @@ def _listed(results):
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
+@pytest.mark.full
+def test_guards_may_compare_floats_and_many_sizes():
+    def halves(x):
+        return F.interpolate(x, scale_factor=0.5, mode="bilinear"), F.pixel_unshuffle(x, 2)
+
+    module, program = exported(halves, (2, 4, 12, 20), (0, 2, 3))
+    x = normal(3, 4, 8, 10)
+    for options in ({}, {"shapes": {"inputs_0": x.shape}}):
+        model = tw.compile(program, log=False, **options)
+        assert not model.specialised
+        assert_same(model(x), module(x))
+
+
 def test_a_mask_that_broadcasts_selects_by_the_real_sizes():
     module, program = exported(lambda x: x.masked_select(x[..., :1] > 0), ROWS[0], (0, 1))
     model = tw.compile(program, log=False)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tilewright.errors import ModelError
+from tilewright.frontends.size_claims import describe
 from tilewright.frontends.size_facts import facts_about
 from tilewright.te.index import Index, as_index, maximum, minimum
 
@@ -150,7 +151,7 @@ class Condition:
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        raise NeedsFixedSizes(f"it depends on whether {facts_about(self.index).describe(self.index)}")
+        raise NeedsFixedSizes(f"it depends on whether {describe(self.index)}")
 
 
 def _condition(index: Index) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.te.sizes import size_symbols
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
 
@@ -12,8 +13,8 @@ def is_constant(stage: Stage) -> bool:
         return False
     ops = operations([stage.op.outputs[0].op])
     leaves = [op for op in ops if not isinstance(op, ComputeOp)]
-    static = all(dim.value is not None for op in ops for dim in op.outputs[0].dims)
-    return static and bool(leaves) and all(isinstance(op, PlaceholderOp) and op.constant for op in leaves)
+    from_weights = bool(leaves) and all(isinstance(op, PlaceholderOp) and op.constant for op in leaves)
+    return from_weights and not size_symbols(stage.op.outputs)
 
 
 def kernel_inputs(schedule: Schedule) -> list[Tensor]:
