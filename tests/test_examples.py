@@ -1,4 +1,4 @@
-"""Every lesson runs as a user would run it. Each checks its own results against NumPy."""
+"""Every lesson runs as a user would run it, and checks its own results against NumPy."""
 
 import subprocess
 import sys

@@ -1,12 +1,17 @@
 """The benchmark's models against ONNX Runtime and PyTorch. They are fetched or exported on first use."""
 
+import itertools
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import onnx
 import pytest
 
 import tilewright as tw
 from benchmarks.models import CASES, FURTHER, HEADLINE, IMPORTS
+from benchmarks.open_sizes import DIMS
 from benchmarks.quantized import MINILM, quantized_path
 from benchmarks.reference import direct_engine, onnxruntime_session, relative_error, run_reloaded, torch_engine
 from tests.quantized_layers import folded_operators, steps_by_layer
@@ -14,6 +19,14 @@ from tests.quantized_layers import folded_operators, steps_by_layer
 pytestmark = pytest.mark.full
 
 TOLERANCE = 1e-4
+EVERY_SIZE = """
+import sys, numpy as np, tilewright as tw
+from benchmarks.open_sizes import feeds
+from benchmarks.reference import onnxruntime_session, relative_error
+model, peer = tw.load(sys.argv[1]), onnxruntime_session(sys.argv[2], 2)
+inputs = (feeds(length, batch) for length in range(1, 513) for batch in range(1, 9))
+print(np.max([relative_error(model.run(each), peer.run(None, each)) for each in inputs]))
+"""
 
 
 @pytest.mark.parametrize("name", [case.name for case in HEADLINE])
@@ -50,6 +63,31 @@ class TestAgainstEagerPyTorch:
     def test_directly(self, name):
         outputs = direct_engine(CASES[name], batch=1, threads=2)()
         assert relative_error(outputs, eager_outputs(name)) <= TOLERANCE
+
+
+def test_one_minilm_file_serves_every_batch_and_length(tmp_path):
+    source, saved = CASES["minilm"].path(), tmp_path / "minilm.twm"
+    tw.compile(source, dims=DIMS, log=False).save(saved)
+    assert saved.stat().st_size < 1.05 * source.stat().st_size
+    error = subprocess.check_output([sys.executable, "-c", EVERY_SIZE, saved, source], cwd=Path(__file__).parents[1])
+    assert float(error) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_a_language_model_gives_the_greedy_tokens_of_pytorch(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from benchmarks.decoding import PROMPTS, TOKENS, eager
+    from examples.generate_text import encode, export, generate
+
+    network, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    model = tw.compile(export(network.eval(), 256), log=False)
+    for prompt in (encode(tokenizer, text) for text in PROMPTS):
+        ours, theirs = (list(itertools.islice(x, TOKENS)) for x in (generate(model, prompt), eager(network, prompt)))
+        assert ours == theirs
 
 
 def test_the_arena_of_resnet50():

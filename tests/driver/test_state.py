@@ -11,6 +11,7 @@ import tilewright as tw
 from tests.driver.test_open_sizes import assert_close, floats, onnx_model, reference, saved
 from tilewright.runtime.memory import address
 from tilewright.runtime.model import first_program
+from tilewright.runtime.native import Context
 
 DECODER = onnx_model(
     """
@@ -150,6 +151,17 @@ class SpelledOut(Attending):
         return scores.softmax(-1) @ values
 
 
+class Capped(Attending):
+    """The cache is scaled, the scores are capped, and there are two masks."""
+
+    def attend(self, q, k, v, places):
+        self.keys[:, :, places], self.values[:, :, places] = k, v
+        keys, values = ((cache * 0.5).repeat_interleave(2, 1) for cache in (self.keys, self.values))
+        distance = places[:, None] - torch.arange(24)
+        scores = torch.tanh(q @ keys.mT / 5) * 5 + torch.where(distance < 0, -1e9, 0)
+        return scores.masked_fill(distance > 6, -torch.inf).softmax(-1) @ values
+
+
 class Sliced(Attending):
     def attend(self, q, k, v, places):
         start = self.filled.item()
@@ -162,7 +174,7 @@ class Sliced(Attending):
         return (q @ keys.mT).softmax(-1) @ values
 
 
-@pytest.mark.parametrize("kind", [Masked, SpelledOut, Sliced])
+@pytest.mark.parametrize("kind", [Masked, SpelledOut, Capped, Sliced])
 @torch.no_grad()
 def test_a_buffer_is_updated_in_place_and_read_as_far_as_it_is_filled(kind, tmp_path):
     torch.manual_seed(0)
@@ -193,6 +205,23 @@ def test_a_buffer_is_updated_in_place_and_read_as_far_as_it_is_filled(kind, tmp_
     assert_close([model.state[name] for name in ("keys", "values")], [module.keys.numpy(), module.values.numpy()])
     model.reset()
     step(start, 2)
+
+
+@torch.no_grad()
+def test_an_interrupted_call_changes_nothing(monkeypatch):
+    inputs = torch.ones(3, 8), torch.tensor([3])
+    model, run = tw.compile(Masked(), example_inputs=inputs), Context.run
+    before = model.state
+
+    def interrupted(*arguments, **options):
+        monkeypatch.undo()
+        run(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Context, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(*inputs)
+    assert_same(model.state, before)
 
 
 class Remembering(nn.Module):

@@ -22,7 +22,8 @@ from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
 from tilewright.relay_like.passes.quantize_weights import quantize_weights
-from tilewright.relay_like.passes.trim_attention import trim_attention
+from tilewright.relay_like.passes.trim_attention import measure_first, trim_attention
+from tilewright.relay_like.passes.widen_scatters import widen_scatters
 from tilewright.relay_like.state import check_state, grow_at_the_end, update_in_place
 from tilewright.relay_like.types import Dim
 from tilewright.relay_like.variants import with_variants
@@ -64,11 +65,12 @@ class Source(ABC):
         if cut.sizes is None:
             return [target.plan(graph, opt_level, dump.graph)]
         graph, sizes, state = grow_at_the_end(graph, check_state(graph, cut.sizes, len(self.state)), self.state)
+        graph = widen_scatters(graph, len(state))
         if opt_level:
             graph, measured = trim_attention(graph, set(graph.inputs[len(graph.inputs) - len(state) :]))
             sizes = replace(sizes, measured=measured)
         kernels = replace(target.plan(graph, opt_level, dump.graph), sizes=sizes, state=state)
-        return [with_variants(update_in_place(kernels))]
+        return [with_variants(update_in_place(measure_first(kernels)))]
 
     def facts(self, inputs: Sequence[Port]) -> SizeFacts:
         count = len(inputs) - len(self.state)

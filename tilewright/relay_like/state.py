@@ -31,16 +31,22 @@ from tilewright.te.tensor import PlaceholderOp, to_dims
 def check_state(graph: Graph, sizes: OpenSizes, count: int) -> OpenSizes:
     """Each of the last `count` outputs must fit its input. Returns the sizes, with the limits of what grows."""
     full: dict[Index, str] = {}
-    ranges = {dimension.name: dimension for dimension in sizes.dimensions.values()}
+    symbols = {dimension.name: symbol for symbol, dimension in sizes.dimensions.items()}
     for port, new in zip(sizes.ports[len(sizes.ports) - count :], graph.outputs[len(graph.outputs) - count :]):
         dims = port.shape or ()
         fits = len(dims) == new.type.rank and all(isinstance(dim, str) or dim == n for dim, n in zip(dims, new.shape))
         if not fits or port.dtype != new.dtype:
             raise ModelError(f"the state {port} cannot take its next value, which is {new.type}")
         for dim, size in zip(dims, map(as_index, new.shape)):
-            if isinstance(dim, str) and (most := ranges[dim].most) < MAX_SIZE and str(size) != dim:
-                text = f"the state {port.name!r} is full: {size} must fit its dimension {dim}, which holds {most}"
-                full.setdefault(most - size, text)
+            if not isinstance(dim, str) or (growth := size - symbols[dim]) == 0:
+                continue
+            allowed, state = sizes.dimensions[symbols[dim]], f"the state {port.name!r}"
+            if (most := allowed.most) < MAX_SIZE:
+                full.setdefault(
+                    most - size, f"{state} is full: {size} must fit its dimension {dim}, which holds {most}"
+                )
+            if (least := allowed.least) and growth.lo < 0:
+                full.setdefault(size - least, f"{state} needs that {size}, its next {dim}, is at least {least}")
     return replace(sizes, requirements={**full, **sizes.requirements})
 
 

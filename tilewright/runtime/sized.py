@@ -50,6 +50,7 @@ class SizedExecutable(Linked):
         self._added = np.array([n for step in steps for added in (0, *step.added) for n in (0, added)], np.intp)
         self._when = np.array([step.when for step in steps], np.intp)
         self._undoes = np.array([-1 if step.undoes is None else step.undoes for step in steps], np.intp)
+        self._can_undo = bool((self._undoes >= 0).any())
         self._elements = [dimension.element for dimension in self._sizing.dimensions if dimension.element]
         count, ports = len(program.state), (program.inputs, program.outputs)
         pairs = zip(*[range(len(each) - count, len(each)) for each in ports], program.state)
@@ -71,10 +72,16 @@ class SizedExecutable(Linked):
             raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
         context, room = self._context(call.memory)
         context.bases[abi.FIRST_PORT : abi.FIRST_PORT + len(inputs) + len(outputs)] = [*map(address, inputs + outputs)]
+        if times is None and self._can_undo:
+            times = np.zeros(call.plan.count + 1, np.int64)
         try:
             if (failed := context.run(flush_denormals=True, times=times, part=call.plan)) is not None:
-                self._undo(context, call, int(call.steps[failed]))
                 raise failures(self.program.steps)[call.steps[failed]]
+        except BaseException:
+            # Ctrl-C takes effect as the native call returns, and then only the clock tells how far that came.
+            if times is not None and self._can_undo:
+                self._undo(context, call, call.steps[: max(np.count_nonzero(times) - 1, 0)])
+            raise
         finally:
             self._idle.append((context, room))
         return outputs
@@ -158,9 +165,8 @@ class SizedExecutable(Linked):
         context.bases[abi.FIRST_PORT + table] = context.bases_address
         return context, room
 
-    def _undo(self, context: Context, call: _Call, failed: int) -> None:
-        chosen = (self._undoes >= 0) & (self._undoes < failed)
-        context.run(flush_denormals=True, part=self._filled(chosen, call.values))
+    def _undo(self, context: Context, call: _Call, finished: Array) -> None:
+        context.run(flush_denormals=True, part=self._filled(np.isin(self._undoes, finished), call.values))
 
 
 def failures(steps: Sequence[Step]) -> list[Exception]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive
+from tilewright.frontends.pytorch.assignments import assignments_as_writes
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.dimensions import Dimensions
 from tilewright.frontends.pytorch.expectations import Expected, expected_of
@@ -27,6 +29,7 @@ from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.state import StateSlot
+from tilewright.runtime.tensors import from_tensor
 
 _WEIGHTS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
 _CHANGED = "BUFFER_MUTATION"
@@ -39,6 +42,7 @@ class TorchModel:
         self.name = name  # What messages call the model.
         self._guards: Sequence[str] = getattr(program, "_guards_code", ())
         signature, weights, refusals = program.module_call_graph[0].signature, Weights(), Refusals()
+        stored = {**program.state_dict, **program.constants}
         with blame(name):
             program = decomposed(program)
             self._graph = read_graph(program.graph, weights, refusals)
@@ -46,6 +50,8 @@ class TorchModel:
         with blame(name):
             changed = [spec.target for spec in program.graph_signature.output_specs if spec.kind.name == _CHANGED]
             self._weights, self._state, examples = self._read_inputs(program, weights, changed)
+            specs = program.graph_signature.input_specs
+            _refuse_overlaps(changed, [specs[n].target for n, x in self._weights.items() if x is not None], stored)
             trees, positions = calls.parameter_trees(signature)
             paths = [path for each, tree in trees.items() for path in calls.leaf_paths(tree, (each,))]
             arguments, inputs = _leaves(paths, examples)
@@ -65,7 +71,9 @@ class TorchModel:
         if isinstance(source, torch.export.ExportedProgram):
             return cls("the program", source)
         if isinstance(source, torch.nn.Module):
-            return cls(type(source).__name__, export_module(source, example_inputs, example_kwargs), source)
+            with assignments_as_writes(source):
+                program = export_module(source, example_inputs, example_kwargs)
+            return cls(type(source).__name__, program, source)
         with blame(name := os.fspath(source)):
             program = read_archive(source)
         return cls(name, program)
@@ -116,6 +124,18 @@ def _kept(name: str, buffer: Any) -> tuple[Port, StateSlot]:
     value = Weights().constant(buffer, name)
     initial = value.data if value.data is not None and value.data.reshape(-1).view(np.uint8).any() else None
     return Port(name, shape_of(value), value.dtype), StateSlot(initial)
+
+
+def _refuse_overlaps(changed: Sequence[str], read: Sequence[str], stored: Mapping[str, Any]) -> None:
+    """State has memory of its own, so a write to it would not show through the other name."""
+    blocks = {name: stored[name].untyped_storage().data_ptr() for name in (*changed, *read) if name in stored}
+    for name, other in itertools.product(changed, blocks):
+        is_near = other != name and blocks.get(name) == blocks[other]
+        if is_near and np.shares_memory(from_tensor(stored[name]), from_tensor(stored[other])):
+            raise UnsupportedError(
+                f'it changes "{name}", which shares memory with "{other}".\n'
+                "  Hold only one of them, and take the other from it in forward."
+            )
 
 
 def _returned(program: Any) -> list[Any]:

@@ -27,9 +27,13 @@ class Weights:
             if tensor.is_meta:
                 raise ModelError("it is on the meta device, and so has no values")
             check_tensors(tensor)
-        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg())
-        if key not in self._seen:
+        if (key := identity(tensor)) not in self._seen:
             array = np.array(from_tensor(tensor), order="C")
             array.flags.writeable = False
             self._seen[key] = Value(name, TensorType(array.shape, array.dtype.name), array)
         return self._seen[key]
+
+
+def identity(tensor: Any) -> tuple[Any, ...]:
+    """Equal for the names of one tensor."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()

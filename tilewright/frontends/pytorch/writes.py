@@ -7,13 +7,16 @@ traces the whole program again to do so, which for a language model takes longer
 from __future__ import annotations
 
 import copy
+import functools
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 
-from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name
+from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
+from tilewright.frontends.pytorch.weights import identity
 
 # A composite operator may hand back its operand although its schema does not say so, as dropout does. These never do.
 _COMPOSITES_THAT_COMPUTE = frozenset(
@@ -62,22 +65,22 @@ def with_buffers_returned(program: Any) -> Any:
 
     A tensor that a module holds without registering it counts as a buffer too.
     """
-    if all(is_unobserved(node) for node in program.graph.nodes if is_in_place(node)):
+    if not any(map(_has_observed_write, program.graph.nodes)):
         return program
     module, signature = copied_module(program), program.graph_signature
-    specs, returned = [], {}
+    specs = []
     placeholders = list(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs))
     for node, spec in placeholders:
         if spec.kind is InputKind.CONSTANT_TENSOR:
             spec, node.meta["val"] = replace(spec, kind=InputKind.BUFFER, persistent=False), node.meta["val"].detach()
         specs.append(spec)
     stored = {**program.state_dict, **program.constants}
-    held = [stored[spec.target] for spec in specs if spec.kind in (InputKind.BUFFER, InputKind.PARAMETER)]
-    blocks = [tensor.untyped_storage()._cdata for tensor in held]
-    for (node, _), spec in zip(placeholders, specs):
-        is_own = spec.kind is InputKind.BUFFER and blocks.count(stored[spec.target].untyped_storage()._cdata) == 1
-        if is_own and (last := _made_pure(node)) is not node:
-            returned[spec.target] = last
+    held = {node: spec.target for (node, _), spec in zip(placeholders, specs) if spec.kind is InputKind.BUFFER}
+    first_names: dict[Any, Any] = {}
+    for node, name in held.items():
+        if node.users and stored[name].numel():
+            node.replace_all_uses_with(first_names.setdefault(identity(stored[name]), node))
+    returned = {name: last for node, name in held.items() if (last := _made_pure(node)) is not node}
     output = module.graph.output_node()
     output.args = ((*returned.values(), *output.args[0]),)
     changes = [OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(""), name) for name in returned]
@@ -86,8 +89,21 @@ def with_buffers_returned(program: Any) -> Any:
         for spec, x in zip([*changes, *signature.output_specs], output.args[0])
     ]
     module.recompile()
-    constants = {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in program.constants.items()}
-    return program._update(module, replace(signature, input_specs=specs, output_specs=outputs), constants=constants)
+    # PyTorch cannot follow writes to tensors that share memory. Those that truly overlap are refused later.
+    blocks = Counter(x.untyped_storage()._cdata for x in stored.values() if isinstance(x, torch.Tensor))
+    own = {name: stored[name].clone() for name in held.values() if blocks[stored[name].untyped_storage()._cdata] > 1}
+    constants = {name: own.get(name, x) for name, x in program.constants.items()}
+    return program._update(
+        module,
+        replace(signature, input_specs=specs, output_specs=outputs),
+        state_dict={name: own.get(name, x) for name, x in program.state_dict.items()},
+        constants={name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in constants.items()},
+    )
+
+
+def _has_observed_write(node: Any) -> bool:
+    inner = [each for module in subgraphs(node) for each in module.graph.nodes]
+    return (is_in_place(node) and not is_unobserved(node)) or any(map(_has_observed_write, inner))
 
 
 def _made_pure(buffer: Any) -> Any:
@@ -102,7 +118,7 @@ def _made_pure(buffer: Any) -> Any:
                 names.append(user)
             elif _may_hand_back(user):
                 views.append(user)
-    if not writes or not all(twin(x) and len({d for d in _dtypes(x) if d.is_floating_point}) <= 1 for x in writes):
+    if not writes or not all(twin(x) and _twin_keeps_dtype(x) for x in writes):
         return buffer
     for view in views:
         views += [user for user in view.users if _may_hand_back(user) and user not in views]
@@ -115,6 +131,14 @@ def _made_pure(buffer: Any) -> Any:
         _, name, overload = operator_name(write.target).split(".")
         write.target = getattr(getattr(torch.ops.aten, name[:-1]), overload)
     return max(writes)
+
+
+def _twin_keeps_dtype(write: Any) -> bool:
+    kinds = _dtypes(write)
+    widens = functools.reduce(torch.promote_types, kinds) != write.meta["val"].dtype
+    return sum(kind.is_floating_point for kind in kinds) <= 1 and not (
+        widens and torch.Tag.pointwise in write.target.tags
+    )
 
 
 def _source(view: Any, names: list[Any]) -> Any:

@@ -6,36 +6,41 @@ are given it. What lies beyond has a weight of exactly zero. It makes a differen
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import VIEWS, is_elementwise
+from tilewright.relay_like.registry import attribute_key
 from tilewright.te.index import Index, Var, as_index, minimum
 
 # A key whose bias lies this far below its row's highest is hidden. Masks use -1e9, the lowest float, or -infinity.
 HIDDEN_BELOW = 9e8
-MAX_STEPS = 8  # Of arithmetic on the scores.
+MAX_STEPS = 10  # Of arithmetic on the scores.
+# Through these, a score stays near what a score of zero gives, so long as it is none of the operands listed.
+_STEADY = {"div": (1,), "where": (0,)} | dict.fromkeys(("add", "sub", "mul", "cast", "tanh", "minimum", "maximum"), ())
 
 
 def trim_attention(graph: Graph, caches: set[Value]) -> tuple[Graph, dict[Var, int]]:
     """`caches` are inputs. Returns also each measured size with its limit; their values become the last outputs."""
-    cached = set(caches)
-    for node in graph.nodes:
-        if node.op in (*VIEWS, "broadcast_to", "scatter_nd", "scatter_elements") and node.inputs[0] in cached:
-            cached.update(node.outputs)
+    cached = _from_caches(graph, caches)
     if not any(node.op == "matmul" and node.inputs[1] in cached for node in graph.nodes):
         return graph, {}
     # Layers then share their mask, and with it its length.
     graph = eliminate_common_subexpressions(graph)
-    b = _Trimmer(graph)
+    b = _Trimmer(graph, cached := _from_caches(graph, caches))
     for node in graph.nodes:
         if not (node.op == "matmul" and node.inputs[1] in cached and b.trim(node)):
             b.append(node)
@@ -44,13 +49,48 @@ def trim_attention(graph: Graph, caches: set[Value]) -> tuple[Graph, dict[Var, i
     return eliminate_dead_code(graph), b.limits
 
 
+def _from_caches(graph: Graph, caches: set[Value]) -> set[Value]:
+    """The caches, and what they become by writes, views, and arithmetic such as a scale or a cast."""
+    cached = set(caches)
+    for node in graph.nodes:
+        moves = node.op in (*VIEWS, "broadcast_to", "scatter_nd", "scatter_elements")
+        computes = is_elementwise(node) and dtypes.is_float(node.outputs[0].dtype)
+        if (moves or computes) and not cached.isdisjoint(node.inputs[:1] if moves else node.inputs):
+            cached.update(node.outputs)
+    return cached
+
+
+def measure_first(graph: KernelGraph) -> KernelGraph:
+    """No value leads from the kernel that measures a size to those that take it, so only this keeps them in order."""
+    if not (graph.sizes and (measured := graph.sizes.measured)):
+        return graph
+    measures = dict(zip(measured, graph.outputs[-len(measured) :]))
+    writers, order = defaultdict[Value, list[int]](list), TopologicalSorter[int]()
+    for step, call in enumerate(graph.calls):
+        order.add(step, *(writer for x in call.inputs for writer in writers[graph.locate(x)[0]]))
+        for value in call.outputs:
+            writers[graph.locate(value)[0]].append(step)
+    for step, call in enumerate(graph.calls):
+        order.add(step, *(writer for s in call.task.symbols if s in measures for writer in writers[measures[s]]))
+    order.prepare()
+    ready, calls = list[int](), []
+    while order.is_active():
+        for step in order.get_ready():
+            heapq.heappush(ready, step)
+        order.done(step := heapq.heappop(ready))
+        calls.append(graph.calls[step])
+    return replace(graph, calls=tuple(calls))
+
+
 class _Trimmer(GraphBuilder):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, cached: set[Value]) -> None:
         super().__init__()
+        self._cached = cached
         self.inputs += graph.inputs
         self.limits: dict[Var, int] = {}
         self.measures: list[Value] = []
-        self._lengths: dict[Hashable, Index] = {}
+        self._lengths: dict[Value, Index] = {}
+        self._biases: dict[Hashable, Value] = {}
 
     def trim(self, product: Node) -> bool:
         """Add the product of weights and values in its shorter form, if it has one."""
@@ -62,12 +102,13 @@ class _Trimmer(GraphBuilder):
         if not softmax or softmax.op != "softmax" or softmax.attrs["axis"] % weights.type.rank != weights.type.rank - 1:
             return False
         self.sources, capacity = product.sources, weights.shape[-1]
-        masking = self.producers.get(softmax.inputs[0])
-        if not masking or not isinstance(capacity, int) or capacity < 2 or values.type.rank < 2:
+        [scores] = softmax.inputs
+        if not self._is_scores(scores) or not isinstance(capacity, int) or capacity < 2 or values.type.rank < 2:
             return False
-        if (length := self._length(masking, capacity)) is None:
+        if (bias := self._bias(scores)) is None or bias.shape[-1:] != (capacity,):
             return False
-        shorter = self.call("softmax", self._shortened(masking.output, length), axis=-1)
+        length = self._length(bias, capacity)
+        shorter = self.call("softmax", self._shortened(scores, length), axis=-1)
         for cast in reversed(casts):
             shorter = self.cast(shorter, **cast.attrs)
         self.sources = product.sources
@@ -79,41 +120,45 @@ class _Trimmer(GraphBuilder):
         if (node := self.producers.get(value)) is None or not steps:
             return False
         if node.op == "matmul":
-            return node.inputs[1].type.rank >= 2
+            return node.inputs[1] in self._cached and node.inputs[1].type.rank >= 2
         return is_elementwise(node) and any(self._is_scores(x, steps - 1) for x in node.inputs)
 
-    def _length(self, masking: Node, capacity: int) -> Index | None:
-        """`masking` adds a bias to the scores, or puts one in place of some."""
-        scores = [x for x in masking.inputs if self._is_scores(x)]
-        others = tuple(None if x in scores else x for x in masking.inputs)
-        if masking.op not in ("add", "where") or len(scores) != 1 or scores[0].dtype != masking.output.dtype:
+    def _bias(self, value: Value, steps: int = MAX_STEPS) -> Value | None:
+        """What `value` would be if every product of queries and keys were zero: all its masks, taken together."""
+        if not self._is_scores(value, steps):
+            return value
+        if (node := self.producers[value]).op == "matmul":
+            return self._biases.setdefault(value.dtype, self.constant(0, value.dtype))
+        if node.op not in _STEADY or any(self._is_scores(node.inputs[n], steps - 1) for n in _STEADY[node.op]):
             return None
-        if (masking.op, others) not in self._lengths:
-            bias = self.call(masking.op, *[x or self.constant(0, scores[0].dtype) for x in others])
-            if bias.shape[-1:] != (capacity,):
-                return None
-            bias = self.cast(bias, dtype="float32")
+        if None in (inputs := [self._bias(x, steps - 1) for x in node.inputs]):
+            return None
+        if (key := (node.op, *inputs, attribute_key(node.attrs))) not in self._biases:
+            self._biases[key] = self.call(node.op, *inputs, **node.attrs)
+        return self._biases[key]
+
+    def _length(self, bias: Value, capacity: int) -> Index:
+        if bias not in self._lengths:
+            floats = self.cast(bias, dtype="float32")
             # In a row that sees nothing no key lies below the rest, so all are read, as they would have been.
-            is_hidden = self.less(bias, self.sub(self.reduce_max(bias, axes=(-1,), keepdims=True), HIDDEN_BELOW))
+            is_hidden = self.less(floats, self.sub(self.reduce_max(floats, axes=(-1,), keepdims=True), HIDDEN_BELOW))
             counts = self.where(is_hidden, np.int64(0), np.arange(1, capacity + 1, dtype=np.int64))
             self.measures.append(self.maximum(self.reduce_max(counts), 0))
             symbol = Var(f"filled{len(self.limits)}", typical=capacity // 4 + 1)
-            self.limits[symbol], self._lengths[masking.op, others] = (
-                capacity,
-                minimum(as_index(symbol), as_index(capacity)),
-            )
-        return self._lengths[masking.op, others]
+            self.limits[symbol], self._lengths[bias] = capacity, minimum(as_index(symbol), as_index(capacity))
+        return self._lengths[bias]
 
-    def _shortened(self, value: Value, length: Index) -> Any:
+    def _shortened(self, value: Value, length: Index, steps: int = MAX_STEPS) -> Any:
         if value.shape[-1:] in ((), (1,)):
             return value
-        if not self._is_scores(value, MAX_STEPS + 1):
+        if not self._is_scores(value, steps):
             return self._prefix(value, -1, length)
-        node = self.producers[value]
-        kept = node.inputs[:1] if node.op == "matmul" else ()
-        inputs = [self._prefix(x, -1, length) if kept else self._shortened(x, length) for x in node.inputs[len(kept) :]]
+        if (node := self.producers[value]).op == "matmul":
+            inputs = [node.inputs[0], self._prefix(node.inputs[1], -1, length)]
+        else:
+            inputs = [self._shortened(x, length, steps - 1) for x in node.inputs]
         self.sources = node.sources
-        return self.call(node.op, *kept, *inputs, **node.attrs)
+        return self.call(node.op, *inputs, **node.attrs)
 
     def _prefix(self, x: Value, axis: int, length: Index) -> Any:
         return self.slice(x, starts=(0,) * x.type.rank, sizes=replaced(x.shape, axis % x.type.rank, length))
