@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.model import bind, first_program
+from tilewright.targets.cpu.hardware import host
 
 rng = np.random.default_rng(0)
 
@@ -114,8 +115,9 @@ def test_variants_take_turns_and_share_their_weights(encoder):
 
     small, large = kernels(1, 1), kernels(4, 70)
     assert len(small) == len(large) < len(first_program(encoder).steps) and small != large
-    stored = 4 * (50 * 96 + 70 * 96 + 96 * 96 + 96 * 50)
-    assert stored <= encoder.report.weight_bytes < 1.1 * stored
+    stored = 4 * 96 * (50 + 70 + 96 + 50)
+    padded = stored + 4 * 96 * sum(-columns % host().panel_width for columns in (96, 50))
+    assert stored <= encoder.report.weight_bytes <= padded
 
 
 @pytest.mark.parametrize(

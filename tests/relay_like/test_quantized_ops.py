@@ -84,9 +84,9 @@ def test_every_sum_of_two_bytes(rounding, subtract):
 
 def test_layers_that_differ_only_in_their_scales_share_a_kernel(tmp_path):
     b, weights = GraphBuilder(), np.ones((8, 8), np.int8)
-    x = b.input("x", (4, 8), "int8")
-    for n in range(3):
-        x = b.requantize(b.integer_matmul(x, weights, np.int8(n)), np.float64(0.1 + n), np.int8(n), rounding="once")
+    x = b.input("x", (4, 8), "uint8")  # Every CPU multiplies these as they are.
+    for n in (1, 2, 3):
+        x = b.requantize(b.integer_matmul(x, weights, np.uint8(n)), np.float64(0.1 + n), np.uint8(n), rounding="once")
     report = tw.compile(b.finish(x), log=False).report
     assert (report.kernels, len(report.misses)) == (3, 1)
 

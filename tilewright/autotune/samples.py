@@ -74,8 +74,11 @@ def _make_like_quantised(task: Task, inputs: list[Array], rng: np.random.Generat
 def _scale_for(total: Reduce) -> float:
     """A power of two that spreads the results over a byte's whole range, since a clamp may keep only one end of it."""
     terms = max(math.prod(axis.extent.typical for axis in total.axes if axis.extent), 1)
-    is_product = isinstance(source := total.sources[0], Call) and source.op == "mul"
-    return 2.0 ** -round(math.log2(math.sqrt(terms) * _SPREAD / 8 if is_product else terms))
+    if not (isinstance(source := total.sources[0], Call) and source.op == "mul"):
+        return 2.0 ** -round(math.log2(terms))
+    # An unsigned factor whose zero point went into the bias is several times as large as a centred one.
+    unsigned = sum(isinstance(x, Call) and x.op == "cast" and x.args[0].dtype == "uint8" for x in source.args)
+    return 2.0 ** -round(math.log2(math.sqrt(terms) * _SPREAD / 8 * 6**unsigned))
 
 
 def _scales_of_sums(stages: list[ComputeOp]) -> set[object]:
