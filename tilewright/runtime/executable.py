@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -21,6 +21,13 @@ from tilewright.runtime.program import Program, Step
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
 
 
+def are_plain(values: Sequence[object], types: Iterable[tuple[object, object]]) -> bool:
+    for x, (shape, dtype) in zip(values, types):
+        if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _PLAIN != _PLAIN:
+            return False
+    return True
+
+
 class Linked(ABC):
     """What a model needs of a program that is ready to run, on whichever device."""
 
@@ -34,10 +41,7 @@ class Linked(ABC):
 
     def takes(self, values: Sequence[object]) -> bool:
         """Whether these are arrays that `run` can use as they are. It is the quick test for the usual case."""
-        for x, (shape, dtype) in zip(values, self._inputs):
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _PLAIN != _PLAIN:
-                return False
-        return True
+        return are_plain(values, self._inputs)
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:

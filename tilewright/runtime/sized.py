@@ -15,7 +15,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import check_shapes
-from tilewright.runtime.executable import Linked, out_of_range
+from tilewright.runtime.executable import Linked, are_plain, out_of_range
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.runtime.program import Program, Step
@@ -55,11 +55,14 @@ class SizedExecutable(Linked):
         count, ports = len(program.state), (program.inputs, program.outputs)
         pairs = zip(*[range(len(each) - count, len(each)) for each in ports], program.state)
         self._in_place = {output: position for position, output, slot in pairs if slot.in_place}
+        self._dtypes = [dtype for _, dtype in self._inputs]
         self._calls: dict[Any, _Call] = {}
         self._idle: list[tuple[Context, tuple[int, ...]]] = []
 
     def takes(self, values: Sequence[object]) -> bool:
-        return False
+        """Only in shapes that have been met, and so are known to be allowed."""
+        shapes = [getattr(x, "shape", None) for x in values]
+        return are_plain(values, zip(shapes, self._dtypes)) and (tuple(shapes),) in self._calls
 
     def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
         call, inputs = self._call(inputs), list(inputs)

@@ -34,6 +34,7 @@ from tilewright.te.loops import (
 )
 from tilewright.te.nodes import Storage
 
+MAX_REGISTER_BYTES = 32 * 64
 MAX_STACK_BUFFER = 4096
 MAX_STACK_FRAME = 64 * 1024
 _SYMBOL = "@tw_kernel"
@@ -127,9 +128,10 @@ class _FunctionWriter(StatementWriter):
 
     def allocate(self, buffer: Buffer) -> Value:
         nbytes = buffer.nbytes
+        if nbytes.value is not None and buffer.scope == "local" and nbytes.const <= MAX_REGISTER_BYTES:
+            return self.asm.stack_slot(nbytes.const)  # Accumulators end up in registers, and take no room.
         if nbytes.value is not None and nbytes.const <= min(MAX_STACK_BUFFER, MAX_STACK_FRAME - self.stack_used):
-            # Accumulators end up in registers, and take no room.
-            self.stack_used += nbytes.const * (buffer.scope != "local" or nbytes.const > 1024)
+            self.stack_used += nbytes.const
             return self.asm.stack_slot(nbytes.const)
         start = self.scratch_used
         self.scratch_used += ceil_div(maximum(nbytes, ZERO), abi.ALIGNMENT) * abi.ALIGNMENT

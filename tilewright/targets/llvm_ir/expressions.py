@@ -14,7 +14,7 @@ from tilewright import dtypes
 from tilewright.targets.llvm_ir import arithmetic
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te import nodes
-from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index, maximum, minimum
+from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index
 from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
 
@@ -76,11 +76,7 @@ class ExpressionWriter:
             case IndexValue(index):
                 return asm.convert("sext", self.index(index), node.dtype)
             case Holds(index):
-                varying, steady = index.partition({self.lane} if self.lane else set())
-                if steady.hi == math.inf and not index.opaque and 0 < max(varying.hi, -varying.lo) < _FAR:
-                    # How far a symbolic size lies beyond the lanes makes no difference, and so they compare as int32.
-                    index = varying + minimum(maximum(steady, as_index(-_FAR)), as_index(_FAR))
-                return asm.binary("icmp sge", self.index(index), 0)
+                return self._holds(index)
             case Call("select", (condition, a, b)):
                 return self._select(node, condition, a, b)
             case Call("and", (a, b)) if not self._is_safe(b):
@@ -102,6 +98,15 @@ class ExpressionWriter:
             case Call(op, args):
                 return self.apply(op, [self.value(arg) for arg in args], node.dtype)
         raise AssertionError(node)
+
+    def _holds(self, index: Index) -> Value:
+        asm = self.asm
+        varying, steady = index.partition({self.lane} if self.lane else set())
+        if max(steady.hi, -steady.lo) < math.inf or index.opaque or not 0 < max(varying.hi, -varying.lo) < _FAR:
+            return asm.binary("icmp sge", self.index(index), 0)
+        # How far a symbolic size lies beyond the lanes makes no difference, and so they compare as int32.
+        near = asm.intrinsic("smin", asm.intrinsic("smax", self.index(-steady), -_FAR), _FAR)
+        return asm.binary("icmp sge", self.index(varying), arithmetic.cast(asm, near, "int32"))
 
     def apply(self, op: str, args: Sequence[Value], dtype: str) -> Value:
         return arithmetic.apply(self.asm, op, args, dtype)
@@ -257,11 +262,23 @@ class ExpressionWriter:
         zeros, first = Value("zeroinitializer", dtype, self.lanes), self._first_lane(offset)
         if mask is None and first is not None:
             return plain(first, self.lanes)
-        if mask is None and not offset.opaque:
+
+        def each_lane() -> Value:
             return asm.per_lane(dtype, self.lanes, lambda n: plain(self._at_lane(offset, n)))
-        pointer = self.address(buffer, offset if first is None else first)
-        name = f"llvm.masked.{'gather' if first is None else 'load'}.{zeros.suffix}.{pointer.suffix}"
-        return asm.call(name, zeros, pointer, literal(size, "int32"), self._lane_mask(mask), zeros)
+
+        def masked() -> Value:
+            pointer = self.address(buffer, offset if first is None else first)
+            name = f"llvm.masked.{'gather' if first is None else 'load'}.{zeros.suffix}.{pointer.suffix}"
+            return asm.call(name, zeros, pointer, literal(size, "int32"), self._lane_mask(mask), zeros)
+
+        if first is not None or offset.opaque:
+            return masked()
+        if mask is None:
+            return each_lane()
+        # A gather is slow however few its lanes, and most vectors of a tail have all of theirs or none.
+        some, lacking = asm.any_lane(mask), asm.any_lane(asm.binary("xor", mask, True))
+        result: Value = asm.branch(some, lambda: asm.branch(lacking, masked, each_lane), lambda: zeros)
+        return result
 
     def store(self, target: Load, value: Value) -> None:
         asm, buffer, [offset], mask = self.asm, target.source, target.indices, self.mask

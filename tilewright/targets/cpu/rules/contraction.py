@@ -31,7 +31,7 @@ from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MAX_CHAINED_ROWS = 48
-_ANY_ROWS = 840  # Nearly every height divides it.
+_ANY_ROWS = 24  # Of the heights that are about as fast, those that divide this suit the sizes that people choose.
 MIN_LINE = 7  # Pixels.
 SHORT_REDUCTION = 256  # Steps, beside which a tile's setting up counts.
 
@@ -165,6 +165,8 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
         if (loop := c.fuse(axes)) is None:
             return [], [], []
         outer, inner = stage.split(loop, tile, tail="pad" if padded else "peel")
+        if stage.attachment and _is_open(axes):
+            return [], [outer], [inner]  # Blocks of a typical size would pad the packed panel of any other.
         blocks, within = stage.split(outer, block)
         return [blocks], [within], [inner]
 

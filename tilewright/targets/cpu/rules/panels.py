@@ -1,4 +1,4 @@
-"""Weights that are packed before the tile is chosen, in panels whose width follows from the CPU alone.
+"""Weights that are packed before the tile is chosen, in panels whose width follows from the CPU and the columns.
 
 Then every variant of a kernel reads the same copy, whatever its tile and blocks. So can a table of embeddings that is
 also the weights of a product, which the graph stores in that very form. Quantised weights take their scales along.
@@ -22,15 +22,24 @@ def are_wanted(c: Context, roles: Roles) -> bool:
     if not (roles.has_weights and plain and c.op.reduction):
         return False
     unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(roles.panel.tensor.dtype)
-    last = reads[0].indices[-1].atom
-    is_stored_so = isinstance(last, Compound) and last.op == "%" and last.right == c.cpu.panel_width
-    return unpacks or is_stored_so or SHARES_WEIGHTS in c.schedule.notes
+    return unpacks or _is_stored_so(c, roles) or SHARES_WEIGHTS in c.schedule.notes
+
+
+def _is_stored_so(c: Context, roles: Roles) -> bool:
+    last = roles.panel.original.indices[-1].atom
+    return isinstance(last, Compound) and last.op == "%" and last.right == c.cpu.panel_width
+
+
+def _width(c: Context, roles: Roles) -> int:
+    """Where the registers allow tiles of 8 rows by 3 vectors, those fit more numbers of rows than 6 by 4 do."""
+    full, columns = c.cpu.panel_width * 4 // c.itemsize, volume(roles.columns)
+    narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not _is_stored_so(c, roles)
+    return 3 * c.lanes if narrower else min(full, -(-columns // c.lanes) * c.lanes)
 
 
 def pack(c: Context, roles: Roles) -> tuple[Roles, int]:
     """The roles after packing, with one loop for all columns, and the width of a panel."""
-    stage, lanes = c.stage, c.lanes
-    width = min(c.cpu.panel_width * 4 // c.itemsize, -(-volume(roles.columns) // lanes) * lanes)
+    stage, width = c.stage, _width(c, roles)
     columns = c.fuse(roles.columns)
     assert columns is not None
     panels, within = stage.split(columns, width, tail="pad")

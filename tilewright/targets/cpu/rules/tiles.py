@@ -38,7 +38,7 @@ def register_tiles(
         for vectors in range(multiple, min(across, MAX_VECTORS) + 1, multiple)
         if rows * vectors + vectors * (rows > 1) + 1 <= registers and dividing % vectors == 0
     }
-    best = min(cycles, key=cycles.__getitem__)
+    best = min(cycles, key=lambda tile: round(cycles[tile], 6))  # Of equals, the lowest.
     return [tile for tile in cycles if cycles[tile] <= 1.35 * cycles[best]], best
 
 
