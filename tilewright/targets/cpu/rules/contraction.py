@@ -224,16 +224,8 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
     if row_steps and not passes and not stage.attachment:
         _prefetch_epilogue(c, row_steps[0])
     if packed is not None and roles.has_weights and reduction:
-        # The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle.
-        far = _nbytes(packed) > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads
-        how = c.choose(
-            "prefetch", ("none", "ahead", "next panel"), "next panel" if far and volume(row_steps) > 1 else "none"
-        )
-        if how == "ahead":
-            step_bytes = volume(unrolled + pair) * tiling.width * dtypes.itemsize(packed.dtype)
-            stage.prefetch(packed, reduction[-1], max(1024 // step_bytes, 1))
-        elif how == "next panel":
-            stage.prefetch(packed, reduction[-1], 1, column_steps[0])
+        step = volume(unrolled + pair) * tiling.width
+        _prefetch_weights(c, packed, step, (row_blocks, row_steps, column_steps, reduction))
     # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
     elif packed and not roles.has_weights:
         place = c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root")
@@ -241,6 +233,21 @@ def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
             c.schedule[packed].compute_at(stage, column_steps[0])
             row_rule.vectorize_inner(c.of(packed))
     return task
+
+
+def _prefetch_weights(c: Context, packed: Tensor, step: int, loops: tuple[list[Axis], ...]) -> None:
+    """The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle."""
+    row_blocks, row_steps, column_steps, reduction = loops
+    far, is_read_once = _nbytes(packed) > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads, volume(row_steps) == 1
+    # Weights that are unpacked take so many instructions a line that the core does not look far ahead by itself.
+    unpacks = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(packed.dtype)
+    default = "none" if not far else "next panel" if not is_read_once else "ahead" if unpacks else "none"
+    how = c.choose("prefetch", ("none", "ahead", "next panel"), default)
+    if how == "ahead":
+        distance = 4096 if is_read_once else 1024
+        c.stage.prefetch(packed, reduction[-1], max(distance // (step * dtypes.itemsize(packed.dtype)), 1))
+    elif how == "next panel":
+        c.stage.prefetch(packed, reduction[-1], 1, column_steps[0])
 
 
 def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
