@@ -55,8 +55,8 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
     # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
     first = images[0] if images else result
     work, filters = kernel.steps / cpu.fma_ports, max(_extent(result.shape[1]) // kernel.groups, 1)
-    # Groups that fill no vector also store, and pad, in parts of vectors.
-    narrow = NARROW_GROUPS if filters < lanes and kernel.groups > 1 else 1
+    # Groups that fill no register also store, and pad, in parts of vectors. Half of 16 lanes is a register too.
+    narrow = NARROW_GROUPS if filters < lanes and filters != 8 and kernel.groups > 1 else 1
     by_filters = vectors(filters) * work * narrow * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
     by_filters += size * LANE_CYCLES * (apart(kernel.operands[1:], True) + (not result.layout))
     # Or they run along the pixels, and the image's windows are packed first.
