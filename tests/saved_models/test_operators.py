@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 X, IMAGE = normal(6, 4), normal(2, 9, 8, 3)
 INTEGERS, DIVISORS = np.int32([-7, -6, -1, 0, 5, 7]), np.int32([2, -3, 4, -5, -2, 2])
 SEGMENTS = np.int32([3, 0, -1, 1, 0, 3])
+FILTERS = normal(3, 2, 3, 3)
 ROWS = np.int32([[3], [0], [3], [1], [0], [3]])
 
 CASES = {
@@ -36,6 +37,37 @@ CASES = {
         SEGMENTS,
     ),
     "resizing bytes": (lambda x: [tf.image.resize(x, [4, 5])], (np.abs(IMAGE) * 50).astype(np.uint8)),
+    "edges of floats": (
+        lambda x, i: [
+            tf.atan2(x * 0, x[::-1]),
+            tf.linalg.band_part(1 / (x - x), 1, i[2]),
+            tf.nn.sparse_softmax_cross_entropy_with_logits(i % 4, x * 90),
+        ],
+        X,
+        SEGMENTS,
+    ),
+    "rearranging": (
+        lambda x, i: [
+            tf.dynamic_stitch([[0, 4], [1, 4, 2, 3]], [x[:2], x[2:]]),
+            tf.math.invert_permutation(tf.argsort(x[:, 0])),
+            tf.reverse_sequence(x[:, None], i + 1, seq_axis=2),
+            tf.math.top_k(x, 2, index_type=tf.int64).indices,
+        ],
+        X,
+        SEGMENTS,
+    ),
+    "convolutions": (
+        lambda x: [
+            tf.nn.conv2d(tf.pad(x, [[0, 0], [1, 2], [1, 0], [0, 0]]), FILTERS, 2, [[0, 0], [1, 1], [1, 1], [0, 0]]),
+            tf.nn.conv2d_transpose(x, FILTERS, [2, 17, 16, 3], 2, [[0, 0], [2, 0], [0, 1], [0, 0]]),
+            tf.nn.conv2d_transpose(x, FILTERS, [2, 34, 32, 3], 4, "SAME"),
+            tf.nn.conv3d_transpose(x[None], FILTERS[None], [1, 4, 20, 16, 3], 2, "VALID"),
+            tf.batch_to_space(
+                tf.nn.conv2d(tf.space_to_batch(x, [2, 2], [[1, 2], [2, 2]]), FILTERS, 2, "VALID"), [2, 2], [[0, 0]] * 2
+            ),
+        ],
+        IMAGE,
+    ),
     "cond": (lambda x: [tf.cond(x[0, 0] > 0, lambda: x + 1, lambda: x * 2)], X),
     "while": (lambda x: tf.while_loop(lambda n, y: tf.reduce_max(y) < 99, lambda n, y: (n + 1, y * 2), (0, x)), X),
     "map_fn": (lambda x: [tf.map_fn(lambda row: row * row[0], x)], X),
@@ -56,6 +88,29 @@ def test_it_computes_what_tensorflow_does(tmp_path, name):
     assert_matches(*saved(tmp_path, *CASES[name]))
 
 
+def test_shapes_that_are_computed_from_open_sizes(tmp_path):
+    def function(x, y):
+        return {
+            "rest": tf.slice(x, [tf.shape(y)[0], 1], [-1, tf.shape(y)[0]]),
+            "split": tf.split(x, [2, -1])[1],
+            "rows": tf.reshape(x, [tf.shape(y)[0], -1]),
+        }
+
+    save(tmp_path, traced(function, x=tf.TensorSpec([None, 4]), y=tf.TensorSpec([None])))
+    assert_matches(tmp_path, {"x": X, "y": normal(3)})
+
+
+def test_an_output_must_have_the_signatures_shape(tmp_path):
+    def function(x):
+        y = tf.boolean_mask(x, x[:, 0] < 9)
+        y.set_shape([5, 4])
+        return [y]
+
+    folder, feeds = saved(tmp_path, function, X)
+    with pytest.raises(tw.UnsupportedError, match=r'"y0" is float32\[6, 4\], but the signature has .*\[5, 4\]'):
+        tw.compile(folder, log=False).run(feeds)
+
+
 @pytest.mark.parametrize(
     ("function", "updates"),
     [(lambda i, x: [tf.scatter_nd(i - 1, x, [5, 4])], X), (lambda i, x: [tf.math.unsorted_segment_sum(x, i, 3)], ROWS)],
@@ -74,13 +129,14 @@ def test_every_operator_without_a_right_conversion_is_named(tmp_path):
             tf.image.resize(image, [4, 5], "area"),
             tf.compat.v1.image.resize_bicubic(image, [4, 5]),
             tf.math.segment_max(x, ids),
+            tf.nn.max_pool2d(image, [1, 1, 1, 3], [1, 1, 1, 3], "VALID"),
             tf.image.non_max_suppression_with_scores(x, x[:, 0], 3, soft_nms_sigma=0.5)[0],
         ]
 
-    with pytest.raises(tw.UnsupportedError, match="6 operators") as error:
+    with pytest.raises(tw.UnsupportedError, match="7 operators") as error:
         tw.compile(saved(tmp_path, function, X, IMAGE, SEGMENTS)[0])
     named = set(re.findall(r"^  tensorflow\.(\w+)", str(error.value), re.M))
-    assert named == {"Lgamma", "Digamma", "ResizeArea", "ResizeBicubic", "SegmentMax", "NonMaxSuppressionV5"}
+    assert named == {"Lgamma", "Digamma", "ResizeArea", "ResizeBicubic", "SegmentMax", "MaxPool", "NonMaxSuppressionV5"}
 
 
 def test_the_node_at_which_tf2onnx_fails_is_named(tmp_path):

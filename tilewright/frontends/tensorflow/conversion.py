@@ -6,17 +6,18 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 import tensorflow as tf
-from tf2onnx import handler, optimizer, tf_loader, tfonnx
+from tf2onnx import optimizer, tf_loader, tfonnx
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.table import find_converter
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.tensorflow.converters import DOMAIN
+from tilewright.frontends.tensorflow.corrections import resize_in_float, set_aside, sound_rewriters
 from tilewright.frontends.tensorflow.model import Converted
 from tilewright.frontends.tensorflow.signatures import failures, load_signature
 
@@ -48,7 +49,7 @@ def convert(file: Path, name: str | None) -> Converted:
     inputs, outputs = list(fed.values()), list(dict.fromkeys(fetched.values()))
     with blame(str(file.parent)), failures("tf2onnx cannot convert it", UnsupportedError):
         frozen = tf_loader.from_function(function, inputs, outputs)
-        with tf.Graph().as_default() as graph, _naming_the_node():
+        with tf.Graph().as_default() as graph, sound_rewriters(), _naming_the_node():
             tf.import_graph_def(frozen, name="")
             converted = tfonnx.process_tf_graph(
                 graph,
@@ -56,7 +57,7 @@ def convert(file: Path, name: str | None) -> Converted:
                 output_names=outputs,
                 opset=OPSET,
                 extra_opset=[onnx.helper.make_opsetid(DOMAIN, 1)],
-                custom_rewriter=[_set_aside, _resize_in_float],
+                custom_rewriter=[partial(set_aside, OPSET), resize_in_float],
             )
         proto = optimizer.optimize_graph(converted, catch_errors=False, optimizers=_OPTIMIZERS).make_model("")
     _mark_domain(proto.graph)
@@ -73,18 +74,6 @@ def _refuse_state(graph: Any, model: str) -> None:
     refusals.raise_if_any(model)
 
 
-def _set_aside(graph: Any, nodes: list[Any]) -> list[Any]:
-    """Keep from tf2onnx what we convert ourselves and what nobody does. The ONNX importer will list the latter."""
-    known = handler.tf_op.create_mapping(OPSET, [])
-    for node in [each for each in nodes if not each.need_skip()]:
-        ours = find_converter(DOMAIN, node.type, 1)
-        if ours or node.type not in known or _is_misconverted(graph, node):
-            node.type, node.skip_conversion = f"{DOMAIN}.{node.type}", True
-            for name in set(node.attr).difference(ours.keywords if ours else ()):
-                del node.attr[name]
-    return nodes
-
-
 def _mark_domain(graph: onnx.GraphProto) -> None:
     """Until now it was part of the type, since tf2onnx forgets the domain when it copies a node into a subgraph."""
     for node in graph.node:
@@ -93,33 +82,6 @@ def _mark_domain(graph: onnx.GraphProto) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _mark_domain(attribute.g)
-
-
-def _is_misconverted(graph: Any, node: Any) -> bool:
-    """Whether what tf2onnx writes for the node is known to compute something else."""
-    match node.type:
-        case "ResizeArea" | "AdjustSaturation":
-            return True
-        case "SegmentMean" | "SegmentMax" | "SegmentMin" | "SparseSegmentMean" | "SparseSegmentSqrtN":
-            return True  # An empty segment is not zero.
-        case "SparseSegmentMeanWithNumSegments" | "SparseSegmentSqrtNWithNumSegments":
-            return True
-        case "ResizeBicubic":
-            return not node.get_attr_value("half_pixel_centers")
-        case "NonMaxSuppressionV5":
-            sigma = node.inputs[5]
-            return not (sigma.is_const() and sigma.get_tensor_value() == 0)
-        case "RightShift":
-            return bool(graph.get_dtype(node.input[0]) == onnx.TensorProto.INT8)
-    return False
-
-
-def _resize_in_float(graph: Any, nodes: list[Any]) -> list[Any]:
-    """TensorFlow interpolates any image to float32, where ONNX keeps its type."""
-    for node in [each for each in nodes if each.type in ("ResizeBilinear", "ResizeBicubic")]:
-        if graph.get_dtype(node.input[0]) != onnx.TensorProto.FLOAT:
-            graph.insert_new_node_on_input(node, "Cast", node.input[0], to=onnx.TensorProto.FLOAT)
-    return list(graph.get_nodes())
 
 
 @contextmanager

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, Literal
 
 import ml_dtypes
+import onnx
 
 from tilewright import dtypes
-from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx import onnx_converter
+from tilewright.frontends.onnx.converters import constants, shapes
+from tilewright.frontends.open_sizes import most
 from tilewright.frontends.recipes import formulas
-from tilewright.frontends.recipes.selection import never_negative, one_hot
+from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.stages import replaced
+from tilewright.te.index import as_index
 
 DOMAIN = "tensorflow"
+
+_BEYOND_ALL = (1 << 63) - 1
 
 converter = partial(onnx_converter, domain=DOMAIN)
 
@@ -37,9 +47,24 @@ converter("Greater")(lambda b, x, y: less(b, y, x))
 
 
 @converter("TopKV2")
-def top_k(b: FoldingBuilder, x: Value, k: Value) -> Any:
+def top_k(b: FoldingBuilder, x: Value, k: Value, *, index_type: int) -> Any:
     values, positions = b.top_k(x, k=b.number(k, "k"))
-    return values, b.convert(positions, "int32")
+    return values, b.convert(positions, onnx.helper.tensor_dtype_to_np_dtype(index_type).name)
+
+
+# It takes -0 for 0, which puts the angle on the other side of the cut.
+converter("Atan2")(lambda b, y, x: b.atan2(y, x))
+
+
+@converter("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy(b: FoldingBuilder, logits: Value, labels: Value) -> Any:
+    """The loss and its gradient. tf2onnx takes the logarithm of a probability, which may have underflowed."""
+    classes = shape_of(logits)[1]
+    labels = b.reshape(never_negative(b, b.convert(labels, "int64"), classes), shape=(*labels.shape, 1))
+    shifted = b.sub(logits, b.reduce_max(logits, axes=(1,), keepdims=True))
+    surprises = b.sub(formulas.log_sum_exp(b, shifted, axes=(1,), keepdims=True), shifted)
+    loss = b.reshape(b.gather_elements(surprises, labels, axis=1), shape=logits.shape[:1])
+    return loss, b.sub(b.exp(b.neg(surprises)), b.convert(b.equal(labels, b.positions(classes)), logits.dtype))
 
 
 # It selects by multiplying, which lets a NaN through from the side that was not chosen.
@@ -51,6 +76,15 @@ def select(b: FoldingBuilder, condition: Value, x: Value, y: Value) -> Any:
     """A vector of conditions chooses whole rows."""
     shape = (*condition.shape, *(1,) * (x.type.rank - condition.type.rank))
     return b.where(b.reshape(condition, shape=shape), x, y)
+
+
+@converter("MatrixBandPart")
+def band_part(b: FoldingBuilder, x: Value, below: Value, above: Value) -> Any:
+    """A negative number of diagonals means all."""
+    diagonals, below, above = constants.diagonal_numbers(b, x), b.convert(below, "int64"), b.convert(above, "int64")
+    lower = b.logical_or(b.less(below, 0), b.less_equal(b.neg(below), diagonals))
+    upper = b.logical_or(b.less(above, 0), b.less_equal(diagonals, above))
+    return b.where(b.logical_and(lower, upper), x, b.constant(0, x.dtype))
 
 
 # It rounds every quotient of integers towards zero, and that of floats not at all for TruncateDiv.
@@ -77,6 +111,18 @@ def scatter_nd(b: FoldingBuilder, indices: Value, updates: Value, shape: Value) 
     return b.scatter_nd(zeros, never_negative(b, indices, beyond_all), updates, reduction="add")
 
 
+@converter("DynamicStitch")
+def dynamic_stitch(b: FoldingBuilder, *operands: Value) -> Any:
+    """The operands are the indices, and then their rows. Of two rows for one index the later stays."""
+    indices, pieces = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    inner = pieces[0].shape[indices[0].type.rank :]
+    places = b.concat(*[b.reshape(at, shape=(size_of(at), 1)) for at in indices], axis=0)
+    rows = b.concat(*[b.reshape(x, shape=(size_of(at), *inner)) for at, x in zip(indices, pieces)], axis=0)
+    count = b.number(b.maximum(b.reduce_max(places, axes=(0, 1)), -1), "the number of rows") + 1
+    zeros = b.broadcast_to(b.constant(0, rows.dtype), shape=(count, *inner))
+    return b.scatter_nd(zeros, never_negative(b, places, count), rows, reduction="none")
+
+
 def _unsorted_segments(reduction: str, b: FoldingBuilder, x: Value, segments: Value, count: Value) -> Any:
     """Negative segments are dropped, here by way of a spare first row. An empty one holds the finite identity."""
     rows, inner = b.number(count, "the number of segments"), x.shape[segments.type.rank :]
@@ -89,3 +135,74 @@ def _unsorted_segments(reduction: str, b: FoldingBuilder, x: Value, segments: Va
 
 for _name, _reduction in {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}.items():
     converter(f"UnsortedSegment{_name}")(partial(_unsorted_segments, _reduction))
+
+
+@converter("InvertPermutation")
+def invert_permutation(b: FoldingBuilder, x: Value) -> Any:
+    """tf2onnx returns int64 for any type."""
+    return b.convert(b.top_k(x, k=shape_of(x)[0], largest=False)[1], x.dtype)
+
+
+@converter("ReverseSequence")
+def reverse_sequence(b: FoldingBuilder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0) -> Any:
+    """ONNX's operator works only on the first two axes."""
+    sizes, last = shape_of(x), x.type.rank - 1
+    lengths = checked_lengths(b, lengths, sizes[batch_dim], sizes[seq_dim])
+    lengths = b.reshape(lengths, shape=(sizes[batch_dim], *[1] * (last - batch_dim)))
+    at = b.positions(sizes[seq_dim], last - seq_dim)
+    sources = b.where(b.less(at, lengths), b.sub(b.sub(lengths, 1), at), at)
+    return b.gather_elements(x, b.broadcast_to(sources, shape=x.shape), axis=seq_dim)
+
+
+@converter("Slice")
+def slice_(b: FoldingBuilder, x: Value, starts: Value, sizes: Value) -> Any:
+    """A size of -1 means the rest. Unless the start is constant, tf2onnx gets its end wrong."""
+    starts, sizes = b.convert(starts, "int64"), b.convert(sizes, "int64")
+    return shapes.slice_(b, x, starts, b.where(b.less(sizes, 0), _BEYOND_ALL, b.add(starts, sizes)))
+
+
+@converter("SplitV")
+def split(b: FoldingBuilder, x: Value, sizes: Value, axis: Value) -> Any:
+    """A size of -1 means the rest, which tf2onnx works out only for fixed shapes."""
+    along, given = to_axis(b.number(axis, "the axis"), x.type.rank), b.integers(sizes, "the sizes")
+    rest = shape_of(x)[along] - sum(given) - 1
+    lengths = [rest if as_index(length) == -1 else length for length in given]
+    return [
+        b.slice(x, starts=replaced((0,) * x.type.rank, along, start), sizes=replaced(x.shape, along, length))
+        for start, length in zip(accumulate(lengths, initial=0), lengths)
+    ]
+
+
+@converter("Conv2DBackpropInput")
+@converter("Conv3DBackpropInputV2")
+def conv_transpose(
+    b: FoldingBuilder,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Literal["SAME", "VALID", "EXPLICIT"],
+    data_format: str,
+    explicit_paddings: Sequence[int] = (),
+) -> Any:
+    """tf2onnx ignores explicit padding, and cannot make a result that is longer than the windows reach."""
+    rank, channels = x.type.rank - 2, data_format.index("C")
+    spatial = [axis for axis in range(1, x.type.rank) if axis != channels]
+    order, wanted = [0, channels, *spatial], b.integers(shape, "the shape")
+    x, weights = b.transpose(x, perm=order), b.transpose(weights, perm=(rank + 1, rank, *range(rank)))
+    if len(wanted) == rank:  # The batch and the channels may be left out.
+        lengths, groups = list(wanted), 1
+    else:
+        lengths, groups = [wanted[axis] for axis in spatial], wanted[channels] // shape_of(weights)[1]
+    pads = []
+    for axis, size, taps, length in zip(spatial, shape_of(x)[2:], shape_of(weights)[2:], lengths):
+        excess = (size - 1) * strides[axis] + (taps - 1) * dilations[axis] + 1 - length
+        before = explicit_paddings[2 * axis] if padding == "EXPLICIT" else most(excess, 0) // 2 * (padding == "SAME")
+        pads.append((before, excess - before))
+    steps, spacings = ([each[axis] for axis in spatial] for each in (strides, dilations))
+    y = b.conv_transpose(x, weights, strides=steps, pads=pads, dilations=spacings, groups=groups)
+    y = b.add(y, b.reshape(bias, shape=(*bias.shape, *[1] * rank))) if bias else y
+    return b.transpose(y, perm=[order.index(axis) for axis in range(len(order))])

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnx
 
-from tilewright.frontends.folding import FoldingBuilder
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function
@@ -53,4 +54,14 @@ class TensorflowModel:
         given = {self._fed[port.name]: value for port, value in zip(self.inputs, inputs)}
         results = self._converted.build(b, [given[port.name] for port in self._converted.inputs])
         computed = dict(zip(self._converted.output_names, results))
-        return [computed[self._fetched[port.name]] for port in self.outputs]
+        return [_as_declared(computed[self._fetched[port.name]], port) for port in self.outputs]
+
+
+def _as_declared(x: Value, port: Port) -> Value:
+    """A size that is not TensorFlow's shows that the conversion went wrong."""
+    pairs = zip(shape_of(x), port.shape or ())
+    if any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in pairs):
+        raise UnsupportedError(
+            f'after conversion by tf2onnx the output "{port.name}" is {x.type}, but the signature has {port}'
+        )
+    return x
