@@ -135,3 +135,10 @@ def test_a_full_disk_behind_stdout(command, monkeypatch):
 def test_demo(command):
     result = json.loads(command("demo --seconds 3 --json").out)
     assert max(result["error"], result["reloaded_error"]) <= 1e-4
+
+
+def test_neither_a_suffix_nor_its_case_matters(command, folder):
+    (folder / "m.onnx").rename("source.twm")
+    (folder / "x.npy").rename("X.NPY")
+    command("run source.twm --input X.NPY -o Y.NPY")
+    assert isinstance(np.load("Y.NPY"), np.ndarray)

@@ -43,6 +43,13 @@ def test_a_mistake_gets_a_message_and_changes_no_file(command, folder, flags, me
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def test_the_format_is_known_by_its_content(command, folder):
+    (folder / "m.onnx").rename("m.tflite")
+    (folder / "m.onnx").write_text("module {}")
+    command("quantize m.tflite --calibration x.npy")
+    assert "is a StableHLO module: only ONNX" in command("quantize m.onnx --weights int8", status=1).err
+
+
 def test_weights_alone_need_no_calibration(command):
     x, weights = floats(2, 64), floats(64, 32)
     onnx.save(make_model([node("MatMul", "x w")], {"x": x}, {"w": weights}), "wide.onnx")

@@ -281,7 +281,6 @@ def test_a_model_that_cannot_be_quantised_is_refused():
     for source, message in [
         (tw.quantize(model, x, progress=False).model, "quantised already"),
         ([], "cannot quantise a list.*torch.onnx.export"),
-        ("model.pt2", "cannot quantise model.pt2.*torch.onnx.export"),
         ("absent.onnx", "no such file"),
         (build([node("Relu", "x")], x.shape, {}), "nothing to quantise"),
         (build([node("MatMul", "x w")], x.shape, {"w": floats(5, 3)}), '"y"'),

@@ -17,6 +17,7 @@ from tilewright.cli.printing import latency_change, show, show_json, spelled_siz
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.destinations import check_destination
 from tilewright.files import default_log
+from tilewright.tuning_logs.readable import counted
 
 INTERRUPTED = 130  # What shells report for a program that SIGINT ended.
 
@@ -96,7 +97,7 @@ def tune_model(
         timing = {"sizes": sizes, "simulated": bool(cycles), **cycles}
         show_json({"output": output, "log": log, **job, **timing, **build_fields(result.model)})
         return
-    show(f"{result.trials} trials in {result.seconds:.1f} s" + f", logged in {log}" * bool(log))
+    show(f"{counted(result.trials, 'trial')} in {result.seconds:.1f} s" + f", logged in {log}" * bool(log))
     if result.failures:
         show("failed: " + ", ".join(f"{count} {cause}" for cause, count in result.failures.items()))
     show("simulated " * bool(cycles) + latency_change(result.before, result.after))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from tilewright.cli import options
 from tilewright.cli.printing import latency_change, show, show_json, tell
+from tilewright.tuning_logs.readable import counted
 
 
 def demo(
@@ -18,6 +19,6 @@ def demo(
     if as_json:
         show_json(result)
         return
-    show(f"ResNet-18, batch 1, threads: {result.threads}; {result.trials} trials in {result.seconds:.1f} s")
+    show(f"ResNet-18, batch 1, threads: {result.threads}; {counted(result.trials, 'trial')} in {result.seconds:.1f} s")
     show(f"matches NumPy: largest relative error {result.error:.1e} tuned, {result.reloaded_error:.1e} reloaded")
     show(latency_change(result.before, result.after))

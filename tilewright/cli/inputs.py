@@ -71,7 +71,7 @@ def _split(flag: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 
 def _is_file(value: str) -> bool:
-    return value.startswith("@") or value.endswith((".npy", ".npz"))
+    return value.startswith("@") or value.lower().endswith((".npy", ".npz"))
 
 
 def _fill(text: str) -> Array:

@@ -71,12 +71,11 @@ def open_model(path: Path, flags: CompileOptions) -> tw.Model:
 
 
 def is_compiled(path: Path) -> bool:
-    """The suffix counts too, so that a damaged .twm file is reported as one."""
-    from tilewright.runtime.twm import MAGIC
+    """Where there is no content to go by the suffix counts, so that a damaged .twm file is reported as one."""
+    from tilewright.driver.formats import Format, recognize
 
-    with suppress(OSError), open(path, "rb") as file:
-        if file.read(len(MAGIC)) == MAGIC:
-            return True
+    with suppress(tw.ModelError):
+        return recognize(path)[0] is Format.COMPILED
     return path.suffix.lower() == ".twm"
 
 

@@ -34,16 +34,16 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 def check_format(path: Path, count: int) -> None:
     """Refuse a file name whose format cannot hold `count` arrays."""
-    if path.suffix not in (".npy", ".npz"):
+    if path.suffix.lower() not in (".npy", ".npz"):
         raise OptionError(f"outputs are saved as .npz, or as .npy if there is one, so not as {path}")
-    if path.suffix == ".npy" and count != 1:
+    if path.suffix.lower() == ".npy" and count != 1:
         raise OptionError(f"a .npy file holds one array, but there are {count} outputs; use {path.with_suffix('.npz')}")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     check_format(path, len(arrays))
     with write_atomically(path) as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             [array] = arrays.values()
             np.lib.format.write_array(file, array, allow_pickle=False)
             return

@@ -13,6 +13,7 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 
 from tilewright.driver.compile import compile
+from tilewright.driver.formats import Format, recognize
 from tilewright.driver.quantize.network import Names, Network, kind, reads, subgraphs
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
@@ -27,7 +28,6 @@ from tilewright.frontends.problems import blame
 
 OPSET = 13  # The first with a scale for each channel.
 
-_OTHER_FORMATS = (".pt2", ".pt", ".pth", ".tflite", ".twir", ".twm")
 _HOW_TO_EXPORT = (
     "only ONNX models can be quantised, given as a path or an onnx.ModelProto. Export the float model first: "
     'torch.onnx.export(module.eval(), example_inputs, "model.onnx") from PyTorch, or tf2onnx from TensorFlow and TFLite'
@@ -44,8 +44,8 @@ def load_network(source: Any, least_opset: int = OPSET) -> Network:
         name, proto, files = "the model", source, ExternalData(None)
     elif not isinstance(source, str | os.PathLike):
         raise ModelError(f"cannot quantise a {type(source).__name__}: {_HOW_TO_EXPORT}")
-    elif Path(source).suffix.lower() in _OTHER_FORMATS:
-        raise ModelError(f"cannot quantise {os.fspath(source)}: {_HOW_TO_EXPORT}")
+    elif (found := recognize(source)[0]) is not Format.ONNX:
+        raise ModelError(f"cannot quantise {os.fspath(source)}, which is {found.value}: {_HOW_TO_EXPORT}")
     else:
         name, files = os.fspath(source), ExternalData(Path(source))
         with blame(name):
