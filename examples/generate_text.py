@@ -13,7 +13,7 @@ import time
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, StaticLayer
 
 import tilewright as tw
 
@@ -26,9 +26,11 @@ class Decoder(torch.nn.Module):
     def __init__(self, network, capacity, keep=1):
         super().__init__()
         config, self.network, self.keep = network.config, network, keep
-        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        depth = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-        self.cache = StaticCache(config, max_cache_len=capacity)
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        # Layers with a sliding window keep every token too, and their masks hide the old ones. Their own kind of cache
+        # counts tokens in a Python integer, which an export would freeze at zero.
+        self.cache = Cache(layers=[StaticLayer(capacity) for _ in range(config.num_hidden_layers)])
         self.cache.early_initialization(1, heads, depth, torch.float32, "cpu")
 
     def forward(self, tokens):

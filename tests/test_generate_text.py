@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM, PreTrainedTokenizerFast
 
 import tilewright as tw
 from examples import generate_text
@@ -44,3 +44,14 @@ def test_it_prints_the_greedy_text_of_transformers(tmp_path, monkeypatch, capsys
     kernels = {(step.name, step.sources) for step in program.steps if step.undoes is None}
     # A layer has 7 products, 2 norms, 2 rotations, 2 writes with their indices, and attention as one kernel.
     assert len(kernels) <= 13 + 16 * LAYERS
+
+
+@pytest.mark.parametrize("window", [3, pytest.param(2 * CAPACITY, marks=pytest.mark.full)])
+def test_the_exported_cache_keeps_count_under_a_sliding_window(window):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = MistralConfig(vocab_size=20, num_hidden_layers=1, initializer_range=0.3, sliding_window=window, **sizes)
+    network, tokens = MistralForCausalLM(config).eval(), torch.randint(20, (1, 9))
+    decoder = generate_text.export(network, CAPACITY, keep=0).module()
+    logits = torch.cat([decoder(part) for part in tokens.split([4, 1, 1, 3], dim=1)], dim=1)
+    torch.testing.assert_close(logits, network(tokens).logits)
