@@ -47,6 +47,15 @@ QUICK = {
         ROWS,
         "at = Constant<value = int64[2, 2] {0, -1, -1, 0}>()\ny = GatherND(x, at)",
     ),
+    "the end of a table that is shorter than a typical length": (
+        ROWS,
+        f"""{weights("table", 20, 8)}
+        {numbers("rows", 20)}
+        t = Shape<start = 1, end = 2>(x)
+        start = Sub(rows, t)
+        last = Slice(table, start, rows)
+        y = Add(x, last)""",
+    ),
     "same padding": (
         IMAGE,
         f"""{weights("k3", 4, 4, 3, 3)}

@@ -19,13 +19,17 @@ def import_for_any_size(function: Function, facts: SizeFacts) -> Cut:
 
     A fault of the model ends that way too. It is reported for what it is once the model is imported for some shapes.
     """
+    mismatch = ""  # The first that could not be mended, which is the one at the typical sizes.
     for _ in range(MAX_STARTS):
         try:
             cut = import_stage(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
             return replace(cut, sizes=facts.result())
         except SizeMismatch as error:
-            if not facts.learn(*map(as_index, error.sizes)):
-                raise NeedsFixedSizes(str(error)) from None
+            first, second = map(as_index, error.sizes)
+            if not facts.learn(first, second):
+                mismatch = mismatch or str(error)
+                if not facts.reconsider(first.free | second.free):
+                    raise NeedsFixedSizes(mismatch) from None
         except TilewrightError as error:
             raise NeedsFixedSizes(str(error)) from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

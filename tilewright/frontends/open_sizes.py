@@ -172,11 +172,11 @@ def assume(condition: Any) -> bool:
 
 
 def likely(condition: Any) -> bool:
-    """The outcome at the dimensions' typical sizes, which is then assumed."""
+    """The outcome at the dimensions' typical sizes, which is then assumed unless the model's shapes contradict it."""
     if not isinstance(condition, Condition):
         return bool(condition)
     holds = condition.index.typical >= 0
-    assume(condition if holds else negated(condition))
+    facts_about(condition.index).guess(condition.index if holds else -1 - condition.index)
     return holds
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilewright.frontends.size_claims import cases_of, describe, sides_of, undivided, ways_to_cancel
 from tilewright.relay_like.dimensions import CheckedSize, OpenSizes, typical_value
@@ -38,6 +38,17 @@ def facts_about(index: Index) -> SizeFacts:
     return symbol.facts
 
 
+@dataclass(frozen=True)
+class _Guess:
+    """That `index >= 0`, and what was known before."""
+
+    index: Index
+    place: str
+    requirements: dict[Index, str]
+    forms: dict[Var, Index]
+    known: dict[Var, tuple[int, int]]
+
+
 class SizeFacts:
     """`histories` are the dimensions that only state has. They start empty, and grow from call to call."""
 
@@ -51,6 +62,7 @@ class SizeFacts:
         self._proved: dict[tuple[Index, frozenset[Var]], bool] = {}
         self._known: dict[Var, tuple[int, int]] = {}  # Each range, as requirements have narrowed it.
         self._known_at_start: tuple[set[Index], dict[Var, Index]] = set(), {}  # Of the present import.
+        self._guesses: list[_Guess] = []
         shapes = [port.shape or () for port in ports]
         names = dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str))
         inner = {dim for shape in shapes for dim in shape[1:]}
@@ -153,6 +165,24 @@ class SizeFacts:
                 if (step := index.stride(symbol)) and step.value and (rest := index - step * symbol).value is not None:
                     (low, high), bound = self._known[symbol], rest.const // abs(step.const)
                     self._known[symbol] = (max(low, -bound), high) if step.const > 0 else (low, min(high, bound))
+
+    def guess(self, index: Index) -> None:
+        """As `require`, where the import could have gone on with the opposite too."""
+        self._guesses.append(_Guess(index, self.place, dict(self._requirements), self._forms, dict(self._known)))
+        self.require(index)
+
+    def reconsider(self, symbols: Collection[Var]) -> bool:
+        """Forget all since the last guess about these dimensions, and require its opposite. False if there is none."""
+        while self._guesses:
+            if not (guess := self._guesses.pop()).index.free.isdisjoint(symbols):
+                self.place, self._requirements, self._forms = guess.place, guess.requirements, guess.forms
+                self._known = guess.known
+                self._symbols = {name: symbol for name, symbol in self._symbols.items() if symbol in guess.known}
+                self._dimensions = {symbol: self._dimensions[symbol] for symbol in guess.known}
+                self._proved.clear()
+                self.require(-1 - guess.index)
+                return True
+        return False
 
     def equate(self, name: str, form: Index) -> None:
         """From the next start on, the dimension is `form`."""
