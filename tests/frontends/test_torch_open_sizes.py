@@ -64,11 +64,25 @@ def floats_of_sizes(x):
     return x / length, x * length**-0.5, x * (1 / (length + 1)), x.var(1, correction=0), torch.arange(length) / length
 
 
+def sizes_as_arguments(x):
+    length = x.shape[1]
+    ranges = torch.arange(length, -length, -1.0), torch.arange(0.25, length / 2, 0.5), torch.arange(length, 0, -0.75)
+    return *ranges, x.abs() ** (1 / length), x.add(x, alpha=length)
+
+
+def diagonals(x):
+    wide = F.pad(x, (0, 0, 1, 1, 1, 1))  # An export assumes that no diagonal has one element.
+    below = wide.diagonal(-1, 0, 1)
+    return x.diagonal(0, 0, 1), below, wide.diagonal_scatter(below * 2, -1, 0, 1)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "axes"),
     [
         (scaled, IMAGES, (0, 2, 3)),
         (floats_of_sizes, ROWS, (0, 1)),
+        (sizes_as_arguments, ROWS, (0, 1)),
+        (diagonals, ROWS, (0, 1)),
         pytest.param(windows, HALVED, (0, 2, 3), marks=pytest.mark.full),
         pytest.param(whole_images, IMAGES, (0, 2, 3), marks=pytest.mark.full),
         pytest.param(sized, HALVED, (0, 2, 3), marks=pytest.mark.full),

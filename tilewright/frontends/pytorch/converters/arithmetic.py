@@ -35,7 +35,8 @@ def _binary(formula: Formula, b: FoldingBuilder, x: Operand, y: Operand, *, resu
 
 
 def _scaled(formula: Formula, b: FoldingBuilder, x: Operand, y: Operand, alpha: Any = 1, *, result_dtype: str) -> Any:
-    y = y if alpha == 1 else _promoting(_operator("mul"), b, y, alpha, result_dtype=result_dtype)
+    if not isinstance(alpha, int | float) or alpha != 1:
+        y = _promoting(_operator("mul"), b, y, alpha, result_dtype=result_dtype)
     return _promoting(formula, b, x, y, result_dtype=result_dtype)
 
 
@@ -126,7 +127,7 @@ def divide(b: FoldingBuilder, x: Operand, y: Operand, rounding_mode: str | None,
 
 @converter(*aten("pow.Tensor_Scalar"), in_float32=True)
 def power(b: FoldingBuilder, x: Value, exponent: Any, *, result_dtype: str) -> Any:
-    if dtypes.is_float(result_dtype) and not isinstance(exponent, Value) and exponent in _POWERS:
+    if dtypes.is_float(result_dtype) and isinstance(exponent, int | float) and exponent in _POWERS:
         return _promoting(_POWERS[exponent], b, x, result_dtype=result_dtype)
     return _promoting(_operator("pow"), b, x, exponent, result_dtype=result_dtype)
 

@@ -11,10 +11,11 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import OpenSize, most
+from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, most
 from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
-from tilewright.frontends.pytorch.converters.operands import Integers, Operand, as_dtype, aten, stretched
+from tilewright.frontends.pytorch.converters.operands import Integers, OpenFloat, Operand, as_dtype, aten, stretched
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.size_fractions import on_floats
 from tilewright.relay_like import Value
 
 
@@ -60,8 +61,8 @@ def empty_permuted(b: FoldingBuilder, shape: Integers, order: Integers, *, dtype
 
 @converter(*aten("arange.default|start|start_step"))
 def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype: Any, result_dtype: str) -> Any:
-    if any(isinstance(x, OpenSize) for x in (start, end, step)):
-        return b.convert(b.add(b.mul(b.positions(most(-((start - end) // step), 0)), step), start), result_dtype)
+    if any(isinstance(x, OpenSize | OpenFloat) for x in (start, end, step)):
+        return _open_range(b, start, end, step, result_dtype)
     if result_dtype == "int64":
         start, end, step = int(start), int(end), int(step)
     if step == 0:
@@ -71,6 +72,22 @@ def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype:
     if not dtypes.is_float(result_dtype):
         start, step = int(start), int(step)
     return b.constant(dtypes.convert(start + step * np.arange(_checked(count)), result_dtype))
+
+
+def _open_range(b: FoldingBuilder, start: Any, end: Any, step: Any, result_dtype: str) -> Value:
+    numbers = [int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step)]
+    start, end, step = exact = [x.ratio if isinstance(x, OpenFloat) else x for x in numbers]
+    if all(isinstance(x, int | OpenSize) for x in exact):
+        count, dtype = -((start - end) // step), "int64"
+    elif dtypes.is_float(result_dtype) and all(x is not None for x in exact):
+        dtype = "float64"
+        if isinstance(step, int | float) and step < 0:
+            start, end, step = end, start, -step
+        count = on_floats("ceil", [on_floats("div", [on_floats("sub", [end, start], dtype), step], dtype)], dtype)
+    else:
+        raise NeedsFixedSizes("its length is rounded from floats")
+    first, _, stride = (as_dtype(b, x, dtype) for x in numbers)
+    return b.convert(b.add(b.mul(b.convert(b.positions(most(count, 0)), dtype), stride), first), result_dtype)
 
 
 @converter(*aten("linspace"))

@@ -136,7 +136,11 @@ def diagonal_scatter(b: FoldingBuilder, x: Value, new: Value, offset: int, first
     *outer, rows, columns = shape_of(matrices)
     start, step = max(-offset, 0) * columns + max(offset, 0), columns + 1
     flat = b.reshape(matrices, shape=(*outer, rows * columns))
-    flat = slice_scatter(b, flat, new, -1, start, start + step * shape_of(new)[-1], step)
+    if is_open((rows, columns)):  # The step of a slice is a number.
+        places = b.add(b.mul(b.positions(shape_of(new)[-1], trailing_axes=1), step), start)
+        flat = b.scatter_nd(flat, places, b.convert(new, x.dtype), axis=len(outer))
+    else:
+        flat = slice_scatter(b, flat, new, -1, start, start + step * shape_of(new)[-1], step)
     return permuted(b, b.reshape(flat, shape=matrices.shape), np.argsort(order).tolist())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
-from tilewright.frontends.open_sizes import assume
+from tilewright.frontends.open_sizes import assume, is_open, least, most
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import repeated
@@ -155,9 +155,12 @@ def diagonal(b: FoldingBuilder, x: Value, offset: int, first: int, second: int) 
     x = permuted(b, x, with_last(x, first, second))
     *outer, rows, columns = shape_of(x)
     row, column = max(-offset, 0), max(offset, 0)
-    length = max(min(rows - row, columns - column), 0)
-    starts, steps = (*[0] * len(outer), (row * columns + column) * bool(length)), (*[1] * len(outer), columns + 1)
-    return b.slice(b.reshape(x, shape=(*outer, rows * columns)), starts=starts, sizes=(*outer, length), steps=steps)
+    length = most(least(rows - row, columns - column), 0)
+    flat, start, step = b.reshape(x, shape=(*outer, rows * columns)), row * columns + column, columns + 1
+    if is_open((rows, columns)):  # The step of a slice is a number.
+        return b.gather(flat, b.add(b.mul(b.positions(length), step), start), axis=len(outer))
+    starts, steps = (*[0] * len(outer), start * bool(length)), (*[1] * len(outer), step)
+    return b.slice(flat, starts=starts, sizes=(*outer, length), steps=steps)
 
 
 @converter(*aten("unfold", "unfold_copy"))
