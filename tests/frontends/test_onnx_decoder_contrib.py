@@ -38,8 +38,9 @@ def step(widths, tokens, past, lengths):
 
 
 @pytest.mark.full
-def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(tmp_path):
-    model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v", ", do_rotary = 1")
+@pytest.mark.parametrize("attributes", [", do_rotary = 1", ", local_window_size = 3"])
+def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(attributes, tmp_path):
+    model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v", attributes)
     compiled = one_build(model, tmp_path)
     for tokens, past, lengths in [(5, 0, [5, 5]), (1, 0, [1]), (1, 6, [7, 3, 5]), (3, 4, [7])]:
         assert agrees(compiled, model, step({"q": 64, "k": 32, "v": 32}, tokens, past, lengths))
@@ -47,7 +48,9 @@ def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(tmp
         compiled.run(step({"q": 64, "k": 32, "v": 32}, 1, 2, [3, 0]))
 
 
-@pytest.mark.parametrize("attributes", ["", ", do_rotary = 1, rotary_interleaved = 1, scale = 0.5, softcap = 2.0"])
+@pytest.mark.parametrize(
+    "attributes", ["", ", do_rotary = 1, rotary_interleaved = 1, scale = 0.5, softcap = 2.0, local_window_size = 3"]
+)
 def test_packed_projections_and_a_cache_with_room_to_spare(attributes):
     model, feeds = attention("float[n, t, 128] q", "q, , ", attributes), step({"q": 128}, 1, 9, [4, 2])
     assert agrees(tw.compile(model, shapes={name: x.shape for name, x in feeds.items()}, log=False), model, feeds)

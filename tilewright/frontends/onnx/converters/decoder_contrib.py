@@ -83,11 +83,16 @@ def group_query_attention(
     softcap: float = 0.0,
     do_rotary: Flag = 0,
     rotary_interleaved: Flag = 0,
-    local_window_size: Literal[-1] = -1,
+    local_window_size: int = -1,
     smooth_softmax: Literal[-1, 0] = 0,
 ) -> Any:
-    """Each row of the batch has a past of its own length, and the new tokens follow that. A prompt has none."""
+    """Each row of the batch has a past of its own length, and the new tokens follow that. A prompt has none.
+
+    A local window counts the token itself.
+    """
     to_integers("num_heads and kv_num_heads", (num_heads, kv_num_heads), least=1)
+    if local_window_size < 1 and local_window_size != -1:
+        raise ModelError(f"local_window_size is {local_window_size}, and must be positive, or -1 for no window")
     q, k, v = _projections(b, given(query), key, value, num_heads, kv_num_heads)
     batch, _, length, depth = shape_of(q)
     last = b.reshape(b.convert(given(last_positions), "int64"), shape=(batch, 1))
@@ -105,7 +110,10 @@ def group_query_attention(
     scores = b.mul(b.matmul(q, b.transpose(keys, perm=(0, 1, 2, 4, 3))), scale or 1 / math.sqrt(max(depth, 1)))
     if softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
-    seen = b.less_equal(b.positions(room), b.reshape(b.minimum(positions, last), shape=(batch, 1, 1, length, 1)))
+    ages = b.sub(b.reshape(b.minimum(positions, last), shape=(batch, 1, 1, length, 1)), b.positions(room))
+    seen = b.less_equal(0, ages)
+    if local_window_size > 0:
+        seen = b.logical_and(seen, b.less(ages, local_window_size))
     mixed = b.matmul(b.softmax(b.where(seen, scores, -math.inf)), values)
     return _tokens(b, b.reshape(b.convert(mixed, k.dtype), shape=(batch, num_heads, length, depth))), k, v
 
