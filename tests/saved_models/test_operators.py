@@ -68,6 +68,19 @@ CASES = {
         ],
         IMAGE,
     ),
+    "patterns that tf2onnx would fuse": (
+        lambda x, y: [
+            tf.nn.conv2d(x, FILTERS, 1, "SAME") * 3 - tf.nn.conv2d(x + 1, FILTERS, 1, "SAME"),
+            tf.nn.conv2d(x, FILTERS, 3, "SAME") + normal(3, 1),
+            tf.nn.conv2d(x, FILTERS, 2, "SAME") + normal(2, 1, 1, 1, 3),
+            tf.nn.bias_add(tf.nn.bias_add(tf.nn.conv2d(x, FILTERS, 1, "VALID"), normal(3)), normal(3)),
+            tf.matmul(y, X.T) + normal(2, 1, 6),
+            tf.maximum(y * normal(4), y),
+            y * tf.cast(y > normal(4), tf.float32),
+        ],
+        IMAGE,
+        X,
+    ),
     "cond": (lambda x: [tf.cond(x[0, 0] > 0, lambda: x + 1, lambda: x * 2)], X),
     "while": (lambda x: tf.while_loop(lambda n, y: tf.reduce_max(y) < 99, lambda n, y: (n + 1, y * 2), (0, x)), X),
     "map_fn": (lambda x: [tf.map_fn(lambda row: row * row[0], x)], X),
@@ -92,6 +105,7 @@ def test_shapes_that_are_computed_from_open_sizes(tmp_path):
     def function(x, y):
         return {
             "rest": tf.slice(x, [tf.shape(y)[0], 1], [-1, tf.shape(y)[0]]),
+            "eyes": tf.eye(tf.shape(y)[0], batch_shape=[2]),
             "split": tf.split(x, [2, -1])[1],
             "rows": tf.reshape(x, [tf.shape(y)[0], -1]),
         }

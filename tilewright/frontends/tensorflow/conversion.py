@@ -17,7 +17,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.tensorflow.converters import DOMAIN
-from tilewright.frontends.tensorflow.corrections import resize_in_float, set_aside, sound_rewriters
+from tilewright.frontends.tensorflow.corrections import TransposeOptimizer, resize_in_float, set_aside, sound_rewriters
 from tilewright.frontends.tensorflow.model import Converted
 from tilewright.frontends.tensorflow.signatures import failures, load_signature
 
@@ -25,7 +25,7 @@ OPSET = 17
 
 # tf2onnx wraps every convolution in transposes, and these remove them again. Its other rewrites are ours to do.
 _OPTIMIZERS = {
-    "transposes": optimizer.TransposeOptimizer,
+    "transposes": TransposeOptimizer,
     "constants": optimizer.ConstFoldOptimizer,
     "duplicates": optimizer.MergeDuplicatedNodesOptimizer,
     "identities": optimizer.IdentityOptimizer,

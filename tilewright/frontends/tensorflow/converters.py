@@ -180,7 +180,6 @@ def conv_transpose(
     shape: Value,
     weights: Value,
     x: Value,
-    bias: Value | None = None,
     *,
     strides: Sequence[int],
     dilations: Sequence[int],
@@ -204,5 +203,4 @@ def conv_transpose(
         pads.append((before, excess - before))
     steps, spacings = ([each[axis] for axis in spatial] for each in (strides, dilations))
     y = b.conv_transpose(x, weights, strides=steps, pads=pads, dilations=spacings, groups=groups)
-    y = b.add(y, b.reshape(bias, shape=(*bias.shape, *[1] * rank))) if bias else y
     return b.transpose(y, perm=[order.index(axis) for axis in range(len(order))])

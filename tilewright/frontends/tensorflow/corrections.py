@@ -9,20 +9,39 @@ from typing import Any
 from unittest import mock
 
 import onnx
-from tf2onnx import handler, rewriter, tfonnx
+from tf2onnx import handler, optimizer, rewriter, tfonnx
 
 from tilewright.frontends.onnx.table import find_converter
 from tilewright.frontends.tensorflow.converters import DOMAIN
+
+# These only fuse operators, which our own passes do as well.
+_NEEDLESS = ("biasadd_with_conv2d", "flatten", "gemm", "leakyrelu", "thresholded_relu")
+
+
+class TransposeOptimizer(optimizer.TransposeOptimizer):  # type: ignore[misc]
+    """It leaves the folding of constants to our passes. The original takes one along any axis for a bias."""
+
+    def _add_handler(self, transpose: Any, node: Any) -> bool:
+        rank = len(transpose.get_attr_value("perm"))
+        if any((self._g.get_rank(name) or 0) > rank for name in node.input):
+            return False
+        return bool(self._handle_node_having_branches(transpose, node))
+
+    def _mul_handler(self, transpose: Any, node: Any) -> bool:
+        has_constant = any(each.is_const() for each in node.inputs)
+        return self._add_handler(transpose, node) if has_constant else bool(super()._mul_handler(transpose, node))
 
 
 @contextmanager
 def sound_rewriters() -> Iterator[None]:
     """Some of tf2onnx's patterns match more than they should. It has no option for them, but looks them up by name."""
+    unchanging: dict[str, Any] = {f"rewrite_{name}": lambda graph, nodes: nodes for name in _NEEDLESS}
     with mock.patch.multiple(
         tfonnx,
-        rewrite_flatten=lambda graph, nodes: nodes,  # It takes a reshape to any tensor's batch for a flattening.
+        rewrite_eye=partial(_only_at, _is_matrix, rewriter.rewrite_eye),
         rewrite_conv2d_with_pad=partial(_only_at, _has_no_padding, rewriter.rewrite_conv2d_with_pad),
         rewrite_conv_dilations=partial(_only_at, _follows_no_stride, rewriter.rewrite_conv_dilations),
+        **unchanging,
     ):
         yield
 
@@ -31,6 +50,10 @@ def _only_at(is_sound: Callable[[Any], bool], rewrite: Callable[..., Any], graph
     """`is_sound` is asked about the node at which a pattern would end."""
     rewrite(graph, list(filter(is_sound, nodes)))
     return list(graph.get_nodes())
+
+
+def _is_matrix(node: Any) -> bool:
+    return all(node.graph.get_rank(name) == 2 for name in node.output)
 
 
 def _has_no_padding(node: Any) -> bool:

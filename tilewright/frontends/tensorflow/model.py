@@ -59,8 +59,10 @@ class TensorflowModel:
 
 def _as_declared(x: Value, port: Port) -> Value:
     """A size that is not TensorFlow's shows that the conversion went wrong."""
-    pairs = zip(shape_of(x), port.shape or ())
-    if any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in pairs):
+    if port.shape is None:
+        return x
+    fixed = [pair for pair in zip(shape_of(x), port.shape) if all(isinstance(size, int) for size in pair)]
+    if x.type.rank != len(port.shape) or any(ours != theirs for ours, theirs in fixed):
         raise UnsupportedError(
             f'after conversion by tf2onnx the output "{port.name}" is {x.type}, but the signature has {port}'
         )
