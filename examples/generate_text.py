@@ -1,6 +1,6 @@
 """Stream text from a language model. One compiled model reads the prompt and then decodes, a token at a time.
 
-    pip install 'tilewright[torch]' transformers
+    pip install '.[torch]' transformers
     python examples/generate_text.py "Why is the sky blue?" --weights int8 --save smollm.twm
     python examples/generate_text.py "Name three rivers." --load smollm.twm
 

@@ -50,7 +50,7 @@ def test_what_is_missing_or_broken_is_explained(command, no_self_test, monkeypat
     default_log().write_text("not a database")
     cache_folder().write_text("not a folder")
     printed = " ".join(command("doctor").out.split())
-    assert "missing: pip install 'tilewright[torch]'" in printed
+    assert "-m pip install 'torch>=" in printed
     assert "cuda not usable there is no CUDA device" in printed
     assert "tuning log not usable:" in printed
     assert f"not usable: {cache_folder()} is no folder" in printed

@@ -191,5 +191,5 @@ def test_a_missing_extra_is_answered_with_its_command(samples, tmp_path, monkeyp
     written(tmp_path, f"{extra}.py", b"raise ImportError('it is broken')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, extra, raising=False)
-    with pytest.raises(tw.UnsupportedError, match=rf"it is broken.*pip install 'tilewright\[{extra}\]'"):
+    with pytest.raises(tw.UnsupportedError, match=rf"it is broken.*pip install .*'{extra}>="):
         tw.compile(written(tmp_path, "m", samples[kind][0]))

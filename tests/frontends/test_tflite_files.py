@@ -93,5 +93,5 @@ def test_weights_after_the_flatbuffer(tmp_path, offset):
 
 def test_a_missing_extra_is_answered_with_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite", None)
-    with pytest.raises(tw.UnsupportedError, match=r"pip install 'tilewright\[tflite\]'"):
+    with pytest.raises(tw.UnsupportedError, match=r"pip install 'tflite>="):
         tw.compile(dense()[0].save(tmp_path))

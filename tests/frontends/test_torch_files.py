@@ -110,5 +110,5 @@ def test_a_truncated_file_is_refused(saved, tmp_path):
 
 def test_without_torch_the_message_says_how_to_install_it(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(tw.UnsupportedError, match=r"pip install 'tilewright\[torch\]'"):
+    with pytest.raises(tw.UnsupportedError, match=r"pip install 'torch>="):
         tw.compile(saved[1])

@@ -20,6 +20,7 @@ from tilewright.autotune.devices import Devices, Outcome, Request
 from tilewright.autotune.local import LocalDevices
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, OptionError, TargetError, TilewrightError, UnsupportedError
+from tilewright.extras import install_command
 from tilewright.runtime.host import usable_cores
 from tilewright.runtime.program import Program
 from tilewright.targets import Target
@@ -45,7 +46,7 @@ class ClusterDevices(Devices):
         try:
             from distributed import Client
         except ImportError:
-            raise UnsupportedError('measuring on a cluster needs Dask: pip install "tilewright[cluster]"') from None
+            raise UnsupportedError(f"measuring on a cluster needs Dask: {install_command('cluster')}") from None
         if not (isinstance(cluster, Client) or (isinstance(cluster, str) and cluster.strip())):
             raise OptionError(f"cluster is the address of a Dask scheduler, or a Dask client, not {cluster!r}")
         self._target, self._owned = target, not isinstance(cluster, Client)

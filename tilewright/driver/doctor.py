@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 from tilewright import children
 from tilewright.driver.code_cache import kernel_store
 from tilewright.errors import TilewrightError
+from tilewright.extras import install_command
 from tilewright.files import cache_folder, default_log
 from tilewright.runtime.cgroups import cpu_quota
 from tilewright.runtime.host import allowed_cores, resolve_threads
@@ -108,7 +109,7 @@ def diagnose() -> Diagnosis:
     versions = {"tilewright": VERSION, "python": platform.python_version()}
     libraries = {name: _version(name) for name in ("numpy", "llvmlite", "onnx", "xgboost")}
     extras = [
-        Extra(name, package, purpose, _version(package), f"pip install 'tilewright[{name}]'")
+        Extra(name, package, purpose, _version(package), install_command(name))
         for name, (package, purpose) in EXTRAS.items()
     ]
     return Diagnosis(

@@ -11,6 +11,7 @@ from tilewright.driver.sources import ImportedSource, Source
 from tilewright.driver.verify_search import Arrays, Step, Subject, cause_of
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.extras import pip_command
 from tilewright.runtime.arrays import to_native
 
 
@@ -21,7 +22,7 @@ class TfliteSubject(Subject):
         except ImportError as error:
             raise UnsupportedError(
                 f"verifying {source.model.name} needs LiteRT, which cannot be imported ({error}). "
-                "Install it with: pip install ai-edge-litert"
+                f"Install it with: {pip_command('ai-edge-litert')}"
             ) from None
         self.source, self._model, self._graph, self._litert = source, source.model, source.model.graph, interpreter
         self.framework = f"LiteRT {version('ai-edge-litert')}, with its reference kernels"

@@ -3,6 +3,7 @@
 import importlib
 
 from tilewright.errors import UnsupportedError
+from tilewright.extras import install_command
 
 _MODULES = {"jax": ("jax",), "tensorflow": ("tensorflow", "tf2onnx"), "tflite": ("tflite",), "torch": ("torch",)}
 
@@ -14,6 +15,5 @@ def require_extra(extra: str, reason: str) -> None:
             importlib.import_module(module)
         except ImportError as error:
             raise UnsupportedError(
-                f"{reason}, and {module} cannot be imported ({error}). "
-                f"Install it with: pip install 'tilewright[{extra}]'"
+                f"{reason}, and {module} cannot be imported ({error}). Install it with: {install_command(extra)}"
             ) from None

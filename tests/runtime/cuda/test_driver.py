@@ -22,7 +22,7 @@ def test_a_device_is_described_without_a_context(stand_in):
 
 def test_without_the_bindings_the_error_names_the_extra(monkeypatch, fresh_driver):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(tw.TargetError, match=r"pip install 'tilewright\[cuda\]'"):
+    with pytest.raises(tw.TargetError, match=r"pip install 'cuda-bindings>="):
         tw.compile(dense(), "cuda")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError, TilewrightError
+from tilewright.extras import install_command
 from tilewright.runtime.cuda.device import Call, Device, DeviceFault, Stopwatch
 from tilewright.runtime.cuda.kernels import GpuKernel
 
@@ -53,7 +54,7 @@ def _driver() -> _Driver:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise TargetError(
-            f"using a GPU needs the cuda-bindings package: pip install 'tilewright[cuda]'\n  {_WITHOUT_A_GPU}"
+            f"using a GPU needs the cuda-bindings package: {install_command('cuda')}\n  {_WITHOUT_A_GPU}"
         ) from None
     return _Driver(bindings)
 

@@ -1,0 +1,13 @@
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+from tilewright.extras import REQUIREMENTS, install_command
+
+
+def test_each_command_installs_what_the_extra_does_into_this_environment():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    for extra in REQUIREMENTS:
+        wanted = [sys.executable, "-m", "pip", "install", *project["optional-dependencies"][extra]]
+        assert shlex.split(install_command(extra)) == wanted

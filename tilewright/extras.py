@@ -1,0 +1,24 @@
+"""The packages that only some uses need, and the command that installs them."""
+
+import shlex
+import sys
+
+# By the extra's name in pyproject.toml.
+REQUIREMENTS = {
+    "cluster": ("distributed>=2025.1",),
+    "cuda": ("cuda-bindings>=12.8",),
+    "jax": ("jax>=0.10", "flatbuffers"),
+    "tensorflow": ("tf2onnx>=1.17", "tensorflow>=2.20"),
+    "tflite": ("tflite>=2.18",),
+    "torch": ("torch>=2.13",),
+}
+
+
+def pip_command(*requirements: str) -> str:
+    """It names this interpreter, whose environment may not be the active one."""
+    return shlex.join([sys.executable or "python", "-m", "pip", "install", *requirements])
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's packages, since `tilewright[extra]` could make pip ask an index that does not hold ours."""
+    return pip_command(*REQUIREMENTS[extra])
