@@ -5,8 +5,10 @@ import pytest
 from onnx import numpy_helper
 
 import tilewright as tw
+from tests.driver.test_open_sizes import assert_close, reference, saved
 from tests.frontends.onnx_models import assert_matches_reference, floats, parse
 from tests.frontends.open_models import agrees, one_build
+from tilewright.runtime.model import first_program
 
 ANGLES = floats(20, 8)
 CACHES = "float[n, 2, p, 16] pk, float[n, 2, p, 16] pv, int32[n] last, int64[n, all] mask"
@@ -34,6 +36,9 @@ def step(widths, tokens, past, lengths):
     batch = len(lengths)
     feeds = {name: floats(batch, tokens, width) * (n + 1) / 2 for n, (name, width) in enumerate(widths.items())}
     feeds |= {"pk": floats(batch, 2, past, 16), "pv": -floats(batch, 2, past, 16)}
+    if max(lengths) > past:
+        for name in ("pk", "pv"):
+            feeds[name] *= np.arange(past)[:, None] < (np.array(lengths) - tokens)[:, None, None, None]
     return feeds | {"last": np.int32(lengths) - 1, "mask": np.ones((batch, max(lengths)), "int64")}
 
 
@@ -46,6 +51,23 @@ def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(att
         assert agrees(compiled, model, step({"q": 64, "k": 32, "v": 32}, tokens, past, lengths))
     with pytest.raises(tw.TilewrightError, match="out of"):
         compiled.run(step({"q": 64, "k": 32, "v": 32}, 1, 2, [3, 0]))
+
+
+def test_as_state_the_cache_grows_in_place(tmp_path):
+    source = attention("float[n, t, 128] q", "q, , ")
+    model = saved(tw.compile(source, state={"pk": "nk", "pv": "nv"}, log=False), tmp_path)
+    assert all(slot.in_place for slot in first_program(model).state)
+    past = dict.fromkeys(("pk", "pv"), floats(2, 2, 0, 16))
+    for tokens, lengths in [(5, [5, 2]), (1, [6, 3]), (1, [7, 4])]:
+        feeds = step({"q": 128}, tokens, 0, lengths)
+        feeds = {"q": feeds["q"] * max(lengths) / 5, "last": feeds["last"], "mask": feeds["mask"]}
+        expected, past["pk"], past["pv"] = reference(source, feeds | past)
+        [found] = model.run(feeds)
+        for row, length in enumerate(lengths):
+            assert_close(
+                [found[row, :length], model.state["pv"][row, :, :length]],
+                [expected[row, :length], past["pv"][row, :, :length]],
+            )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.builder import GraphBuilder
@@ -53,15 +55,23 @@ def check_state(graph: Graph, sizes: OpenSizes, count: int) -> OpenSizes:
 def grow_at_the_end(
     graph: Graph, sizes: OpenSizes, state: Sequence[StateSlot]
 ) -> tuple[Graph, OpenSizes, tuple[StateSlot, ...]]:
-    """Turn each concatenation of a state into `append_rows`, between transposes that fuse with their neighbours."""
+    """Turn each concatenation of a state into `append_rows`, between transposes that fuse with their neighbours.
+
+    A scatter into the result, as for rows of different lengths, goes between them too.
+    """
     inputs, outputs, ports, slots = list(graph.inputs), list(graph.outputs), list(sizes.ports), list(state)
     first: list[Node] = []
     instead: dict[Node, list[Node]] = {}
     for n in range(-len(state), 0):
         old, node = inputs[n], graph.producers.get(outputs[n])
+        scatter = node if node and node.op == "scatter_nd" and node not in instead else None
+        node = graph.producers.get(scatter.inputs[0]) if scatter else node
         if not node or node.op != "concat" or len(node.inputs) != 2 or node.inputs[0] is not old or node in instead:
             continue
         axis = node.attrs["axis"] % old.type.rank
+        depth = as_index(scatter.inputs[1].shape[-1]).const if scatter else 0
+        if scatter and (scatter.attrs["axis"] or axis >= depth):
+            continue
         front = (axis, *replaced(range(old.type.rank), axis))
         back = (*range(1, axis + 1), 0, *range(axis + 1, old.type.rank))
         b = GraphBuilder()
@@ -71,6 +81,12 @@ def grow_at_the_end(
         b.inputs.append(inputs[n])
         outputs[n] = b.append_rows(inputs[n], b.transpose(node.inputs[1], perm=front))
         instead[node] = [*b.nodes, Node("transpose", (outputs[n],), {"perm": back}, node.outputs, node.sources)]
+        if scatter:
+            b.inputs += scatter.inputs[1:]
+            count, places = len(b.nodes), b.gather(scatter.inputs[1], np.array(front[:depth]), axis=-1)
+            outputs[n] = b.scatter_nd(outputs[n], places, scatter.inputs[2], **scatter.attrs)
+            whole = Node("transpose", (outputs[n],), {"perm": back}, scatter.outputs, scatter.sources)
+            instead[scatter] = [*b.nodes[count:], whole]
         first.append(Node("transpose", (inputs[n],), {"perm": back}, (old,)))
         ports[n] = replace(ports[n], shape=tuple((ports[n].shape or ())[each] for each in front))
         slots[n] = replace(slots[n], axis=axis)
@@ -99,9 +115,10 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
         while (step := made_at.get(value)) is not None and (node := calls[step].node) and overwrites(node, step):
             chain.append((step, node))
             value = node.inputs[0]
-        grows = [node.op == "append_rows" for _, node in chain]
-        if value is not graph.inputs[n] or not chain or (any(grows) and len(chain) > 1):
+        if value is not graph.inputs[n] or not chain or any(node.op == "append_rows" for _, node in chain[:-1]):
             continue
+        if len(chain) > 1 and (last_read[value] >= chain[-2][0] or value in outputs):
+            continue  # What was appended to is still needed when the scatter overwrites it.
         slots[n] = replace(slots[n], in_place=True)
         for step, node in chain:
             places[node.output] = value, 0

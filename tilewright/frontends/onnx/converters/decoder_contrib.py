@@ -169,15 +169,30 @@ def _rotated(b: FoldingBuilder, heads: Value, positions: Value, cos: Value, sin:
 
 
 def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: int) -> Any:
-    """Each row's past up to its start, then the new tokens, and then zeros."""
+    """Each row's past up to its start, then the new tokens, and then padding that attention does not see."""
     batch, heads, length, depth = shape_of(new)
     both = new if past is None else b.concat(past, new, axis=2)
     old = shape_of(both)[2] - length
-    room = old + length if assume(total == old + length) else most(total, old)
+    grows = assume(total == old + length)
+    room = old + length if grows else most(total, old)
     # A start that lies outside the past is an index that is out of range.
     starts = b.gather(b.positions(old + 1), never_negative(b, starts, old + 1))
+    if grows and past is not None:
+        return _grown(b, past, new, b.add(starts, b.positions(length)))
     at = b.positions(room)
     sources = b.where(b.less(at, starts), at, b.add(b.sub(at, starts), old))
     sources = b.reshape(b.minimum(sources, old + length), shape=(batch, 1, room, 1))
     padded = b.pad(both, pads=((0, 0), (0, 0), (0, 1), (0, 0)))
     return b.gather_elements(padded, b.broadcast_to(sources, shape=(batch, heads, room, depth)), axis=2)
+
+
+def _grown(b: FoldingBuilder, past: Value, new: Value, positions: Value) -> Any:
+    """In the form that state is updated in place by. A shorter row keeps whatever padding its past had."""
+    batch, heads, length, _ = shape = shape_of(new)
+    parts = (
+        b.reshape(b.positions(batch), shape=(batch, 1, 1, 1)),
+        b.reshape(b.positions(heads), shape=(1, heads, 1, 1)),
+        b.reshape(positions, shape=(batch, 1, length, 1)),
+    )
+    places = b.concat(*[b.broadcast_to(each, shape=(batch, heads, length, 1)) for each in parts], axis=3)
+    return b.scatter_nd(b.concat(past, b.broadcast_to(b.constant(0, new.dtype), shape=shape), axis=2), places, new)
