@@ -27,6 +27,8 @@ test-full: $(VENV)/installed-bench test test-tensorflow
 
 bench: $(VENV)/installed-bench $(VENV)/installed-openvino $(TENSORFLOW)/installed
 	$(BIN)/python -m benchmarks.latency --threads 2
+	$(BIN)/python -m benchmarks.open_sizes --threads 2
+	$(BIN)/python -m benchmarks.decoding --threads 2
 	$(BIN)/python -m benchmarks.memory --threads 2
 	$(BIN)/python -m benchmarks.compile_time --threads 2
 	$(TENSORFLOW)/bin/python -m benchmarks.keras_models --threads 2
