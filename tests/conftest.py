@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--on-gpu", action="store_true", help="run on the GPU whatever the tests give to the CUDA emulator")
+    parser.addoption("--on-gpu", action="store_true", help="run on the GPU what the tests give to the CUDA emulator")
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ _DRIVER = r"""
 #include <unistd.h>
 
 extern int64_t plan[];
-int64_t tw_run(int64_t *context, int64_t *plan, int64_t steps, char **bases, int64_t *arguments, int64_t flush,
+int64_t tw_run(int64_t *context, int64_t *plan, int64_t steps, char **bases, int64_t *arguments, int64_t zero,
                int64_t *times);
 int32_t tw_parallel_for(void *context, void *task, void *closure, int64_t begin, int64_t end);
 void tw_pool_start(void *pool, int64_t threads);
@@ -83,7 +83,7 @@ int main(int argc, char **argv) {
     }
 
     unsigned mode = __builtin_aarch64_get_fpcr();
-    int64_t failed = tw_run(context, plan, steps, bases, arguments, 1, times);
+    int64_t failed = tw_run(context, plan, steps, bases, arguments, 0, times);
     require(__builtin_aarch64_get_fpcr() == mode, "get its floating-point mode back");
     require(failed || times[0] <= times[steps], "get the times of the steps");
     if (threads > 1)

@@ -121,12 +121,3 @@ def test_an_index_out_of_range_names_the_node_and_harms_nothing(index):
     with pytest.raises(tw.ExecutionError, match=r"out of range .*embed/lookup"):
         model(np.int64([index]))
     assert model(np.int64([-1])).tolist() == [5]
-
-
-def test_a_model_flushes_denormals_and_restores_the_callers_mode():
-    A = te.placeholder((64,), "float32", name="A")
-    B = te.compute((64,), lambda i: A[i] * 0.75, name="B")
-    tiny, kept = np.full(64, 2**10, "uint32").view("float32"), np.empty(64, "float32")
-    assert not tw.compile([A, B])(tiny).view("uint32").any()
-    tw.build(tw.create_schedule(B.op), [A, B])(tiny, kept)
-    assert set(kept.view("uint32")) == set((tiny * 0.75).view("uint32")) == {768}

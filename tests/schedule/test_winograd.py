@@ -80,14 +80,14 @@ def test_it_takes_fewer_multiplications():
     assert products.shape == (6, 6, 16, 8) and [axis.extent for axis in products.op.reduce_axis] == [8]
 
 
-def test_a_nan_stays_within_the_tiles_that_cover_it():
+def test_a_nan_stays_within_the_windows_that_hold_it():
     tensors, _ = convolution(1, [16], [3], 1, 1)
     s = tw.create_schedule(tensors[-1])
     s.winograd(tensors[-1], 4)
     x, y = np.ones((1, 18, 1), np.float32), np.zeros((1, 16, 1), np.float32)
     x[0, 7] = np.nan
     tw.build(s, tensors)(x, np.ones((3, 1, 1), np.float32), y)
-    assert np.flatnonzero(np.isnan(y)).tolist() == [4, 5, 6, 7]
+    assert np.flatnonzero(np.isnan(y)).tolist() == [5, 6, 7]
 
 
 def test_its_trace_replays():

@@ -172,14 +172,7 @@ def test_polynomials_are_as_accurate_as_stated_with_nan_and_infinities():
     results = emulate_elementwise([getattr(te, name) for name in table], x)
     for (name, (function, ulps)), result in zip(table.items(), results):
         with np.errstate(all="ignore"):
-            exact = function(x.astype(float))
-            kept = ~(is_denormal(x) | is_denormal(exact))
-            assert_within_ulps(result[kept], exact[kept], ulps, name)
-
-
-def is_denormal(x):
-    """In float32. A model flushes those to zero."""
-    return (x != 0) & (np.abs(x) < np.finfo(np.float32).tiny)
+            assert_within_ulps(result, function(x.astype(float)), ulps, name)
 
 
 def test_maxima_keep_nan():
@@ -193,16 +186,15 @@ def test_maxima_keep_nan():
         assert_equal(result, expected)
 
 
-def test_every_thread_flushes_denormals():
-    [result] = emulate_elementwise([lambda x: x * 0.25], np.full(400_000, 2e-38, np.float32))
-    assert not result.any()
+def test_every_thread_keeps_denormals():
+    x = np.full(400_000, 2e-38, np.float32)
+    assert_equal(emulate_elementwise([lambda x: x * 0.25], x)[0], x * 0.25)
 
 
 @pytest.mark.parametrize("source", [name if name == "float32" else full(name) for name in dtypes.BITS])
 def test_casts(source):
     x = edge_values(source)
     with np.errstate(all="ignore"):
-        x = x[~is_denormal(x.astype(float))]
         for dtype, result in zip(
             dtypes.BITS, emulate_elementwise([lambda x, t=t: x.astype(t) for t in dtypes.BITS], x)
         ):

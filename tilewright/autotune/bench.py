@@ -265,7 +265,7 @@ class _Runner:
 
     def _run(self, inputs: list[int]) -> float:
         self._context.bases[abi.FIRST_PORT :] = [*inputs, *self._outputs]
-        if self._context.run(flush_denormals=True, times=self._clock) is not None:
+        if self._context.run(times=self._clock) is not None:
             raise ExecutionError(_OUT_OF_RANGE)
         return max(int(self._clock[1] - self._clock[0]), 1) * 1e-9
 

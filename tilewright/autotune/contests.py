@@ -19,7 +19,7 @@ from tilewright.autotune.tuner import Contest
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.kernels import KernelGraph, Task
 from tilewright.targets import Target
-from tilewright.targets.lowered import Rule, default_schedule
+from tilewright.targets.lowered import TEMPLATE, Rule, default_schedule, recorded_schedule
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
 
 MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
@@ -49,7 +49,7 @@ def prepare(
     guided = settings.strategy == "guided"
     model = CostModel(starting_model() if settings.transfer else None, settings.seed) if guided else None
     neighbours = _neighbours(log, target, infos) if guided and settings.transfer else None
-    rule = f"template:{getattr(settings.template, '__name__', 'user')}@1" if settings.template else target.rule
+    rule = f"{TEMPLATE}{getattr(settings.template, '__name__', 'user')}@1" if settings.template else target.rule
     calls = Counter(call.task.key for call in graph.calls)
 
     contests, lessons = [], []
@@ -87,7 +87,8 @@ def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) ->
     timed = sorted((trial for trial in history if trial.status == "ok"), key=lambda trial: trial.seconds or 0)
     for trial in timed[:PARENTS]:
         with suppress(ScheduleError):
-            search.record(search.space.replay(trial.trace), trial.seconds)
+            schedule = recorded_schedule(search.space.task, search.space.target, trial.rule, trial.trace)
+            search.record(search.space.replay(schedule.trace), trial.seconds)
     if winner is not None and winner.seconds and history:
         contest.incumbent, contest.seconds = search.space.replay(winner.trace), winner.seconds
         contest.checked[winner.trace] = True

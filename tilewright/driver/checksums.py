@@ -66,7 +66,7 @@ class Checksums:
 
     def _measure(self, sums: Array) -> None:
         self._context.bases[abi.FIRST_PORT] = address(sums)
-        self._context.run(flush_denormals=False)
+        self._context.run()
 
 
 def _sum_pages() -> Function:

@@ -116,7 +116,7 @@ class Kernel:
         self._idle.append((shapes, context))
 
     def _run(self, context: Context, clock: Array | None = None) -> None:
-        if context.run(flush_denormals=False, times=clock) is not None:
+        if context.run(times=clock) is not None:
             raise self._out_of_range()
 
     def _out_of_range(self) -> ExecutionError:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from tilewright.errors import OptionError, TilewrightError
 from tilewright.files import default_log
 from tilewright.relay_like.kernels import Task
 from tilewright.targets import Target
-from tilewright.targets.lowered import Lowered, default_schedule, lower_task, new_schedule
+from tilewright.targets.lowered import Lowered, default_schedule, lower_task, recorded_schedule
 from tilewright.tuning_logs import Trial, TuningLog, shipped
 
 
@@ -54,8 +54,9 @@ class Records:
         target, stale = self._target.for_task(task), ""
         for record in self.winners(task):
             try:
-                target.check_fits(kernel := lower_task(task, new_schedule(task).replay(record.trace), target))
-                return Choice(kernel, record)
+                schedule = recorded_schedule(task, target, record.rule, record.trace)
+                target.check_fits(kernel := lower_task(task, schedule, target))
+                return Choice(kernel, replace(record, trace=schedule.trace))
             except TilewrightError as error:
                 stale = f"its record, made by {record.rule}, no longer fits: {error}"
                 warnings.warn(f"{task.name}: skipped a stale tuning record; {stale}", stacklevel=2)

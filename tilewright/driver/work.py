@@ -39,7 +39,7 @@ def count_work(kernel: Lowered) -> Work:
     flops, countable = 0, True
     for stage in reversed(kernel.schedule.stages):
         op = stage.op
-        if isinstance(op, PlaceholderOp) or op.outputs[0] in kernel.inputs:
+        if isinstance(op, PlaceholderOp) or op.outputs[0] in kernel.inputs or stage.is_sparse:
             continue
         if not isinstance(op, ComputeOp):
             whole.update(op.inputs)
@@ -58,7 +58,11 @@ def count_work(kernel: Lowered) -> Work:
     for tensor in kernel.inputs:
         packed = not isinstance(tensor.op, PlaceholderOp)
         gathered = any(index.opaque for read, _ in reads[tensor] for index in read.indices)
-        nbytes = tensor.nbytes if packed and not gathered else needed(tensor) * dtypes.itemsize(tensor.dtype)
+        nbytes = (
+            tensor.nbytes
+            if packed and reads[tensor] and not gathered
+            else needed(tensor) * dtypes.itemsize(tensor.dtype)
+        )
         if isinstance(tensor.op, PlaceholderOp) and not tensor.op.constant:
             activations += nbytes
         else:

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
+from tilewright.relay_like.decisions import decided_products
 from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.patterns import is_literal
@@ -16,7 +17,7 @@ from tilewright.relay_like.places import Places, find_places
 from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.state import StateSlot
-from tilewright.schedule.winograd import find_convolution
+from tilewright.schedule.convolutions import find_convolution
 from tilewright.te import loops
 from tilewright.te.builder import ExternOp
 from tilewright.te.canonical import canonical_text
@@ -99,7 +100,7 @@ class KernelGraph:
 
 
 def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelGraph:
-    """At level 2, copies are saved where they can be, and convolutions may take any algorithm.
+    """At level 2, copies are saved, and convolutions may take any algorithm unless they are decided on.
 
     A tensor that lies inside another starts at a multiple of `alignment` bytes.
     """
@@ -112,13 +113,14 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     nodes = [node for node in nodes if any(value.type.size != 0 for value in node.outputs)]
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
     first_alike: dict[Hashable, Node] = {}
+    decided = decided_products(graph)
 
     @cache
     def call_for(node: Node) -> KernelCall:
         """Models repeat their layers, and each kind is worked out once."""
-        first = first_alike.setdefault(_signature(node), node)
+        first = first_alike.setdefault((_signature(node), node in decided), node)
         if first is node:
-            return _kernel_call(node, opt_level < 2, alignment)
+            return _kernel_call(node, opt_level < 2 or node in decided, alignment)
         call, ours = call_for(first), dict(zip(first.inputs, node.inputs))
         ours |= {part: replace(part) for part in call.places}
         parts = {ours[part]: (ours[whole], offset) for part, (whole, offset) in call.places.items()}

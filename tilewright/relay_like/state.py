@@ -21,7 +21,7 @@ from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task
-from tilewright.relay_like.ops.scatter import REDUCTIONS, each_update, write_rows
+from tilewright.relay_like.ops.scatter import apply_updates, each_update, write_rows
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.runtime.state import StateSlot
@@ -157,8 +157,7 @@ def _scattering(node: Node) -> _Loops:
         for each in saved:
             with each_update(node.op, builder, where, result, axis) as (at, source):
                 each[source] = result[at]
-        with each_update(node.op, builder, where, result, axis) as (at, source):
-            result[at] = REDUCTIONS[node.attrs["reduction"] if saved else "none"](result[at], what[source])
+        apply_updates(node.op, builder, where, what, result, axis, node.attrs["reduction"] if saved else "none")
 
     return loops
 

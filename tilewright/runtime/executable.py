@@ -89,7 +89,7 @@ class Executable(Linked):
             bases[position] = address(array)
         if self._segments:
             self._run_segments(context, [*inputs, *outputs])
-        elif (failed := context.run(flush_denormals=True, times=times)) is not None:
+        elif (failed := context.run(times=times)) is not None:
             raise out_of_range(self.program.steps[failed])
         self._idle.append(context)
         return outputs
@@ -103,7 +103,7 @@ class Executable(Linked):
         for steps, segment in self._segments:
             if isinstance(segment, Simulator):
                 segment.run(regions)
-            elif (failed := context.run(flush_denormals=True, part=segment)) is not None:
+            elif (failed := context.run(part=segment)) is not None:
                 raise out_of_range(steps[failed])
 
     def _plan_of(self, steps: Sequence[Step]) -> Plan:

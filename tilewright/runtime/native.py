@@ -23,7 +23,7 @@ from tilewright.runtime.memory import address, allocate
 LIBRARIES_PER_LINKER = 32
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
-_FLAGS = _INT(0), _INT(1)
+_RESERVED = _INT(0)  # In files that are stored, any other value makes `tw_run` flush denormals.
 _library_numbers = itertools.count()
 
 
@@ -151,7 +151,7 @@ class Context:
         self._record[abi.THREAD_SCRATCH] = start + arena + scratch
         self._record[abi.THREAD_STRIDE] = thread_scratch
 
-    def run(self, *, flush_denormals: bool, times: Array | None = None, part: Plan | None = None) -> int | None:
+    def run(self, *, times: Array | None = None, part: Plan | None = None) -> int | None:
         """Run the plan, or a part of it. Returns the position of the step that failed, if one did.
 
         `times` receives the clock, in nanoseconds, before the first step and after each.
@@ -161,6 +161,6 @@ class Context:
             self._record[abi.POOL] = self._pool.address
         clock = None if times is None else _POINTER(address(times))
         failed = self._support.run(
-            self._record, *(part or self._plan).for_call, self.bases, self._arguments, _FLAGS[flush_denormals], clock
+            self._record, *(part or self._plan).for_call, self.bases, self._arguments, _RESERVED, clock
         )
         return failed - 1 if failed else None

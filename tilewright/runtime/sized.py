@@ -78,7 +78,7 @@ class SizedExecutable(Linked):
         if times is None and self._can_undo:
             times = np.zeros(call.plan.count + 1, np.int64)
         try:
-            if (failed := context.run(flush_denormals=True, times=times, part=call.plan)) is not None:
+            if (failed := context.run(times=times, part=call.plan)) is not None:
                 raise failures(self.program.steps)[call.steps[failed]]
         except BaseException:
             # Ctrl-C takes effect as the native call returns, and then only the clock tells how far that came.
@@ -169,7 +169,7 @@ class SizedExecutable(Linked):
         return context, room
 
     def _undo(self, context: Context, call: _Call, finished: Array) -> None:
-        context.run(flush_denormals=True, part=self._filled(np.isin(self._undoes, finished), call.values))
+        context.run(part=self._filled(np.isin(self._undoes, finished), call.values))
 
 
 def failures(steps: Sequence[Step]) -> list[Exception]:

@@ -73,7 +73,7 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, .
         stage.check_loose(axis)
     axes, renamed = _copies(op.axis, "c")
     cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(op.body, renamed))
-    schedule.add_stage(cache, scope, schedule.stages.index(stage))
+    schedule.add_stage(cache, scope, schedule.stages.index(stage)).block_terms = stage.block_terms
     stage.op = op.with_body([nodes.load(tensor, _values(op.axis)) for tensor in cache.outputs])
     replace_reduction_axes(stage, [])
     return cache.outputs
@@ -105,7 +105,7 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     if rest := [each.var for each in loops if each is not axis]:
         sources = [nodes.reduction(reduction.combiner, sources, rest, position) for position in range(len(sources))]
     partial = ComputeOp(f"{stage.name}.rf", axes, sources)
-    schedule.add_stage(partial, "global", schedule.stages.index(stage))
+    schedule.add_stage(partial, "global", schedule.stages.index(stage)).block_terms = stage.block_terms
 
     remaining = Axis(f"{axis}.v", axis.extent, is_reduction=True)
     at = _values([remaining if each is axis else each for each in spatial])

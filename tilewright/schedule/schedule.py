@@ -114,7 +114,7 @@ class Schedule:
     def winograd(self, tensor: Tensor, tile: int) -> winograd.Winograd:
         """Compute a convolution by minimal filtering, in tiles of `tile` outputs along each window axis.
 
-        It takes fewer multiplications, rounds a little worse, and spreads a NaN or an infinity over its tiles.
+        It takes fewer multiplications, and rounds a little worse. Tiles that it would spoil are computed directly.
         """
         return winograd.winograd(self, self[tensor], positive(tile, "the tile"))
 

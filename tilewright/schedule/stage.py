@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright import dtypes
 from tilewright.errors import ExpressionError, ScheduleError
 from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
 from tilewright.schedule.tensorize import match_intrinsic
@@ -58,6 +59,8 @@ class Stage:
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.prefetches: list[Hint] = []
         self.copies = 1
+        self.block_terms = 0  # Of its sum, if that runs in blocks.
+        self.is_sparse = False  # It is `select(test, value, 0)`, and is neither read nor written where the test fails.
 
     def __repr__(self) -> str:
         return self.name
@@ -70,6 +73,11 @@ class Stage:
     @property
     def is_output(self) -> bool:
         return self in self.schedule.output_stages
+
+    @property
+    def sums_floats(self) -> bool:
+        reduction = self.op.reduction if isinstance(self.op, ComputeOp) else None
+        return reduction is not None and reduction.combiner.name == "sum" and dtypes.is_float(reduction.dtype)
 
     def in_loops(self) -> tuple[dict[Var, Index], list[Guard]]:
         """The value of each axis of the computation in terms of the loops, when the whole tensor is computed."""
@@ -227,6 +235,18 @@ class Stage:
         if not any(tensor is each for each in (*readable, *self.op.outputs)):
             raise ScheduleError(f"{self} does not read {getattr(tensor, 'name', tensor)}; it reads {names(readable)}")
         self.prefetches.append(Hint(tensor, var, positive(offset, "the offset", least=0), across))
+
+    @primitive
+    def sum_in_blocks(self, terms: int) -> None:
+        """Set each accumulator aside after at most `terms` terms, so that a long sum rounds no worse than a short one.
+
+        It applies to whatever loops the stage ends up with.
+        """
+        self.check_computed()
+        if not self.sums_floats:
+            others = names(stage for stage in self.schedule.stages if stage.sums_floats)
+            raise ScheduleError(f"{self} is not a sum of floats.\n  Stages that are: {others}.")
+        self.block_terms = positive(terms, "terms")
 
     # Where the stage is computed and stored.
 

@@ -16,6 +16,7 @@ from functools import cache
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule import tensorize
+from tilewright.schedule.blocked_sums import FEW_SUMS, plan_blocks, sum_in_blocks
 from tilewright.schedule.crossings import combine_threads
 from tilewright.schedule.nests import Loop, Nest
 from tilewright.schedule.relations import Guard
@@ -23,7 +24,7 @@ from tilewright.te import loops, nodes
 from tilewright.te.builder import Emitter
 from tilewright.te.index import ZERO, Index, Var, as_index, span
 from tilewright.te.loops import Allocate, Block, Buffer, Store
-from tilewright.te.nodes import Call, Combiner, Load, Node, Reduce
+from tilewright.te.nodes import Call, Combiner, Holds, Load, Node, Reduce
 
 MAX_ACCUMULATORS = 1024  # Elements. A larger tile accumulates in memory.
 MAX_FALLBACK_UNROLL = 32
@@ -35,7 +36,7 @@ class StageWriter:
     def __init__(
         self, nest: Nest, place: Callable[[Sequence[Node]], list[Node]], enter: Callable[[Loop, Block], Block]
     ) -> None:
-        self.nest, self.place, self.enter = nest, place, enter
+        self.nest, self.place, self.enter = _skipping(nest, place) if nest.stage.is_sparse else nest, place, enter
         self.loops = list(nest.loops)
         self.targets = _as_loads(place([nodes.load(tensor, nest.element) for tensor in nest.stage.op.outputs]))
         self.reduction = next((node for node in nodes.walk(nest.body) if isinstance(node, Reduce)), None)
@@ -85,7 +86,8 @@ class StageWriter:
         else:
             outer, passes = list(guards), _update(combiner, partial, self.place(self.reduction.sources))
         body = self._sweep(spatial, guards, (Store(partial, combiner.identity),))
-        body += self._nest(self.loops[first:tile], outer, passes)
+        summing = self._nest(self.loops[first:tile], outer, passes)
+        body += self._in_blocks(summing, first, tile, partial, spatial, scope, guards)
         if in_place:
             return body
         body += self._combine_threads(spatial, partial)
@@ -130,24 +132,54 @@ class StageWriter:
         reset = self._sweep(spatial + lanes, (), identity)
         update = _update(combiner, sums, sources)
         if self.intrinsic is None:
-            body = reset + self._nest(inner, kept, update)
+            summing = self._nest(inner, kept, update)
         elif self.intrinsic.is_native:
             with self._naming_the_call():
                 self._match(sources)
             outside = inner[: self.replaced - start]
             marked = [replace(loop, kind="tensorized") for loop in self.loops[self.replaced :]]
-            body = reset + self._nest(outside + marked, kept, update)
+            summing = self._nest(outside + marked, kept, update)
         elif self.intrinsic.update is None:
             call = self._emit(self.intrinsic.body, sources, sums)
-            body = self._either(kept, call, reset + self._nest(inner, kept, update))
+            reset, summing = (), self._either(kept, call, reset + self._nest(inner, kept, update))
         else:
             if self.intrinsic.reset:
                 outside = [loop for loop in self.loops[start : self.replaced] if not loop.reduces]
                 reset = self._sweep(outside, (), self._emit(self.intrinsic.reset, sources, sums, with_inputs=False))
-            body = reset + self._around(inner, kept, update, self._emit(self.intrinsic.update, sources, sums))
+            summing = self._around(inner, kept, update, self._emit(self.intrinsic.update, sources, sums))
+        body = reset + self._in_blocks(summing, start, len(self.loops), sums, spatial + lanes, "local")
         body += self._combine_threads(spatial + lanes, sums) if last else ()
         ending = _combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
         return (Allocate(buffers, body + self._sweep(spatial, guards, ending)),)
+
+    def _in_blocks(
+        self,
+        summing: Block,
+        start: int,
+        stop: int,
+        sums: Sequence[Load],
+        over: Sequence[Loop],
+        scope: str,
+        guards: Sequence[Guard] = (),
+    ) -> Block:
+        """`summing` runs the loops from `start` to `stop`, and has one of `sums` for each iteration of `over`."""
+        stage = self.nest.stage
+        terms = stage.block_terms if stop == len(self.loops) else min(stage.block_terms, FEW_SUMS)
+        blocks = plan_blocks(self.loops[start:stop], terms, self.replaced - start) if terms else None
+        if blocks is None:
+            return summing
+        buffers: list[Buffer] = []
+
+        def allocate(role: str) -> Load:
+            [buffer], [element] = self._buffers(role, over, scope)
+            buffers.append(buffer)
+            return element
+
+        def sweep(nest: Sequence[Loop], store: Store) -> Block:
+            return self._sweep([loop for loop in over if loop in nest or loop in self.loops[stop:]], guards, (store,))
+
+        body = sum_in_blocks(summing, blocks, sums[0], allocate, sweep)
+        return (Allocate(tuple(buffers), body),)
 
     def _combine_threads(self, over: Sequence[Loop], sums: tuple[Load, ...]) -> Block:
         assert self.reduction is not None
@@ -246,6 +278,14 @@ class StageWriter:
         spans = [span(guard.index, variables) for guard in guards]
         whole = nodes.all_of(nodes.holds(found[0]) if found else nodes.FALSE for found in spans)
         return loops.branch(whole, call, plain, peel=True)
+
+
+def _skipping(nest: Nest, place: Callable[[Sequence[Node]], list[Node]]) -> Nest:
+    """A sparse stage's test, as a guard. The first guard is the innermost, so the others keep its reads in bounds."""
+    match nest.body:
+        case [Call("select", (Holds() as test, value, _))] if isinstance(placed := place([test])[0], Holds):
+            return replace(nest, guards=(Guard(placed.index, "mask"), *nest.guards), body=(value,))
+    return nest
 
 
 def _as_loads(targets: Sequence[Node]) -> tuple[Load, ...]:

@@ -19,7 +19,8 @@ def _visit(stmt: Stmt) -> Block:
     if isinstance(stmt, For) and all(loop.kind in ("unrolled", "vectorized") for loop in tile):
         stores, variables = [each for each in inside if isinstance(each, Store)], {loop.var for loop in tile}
         tests = {test: None for store in stores for test in loops.selecting_tests(store)}
-        steady: list[Node] = [test for test in tests if variables.isdisjoint(test.free)]
+        written = {target.source for store in stores for target in store.targets}
+        steady: list[Node] = [t for t in tests if variables.isdisjoint(t.free) and written.isdisjoint(t.reads)]
         if steady and len(stores) == 1:
             return loops.branch(nodes.all_of(steady), _all_hold(stmt, steady), _some_fail(stmt, steady))
         return (stmt,)

@@ -6,28 +6,44 @@ by filters, and the products are transformed back.
 
 On small integers the method is exact. With four points its only fraction is a half in the weights, so those are
 doubled along each axis, and the result is halved again.
+
+In floats, each output of a tile carries the rounding error of all the tile's inputs, also of those outside its own
+window. That does no harm while the windows are of like magnitude. A tile in which they are not is *uneven*: it has a
+NaN, a huge value, or a window of zeros beside others. Such tiles are found as the kernel runs, and computed directly.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
+from tilewright.schedule.convolutions import Convolution, find_convolution
 from tilewright.schedule.stage import Stage
-from tilewright.te import cook_toom, nodes
-from tilewright.te.expr import Axis
+from tilewright.te import cook_toom, nodes, reducers
+from tilewright.te.expr import Axis, Expr
 from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, number_of, product
-from tilewright.te.magnitudes import magnitude
-from tilewright.te.nodes import Call, Load, Node, Reduce
+from tilewright.te.nodes import Node, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor
 
 if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
+
+MAX_SPREAD = 16.0  # Between the largest and the smallest window of an even tile.
+MIN_SHARE = 2.0**-20  # Even a channel whose weights are all zero counts for so much, since its transform may overflow.
+MAX_PEAK = 1e30  # With that share, no transform of a smaller value overflows.
+
+
+class Fallback(NamedTuple):
+    """The tensors that keep each output of floats to its own window."""
+
+    peaks: Tensor  # [batch, pixel]: its largest magnitude in any channel, weighted by how much the channel counts.
+    uneven: Tensor  # [tile]
+    direct: Tensor  # [tile, position, filter]: the plain sums. Only those of uneven tiles are computed.
 
 
 class Winograd(NamedTuple):
@@ -37,67 +53,7 @@ class Winograd(NamedTuple):
     weights: Tensor  # [position, channel, filter]
     products: Tensor  # [position, tile, filter]
     outputs: tuple[Tensor, ...]  # [tile, position, filter]. The pass along the last axis is the convolution's stage.
-
-
-@dataclass(frozen=True)
-class Convolution:
-    """The roles of the axes in a sum of `image[..., at + tap, ...] * weights[..., tap, ...]`."""
-
-    image: Load
-    weights: Load
-    windows: list[tuple[Axis, Axis]]  # Each `at` with its `tap`.
-    channels: list[Axis]  # The other axes of the sum.
-    filters: list[Axis]  # The output's axes that the weights move with.
-    batch: list[Axis]  # And its others.
-
-    @property
-    def in_integers(self) -> bool:
-        return dtypes.is_integer(self.image.dtype)
-
-    @property
-    def tile_sizes(self) -> list[int]:
-        counts = [4] if self.in_integers else list(cook_toom.PAIRS)
-        sizes = [{points + 1 - taps.extent.const for points in counts} for _, taps in self.windows]
-        return sorted(size for size in set.intersection(*sizes) if size > 1)
-
-
-def find_convolution(op: ComputeOp) -> Convolution | None:
-    """The roles, if `op` is a convolution without groups, with some window axis of stride and dilation 1."""
-    match op.reduction:
-        case Reduce(combiner, [Call("mul", (Load() as a, Load() as b), dtype="float32" | "float64")]):
-            if combiner.name == "sum" and not (a.children or b.children):
-                return _roles(op, a, b) or _roles(op, b, a)
-        case Reduce(
-            combiner, [Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32")]
-        ):
-            if combiner.name == "sum" and not any(x.children or not dtypes.is_integer(x.dtype) for x in (a, b)):
-                conv = _roles(op, a, b) or _roles(op, b, a)
-                return conv if conv and conv.tile_sizes and _cannot_overflow(op, conv) else None
-    return None
-
-
-def _cannot_overflow(op: ComputeOp, conv: Convolution) -> bool:
-    """Whether the transformed operands fit int16, and the doubled result int32. In between, sums may wrap."""
-    image, weights, axes = magnitude(conv.image), magnitude(conv.weights), len(conv.windows)
-    terms = product(_extents(op.reduce_axis)).hi
-    return max(image << axes, weights * int(3**axes)) < 1 << 15 and terms * (image * weights << axes) < 1 << 31
-
-
-def _roles(op: ComputeOp, image: Load, weights: Load) -> Convolution | None:
-    def slides(at: Axis, tap: Axis) -> bool:
-        moving = [index for index in image.indices if at.var in index.free or tap.var in index.free]
-        alike = all(index.stride(at.var) == 1 and index.stride(tap.var) == 1 for index in moving)
-        return len(moving) == 1 and alike and at.var not in weights.free and (tap.extent.value or 0) > 1
-
-    windows = [(at, tap) for at in op.axis for tap in op.reduce_axis if slides(at, tap)]
-    used = [axis for window in windows for axis in window]
-    filters = [axis for axis in op.axis if axis.var in weights.free]
-    if not windows or len(set(used)) < len(used) or any(axis.var in image.free for axis in filters):
-        return None
-    if any(axis.extent.value == 0 for axis in (*op.axis, *op.reduce_axis)):
-        return None
-    channels = [axis for axis in op.reduce_axis if axis not in used]
-    return Convolution(image, weights, windows, channels, filters, [a for a in op.axis if a not in used + filters])
+    fallback: Fallback | None  # Integers need none.
 
 
 def winograd(schedule: Schedule, stage: Stage, tile: int) -> Winograd:
@@ -118,12 +74,15 @@ def winograd(schedule: Schedule, stage: Stage, tile: int) -> Winograd:
         stage.check_loose(axis)
 
     builder = _Builder(schedule, stage, conv, tile)
-    inputs, weights = builder.inputs(), builder.weights()
+    inputs, taps = builder.inputs(), builder.taps()
+    weights = builder.weights(taps)
     products = builder.products(inputs[-1], weights)
-    outputs, element = builder.outputs(products)
+    outputs, transformed = builder.outputs(products)
+    fallback = None if conv.in_integers else builder.fallback(taps)
+    element = builder.output(transformed, fallback)
     stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: element if isinstance(n, Reduce) else n))
     replace_reduction_axes(stage, [])
-    return Winograd(inputs, weights, products, outputs)
+    return Winograd(inputs, weights, products, outputs, fallback)
 
 
 # An element of a tile: by the tile's number, the position in it, and the channel or filter.
@@ -133,27 +92,33 @@ _Element = Callable[[Index, Sequence[Index], Index], Node]
 class _Builder:
     def __init__(self, schedule: Schedule, stage: Stage, conv: Convolution, tile: int) -> None:
         self.schedule, self.stage, self.conv, self.tile = schedule, stage, conv, tile
-        self.points = [tile + taps.extent.const - 1 for _, taps in conv.windows]
+        self.tap_counts = [taps.extent.const for _, taps in conv.windows]
+        self.points = [tile + count - 1 for count in self.tap_counts]
+        self.image_sizes = [at.extent + taps.extent - 1 for at, taps in conv.windows]
         self.grid = [axis.extent for axis in conv.batch] + [ceil_div(at.extent, tile) for at, _ in conv.windows]
         self.channels, self.filters = (product(_extents(axes)) for axes in (conv.channels, conv.filters))
 
     def _operand(self, read: Node) -> Node:
         return nodes.cast(read, "int16") if self.conv.in_integers else read
 
+    def _pixel(self, number: Index, position: Sequence[Index]) -> list[Index]:
+        """The batch's indices, and then the image's along each window axis, at a position under a tile."""
+        digits, count = digits_of(number, self.grid), len(self.conv.batch)
+        # The last tile may hang over the image. What it reads there reaches no output that is stored.
+        places = zip(digits[count:], position, self.image_sizes)
+        return [*digits[:count], *(minimum(start * self.tile + offset, size - 1) for start, offset, size in places)]
+
+    def _image(self, pixel: Sequence[Index], channels: Sequence[Index]) -> Node:
+        conv, (places, taps) = self.conv, zip(*self.conv.windows)
+        values = dict(zip(_variables([*conv.batch, *places, *conv.channels]), [*pixel, *channels]))
+        return self._operand(conv.image.substitute(values | dict.fromkeys(_variables(taps), ZERO)))
+
+    def _under_tile(self, number: Index, position: Sequence[Index], channel: Index) -> Node:
+        return self._image(self._pixel(number, position), digits_of(channel, _extents(self.conv.channels)))
+
     def inputs(self) -> tuple[Tensor, ...]:
-        conv = self.conv
-
-        def under_tile(number: Index, position: Sequence[Index], channel: Index) -> Node:
-            digits = digits_of(number, self.grid)
-            values = dict(zip(_variables(conv.batch), digits)) | _spread(channel, conv.channels)
-            for (at, tap), start, offset in zip(conv.windows, digits[len(conv.batch) :], position):
-                # The last tile may hang over the image. What it reads there reaches no output that is stored.
-                last = at.extent + tap.extent - 2
-                values |= {at.var: minimum(start * self.tile + offset, last), tap.var: ZERO}
-            return self._operand(conv.image.substitute(values))
-
         passes: list[Tensor] = []
-        element: _Element = under_tile
+        element: _Element = self._under_tile
         for along in range(len(self.points)):
             transformed = self._along(element, along, cook_toom.transform_inputs)
             is_last = along == len(self.points) - 1
@@ -161,14 +126,16 @@ class _Builder:
             element = _reader(passes[-1], is_last)
         return tuple(passes)
 
-    def weights(self) -> Tensor:
-        conv, sizes = self.conv, [tap.extent.const for _, tap in self.conv.windows]
-
-        # First a copy with a contiguous matrix for each tap, which NumPy transforms several times as fast.
-        *taps, channel, filter_ = axes = self._matrix_axes(sizes)
+    def taps(self) -> Tensor:
+        """The weights with a contiguous matrix for each tap, which NumPy transforms several times as fast."""
+        conv = self.conv
+        *taps, channel, filter_ = axes = self._matrix_axes(self.tap_counts)
         values = dict(zip(_variables([tap for _, tap in conv.windows]), _values(taps)))
         values |= _spread(as_index(channel.var), conv.channels) | _spread(as_index(filter_.var), conv.filters)
-        by_tap = self._add("taps", axes, self._operand(conv.weights.substitute(values)))
+        return self._add("taps", axes, self._operand(conv.weights.substitute(values)))
+
+    def weights(self, by_tap: Tensor) -> Tensor:
+        conv, sizes = self.conv, self.tap_counts
         *position, channel, filter_ = self._matrix_axes(self.points)
 
         def transformed(taps: tuple[Index, ...]) -> Node:
@@ -184,9 +151,10 @@ class _Builder:
 
         return self._add("weights", [*position, channel, filter_], transformed(()))
 
-    def _matrix_axes(self, sizes: Sequence[int]) -> list[Axis]:
-        position = [Axis(f"p{n}", as_index(size)) for n, size in enumerate(sizes)]
-        return [*position, Axis("channel", self.channels), Axis("filter", self.filters)]
+    def _matrix_axes(self, sizes: Sequence[int], is_reduction: bool = False) -> list[Axis]:
+        extents = {f"p{n}": as_index(size) for n, size in enumerate(sizes)}
+        extents |= {"channel": self.channels, "filter": self.filters}
+        return [Axis(name, extent, is_reduction=is_reduction) for name, extent in extents.items()]
 
     def products(self, inputs: Tensor, weights: Tensor) -> Tensor:
         position = [Axis(f"p{n}", as_index(count)) for n, count in enumerate(self.points)]
@@ -199,9 +167,9 @@ class _Builder:
         total = nodes.reduction(reduction.combiner, [term], [channel.var])
         return self._add("products", [*position, number, filter_], total)
 
-    def outputs(self, products: Tensor) -> tuple[tuple[Tensor, ...], Node]:
-        """The passes but the last, and the last as the expression that replaces the sum."""
-        conv, passes = self.conv, []
+    def outputs(self, products: Tensor) -> tuple[tuple[Tensor, ...], _Element]:
+        """The passes but the last, and the last one's formula."""
+        passes = []
         element = _reader(products, position_first=True)
         for along in range(len(self.points)):
             element = self._along(element, along, lambda values: cook_toom.transform_products(values, self.tile))
@@ -209,12 +177,81 @@ class _Builder:
                 sizes = [self.tile] * (along + 1) + self.points[along + 1 :]
                 passes.append(self._add_pass(f"output{along}", sizes, self.filters, element, False))
                 element = _reader(passes[-1], position_first=False)
+        return tuple(passes), element
+
+    def output(self, transformed: _Element, fallback: Fallback | None) -> Node:
+        """The expression that replaces the sum."""
+        conv = self.conv
         places = _values([at for at, _ in conv.windows])
         number = number_of([*_values(conv.batch), *(at // self.tile for at in places)], self.grid)
         filter_ = number_of(_values(conv.filters), _extents(conv.filters))
-        result = element(number, [at % self.tile for at in places], filter_)
-        halved = nodes.call("shr", result, nodes.const(len(self.points), "int32")) if conv.in_integers else result
-        return tuple(passes), halved
+        position = [at % self.tile for at in places]
+        result = transformed(number, position, filter_)
+        if fallback is None:
+            return nodes.call("shr", result, nodes.const(len(self.points), "int32"))
+        direct = nodes.load(fallback.direct, [number, *position, filter_])
+        return nodes.call("select", _is_set(fallback.uneven, number), direct, result)
+
+    def fallback(self, by_tap: Tensor) -> Fallback:
+        peaks = self._peaks(self._shares(by_tap))
+        uneven = self._uneven(peaks)
+        *taps, channel, _ = self._matrix_axes(self.tap_counts, is_reduction=True)
+
+        def direct(number: Index, position: Sequence[Index], filter_: Index) -> Node:
+            image = self._under_tile(number, [at + tap.var for at, tap in zip(position, taps)], as_index(channel.var))
+            term = nodes.call("mul", image, nodes.load(by_tap, [*_values([*taps, channel]), filter_]))
+            total = nodes.reduction(self.stage.op.reduction.combiner, [term], _variables([*taps, channel]))
+            return nodes.call("select", _is_set(uneven, number), total, nodes.const(0, total.dtype))
+
+        sums = self._add_pass("direct", [self.tile] * len(taps), self.filters, direct, position_first=False)
+        self.schedule[sums].is_sparse = True
+        return Fallback(peaks, uneven, sums)
+
+    def _shares(self, by_tap: Tensor) -> Tensor:
+        """How much each channel counts: its largest weight, over the largest of all."""
+        *taps, _, filter_ = self._matrix_axes(self.tap_counts, is_reduction=True)
+        channel, each = Axis("channel", self.channels), Axis("channel", self.channels, is_reduction=True)
+        weight = nodes.call("abs", nodes.load(by_tap, _values([*taps, channel, filter_])))
+        largest = self._add("largest", [channel], _largest(weight, [*taps, filter_]))
+        overall = self._add("overall", [], _largest(nodes.load(largest, _values([each])), [each]))
+        channel = Axis("channel", self.channels)
+        share = nodes.call("div", nodes.load(largest, _values([channel])), nodes.load(overall, []))
+        return self._add("shares", [channel], nodes.call("max", share, nodes.const(MIN_SHARE, share.dtype)))
+
+    def _peaks(self, shares: Tensor) -> Tensor:
+        """Magnitudes order as their bits do, with NaN above all, and a maximum of integers is one instruction."""
+        conv = self.conv
+        pixel = [Axis(f"i{n}", size) for n, size in enumerate([*_extents(conv.batch), *self.image_sizes])]
+        channels = [Axis(axis.name, axis.extent, is_reduction=True) for axis in conv.channels]
+        share = nodes.load(shares, [number_of(_values(channels), _extents(channels))])
+        size = nodes.call("abs", nodes.call("mul", self._image(_values(pixel), _values(channels)), share))
+        bits = nodes.call("bitcast", size, dtype=f"int{dtypes.BITS[size.dtype]}")
+        return self._add("peaks", pixel, _largest(bits, channels))
+
+    def _uneven(self, peaks: Tensor) -> Tensor:
+        tile, dtype = Axis("tile", product(self.grid)), self.conv.image.dtype
+        number, larger = as_index(tile.var), partial(nodes.call, "max")
+
+        @cache
+        def window(position: tuple[int, ...], along: int = 0) -> Node:
+            """Its peak, along one axis after the other, so that neighbouring windows share most of the work."""
+            if along == len(position):
+                return nodes.load(peaks, self._pixel(number, list(map(as_index, position))))
+            taps = range(position[along], position[along] + self.tap_counts[along])
+            return reduce(larger, [window((*position[:along], n, *position[along + 1 :]), along + 1) for n in taps])
+
+        positions = list(itertools.product(range(self.tile), repeat=len(self.points)))
+        starts = digits_of(number, self.grid)[len(self.conv.batch) :]
+        highest, lowest = reduce(larger, map(window, positions)), window(positions[0])
+        for position in positions[1:]:
+            # A window that hangs over the image holds only copies of its padding, and is no output's.
+            places = zip(self.conv.windows, starts, position)
+            exists = nodes.all_of(nodes.holds(at.extent - 1 - start * self.tile - n) for (at, _), start, n in places)
+            lowest = nodes.call("min", lowest, nodes.call("select", exists, window(position), highest))
+        highest, lowest = (nodes.call("bitcast", each, dtype=dtype) for each in (highest, lowest))
+        spread, ceiling = (nodes.const(each, dtype) for each in (MAX_SPREAD, MAX_PEAK))
+        is_even = nodes.call("le", highest, nodes.call("min", nodes.call("mul", lowest, spread), ceiling))
+        return self._add("uneven", [tile], nodes.cast(nodes.call("not", is_even), "uint8"))
 
     def _along(self, source: _Element, along: int, transform: Callable[[Sequence[Node]], list[Node]]) -> _Element:
         """`source`, transformed along one window axis. Where that axis is unrolled, the selects fold away."""
@@ -239,6 +276,15 @@ class _Builder:
 
 def _reader(tensor: Tensor, position_first: bool) -> _Element:
     return lambda number, at, last: nodes.load(tensor, [*at, number, last] if position_first else [number, *at, last])
+
+
+def _is_set(flags: Tensor, number: Index) -> Node:
+    return nodes.holds(nodes.load(flags, [number]).as_index() - 1)
+
+
+def _largest(value: Node, axes: Sequence[Axis]) -> Node:
+    result: Expr = reducers.largest(Expr(value), axis=axes)
+    return result.node
 
 
 def _pick(index: Index, options: Sequence[Node]) -> Node:

@@ -13,8 +13,10 @@ from tilewright.errors import ScheduleError
 from tilewright.relay_like.kernels import Task
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs
-from tilewright.schedule.sampling import Sampler, take_defaults
+from tilewright.schedule.sampling import Sampler, following, take_defaults
+from tilewright.schedule.trace import decisions, read_steps
 from tilewright.targets.base import KernelSource, Target
+from tilewright.targets.long_sums import block_long_sums
 from tilewright.te.evaluate import evaluate
 from tilewright.te.intrinsic import INTRINSICS
 from tilewright.te.loops import Function
@@ -22,6 +24,7 @@ from tilewright.te.tensor import Tensor
 
 # Schedules a fresh schedule, sampling as it goes: a target's rules, or a user's template.
 Rule: TypeAlias = Callable[[Schedule], object]
+TEMPLATE = "template:"  # In a record, this comes before a template's name.
 
 
 def new_schedule(task: Task, sampler: Sampler = take_defaults) -> Schedule:
@@ -40,7 +43,18 @@ def default_schedule(task: Task, target: Target) -> Schedule:
         return sample_schedule(task, target.schedule)
     except ScheduleError as error:
         warnings.warn(f"the schedule rules failed on {task.name}, which will run slowly: {error}", stacklevel=2)
-        return new_schedule(task)
+        return sample_schedule(task, block_long_sums)
+
+
+def recorded_schedule(task: Task, target: Target, rule: str, trace: str) -> Schedule:
+    """That of a tuning record, which `rule` made. Unless that is a template, it is as exact as a new one."""
+    if rule.startswith(TEMPLATE):
+        return new_schedule(task).replay(trace)
+    if rule != target.rule and any(step[:1] == ["winograd"] for step in read_steps(trace) if isinstance(step, list)):
+        # It may not know the stages for uneven tiles, so the rules take its decisions again.
+        return sample_schedule(task, target.schedule, following(decisions(trace)))
+    block_long_sums(schedule := new_schedule(task).replay(trace))
+    return schedule
 
 
 @dataclass(frozen=True, eq=False)

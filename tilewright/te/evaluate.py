@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -179,7 +180,8 @@ class Grid:
             pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
             return [pair.value(result) for result in combiner.results]
 
-        totals = [self.value(identity) for identity in combiner.identity]
+        # Slices combine in pairs too, as the digits of a binary counter carry, so no sum is ever long.
+        totals = [[self.value(identity) for identity in combiner.identity]]
         others = math.prod(self.shape) * math.prod(len(_full_range(axis)) for axis in node.axes[1:])
         step = max(1, MAX_GRID_POINTS // max(others, 1))
         for start in range(0, len(_full_range(first)) if others else 0, step):
@@ -192,8 +194,10 @@ class Grid:
                 merged = combine([row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
                 shape = (even // 2, *self.shape)
                 rows = [np.concatenate([np.broadcast_to(m, shape), row[even:]]) for m, row in zip(merged, rows)]
-            totals = combine(totals, [row[0] for row in rows])
-        return totals[node.position]
+            totals.append([row[0] for row in rows])
+            while len(totals) - 1 > (start // step + 1).bit_count():
+                totals[-2:] = [combine(*totals[-2:])]
+        return reduce(combine, totals)[node.position]
 
 
 def _full_range(var: Var) -> range:

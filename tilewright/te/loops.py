@@ -190,12 +190,16 @@ def expressions(stmt: Stmt) -> tuple[Node, ...]:
 
 
 def selecting_tests(stmt: Store) -> list[Holds]:
-    """The tests of indices on which it depends whether the statement reads something."""
+    """The tests of indices, or of one stored flag, on which it depends whether the statement reads something."""
     selects = [
         node for node in nodes.walk(stmt.values) if isinstance(node, Call) and node.op == "select" and node.reads
     ]
     parts = [part for select in selects for part in nodes.conjuncts(select.args[0])]
-    return [part for part in dict.fromkeys(parts) if isinstance(part, Holds) and not part.reads]
+    return [part for part in dict.fromkeys(parts) if isinstance(part, Holds) and all(map(_is_flag, part.reads))]
+
+
+def _is_flag(memory: Storage) -> bool:
+    return all(dim == 1 for dim in memory.dims)
 
 
 def statements(block: Block) -> Iterator[Stmt]:

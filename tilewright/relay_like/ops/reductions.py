@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tilewright import te
 from tilewright.relay_like.ops.checks import check_dtypes, check_flag, to_axes
-from tilewright.relay_like.ops.stages import stage, widen
+from tilewright.relay_like.ops.stages import FEW_TERMS, running_dtype, stage, widen
 from tilewright.relay_like.registry import operator
 from tilewright.te.index import ONE, Index, product
 
@@ -45,8 +45,14 @@ def reduce_sum(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te
 
 @operator
 def reduce_prod(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
+    """Every multiplication rounds by the same share in whatever order, so a long product needs a wider dtype."""
     check_dtypes("numbers", x)
-    return reduce_axes("prod", x, axes, keepdims, lambda i, k: te.prod(x[i], axis=k))
+
+    def element(i: tuple[te.Expr, ...], k: list[te.Axis]) -> Any:
+        is_long = product(axis.extent for axis in k).hi > FEW_TERMS
+        return te.prod(x[i].astype(running_dtype(x.dtype) if is_long else x.dtype), axis=k).astype(x.dtype)
+
+    return reduce_axes("prod", x, axes, keepdims, element)
 
 
 @operator

@@ -6,7 +6,7 @@ from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_flag, to_axis
 from tilewright.relay_like.ops.looping import Variable, each_index, in_vectors, sharing
-from tilewright.relay_like.ops.stages import widen
+from tilewright.relay_like.ops.stages import running_dtype
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
 from tilewright.te.index import product
@@ -16,7 +16,7 @@ from tilewright.te.index import product
 def cumulative(
     x: te.Tensor, *, axis: int, kind: str = "sum", exclusive: bool = False, reverse: bool = False
 ) -> te.Tensor:
-    """The running sum or product along `axis`. 16-bit floats accumulate in float32.
+    """The running sum or product along `axis`. Floats accumulate in float64.
 
     If `exclusive`, each result leaves out its own element. With `reverse`, it runs from the last to the first.
     """
@@ -29,14 +29,14 @@ def cumulative(
 
     def accumulate(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
         [source], [result] = ins, outs
-        identity = widen(te.const(int(kind == "prod"), x.dtype))
+        identity = te.const(int(kind == "prod"), running_dtype(x.dtype))
         with each_index(builder, before, sharing(product(x.dims))) as outer:
             totals = builder.allocate(identity.dtype, after, "totals")
             with in_vectors(builder, after) as inner:
                 totals[inner] = identity
             with builder.for_range(0, length) as step, in_vectors(builder, after) as inner:
                 at = (*outer, -step + length - 1 if reverse else step, *inner)
-                total, value = totals[inner], widen(source[at])
+                total, value = totals[inner], source[at].astype(identity.dtype)
                 if exclusive:
                     result[at] = total.astype(x.dtype)
                 totals[inner] = total + value if kind == "sum" else total * value

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tilewright import te
@@ -15,7 +16,7 @@ from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_at_least, check_choice, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.indexing import from_front
 from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
-from tilewright.relay_like.ops.stages import replaced
+from tilewright.relay_like.ops.stages import FEW_TERMS, replaced, running_dtype
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
 from tilewright.te.index import Index, product
@@ -101,6 +102,38 @@ def each_update(op: str, builder: te.LoopBuilder, where: View, result: View, axi
             yield (*outer, *start, *inner), (*outer, *row, *inner)
 
 
+def apply_updates(
+    op: str, builder: te.LoopBuilder, where: View, what: View, result: View, axis: int, reduction: str
+) -> None:
+    """Floats that may meet in one element are combined in a wider copy of it, and rounded once."""
+    updates, combine = partial(each_update, op, builder, where, result, axis), REDUCTIONS[reduction]
+    count = to_dims(where.shape, op)
+    may_meet = (count[axis] if op == "scatter_elements" else product(count[:-1])).hi
+    wide, few = running_dtype(result.dtype), FEW_TERMS if result.dtype == "float32" else 1
+    if reduction not in ("add", "mul") or wide == result.dtype or may_meet <= few:
+        with updates() as (at, source):
+            result[at] = combine(result[at], what[source])
+        return
+    totals = builder.allocate(wide, result.shape, "totals")
+    # Only the elements that are updated are converted, or all if those are fewer.
+    sparse = product(to_dims(what.shape, op)).typical < product(to_dims(result.shape, op)).typical
+
+    def copy(source: View, target: View) -> None:
+        with updates() if sparse else _each_element(builder, result) as (at, _):
+            target[at] = source[at].astype(target.dtype)
+
+    copy(result, totals)
+    with updates() as (at, source):
+        totals[at] = combine(totals[at], what[source].astype(wide))
+    copy(totals, result)
+
+
+@contextmanager
+def _each_element(builder: te.LoopBuilder, result: View) -> Iterator[tuple[Any, Any]]:
+    with in_vectors(builder, to_dims(result.shape, "the result")) as at:
+        yield at, at
+
+
 def _scattered(op: str, x: te.Tensor, indices: te.Tensor, updates: te.Tensor, axis: int, reduction: str) -> te.Tensor:
     check_dtypes("anything", x, updates)
     check_dtypes("integers", indices)
@@ -110,8 +143,7 @@ def _scattered(op: str, x: te.Tensor, indices: te.Tensor, updates: te.Tensor, ax
         [old, where, what], [result] = ins, outs
         with in_vectors(builder, x.dims) as at:
             result[at] = old[at]
-        with each_update(op, builder, where, result, axis) as (at, source):
-            result[at] = REDUCTIONS[reduction](result[at], what[source])
+        apply_updates(op, builder, where, what, result, axis, reduction)
 
     result: te.Tensor = te.extern(x.dims, [x, indices, updates], copy_and_update, op, x.dtype)
     return result

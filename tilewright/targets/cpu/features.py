@@ -26,7 +26,7 @@ _LIGHT_CYCLES = 2  # For each vector of a stage that uses its operands once.
 
 def describe(schedule: Schedule, cpu: Cpu, threads: int) -> tuple[float, ...]:
     stages = [s for s in schedule.stages if isinstance(s.op, ComputeOp) and not s.inlined and not is_constant(s)]
-    stages = [stage for stage in stages if trips(stage.roots)]
+    stages = [stage for stage in stages if trips(stage.roots) and not stage.is_sparse]
     if not stages:
         return (0.0,) * COUNT
     *others, main = sorted(stages, key=lambda stage: (trips(stage.roots), stage.op.reduction is not None))

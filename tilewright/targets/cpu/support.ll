@@ -1,8 +1,8 @@
 ; The native half of the runtime: the loop that runs a model's kernels, and the thread pool.
 ;
 ; It holds no mutable globals, and needs only libc and pthreads. runtime/abi.py describes the records that it
-; shares with Python and with kernels. The machine-specific @pause, @get_mode, @set_mode and @flush_bits are
-; appended by support.py.
+; shares with Python and with kernels. The machine-specific @pause, @get_mode and @set_mode are appended by
+; support.py. Workers take the caller's floating-point mode, so that a result does not depend on which thread made it.
 ;
 ; A parallel loop gives each thread one contiguous range, so that a thread meets the same data from kernel to
 ; kernel. A thread that has finished its own range takes pieces of the others', so a slow or sleeping thread
@@ -41,13 +41,9 @@ declare i64 @llvm.smax.i64(i64, i64)
 ; Runs `count` steps. A step in `table` is a kernel's address, its number of arguments, and for each argument the
 ; number of a base and an offset from it. Returns 0, or the number of the step that failed, counting from 1.
 ; `times`, unless it is null, receives the clock in nanoseconds before the first step and after each.
-define i64 @tw_run(ptr %context, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 %flush, ptr %times) nounwind {
+; `zero` is reserved.
+define i64 @tw_run(ptr %context, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 %zero, ptr %times) nounwind {
 entry:
-  %mode = call i64 @get_mode()
-  %bits = call i64 @flush_bits()
-  %extra = mul i64 %bits, %flush
-  %fast = or i64 %mode, %extra
-  call void @set_mode(i64 %fast)
   %timed = icmp ne ptr %times, null
   br label %next
 next:
@@ -92,7 +88,6 @@ call:
   br i1 %failed, label %done, label %next
 done:
   %result = phi i64 [0, %check], [%following, %call]
-  call void @set_mode(i64 %mode)
   ret i64 %result
 }
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from tilewright.targets.cpu.hardware import Cpu
 
-# The mode is MXCSR. Its bits 15 and 6 flush denormal results and operands to zero.
+# The mode is MXCSR.
 _X86 = """
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.x86.sse.stmxcsr(ptr)
@@ -15,10 +15,6 @@ declare void @llvm.x86.sse.ldmxcsr(ptr)
 define internal void @pause() nounwind {
   call void @llvm.x86.sse2.pause()
   ret void
-}
-
-define internal i64 @flush_bits() nounwind {
-  ret i64 32832
 }
 
 define internal i64 @get_mode() nounwind {
@@ -38,7 +34,7 @@ define internal void @set_mode(i64 %wide) nounwind {
 }
 """
 
-# The mode is FPCR, whose bit 24 does both. Hint 1 is YIELD.
+# The mode is FPCR. Hint 1 is YIELD.
 _ARM = """
 declare void @llvm.aarch64.hint(i32)
 declare i64 @llvm.aarch64.get.fpcr()
@@ -47,10 +43,6 @@ declare void @llvm.aarch64.set.fpcr(i64)
 define internal void @pause() nounwind {
   call void @llvm.aarch64.hint(i32 1)
   ret void
-}
-
-define internal i64 @flush_bits() nounwind {
-  ret i64 16777216
 }
 
 define internal i64 @get_mode() nounwind {

@@ -11,7 +11,7 @@ The other loops over the accumulators, which start them and apply the epilogue, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright import dtypes
@@ -21,7 +21,7 @@ from tilewright.targets.cuda.launches import Grid, tensor_core_sums
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
-from tilewright.te.nodes import Call, Load, Node
+from tilewright.te.nodes import Call, Load, Node, Storage
 
 Place = Callable[[Index, Index], Load]  # The element of a factor at a row or column, and a step.
 
@@ -33,8 +33,17 @@ def use_tensor_cores(grid: Grid) -> Grid:
     private = {buffer for buffer in allocated if buffer.scope != "shared"}
     for buffer in tensor_core_sums(body):
         assert isinstance(buffer, Buffer)
-        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private).block(body)
+        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private, _totals_of(buffer, body)).block(body)
     return replace(grid, body=body)
+
+
+def _totals_of(sums: Buffer, block: Block) -> tuple[Buffer, ...]:
+    """A sum in blocks allocates its totals right inside its accumulators, and around the loops that update those."""
+    for stmt in loops.statements(block):
+        if isinstance(stmt, Allocate) and sums in stmt.buffers:
+            inner = [each for each in stmt.body if isinstance(each, Allocate) and sums in tensor_core_sums(each.body)]
+            return tuple(buffer for each in inner for buffer in each.buffers if buffer.scope == "local")
+    return ()
 
 
 def _check_tiles(block: Block) -> None:
@@ -60,19 +69,22 @@ def _substituted(block: Block, values: Mapping[Var, Index]) -> Block:
 
 
 class _Warp:
-    def __init__(self, sums: Buffer, lane: Index, private: Collection[Buffer]) -> None:
+    def __init__(self, sums: Buffer, lane: Index, private: Collection[Buffer], companions: Iterable[Buffer]) -> None:
         self.sums, self.lane, self.private = sums, lane, private
         *outer, self.rows, self.columns = sums.dims
-        self.own = Buffer(sums.name, sums.dtype, (*outer, self.rows // 16, self.columns // 8, as_index(4)), "local")
+        dims = *outer, self.rows // 16, self.columns // 8, as_index(4)
+        self.fragments: dict[Storage, Buffer] = {
+            each: Buffer(each.name, each.dtype, dims, "local") for each in (sums, *companions)
+        }
 
     def block(self, block: Block) -> Block:
         return loops.join(map(self._statement, block))
 
     def _statement(self, stmt: Stmt) -> Block:
         if isinstance(stmt, Allocate):
-            stmt = replace(stmt, buffers=tuple(self.own if each is self.sums else each for each in stmt.buffers))
+            stmt = replace(stmt, buffers=tuple(self.fragments.get(each, each) for each in stmt.buffers))
         reads = [read for each in loops.statements((stmt,)) for read in nodes.loads(loops.expressions(each))]
-        access = next((read for read in reads if read.source is self.sums), None)
+        access = next((read for read in reads if read.source in self.fragments), None)
         if access is None or not isinstance(stmt, For):
             return loops.map_blocks(stmt, self.block)
         if stmt.kind != "tensorized" and as_index(stmt.var) not in access.indices[-2:]:
@@ -85,7 +97,7 @@ class _Warp:
         """Each lane has only its part of the sums, so they must go straight to where all lanes see them."""
         if isinstance(stmt, Allocate):
             raise ScheduleError(f"warps cannot combine their {self.sums.name}; split the sum with s.rfactor")
-        if not isinstance(stmt, Store) or (target := stmt.targets[0]) is access:
+        if not isinstance(stmt, Store) or (target := stmt.targets[0]).source in self.fragments:
             return
         if target in nodes.loads(stmt.values):
             raise ScheduleError(
@@ -101,7 +113,12 @@ class _Warp:
     def _sweep(self, nest: For, access: Load) -> Block:
         i, j = (next(iter(index.free)) for index in access.indices[-2:])
         m, n, half, pair = Var("m", self.rows // 16), Var("n", self.columns // 8), Var("half", 2), Var("pair", 2)
-        own = nodes.load(self.own, [*access.indices[:-2], as_index(m), as_index(n), as_index(half) * 2 + pair])
+
+        def own(node: Node) -> Node:
+            if not (isinstance(node, Load) and node.source in self.fragments):
+                return node
+            at = *node.indices[:-2], as_index(m), as_index(n), as_index(half) * 2 + pair
+            return nodes.load(self.fragments[node.source], at)
 
         def inside(stmt: Stmt) -> Block:
             if isinstance(stmt, For) and stmt.var in (i, j):
@@ -110,9 +127,7 @@ class _Warp:
             self._check_sweep(stmt, access)
             return loops.map_blocks(stmt, lambda inner: loops.join(map(inside, inner)))
 
-        body = loops.map_all_nodes(
-            inside(nest), lambda roots: nodes.rewrite(roots, lambda x: own if x is access else x)
-        )
+        body = loops.map_all_nodes(inside(nest), lambda roots: nodes.rewrite(roots, own))
         row, column = as_index(m) * 16 + as_index(half) * 8 + self.lane // 4, as_index(n) * 8 + self.lane % 4 * 2 + pair
         return _nest([m, half, n, pair], _substituted(body, {i: row, j: column}), "vectorized")
 
@@ -145,7 +160,7 @@ class _Warp:
         body = self._load(a, left, i, k, place(left, i), lambda r: (r // 4 * 16 + r % 2 * 8, r % 4 // 2 * 4))
         body += self._load(b, right, j, k, place(right, j), lambda r: (r // 2 * 8, r % 2 * 4))
         addresses = [
-            nodes.load(self.own, [*access.indices[:-2], as_index(m), as_index(n), ZERO]),
+            nodes.load(self.fragments[self.sums], [*access.indices[:-2], as_index(m), as_index(n), ZERO]),
             *(nodes.load(buffer, [as_index(var), ZERO, ZERO]) for buffer, var in ((a, m), (b, n))),
         ]
         return _nest([step], (Allocate((a, b), body + _nest([m, n], (Native("mma", "", tuple(addresses)),))),))

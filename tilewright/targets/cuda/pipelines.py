@@ -16,7 +16,7 @@ from dataclasses import replace
 from tilewright.targets.cuda.barriers import BARRIER, accesses
 from tilewright.targets.cuda.launches import Grid
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, as_index
+from tilewright.te.index import Index, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, Native, Stmt
 from tilewright.te.nodes import Load, Node, Storage
 
@@ -64,7 +64,7 @@ def _pipeline(loop: For, allocation: Allocate, pipelined: set[Storage]) -> Block
     work = for_step(tuple(stmt for stmt in allocation.body if stmt not in fetches), now)
     ahead = loops.branch(nodes.holds(loop.stop - 2 - now), for_step(fetches, now + 1))
     body = (WAIT, BARRIER, *ahead, *((Allocate(others, work),) if others else work))
-    return (Allocate(tuple(doubled.values()), (*for_step(fetches, ZERO), replace(loop, body=body))),)
+    return (Allocate(tuple(doubled.values()), (*for_step(fetches, loop.start), replace(loop, body=body))),)
 
 
 def _padded(buffer: Buffer) -> Index:

@@ -34,7 +34,9 @@ _ERF_LIMIT = 4.25
 
 def exp(asm: Assembler, x: Value) -> Value:
     """exp(x) = 2**n * exp(r), where r = x - n ln 2 is small."""
-    x = _clamp(asm, x, -104.0, 89.0)  # Beyond these the result is 0 or infinity anyway.
+    # From -104 down the result is 0. At -176 the halves of 2**n below are exactly 0, so the scores that attention masks
+    # do not get there by underflow, which takes some processors a hundred times as long.
+    x = _clamp(asm, x, -176.0, 89.0)
     shifted = asm.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
     n = asm.binary("fsub", shifted, _ROUNDER)
     r = asm.intrinsic("fmuladd", n, -_LN2_LOW, asm.intrinsic("fmuladd", n, -_LN2_HIGH, x))

@@ -32,7 +32,7 @@ define internal i64 @run_steps(ptr %handle, ptr %table, i64 %count) nounwind {
   %tw_run = load ptr, ptr %tw_run.at
   %bases = getelementptr %Handle, ptr %handle, i64 0, i32 7
   %arguments = getelementptr %Handle, ptr %handle, i64 0, i32 8
-  %step = call i64 %tw_run(ptr %handle, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 1, ptr null)
+  %step = call i64 %tw_run(ptr %handle, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 0, ptr null)
   %position = sub i64 %step, 1
   ret i64 %position
 }

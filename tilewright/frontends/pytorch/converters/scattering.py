@@ -23,7 +23,7 @@ from tilewright.frontends.pytorch.converters.operands import (
     stretched,
     with_an_axis,
 )
-from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.pytorch.table import HALVES, converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -131,12 +131,14 @@ def embedding_bag(
     include_last_offset: bool,
 ) -> Any:
     """Each row is scattered to its bag. The other three results serve the backward pass."""
-    rows, count = embedding(b, table, indices), size_of(indices)
+    wide = "float32" if table.dtype in HALVES else table.dtype
+    rows, count = b.convert(embedding(b, table, indices), wide), size_of(indices)
     if per_sample_weights is not None:
-        rows = b.mul(rows, b.reshape(per_sample_weights, shape=(count, 1)))
+        rows = b.mul(rows, b.reshape(b.convert(per_sample_weights, wide), shape=(count, 1)))
     bags = shape_of(offsets)[0] - include_last_offset
     starts = b.slice(b.convert(offsets, "int64"), starts=(0,), sizes=(bags,))
     begun = b.convert(b.less_equal(starts, b.positions(count, trailing_axes=1)), "int64")
     bag = stretched(b, b.sub(b.reduce_sum(begun, axes=(1,), keepdims=True), 1), rows.shape)
-    zeros = b.broadcast_to(b.constant(0, table.dtype), shape=(bags, table.shape[1]))
-    return scatter_reduce(b, zeros, 0, bag, rows, ("sum", "mean", "amax")[mode], False), None, None, None
+    zeros = b.broadcast_to(b.constant(0, wide), shape=(bags, table.shape[1]))
+    result = scatter_reduce(b, zeros, 0, bag, rows, ("sum", "mean", "amax")[mode], False)
+    return b.convert(result, table.dtype), None, None, None

@@ -11,9 +11,10 @@ from tilewright.schedule.constants import is_constant
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.cpu.rules import contraction, roles, rows, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
+from tilewright.targets.long_sums import block_long_sums
 from tilewright.te.tensor import ComputeOp
 
-VERSION = "cpu@2"
+VERSION = "cpu@3"
 
 
 def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
@@ -41,3 +42,4 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             windowed.apply(context)
         else:
             rows.apply(context)
+    block_long_sums(schedule)

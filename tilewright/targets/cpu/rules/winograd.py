@@ -3,7 +3,7 @@
     parallel over (block of tiles, block of filters):
         for each tile: transform its inputs
         for each position: multiply the block's tiles by the transformed weights
-        for each tile: transform its products, apply the epilogue, and store
+        for each tile: transform its products, or if it is uneven sum it directly; apply the epilogue, and store
 
 Where tiles are too few to repay each task's pass over the weights, the three steps run one after the other.
 """
@@ -16,9 +16,11 @@ from dataclasses import dataclass
 
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.winograd import Convolution, find_convolution
+from tilewright.schedule.convolutions import Convolution, find_convolution
+from tilewright.schedule.winograd import Fallback
 from tilewright.targets import chains
 from tilewright.targets.context import tile_counts, volume
+from tilewright.targets.cpu.rules import rows
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.tiles import least_cycles
 from tilewright.te.expr import Axis
@@ -117,6 +119,8 @@ def apply(c: Context, tile: int) -> None:
     )
     task = c.share([tile_blocks, filter_blocks], work)
     assert task is not None
+    if new.fallback:
+        _fallback_loops(c, new.fallback, number)
 
     inputs = c.of(new.inputs[-1])
     *position_axes, number, channel = inputs.op.axis
@@ -128,6 +132,21 @@ def apply(c: Context, tile: int) -> None:
     else:
         inputs.stage.parallel(number)
         inputs.stage.parallel(chunks)
+
+
+def _fallback_loops(c: Context, fallback: Fallback, tile: Axis) -> None:
+    """Uneven tiles are rare, so their code is small rather than fast: one line of a tile by two vectors of filters."""
+    peaks = c.of(fallback.peaks)
+    peaks.split_at_divisions()
+    rows.apply(peaks)
+    for tensor in (fallback.uneven, fallback.direct):
+        c.schedule[tensor].compute_at(c.stage, tile)
+    direct = c.of(fallback.direct)
+    *_, along, filters = direct.op.axis
+    vectors, lanes = direct.stage.split(filters, 2 * c.lanes)
+    direct.order(vectors, *direct.op.reduce_axis, along, lanes)
+    direct.stage.unroll(along)
+    direct.stage.vectorize(lanes)
 
 
 def _transform_loops(

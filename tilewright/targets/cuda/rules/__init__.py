@@ -10,9 +10,10 @@ from tilewright.schedule.constants import is_constant
 from tilewright.targets.cuda.hardware import Gpu
 from tilewright.targets.cuda.rules import contraction, pointwise, reductions
 from tilewright.targets.cuda.rules.context import Context
+from tilewright.targets.long_sums import block_long_sums
 from tilewright.te.tensor import ComputeOp
 
-VERSION = "cuda@1"
+VERSION = "cuda@2"
 
 
 def apply_rules(schedule: Schedule, gpu: Gpu, tf32: bool) -> None:
@@ -26,3 +27,4 @@ def apply_rules(schedule: Schedule, gpu: Gpu, tf32: bool) -> None:
         context = Context(schedule, stage, gpu, tf32)
         if not (contraction.apply(context) or reductions.apply(context)):
             pointwise.apply(context)
+    block_long_sums(schedule)

@@ -23,6 +23,7 @@ from tilewright.targets.cuda.hardware import VECTOR_BYTES
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.cuda.rules.pointwise import inline_light_operands
 from tilewright.targets.cuda.rules.tilings import Product, Tiling, tilings
+from tilewright.targets.long_sums import PRODUCT_BLOCK_TERMS
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.loops import WARP
@@ -30,6 +31,8 @@ from tilewright.te.nodes import Node
 from tilewright.te.tensor import Tensor
 
 MIN_SIDE, MIN_STEPS = 8, 4  # A narrower product uses each element too seldom to repay shared memory.
+# Totals would halve a warp's tile. Where TF32 or the result keeps 11 bits at most, such blocks are exact enough.
+ROUNDED_BLOCK_TERMS = 16384
 PROMISING = 2.5  # The tuner tries the tilings within this of the best estimate.
 
 
@@ -66,6 +69,8 @@ def apply(c: Context) -> bool:
     layouts = steps_last(roles.left, roles.rows), steps_last(roles.right, roles.columns)
     gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts)
     _write_loops(c, gemm, tiling, product)
+    if product.block_terms:
+        c.stage.sum_in_blocks(product.block_terms)
     return True
 
 
@@ -113,7 +118,15 @@ def _describe(c: Context, roles: Roles) -> Product:
         cores,
         (exact[0], exact[1]),
         (1, *([] if c.is_added else splits)),
+        _block_terms(c, cores, left),
     )
+
+
+def _block_terms(c: Context, tensor_cores: bool, factors: str) -> int:
+    if not c.stage.sums_floats:
+        return 0
+    rounds = factors == "float32" or c.op.outputs[0].dtype in ("float16", "bfloat16")
+    return ROUNDED_BLOCK_TERMS if tensor_cores and rounds else PRODUCT_BLOCK_TERMS
 
 
 def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> None:

@@ -28,6 +28,7 @@ class Product:
     tensor_cores: bool
     exact: tuple[bool, bool]  # Whether the tile must divide the rows, and the columns.
     splits: tuple[int, ...]  # The numbers of parts in which the sum may be cut.
+    block_terms: int  # A longer sum runs in blocks, and has a total beside each accumulator. 0 for integers.
 
 
 class Tiling(NamedTuple):
@@ -71,9 +72,10 @@ def _fits(p: Product, t: Tiling) -> bool:
 def _registers(p: Product, t: Tiling) -> int:
     """Sums, the operands of a step, the addresses of the fetches, and some for the rest."""
     (rows, columns), fetches = t.worker, sum(t.block) * t.depth * p.itemsize // (VECTOR_BYTES * threads_of(p, t))
+    sums = rows * columns * (2 if 0 < p.block_terms < p.steps // t.parts else 1)
     if p.tensor_cores:
-        return rows * columns // WARP + (rows + columns) // 2 + 3 * fetches + 32
-    return (rows * columns + 4 * rows + 2 * columns) * p.sum_words + 5 * fetches + 32
+        return sums // WARP + (rows + columns) // 2 + 3 * fetches + 32
+    return (sums + 4 * rows + 2 * columns) * p.sum_words + 5 * fetches + 32
 
 
 def _shared_bytes(p: Product, t: Tiling) -> int:

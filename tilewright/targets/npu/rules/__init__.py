@@ -20,7 +20,7 @@ from tilewright.te import nodes
 from tilewright.te.nodes import Call, Node
 from tilewright.te.tensor import ComputeOp, PlaceholderOp
 
-VERSION = "npu@1"
+VERSION = "npu@2"
 
 
 def apply_rules(schedule: Schedule, npu: Npu) -> None:

@@ -114,11 +114,9 @@ def scratchpad_bytes(schedule: Schedule, npu: Npu) -> int:
         if nest.stage.scope == SCRATCHPAD:
             repeats = any(loop.extent != 1 for loop in nest.outer if loop.kind != "core")
             total += tile_bytes(nest) * (nest.stage.copies if repeats else 1)
-            if (
-                (reduction := nest.stage.op.reduction)
-                and not nest.stage.tensorized
-                and nest.stage.op.body != (reduction,)
-            ):
+            if (reduction := nest.stage.op.reduction) and not nest.stage.tensorized:
+                # The sums before their epilogue, and the two buffers of a sum in blocks.
+                buffers = (nest.stage.op.body != (reduction,)) + 2 * bool(nest.stage.block_terms)
                 elements = math.prod(part.extent.const for part in nest.region)
-                partial = max(partial, aligned(elements * dtypes.itemsize(reduction.dtype)))
+                partial = max(partial, buffers * aligned(elements * dtypes.itemsize(reduction.dtype)))
     return total + partial

@@ -14,6 +14,7 @@ from tilewright import te
 from tilewright.errors import ScheduleError
 from tilewright.schedule import Schedule
 from tilewright.targets.context import volume
+from tilewright.targets.long_sums import block_long_sums
 from tilewright.targets.npu.rules.staging import (
     SCRATCHPAD,
     Context,
@@ -68,3 +69,4 @@ def _write_loops(c: Context, elements: int) -> None:
         own.split_at_divisions()
         # With the reduction outermost, its start, its steps and its epilogue are each one tile.
         own.order(*[axis for axis in stage.leaves if not axis.is_reduction])
+    block_long_sums(s)
