@@ -235,7 +235,8 @@ def _interpolate(
         if stretch.new == 0:
             x = _emptied(b, x, stretch.axis)
         else:
-            x = blend(b, x, stretch.axis, *kernel.tables(stretch, stretch.coordinates(transformation)))
+            positions, weights = kernel.tables(stretch, stretch.coordinates(transformation))
+            x = blend(b, x, stretch.axis, positions, weights, ragged=kernel.antialias)
     x = b.convert(b.round(x) if dtypes.is_integer(dtype) else x, dtype)
     # Constant folding takes a much enlarged constant to be cheaper to compute than to store, which is not so here.
     if b.is_constant(x):
@@ -244,17 +245,24 @@ def _interpolate(
     return x
 
 
-def blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array) -> Any:
-    """Element `i` along the axis becomes the sum over `k` of `weights[i, k]` times the element `positions[i, k]`."""
+def blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array, ragged: bool = False) -> Any:
+    """Element `i` along the axis becomes the sum over `k` of `weights[i, k]` times the element `positions[i, k]`.
+
+    In `ragged` rows a weight of 0 only fills the table, so a NaN at its position must not count.
+    """
+
+    def weighted(elements: Value, by: Array) -> Any:
+        terms = b.mul(elements, _along(b, x, axis, by, x.dtype))
+        return b.where(_along(b, x, axis, by != 0, "bool"), terms, 0) if ragged and not by.all() else terms
+
     used = weights.any(axis=0) if weights.any() else slice(1)
     positions, weights = positions[:, used], weights[:, used]
     if weights.shape[1] == 1 and (weights == 1).all():
         return pick(b, x, axis, positions[:, 0])
     if weights.shape[1] <= MAX_UNROLLED_TAPS:
-        taps = zip(positions.T, weights.T)
-        return reduce(b.add, [b.mul(pick(b, x, axis, at), _along(b, x, axis, by, x.dtype)) for at, by in taps])
+        return reduce(b.add, [weighted(pick(b, x, axis, at), by) for at, by in zip(positions.T, weights.T)])
     neighbours = b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    return b.reduce_sum(b.mul(neighbours, _along(b, x, axis, weights, x.dtype)), axes=(axis + 1,))
+    return b.reduce_sum(weighted(neighbours, weights), axes=(axis + 1,))
 
 
 def pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
