@@ -3,6 +3,7 @@
 import datetime
 import json
 import platform
+import signal
 import socket
 import subprocess
 import sys
@@ -18,13 +19,14 @@ from distributed import Client
 
 from tests.autotune.jobs import assert_multiplies, count, matmul, rows, tune, wait_until
 from tilewright.autotune import cluster
-from tilewright.errors import TargetError
+from tilewright.errors import ExecutionError, TargetError
 from tilewright.runtime.host import usable_cores
+from tilewright.tuning_logs import TuningLog
 
 
 @contextmanager
 def dask_cluster(folder, workers, *tls):
-    """Yields the scheduler's address, and the workers' processes by name."""
+    """Yields the scheduler's address, and the processes by name."""
     with ExitStack() as stack:
 
         def start(*arguments):
@@ -35,19 +37,24 @@ def dask_cluster(folder, workers, *tls):
             return process
 
         file = folder / "scheduler.json"
-        start("scheduler", "--port", "0", "--scheduler-file", file)
+        scheduler = start("scheduler", "--port", "0", "--scheduler-file", file)
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         address = json.loads(file.read_text())["address"]
         processes = {name: start("worker", address, "--no-nanny", "--name", name) for name in "ab"[:workers]}
         with Client(address, set_as_default=False) as client:
             client.wait_for_workers(workers, timeout=60)
-        yield address, processes
+        yield address, {**processes, "scheduler": scheduler}
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    with dask_cluster(tmp_path_factory.mktemp("cluster"), 1) as (address, _):
-        yield address
+def running(tmp_path_factory):
+    with dask_cluster(tmp_path_factory.mktemp("cluster"), 1) as started:
+        yield started
+
+
+@pytest.fixture
+def address(running):
+    return running[0]
 
 
 def test_a_job_measures_on_the_cluster(address, log):
@@ -73,6 +80,38 @@ def test_an_address_where_nothing_listens(log, monkeypatch):
     with socket.socket() as reserved, pytest.raises(TargetError, match="cannot connect to the Dask scheduler"):
         reserved.bind(("127.0.0.1", 0))
         tune(matmul(), log, trials=1, cluster=f"tcp://127.0.0.1:{reserved.getsockname()[1]}")
+
+
+def lose_the_scheduler(address, scheduler, number, log, monkeypatch):
+    """It gets the signal as the second trial is logged."""
+    add, finished = TuningLog.add, []
+
+    def add_and_signal(self, trial):
+        finished.append(trial.uid)
+        if len(finished) == 2:
+            monkeypatch.setattr(cluster, "ANSWER_SECONDS", 1)
+            monkeypatch.setattr(cluster, "CONNECT_SECONDS", 1)
+            scheduler.send_signal(number)
+        return add(self, trial)
+
+    monkeypatch.setattr(TuningLog, "add", add_and_signal)
+    with pytest.raises(ExecutionError, match="lost the Dask scheduler"):
+        tune(matmul(), log, trials=100, cluster=address)
+    assert len(finished) >= 2 and rows(log, "uid") == finished and "crash" not in rows(log, "status")
+
+
+def test_a_frozen_scheduler_ends_the_job(running, log, monkeypatch):
+    address, processes = running
+    try:
+        lose_the_scheduler(address, processes["scheduler"], signal.SIGSTOP, log, monkeypatch)
+    finally:
+        processes["scheduler"].send_signal(signal.SIGCONT)
+
+
+@pytest.mark.full
+def test_a_killed_scheduler_ends_the_job(tmp_path, log, monkeypatch):
+    with dask_cluster(tmp_path, 1) as (address, processes):
+        lose_the_scheduler(address, processes["scheduler"], signal.SIGKILL, log, monkeypatch)
 
 
 @pytest.mark.full

@@ -64,6 +64,7 @@ def refusal(command, line):
         ("run m.onnx --input image=@x.npy", "no input 'image'"),
         ("run m.onnx --input x=3x2xf32=0", "has shape (3, 2)"),
         ("run m.onnx --input x=2x3xf64=0", "has dtype float64"),
+        ("run m.onnx --input x=2x3xf32=1e39", "too large for float32"),
         ("run m.onnx --input x=@x.npy -o y.txt", ".npz"),
     ],
 )

@@ -45,9 +45,9 @@ def test_a_full_disk_or_a_kill_in_the_middle_of_a_save(tmp_path, old, killed):
         assert old.read_bytes() == before
         if killed:
             assert done.returncode == -signal.SIGXFSZ
-            assert limit in [each.stat().st_size for each in old.parent.glob(".*.partial")]
         else:
-            assert done.stderr.startswith(f"cannot write {old}: ") and os.listdir(old.parent) == [old.name]
+            assert done.stderr.startswith(f"cannot write {old}: ")
+        assert os.listdir(old.parent) == [old.name]
     tw.load(new).save(old)
     assert old.read_bytes() == new.read_bytes()
 

@@ -113,7 +113,7 @@ def test_mistaken_paths_change_nothing(exported, path, tmp_path, files):
         (lambda: merge([path], exported), "not a Tilewright tuning log"),
         (lambda: import_jsonl(missing, new), "cannot read"),
         (lambda: export_jsonl(missing, exported), "no such file"),
-        (lambda: export_jsonl(path, path), "onto itself"),
+        (lambda: export_jsonl(path, path), "it is a tuning log"),
         (lambda: export_jsonl(missing, path), "it is a tuning log"),
         (lambda: prune(missing, keep=1), "no such file"),
     ]:

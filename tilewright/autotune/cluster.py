@@ -1,7 +1,7 @@
 """Measuring on a Dask cluster. Each Dask worker measures as the tuner does locally, in processes of its own.
 
 Workers on one host are one device, and a device has one batch at a time. Only outcomes come back, so the
-coordinator alone writes the log. A batch whose worker is lost goes to another.
+coordinator alone writes the log. A batch whose worker is lost goes to another, and a lost scheduler ends the job.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -28,6 +30,7 @@ from tilewright.version import VERSION
 
 BATCH = 8
 CONNECT_SECONDS = 10
+ANSWER_SECONDS = 20  # After which a scheduler counts as lost.
 WAIT_SECONDS = 30  # For a matching worker to join, at the start or after all have been lost.
 POLL_SECONDS = 0.01
 ROLL_CALL_SECONDS = 0.5
@@ -51,9 +54,8 @@ class ClusterDevices(Devices):
             raise OptionError(f"cluster is the address of a Dask scheduler, or a Dask client, not {cluster!r}")
         self._target, self._owned = target, not isinstance(cluster, Client)
         try:
-            connect: Callable[..., Any] = Client
             self._client: Any = (
-                connect(cluster, timeout=CONNECT_SECONDS, set_as_default=False) if self._owned else cluster
+                _in_time(Client, cluster, timeout=CONNECT_SECONDS, set_as_default=False) if self._owned else cluster
             )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise TargetError(f"cannot connect to the Dask scheduler at {cluster}: {error}") from None
@@ -83,7 +85,8 @@ class ClusterDevices(Devices):
 
     def close(self) -> None:
         if self._owned:
-            self._client.close()
+            with suppress(TimeoutError):
+                _in_time(self._client.close, timeout=CONNECT_SECONDS)
 
     def _run(self, batches: Sequence[_Batch], deadline: float) -> Iterator[tuple[_Batch, Any]]:
         waiting = deque(batches)
@@ -100,12 +103,8 @@ class ClusterDevices(Devices):
                         batch = waiting.popleft()
                         # Clocks differ between machines, so what travels is the time that is left.
                         left = deadline - time.monotonic()
-                        running[worker] = (
-                            batch,
-                            self._client.submit(
-                                batch.function, _Sealed(batch.payload), left, workers=[worker], pure=False
-                            ),
-                        )
+                        task = batch.function, _Sealed(batch.payload), left
+                        running[worker] = batch, _ask(self._client.submit, *task, workers=[worker], pure=False)
                 time.sleep(POLL_SECONDS)
                 for worker, (batch, future) in list(running.items()):
                     if future.done() or worker not in self._hosts:
@@ -118,7 +117,8 @@ class ClusterDevices(Devices):
                             waiting.append(batch)
         finally:
             for _, future in running.values():
-                future.cancel()
+                with suppress(ExecutionError):
+                    _ask(future.cancel)
 
     def _collect(self, future: Any) -> tuple[bool, Any]:
         try:
@@ -127,8 +127,9 @@ class ClusterDevices(Devices):
         except TilewrightError:
             raise
         except Exception:  # Dask has many ways to say that a worker is gone.
-            self._last_roll_call = 0
-        future.cancel()
+            pass
+        self._roll_call()  # If it is the scheduler that is gone, the batch must not be logged as a crash.
+        _ask(future.cancel)
         return False, None
 
     def _await_workers(self, deadline: float, *, patient: bool) -> None:
@@ -146,12 +147,10 @@ class ClusterDevices(Devices):
             time.sleep(ROLL_CALL_SECONDS / 2)
 
     def _roll_call(self) -> None:
-        try:
-            present = set(self._client.nthreads())
-            new = sorted(present - self._hosts.keys() - self._refused.keys())
-            answers = self._client.run(_introduce, self._target, VERSION, workers=new, on_error="return") if new else {}
-        except Exception as error:
-            raise ExecutionError(f"lost the Dask scheduler ({error}); finished trials are in the log") from None
+        present = set(_ask(self._client.nthreads))
+        new = sorted(present - self._hosts.keys() - self._refused.keys())
+        question = _introduce, self._target, VERSION
+        answers = _ask(self._client.run, *question, workers=new, on_error="return") if new else {}
         for worker, answer in answers.items():
             if isinstance(answer, str):
                 self._hosts[worker] = answer
@@ -159,6 +158,31 @@ class ClusterDevices(Devices):
                 self._refused[worker] = str(answer)
         self._hosts = {worker: host for worker, host in self._hosts.items() if worker in present}
         self._last_roll_call = time.monotonic()
+
+
+def _ask(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call a method that needs the scheduler."""
+    try:
+        return _in_time(method, *arguments, **keywords)
+    except Exception as error:
+        raise ExecutionError(f"lost the Dask scheduler ({error}); finished trials are in the log") from None
+
+
+def _in_time(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Dask waits for ever for a scheduler that is frozen or cut off, so a thread that can be left behind does that."""
+    answer: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            answer.set_result(function(*arguments, **keywords))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    (thread := threading.Thread(target=call, daemon=True)).start()
+    thread.join(ANSWER_SECONDS)
+    if not answer.done():
+        raise TimeoutError(f"no answer in {ANSWER_SECONDS:g} seconds")
+    return answer.result()
 
 
 class _Sealed:

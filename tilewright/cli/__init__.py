@@ -16,6 +16,8 @@ import typer
 from tilewright.cli import compiling, demo, doctor, exporting, graphs, logs, quantizing, running, timing, verifying
 from tilewright.cli.printing import show, tell, warn
 from tilewright.errors import TilewrightError
+from tilewright.files import job
+from tilewright.files.signals import unwinding_on_termination
 from tilewright.version import VERSION
 
 app = typer.Typer(
@@ -63,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = warn
         try:
-            app(args=arguments, prog_name="tilewright")
+            with unwinding_on_termination(), job():
+                app(args=arguments, prog_name="tilewright")
         except TilewrightError as error:
             tell(f"error: {error}")
             sys.exit(1)

@@ -4,13 +4,12 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from tilewright.cli import options
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.errors import OptionError
-from tilewright.files import default_log
+from tilewright.files import default_log, note_input
 
 Command = Callable[..., None]
 _NUMBER = "[0-9]{1,18}"
@@ -61,6 +60,7 @@ def compile_flags(*, only: Iterable[str] = FLAGS, without: Iterable[str] = ()) -
         @functools.wraps(command)
         def with_flags(**values: Any) -> None:
             flags = _parse(**{each.name: values.pop(each.name) for each in chosen})
+            note_input(flags.log or default_log(), "the tuning log")
             command(**values, flags=flags)
 
         own = inspect.signature(command, eval_str=True).parameters.values()
@@ -77,11 +77,6 @@ def given_flags(flags: CompileOptions) -> list[str]:
     """Those that differ from their defaults, as the user wrote them."""
     irregular = {"shapes": "shape", "dims": "dim", "log": "log" if flags.log else "no-log"}
     return [f"--{irregular.get(name, name.replace('_', '-'))}" for name in flags.keywords]
-
-
-def files_in_use(model: Path, flags: CompileOptions) -> dict[str, Path]:
-    """What no output may replace."""
-    return {"the model": model, "the tuning log": flags.log or default_log()}
 
 
 def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:

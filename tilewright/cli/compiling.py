@@ -12,11 +12,10 @@ from typer import Option
 import tilewright as tw
 from tilewright.cli import options
 from tilewright.cli.builds import build_fields, show_build
-from tilewright.cli.compile_flags import compile_flags, files_in_use
+from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.printing import latency_change, show, show_json, spelled_sizes, tell, warn
 from tilewright.driver.compile_options import CompileOptions
-from tilewright.driver.destinations import check_destination
-from tilewright.files import default_log
+from tilewright.files import claim_output, default_log
 from tilewright.tuning_logs.readable import counted
 
 INTERRUPTED = 130  # What shells report for a program that SIGINT ended.
@@ -35,7 +34,7 @@ def compile_model(
 ) -> None:
     """Compile a model to a .twm file, with the best schedules in the tuning log."""
     output = output or Path(f"{model.stem}.twm")
-    check_destination(output, files_in_use(model, flags))
+    claim_output(output)
     start = time.perf_counter()
     compiled = tw.compile(model, target or flags.target, **flags.keywords)
     compiled.save(output)
@@ -69,7 +68,7 @@ def tune_model(
     if output:
         from tilewright.driver.tune import check_savable
 
-        check_destination(output, files_in_use(model, flags))
+        claim_output(output)
         check_savable(model, flags)
     elif log is None:
         warn("with --no-log and no -o, nothing that is found will be kept")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tilewright.cli import options
-from tilewright.cli.compile_flags import compile_flags, files_in_use
+from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.printing import show, show_json, warn_of_no_effect
 from tilewright.driver.compile_options import CompileOptions
-from tilewright.driver.destinations import check_destination
 from tilewright.errors import OptionError
+from tilewright.files import claim_output
 
 if TYPE_CHECKING:
     from tilewright.relay_like import Graph
@@ -60,7 +60,7 @@ def _graph(model: Path, output: Path | None, flags: CompileOptions) -> Graph:
     from tilewright.driver.graphs import import_graph
 
     if output:
-        check_destination(output, files_in_use(model, flags))
+        claim_output(output)
     graph = import_graph(model, **flags.keywords)
     warn_of_no_effect(["a range in --dim"] * flags.has_ranges, "the text form holds no ranges")
     return graph

@@ -12,6 +12,7 @@ from tilewright import dtypes
 from tilewright.driver.array_files import read_arrays
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
+from tilewright.files import note_input
 from tilewright.runtime.arrays import check_names
 from tilewright.runtime.ports import Port
 
@@ -44,11 +45,18 @@ def parse_inputs(flags: Sequence[str], ports: Sequence[Port]) -> dict[str, Array
     return {port.name: _restore_bfloat16(arrays[port.name], port) for port in ports if port.name in arrays}
 
 
+def note_input_files(flags: Sequence[str]) -> None:
+    """They are read only once the model has been compiled, which is late to find that an output would replace one."""
+    for _, value in (_split(flag, ()) for flag in flags):
+        if _is_file(value):
+            note_input(_path(value), "an input")
+
+
 def _parse(flag: str, names: Sequence[str]) -> list[tuple[str | None, Array]]:
     name, value = _split(flag, names)
     if not _is_file(value):
         return [(name, _fill(value))]
-    found = read_arrays(Path(os.path.expanduser(value.removeprefix("@"))))
+    found = read_arrays(_path(value))
     if not isinstance(found, dict):
         return [(name, found)]
     if name is None:
@@ -74,6 +82,10 @@ def _is_file(value: str) -> bool:
     return value.startswith("@") or value.lower().endswith((".npy", ".npz"))
 
 
+def _path(value: str) -> Path:
+    return Path(os.path.expanduser(value.removeprefix("@")))
+
+
 def _fill(text: str) -> Array:
     if not (match := _FILLED.fullmatch(text)):
         raise InputError(f"--input takes NAME=@file.npy, file.npz or NAME=1x3x224x224xf32=0, not {text!r}")
@@ -85,7 +97,11 @@ def _fill(text: str) -> Array:
     if len(words) not in (1, math.prod(shape)):
         raise InputError(f"--input {text}: give 1 value or all {math.prod(shape)}, not {len(words)}")
     try:
-        values = np.array([_number(word, dtype) for word in words], dtypes.to_numpy(dtype))
+        with np.errstate(over="ignore"):
+            values = np.array([_number(word, dtype) for word in words], dtypes.to_numpy(dtype))
+        for word, value in zip(words, values):
+            if math.isinf(value) and "inf" not in word.lower():
+                raise ValueError(f"{word} is too large for {dtype}")
         return np.full(shape, values[0], values.dtype) if len(words) == 1 else values.reshape(shape)
     except (ValueError, MemoryError) as error:
         raise InputError(f"--input {text}: {error}") from None

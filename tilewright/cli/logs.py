@@ -11,7 +11,7 @@ from tilewright.cli import options
 from tilewright.cli.options import Json, Log
 from tilewright.cli.printing import show, show_json, table
 from tilewright.errors import OptionError
-from tilewright.files import default_log
+from tilewright.files import claim_output, default_log
 from tilewright.tuning_logs import Changes, TuningLog, exchange
 from tilewright.tuning_logs.readable import counted, duration, printable, printable_lines, rate, read_trace
 from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, summarise
@@ -85,6 +85,7 @@ def export(
     """Write a log as JSON Lines."""
     source = _chosen_log(path, log)
     if output := options.file_or_stdout(output):
+        claim_output(output)
         records = exchange.export_jsonl(source, output)
         message = f"wrote {output}: {counted(records, 'record')}"
         _print_result(message, as_json, output=output, records=records, text=None)
@@ -135,6 +136,7 @@ def report(
     """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
     from tilewright.tuning_logs.report import write_report
 
+    claim_output(output)
     summaries = write_report(_chosen_log(path, log), output)
     tasks, trials = len({each.task.key for each in summaries}), sum(each.trials for each in summaries)
     message = f"wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}"

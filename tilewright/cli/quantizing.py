@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright import dtypes
 from tilewright.cli import options
 from tilewright.cli.printing import show, show_json, table
-from tilewright.driver.destinations import check_destination
+from tilewright.files import claim_output, note_input
 
 if TYPE_CHECKING:
     from tilewright.driver.quantize import QuantizeResult
@@ -49,7 +49,9 @@ def quantize_model(
 ) -> None:
     """Quantise an ONNX model to int8 in QDQ form, or with --weights only those, and print the error of each layer."""
     output = output or Path(f"{model.stem}.{'int4' if weights and weights.startswith('int4') else 'int8'}.onnx")
-    check_destination(output, {"the model": model} | ({"the calibration data": calibration} if calibration else {}))
+    claim_output(output)
+    if calibration:
+        note_input(calibration, "the calibration data")
     start = time.perf_counter()
     result = tw.quantize(
         model,

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import tilewright as tw
 from tilewright.cli import options
-from tilewright.cli.compile_flags import compile_flags, files_in_use, given_flags
+from tilewright.cli.compile_flags import compile_flags, given_flags
 from tilewright.cli.printing import show, show_json, tell, warn_of_no_effect
 from tilewright.driver.compile_options import CompileOptions
-from tilewright.driver.destinations import check_destination
+from tilewright.files import claim_output
 
 if TYPE_CHECKING:
     from tilewright.dtypes import Array
@@ -32,11 +32,12 @@ def run_model(
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and print or save its outputs."""
-    from tilewright.cli.inputs import parse_inputs
+    from tilewright.cli.inputs import note_input_files, parse_inputs
     from tilewright.driver.array_files import check_format, write_arrays
 
     if output:
-        check_destination(output, files_in_use(model, flags))
+        claim_output(output)
+    note_input_files(inputs or [])
     ready = open_model(model, flags)
     names = [port.name for port in ready.outputs]
     if output:

@@ -13,13 +13,13 @@ from typer import Option
 
 import tilewright as tw
 from tilewright.cli import options
-from tilewright.cli.compile_flags import compile_flags, files_in_use
+from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.npu_profiles import show_npu_profile, show_simulated_latency
 from tilewright.cli.printing import milliseconds, show, show_json, tell, warn_of_no_effect
 from tilewright.cli.profiles import show_profile, timed_on
 from tilewright.cli.running import is_compiled, open_model, tell_if_specialised
 from tilewright.driver.compile_options import CompileOptions
-from tilewright.driver.destinations import check_destination
+from tilewright.files import claim_output
 
 if TYPE_CHECKING:
     from tilewright.driver.anatomy import Recorder
@@ -90,14 +90,15 @@ def profile_model(
 ) -> None:
     """Time each kernel against the roofline, or show where an NPU's simulated cycles go. Missing inputs are made up."""
     from tilewright.cli import page
+    from tilewright.cli.inputs import note_input_files
     from tilewright.driver.npu_profile import profile_npu
     from tilewright.driver.timelines import kernel_events, npu_events, write_timeline
 
-    budget, precious = _budget(seconds, runs), files_in_use(model, flags)
+    budget = _budget(seconds, runs)
     for what, path in (("the trace", trace), ("the page", html)):
         if path:
-            check_destination(path, precious)
-            precious[what] = path
+            claim_output(path, what)
+    note_input_files(inputs or [])
     ready, recorder = (_open(model, flags), None) if is_compiled(model) else _build(model, inputs or [], flags)
     call, slowest_first, ran = _call(ready, model, inputs or [], flags), sort is Order.TIME, None
     if call.simulated:

@@ -8,13 +8,14 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import FileError, OptionError
-from tilewright.files import write_atomically
+from tilewright.files import note_input, write_atomically
 
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array in a `.npy` file, or those in an `.npz` file by name."""
+    note_input(path, "an input")
     try:
         with open(path, "rb") as file:
             start = file.read(len(_NPY_MAGIC))

@@ -14,7 +14,7 @@ from tilewright.driver.options import with_options
 from tilewright.driver.records import Choice, Records, log_path, open_records
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
 from tilewright.errors import LogError, TargetError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, current_job, job
 from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.staging import Cut
 from tilewright.relay_like.kernels import KernelGraph
@@ -29,6 +29,7 @@ from tilewright.targets.cpu import CpuTarget
 MAX_LISTED_MISSES = 20
 
 
+@job()
 def compile(
     source: Any,
     target: str | Sequence[str] = "cpu",
@@ -109,6 +110,7 @@ class Compiler:
     def __init__(self, target: Target, opt_level: int, log: Any, require_tuned: bool, dump: Dump) -> None:
         passes_at(opt_level)
         self.target, self.opt_level, self.require_tuned, self.dump = target, opt_level, require_tuned, dump
+        self._job = current_job()
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
@@ -128,7 +130,8 @@ class Compiler:
         return Model(inputs, source.outputs, threads, later, first, source.convention, state, ranges, cause)
 
     def stage(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> Stage:
-        return self.build(source, source.cut(shapes, answers), shapes)
+        with self._job.running():
+            return self.build(source, source.cut(shapes, answers), shapes)
 
     def build(self, source: Source, cut: Cut, shapes: Shapes) -> Stage:
         if not (graphs := source.kernels(cut, shapes, self.target, self.opt_level, self.dump)):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.errors import ModelError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, note_input
 from tilewright.runtime import twm
 
 
@@ -40,6 +40,7 @@ _SUFFIXES = {
     ".twm": Format.COMPILED,
 }
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_SAVED_MODEL_PARTS = ("fingerprint.pb", "keras_metadata.pb", "variables/variables*", "assets*/**/*")
 _SNIFFED = 1 << 20  # Bytes. Comments may come before a text's first word.
 
 _ZIP, _HDF5, _MLIR_BYTECODE = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"ML\xefR"
@@ -82,11 +83,17 @@ def recognize(path: PathLike) -> tuple[Format, Path]:
     file = Path(path)
     try:
         if file.is_dir():
-            return Format.SAVED_MODEL, _saved_model_in(file)
-        if not file.is_file():
+            kind, file = Format.SAVED_MODEL, _saved_model_in(file)
+        elif file.is_file():
+            with open(file, "rb") as stream:
+                kind = _by_content(stream) or _by_name(file)
+        else:
             raise ModelError("that is not a regular file" if file.exists() else "there is no such file")
-        with open(file, "rb") as stream:
-            return _by_content(stream) or _by_name(file), file
+        note_input(file, "the model")
+        for pattern in _SAVED_MODEL_PARTS if kind is Format.SAVED_MODEL else ():
+            for part in file.parent.glob(pattern):
+                note_input(part, "part of the model")
+        return kind, file
     except OSError as error:
         raise ModelError(f"{os.fspath(path)}: the file cannot be read: {error.strerror or error}") from None
     except ModelError as error:

@@ -25,7 +25,7 @@ from tilewright.driver.options import with_options
 from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, static_shapes
 from tilewright.errors import OptionError, UnsupportedError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, job
 from tilewright.runtime.model import Model, open_shapes_error, staged_error
 from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
@@ -51,6 +51,7 @@ class TuneResult:
     decisions: tuple[tuple[str, Mapping[str, Any]], ...] = field(repr=False)
 
 
+@job()
 def tune(
     source: Any,
     target: str = "cpu",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, cast
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, current_job, job
 from tilewright.runtime import forks, twm
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
 from tilewright.runtime.cuda.device import Device
@@ -117,7 +118,8 @@ class Model:
         self.specialised = specialised  # If the model is compiled for each shape that it meets: what forced that.
         self._compile_for, self._convention, self._dimensions = compile_for, convention, tuple(dimensions)
         self._names = frozenset(port.name for port in self.inputs)
-        self._first = first
+        self._first, self._sources = first, dict(current_job().inputs)
+        self._file = first.program.file if first and first.program else None
         self._is_open = bool(first and first.program and first.program.sizing)
         self._stages: dict[_Key, _Ready] = {}
         self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
@@ -149,7 +151,8 @@ class Model:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of what the model keeps between calls, by name."""
-        return self._state.copy() if self._state else {}
+        with self._file.unchanged() if self._file else nullcontext():
+            return self._state.copy() if self._state else {}
 
     def reset(self) -> None:
         """Put the state back to what it was before the first call."""
@@ -194,12 +197,18 @@ class Model:
             raise staged_error(self._first.question, "be saved")
         if self._state and not self._first.program.state:
             raise UnsupportedError(f"the model has state, and cannot be saved: {self.specialised}")
-        twm.write(self._first.program, path)
+        with job(self._sources):
+            twm.write(self._first.program, path)
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
 
     def _run_like(self, values: Sequence[Any]) -> list[Any]:
+        if self._file is None:
+            return self._dispatch(values)
+        return self._file.compute(self._dispatch, values, repeatable=not self._state)
+
+    def _dispatch(self, values: Sequence[Any]) -> list[Any]:
         if (whole := self._whole) is not None and whole.takes(values):
             return whole.run(values)
         if any(map(is_on_gpu, values)) and (on_gpu := self._gpu_executable(values)):

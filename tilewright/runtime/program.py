@@ -9,6 +9,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import TargetError
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
+from tilewright.runtime.mapping import MappedFile
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Sizing
 from tilewright.runtime.state import StateSlot
@@ -85,6 +86,7 @@ class Program:
     others: tuple[Program, ...] = ()  # The same model for other CPUs.
     sizing: Sizing | None = None  # If it has open dimensions or state. The three sizes above are then typical ones.
     state: tuple[StateSlot, ...] = ()
+    file: MappedFile | None = None  # That the weights lie in, and that others may write into.
 
     @property
     def variants(self) -> list[Program]:

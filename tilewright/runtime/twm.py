@@ -8,18 +8,21 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import mmap
 import os
 import struct
 import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.errors import FileError, TilewrightError
-from tilewright.files import PathLike, write_atomically
+from tilewright.files import PathLike, note_input, write_atomically
 from tilewright.runtime.manifest import PAGE, from_manifest, to_manifest
+from tilewright.runtime.mapping import MappedFile
 from tilewright.runtime.program import Program, best_variant
 from tilewright.version import VERSION as RELEASE
 
@@ -56,6 +59,16 @@ def lay_out_weights(variants: Sequence[Program]) -> Weights:
 
 
 def write(program: Program, path: PathLike) -> None:
+    with write_atomically(path) as file, intact_weights(program):
+        file.writelines(_parts(program))
+
+
+def intact_weights(program: Program) -> AbstractContextManager[None]:
+    """For a block that reads a program's weights. It raises if they lie in a file that has changed."""
+    return program.file.unchanged() if program.file else nullcontext()
+
+
+def _parts(program: Program) -> list[bytes | memoryview]:
     variants = program.variants
     weights = lay_out_weights(variants)
     first, *others = map(to_manifest, variants, weights.starts)
@@ -66,9 +79,7 @@ def write(program: Program, path: PathLike) -> None:
         crc = zlib.crc32(part, crc)
     header = _HEADER.pack(MAGIC, VERSION if program.sizing else 1, crc, len(text), len(code), weights.nbytes)
     body = (text + code).ljust(_weights_start(len(text), len(code)) - _BODY, b"\0")
-    with write_atomically(path) as file:
-        for part in (header, hashlib.sha256(header + body).digest(), body, *weights.parts):
-            file.write(part)
+    return [header, hashlib.sha256(header + body).digest(), body, *weights.parts]
 
 
 def read(path: PathLike) -> Program:
@@ -76,14 +87,26 @@ def read(path: PathLike) -> Program:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"expected the path of a .twm file, not a {type(path).__name__}")
     name = os.fspath(path)
+    changed = (
+        f"{name} has been overwritten since it was loaded, and the weights are gone; load it again.\n"
+        "  To update a file that is in use, rename the new one over it, as `save` and `mv` do."
+    )
     try:
         with open(path, "rb") as file:
+            note_input(path, "the model")
             start = file.read(_BODY)
             if not start.startswith(MAGIC):
                 raise FileError(f"{name} is not a compiled Tilewright model{_describe(start)}")
-            contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped = MappedFile(file, partial(FileError, changed))
     except (OSError, ValueError) as error:
         raise FileError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+    with mapped.unchanged():
+        program = _parse(name, start, mapped)
+    return replace(program, file=mapped) if mapped.is_shared else program
+
+
+def _parse(name: str, start: bytes, mapped: MappedFile) -> Program:
+    contents = mapped.contents
 
     def damaged(why: str) -> FileError:
         return FileError(f"{name} is damaged: {why}")
@@ -97,7 +120,7 @@ def read(path: PathLike) -> Program:
     if len(contents) != (expected := weights_start + weight_size):
         truncated = "it is truncated: " * (len(contents) < expected)
         raise damaged(f"{truncated}it has {len(contents):,} bytes, but its header says {expected:,}")
-    body = memoryview(contents)[_BODY:weights_start]
+    body = bytes(contents[_BODY:weights_start])
     digest = hashlib.sha256(start[: _HEADER.size])
     digest.update(body)
     if digest.digest() != start[_HEADER.size :] or manifest_size > MAX_MANIFEST_BYTES:
@@ -105,8 +128,9 @@ def read(path: PathLike) -> Program:
     weights = np.frombuffer(contents, np.uint8, weight_size, weights_start)
     if zlib.crc32(weights.data) != crc:
         raise damaged("the checksum of its weights is wrong")
+    mapped.expect(weights_start, crc)
     try:
-        manifest, code = json.loads(bytes(body[:manifest_size])), io.BytesIO(body[manifest_size:][:code_size])
+        manifest, code = json.loads(body[:manifest_size]), io.BytesIO(body[manifest_size:][:code_size])
         variants = [from_manifest(manifest, code, weights)]
         variants += [from_manifest(entry, code, weights) for entry in manifest.get("variants", ())]
         if code.read():

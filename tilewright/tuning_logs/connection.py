@@ -14,6 +14,7 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from tilewright.errors import LogError
+from tilewright.files.destinations import refuse_part_of_log
 from tilewright.tuning_logs import schema
 from tilewright.tuning_logs.readable import printable
 from tilewright.tuning_logs.schema import Unusable
@@ -23,6 +24,7 @@ LOCK_WAIT_SECONDS = 60.0
 
 def open_for_writing(path: Path) -> Connection:
     """Connect to the log, creating or migrating it as needed."""
+    refuse_part_of_log(path)
     if path.exists():
         _refuse_other_files(path)
     else:
@@ -53,15 +55,6 @@ def open_for_reading(path: Path) -> Connection:
                 raise
         if (recovered := _recover_copy(path)) is not None:
             return recovered
-
-
-def is_log(path: Path) -> bool:
-    """Whether a file's header says that it is a log, of whichever version."""
-    with suppress(sqlite3.Error, OSError, ValueError):
-        if path.is_file():
-            with closing(_connect(path, "mode=ro&immutable=1")) as db:
-                return schema.pragma(db, "application_id") == schema.APPLICATION_ID
-    return False
 
 
 def needs_recovery(error: sqlite3.Error) -> bool:

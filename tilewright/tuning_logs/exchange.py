@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.errors import LogError
-from tilewright.files import PathLike
-from tilewright.tuning_logs.output import write_beside
+from tilewright.files import PathLike, write_atomically
 from tilewright.tuning_logs.records import Record, from_row, parse_json, to_row
 from tilewright.tuning_logs.store import Changes, TuningLog
 
@@ -35,7 +34,7 @@ def import_jsonl(source: PathLike, into: PathLike) -> Changes:
 
 def export_jsonl(log: PathLike, destination: PathLike) -> int:
     """Write a log as a JSON Lines file. Returns the number of lines."""
-    with write_beside(log, destination) as file:
+    with write_atomically(destination) as file:
         return write_jsonl(log, file)
 
 

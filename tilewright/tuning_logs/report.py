@@ -3,10 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from tilewright.files import PathLike
+from tilewright.files import PathLike, write_atomically
 from tilewright.tuning_logs import charts, markup, series
 from tilewright.tuning_logs.markup import listing, table, text
-from tilewright.tuning_logs.output import write_beside
 from tilewright.tuning_logs.readable import counted, duration, rate
 from tilewright.tuning_logs.records import FAILURES, Trial
 from tilewright.tuning_logs.store import TuningLog
@@ -21,7 +20,7 @@ MAX_PREDICTIONS = 2500
 
 def write_report(log: PathLike, destination: PathLike) -> list[Summary]:
     """Write the page, and return the summaries that it was made from."""
-    with TuningLog.open(log, write=False) as opened, write_beside(log, destination) as file:
+    with TuningLog.open(log, write=False) as opened, write_atomically(destination) as file:
         summaries = summarise(opened)
         file.write(_page(opened, summaries).encode())
     return summaries

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.errors import LogError, OptionError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, note_input
 from tilewright.tuning_logs import connection, schema
 from tilewright.tuning_logs.records import Record, TaskInfo, Trial, from_row, new_uid, parse_json, to_row
 from tilewright.tuning_logs.schema import COLUMNS, JSON_COLUMNS, Unusable
@@ -56,6 +56,7 @@ class TuningLog:
     def open(cls, path: PathLike, *, write: bool) -> Self:
         """Open a log. Writing creates it and its folders; reading creates and changes nothing."""
         with connection.reporting(Path(path)):
+            note_input(path, "the tuning log")
             # SQLite keeps the journal beside the file that a link points to.
             real = Path(os.path.realpath(path))
             db = connection.open_for_writing(real) if write else connection.open_for_reading(real)

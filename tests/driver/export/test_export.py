@@ -4,6 +4,8 @@ import ctypes
 import json
 import platform
 import shutil
+import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from tests.driver.export.programs import AWKWARD, LIBRARIES, STRICT, call, needs
 from tests.graphs import run_graph
 from tests.quantized_networks import random_network
 from tests.slices import seeds
+from tests.small_models import square
 from tilewright import dtypes
 from tilewright.cli import main
 from tilewright.driver.export import export
@@ -204,6 +207,41 @@ def test_a_users_own_file_is_not_overwritten():
     with pytest.raises(tw.FileError, match="will not overwrite"):
         export(Path("m.twm"), Path("m"))
     assert Path("m/CMakeLists.txt").read_text() == "mine"
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@needs("gcc")
+def test_no_edited_file_is_replaced_or_removed():
+    model = exported(square(2), form="shared")
+    for name, original in files_in("m").items():
+        Path("m", name).write_bytes(original + b"/* mine */\n")
+        before = files_in("m")
+        with pytest.raises(tw.FileError, match=f"{name}, because it has been edited"):
+            export(Path("m.twm"), Path("m"))
+        with pytest.raises(tw.FileError, match="has been edited"):
+            model.save(Path("m", name))
+        assert files_in("m") == before
+        Path("m", name).write_bytes(original)
+    exported(square(3))
+
+
+def test_an_export_does_not_replace_its_own_model():
+    tw.compile(square(2)).save("tw_m.weights")
+    with pytest.raises(tw.FileError, match="will not"):
+        export(Path("tw_m.weights"), Path(), name="m")
+
+
+@pytest.mark.parametrize("edited", [None, "example.c", "tw_a.h", "tw_a.o"])
+def test_an_export_from_before_there_were_checksums(edited):
+    with tarfile.open(Path(__file__).with_name("release_0.1.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    if edited:
+        Path("a", edited).write_bytes(Path("a", edited).read_bytes() + b"\n")
+    with pytest.raises(tw.FileError, match=f"{edited}, because it has been edited") if edited else nullcontext():
+        exported(square(3), "a")
 
 
 @pytest.mark.parametrize(

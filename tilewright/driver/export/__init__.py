@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from tilewright.driver.export.interface import object_file
 from tilewright.driver.export.shared import link_shared
 from tilewright.driver.export.sizing import dimensions
-from tilewright.driver.export.sources import MARK, source_files
+from tilewright.driver.export.sources import source_files
 from tilewright.errors import FileError, OptionError, UnsupportedError
-from tilewright.files import write_atomically
+from tilewright.files import job, seals, write_together
+from tilewright.files.destinations import check_destination
 from tilewright.runtime import abi, twm
 from tilewright.runtime.program import Program
 
@@ -20,8 +20,10 @@ FORMATS = ("c", "shared")
 MAX_NAME = 100
 _TAKEN = ("port", "status", "dimension")  # The header's own types.
 _NOT_IN_C = r"[\x00\ud800-\udfff]"  # A NUL would end a string, and UTF-8 has no surrogates.
+_Parts = Sequence[bytes | memoryview]
 
 
+@job()
 def export(
     model: Path, folder: Path, form: str = "c", name: str | None = None, architecture: str | None = None
 ) -> list[Path]:
@@ -29,41 +31,47 @@ def export(
     if form not in FORMATS:
         raise OptionError(f"the format is one of {', '.join(FORMATS)}, not {form!r}")
     prefix = "tw_" + _identifier(name, model)
-    variants = _exportable(twm.read(model).variants, architecture)
-    weights, texts = twm.lay_out_weights(variants), source_files(prefix, variants)
-    code = object_file(prefix, variants, weights.starts, weights.nbytes + abi.ALIGNMENT)
-    # The zeros let every variant map whole words.
-    contents: dict[str, Sequence[bytes | memoryview]] = {f"{prefix}.weights": [*weights.parts, bytes(abi.ALIGNMENT)]}
-    contents[f"{prefix}.o"] = [code]
-    library = f"lib{prefix}.so"
-    if form == "shared":
-        contents[library] = [link_shared(code, library, variants[0].machine.architecture)]
-    contents |= {file: [text.encode()] for file, text in texts.items()}
+    program, library = twm.read(model), f"lib{prefix}.so"
+    variants = _exportable(program.variants, architecture)
+    with twm.intact_weights(program):
+        weights = twm.lay_out_weights(variants)
+        code = object_file(prefix, variants, weights.starts, weights.nbytes + abi.ALIGNMENT)
+        # The zeros let every variant map whole words.
+        contents: dict[str, _Parts] = {f"{prefix}.weights": [*weights.parts, bytes(abi.ALIGNMENT)]}
+        contents[f"{prefix}.o"] = [code]
+        if form == "shared":
+            contents[library] = [link_shared(code, library, variants[0].machine.architecture)]
+        contents |= {file: [text] for file, text in source_files(prefix, variants, contents).items()}
+    paths = [folder / file for file in contents]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path in (folder / file for file in texts):
-            if path.exists() and MARK.encode() not in path.read_bytes():
-                raise FileError(f"will not overwrite {path}, which is not an export's own; choose another folder")
-        is_stale = library not in contents and (folder / f"{prefix}.h").exists()
+        for path, parts in zip(paths, contents.values()):
+            _refuse_foreign(path, parts)
+        # An earlier export's library would hold the old model's code, beside the new one's header and weights.
+        is_stale = library not in contents and seals.condition(folder / library) is not seals.Condition.FOREIGN
     except OSError as error:
         raise FileError(f"cannot write into {folder}: {error.strerror or error}") from None
-    # No file is replaced until all are written.
-    with ExitStack() as stack:
-        for file, parts in contents.items():
-            opened = stack.enter_context(write_atomically(folder / file))
-            opened.writelines(parts)
-            opened.flush()
+    if is_stale:
+        check_destination(folder / library)
+    with write_together(paths) as files:
+        with twm.intact_weights(program):
+            for file, parts in zip(files, contents.values()):
+                file.writelines(parts)
+                file.flush()
         if is_stale:
-            _remove(folder / library)
-    return [folder / file for file in contents]
+            (folder / library).unlink(missing_ok=True)
+    return paths
 
 
-def _remove(library: Path) -> None:
-    """An earlier export's library would hold the old model's code, beside the new one's header and weights."""
-    try:
-        library.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot remove {library}, which is out of date: {error.strerror or error}") from None
+def _refuse_foreign(path: Path, parts: _Parts) -> None:
+    """The user has named only the folder, and so has not agreed to lose a file in it."""
+    is_foreign = path.exists() and seals.condition(path) is seals.Condition.FOREIGN
+    if is_foreign and not (path.is_file() and seals.checksum_of_file(path) == seals.checksum(parts)):
+        raise FileError(
+            f"will not overwrite {path}, because nothing shows that it is as an export wrote it; "
+            "move it away, or choose another folder"
+        )
+    check_destination(path)
 
 
 def _identifier(name: str | None, model: Path) -> str:

@@ -18,6 +18,7 @@ from tilewright.dtypes import Array
 from tilewright.runtime import abi
 from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
+from tilewright.runtime.mapping import LARGEST_COPIED, guard_source
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.sized import failures
@@ -40,38 +41,44 @@ STATUSES = {  # In the order of their numbers.
     "TW_BAD_ARGUMENT": f"a null or misaligned pointer, an overlapping output, or threads outside 0 to {MAX_THREADS}",
     "TW_UNSUPPORTED_CPU": "this CPU lacks instructions that the model needs",
     "TW_UNREADABLE_WEIGHTS": "the file of weights cannot be opened or mapped; errno says why",
-    "TW_WRONG_WEIGHTS": "the file of weights is damaged, or belongs to another export",
+    "TW_WRONG_WEIGHTS": "the file of weights has been overwritten, is damaged, or belongs to another export",
     "TW_OUT_OF_MEMORY": "out of memory",
     "TW_BUSY": "another thread is running this context; give each thread its own",
     "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range",
     "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
     "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
 }
-_FILES = ("context", "calls", "memory", "threads")
+_FILES = ("context", "calls", "weights", "memory", "threads")
 _SIZED_FILES = ("sized", "sizes", "shapes", "plan", "state")
 _SUPPORT = ("tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop")
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _CHUNK_BYTES = 1 << 20
+_SCRAMBLER = 0x1E3779B97F4A7C15  # Odd, so that multiplying by it loses nothing.
 
 
 def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], file_bytes: int) -> bytes:
     """`variants` are for one architecture, with the best first. `starts` says where their weights lie in the file."""
     machine = variants[0].machine
     oldest = Cpu(_OLDEST_CPUS[machine.architecture], machine.triple, frozenset())
-    objects = [("", llvm.to_object(_module(name, variants, starts, file_bytes), (), oldest))]
+    modules = _module(name, variants, starts, file_bytes), guard_source(machine.architecture)
+    objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
     for number, program in enumerate(variants):
         objects += [(_prefix(number), code) for code in (program.support, *program.kernels.values())]
     return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
 
 
-def checksum(weights: Array) -> int:
-    """A sum of the 64-bit words, each times an odd number from its place. It is as quick as reading them."""
+def checksum(weights: Array, nbytes: int) -> int:
+    """A sum of the 64-bit words, each scrambled with its place, so that even regular weights leave no bits idle.
+
+    Zeros follow the weights, up to `nbytes`.
+    """
     total = 0
-    for start in range(0, len(weights), _CHUNK_BYTES):
+    for start in range(0, nbytes, _CHUNK_BYTES):
         chunk = weights[start : start + _CHUNK_BYTES]
-        words = np.pad(chunk, (0, -len(chunk) % 8)).view("<u8")
+        words = np.pad(chunk, (0, min(nbytes - start, _CHUNK_BYTES) - len(chunk))).view("<u8")
         factors = np.arange(start + 1, start + 1 + words.nbytes, 8, dtype=np.uint64)
-        total += int(((words ^ (words >> np.uint64(32))) * factors).sum())
+        mixed = (words + factors) * np.uint64(_SCRAMBLER)
+        total += int(((mixed ^ (mixed >> np.uint64(32))) * factors).sum())
     return total % (1 << 64)
 
 
@@ -107,6 +114,9 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
         VARIANTS=len(variants),
         FEATURE_WORDS=len(needed_words(architecture, ())),
         FILE_BYTES=file_bytes,
+        LARGEST_COPIED=LARGEST_COPIED,
+        SCRAMBLER=_SCRAMBLER,
+        REPEATABLE=int(not first.state),
     )
     return "\n".join([text, read_features(architecture), *data.lines])
 
@@ -126,7 +136,8 @@ def _variant(data: Constants, number: int, program: Program, start: int) -> str:
     needs = needed_words(program.machine.architecture, program.machine.features)
     texts = [data.string(str(failure)) for failure in failures(program.steps)]
     memory = program.arena_bytes, program.scratch_bytes, program.thread_scratch_bytes
-    place = start, abi.aligned(max(program.weights.nbytes, 1)), checksum(program.weights)
+    mapped = abi.aligned(max(program.weights.nbytes, 1))
+    place = start, mapped, checksum(program.weights, mapped)
     fields = [
         f"ptr {data.string(program.machine.name)}",
         f"[{len(needs)} x i64] [{', '.join(f'i64 {word}' for word in needs)}]",

@@ -17,11 +17,13 @@ LINK_SECONDS = 300
 
 def link_shared(code: bytes, file_name: str, architecture: str) -> bytes:
     linker = _linker(architecture)
-    soname = ["-soname", file_name] if linker[0].endswith("ld") else [f"-Wl,-soname,{file_name}"]
+    # The library holds a signal handler, so `dlclose` must leave it in place.
+    flags = ["-soname", file_name, "-z", "nodelete"]
+    flags = flags if linker[0].endswith("ld") else [",".join(["-Wl", *flags])]
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, "model.o"), Path(folder, file_name)
         source.write_bytes(code)
-        command = [*linker, "-shared", *soname, "-o", str(library), str(source), "-lm", "-lpthread", "-lc"]
+        command = [*linker, "-shared", *flags, "-o", str(library), str(source), "-lm", "-lpthread", "-lc"]
         try:
             done = subprocess.run(command, capture_output=True, errors="replace", timeout=LINK_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
 from tilewright.driver.export.interface import STATUSES
 from tilewright.driver.export.sizing import callers_ports, dimensions
+from tilewright.files import seals
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 
-MARK = "Written by `tilewright export`, which overwrites it. Remove this line from a file that you edit."
 _TEMPLATES = ("header.h", "example.c", "example.cpp", "CMakeLists.txt")
 # In a template, the lines for a model with open dimensions or state, and those for any other.
 _CHOICE = re.compile(r"^//if sized\n(.*?)(?:^//else\n(.*?))?^//end\n", re.MULTILINE | re.DOTALL)
 
 
-def source_files(name: str, variants: Sequence[Program]) -> dict[str, str]:
+def source_files(
+    name: str, variants: Sequence[Program], binaries: Mapping[str, Sequence[bytes | memoryview]]
+) -> dict[str, bytes]:
     first = variants[0]
     (inputs, outputs), (own, others) = callers_ports(first), dimensions(first)
     summary = [f"CPU: {_quoted(program.machine.name)}" for program in variants]
@@ -28,7 +30,8 @@ def source_files(name: str, variants: Sequence[Program]) -> dict[str, str]:
         kind = f"Dimension {number}" if each in own else "Read as it runs"
         summary.append(f"{kind}: {_quoted(each.name)}, from {each.least} to {each.most}")
     fields = {
-        "MARK": MARK,
+        "MARK": seals.NOTICE,
+        "CHECKSUMS": "\n".join(f" * {line}" for line in seals.listing(binaries)),
         "NAME": name,
         "MACRO": name.upper() if name.islower() else name,  # Names that differ only in case must stay apart.
         "SUMMARY": "\n".join(f" * {line}" for line in summary),
@@ -37,7 +40,7 @@ def source_files(name: str, variants: Sequence[Program]) -> dict[str, str]:
         "OUTPUTS": len(outputs),
         "DIMENSIONS": len(own),
     }
-    texts = {file: _template(file, first.sizing is not None).substitute(fields) for file in _TEMPLATES}
+    texts = {file: seals.seal(_template(file, first.sizing is not None).substitute(fields)) for file in _TEMPLATES}
     return {f"{name}.h": texts.pop("header.h"), **texts}
 
 

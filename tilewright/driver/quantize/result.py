@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import FileError
-from tilewright.files import PathLike, write_atomically
+from tilewright.files import PathLike, current_job, job, write_atomically
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class QuantizeResult:
     output_errors: Mapping[str, float]
     layers: tuple[LayerError, ...] = field(repr=False)
     batches: int  # Calls of the model that the calibration data made.
+    _sources: Mapping[str, str] = field(default_factory=lambda: dict(current_job().inputs), init=False, repr=False)
 
     def save(self, path: PathLike) -> None:
         """Write the model as one ONNX file."""
@@ -47,5 +48,5 @@ class QuantizeResult:
                 f"cannot write {os.fspath(path)}: one ONNX file holds at most 2 GiB; "
                 "use onnx.save(result.model, path, save_as_external_data=True)"
             )
-        with write_atomically(path) as file:
+        with job(self._sources), write_atomically(path) as file:
             file.write(content)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import FileError, TilewrightError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, note_input
 
 
 class StoredArray:
@@ -38,6 +38,7 @@ class StoredArray:
 def open_arrays(path: PathLike) -> Iterator[dict[str, StoredArray | Array]]:
     """The arrays by name. That of a `.npy` file is called `arr_0`, as `np.savez` would call it."""
     name = os.fspath(path)
+    note_input(path, "the calibration data")
     with ExitStack() as stack:
         with _reading(name):
             file = stack.enter_context(open(path, "rb"))

@@ -26,6 +26,7 @@ from tilewright.driver.quantize.samples import Calibration
 from tilewright.driver.quantize.weight_only import BLOCKED_OPSET, Use, find_uses, write_weights
 from tilewright.driver.quantize.writing import Recipe, write_quantized
 from tilewright.errors import OptionError, UnsupportedError
+from tilewright.files import job
 from tilewright.frontends.onnx.ports import read_ports
 from tilewright.relay_like.weight_rounding import MIN_DEPTH, MIN_ELEMENTS, Scheme, check_kind
 from tilewright.runtime.host import resolve_threads
@@ -36,6 +37,7 @@ DEFAULT_PERCENTILE = 99.99
 TRIAL_BATCHES = 8  # On which layers are tried one by one.
 
 
+@job()
 def quantize(
     source: Any,
     calibration: Any = None,

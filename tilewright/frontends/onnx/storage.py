@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import pickletools
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import ModelError
+from tilewright.files import current_job, note_input
+from tilewright.runtime.mapping import MappedFile
 
 SMALLEST_MAPPED = 1 << 20  # Bytes. A smaller tensor is read.
-MAX_MAPPED_FILES = 128  # Each holds a file descriptor. Further files are read.
+MAX_MAPPED_FILES = 128  # Each holds two file descriptors. Further files are read.
 
 _SNIFFED = 1 << 16
 _HOW_TO_EXPORT = (
@@ -33,10 +34,11 @@ def read_proto(path: Path) -> onnx.ModelProto:
         if path.stat().st_size == 0:
             raise ModelError("the file is empty")
         # The parser copies what it reads, so mapping the file saves holding the weights twice.
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            _refuse_lookalikes(content[:_SNIFFED])
-            with memoryview(content) as view:
-                proto.ParseFromString(view)  # type: ignore[arg-type, unused-ignore]
+        with open(path, "rb") as file:
+            mapped = MappedFile(file, partial(ModelError, "the file was overwritten while it was being read"))
+        with mapped.unchanged():
+            _refuse_lookalikes(bytes(mapped.contents[:_SNIFFED]))
+            proto.ParseFromString(mapped.contents)  # type: ignore[arg-type, unused-ignore]
     except OSError as error:
         raise ModelError(f"the file cannot be read: {error.strerror or error}") from None
     except (DecodeError, UnicodeDecodeError):
@@ -72,7 +74,7 @@ class ExternalData:
 
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
-        self._mapped: dict[Path, tuple[mmap.mmap, os.stat_result]] = {}
+        self._mapped: dict[Path, MappedFile] = {}
 
     def read(self, tensor: onnx.TensorProto, size: int) -> bytes | memoryview:
         """The `size` bytes that `tensor` keeps in another file."""
@@ -90,6 +92,7 @@ class ExternalData:
             path = _locate(location, self._model_path)
             if not path.is_file():
                 raise ModelError(f"its data is in {location!r}, but {_why_no_file(path)}")
+            note_input(path, "the model's external weights")
             available = path.stat().st_size
             if offset + size > available:
                 raise ModelError(
@@ -102,13 +105,8 @@ class ExternalData:
 
     def check_unchanged(self) -> None:
         """A model that compiles as it runs reads its weights again. Deleting or replacing the file does no harm."""
-        for path, (_, then) in self._mapped.items():
-            with suppress(OSError):
-                now = path.stat()
-                if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-                    raise ModelError(
-                        f"its weights in {path} have been overwritten since it was opened; compile it anew"
-                    )
+        for mapped in self._mapped.values():
+            mapped.check()
 
     def _bytes(self, path: Path, offset: int, size: int) -> bytes | memoryview:
         with open(path, "rb") as file:
@@ -116,8 +114,10 @@ class ExternalData:
                 file.seek(offset)
                 return file.read(size)
             if path not in self._mapped:
-                self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), os.fstat(file.fileno())
-        return memoryview(self._mapped[path][0])[offset : offset + size]
+                changed = f"the weights in {path} have been overwritten since the model was opened; compile it anew"
+                self._mapped[path] = MappedFile(file, partial(ModelError, changed))
+                current_job().checks.append(self._mapped[path].check)
+        return self._mapped[path].contents[offset : offset + size]
 
 
 def _locate(location: str, model_path: Path) -> Path:

@@ -9,7 +9,7 @@ import tomllib
 from dataclasses import dataclass
 
 from tilewright.errors import TargetError
-from tilewright.files import PathLike
+from tilewright.files import PathLike, note_input
 
 KIB = 1024
 MAX_FILE_BYTES = 64 * KIB
@@ -71,6 +71,7 @@ def read_hardware(path: PathLike) -> Npu:
     """The NPU that a TOML file describes. Fields that it leaves out keep their defaults."""
     try:
         with open(path, "rb") as file:
+            note_input(path, "the NPU's description")
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise TargetError(f"a hardware description has at most {MAX_FILE_BYTES} bytes")

@@ -21,7 +21,8 @@
   ptr, i64, %Block,  ; 1: the variant, 2: threads, 3: the arena and all scratch memory
   i32, i32, ptr,  ; 4: the process that has the threads, 5: whether a call is running, 6: why the last one failed
   [$BASES x ptr], [$ARGUMENTS x i64],
-  %Block, i32  ; 9: the pool, 10: the status of the last call
+  %Block, i32,  ; 9: the pool, 10: the status of the last call
+  ptr, i64  ; 11: the guard of the weights, 12: its stamp when they were last checked
 }
 
 declare ptr @calloc(i64, i64)
@@ -57,8 +58,7 @@ allocate:
 weights:
   %variant.at = getelementptr %Handle, ptr %handle, i64 0, i32 1
   store ptr %variant, ptr %variant.at
-  %weights.at = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $WEIGHTS
-  %mapped = call i32 @map_weights(ptr %path, ptr %variant, ptr %weights.at)
+  %mapped = call i32 @map_weights(ptr %handle, ptr %path)
   %no.weights = icmp ne i32 %mapped, 0
   br i1 %no.weights, label %failed, label %pool
 pool:
@@ -80,7 +80,7 @@ done:
 }
 
 define i32 @${NAME}_run(ptr %handle, ptr %inputs, ptr %outputs) nounwind {
-  %status = call i32 @exclusively(ptr %handle, ptr @run, ptr %inputs, ptr %outputs)
+  %status = call i32 @exclusively(ptr %handle, ptr @run_watched, ptr %inputs, ptr %outputs)
   ret i32 %status
 }
 

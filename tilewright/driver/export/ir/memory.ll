@@ -1,70 +1,9 @@
-; The mapped weights, and memory that grows.
+; Memory that grows.
 
-declare i32 @open(ptr, i32, ...)
-declare i32 @close(i32)
-declare i64 @lseek(i32, i64, i32)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare ptr @mremap(ptr, i64, i64, i32, ...)
 declare i32 @munmap(ptr, i64)
 declare i32 @madvise(ptr, i64, i32)
-
-; Maps a variant's part of the file, stores its address at `result`, and checks it. Returns a status.
-define internal i32 @map_weights(ptr %path, ptr %variant, ptr %result) nounwind {
-entry:
-  %v = load %Variant, ptr %variant
-  %offset = extractvalue %Variant %v, 9
-  %bytes = extractvalue %Variant %v, 10
-  %expected = extractvalue %Variant %v, 11
-  %file = call i32 (ptr, i32, ...) @open(ptr %path, i32 524288)  ; O_RDONLY | O_CLOEXEC
-  %missing = icmp slt i32 %file, 0
-  br i1 %missing, label %unreadable, label %measure
-measure:
-  %length = call i64 @lseek(i32 %file, i64 0, i32 2)  ; SEEK_END
-  %whole = icmp eq i64 %length, $FILE_BYTES
-  br i1 %whole, label %map, label %other.length
-other.length:
-  call i32 @close(i32 %file)
-  br label %wrong
-map:
-  %weights = call ptr @mmap(ptr null, i64 %bytes, i32 1, i32 1, i32 %file, i64 %offset)  ; PROT_READ, MAP_SHARED
-  call i32 @close(i32 %file)
-  %refused = icmp eq ptr %weights, inttoptr (i64 -1 to ptr)
-  br i1 %refused, label %unreadable, label %keep
-keep:
-  store ptr %weights, ptr %result
-  br label %add
-add:  ; `checksum` in interface.py.
-  %at = phi i64 [0, %keep], [%at.next, %add]
-  %sum = phi i64 [0, %keep], [%sum.next, %add]
-  %word.at = getelementptr i8, ptr %weights, i64 %at
-  %word = load i64, ptr %word.at
-  %high = lshr i64 %word, 32
-  %folded = xor i64 %word, %high
-  %factor = or i64 %at, 1
-  %term = mul i64 %folded, %factor
-  %sum.next = add i64 %sum, %term
-  %at.next = add i64 %at, 8
-  %more = icmp ult i64 %at.next, %bytes
-  br i1 %more, label %add, label %compare
-compare:
-  %same = icmp eq i64 %sum.next, %expected
-  br i1 %same, label %right, label %wrong
-right:
-  ret i32 0
-wrong:
-  ret i32 $TW_WRONG_WEIGHTS
-unreadable:
-  ret i32 $TW_UNREADABLE_WEIGHTS
-}
-
-define internal void @unmap_weights(ptr %handle) nounwind {
-  %variant = call ptr @variant(ptr %handle)
-  %bytes.at = getelementptr %Variant, ptr %variant, i64 0, i32 10
-  %bytes = load i64, ptr %bytes.at
-  %weights.at = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $WEIGHTS
-  call void @unmap(ptr %weights.at, i64 %bytes)
-  ret void
-}
 
 ; One block holds the arena, the scratch memory, and that of each thread.
 define internal i1 @fit_memory(ptr %handle, i64 %arena.needs, i64 %scratch.needs, i64 %thread.needs) nounwind {

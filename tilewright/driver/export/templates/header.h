@@ -3,6 +3,9 @@
  * A compiled model, for C99 and C++11. Link $NAME.o with -lm -lpthread, and ship $NAME.weights beside the program.
  *
 $SUMMARY
+ *
+ * The SHA-256 of the files that go with this header:
+$CHECKSUMS
  */
 #ifndef ${MACRO}_H
 #define ${MACRO}_H
@@ -61,7 +64,8 @@ typedef struct ${NAME}_context ${NAME}_context;
 tw_status ${NAME}_create(const char *weights_path, int threads, ${NAME}_context **context);
 
 /* Runs the model once. There is a pointer for each input and each output, to as many bytes as its port says, aligned
- * for its element. Inputs are only read. After a failure the outputs mean nothing, and the context can still be used. */
+ * for its element. Inputs are only read. After a failure the outputs mean nothing, and the context can still be used.
+ * But TW_WRONG_WEIGHTS means that somebody has written into the file of weights, and every further run gives it too. */
 tw_status ${NAME}_run(${NAME}_context *context, const void *const *inputs, void *const *outputs);
 
 /* Ends the threads, and frees the memory. Null is allowed. */
