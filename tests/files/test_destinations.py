@@ -77,7 +77,7 @@ def test_a_command_is_refused_before_it_compiles(line, it_is, monkeypatch, capsy
     with pytest.raises(SystemExit, match="1"):
         main(shlex.split(line))
     message = capsys.readouterr().err
-    assert "will not write" in message and it_is in message and contents() == before
+    assert "choose another output" in message and it_is in message and contents() == before
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.data", "soft", "hard", "other.db", "other.db-wal"])
@@ -85,7 +85,7 @@ def test_a_result_is_not_saved_over_what_it_was_made_from(name, tmp_path, monkey
     results, before = [tw.compile("m.onnx"), tw.quantize("m.onnx", X, progress=False)], contents()
     monkeypatch.chdir("dump")
     for result in results:
-        with pytest.raises(tw.FileError, match="will not write"):
+        with pytest.raises(tw.FileError, match="choose another output"):
             result.save(f"../{name}")
     monkeypatch.chdir(tmp_path)
     assert contents() == before

@@ -32,9 +32,7 @@ def check_destination(path: PathLike) -> None:
     if target.exists() and not (target.is_file() or is_stream(target)):
         raise FileError(f"cannot write {name}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
     if _is_database(target):
-        raise LogError(
-            f"will not write {name}, because it is a tuning log or another SQLite database; choose another output"
-        )
+        raise LogError(f"cannot write {name}: it is a tuning log or another SQLite database; choose another output")
     refuse_part_of_log(path)
     if seals.condition(target) is seals.Condition.EDITED:
         raise FileError(
