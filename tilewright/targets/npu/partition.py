@@ -57,6 +57,7 @@ def check_quantized(graph: Graph) -> None:
 class Placement:
     reason: str  # Why the kernel stays on the CPU. It is empty if the NPU takes it.
     scratchpad: int  # What it wants there for its tiles. A kernel on the CPU leaves nothing for tensors to stay in.
+    single_buffers: bool = False  # It fits only with one buffer for each tile, which is still far faster than the CPU.
 
 
 class Partition:
@@ -83,14 +84,20 @@ class Partition:
         return self._refusals[task.key]
 
     def demoted(self, placement: Placement, reason: str) -> Placement:
-        """A kernel that failed gets the whole scratchpad, and if it had that, goes to the CPU."""
+        """A kernel that failed gets the whole scratchpad, then loses its double buffers, and then goes to the CPU."""
         whole = self._npu.scratchpad_bytes
-        return Placement(reason if placement.scratchpad == whole else "", whole)
+        if placement.scratchpad < whole:
+            return Placement("", whole)
+        return Placement(
+            reason if placement.single_buffers or not self._whole.pipelined else "", whole, single_buffers=True
+        )
 
     def _place(self, task: Task) -> Placement:
         whole = self._npu.scratchpad_bytes
         if reason := _failure(lambda: self._schedule(task)):
-            return Placement(reason, whole)
+            if self._whole.pipelined:
+                reason = _failure(lambda: self._schedule(replace(task, notes=Notes(whole, pipelined=False).items())))
+            return Placement(reason, whole, single_buffers=True)
         wanted = rules.scratchpad_wanted(new_schedule(task), self._npu)
         wanted = min(-(-wanted // share_bytes(self._npu)) * share_bytes(self._npu), whole)
         squeezed = replace(task, notes=replace(self._whole, scratchpad=wanted).items())

@@ -86,7 +86,8 @@ def _with_notes(layers: _Layers, npu: Npu, *, pipelined: bool) -> NpuKernels:
         taken = max((start + aligned(size) for x, (start, size) in on_chip.items() if step in lives[x]), default=0)
         near = tuple(n for n, x in enumerate((*call.inputs, *call.outputs)) if kernels.locate(x)[0] in on_chip)
         free = (npu.scratchpad_bytes - taken) // share * share if taken else npu.scratchpad_bytes
-        notes = ON_CPU if layers.placements[call.outputs[0]].reason else Notes(free, pipelined, near).items()
+        placement = layers.placements[call.outputs[0]]
+        notes = ON_CPU if placement.reason else Notes(free, pipelined and not placement.single_buffers, near).items()
         task = replace(call.task, notes=notes)
         calls.append(replace(call, task=tasks.setdefault(task.key, task)))
     ports = kernels.inputs, tuple(calls), kernels.outputs, kernels.output_names, kernels.places
