@@ -18,7 +18,7 @@ from benchmarks.models import CASES
 from benchmarks.quantized import TINY, quantized_path, tflite_inputs
 from tilewright.driver.npu_profile import profile_npu
 
-FIGURES = "cycles", "mac_utilization", "offloaded_macs", "dram_bytes", "dram_activation_bytes"
+FIGURES = "cycles", "host_cycles", "mac_utilization", "offloaded_macs", "dram_bytes", "dram_activation_bytes"
 
 
 def figures(model: tw.Model) -> dict:

@@ -11,6 +11,7 @@ import tilewright as tw
 from tests.frontends.onnx_models import make_model, node
 from tests.small_models import compiler_modules, run_python
 from tilewright.relay_like import GraphBuilder, save_text
+from tilewright.runtime.npu.counters import ARRAY_STALLS
 from tilewright.runtime.npu.simulator import Simulator
 
 ROWS = 256
@@ -18,7 +19,15 @@ MARKUP = '"},{"name": "<b>[bold]\\ </script>'
 MACS = {MARKUP: ROWS * 96 * 64, "floats": ROWS * 64 * 32, "last": ROWS * 32 * 32}
 ON_NPU = MACS[MARKUP] + MACS["last"]
 FLOATS = "it multiplies floats, and the array takes bytes"
-LAYER_KEYS = {"cycles", "mac_utilization", "dram_bytes", "dram_activation_bytes", "offloaded_macs", "stalls"}
+LAYER_KEYS = {
+    "cycles",
+    "host_cycles",
+    "mac_utilization",
+    "dram_bytes",
+    "dram_activation_bytes",
+    "offloaded_macs",
+    "stalls",
+}
 
 
 def mixed_model():
@@ -78,22 +87,36 @@ def test_the_figures_follow_from_the_model_and_the_hardware(command):
     last, floats = layer_of(result, "last"), layer_of(result, "floats")
     assert (last["device"], last["reason"], last["offloaded_macs"]) == ("npu", None, 1)
     assert last["mac_utilization"] == pytest.approx(MACS["last"] / (last["cycles"] * 2 * 16 * 32))
-    assert (floats["device"], floats["reason"], floats["offloaded_macs"], floats["cycles"]) == ("cpu", FLOATS, 0, 0)
+    assert (floats["device"], floats["reason"], floats["offloaded_macs"], floats["host_cycles"]) == (
+        "cpu",
+        FLOATS,
+        0,
+        floats["cycles"],
+    )
+    # Two operations for each multiply-add at 8 a cycle, a few more for each result, and a hand-over on each side.
+    assert 0 <= floats["cycles"] - MACS["floats"] // 4 - 2000 <= ROWS * 32
+    assert result["host_cycles"] == floats["cycles"] and last["host_cycles"] == 0
+    assert result["busy"]["matrix"] + sum(result["stalls"][cause] for cause in ARRAY_STALLS) == 2 * cycles
 
 
-def test_the_table_says_what_is_simulated_and_what_is_not_counted(command):
+def test_the_table_says_what_is_simulated_and_what_the_cpu_takes(command):
     result = json.loads(command("profile mixed.twm --json").out)
     printed = command("profile mixed.twm").out
     assert printed.splitlines()[1].split()[2] == f"{max(layer['cycles'] for layer in result['layers']):,}"
-    assert f"{result['cycles']:,} simulated cycles" in printed and "on the CPU that are not counted: 1" in printed
+    assert f"{result['cycles']:,} simulated cycles" in printed
+    assert f"steps on the CPU: 1, their cycles: {result['host_cycles']:,}" in printed
     assert MARKUP in printed and f"on the CPU, because {FLOATS}" in printed
 
 
 def test_bench_and_profile_count_cycles_and_never_run_the_simulator(command, monkeypatch):
     monkeypatch.delattr(Simulator, "run")
-    cycles = json.loads(command("profile mixed.twm --json").out)["cycles"]
+    result = json.loads(command("profile mixed.twm --json").out)
+    cycles = result["cycles"]
     wanted = {"simulated": True, "cycles": cycles, "latency": pytest.approx(cycles / 500e6), "cpu_steps": 1}
-    assert json.loads(command("bench mixed.twm --json").out).items() >= wanted.items()
+    assert (
+        json.loads(command("bench mixed.twm --json").out).items()
+        >= (wanted | {"host_cycles": result["host_cycles"]}).items()
+    )
     assert command("bench mixed.twm").out.startswith(f"{cycles:,} simulated cycles, a simulated ")
     done = command("bench mixed.onnx --target npu --no-log --runs 3")
     assert "simulated cycles" in done.out and "--runs has no effect" in done.err
@@ -129,7 +152,8 @@ def test_a_model_of_which_the_npu_takes_nothing(command):
     save_text(b.finish(b.gather(b.input("x", (9, 4)), b.input("i", (5,), "int64"))), "pick.twir")
     assert "an index depends on data" in command("compile pick.twir --target npu").out
     result = json.loads(command("profile pick.twm --json --trace trace.json").out)
-    assert (result["cycles"], result["offloaded_macs"], result["hardware"]) == (0, 0, None)
+    assert (result["offloaded_macs"], result["hardware"]) == (0, None)
+    assert result["cycles"] == result["host_cycles"] > 0 and result["latency"] == pytest.approx(result["cycles"] / 1e9)
     assert "no step runs on the NPU" in command("profile pick.twm").out
 
 

@@ -40,9 +40,8 @@ class SimulatedDevices(Devices):
             except TilewrightError as error:
                 yield request, Outcome("wrong" if isinstance(error, ExecutionError) else "invalid", error=str(error))
 
-    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
-        times = [np.array([self._simulation.cycles_by_kernel(each)]) / self._simulation.hertz for each in programs]
-        return times if times[0].any() else None  # Nothing of the model runs on the simulator.
+    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
+        return [np.array([self._simulation.cycles_by_kernel(each)]) / self._simulation.hertz for each in programs]
 
     def close(self) -> None:
         self._kernel.cache_clear()

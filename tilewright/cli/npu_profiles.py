@@ -25,26 +25,25 @@ def show_npu_profile(profile: NpuProfile, call: Mapping[str, Any], *, slowest_fi
     layers = sorted(profile.layers, key=lambda layer: -layer.figures.cycles) if slowest_first else profile.layers
     if as_json:
         rows = [{**{k: v for k, v in vars(each).items() if k != "figures"}, **vars(each.figures)} for each in layers]
-        show_json(
-            {**_latency_fields(profile), **call, **vars(profile.total), "hardware": profile.hardware, "layers": rows}
-        )
+        hardware = profile.hardware if profile.simulators else None
+        show_json({**_latency_fields(profile), **call, **vars(profile.total), "hardware": hardware, "layers": rows})
     else:
         _show_table(profile, layers)
 
 
 def _latency_fields(profile: NpuProfile) -> dict[str, Any]:
-    cycles = profile.total.cycles
-    return {"latency": profile.seconds(cycles), "cycles": cycles, "cpu_steps": profile.cpu_steps}
+    cycles, host = profile.total.cycles, profile.total.host_cycles
+    return {"latency": profile.seconds(cycles), "cycles": cycles, "host_cycles": host, "cpu_steps": profile.cpu_steps}
 
 
 def _latency_line(profile: NpuProfile) -> str:
-    if (npu := profile.hardware) is None:
-        return "0 simulated cycles: no step runs on the NPU"
-    cycles = profile.total.cycles
-    uncounted = f", steps on the CPU that are not counted: {profile.cpu_steps}" if profile.cpu_steps else ""
+    npu, cycles = profile.hardware, profile.total.cycles
+    shares = f"cores: {npu.cores}" if profile.simulators else "no step runs on the NPU"
+    if profile.simulators and profile.cpu_steps:
+        shares += f", steps on the CPU: {profile.cpu_steps}, their cycles: {profile.total.host_cycles:,}"
     return (
         f"{cycles:,} simulated cycles, a simulated {milliseconds(profile.seconds(cycles))} at {npu.clock_mhz} MHz "
-        f"(cores: {npu.cores}{uncounted})"
+        f"({shares})"
     )
 
 
@@ -57,7 +56,7 @@ def _show_table(profile: NpuProfile, layers: Sequence[LayerProfile]) -> None:
 def summary(profile: NpuProfile) -> Iterator[str]:
     total = profile.total
     yield _latency_line(profile)
-    if profile.hardware:
+    if profile.simulators:
         yield f"multiply-adds: {total.offloaded_macs:.1%} on the NPU, at {total.mac_utilization:.1%} of its capacity"
         yield (
             f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
@@ -76,15 +75,14 @@ def _array_stalls(figures: Figures) -> dict[str, int]:
 
 
 def cells(layer: LayerProfile, profile: NpuProfile) -> list[str]:
-    figures, numbers = layer.figures, ["CPU", *["-"] * 5]
-    if layer.device == "npu" and profile.hardware:
+    figures, numbers = layer.figures, ["CPU", "-", "-", "-"]
+    time = f"{figures.cycles:,}", f"{figures.cycles / max(profile.total.cycles, 1):.1%}"
+    if layer.device == "npu":
         cause, stalled = next(iter(_array_stalls(figures).items()))
         numbers = [
-            f"{figures.cycles:,}",
-            f"{figures.cycles / max(profile.total.cycles, 1):.1%}",
             f"{figures.mac_utilization:.1%}" if figures.macs else "-",
             f"{figures.dram_bytes / 1e3:,.1f}",
             f"{figures.dram_activation_bytes / 1e3:,.1f}",
             f"{cause} {stalled / (figures.cycles * profile.hardware.cores):.0%}" if stalled else "-",
         ]
-    return [str(layer.step), layer.name, *numbers, shortened(layer.nodes) or "-"]
+    return [str(layer.step), layer.name, *time, *numbers, shortened(layer.nodes) or "-"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model, bind, first_program
 from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.host import host_cycles
 from tilewright.runtime.npu.simulator import Simulator
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
@@ -21,8 +22,9 @@ from tilewright.runtime.program import Program, Step
 
 @dataclass(frozen=True)
 class Figures(LayerTiming):
-    """Of one layer, or of the whole model. What stays on the CPU takes no cycles."""
+    """Of one layer, or of the whole model."""
 
+    host_cycles: int  # The part of `cycles` that goes to steps on the CPU, and to handing over.
     macs: int  # The model's own multiply-adds, on either device.
     offloaded_macs: float  # The share of them that the NPU does.
     mac_utilization: float  # Those on the NPU, over the cycles times the arrays' capacity.
@@ -40,18 +42,29 @@ class LayerProfile:
 
 @dataclass(frozen=True)
 class NpuProfile:
-    hardware: Npu | None  # None if every step stays on the CPU.
+    hardware: Npu
     total: Figures
     layers: tuple[LayerProfile, ...]  # In the order of execution.
     simulators: tuple[Simulator, ...]  # One for each run of layers on the NPU.
     program: Program
 
     def seconds(self, cycles: int) -> float:
-        return cycles / self.hardware.clock_mhz / 1e6 if self.hardware else 0.0
+        return cycles / self.hardware.clock_mhz / 1e6
 
     @property
     def cpu_steps(self) -> int:
         return sum(layer.device == "cpu" for layer in self.layers)
+
+    @property
+    def runs(self) -> list[tuple[Simulator, int]]:
+        """Each run of layers on the NPU, with the cycle at which it starts."""
+        found, start, remaining = [], 0, iter(self.simulators)
+        for step, on_host in zip(self.program.steps, host_cycles(self.program.steps, self.hardware)):
+            start += on_host
+            if step.device == "npu":
+                found.append((simulator := next(remaining), start))
+                start += simulator.timing.cycles
+        return found
 
 
 def is_for_npu(model: Model) -> bool:
@@ -72,38 +85,44 @@ def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str,
 def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
     executable, _ = bind(model, blank_inputs(model.inputs, given))
     assert isinstance(executable, Executable)
-    simulators = tuple(executable.simulators)
-    hardware = simulators[0].program.hardware if simulators else None
-    layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(executable.program.steps, simulators)))
+    program, simulators = executable.program, tuple(executable.simulators)
+    hardware = program.npu or Npu()
+    if simulators:
+        hardware = replace(hardware, **simulators[0].program.hardware.chip)
+    layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(program.steps, simulators, hardware)))
     macs = sum(layer.figures.macs for layer in layers)
     offloaded = sum(layer.figures.macs for layer in layers if layer.device == "npu")
-    total = _figures([simulator.timing for simulator in simulators], macs, offloaded, hardware)
-    return NpuProfile(hardware, total, layers, simulators, executable.program)
+    on_host = sum(layer.figures.host_cycles for layer in layers)
+    total = _figures([simulator.timing for simulator in simulators], on_host, macs, offloaded, hardware)
+    return NpuProfile(hardware, total, layers, simulators, program)
 
 
 def _rows(
-    steps: Sequence[Step], simulators: Sequence[Simulator]
+    steps: Sequence[Step], simulators: Sequence[Simulator], hardware: Npu
 ) -> Iterator[tuple[str, tuple[str, ...], str, str | None, Figures]]:
     remaining = iter(simulators)
-    for step in steps:
+    for step, on_host in zip(steps, host_cycles(steps, hardware)):
         if step.device == "cpu":
-            yield step.name, step.sources, "cpu", step.reason, _figures([], step.macs, 0, None)
+            yield step.name, step.sources, "cpu", step.reason, _figures([], on_host, step.macs, 0, hardware)
             continue
         simulator = next(remaining)
         for (name, nodes, macs), timing in zip(simulator.program.layers, simulator.timing.layers):
-            yield name, nodes, "npu", None, _figures([timing], macs, macs, simulator.program.hardware)
+            yield name, nodes, "npu", None, _figures([timing], 0, macs, macs, hardware)
 
 
-def _figures(timings: Sequence[LayerTiming], macs: int, offloaded: int, hardware: Npu | None) -> Figures:
-    cycles = sum(timing.cycles for timing in timings)
+def _figures(timings: Sequence[LayerTiming], on_host: int, macs: int, offloaded: int, hardware: Npu) -> Figures:
+    cycles = on_host + sum(timing.cycles for timing in timings)
+    stalls = {cause: sum(timing.stalls[cause] for timing in timings) for cause in STALLS}
+    stalls["idle"] += on_host * hardware.cores
     return Figures(
         cycles,
         sum(timing.dram_bytes for timing in timings),
         sum(timing.dram_activation_bytes for timing in timings),
         sum(timing.link_bytes for timing in timings),
         {queue: sum(timing.busy[queue] for timing in timings) for queue in QUEUES},
-        {cause: sum(timing.stalls[cause] for timing in timings) for cause in STALLS},
+        stalls,
+        on_host,
         macs,
-        offloaded / macs if macs else float(hardware is not None),
-        offloaded / (cycles * hardware.macs_per_cycle) if cycles and hardware else 0.0,
+        offloaded / macs if macs else float(bool(timings)),
+        offloaded / (cycles * hardware.macs_per_cycle) if cycles else 0.0,
     )

@@ -36,7 +36,7 @@ def kernel_events(profile: Profile) -> Iterator[Event]:
 
 
 def npu_events(profile: NpuProfile) -> Iterator[Event]:
-    """The layers, and then each core's queues. A step on the CPU is a mark, since it takes no cycles."""
+    """The layers and the steps on the CPU, and then each core's queues."""
 
     def nanoseconds(cycles: int) -> int:
         return round(profile.seconds(cycles) * 1e9)
@@ -45,19 +45,13 @@ def npu_events(profile: NpuProfile) -> Iterator[Event]:
     start = 0
     for layer in profile.layers:
         end = start + layer.figures.cycles
-        if layer.device == "cpu":
-            args = {"nodes": layer.nodes, "step": layer.step, "reason": layer.reason}
-            mark = {"ph": "i", "s": "t", "name": f"on the CPU: {layer.name}", "ts": nanoseconds(start) / 1e3}
-            yield {**mark, **_MODEL, "args": args}
-        else:
-            span = nanoseconds(start), nanoseconds(end)
-            yield _slice(layer.name, "simulated", *span, layer.nodes, step=layer.step, cycles=layer.figures.cycles)
+        name, why = (f"on the CPU: {layer.name}", {"reason": layer.reason}) if layer.reason else (layer.name, {})
+        span = nanoseconds(start), nanoseconds(end)
+        yield _slice(name, "simulated", *span, layer.nodes, step=layer.step, cycles=layer.figures.cycles, **why)
         start = end
-    start = 0
-    for number, simulator in enumerate(profile.simulators):
+    for number, (simulator, start) in enumerate(profile.runs):
         events = trace_events(simulator.program, simulator.timing, start)
         yield from (event for event in events if event["ph"] != "M" or number == 0)  # The tracks are named once.
-        start += simulator.timing.cycles
 
 
 def _track(process: str, thread: str) -> Iterator[Event]:
@@ -65,7 +59,7 @@ def _track(process: str, thread: str) -> Iterator[Event]:
         yield {"ph": "M", **_MODEL, "name": key, "args": {"name": name}}
 
 
-def _slice(name: str, category: str, start: int, end: int, nodes: Sequence[str], **args: int) -> Event:
+def _slice(name: str, category: str, start: int, end: int, nodes: Sequence[str], **args: object) -> Event:
     """From whole nanoseconds, which a viewer keeps: rounding start and length apart could make neighbours overlap."""
     times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
     return {"ph": "X", **_MODEL, "name": name, "cat": category, **times, "args": {"nodes": nodes, **args}}

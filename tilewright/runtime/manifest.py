@@ -12,6 +12,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
 from tilewright.runtime.memory import address
+from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Machine, Program, Step
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Requirement, Sizing
@@ -44,6 +45,7 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
         "arena_bytes": program.arena_bytes,
         "scratch_bytes": program.scratch_bytes,
         "thread_scratch_bytes": program.thread_scratch_bytes,
+        **({"npu": asdict(program.npu)} if program.npu else {}),
         **sized,
     }
 
@@ -77,6 +79,7 @@ def from_manifest(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
         _count(manifest["arena_bytes"]),
         _count(manifest["scratch_bytes"]),
         _count(manifest["thread_scratch_bytes"]),
+        npu=Npu(**manifest["npu"]) if "npu" in manifest else None,
     )
     program = _with_sizing(program, manifest) if is_sized else program
     bases = abi.FIRST_PORT + len(program.inputs) + len(program.outputs)
@@ -100,15 +103,16 @@ def _name(value: Any) -> str:
 
 def _step(entry: Any) -> Step:
     arguments = tuple((_count(base), _count(at)) for base, at in entry["arguments"])
-    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes")]
-    flops, nbytes, weight_bytes = (None if count is None else _count(count) for count in counts)
+    counts = [entry.get(key) for key in ("flops", "nbytes", "weight_bytes", "operations")]
+    flops, nbytes, weight_bytes, operations = (None if count is None else _count(count) for count in counts)
     if (device := entry.get("device", "cpu")) not in ("cpu", "npu", "cuda"):
         raise ValueError(f"a step runs on the unknown device {device!r}")
     sizes = tuple(map(_count, entry.get("sizes", ())))
     if device == "cuda" and len(sizes) != len(arguments):
         raise ValueError("a GPU step lacks the sizes of its arguments")
     rest = flops, nbytes, weight_bytes, device, _name(entry.get("reason", "")), _count(entry.get("macs", 0)), sizes
-    return Step(entry["kernel"], arguments, _name(entry["name"]), tuple(map(_name, entry["sources"])), *rest)
+    sources = tuple(map(_name, entry["sources"]))
+    return Step(entry["kernel"], arguments, _name(entry["name"]), sources, *rest, operations=operations)
 
 
 def _with_sizing(program: Program, manifest: Any) -> Program:

@@ -9,6 +9,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import TargetError
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
+from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Sizing
 from tilewright.runtime.state import StateSlot
@@ -63,6 +64,7 @@ class Step:
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
     sizes: tuple[int, ...] = ()  # On "cuda": the bytes of each argument.
+    operations: int | None = None  # On the CPU in a model for the NPU: what its simulated cycles are counted from.
     # In a program that has a `Sizing`:
     added: tuple[int, ...] = ()  # For each argument, the formula that is added to its offset.
     when: int = 0  # It runs if this formula is at least 0.
@@ -85,6 +87,7 @@ class Program:
     others: tuple[Program, ...] = ()  # The same model for other CPUs.
     sizing: Sizing | None = None  # If it has open dimensions or state. The three sizes above are then typical ones.
     state: tuple[StateSlot, ...] = ()
+    npu: Npu | None = None  # The description that it was compiled for. A file need not have it.
 
     @property
     def variants(self) -> list[Program]:

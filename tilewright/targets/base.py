@@ -53,7 +53,7 @@ class Simulation(ABC):
 
     @abstractmethod
     def cycles_by_kernel(self, program: Program) -> list[int]:
-        """For each kernel of a whole model, in order. Those that run elsewhere take none."""
+        """For each kernel of a whole model, in order, also those that run on the host."""
 
 
 class Target(ABC):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import tilewright as tw
+from tilewright.driver.npu_profile import profile_npu
 from tilewright.runtime.model import first_program
 from tilewright.runtime.npu.simulator import Simulator
 
@@ -40,7 +41,7 @@ def simulators(model):
 
 
 def cycles(model):
-    return sum(each.timing.cycles for each in simulators(model))
+    return profile_npu(model, {}).total.cycles
 
 
 def offloaded(model):

@@ -7,7 +7,7 @@ import tilewright as tw
 from benchmarks.models import CASES
 from benchmarks.quantized import quantized_path
 from tests.frontends.tflite_models import MLPERF, needs_mlperf
-from tests.targets.npu.chips import assert_within_bounds, checked, offloaded, on_cpu, reasons
+from tests.targets.npu.chips import assert_within_bounds, checked, chip, cycles, offloaded, on_cpu, reasons
 
 pytestmark = pytest.mark.full
 
@@ -30,6 +30,16 @@ def test_image_classifiers(name):
     expected = on_cpu(path, feeds, shapes=shapes)
     for cores in (1, 2, 4):
         assert offloaded(checked(path, feeds, expected, f"npu:cores={cores}", shapes=shapes)) >= 0.99
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_resnet18_is_no_faster_with_a_smaller_scratchpad(level, tmp_path):
+    path, shapes = quantized_path("resnet18"), {key: x.shape for key, x in CASES["resnet18"].inputs().items()}
+    small, middle, large = (
+        cycles(tw.compile(path, chip(tmp_path, scratchpad_bytes=kib << 10), shapes=shapes, opt_level=level, log=False))
+        for kib in (32, 64, 128)
+    )
+    assert small >= middle >= large
 
 
 def test_minilm():

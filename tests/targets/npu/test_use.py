@@ -70,7 +70,7 @@ def test_tuning_never_makes_a_network_slower(seed, tmp_path):
 def test_tuning_a_model_that_leaves_the_npu_nothing():
     b = GraphBuilder()
     result = tune(b.finish(b.neg(b.input("x", (4,), "float16"))), "npu", False)
-    assert result.trials == 0 and (result.before, result.after) == (None, None)
+    assert result.trials == 0 and result.before == result.after == pytest.approx(1e-9)
 
 
 def test_tuning_a_tensor_expression_by_the_rules_and_by_a_template():

@@ -76,12 +76,13 @@ def simulated(profile: NpuProfile) -> Findings:
         seconds = profile.seconds(figures.cycles)
         if figures.macs and figures.dram_bytes and seconds:
             point = figures.macs / figures.dram_bytes, figures.macs / seconds / 1e9
-        share, time = figures.cycles / max(profile.total.cycles, 1), "CPU" if layer.reason else duration(seconds)
+        share, time = figures.cycles / max(profile.total.cycles, 1), duration(seconds)
         cells = npu_profiles.cells(layer, profile)
         return Row(layer.step, layer.name, layer.nodes, share, time, cells, point, layer.reason)
 
     roofs = Roofs("No step runs on the NPU.")
-    if npu := profile.hardware:
+    if profile.simulators:
+        npu = profile.hardware
         gigahertz, caption = npu.clock_mhz / 1e3, "The roofs follow from the NPU's description, and bytes are DRAM's."
         bandwidths = {"DRAM": npu.dram_bytes_per_cycle * gigahertz}
         roofs = Roofs(caption, "multiply-adds", "GMAC/s", npu.macs_per_cycle * gigahertz, bandwidths)

@@ -83,9 +83,9 @@ def _left_out(which: str, count: int, most: int) -> str:
 
 
 def _timeline(findings: Findings, links: Sequence[str]) -> str:
-    if not (profile := findings.npu) or not profile.hardware:
+    if not (profile := findings.npu) or not profile.simulators:
         return ""
-    marks = " A red mark is a step on the CPU, which counts no cycles." * bool(profile.cpu_steps)
+    marks = " A red bar is a step on the CPU, with its hand-overs." * bool(profile.cpu_steps)
     return (
         f'<section id="timeline"><h2>{_labelled("Timeline", findings)}</h2>'
         f"<p>Height is the share of time that instructions hold a queue. <code>--trace</code> has each.{marks}</p>"

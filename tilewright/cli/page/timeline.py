@@ -67,8 +67,5 @@ def busy_shares(spans: Sequence[tuple[int, int]], cycles: float, columns: int) -
 
 
 def _spans(profile: NpuProfile, core: int, queue: str) -> list[tuple[int, int]]:
-    spans, start = [], 0
-    for simulator in profile.simulators:
-        spans += [(start + x.start, start + x.end) for x in simulator.timing.intervals[core] if x.queue == queue]
-        start += simulator.timing.cycles
-    return spans
+    runs = [(simulator.timing.intervals[core], start) for simulator, start in profile.runs]
+    return [(start + x.start, start + x.end) for intervals, start in runs for x in intervals if x.queue == queue]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import TargetError
-from tilewright.runtime.npu.hardware import LIMITS, Npu
+from tilewright.runtime.npu.hardware import CHIP_LIMITS, Npu
 from tilewright.runtime.npu.isa import (
     ITEMSIZES,
     MAX_INSTRUCTIONS,
@@ -66,7 +65,8 @@ def _check_count(count: int) -> None:
 
 
 def _header(program: NpuProgram) -> bytes:
-    parts = [MAGIC, struct.pack(f"<{len(LIMITS) + 2}I", VERSION, *astuple(program.hardware), len(program.layers))]
+    numbers = VERSION, *program.hardware.chip.values(), len(program.layers)
+    parts = [MAGIC, struct.pack(f"<{len(numbers)}I", *numbers)]
     for name, sources, macs in program.layers:
         parts.append(struct.pack("<QI", macs, len(sources)))
         for text in (name, *sources):
@@ -124,7 +124,7 @@ def decode(data: bytes) -> NpuProgram:
     try:
         if (version := reader.count()) != VERSION:
             raise InstructionError(f"its version is {version}, and this release reads version {VERSION}")
-        hardware = Npu(*reader.take(f"<{len(LIMITS)}I"))
+        hardware = Npu(*reader.take(f"<{len(CHIP_LIMITS)}I"))
         layers = tuple(reader.layer() for _ in range(reader.count()))
         given = tuple(reader.take("<IQQ") for _ in range(reader.count()))
         constants = reader.take(f"<{reader.count()}I")

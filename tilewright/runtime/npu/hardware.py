@@ -14,7 +14,7 @@ from tilewright.files import PathLike
 KIB = 1024
 MAX_FILE_BYTES = 64 * KIB
 CORE_COUNTS = (1, 2, 4)
-LIMITS = {
+CHIP_LIMITS = {
     "cores": (1, 4),
     "clock_mhz": (1, 100_000),
     "array_rows": (1, 1024),
@@ -27,6 +27,7 @@ LIMITS = {
     "link_bytes_per_cycle": (1, 65536),
     "link_latency": (0, 1_000_000),
 }
+LIMITS = CHIP_LIMITS | {"host_ops_per_cycle": (1, 65536), "handover_cycles": (0, 1_000_000_000)}
 _UNITS = {"B": 1, "KiB": KIB, "MiB": KIB * KIB}
 
 
@@ -43,6 +44,8 @@ class Npu:
     dram_latency: int = 100
     link_bytes_per_cycle: int = 32  # One link joins all scratchpads. A core copies within its own at this rate too.
     link_latency: int = 10
+    host_ops_per_cycle: int = 8  # Of the CPU that runs the steps which the NPU cannot, in cycles of the NPU's clock.
+    handover_cycles: int = 1000  # Each time that the work passes from one of the two to the other.
 
     def __post_init__(self) -> None:
         if self.cores not in CORE_COUNTS:
@@ -61,6 +64,11 @@ class Npu:
                     f"the NPU's {name} is {getattr(self, name)}, but one tile of {tile} "
                     f"for its {rows}x{columns} array takes {needed}"
                 )
+
+    @property
+    def chip(self) -> dict[str, int]:
+        """The fields that a kernel on the NPU depends on: all but the host's."""
+        return {name: getattr(self, name) for name in CHIP_LIMITS}
 
     @property
     def macs_per_cycle(self) -> int:

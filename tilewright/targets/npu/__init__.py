@@ -50,7 +50,7 @@ class NpuTarget(Target):
 
     @property
     def key(self) -> str:
-        description = hashlib.sha256(repr(sorted(vars(self.npu).items())).encode()).hexdigest()[:16]
+        description = hashlib.sha256(repr(sorted(self.npu.chip.items())).encode()).hexdigest()[:16]
         return f"npu:cores={self.npu.cores},hardware={description},simulated"
 
     @property

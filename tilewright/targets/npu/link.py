@@ -22,6 +22,7 @@ from tilewright.runtime.npu.encoding import decode, encode
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.npu.isa import DRAM, SHARED, Immediate, Instruction, Layer, NpuProgram, Operand, View
 from tilewright.runtime.program import Program, Step
+from tilewright.targets.npu.host_work import count_operations
 from tilewright.targets.npu.planning import ON_CPU, NpuKernels
 
 Number = Callable[[View], Immediate]
@@ -65,8 +66,8 @@ def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
         run = list(pairs)
         if on_cpu:
             for step, call in run:
-                result = call.outputs[0]
-                steps.append(replace(step, reason=planned.reasons[result], macs=planned.macs.get(result, 0)))
+                reason, macs = planned.reasons[call.outputs[0]], planned.macs.get(call.outputs[0], 0)
+                steps.append(replace(step, reason=reason, macs=macs, operations=count_operations(call.task)))
                 kernels[step.kernel] = program.kernels[step.kernel]
         else:
             code = encode(segment := linker.segment(run, done))
@@ -76,7 +77,7 @@ def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
             steps.append(Step(symbol, (), f"npu_{len(run)}_layers", sources, device="npu", macs=macs))
             kernels[symbol] = code
         done += len(run)
-    return replace(program, steps=tuple(steps), kernels=kernels)
+    return replace(program, steps=tuple(steps), kernels=kernels, npu=npu)
 
 
 _FIELDS = "inputs", "calls", "outputs", "output_names", "places"

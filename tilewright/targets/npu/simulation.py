@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.runtime.npu.encoding import decode, encode
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.host import host_cycles
 from tilewright.runtime.npu.isa import SHARED, Immediate, Layer, NpuProgram, View
 from tilewright.runtime.npu.simulator import Simulator
 from tilewright.runtime.npu.timing import count_cycles
@@ -54,11 +55,11 @@ class NpuSimulation(Simulation):
 
     def cycles_by_kernel(self, program: Program) -> list[int]:
         found: list[int] = []
-        for step in program.steps:
-            on_npu = step.device == "npu"
-            found += (
-                [each.cycles for each in count_cycles(decode(program.kernels[step.kernel])).layers] if on_npu else [0]
-            )
+        for step, on_host in zip(program.steps, host_cycles(program.steps, self.npu)):
+            if step.device == "npu":
+                found += [each.cycles for each in count_cycles(decode(program.kernels[step.kernel])).layers]
+            else:
+                found.append(on_host)
         return found
 
 
