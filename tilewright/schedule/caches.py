@@ -91,6 +91,7 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
         raise ScheduleError(f"{stage} has a prefetch; call rfactor first")
     for each in loops:
         stage.check_loose(each)
+    stage.check_regrouping(axis)
 
     # The partial results: reduce over the other loops, with the identity where a split runs past the end.
     reduction: Reduce = op.reduction

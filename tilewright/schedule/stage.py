@@ -71,6 +71,12 @@ class Stage:
     def is_output(self) -> bool:
         return self in self.schedule.output_stages
 
+    @property
+    def order_matters(self) -> str:
+        """Why the terms of its reduction must keep their order, if they must."""
+        reduction = self.op.reduction if isinstance(self.op, ComputeOp) else None
+        return reduction.combiner.order_matters if reduction else ""
+
     def in_loops(self) -> tuple[dict[Var, Index], list[Guard]]:
         """The value of each axis of the computation in terms of the loops, when the whole tensor is computed."""
         extents = {axis: axis.extent for axis in self.axes}
@@ -138,8 +144,12 @@ class Stage:
         self._check_distinct(args)
         for axis in args:
             self._check_not_tensorized(axis)
+        leaves = list(self.leaves)
         for position, axis in zip(sorted(map(self.leaves.index, args)), args):
-            self.leaves[position] = axis
+            leaves[position] = axis
+        if _reducing(leaves) != _reducing(self.leaves):
+            self.check_order_is_free()
+        self.leaves = leaves
 
     # How a loop runs.
 
@@ -161,6 +171,8 @@ class Stage:
             raise ScheduleError(f"{self} is tensorized, and the intrinsic does the vector work")
         if attached := self.attached_at(var):
             raise ScheduleError(f"{attached[0]} is computed at {var}, and a vector loop cannot hold other loops")
+        if _reducing([var]):
+            self.check_order_is_free()
         if var.is_reduction and self.is_output:
             self.check_lanes(var, var.extent)
         self.kinds[var] = "vectorized"
@@ -190,6 +202,8 @@ class Stage:
                 f"  Parallel axes of {self}: {names(axis for axis in self.leaves if not axis.is_reduction)}. "
                 f"To reduce in parallel, first call s.rfactor({self}, {var})."
             )
+        if _reducing([var]):
+            self.check_order_is_free()
         self.kinds[var] = kind
 
     @primitive
@@ -205,6 +219,7 @@ class Stage:
         inner = self.leaves[self.leaves.index(var) :]
         for axis in inner:
             self.check_loose(axis)
+        self.check_regrouping()
         if self.is_output and not any(self.schedule[tensor].inlined for tensor in self.op.inputs):
             values = self.in_loops()[0]
             loops = [(axis.var, axis.is_reduction) for axis in inner]
@@ -293,6 +308,20 @@ class Stage:
         if not isinstance(self.op, ComputeOp):
             raise ScheduleError(f"{self} is written as loops with te.extern, and a schedule leaves those as they are")
 
+    def check_order_is_free(self) -> None:
+        if self.order_matters:
+            raise ScheduleError(
+                f"that changes the order of the terms of {self}, and the reducer {self.order_matters}.\n"
+                "  Keep their order, or make the reducer independent of it: settle a tie by comparing positions."
+            )
+
+    def check_regrouping(self, axis: Axis | None = None) -> None:
+        """That partial results may be formed, for each iteration of `axis` if one is given."""
+        if self.order_matters:
+            runs = axis is None or not _reducing(self.leaves[: self.leaves.index(axis)])
+            if not (runs and self.op.reduction.combiner.associative):
+                self.check_order_is_free()
+
     def check_unroll(self, extents: dict[Axis, Index]) -> None:
         for axis, extent in extents.items():
             if extent.value is None:
@@ -378,6 +407,10 @@ class Stage:
     def _new_axis(self, name: str, extent: Index, like: Axis) -> Axis:
         self.axes.append(Axis(name, extent, is_reduction=like.is_reduction))
         return self.axes[-1]
+
+
+def _reducing(axes: Iterable[Axis]) -> list[Axis]:
+    return [axis for axis in axes if axis.is_reduction and axis.extent != 1]
 
 
 def positive(value: Any, what: str, least: int = 1) -> int:

@@ -105,7 +105,8 @@ class StageWriter:
                     break
             if loop.reduces:
                 best = min(best, position)
-        return best
+        assert self.reduction is not None
+        return best if best == first or self.reduction.combiner.associative else self.replaced
 
     def _accumulate(
         self, start: int, guards: Sequence[Guard], finish: Callable[[Sequence[Node]], Block], last: bool = False

@@ -132,7 +132,11 @@ class StageContext:
 
     def order(self, *axes: Axis) -> None:
         """Put the loops in this order, inside those that are not named."""
-        self.stage.reorder(*[axis for axis in self.stage.leaves if axis not in axes], *axes)
+        wanted = [*(axis for axis in self.stage.leaves if axis not in axes), *axes]
+        if self.stage.order_matters:  # The reduction's loops take those places in the order that they have.
+            written = (axis for axis in self.stage.leaves if axis.is_reduction)
+            wanted = [next(written) if axis.is_reduction else axis for axis in wanted]
+        self.stage.reorder(*wanted)
 
     def fuse(self, axes: Sequence[Axis]) -> Axis | None:
         """Make one loop of `axes`, and move it to the front."""

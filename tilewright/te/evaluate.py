@@ -17,7 +17,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, UnsupportedError
 from tilewright.te import nodes
 from tilewright.te.index import Index, Opaque, Var, as_index
-from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
+from tilewright.te.nodes import Call, Combiner, Const, Holds, IndexValue, Load, Node, Reduce, Storage
 from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 MAX_GRID_POINTS = 1 << 22  # A reduction over a larger grid is done in slices.
@@ -172,13 +172,6 @@ class Grid:
 
     def _reduce(self, node: Reduce) -> Any:
         combiner, first = node.combiner, node.axes[0]
-
-        def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-            pair = Grid([], {})
-            operands = zip((*combiner.left, *combiner.right), (*left, *right))
-            pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
-            return [pair.value(result) for result in combiner.results]
-
         totals = [self.value(identity) for identity in combiner.identity]
         others = math.prod(self.shape) * math.prod(len(_full_range(axis)) for axis in node.axes[1:])
         step = max(1, MAX_GRID_POINTS // max(others, 1))
@@ -187,13 +180,21 @@ class Grid:
             grid = Grid([*node.axes, *self.ranges], self.arrays, {**self.ranges, first: part})
             rows = [np.broadcast_to(grid.value(s), grid.shape).reshape(-1, *self.shape) for s in node.sources]
             # Neighbours combine pairwise, which keeps the order for reducers that break ties by it.
-            while len(rows[0]) > 1:
+            while len(rows[0]) > 1 and combiner.associative:
                 even = len(rows[0]) // 2 * 2
-                merged = combine([row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
+                merged = combine(combiner, [row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
                 shape = (even // 2, *self.shape)
                 rows = [np.concatenate([np.broadcast_to(m, shape), row[even:]]) for m, row in zip(merged, rows)]
-            totals = combine(totals, [row[0] for row in rows])
+            for terms in zip(*rows):
+                totals = combine(combiner, totals, terms)
         return totals[node.position]
+
+
+def combine(combiner: Combiner, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    pair = Grid([], {})
+    operands = zip((*combiner.left, *combiner.right), (*left, *right))
+    pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
+    return [pair.value(result) for result in combiner.results]
 
 
 def _full_range(var: Var) -> range:

@@ -119,6 +119,8 @@ class Combiner:
     right: tuple[Load, ...]
     results: tuple[Node, ...]
     identity: tuple[Node, ...]
+    order_matters: str = ""  # A counter-example to those laws, if one is known. The terms then keep their order.
+    associative: bool = True  # Whether runs of terms may even so be combined first.
 
     def apply(self, left: Sequence[Node], right: Sequence[Node]) -> list[Node]:
         operands: dict[Node, Node] = dict(zip((*self.left, *self.right), (*left, *right)))

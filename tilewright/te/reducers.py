@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ExpressionError
-from tilewright.te import nodes
+from tilewright.te import nodes, reducer_laws
 from tilewright.te.expr import Axis, Expr, Operand, binary, const, to_node
 from tilewright.te.functions import max_value, min_value, to_condition
-from tilewright.te.nodes import Combiner, Node, Storage
+from tilewright.te.nodes import Combiner, Const, Node, Storage
 
 
 class Parameter(Storage):
@@ -62,14 +62,15 @@ class Reducer:
         return self.name not in ("max", "min") or bool(to_node(expr).reads)
 
     def _reduce(self, sources: list[Node], axes: list[Axis], condition: Node, several: bool) -> list[Node]:
-        combiner = self._combiner(tuple(source.dtype for source in sources), several)
+        combiner = self._combiner(sources, several)
         sources = [nodes.call("select", condition, *pair) for pair in zip(sources, combiner.identity)]
         if not axes:
             return sources
         variables = [axis.var for axis in axes]
         return [nodes.reduction(combiner, sources, variables, position) for position in range(len(sources))]
 
-    def _combiner(self, types: tuple[str, ...], several: bool) -> Combiner:
+    def _combiner(self, sources: Sequence[Node], several: bool) -> Combiner:
+        types = tuple(source.dtype for source in sources)
         if (types, several) not in self._combiners:
             left, right = (
                 tuple(nodes.load(Parameter(f"{side}{n}", dtype), ()) for n, dtype in enumerate(types)) for side in "xy"
@@ -100,13 +101,29 @@ class _Accumulating(Reducer):
         return [nodes.cast(result, source.dtype) for result, source in zip(results, sources)]
 
 
+class _Custom(Reducer):
+    """A user's promise is tried when the reducer is used, since only then are its dtypes known."""
+
+    def __init__(self, combine: Callable[..., Any], identity: Callable[..., Any], name: str) -> None:
+        # The prefix keeps a user's "sum" apart from ours, about which the compiler knows more.
+        super().__init__(combine, identity, f"custom_{name}")
+        self._checked = cache(reducer_laws.checked)
+
+    def _combiner(self, sources: Sequence[Node], several: bool) -> Combiner:
+        constants = tuple(source if isinstance(source, Const) else None for source in sources)
+        return self._checked(
+            super()._combiner(sources, several), constants if None in constants else (None,) * len(sources)
+        )
+
+
 def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Reducer:
     """A reducer from a commutative, associative `fcombine(x, y)` and its `fidentity(*dtypes)`.
 
     To reduce several values at once, as argmax does, `x` and `y` are tuples and both functions return tuples.
+    Where it is used, one that is plainly not associative, or whose identity is wrong, is refused. One that depends
+    on the order of its terms, if only in ties, gets no schedule that changes their order.
     """
-    # The prefix keeps a user's "sum" apart from ours, about which the compiler knows more.
-    return Reducer(fcombine, fidentity, f"custom_{name}")
+    return _Custom(fcombine, fidentity, name)
 
 
 total = _Accumulating(lambda a, b: binary("add", a, b), lambda dtype: 0, "sum")
