@@ -17,6 +17,7 @@ from tilewright.te.functions import to_condition
 from tilewright.te.index import ZERO, Index, Var, span
 from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
 from tilewright.te.nodes import Load, Node, Reduce, Storage
+from tilewright.te.races import find_race, updates_by_data
 from tilewright.te.safety import check_reads
 from tilewright.te.tensor import Operation, Tensor, element, to_dims
 
@@ -83,7 +84,7 @@ class LoopBuilder:
 
     @contextmanager
     def for_range(self, begin: Size, end: Size, name: str = "i", kind: str = "serial") -> Iterator[Expr]:
-        """A loop from `begin` up to `end`. Any `kind` but serial promises that its iterations are independent."""
+        """A loop from `begin` up to `end`. The iterations of a parallel or a vector loop must be independent."""
         if kind not in _LOOP_KINDS:
             raise ExpressionError(f"for_range: the kind {kind!r} is not one of {', '.join(_LOOP_KINDS)}")
         start, stop = (self._settled(to_index(bound, "a loop bound")) for bound in (begin, end))
@@ -95,7 +96,12 @@ class LoopBuilder:
         with self._scope(_Scope(var=var, facts=tuple(nodes.conjuncts(nodes.holds(length - 1 - var))))) as scope:
             yield Expr(nodes.index_value(start + var))
         if (body := scope.block()) and length.hi > 0:
-            self._emit(For(var, length, body, _LOOP_KINDS[kind]))
+            loop = For(var, length, body, _LOOP_KINDS[kind])
+            if kind in ("parallel", "vectorize"):
+                self._check_independent(loop, kind)
+                if updates_by_data(loop):  # Only one at a time is right for all data.
+                    loop = replace(loop, kind="serial")
+            self._emit(loop)
 
     @contextmanager
     def if_scope(self, condition: Operand) -> Iterator[None]:
@@ -167,6 +173,15 @@ class LoopBuilder:
 
     def _emit(self, stmt: Stmt) -> None:
         self._scopes[-1].statements.append(stmt)
+
+    def _check_independent(self, loop: For, kind: str) -> None:
+        outer = [scope.var for scope in self._scopes if scope.var]
+        if race := find_race(loop, outer, [fact for scope in self._scopes for fact in scope.facts]):
+            raise ExpressionError(
+                f"{self._name}: the loop {loop.var.name} cannot be of kind {kind!r}, since its iterations would run at "
+                f"once, and {race}.\n  Make it serial, or give each iteration elements of its own: allocate a scalar "
+                "inside the loop, and keep partial results apart for a serial loop or te.sum to combine."
+            )
 
     def _settled(self, index: Index) -> Index:
         """A loop bound that reads memory is read once, before the loop."""
