@@ -199,6 +199,43 @@ def test_an_emitter_cannot_reach_outside_its_tile():
         tw.lower(s, [A, B, C])
 
 
+def overwriting(builder, ins, outs):
+    with builder.for_range(0, 8) as j:
+        outs[0][0, j] = ins[0][0, 0] * ins[1][0, j]
+
+
+@pytest.mark.parametrize(
+    ("emitters", "role"),
+    [
+        ({"update": overwriting}, "update"),
+        ({"body": lambda builder, ins, outs: None}, "body"),
+        ({"body": overwriting, "reset": lambda builder, ins, outs: None}, "reset"),
+    ],
+)
+def test_code_that_does_not_do_what_is_declared(emitters, role):
+    A, B, C = matmul(3, 16, 5)
+    s, inner = tiled(C, 1, 8)
+    s[C].tensorize(inner, te.decl_tensor_intrin(matmul(1, 8, 1)[2], name="mistaken", **emitters))
+    with pytest.raises(tw.ScheduleError, match=rf"mistaken does not compute .* its {role} leaves .* in C\[0, \d\]"):
+        tw.build(s, [A, B, C])
+
+
+def test_llvm_code_that_assumes_strides_must_declare_them():
+    source = "define void @copy(ptr %to, ptr %from) {\n %x = load i64, ptr %from\n store i64 %x, ptr %to\n ret void\n}"
+    X = te.placeholder((2, 4), "int8")
+    Y = te.compute((2, 4), lambda i, j: X[i, j])
+
+    def build(**options):
+        s = tw.create_schedule(Y)
+        copy = te.decl_tensor_intrin(Y, lambda b, ins, outs: b.call_llvm(source, "copy", *outs, *ins), **options)
+        s[Y].tensorize(Y.op.axis[0], copy)
+        return tw.build(s, [X, Y])
+
+    build(name="compact", strides={X: (4, 1), Y: (4, 1)})
+    with pytest.raises(tw.ScheduleError, match="declare them with strides="):
+        build(name="careless")
+
+
 def test_symbolic_strides_reach_the_intrinsic():
     A, B, C = matmul(te.var("m"), te.var("n"), te.var("depth"))
     s, inner = tiled(C, 4, 8)

@@ -9,13 +9,14 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver.code_cache import support_code
+from tilewright.driver.intrinsic_trial import IntrinsicTrial
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
 from tilewright.runtime import abi
@@ -28,6 +29,8 @@ from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
 from tilewright.te.expr import Expr
 from tilewright.te.index import ZERO, Var, as_index
+from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
+from tilewright.te.loops import Function
 from tilewright.te.sizes import evaluate_size, solve_sizes
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
@@ -45,15 +48,27 @@ def build(
     """Compile a schedule. The result is called with an array for each of `args`, and writes the computed ones."""
     machine = parse_target(target, threads)
     kind = SimulatedKernel if machine.simulation else CudaKernel if machine.device == "cuda" else Kernel
-    return kind(schedule, args, machine, name)
+    kernel = kind(lower(schedule, args, name), schedule, args, machine)
+    used = dict.fromkeys(stage.tensorized[1] for stage in schedule.stages if stage.tensorized)
+    for intrinsic in (each for each in used if each.name in INTRINSICS.declared_by_users()):
+        _try_intrinsic(intrinsic, machine if kind is Kernel and not machine.machine.objection() else None)
+    return kernel
+
+
+@lru_cache(maxsize=256)
+def _try_intrinsic(intrinsic: TensorIntrin, target: Target | None) -> None:
+    """Without a `target` that this machine runs, plain loops are still tried on its CPU."""
+    trial = IntrinsicTrial(intrinsic)
+    if target or not trial.has_llvm_ir:
+        trial.check(Kernel(trial.function, trial.schedule, trial.tensors, target or parse_target("cpu", 1)))
 
 
 class Kernel:
     """A compiled schedule. `loops`, `llvm_ir` and `assembly` show it at each level."""
 
-    def __init__(self, schedule: Schedule, args: Sequence[Tensor | Expr], target: Target, name: str) -> None:
-        self._function = function = lower(schedule, args, name)
-        self.name, self._args, self._target = name, list(args), target
+    def __init__(self, function: Function, schedule: Schedule, args: Sequence[Tensor | Expr], target: Target) -> None:
+        self._function = function
+        self.name, self._args, self._target = function.name, list(args), target
         self._tensors = [arg for arg in args if isinstance(arg, Tensor)]
         self._written = [buffer in function.outputs for buffer in function.params]
         # Each argument's sizes, in which the symbols are found, and every size that must not turn out negative.

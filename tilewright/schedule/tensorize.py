@@ -11,7 +11,7 @@ from tilewright.te.builder import Emitter, write_loops
 from tilewright.te.index import ZERO, Index, Var, as_index, total
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import Block, Buffer
-from tilewright.te.nodes import Call, Load, Node, Reduce
+from tilewright.te.nodes import Call, Load, Node, Reduce, Storage
 from tilewright.te.tensor import Tensor
 
 _COMMUTATIVE = frozenset({"add", "mul", "min", "max", "bit_and", "bit_or", "bit_xor", "eq", "ne"})
@@ -92,7 +92,7 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
         meant = {read.source: [i.substitute(match.axes) for i in read.indices] for read in intrinsic.op.reads}
         pairs += [(nodes.load(tensor, meant[tensor]), match.reads[tensor]) for tensor in intrinsic.inputs]
 
-    windows: dict[nodes.Storage, tuple[Buffer, Index]] = {}
+    windows: dict[Storage, tuple[Storage, Index]] = {}
     for theirs, ours in pairs:
         tensor, memory = theirs.source, ours.source
         assert isinstance(tensor, Tensor) and isinstance(memory, Buffer)
@@ -110,9 +110,15 @@ def emit(match: Match, emitter: Emitter, targets: Sequence[Load], *, with_inputs
                     "  s.pack makes a copy in the order of the loops."
                 )
         windows[Buffer(tensor.name, tensor.dtype, tensor.dims, memory.scope, strides)] = memory, start
+    return write_in_windows(emitter, intrinsic.name, windows, len(targets))
 
+
+def write_in_windows(
+    emitter: Emitter, name: str, windows: Mapping[Storage, tuple[Storage, Index]], outputs: int
+) -> Block:
+    """`windows` has each operand as the emitter sees it, the outputs first, with its memory and its start there."""
     operands = list(windows)
-    block = write_loops(emitter, intrinsic.name, operands[len(targets) :], operands[: len(targets)])
+    block = write_loops(emitter, name, operands[outputs:], operands[:outputs])
 
     def into_memory(node: Node) -> Node:
         if isinstance(node, Load) and node.source in windows:

@@ -61,9 +61,10 @@ def offset(access: Load) -> Index:
     return total(index * stride for index, stride in zip(access.indices, strides))
 
 
-def element_at(buffer: Buffer, position: Index) -> Load:
+def element_at(memory: Storage, position: Index) -> Load:
     """The access whose `offset` is `position`."""
-    return nodes.load(buffer, [position // buffer.strides[0] if len(buffer.dims) == 1 else position])
+    stride = memory.strides[0] if isinstance(memory, Buffer) and len(memory.dims) == 1 else 1
+    return nodes.load(memory, [position if stride == 1 else position // stride])
 
 
 @dataclass(frozen=True, eq=False)

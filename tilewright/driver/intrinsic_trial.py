@@ -1,0 +1,116 @@
+"""Running a user's intrinsic on one made-up tile, to see that its code does what its declaration means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ScheduleError
+from tilewright.schedule import Schedule, lower
+from tilewright.schedule.tensorize import write_in_windows
+from tilewright.te import loops
+from tilewright.te.builder import ExternOp
+from tilewright.te.evaluate import Grid, combine, evaluate
+from tilewright.te.index import ZERO, Index, as_index
+from tilewright.te.intrinsic import TensorIntrin
+from tilewright.te.loops import Buffer
+from tilewright.te.nodes import Storage
+from tilewright.te.tensor import Tensor, placeholder
+
+ALIGNMENT = 64  # Of a tile in bytes, and of a stride that is left open in elements.
+TOLERANCE = 0.02  # Of the largest float result. An intrinsic may round in its own way.
+
+
+class IntrinsicTrial:
+    """`function` holds the calls, one for each function of the intrinsic, and `tensors` are its arguments."""
+
+    def __init__(self, intrinsic: TensorIntrin) -> None:
+        self._intrinsic, meaning = intrinsic, intrinsic.op
+        emitters = {"body": intrinsic.body, "reset": intrinsic.reset, "update": intrinsic.update}
+        self._roles = [role for role, emitter in emitters.items() if emitter]
+        self._layouts = {x: _layout(x, intrinsic.strides[x]) for x in (*intrinsic.inputs, *meaning.outputs)}
+        inputs = [placeholder((self._layouts[x][1],), x.dtype) for x in intrinsic.inputs]
+        results = [([as_index(self._layouts[x][1])], x.dtype) for x in meaning.outputs] * len(self._roles)
+        op = ExternOp(intrinsic.name, inputs, results)
+        self.tensors, op.body, outputs = [*inputs, *op.outputs], (), iter(op.outputs)
+        for role, emitter in emitters.items():
+            if emitter:
+                pairs = [*zip(meaning.outputs, outputs), *(zip(intrinsic.inputs, inputs) if role != "reset" else ())]
+                windows: dict[Storage, tuple[Storage, Index]] = {self._window(x): (flat, ZERO) for x, flat in pairs}
+                op.body += write_in_windows(emitter, intrinsic.name, windows, len(meaning.outputs))
+        self.schedule = Schedule([op])
+        self.function = lower(self.schedule, self.tensors)
+
+    @property
+    def has_llvm_ir(self) -> bool:
+        return any(isinstance(stmt, loops.Native) for stmt in loops.statements(self.function.body))
+
+    def check(self, kernel: Callable[..., None]) -> None:
+        """`kernel` is `function`, compiled."""
+        meaning, rng = self._intrinsic.op, np.random.default_rng(0)
+        earlier, given = ({x: self._made_up(x, rng) for x in self._intrinsic.inputs} for _ in range(2))
+        old, new = (evaluate(meaning.outputs, {x: self._tile(x, a[x]) for x in a}) for a in (earlier, given))
+        expected = {"body": new}
+        if meaning.reduction:
+            combiner = meaning.reduction.combiner
+            expected["reset"] = [Grid([], {}).value(node) for node in combiner.identity]
+            expected["update"] = combine(combiner, old, new)
+        results = {role: [self._made_up(x, rng) for x in meaning.outputs] for role in self._roles}
+        for arrays in results.values():
+            for x, array, before in zip(meaning.outputs, arrays, old):
+                self._tile(x, array)[...] = before
+        kernel(*given.values(), *(array for arrays in results.values() for array in arrays))
+        for role, arrays in results.items():
+            for x, array, wanted in zip(meaning.outputs, arrays, expected[role]):
+                self._compare(role, x, self._tile(x, array), np.broadcast_to(wanted, x.shape))
+
+    def _compare(self, role: str, x: Tensor, found: Array, wanted: Array) -> None:
+        wrong = found != wanted
+        if dtypes.is_float(x.dtype):
+            ours, theirs = found.astype(np.float64), wanted.astype(np.float64)
+            with np.errstate(invalid="ignore"):
+                close = np.abs(ours - theirs) <= TOLERANCE * np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            wrong &= ~close & (np.isfinite(theirs) | (role == "reset"))
+        if wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            strides = ", ".join(f"{each.name} {tuple(layout[0])}" for each, layout in self._layouts.items())
+            raise ScheduleError(
+                f"the intrinsic {self._intrinsic.name} does not compute what it declares: on a made-up tile, its "
+                f"{role} leaves {found[at]} in {x.name}[{', '.join(map(str, at))}], where {wanted[at]} is right.\n"
+                f"  The strides were {strides}. If the code needs others, declare them with strides=."
+            )
+
+    def _window(self, x: Tensor) -> Buffer:
+        return Buffer(x.name, x.dtype, x.dims, strides=list(map(as_index, self._layouts[x][0])))
+
+    def _made_up(self, x: Tensor, rng: np.random.Generator) -> Array:
+        """Memory for a tile and the gaps in it, with small whole numbers, on which most arithmetic is exact."""
+        dtype, size = dtypes.to_numpy(x.dtype), self._layouts[x][1]
+        numbers = rng.integers(0, 2, size) if x.dtype == "bool" else rng.integers(1, 8, size)
+        if not x.dtype.startswith(("uint", "bool")):
+            numbers *= rng.choice((-1, 1), size)
+        memory = np.empty(size * dtype.itemsize + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        array: Array = memory[start : start + size * dtype.itemsize].view(dtype)
+        array[...] = numbers
+        return array
+
+    def _tile(self, x: Tensor, memory: Array) -> Array:
+        return np.ndarray(
+            x.shape, memory.dtype, memory.view(np.uint8), 0, [n * memory.itemsize for n in self._layouts[x][0]]
+        )
+
+
+def _layout(x: Tensor, wanted: Sequence[int | None]) -> tuple[list[int], int]:
+    """Strides, and the elements that they span. One that is left open has a gap, which code must not assume away."""
+    strides: list[Any] = list(wanted)
+    span = 1 + sum(stride * (size - 1) for stride, size in zip(wanted, x.shape) if stride)
+    for axis in reversed(range(x.ndim)):
+        if strides[axis] is None:
+            strides[axis] = (span // ALIGNMENT + 1) * ALIGNMENT
+            span += strides[axis] * (x.shape[axis] - 1)
+    return strides, span + ALIGNMENT
