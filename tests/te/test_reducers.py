@@ -172,3 +172,4 @@ def test_no_rule_changes_the_order(pattern, target):
         found, peaks = np.empty(shape, np.int64), np.empty(shape, np.float32)
         tw.build(s, [A, B, where, peak], target)(a, b, found, peaks)
         assert_equal(found, expected)
+    assert_equal(tw.compile([A, B, where, peak], target, log=False)(a, b)[0], expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tilewright.schedule.tensorize import write_in_windows
 from tilewright.te import loops
 from tilewright.te.builder import ExternOp
 from tilewright.te.evaluate import Grid, combine, evaluate
-from tilewright.te.index import ZERO, Index, as_index
+from tilewright.te.index import Index, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Storage
@@ -33,14 +33,16 @@ class IntrinsicTrial:
         emitters = {"body": intrinsic.body, "reset": intrinsic.reset, "update": intrinsic.update}
         self._roles = [role for role, emitter in emitters.items() if emitter]
         self._layouts = {x: _layout(x, intrinsic.strides[x]) for x in (*intrinsic.inputs, *meaning.outputs)}
-        inputs = [placeholder((self._layouts[x][1],), x.dtype) for x in intrinsic.inputs]
-        results = [([as_index(self._layouts[x][1])], x.dtype) for x in meaning.outputs] * len(self._roles)
+        inputs = [placeholder((self._layouts[x].size,), x.dtype) for x in intrinsic.inputs]
+        results = [([as_index(self._layouts[x].size)], x.dtype) for x in meaning.outputs] * len(self._roles)
         op = ExternOp(intrinsic.name, inputs, results)
         self.tensors, op.body, outputs = [*inputs, *op.outputs], (), iter(op.outputs)
         for role, emitter in emitters.items():
             if emitter:
                 pairs = [*zip(meaning.outputs, outputs), *(zip(intrinsic.inputs, inputs) if role != "reset" else ())]
-                windows: dict[Storage, tuple[Storage, Index]] = {self._window(x): (flat, ZERO) for x, flat in pairs}
+                windows: dict[Storage, tuple[Storage, Index]] = {
+                    self._window(x): (flat, as_index(self._layouts[x].start)) for x, flat in pairs
+                }
                 op.body += write_in_windows(emitter, intrinsic.name, windows, len(meaning.outputs))
         self.schedule = Schedule([op])
         self.function = lower(self.schedule, self.tensors)
@@ -77,7 +79,7 @@ class IntrinsicTrial:
             wrong &= ~close & (np.isfinite(theirs) | (role == "reset"))
         if wrong.any():
             at = np.unravel_index(wrong.argmax(), wrong.shape)
-            strides = ", ".join(f"{each.name} {tuple(layout[0])}" for each, layout in self._layouts.items())
+            strides = ", ".join(f"{each.name} {tuple(layout.strides)}" for each, layout in self._layouts.items())
             raise ScheduleError(
                 f"the intrinsic {self._intrinsic.name} does not compute what it declares: on a made-up tile, its "
                 f"{role} leaves {found[at]} in {x.name}[{', '.join(map(str, at))}], where {wanted[at]} is right.\n"
@@ -85,11 +87,11 @@ class IntrinsicTrial:
             )
 
     def _window(self, x: Tensor) -> Buffer:
-        return Buffer(x.name, x.dtype, x.dims, strides=list(map(as_index, self._layouts[x][0])))
+        return Buffer(x.name, x.dtype, x.dims, strides=list(map(as_index, self._layouts[x].strides)))
 
     def _made_up(self, x: Tensor, rng: np.random.Generator) -> Array:
         """Memory for a tile and the gaps in it, with small whole numbers, on which most arithmetic is exact."""
-        dtype, size = dtypes.to_numpy(x.dtype), self._layouts[x][1]
+        dtype, size = dtypes.to_numpy(x.dtype), self._layouts[x].size
         numbers = rng.integers(0, 2, size) if x.dtype == "bool" else rng.integers(1, 8, size)
         if not x.dtype.startswith(("uint", "bool")):
             numbers *= rng.choice((-1, 1), size)
@@ -100,17 +102,23 @@ class IntrinsicTrial:
         return array
 
     def _tile(self, x: Tensor, memory: Array) -> Array:
-        return np.ndarray(
-            x.shape, memory.dtype, memory.view(np.uint8), 0, [n * memory.itemsize for n in self._layouts[x][0]]
-        )
+        (strides, start, _), size = self._layouts[x], memory.itemsize
+        return np.ndarray(x.shape, memory.dtype, memory.view(np.uint8), start * size, [n * size for n in strides])
 
 
-def _layout(x: Tensor, wanted: Sequence[int | None]) -> tuple[list[int], int]:
-    """Strides, and the elements that they span. One that is left open has a gap, which code must not assume away."""
+class _Layout(NamedTuple):
+    strides: list[int]
+    start: int
+    size: int
+
+
+def _layout(x: Tensor, wanted: Sequence[int | None]) -> _Layout:
+    """A stride that is left open gets a gap, which the code must not assume away."""
     strides: list[Any] = list(wanted)
-    span = 1 + sum(stride * (size - 1) for stride, size in zip(wanted, x.shape) if stride)
+    reaches = [stride * (size - 1) for stride, size in zip(wanted, x.shape) if stride]
+    span = 1 + sum(map(abs, reaches))
     for axis in reversed(range(x.ndim)):
         if strides[axis] is None:
             strides[axis] = (span // ALIGNMENT + 1) * ALIGNMENT
             span += strides[axis] * (x.shape[axis] - 1)
-    return strides, span + ALIGNMENT
+    return _Layout(strides, -sum(reach for reach in reaches if reach < 0), span + ALIGNMENT)

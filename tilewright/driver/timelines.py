@@ -46,8 +46,8 @@ def npu_events(profile: NpuProfile) -> Iterator[Event]:
     for layer in profile.layers:
         end = start + layer.figures.cycles
         name, why = (f"on the CPU: {layer.name}", {"reason": layer.reason}) if layer.reason else (layer.name, {})
-        span = nanoseconds(start), nanoseconds(end)
-        yield _slice(name, "simulated", *span, layer.nodes, step=layer.step, cycles=layer.figures.cycles, **why)
+        args = {"step": layer.step, "cycles": layer.figures.cycles, **why}
+        yield _slice(name, "simulated", nanoseconds(start), nanoseconds(end), layer.nodes, **args)
         start = end
     for number, (simulator, start) in enumerate(profile.runs):
         events = trace_events(simulator.program, simulator.timing, start)

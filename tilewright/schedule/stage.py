@@ -113,6 +113,8 @@ class Stage:
         self._check_distinct([x_parent, y_parent])
         self.check_loose(y_parent)
         positive(y_factor, "the factor")
+        if len(_reducing([x_parent, y_parent])) == 2:
+            self.check_order_is_free()
         (x_outer, x_inner), (y_outer, y_inner) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
         self.reorder(x_outer, y_outer, x_inner, y_inner)
         return x_outer, y_outer, x_inner, y_inner

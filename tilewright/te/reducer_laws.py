@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,8 @@ class _Operand(NamedTuple):
     leaves: tuple[Sequence[Array], ...]
 
 
-def checked(combiner: Combiner, constants: Sequence[Const | None]) -> Combiner:
+@lru_cache(maxsize=256)
+def checked(combiner: Combiner, constants: tuple[Const | None, ...]) -> Combiner:
     """`combiner`, with what is known of its order. `constants` has those of its sources that never vary."""
     trial = _Trial(combiner, constants)
     name, start = combiner.name.removeprefix("custom_"), trial.identity

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 from tilewright import dtypes
@@ -104,16 +104,10 @@ class _Accumulating(Reducer):
 class _Custom(Reducer):
     """A user's promise is tried when the reducer is used, since only then are its dtypes known."""
 
-    def __init__(self, combine: Callable[..., Any], identity: Callable[..., Any], name: str) -> None:
-        # The prefix keeps a user's "sum" apart from ours, about which the compiler knows more.
-        super().__init__(combine, identity, f"custom_{name}")
-        self._checked = cache(reducer_laws.checked)
-
     def _combiner(self, sources: Sequence[Node], several: bool) -> Combiner:
-        constants = tuple(source if isinstance(source, Const) else None for source in sources)
-        return self._checked(
-            super()._combiner(sources, several), constants if None in constants else (None,) * len(sources)
-        )
+        varies = any(not isinstance(source, Const) for source in sources)
+        constants = tuple(source if varies and isinstance(source, Const) else None for source in sources)
+        return reducer_laws.checked(super()._combiner(sources, several), constants)
 
 
 def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Reducer:
@@ -123,7 +117,8 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
     Where it is used, one that is plainly not associative, or whose identity is wrong, is refused. One that depends
     on the order of its terms, if only in ties, gets no schedule that changes their order.
     """
-    return _Custom(fcombine, fidentity, name)
+    # The prefix keeps a user's "sum" apart from ours, about which the compiler knows more.
+    return _Custom(fcombine, fidentity, f"custom_{name}")
 
 
 total = _Accumulating(lambda a, b: binary("add", a, b), lambda dtype: 0, "sum")
