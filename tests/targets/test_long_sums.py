@@ -155,6 +155,16 @@ def test_a_long_sum_keeps_infinities(special):
         assert_equal(compiled(lambda b, x: b.reduce_sum(x, axes=(0,)), x), x.sum(0, "float64").astype("float32"))
 
 
+def test_a_users_own_sum_has_blocks_too():
+    X, k, add = (
+        te.placeholder((100_000, 8)),
+        te.reduce_axis((0, 100_000)),
+        te.comm_reducer(lambda a, b: b + a, lambda _: 0),
+    )
+    x = np.full(X.shape, 0.7, "float32")
+    assert_near(tw.compile([X, te.compute((8,), lambda i: add(X[k, i], axis=k))], log=False)(x), x.sum(0, "float64"))
+
+
 def test_long_products():
     x = np.full(2**20, 1 + 2**-20, "float32")
     assert_near(compiled(lambda b, x: b.reduce_prod(x), x), x.prod(dtype="float64"))

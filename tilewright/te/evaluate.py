@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, UnsupportedError
 from tilewright.te import nodes
 from tilewright.te.index import Index, Opaque, Var, as_index
-from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
+from tilewright.te.nodes import Call, Combiner, Const, Holds, IndexValue, Load, Node, Reduce, Storage
 from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 MAX_GRID_POINTS = 1 << 22  # A reduction over a larger grid is done in slices.
@@ -173,15 +173,8 @@ class Grid:
 
     def _reduce(self, node: Reduce) -> Any:
         combiner, first = node.combiner, node.axes[0]
-
-        def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-            pair = Grid([], {})
-            operands = zip((*combiner.left, *combiner.right), (*left, *right))
-            pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
-            return [pair.value(result) for result in combiner.results]
-
         # Slices combine in pairs too, as the digits of a binary counter carry, so no sum is ever long.
-        totals = [[self.value(identity) for identity in combiner.identity]]
+        totals: list[Sequence[Array]] = [[self.value(identity) for identity in combiner.identity]]
         others = math.prod(self.shape) * math.prod(len(_full_range(axis)) for axis in node.axes[1:])
         step = max(1, MAX_GRID_POINTS // max(others, 1))
         for start in range(0, len(_full_range(first)) if others else 0, step):
@@ -189,15 +182,22 @@ class Grid:
             grid = Grid([*node.axes, *self.ranges], self.arrays, {**self.ranges, first: part})
             rows = [np.broadcast_to(grid.value(s), grid.shape).reshape(-1, *self.shape) for s in node.sources]
             # Neighbours combine pairwise, which keeps the order for reducers that break ties by it.
-            while len(rows[0]) > 1:
+            while len(rows[0]) > 1 and combiner.associative:
                 even = len(rows[0]) // 2 * 2
-                merged = combine([row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
+                merged = combine(combiner, [row[0:even:2] for row in rows], [row[1:even:2] for row in rows])
                 shape = (even // 2, *self.shape)
                 rows = [np.concatenate([np.broadcast_to(m, shape), row[even:]]) for m, row in zip(merged, rows)]
-            totals.append([row[0] for row in rows])
-            while len(totals) - 1 > (start // step + 1).bit_count():
-                totals[-2:] = [combine(*totals[-2:])]
-        return reduce(combine, totals)[node.position]
+            totals += zip(*rows)
+            while combiner.associative and len(totals) - 1 > (start // step + 1).bit_count():
+                totals[-2:] = [combine(combiner, *totals[-2:])]
+        return reduce(partial(combine, combiner), totals)[node.position]
+
+
+def combine(combiner: Combiner, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    pair = Grid([], {})
+    operands = zip((*combiner.left, *combiner.right), (*left, *right))
+    pair._values = {(parameter, nodes.TRUE): array for parameter, array in operands}
+    return [pair.value(result) for result in combiner.results]
 
 
 def _full_range(var: Var) -> range:
