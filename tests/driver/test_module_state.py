@@ -1,7 +1,9 @@
 """The ways in which a PyTorch module can change itself, each against the module run step by step."""
 
-import copy
+from collections import deque
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from torch import nn
 import tilewright as tw
 from tests.driver.test_open_sizes import assert_close
 from tilewright.runtime.model import first_program
+
+SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
 
 
 def module_of(forward, **buffers):
@@ -19,13 +23,21 @@ def module_of(forward, **buffers):
 
 
 @torch.no_grad()
-def follow(module, calls):
-    model = tw.compile(copy.deepcopy(module), example_inputs=calls[0])
+def follow(module, calls, **options):
+    """The module is run only once it has been compiled, so whatever that did to it would show."""
+    model = tw.compile(module, example_inputs=calls[0], **options)
     for inputs in calls:
         assert_close([model(*inputs).numpy()], [module(*inputs).numpy()])
-    buffers = dict(module.named_buffers())
-    assert_close(list(model.state.values()), [buffers[name].numpy() for name in model.state])
+    for name, buffer in module.named_buffers():
+        assert_close([model.state.get(name, buffer.numpy())], [buffer.numpy()])
     return model
+
+
+def holding(forward, **attributes):
+    module = module_of(forward)
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
 
 
 def rows(count=3):
@@ -71,15 +83,204 @@ def test_a_write_keeps_the_dtype_of_the_buffer():
     follow(module_of(forward, count=torch.zeros(3, dtype=torch.int8)), rows())
 
 
-def test_a_changed_number_is_warned_of():
+@pytest.mark.parametrize(
+    ("target", "opt_level"), [("cpu", 0), ("cpu", 1), ("cpu", 2), ("cuda:sm_80,emulate=true", 2), ("npu", 2)]
+)
+def test_plain_tensors_start_from_what_they_held_and_stay_so(target, opt_level):
     def forward(self, x):
-        self.calls += 1
-        return x * self.calls
+        y = x * self.n
+        self.n.add_(1)
+        self.h = self.h + x
+        return y, self.h
 
-    module = module_of(forward)
-    module.calls = 0
-    with pytest.warns(UserWarning, match='changes the number "calls".* make it a buffer'):
+    n, h, x = torch.zeros(1), torch.zeros(1), torch.ones(1)
+    module = holding(forward, n=n, h=h)
+    model = tw.compile(module, target, example_inputs=x, opt_level=opt_level)
+    assert [[y.item() for y in model(x)] for _ in range(3)] == [[0, 1], [1, 2], [2, 3]]
+    assert module.n is n and module.h is h and not n.any() and not h.any()
+
+
+class Slotted:
+    __slots__ = ("total",)
+
+
+def test_tensors_are_state_wherever_they_are_held():
+    outer, slotted = torch.ones(3), Slotted()
+    slotted.total = torch.ones(3)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.mul_(2)
+        outer.mul_(3)
+        self.pair = self.pair[1] + x, self.pair[0] * int(self.constant)
+        self.helper.counts["a"].add_(1)
+        self.helper.slotted.total = self.helper.slotted.total - x
+        self.window.append(x * 2)
+        return sum([self.weight, outer, *self.pair, self.helper.counts["a"], self.helper.slotted.total, self.window[0]])
+
+    zeros = torch.zeros(3)
+    helper = SimpleNamespace(counts={"a": torch.tensor(5)}, slotted=slotted)
+    held = {"pair": (zeros, zeros), "helper": helper, "window": deque([zeros] * 2, 2), "constant": torch.tensor(3)}
+    model = follow(holding(forward, weight=nn.Parameter(torch.ones(3)), **held), rows(4))
+    names = "weight outer pair.0 pair.1 helper.counts.a helper.slotted.total window.1"
+    assert model.state.keys() == set(names.split())
+
+
+def test_a_parameter_is_state_with_gradients_enabled():
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight += x
+        return self.weight * 2
+
+    module, x = holding(forward, weight=nn.Parameter(torch.ones(1))), torch.ones(1)
+    model = tw.compile(module, example_inputs=x)
+    assert [model(x).item() for _ in range(2)] == [4, 6] and module.weight.item() == 1
+
+
+def test_an_assignment_leaves_the_other_names_of_a_tensor_alone():
+    def forward(self, x):
+        self.h = self.h + x
+        return self.h - self.start
+
+    shared = torch.ones(3)
+    follow(module_of(forward, h=shared, start=shared), rows())
+
+
+def test_what_a_call_only_prepares_or_notes_is_no_state():
+    def forward(self, x):
+        if self.table is None:
+            self.table, self.size = torch.arange(3.0).cos(), 3
+        self.last, self.shape = self.layer(x), x.shape
+        return self.last * self.table
+
+    with pytest.warns(FutureWarning):
+        module = holding(forward, table=None, size=0, layer=nn.utils.weight_norm(nn.Linear(3, 3)))
+    model = tw.compile(module, example_inputs=rows()[0])
+    assert module.table is None and module.size == 0 and not hasattr(module, "last") and not model.state
+    for [x] in rows():
+        torch.testing.assert_close(model(x), module(x))
+
+
+def test_what_the_first_call_keeps_of_its_inputs_stays_until_a_reset():
+    def forward(self, x):
+        if not self.kept:
+            self.kept.append(x * 2)
+        return x + self.kept[0]
+
+    model = follow(holding(forward, kept=[]), rows())
+    model.reset()
+    assert model(torch.ones(3)).tolist() == [3, 3, 3]
+
+
+CALLS = 0
+
+
+def count(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def count_in_a_global(self, x):
+    global CALLS
+    CALLS += 1
+    return x * CALLS
+
+
+def count_in_an_array(self, x):
+    self.helper.array += 1
+    return x * self.helper.array[0]
+
+
+def draw(self, x):
+    return x * self.rng.random()
+
+
+def begin_differently(self, x):
+    started, self.started = self.started, True
+    return x if started else -x
+
+
+def collect(self, x):
+    self.seen.append(x)
+    return sum(self.seen)
+
+
+def start_lazily(self, x):
+    self.late = x if self.late is None else self.late + x
+    return self.late
+
+
+def write_through_another_name(self, x):
+    self.h = self.n
+    self.n += x
+    return self.h
+
+
+def replace_the_data(self, x):
+    self.buffer.data = self.buffer + x
+    return self.buffer * 2
+
+
+def fail(self, x):
+    self.n.add_(1)
+    self.calls, self.h, self.extra = 7, x, x
+    self.seen.append(x)
+    raise ValueError("on purpose")
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (count, 'changes "calls", which is no tensor'),
+        (count_in_a_global, 'changes "CALLS"'),
+        (count_in_an_array, 'changes "helper.array'),
+        (draw, 'changes "rng'),
+        (begin_differently, 'changes "started"'),
+        (collect, 'puts a tensor in "seen.1"'),
+        (start_lazily, 'puts a tensor in "late"'),
+        (write_through_another_name, 'assigns to "h", which shares memory with "n"'),
+        (replace_the_data, 'replaces the data or the shape of "buffer"'),
+        (fail, "on purpose"),
+    ],
+)
+def test_other_changes_are_refused_and_undone(forward, message):
+    tensors = {"n": torch.zeros(3), "h": torch.zeros(3), "buffer": nn.Buffer(torch.zeros(3))}
+    helper, rng = SimpleNamespace(array=np.zeros(1)), np.random.default_rng(0)
+    module = holding(forward, calls=0, started=False, seen=[], late=None, helper=helper, rng=rng, **tensors)
+    before = dict(vars(module))
+    with pytest.raises(tw.TilewrightError, match=message):
         tw.compile(module, example_inputs=rows()[0])
+    assert vars(module).keys() == before.keys() and all(vars(module)[name] is x for name, x in before.items())
+    assert not any([CALLS, module.seen, helper.array.any(), *(x.any() for x in tensors.values())])
+    assert rng.random() == np.random.default_rng(0).random()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cross", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["whisper", "t5"])
+def test_the_static_caches_of_transformers(family, cross):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    if family == "t5":
+        config = hf.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    else:
+        sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in SIDE.items()}
+        tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+        config = hf.WhisperConfig(vocab_size=20, d_model=8, init_std=0.5, **sizes, **tokens)
+
+    def static(length):
+        cache = hf.Cache(layers=[hf.StaticLayer(length)])
+        cache.early_initialization(1, 2, 4, torch.float32, "cpu")
+        return cache
+
+    def forward(self, tokens, encoded):
+        return self.decoder(input_ids=tokens, encoder_hidden_states=encoded, cache=self.cache, use_cache=True)[0]
+
+    cache = hf.EncoderDecoderCache(static(6), static(5) if cross == "static" else hf.DynamicCache())
+    module = holding(forward, decoder=hf.AutoModel.from_config(config).eval().get_decoder(), cache=cache)
+    model = follow(module, [(torch.tensor([[n]]), torch.randn(1, 5, 8)) for n in (3, 7, 1, 9)])
+    assert sum(slot.in_place for slot in first_program(model).state) == 2
 
 
 def test_a_buffer_that_grows_is_refused():
@@ -87,7 +288,7 @@ def test_a_buffer_that_grows_is_refused():
         self.seen = torch.cat([self.seen, x])
         return self.seen.sum()
 
-    with pytest.raises(tw.UnsupportedError, match='gives its buffer "seen" another shape'):
+    with pytest.raises(tw.UnsupportedError, match='puts a tensor in "seen", which held none of that shape'):
         tw.compile(module_of(forward, seen=torch.ones(2)), example_inputs=rows()[0])
 
 

@@ -19,6 +19,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.pytorch.archive import read_archive
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.table import operator_name
+from tilewright.frontends.pytorch.writes import CHANGES, inputs_of
 from tilewright.runtime.tensors import from_tensor, to_tensor
 
 _VARYING = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)  # Any other input or output is compiled in.
@@ -113,24 +114,20 @@ def _copied(array: Array) -> torch.Tensor:
     return tensor
 
 
-def _inputs(program: Any) -> Iterator[tuple[Node, Any]]:
-    return zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-
-
 def _outputs(program: Any) -> Iterator[tuple[Any, Any]]:
     return zip(program.graph.output_node().args[0], program.graph_signature.output_specs)
 
 
 def _user_inputs(program: Any) -> list[Node]:
-    return [node for node, spec in _inputs(program) if spec.kind.name == "USER_INPUT"]
+    return [node for node, spec in inputs_of(program) if spec.kind.name == "USER_INPUT"]
 
 
 def _buffers(program: Any) -> dict[str, Node]:
-    return {spec.target: node for node, spec in _inputs(program) if spec.kind.name != "USER_INPUT"}
+    return {spec.target: node for node, spec in inputs_of(program) if spec.kind.name != "USER_INPUT"}
 
 
 def _new_buffers(program: Any) -> dict[str, Node]:
-    return {spec.target: node for node, spec in _outputs(program) if spec.kind.name == "BUFFER_MUTATION"}
+    return {spec.target: node for node, spec in _outputs(program) if spec.kind.name in CHANGES}
 
 
 def _returned(program: Any) -> list[Node]:

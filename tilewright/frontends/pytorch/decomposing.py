@@ -14,8 +14,6 @@ from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
 from tilewright.frontends.pytorch.writes import copied_module, is_in_place, is_unobserved, twin, with_buffers_returned
 
-_MUTATED = {"PARAMETER_MUTATION": "parameter", "USER_INPUT_MUTATION": "input"}
-
 
 def decomposed(program: Any) -> Any:
     """The program itself if it will do, since tracing it again takes longer than compiling it."""
@@ -33,9 +31,9 @@ def decomposed(program: Any) -> Any:
             table: Any = torch.export.default_decompositions()
             program = program.run_decompositions({op: rule for op, rule in table.items() if str(op) not in kept})
     specs = program.graph_signature.output_specs
-    if changed := [f'the {_MUTATED[s.kind.name]} "{s.target}"' for s in specs if s.kind.name in _MUTATED]:
+    if changed := [f'the input "{s.target}"' for s in specs if s.kind.name == "USER_INPUT_MUTATION"]:
         raise UnsupportedError(
-            f"it changes {', '.join(changed)} in place, and a compiled model changes only buffers.\n"
+            f"it changes {', '.join(changed)} in place, and a compiled model changes only its own state.\n"
             "  Register it as a buffer, or work on a clone and return the new value as an output."
         )
     return program

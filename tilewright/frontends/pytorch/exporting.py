@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,11 +16,9 @@ from tilewright.runtime.tensors import to_tensor
 MAX_CAUSE_LINES = 12
 
 
-def export_module(module: Any, example_inputs: Any, example_kwargs: Any) -> Any:
+def export_module(module: Any, example_inputs: Any, example_kwargs: Any, name: str) -> Any:
     args, kwargs = pytree.tree_map(_own_copy, _as_call(example_inputs, example_kwargs))
-    with torch_failures(f"{type(module).__name__}: torch.export cannot trace it"), warnings.catch_warnings():
-        # PyTorch's own recurrent layers set this off, and the user can do nothing about it.
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
+    with torch_failures(f"{name}: torch.export cannot trace it"):
         return torch.export.export(module, args, kwargs, strict=False)
 
 

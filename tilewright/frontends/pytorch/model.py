@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,16 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive
-from tilewright.frontends.pytorch.assignments import assignments_as_writes
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.dimensions import Dimensions
 from tilewright.frontends.pytorch.expectations import Expected, expected_of
-from tilewright.frontends.pytorch.exporting import export_module
-from tilewright.frontends.pytorch.graphs import read_graph
+from tilewright.frontends.pytorch.first_calls import prepared_tensors
+from tilewright.frontends.pytorch.graphs import SourceGraph, read_graph
 from tilewright.frontends.pytorch.guards import check_guards
 from tilewright.frontends.pytorch.table import check_tensors
+from tilewright.frontends.pytorch.tracing import Traced, trace_module
 from tilewright.frontends.pytorch.weights import Weights
+from tilewright.frontends.pytorch.writes import CHANGES, changed_buffers, inputs_of
 from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
@@ -32,34 +34,38 @@ from tilewright.runtime.state import StateSlot
 from tilewright.runtime.tensors import from_tensor
 
 _WEIGHTS = ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
-_CHANGED = "BUFFER_MUTATION"
+_CALLED = "(called)"  # The state that tells the first call from the later ones.
 
 
 class TorchModel:
     """It refuses whatever can be refused without knowing the shapes, and keeps no tensor of the program's."""
 
-    def __init__(self, name: str, program: Any, module: Any = None) -> None:
+    def __init__(self, name: str, traced: Traced, module: Any = None) -> None:
         self.name = name  # What messages call the model.
-        self._guards: Sequence[str] = getattr(program, "_guards_code", ())
-        signature, weights, refusals = program.module_call_graph[0].signature, Weights(), Refusals()
-        stored = {**program.state_dict, **program.constants}
+        self._guards: Sequence[str] = getattr(traced.program, "_guards_code", ())
+        signature, weights = traced.program.module_call_graph[0].signature, Weights()
+        result_tree = signature.out_spec if module is None else signature.out_spec.child(0)
+        self._program, later = _read(name, traced, weights)
+        program, stored = later.program, _stored(later)
+        self._first: _Program | None = None
+        self._prepared: Mapping[str, bool] = {}
+        if traced.first:
+            first, call = _read(name, traced.first, weights)
+            self._prepared = prepared_tensors(name, call, later)
+            self._first = first if self._prepared else None
         with blame(name):
-            program = decomposed(program)
-            self._graph = read_graph(program.graph, weights, refusals)
-        refusals.raise_if_any(name)
-        with blame(name):
-            changed = [spec.target for spec in program.graph_signature.output_specs if spec.kind.name == _CHANGED]
-            self._weights, self._state, examples = self._read_inputs(program, weights, changed)
-            specs = program.graph_signature.input_specs
-            _refuse_overlaps(changed, [specs[n].target for n, x in self._weights.items() if x is not None], stored)
+            varying = [label for label, varies in self._prepared.items() if varies]
+            self._state = {label: _kept(label, stored[label]) for label in (*self._program.changed, *varying)}
+            if varying:
+                self._state[_CALLED] = Port(_CALLED, (), "bool"), StateSlot()
             trees, positions = calls.parameter_trees(signature)
             paths = [path for each, tree in trees.items() for path in calls.leaf_paths(tree, (each,))]
-            arguments, inputs = _leaves(paths, examples)
-            results, self._outputs = _leaves(calls.leaf_paths(signature.out_spec), _returned(program))
+            arguments, inputs = _leaves(paths, _examples(program))
+            results, self._outputs = _leaves(calls.leaf_paths(result_tree), _returned(program))
             if not self._outputs:
                 raise ModelError("it returns no tensor")
         positions, defaults = (positions, {}) if module is None else calls.widened_by_forward(module, positions)
-        self.call = calls.ModuleCall(trees, positions, defaults, arguments, signature.out_spec, results)
+        self.call = calls.ModuleCall(trees, positions, defaults, arguments, result_tree, results)
         self._dimensions = Dimensions(inputs, program.range_constraints)
         kept = [port for port, _ in self._state.values()]
         self.inputs = (*(self._dimensions.port(*each) for each in inputs.items()), *kept)
@@ -69,40 +75,17 @@ class TorchModel:
     def load(cls, source: Any, example_inputs: Any = None, example_kwargs: Any = None) -> TorchModel:
         """`source` is a module, which needs examples, an `ExportedProgram`, or the path of a .pt2 file."""
         if isinstance(source, torch.export.ExportedProgram):
-            return cls("the program", source)
+            return cls("the program", Traced(source))
         if isinstance(source, torch.nn.Module):
-            with assignments_as_writes(source):
-                program = export_module(source, example_inputs, example_kwargs)
-            return cls(type(source).__name__, program, source)
+            return cls(type(source).__name__, trace_module(source, example_inputs, example_kwargs), source)
         with blame(name := os.fspath(source)):
             program = read_archive(source)
-        return cls(name, program)
+        return cls(name, Traced(program))
 
     @property
     def function(self) -> Function:
         names, state = tuple(port.name for port in self.outputs), tuple(slot for _, slot in self._state.values())
         return Function(self.inputs, self._build, names, state, self._dimensions.ranges)
-
-    def _read_inputs(
-        self, program: Any, weights: Weights, changed: Sequence[str]
-    ) -> tuple[dict[int, Value | None], dict[int, tuple[Port, StateSlot]], list[Any]]:
-        """The weights and the `changed` buffers by their position among the graph's inputs, and the other inputs."""
-        stored, examples = {**program.state_dict, **program.constants}, []
-        constants: dict[int, Value | None] = {}
-        positions: dict[str, int] = {}
-        placeholders = program.graph.find_nodes(op="placeholder")
-        for position, (node, spec) in enumerate(zip(placeholders, program.graph_signature.input_specs)):
-            if spec.kind.name == "USER_INPUT":
-                examples.append(spec.arg.value if hasattr(spec.arg, "value") else node.meta["val"])
-            elif spec.target in changed:
-                positions[spec.target] = position
-            elif node.name not in self._graph.reads:
-                constants[position] = None
-            elif spec.kind.name in _WEIGHTS:
-                constants[position] = weights.constant(stored[spec.target], spec.target)
-            else:
-                raise UnsupportedError(f'it takes "{node.name}", a {spec.kind.name.lower()}, which is not a tensor')
-        return constants, {positions[name]: _kept(name, stored[name]) for name in changed}, examples
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         varying = [leaf for leaf in self.call.arguments if not leaf.is_constant]
@@ -111,12 +94,70 @@ class TorchModel:
             self._dimensions.check(list(values.values()))
             with blame(self.name):
                 check_guards(self._guards, _by_path(self.call.arguments, values))
-        arguments = (values.get(leaf.name, leaf.constant) for leaf in self.call.arguments)
-        held = self._weights | dict(zip(self._state, inputs[len(varying) :]))
-        operands = [held[n] if n in held else next(arguments) for n in range(len(self._graph.inputs))]
-        built = self._graph.build(b, operands, self.name)
-        results = [(leaf, x) for leaf, x in zip(self.call.results, built[len(self._state) :]) if not leaf.is_constant]
-        return [b.constant(x, leaf.number) if leaf.number else x for leaf, x in results] + built[: len(self._state)]
+        arguments = [values.get(leaf.name, leaf.constant) for leaf in self.call.arguments]
+        held: dict[str, Any] = dict(zip(self._state, inputs[len(varying) :]))
+        if self._first:
+            _, left = self._first.build(b, arguments, {}, self.name)
+            for label, varies in self._prepared.items():
+                held[label] = b.where(held[_CALLED], held[label], left[label]) if varies else left[label]
+            held[_CALLED] = b.constant(True)
+        built, updates = self._program.build(b, arguments, held, self.name)
+        results = [(leaf, x) for leaf, x in zip(self.call.results, built) if not leaf.is_constant]
+        outputs = [b.constant(x, leaf.number) if leaf.number else x for leaf, x in results]
+        return outputs + [updates.get(label, held[label]) for label in self._state]
+
+
+@dataclass(frozen=True, eq=False)
+class _Program:
+    graph: SourceGraph
+    held: Mapping[int, tuple[str, Value | None]]  # The name and the value of each input that is no argument.
+    changed: Sequence[str]  # Their new values are the first outputs.
+    created: Sequence[str]  # These are the last.
+
+    def build(
+        self, b: FoldingBuilder, arguments: Sequence[Any], given: Mapping[str, Value], name: str
+    ) -> tuple[list[Any], dict[str, Value]]:
+        """The results, and the tensors that it leaves in the module. Those that are not `given` are as they were."""
+        rest, count = iter(arguments), len(self.graph.inputs)
+        built = self.graph.build(
+            b, [given.get(*self.held[n]) if n in self.held else next(rest) for n in range(count)], name
+        )
+        start, end = len(self.changed), len(built) - len(self.created)
+        return built[start:end], dict(zip([*self.changed, *self.created], built[:start] + built[end:]))
+
+
+def _read(name: str, traced: Traced, weights: Weights) -> tuple[_Program, Traced]:
+    """Also returns the call as it has been decomposed."""
+    refusals, held = Refusals(), dict[int, tuple[str, Value | None]]()
+    with blame(name):
+        program = decomposed(traced.program)
+        graph = read_graph(program.graph, weights, refusals)
+    refusals.raise_if_any(name)
+    with blame(name):
+        stored, changed = _stored(replace(traced, program=program)), changed_buffers(program, traced.names)
+        for position, (node, spec) in enumerate(inputs_of(program)):
+            label = traced.names.get(spec.target, spec.target)
+            if spec.kind.name == "USER_INPUT":
+                continue
+            if node.name not in graph.reads:
+                held[position] = label, None
+            elif spec.kind.name not in _WEIGHTS:
+                raise UnsupportedError(f'it takes "{node.name}", a {spec.kind.name.lower()}, which is not a tensor')
+            else:
+                is_state = label in changed and not traced.changes
+                held[position] = label, None if is_state else weights.constant(stored[label], label)
+        _refuse_overlaps(changed, [label for label, x in held.values() if x is not None], _stored(traced))
+    return _Program(graph, held, changed, traced.created), replace(traced, program=program)
+
+
+def _stored(traced: Traced) -> dict[str, Any]:
+    program = traced.program
+    return {traced.names.get(target, target): x for target, x in {**program.state_dict, **program.constants}.items()}
+
+
+def _examples(program: Any) -> list[Any]:
+    given = [(node, spec.arg) for node, spec in inputs_of(program) if spec.kind.name == "USER_INPUT"]
+    return [argument.value if hasattr(argument, "value") else node.meta["val"] for node, argument in given]
 
 
 def _kept(name: str, buffer: Any) -> tuple[Port, StateSlot]:
@@ -140,10 +181,10 @@ def _refuse_overlaps(changed: Sequence[str], read: Sequence[str], stored: Mappin
 
 def _returned(program: Any) -> list[Any]:
     kinds = [spec.kind.name for spec in program.graph_signature.output_specs]
-    if other := [kind for kind in kinds if kind not in ("USER_OUTPUT", _CHANGED)]:
+    if other := [kind for kind in kinds if kind not in ("USER_OUTPUT", *CHANGES)]:
         raise UnsupportedError(f"it has an output of the kind {other[0].lower()}; only inference is supported")
     # The new values of buffers come first.
-    returned = program.graph.output_node().args[0][kinds.count(_CHANGED) :]
+    returned = program.graph.output_node().args[0][len(kinds) - kinds.count("USER_OUTPUT") :]
     return [x.meta.get("val") if isinstance(x, torch.fx.Node) else x for x in returned]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ _COMPOSITES_THAT_COMPUTE = frozenset(
 )
 # In place, these write 0 and 1 in the tensor's own dtype, where their twins give bools.
 _TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not"})
+CHANGES = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 
 
 def is_in_place(node: Any) -> bool:
@@ -52,6 +54,38 @@ def is_unobserved(node: Any) -> bool:
     return is_own and all(user is node or (user < node and _makes_new_tensor(user)) for user in written.users)
 
 
+def may_be_written(tensor: Any, ignored: Collection[Any] = ()) -> bool:
+    """Whether any node but the `ignored` may write to the tensor, or to a view of it."""
+    views, seen = [tensor], {tensor}
+    for view in views:
+        for user in view.users:
+            if (view in _written_by(user) and user not in ignored) or (subgraphs(user) and _has_observed_write(user)):
+                return True
+            if _may_hand_back(user) and user not in seen:
+                views.append(user)
+                seen.add(user)
+    return False
+
+
+def _written_by(node: Any) -> list[Any]:
+    if not is_in_place(node):
+        return []
+    parameters = node.target._schema.arguments
+    given = dict(zip([each.name for each in parameters], node.args)) | dict(node.kwargs)
+    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [x for each in written for x in (each if isinstance(each, list | tuple) else [each])]
+
+
+def inputs_of(program: Any) -> Iterator[tuple[Any, Any]]:
+    """Each placeholder, and what the signature says of it."""
+    return zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+
+
+def changed_buffers(program: Any, names: Mapping[str, str]) -> list[str]:
+    """Those whose new values are the program's first outputs. `names` has other names for some."""
+    return [names.get(x.target, x.target) for x in program.graph_signature.output_specs if x.kind.name in CHANGES]
+
+
 def copied_module(program: Any) -> Any:
     """Copying renames nodes such as `input`, which the program's signature knows by name."""
     module = copy.deepcopy(program.graph_module)
@@ -63,7 +97,7 @@ def copied_module(program: Any) -> Any:
 def with_buffers_returned(program: Any) -> Any:
     """The program with its plain writes to buffers made pure, and each such buffer's last value as an output.
 
-    A tensor that a module holds without registering it counts as a buffer too.
+    A parameter that is written counts as a buffer too, as does a tensor that a module holds without registering it.
     """
     if not any(map(_has_observed_write, program.graph.nodes)):
         return program
@@ -73,6 +107,8 @@ def with_buffers_returned(program: Any) -> Any:
     for node, spec in placeholders:
         if spec.kind is InputKind.CONSTANT_TENSOR:
             spec, node.meta["val"] = replace(spec, kind=InputKind.BUFFER, persistent=False), node.meta["val"].detach()
+        elif spec.kind is InputKind.PARAMETER and may_be_written(node):
+            spec, node.meta["val"] = replace(spec, kind=InputKind.BUFFER, persistent=True), node.meta["val"].detach()
         specs.append(spec)
     stored = {**program.state_dict, **program.constants}
     held = {node: spec.target for (node, _), spec in zip(placeholders, specs) if spec.kind is InputKind.BUFFER}
@@ -92,6 +128,7 @@ def with_buffers_returned(program: Any) -> Any:
     # PyTorch cannot follow writes to tensors that share memory. Those that truly overlap are refused later.
     blocks = Counter(x.untyped_storage()._cdata for x in stored.values() if isinstance(x, torch.Tensor))
     own = {name: stored[name].clone() for name in held.values() if blocks[stored[name].untyped_storage()._cdata] > 1}
+    own = {name: own.get(name, stored[name]).detach() for name in held.values()}
     constants = {name: own.get(name, x) for name, x in program.constants.items()}
     return program._update(
         module,
