@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, NoReturn, Protocol, TypeAlias, cast
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
@@ -195,6 +195,22 @@ class Model:
         if self._state and not self._first.program.state:
             raise UnsupportedError(f"the model has state, and cannot be saved: {self.specialised}")
         twm.write(self._first.program, path)
+
+    def __copy__(self) -> Model:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> Model:
+        """Code and weights never change, so only the state is copied."""
+        twin = self.__copy__()
+        twin._state = self._state and self._state.duplicate()
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a model holds native code, and cannot be pickled; use model.save(path), and tw.load(path) where it is needed"
+        )
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"

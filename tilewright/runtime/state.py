@@ -50,6 +50,15 @@ class State:
             arrays = zip(self._ports, self.slots, self._arrays or self.initial(()))
             return {port.name: (np.moveaxis(x, 0, slot.axis) if slot.axis else x).copy() for port, slot, x in arrays}
 
+    def duplicate(self) -> State:
+        twin = State(self.slots, [*self._others, *self._ports], self._ranges)
+        with self._turn:
+            if self._arrays is not None:
+                twin._arrays = [zeros(x.shape, port.dtype) for port, x in zip(self._ports, self._arrays)]
+                for new, old in zip(twin._arrays, self._arrays):
+                    new[...] = old
+        return twin
+
     def advance(self, inputs: list[Array], run: Callable[[list[Array]], list[Array]]) -> list[Array]:
         with self._turn:
             before = self._arrays or self.initial(inputs)
