@@ -1,6 +1,7 @@
 """State that stays inside a model, against the same PyTorch module or ONNX graph run step by step."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -87,6 +88,38 @@ def test_a_call_that_fails_leaves_a_growing_cache_as_it_was(bounded, x, pick, me
         bounded(x, np.array([pick]))
     assert_same(bounded.state, before)
     next(steps)
+
+
+def test_a_growing_cache_is_cleared_in_place_unless_the_call_fails():
+    source = onnx_model(
+        """m (float[2, 1] x, bool[2, 1] keep, int64[1] pick, float[2, past] old) => (float[2, 1] y, float[2, all] new) {
+            zero = Constant<value = float {0}>()
+            both = Concat<axis = 1>(old, x)
+            new = Where(keep, both, zero)
+            y = Gather<axis = 1>(new, pick)
+        }"""
+    )
+    model, x = tw.compile(source, state={"old": "new"}), np.float32([[1], [2]])
+    assert first_program(model).state[0].in_place
+    model(x, np.bool_([[1], [1]]), np.array([0]))
+    with pytest.raises(tw.ExecutionError):
+        model(x, np.bool_([[0], [0]]), np.array([2]))
+    assert model(x + 2, np.bool_([[1], [0]]), np.array([0])).tolist() == [[1], [0]]
+    assert model.state["old"].tolist() == [[1, 3], [0, 0]]
+
+
+def test_a_deep_copy_goes_on_by_itself_and_a_pickle_is_refused(bounded):
+    bounded.reset()
+    steps = decode(bounded, [3, 1], 1)
+    next(steps)
+    twin = copy.deepcopy(bounded)
+    assert_same(twin.state, before := bounded.state)
+    twin(x := -floats(1, 2, 2, 8), PICK)
+    assert_same(bounded.state, before)
+    next(steps)
+    np.testing.assert_array_equal(twin.state["past_k"], np.concatenate([before["past_k"], x], 2))
+    with pytest.raises(tw.UnsupportedError, match=r"cannot be pickled.*model\.save"):
+        pickle.dumps(bounded)
 
 
 @pytest.mark.parametrize(

@@ -53,21 +53,50 @@ def test_one_build_of_attention_serves_prompts_and_rows_of_different_lengths(att
         compiled.run(step({"q": 64, "k": 32, "v": 32}, 1, 2, [3, 0]))
 
 
-def test_as_state_the_cache_grows_in_place(tmp_path):
+@pytest.mark.parametrize("opt_level", [pytest.param(0, marks=pytest.mark.full), 2])
+def test_as_state_the_cache_grows_in_place_and_loses_the_padding_of_a_prompt(opt_level, tmp_path):
     source = attention("float[n, t, 128] q", "q, , ")
-    model = saved(tw.compile(source, state={"pk": "nk", "pv": "nv"}, log=False), tmp_path)
+    model = saved(tw.compile(source, state={"pk": "nk", "pv": "nv"}, opt_level=opt_level, log=False), tmp_path)
     assert all(slot.in_place for slot in first_program(model).state)
     past = dict.fromkeys(("pk", "pv"), floats(2, 2, 0, 16))
     for tokens, lengths in [(5, [5, 2]), (1, [6, 3]), (1, [7, 4])]:
         feeds = step({"q": 128}, tokens, 0, lengths)
         feeds = {"q": feeds["q"] * max(lengths) / 5, "last": feeds["last"], "mask": feeds["mask"]}
         expected, past["pk"], past["pv"] = reference(source, feeds | past)
+        feeds["q"][1, 2:] = np.nan
         [found] = model.run(feeds)
         for row, length in enumerate(lengths):
-            assert_close(
-                [found[row, :length], model.state["pv"][row, :, :length]],
-                [expected[row, :length], past["pv"][row, :, :length]],
-            )
+            assert_close([found[row, :length]], [expected[row, :length]])
+    assert_close(model.state.values(), past.values())
+
+
+@pytest.mark.parametrize(("target", "opt_level"), [("cpu", 0), ("cpu", 1), ("cpu", 2), ("cuda:sm_80,emulate=true", 2)])
+@pytest.mark.parametrize("past", [4, pytest.param(7, marks=pytest.mark.full)])
+def test_what_lies_behind_a_shorter_row_is_not_read(target, opt_level, past):
+    model, feeds = attention("float[n, t, 128] q", "q, , "), step({"q": 128}, 1, past, [5, 2])
+    expected = reference(model, feeds)
+    for name in ("pk", "pv"):
+        feeds[name][1, :, 1:], feeds[name][1, :, 3] = np.nan, np.inf
+    shapes = {name: x.shape for name, x in feeds.items()}
+    assert_close(tw.compile(model, target, shapes=shapes, opt_level=opt_level, log=False).run(feeds), expected)
+
+
+@pytest.mark.parametrize("heads", [(2,), ()])
+def test_the_standard_attention_reads_no_padding(heads):
+    def port(length):
+        return f"float{[2, *heads, length, 8 // (heads or (1,))[0]]}"
+
+    counts = "" if heads else "<q_num_heads = 2, kv_num_heads = 2>"
+    model = parse(
+        f"""g ({port(1)} q, {port(5)} k, {port(5)} v, int64[2] lengths) => ({port(1)} y) {{
+        y = Attention{counts}(q, k, v, , , , lengths) }}""",
+        '"": 24',
+    )
+    shapes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in model.graph.input[:3]}
+    feeds = {name: floats(*shape) for name, shape in shapes.items()} | {"lengths": np.int64([5, 2])}
+    expected = reference(model, feeds)
+    feeds["k"][1, ..., 2:, :], feeds["v"][1, ..., 2:, :] = np.nan, np.inf
+    assert_close(tw.compile(model, log=False).run(feeds), expected)
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,14 @@ def test_empty_sequences_and_batches(steps, batch):
     assert_close(last, np.zeros((1, batch, 9), "float32"))
 
 
+@pytest.mark.parametrize("op", GATES)
+def test_the_steps_that_a_row_lacks_are_not_read(op):
+    model, feeds = layer(op, operands(op, "lengths", steps=3, directions=2), direction="bidirectional")
+    expected = run_reference(model, feeds)
+    feeds["x"] = np.where(np.arange(3)[:, None, None] < feeds["lengths"][:, None], feeds["x"], np.nan)
+    assert_all_close(run(model, feeds), expected)
+
+
 def test_lengths_stay_a_tensor_and_are_checked(tmp_path):
     model, feeds = layer("RNN", operands("RNN", "lengths"))
     tw.compile(model, log=False).save(tmp_path / "m.twm")

@@ -3,8 +3,8 @@
 The graph stays pure: state is its last inputs, paired with outputs. Two kinds of update need no copy.
 
 - State that is *concatenated* with new values is stored with that axis first, so that those go behind the old ones.
-- State that is *scattered* into is overwritten, once nothing needs its old contents. The kernel saves what it
-  overwrites, and should a later one fail, that is put back.
+- State that is *scattered* into, or in part cleared, is overwritten, once nothing needs its old contents. The kernel
+  saves what it overwrites, and should a later one fail, that is put back.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task
-from tilewright.relay_like.ops.scatter import apply_updates, each_update, write_rows
+from tilewright.relay_like.ops.scatter import apply_updates, each_cleared, each_update, write_rows
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.runtime.state import StateSlot
@@ -57,7 +57,7 @@ def grow_at_the_end(
 ) -> tuple[Graph, OpenSizes, tuple[StateSlot, ...]]:
     """Turn each concatenation of a state into `append_rows`, between transposes that fuse with their neighbours.
 
-    A scatter into the result, as for rows of different lengths, goes between them too.
+    What then fits the result to rows of different lengths goes between them too: a mask, and a scatter.
     """
     inputs, outputs, ports, slots = list(graph.inputs), list(graph.outputs), list(sizes.ports), list(state)
     first: list[Node] = []
@@ -66,6 +66,8 @@ def grow_at_the_end(
         old, node = inputs[n], graph.producers.get(outputs[n])
         scatter = node if node and node.op == "scatter_nd" and node not in instead else None
         node = graph.producers.get(scatter.inputs[0]) if scatter else node
+        mask = node if node and _clears(node) and node not in instead else None
+        node = graph.producers.get(mask.inputs[1]) if mask else node
         if not node or node.op != "concat" or len(node.inputs) != 2 or node.inputs[0] is not old or node in instead:
             continue
         axis = node.attrs["axis"] % old.type.rank
@@ -76,23 +78,38 @@ def grow_at_the_end(
         back = (*range(1, axis + 1), 0, *range(axis + 1, old.type.rank))
         b = GraphBuilder()
         b.sources = node.sources
-        b.inputs.append(node.inputs[1])
-        inputs[n] = Value(old.name, replace(old.type, shape=tuple(old.shape[each] for each in front)))
+        inputs[n] = outputs[n] = Value(old.name, replace(old.type, shape=tuple(old.shape[each] for each in front)))
         b.inputs.append(inputs[n])
-        outputs[n] = b.append_rows(inputs[n], b.transpose(node.inputs[1], perm=front))
-        instead[node] = [*b.nodes, Node("transpose", (outputs[n],), {"perm": back}, node.outputs, node.sources)]
-        if scatter:
-            b.inputs += scatter.inputs[1:]
-            count, places = len(b.nodes), b.gather(scatter.inputs[1], np.array(front[:depth]), axis=-1)
-            outputs[n] = b.scatter_nd(outputs[n], places, scatter.inputs[2], **scatter.attrs)
-            whole = Node("transpose", (outputs[n],), {"perm": back}, scatter.outputs, scatter.sources)
-            instead[scatter] = [*b.nodes[count:], whole]
+        for each in filter(None, (node, mask, scatter)):
+            count = len(b.nodes)
+            b.inputs += each.inputs[:1] if each is mask else each.inputs[1:]
+            if each is node:
+                outputs[n] = b.append_rows(outputs[n], b.transpose(each.inputs[1], perm=front))
+            elif each is mask:
+                keep = b.transpose(each.inputs[0], perm=front)
+                leading = outputs[n].shape[: max((k + 1 for k, x in enumerate(keep.shape) if x != 1), default=0)]
+                keep = b.broadcast_to(b.reshape(keep, shape=keep.shape[: len(leading)]), shape=leading)
+                outputs[n] = b.clear_slices(outputs[n], keep)
+            else:
+                places = b.gather(each.inputs[1], np.array(front[:depth]), axis=-1)
+                outputs[n] = b.scatter_nd(outputs[n], places, each.inputs[2], **each.attrs)
+            whole = Node("transpose", (outputs[n],), {"perm": back}, each.outputs, each.sources)
+            instead[each] = [*b.nodes[count:], whole]
         first.append(Node("transpose", (inputs[n],), {"perm": back}, (old,)))
         ports[n] = replace(ports[n], shape=tuple((ports[n].shape or ())[each] for each in front))
         slots[n] = replace(slots[n], axis=axis)
     nodes = (*first, *(new for node in graph.nodes for new in instead.get(node, [node])))
     graph = replace(graph, inputs=tuple(inputs), nodes=nodes, outputs=tuple(outputs))
     return graph, replace(sizes, ports=tuple(ports)), tuple(slots)
+
+
+def _clears(node: Node) -> bool:
+    """Whether it is a `where` that keeps its second operand, or else gives zero."""
+    if node.op != "where":
+        return False
+    keep, x, other = node.inputs
+    is_zero = other.data is not None and not any(other.data.tobytes())
+    return is_zero and node.output.type == x.type and keep.type.rank == x.type.rank
 
 
 def update_in_place(graph: KernelGraph) -> KernelGraph:
@@ -103,7 +120,7 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
     outputs, undoing = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)], []
 
     def overwrites(node: Node, step: int) -> bool:
-        if node.op not in ("append_rows", "scatter_nd", "scatter_elements"):
+        if node.op not in ("append_rows", "clear_slices", "scatter_nd", "scatter_elements"):
             return False
         x, *others = (graph.locate(value)[0] for value in node.inputs)
         plain = x is node.inputs[0] and not any(value.type.layout for value in (*node.inputs, node.output))
@@ -118,17 +135,20 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
         if value is not graph.inputs[n] or not chain or any(node.op == "append_rows" for _, node in chain[:-1]):
             continue
         if len(chain) > 1 and (last_read[value] >= chain[-2][0] or value in outputs):
-            continue  # What was appended to is still needed when the scatter overwrites it.
+            continue  # What was appended to is still needed when the next step overwrites it.
         slots[n] = replace(slots[n], in_place=True)
         for step, node in chain:
             places[node.output] = value, 0
             if node.op == "append_rows":
                 calls[step] = _call(calls[step], node.inputs[1:], node.outputs, _appending(node))
-            else:
-                saved = Value("overwritten", node.inputs[2].type)
-                calls[step] = _call(calls[step], node.inputs[1:], (node.output, saved), _scattering(node))
-                undo = _call(calls[step], (node.inputs[1], saved), node.outputs, _scattering(node))
-                undoing.append(replace(undo, undoes=step, node=None))
+                continue
+            clears = node.op == "clear_slices"
+            saved = Value("overwritten", node.inputs[0 if clears else 2].type)
+            loops = _clearing if clears else _scattering(node)
+            calls[step] = _call(calls[step], node.inputs[1:], (node.output, saved), loops)
+            undo = _call(calls[step], (node.inputs[1], saved), node.outputs, loops)
+            undoing.append(replace(undo, undoes=step, node=None))
+            if not clears:
                 calls[step] = replace(calls[step], failure=_beyond(value, node))
     undoing.sort(key=lambda call: -(call.undoes or 0))
     return replace(graph, calls=(*calls, *undoing), places=places, state=tuple(slots))
@@ -146,6 +166,15 @@ _Loops = Callable[[te.LoopBuilder, list[View], list[View]], Any]
 
 def _appending(node: Node) -> _Loops:
     return lambda builder, ins, outs: write_rows(builder, ins[0], outs[0], node.inputs[0].shape[0])
+
+
+def _clearing(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+    """With a second output it saves what it clears there, and with a second input it puts that back."""
+    [keep, *old], [result, *saved] = ins, outs
+    with each_cleared(builder, keep, result) as at:
+        for each in saved:
+            each[at] = result[at]
+        result[at] = old[0][at] if old else te.const(0, result.dtype)
 
 
 def _scattering(node: Node) -> _Loops:

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.functions import bind
 from tilewright.frontends.onnx.schemas import check_node, find_schema
 from tilewright.frontends.onnx.table import widened
@@ -66,12 +66,20 @@ class StandardBody:
     def build(self, b: FoldingBuilder, inputs: Sequence[Value | None]) -> list[Value]:
         """A body is a formula of many steps, so 16-bit floats are widened first, and rounded once at its end."""
         wide = [widened(b, x) for x in inputs]
-        results = self._for_inputs(wide).build(b, list(filter(None, wide)), {})
+        results = self._results(b, wide)
         if all(x is y for x, y in zip(inputs, wide)):
             return results
         types = self._infer(inputs)
         kinds = [to_dtype(types[name].tensor_type.elem_type) for name in self._node.output if name]
         return [b.convert(x, dtype) for x, dtype in zip(results, kinds)]
+
+    def _results(self, b: FoldingBuilder, inputs: Sequence[Value | None]) -> list[Value]:
+        graph = self._for_inputs(inputs)
+        if self._node.op_type != "Attention" or (cleared := _without_padding(b, *inputs)) is None:
+            return graph.build(b, list(filter(None, inputs)), {})
+        first, *others = graph.build(b, list(filter(None, cleared)), {})
+        # The other results show the keys and values as they were given.
+        return [first, *graph.build(b, list(filter(None, inputs)), {})[1:]] if others else [first]
 
     def _infer(self, inputs: Sequence[Value | None]) -> dict[str, onnx.TypeProto]:
         """The types of the outputs, which checks those of the inputs."""
@@ -112,6 +120,18 @@ class StandardBody:
             element = TensorProto.DataType.Value(found[0]) if name and found else None
             types.append(helper.make_tensor_type_proto(element, None) if element else onnx.TypeProto())
         return types
+
+
+def _without_padding(b: FoldingBuilder, *inputs: Any) -> list[Value | None] | None:
+    """The body of Attention gives the keys beyond `nonpad_kv_seqlen` a weight of zero, which would not hide a NaN."""
+    if len(inputs) < 7 or (lengths := inputs[6]) is None or inputs[4] is not None:
+        return None
+
+    def cleared(x: Value) -> Any:
+        ends = b.reshape(lengths, shape=(*lengths.shape, *[1] * (x.type.rank - 1)))
+        return b.where(b.less(b.positions(shape_of(x)[-2], 1), ends), x, b.constant(0, x.dtype))
+
+    return [inputs[0], cleared(inputs[1]), cleared(inputs[2]), *inputs[3:]]
 
 
 def _type_proto(x: Value | None) -> onnx.TypeProto:

@@ -68,7 +68,7 @@ def _trace(module: Any, examples: tuple[Any, Any], state: Collection[str]) -> tu
     before, copies = Snapshot(module), dict[str, Any]()
     sharing = _sharing(before.tensors)
     while True:
-        before.restore(lambda name, tensor: copies.get(name, tensor))
+        before.restore(copies.get)
         call = _Call(module, held := before.tensors | copies, state)
         try:
             with contents_kept([x for x in held.values() if id(x) not in call.registered]):

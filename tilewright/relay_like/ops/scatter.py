@@ -76,6 +76,35 @@ def append_rows(x: te.Tensor, rows: te.Tensor) -> te.Tensor:
     return result
 
 
+@operator
+def clear_slices(x: te.Tensor, keep: te.Tensor) -> te.Tensor:
+    """Zeros where `keep`, which has the first axes of `x`, is false. It fuses with nothing, like `append_rows`."""
+    check_dtypes("anything", x)
+    if keep.dtype != "bool":
+        raise ModelError(f"the mask must be bool, not {keep.dtype}")
+    check_same(keep.dims, x.dims[: keep.ndim], "the mask needs the first dimensions of what it masks")
+
+    def copy_and_clear(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+        with in_vectors(builder, x.dims) as at:
+            outs[0][at] = ins[0][at]
+        with each_cleared(builder, ins[1], outs[0]) as at:
+            outs[0][at] = te.const(0, x.dtype)
+
+    result: te.Tensor = te.extern(x.dims, [x, keep], copy_and_clear, "clear_slices", x.dtype)
+    return result
+
+
+@contextmanager
+def each_cleared(builder: te.LoopBuilder, keep: View, result: View) -> Iterator[tuple[Any, ...]]:
+    dims, count = to_dims(result.shape, "the result"), len(keep.shape)
+    with (
+        each_index(builder, dims[:count]) as outer,
+        builder.if_scope(~keep[outer]),
+        in_vectors(builder, dims[count:]) as inner,
+    ):
+        yield (*outer, *inner)
+
+
 def write_rows(builder: te.LoopBuilder, rows: View, result: View, start: Index | int) -> None:
     count, *row = to_dims(rows.shape, "the rows")
     with builder.for_range(0, count) as number, in_vectors(builder, row) as at:

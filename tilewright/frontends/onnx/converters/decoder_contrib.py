@@ -101,6 +101,9 @@ def group_query_attention(
     positions = b.add(starts, b.positions(length))
     if do_rotary:
         q, k = (_rotated(b, x, positions, given(cos), given(sin), rotary_interleaved) for x in (q, k))
+    # A prompt's padding enters the cache and has a weight of zero, which hides any value but NaN and infinity.
+    is_padding = b.reshape(b.less(last, positions), shape=(batch, 1, length, 1))
+    v = b.where(b.logical_and(is_padding, b.logical_or(b.is_nan(v), b.is_inf(v))), b.constant(0, v.dtype), v)
     k, v = _extended(b, past_keys, k, starts, total), _extended(b, past_values, v, starts, total)
 
     room, shared = shape_of(k)[2], num_heads // kv_num_heads
@@ -169,7 +172,7 @@ def _rotated(b: FoldingBuilder, heads: Value, positions: Value, cos: Value, sin:
 
 
 def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: int) -> Any:
-    """Each row's past up to its start, then the new tokens, and then padding that attention does not see."""
+    """Each row's past up to its start, then the new tokens, and then zeros."""
     batch, heads, length, depth = shape_of(new)
     both = new if past is None else b.concat(past, new, axis=2)
     old = shape_of(both)[2] - length
@@ -178,7 +181,7 @@ def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: 
     # A start that lies outside the past is an index that is out of range.
     starts = b.gather(b.positions(old + 1), never_negative(b, starts, old + 1))
     if grows and past is not None:
-        return _grown(b, past, new, b.add(starts, b.positions(length)))
+        return _grown(b, past, new, starts)
     at = b.positions(room)
     sources = b.where(b.less(at, starts), at, b.add(b.sub(at, starts), old))
     sources = b.reshape(b.minimum(sources, old + length), shape=(batch, 1, room, 1))
@@ -186,13 +189,15 @@ def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: 
     return b.gather_elements(padded, b.broadcast_to(sources, shape=(batch, heads, room, depth)), axis=2)
 
 
-def _grown(b: FoldingBuilder, past: Value, new: Value, positions: Value) -> Any:
-    """In the form that state is updated in place by. A shorter row keeps whatever padding its past had."""
+def _grown(b: FoldingBuilder, past: Value, new: Value, starts: Value) -> Any:
+    """In the form that state is updated in place by."""
     batch, heads, length, _ = shape = shape_of(new)
     parts = (
         b.reshape(b.positions(batch), shape=(batch, 1, 1, 1)),
         b.reshape(b.positions(heads), shape=(1, heads, 1, 1)),
-        b.reshape(positions, shape=(batch, 1, length, 1)),
+        b.reshape(b.add(starts, b.positions(length)), shape=(batch, 1, length, 1)),
     )
     places = b.concat(*[b.broadcast_to(each, shape=(batch, heads, length, 1)) for each in parts], axis=3)
-    return b.scatter_nd(b.concat(past, b.broadcast_to(b.constant(0, new.dtype), shape=shape), axis=2), places, new)
+    longer = b.concat(past, b.broadcast_to(zero := b.constant(0, new.dtype), shape=shape), axis=2)
+    ends = b.reshape(b.add(starts, length), shape=(batch, 1, 1, 1))
+    return b.scatter_nd(b.where(b.less(b.positions(shape_of(longer)[2], 1), ends), longer, zero), places, new)
