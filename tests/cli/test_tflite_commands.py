@@ -7,6 +7,7 @@ import pytest
 
 from tests.frontends.test_tflite_bad_input import classifier
 from tests.frontends.test_tflite_files import two_signatures
+from tests.frontends.test_tflite_variables import recurrent
 from tests.frontends.tflite_models import MLPERF, interpreter, invoke, needs_mlperf
 from tilewright.frontends.tflite.converters import activations
 
@@ -28,6 +29,11 @@ def test_every_command_takes_a_signature(command, folder, line):
     two_signatures().save(folder)
     assert "'mix', 'negate'" in command(f"{line} m.tflite", 1).err
     assert command(f"{line} m.tflite --signature negate").out
+
+
+def test_verify_carries_the_variables_along(command, folder):
+    recurrent().save(folder)
+    assert "all outputs match" in command("verify m.tflite").out
 
 
 def test_verify_names_the_node_that_diverges(command, folder, monkeypatch):

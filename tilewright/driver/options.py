@@ -30,7 +30,8 @@ def with_options(source: Source, dims: Any = None, state: Any = None, weights: s
     if (state or weights) and not isinstance(source, ImportedSource):
         raise OptionError("tensor expressions have neither state nor weights")
     if state and isinstance(source, ImportedSource):
-        _pair(source, _spelled_out(state, [p.name for p in source.inputs], [p.name for p in source.outputs]))
+        sides = (ports[: len(ports) - len(source.state)] for ports in (source.inputs, source.outputs))
+        _pair(source, _spelled_out(state, *([port.name for port in ports] for ports in sides)))
     source.weights = weights
     source.ranges = {**source.ranges, **{name: _range(source, name, given) for name, given in (dims or {}).items()}}
     return source
@@ -76,14 +77,14 @@ def _spelled_out(state: Mapping[Any, Any], inputs: Sequence[str], outputs: Seque
 
 
 def _pair(source: ImportedSource, pairs: Mapping[str, str]) -> None:
-    """Move the paired inputs and outputs to the end."""
-    if source.state or source.convention:
+    """Move the paired inputs and outputs to the end, behind any state that the source has of its own."""
+    if source.convention:
         raise OptionError("a model that is called as its framework's function has no inputs to pair; use a buffer")
     function, names = source.function, [port.name for port in source.inputs]
     taken, given = [names.index(name) for name in pairs], [function.output_names.index(n) for n in pairs.values()]
     inputs = [n for n in range(len(names)) if n not in taken] + taken
     outputs = [n for n in range(len(function.output_names)) if n not in given] + given
-    if len(outputs) == len(given):
+    if len(outputs) == len(given) + len(source.state):
         raise OptionError("every output is state, so the model would return nothing")
     if unranked := [names[n] for n in taken if source.inputs[n].shape is None]:
         raise OptionError(f"the state {unranked[0]!r} has no known number of dimensions")
@@ -93,7 +94,8 @@ def _pair(source: ImportedSource, pairs: Mapping[str, str]) -> None:
         return [results[n] for n in outputs]
 
     source.inputs, source.outputs = tuple(source.inputs[n] for n in inputs), tuple(source.outputs[n] for n in outputs)
-    source.state, order = (StateSlot(),) * len(pairs), tuple(function.output_names[n] for n in outputs)
+    source.state += (StateSlot(),) * len(pairs)
+    order = tuple(function.output_names[n] for n in outputs)
     source.function = replace(function, inputs=source.inputs, build=build, output_names=order, state=source.state)
 
 

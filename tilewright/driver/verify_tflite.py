@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib.metadata import version
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.driver.opening import TfliteSource
 from tilewright.driver.sources import ImportedSource, Source
@@ -30,13 +32,14 @@ class TfliteSubject(Subject):
         self._indices = {name: index for index, name in self._names.items()}
 
     def results(self) -> list[str]:
-        return [self._names[index] for _, index in self._graph.outputs]
+        return [self._names[index] for _, index in (*self._graph.outputs, *self._graph.variables)]
 
     def steps(self) -> list[Step]:
         def names(indices: Sequence[int]) -> tuple[str, ...]:
             return tuple(self._names[index] for index in indices if index in self._names)
 
-        return [Step(x.name, x.operator, names(x.inputs), names(x.outputs)) for x in self._graph.nodes]
+        nodes = self._graph.nodes
+        return [Step(x.name, x.operator, names(x.inputs), names([*x.outputs, *x.updates.values()])) for x in nodes]
 
     def outputs(self, inputs: Arrays) -> list[Array]:
         return self._run(inputs, self.results(), keep_all=False)
@@ -49,23 +52,22 @@ class TfliteSubject(Subject):
         return ImportedSource(self._model.returning([(name, self._indices[name]) for name in names])), inputs
 
     def _run(self, inputs: Arrays, names: Sequence[str], *, keep_all: bool) -> list[Array]:
-        """Each run has an interpreter of its own, whose variables start at zero as ours do."""
+        """Each run has an interpreter of its own, and the values of the variables are among the inputs."""
         try:
             interpreter = self._litert.Interpreter(
                 self._model.name,
                 experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
                 experimental_preserve_all_tensors=keep_all,
             )
-            if self._graph.signature is not None:
-                runner = interpreter.get_signature_runner(self._graph.signature)
-                runner(**{name: to_native(array) for name, array in inputs.items()})
-            else:
-                for name, index in self._graph.inputs:
-                    interpreter.resize_tensor_input(index, inputs[name].shape)
-                interpreter.allocate_tensors()
-                for name, index in self._graph.inputs:
-                    interpreter.set_tensor(index, to_native(inputs[name]))
-                interpreter.invoke()
+            # The public methods can set a variable only in the first subgraph.
+            native, number = interpreter._interpreter, self._graph.number
+            given = [(index, to_native(inputs[name])) for name, index in (*self._graph.inputs, *self._graph.variables)]
+            for index, array in given:
+                native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, number)
+            native.AllocateTensors(number)
+            for index, array in given:
+                native.SetTensor(index, array, number)
+            native.Invoke(number)
             return [interpreter.get_tensor(self._indices[name], self._graph.number) for name in names]
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"LiteRT cannot run {self._model.name}: {cause_of(error)}") from None

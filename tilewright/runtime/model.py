@@ -209,7 +209,7 @@ class Model:
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
-            "a model holds native code, and cannot be pickled; use model.save(path), and tw.load(path) where it is needed"
+            "a model holds native code, and cannot be pickled; use model.save(path) and tw.load(path)"
         )
 
     def __repr__(self) -> str:

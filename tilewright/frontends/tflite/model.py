@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.frontends.folding import FoldingBuilder
@@ -20,11 +21,15 @@ from tilewright.frontends.tflite.reading import LEFT_OUT, Subgraph, read_subgrap
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
+from tilewright.runtime.state import StateSlot
 
 
 @dataclass(frozen=True, eq=False)
 class TfliteModel:
-    """The shapes of `outputs` are what the model declares, which may be stale. Those of a graph are computed."""
+    """The shapes of `outputs` are what the model declares, which may be stale. Those of a graph are computed.
+
+    The variables are state, and so the last inputs and outputs.
+    """
 
     name: str  # What messages call the model.
     inputs: tuple[Port, ...]
@@ -44,11 +49,13 @@ class TfliteModel:
                 tuple(_port(label, graph.tensors[index]) for label, index in side)
                 for side in (graph.inputs, graph.outputs)
             )
-        return cls(name, inputs, outputs, graph)
+            kept = tuple(_variable_port(label, index, graph) for label, index in graph.variables)
+        return cls(name, inputs + kept, outputs + kept, graph)
 
     @property
     def function(self) -> Function:
-        return self.returning(self.graph.outputs)
+        slots = tuple(StateSlot(_initial(self.graph.tensors[index])) for _, index in self.graph.variables)
+        return replace(self.returning([*self.graph.outputs, *self.graph.variables]), state=slots)
 
     @property
     def default_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -63,10 +70,10 @@ class TfliteModel:
 
     def _build(self, outputs: Sequence[int], b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         tensors, refusals = self.graph.tensors, Refusals()
-        known: dict[int, Operand | None] = {LEFT_OUT: None}  # A state is left out too, and so starts as zeros.
+        known: dict[int, Operand | None] = {LEFT_OUT: None}
         known |= {index: Operand(x, b.constant(x.data)) for index, x in tensors.items() if x.data is not None}
-        known |= {index: None for index, x in tensors.items() if x.is_state}
-        known |= {index: Operand(tensors[index], value) for (_, index), value in zip(self.graph.inputs, inputs)}
+        given = zip([*self.graph.inputs, *self.graph.variables], inputs)
+        known |= {index: Operand(tensors[index], value) for (_, index), value in given}
         try:
             for node in self.graph.nodes:
                 # Nothing is known about what follows a refused node, so that is passed over.
@@ -76,11 +83,40 @@ class TfliteModel:
                 # Scales may be extreme, and what overflows with them is caught where it is used.
                 with blame(self.name), refusals.watch(node.name, node.operator), np.errstate(all="ignore"):
                     read, written = [known[index] for index in node.inputs], [tensors[index] for index in node.outputs]
-                    known.update(zip(node.outputs, node.converter.run(b, read, written, node.options)))
+                    results, updated = node.converter.run(b, read, written, node.options)
+                    known |= {index: updated[position] for position, index in node.updates.items()}
+                    known.update(zip(node.outputs, results))
         finally:
             # Also if the import stops at a question, so that the user need not run a stage to hear of these.
             refusals.raise_if_any(self.name)
         return [operand.value for index in outputs if (operand := known[index])]
+
+
+def _initial(variable: Tensor) -> Array | None:
+    """LiteRT fills a variable of int8 with its zero point, and any other with zeros."""
+    if variable.dtype != "int8" or variable.quantization is None or not variable.quantization.zero.any():
+        return None
+    return np.full(variable.shape, variable.quantization.zero.flat[0], np.int8)
+
+
+def _variable_port(name: str, index: int, graph: Subgraph) -> Port:
+    """The state of a recurrent layer has a row for each sequence, so an open batch is its size too."""
+    variable = graph.tensors[index]
+    port = _port(name, replace(variable, open_axes=()))
+    node = next((each for each in graph.nodes if index in each.updates.values()), None)
+    if node is None or len(variable.shape) != 2:
+        return port
+    batch = 1 if node.options.get("time_major") else 0
+    inputs = {number: (label, graph.tensors[number]) for label, number in graph.inputs}
+    if node.inputs[0] in inputs:
+        choices = [(*inputs[node.inputs[0]], batch)]
+    else:
+        is_open = batch in graph.tensors[node.inputs[0]].open_axes
+        choices = [(*each, axis) for axis in (0, 1) for each in inputs.values() if is_open]
+    for label, x, axis in choices:
+        if axis in x.open_axes and x.shape[axis] == variable.shape[0]:
+            return replace(port, shape=(f"{label}_{axis}", variable.shape[1]))
+    return port
 
 
 def _port(name: str, tensor: Tensor) -> Port:

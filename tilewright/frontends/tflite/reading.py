@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import tflite
@@ -31,6 +32,7 @@ class SourceNode:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     options: Mapping[str, Any]
+    updates: Mapping[int, int]  # The variables that it overwrites, by their position among its inputs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,13 @@ class Subgraph:
     outputs: tuple[tuple[str, int], ...]
     nodes: tuple[SourceNode, ...] = field(repr=False)
     tensors: Mapping[int, Tensor] = field(repr=False)
+
+    @cached_property
+    def variables(self) -> tuple[tuple[str, int], ...]:
+        """The tensors that keep their values from one call to the next."""
+        ports, given = {name for name, _ in (*self.inputs, *self.outputs)}, {index for _, index in self.inputs}
+        kept = [(x.name, index) for index, x in self.tensors.items() if x.is_state and index not in given]
+        return tuple((f"{name}#{index}" if name in ports else name, index) for name, index in kept)
 
 
 def read_subgraph(content: bytes, signature: str | None, name: str) -> Subgraph:
@@ -107,8 +116,10 @@ class _Reader:
                 read = [None if index == LEFT_OUT else self._tensor(index) for index in inputs]
                 converter = find_converter(operator, read, list(map(self._tensor, outputs)))
                 options, changed = read_options(table)
-                converter.check([None if x and x.is_state else x for x in read], options, changed)
-                found.append(SourceNode(name, operator, converter, inputs, outputs, options))
+                converter.check(read, options, changed)
+                # A state that is no variable is only read.
+                kept = {n: inputs[n] for n in converter.updates if n < len(read) and (x := read[n]) and x.is_state}
+                found.append(SourceNode(name, operator, converter, inputs, outputs, options, kept))
         return tuple(found)
 
     def ports(self, side: str, signature: Any) -> tuple[tuple[str, int], ...]:
@@ -157,17 +168,15 @@ def _operator(code: Any) -> tuple[str, str | None]:
 
 def _check_order(graph: Subgraph) -> None:
     known = {index for index, tensor in graph.tensors.items() if tensor.data is not None and tensor.data.size}
-    states = {index for index, tensor in graph.tensors.items() if tensor.is_state}
+    variables = {index for _, index in graph.variables}
 
     def define(index: int) -> None:
-        if index in known:
+        if index in known and index not in variables:
             raise ModelError(f'the tensor "{graph.tensors[index].name}" gets its value twice')
         known.add(index)
 
     def use(index: int) -> None:
-        if index in states:
-            states.remove(index)  # The operator changes it, so a second reader would see another value.
-        elif index != LEFT_OUT and index not in known and graph.tensors[index].data is None:
+        if index != LEFT_OUT and index not in known and index not in variables and graph.tensors[index].data is None:
             raise ModelError(f'the tensor "{graph.tensors[index].name}" is read, but has no data and is not computed')
 
     for _, index in graph.inputs:
@@ -179,7 +188,5 @@ def _check_order(graph: Subgraph) -> None:
             use(index)
         for index in node.outputs:
             define(index)
-    for name, index in graph.outputs:
-        if graph.tensors[index].is_state:
-            raise UnsupportedError(f'the output "{name}" is a variable, and no state is kept between calls')
+    for _, index in graph.outputs:
         use(index)

@@ -38,6 +38,7 @@ class Converter:
     takes_operands: bool = False
     exact: bool = True  # Whether quantised results equal those of LiteRT's reference kernels, or may be a step off.
     dtypes: Sequence[str] = BYTES  # Of the quantised tensors that it takes as operands.
+    updates: Sequence[int] = ()  # The positions of the inputs whose new values follow its results.
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -68,7 +69,9 @@ class Converter:
 
     def run(
         self, b: FoldingBuilder, inputs: Sequence[Operand | None], outputs: Sequence[Tensor], options: Mapping[str, Any]
-    ) -> list[Operand]:
+    ) -> tuple[list[Operand], dict[int, Operand]]:
+        """The outputs, and by position the new values of the inputs that it updates."""
+        updated: dict[int, Operand] = {}
         ends = ACTIVATIONS["NONE" if ACTIVATION in self._keywords else options.get(ACTIVATION, "NONE")]
         keywords = {**options, "output_count": len(outputs), "dtype": outputs[0].dtype}
         if "output" in self._keywords:
@@ -78,15 +81,18 @@ class Converter:
 
         def call(operands: Sequence[Any]) -> list[Any]:
             result = b.apply(self.function, *operands, **keywords)
-            return list(result) if isinstance(result, list | tuple) else [result]
+            results = list(result) if isinstance(result, list | tuple) else [result]
+            for n in reversed(self.updates):
+                if (new := results.pop()) and (old := inputs[n]):
+                    [updated[n]] = _typed([old.tensor], [new])
+            return results
 
         if self.takes_operands:
             results = call(inputs)
             if outputs[0].dtype == "float32":
                 results[0] = clipped(b, results[0], ends)
-            return (
-                _typed(outputs, results[:1], results[1:]) if outputs[0].dtype == COMPLEX else _typed(outputs, results)
-            )
+            parts = (results[:1], results[1:]) if outputs[0].dtype == COMPLEX else (results, [])
+            return _typed(outputs, *parts), updated
         if self.quantized == "stored":
             results = call([x and x.value for x in inputs])
         else:
@@ -99,7 +105,8 @@ class Converter:
             grid = Grid.of(outputs[0], ends)
             results[0] = clipped(b, results[0], (grid.low, grid.high))
         is_complex = outputs[0].dtype == COMPLEX
-        return _typed(outputs, results, call([x and (x.imaginary or x.value) for x in inputs]) if is_complex else ())
+        imaginary = call([x and (x.imaginary or x.value) for x in inputs]) if is_complex else ()
+        return _typed(outputs, results, imaginary), updated
 
 
 def _typed(outputs: Sequence[Tensor], results: Sequence[Any], imaginary: Sequence[Any] = ()) -> list[Operand]:
@@ -117,17 +124,21 @@ CONVERTERS: dict[str, Converter] = {}
 QUANTIZED_CONVERTERS: dict[str, Converter] = {}
 
 
-def converter(*operators: str, quantized: Quantized = "refused", takes_operands: bool = False) -> Callable[[F], F]:
+def converter(
+    *operators: str, quantized: Quantized = "refused", takes_operands: bool = False, updates: Sequence[int] = ()
+) -> Callable[[F], F]:
     """Register a function as the meaning of some operators.
 
     It takes the builder and then the inputs, with None for one that is left out, and returns a value or a sequence
     of them. Its keyword-only parameters are the options that it reads; a node that sets any other is refused. `dtype`
     receives that of the first output, and `output_count` their number. A fused activation is applied to its result.
-    With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts.
+    With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts. The new values of
+    the inputs that it `updates` follow its results.
     """
 
     def register(function: F) -> F:
-        CONVERTERS.update(dict.fromkeys(operators, Converter(function, quantized, takes_operands, quantized != "real")))
+        made = Converter(function, quantized, takes_operands, quantized != "real", updates=updates)
+        CONVERTERS.update(dict.fromkeys(operators, made))
         return function
 
     return register

@@ -14,7 +14,7 @@ from tilewright.relay_like import Value
 OPERANDS = 23  # After the sequence.
 
 
-@converter("UNIDIRECTIONAL_SEQUENCE_LSTM", quantized="weights")
+@converter("UNIDIRECTIONAL_SEQUENCE_LSTM", quantized="weights", updates=(18, 19))
 def sequence_lstm(
     b: FoldingBuilder,
     x: Value,
@@ -47,14 +47,18 @@ def sequence_lstm(
         return b.concat(admit or b.neg(others[forget]), *others, axis=0)
 
     steps = x if time_major else b.transpose(x, perm=(1, 0, 2))
-    y, *_ = recurrent.lstm(
+    weights = recurrent.Weights(joined(*given[0:4]), joined(*given[4:8]), joined(*given[11:15]))
+    # LiteRT asks only that a state has the right number of elements.
+    states = [old and b.reshape(old, shape=(steps.shape[1], weights.state.shape[-1])) for old in given[17:19]]
+    y, *last = recurrent.lstm(
         b,
         steps,
-        recurrent.Weights(joined(*given[0:4]), joined(*given[4:8]), joined(*given[11:15])),
-        *given[17:19],
+        weights,
+        *states,
         order="ifco",
         activations=(recurrent.sigmoid, activation, activation),
         peepholes=joined(given[8], given[10], given[9], forget=1) if any(given[8:11]) else None,
         cell_limit=cell_clip if cell_clip > 0 else None,
     )
-    return y if time_major else b.transpose(y, perm=(1, 0, 2))
+    kept = [old and b.reshape(new, shape=old.shape) for old, new in zip(given[17:19], last)]
+    return y if time_major else b.transpose(y, perm=(1, 0, 2)), *kept
