@@ -1,5 +1,7 @@
 """The ways in which a PyTorch module can change itself, each against the module run step by step."""
 
+import itertools
+import random
 from collections import deque
 from types import SimpleNamespace
 
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close
+from tests.driver.test_open_sizes import assert_close, saved
 from tilewright.runtime.model import first_program
 
 SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
@@ -140,10 +142,17 @@ def test_a_parameter_is_state_with_gradients_enabled():
 def test_an_assignment_leaves_the_other_names_of_a_tensor_alone():
     def forward(self, x):
         self.h = self.h + x
-        return self.h - self.start
+        with torch.no_grad():
+            return self.total.add_(self.h - self.start) * 2
 
-    shared = torch.ones(3)
-    follow(module_of(forward, h=shared, start=shared), rows())
+    shared, x = torch.ones(1), torch.ones(1)
+    model = tw.compile(module_of(forward, h=shared, start=shared, total=torch.zeros(1)), example_inputs=x)
+    assert [model(x).item() for _ in range(3)] == [2, 6, 12]
+
+
+def test_a_lazy_module_is_refused():
+    with pytest.raises(tw.ModelError, match='"weight" has no values yet'):
+        tw.compile(nn.LazyLinear(2), example_inputs=rows()[0])
 
 
 def test_what_a_call_only_prepares_or_notes_is_no_state():
@@ -161,7 +170,7 @@ def test_what_a_call_only_prepares_or_notes_is_no_state():
         torch.testing.assert_close(model(x), module(x))
 
 
-def test_what_the_first_call_keeps_of_its_inputs_stays_until_a_reset():
+def test_what_the_first_call_keeps_of_its_inputs_stays_until_a_reset(tmp_path):
     def forward(self, x):
         if not self.kept:
             self.kept.append(x * 2)
@@ -169,7 +178,8 @@ def test_what_the_first_call_keeps_of_its_inputs_stays_until_a_reset():
 
     model = follow(holding(forward, kept=[]), rows())
     model.reset()
-    assert model(torch.ones(3)).tolist() == [3, 3, 3]
+    for each in (model, saved(model, tmp_path)):
+        assert [each(torch.full((3,), x))[0].item() for x in (1.0, 5.0)] == [3, 7]
 
 
 CALLS = 0
@@ -193,6 +203,14 @@ def count_in_an_array(self, x):
 
 def draw(self, x):
     return x * self.rng.random()
+
+
+def draw_from_python(self, x):
+    return x * random.random()
+
+
+def advance(self, x):
+    return x * next(self.helper.counter)
 
 
 def begin_differently(self, x):
@@ -235,6 +253,8 @@ def fail(self, x):
         (count_in_a_global, 'changes "CALLS"'),
         (count_in_an_array, 'changes "helper.array'),
         (draw, 'changes "rng'),
+        (draw_from_python, 'changes "random'),
+        (advance, 'advances the iterator "helper.counter"'),
         (begin_differently, 'changes "started"'),
         (collect, 'puts a tensor in "seen.1"'),
         (start_lazily, 'puts a tensor in "late"'),
@@ -245,13 +265,13 @@ def fail(self, x):
 )
 def test_other_changes_are_refused_and_undone(forward, message):
     tensors = {"n": torch.zeros(3), "h": torch.zeros(3), "buffer": nn.Buffer(torch.zeros(3))}
-    helper, rng = SimpleNamespace(array=np.zeros(1)), np.random.default_rng(0)
+    helper, rng = SimpleNamespace(array=np.zeros(1), counter=itertools.count()), np.random.default_rng(0)
     module = holding(forward, calls=0, started=False, seen=[], late=None, helper=helper, rng=rng, **tensors)
     before = dict(vars(module))
     with pytest.raises(tw.TilewrightError, match=message):
         tw.compile(module, example_inputs=rows()[0])
     assert vars(module).keys() == before.keys() and all(vars(module)[name] is x for name, x in before.items())
-    assert not any([CALLS, module.seen, helper.array.any(), *(x.any() for x in tensors.values())])
+    assert not any([CALLS, module.seen, helper.array.any(), next(helper.counter), *(x.any() for x in tensors.values())])
     assert rng.random() == np.random.default_rng(0).random()
 
 

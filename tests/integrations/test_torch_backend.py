@@ -198,17 +198,39 @@ def test_complex_numbers_stay_in_pytorch(built):
     assert len(built) == 2
 
 
-def test_random_numbers_are_those_of_eager_mode(built):
+@pytest.mark.parametrize("used", [True, False])
+def test_random_numbers_are_those_of_eager_mode(built, used):
     def model(x):
+        if not used:
+            torch.rand(3)
+            return x.tanh()
         return (x.tanh() + torch.randn_like(x)) * torch.rand(40)
 
     ours, results = compiled(model), []
     with one_warning("random"):
         for function in (ours, ours, model):
             torch.manual_seed(5)
-            results.append((function(X), function(X)))
+            results.append((function(X), function(X), torch.rand(1)))
     torch.testing.assert_close(results[:2], [results[2]] * 2)
-    assert built
+    assert bool(built) == used
+
+
+def test_a_module_changes_itself_as_in_eager_mode():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.n, self.h, self.calls = torch.zeros(1), torch.zeros(1), 0
+
+        def forward(self, x):
+            y = x * self.n + self.calls
+            self.n.add_(1)
+            self.h, self.calls = self.h + x, self.calls + 1
+            return y + self.h
+
+    model = compiled(module := Counting())
+    with one_warning("in place"):
+        assert [model(torch.ones(1)).item() for _ in range(3)] == [1, 4, 7]
+    assert (module.n.item(), module.h.item(), module.calls) == (3, 3, 3)
 
 
 def test_writes_to_inputs_happen():

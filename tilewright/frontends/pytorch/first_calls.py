@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_arg
 
 from tilewright.frontends.pytorch.table import attribute, operator_name
 from tilewright.frontends.pytorch.tracing import Traced, unsettled
@@ -71,7 +71,7 @@ class _Numbering:
             elif node.op == "call_function" and operator_name(node.target) in _COPIES:
                 known[node] = known[node.args[0]]
             elif node.op == "call_function":
-                operands = map_aggregate((node.args, node.kwargs), lambda x: {known[x]} if isinstance(x, Node) else x)
+                operands = map_arg((node.args, node.kwargs), lambda x: f"%{known[x]}")
                 known[node] = self._number((operator_name(node.target), repr(operands)))
                 if any(known[x] in self.varying for x in node.all_input_nodes):
                     self.varying.add(known[node])

@@ -9,6 +9,7 @@ import argparse
 import dis
 import functools
 import inspect
+import io
 import logging
 import random
 import sys
@@ -16,15 +17,27 @@ import weakref
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeAlias
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 
+from tilewright.errors import UnsupportedError
+
 # Given a tensor and its name, the tensor to put in its place.
 Substitute: TypeAlias = Callable[[str, Any], Any]
 _Items: TypeAlias = list[tuple[Any, Any]]
+
+MAX_NAMED_VALUES = 64  # A longer table of plain values, such as a vocabulary, is compared as a whole.
 
 _VALUES = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, torch.dtype, torch.device)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -59,10 +72,14 @@ class Snapshot:
             x for x in {**self.tensors, **later.tensors} if (x in self.tensors) != (x in later.tensors)
         ]
 
-    def restore(self, substitute: Substitute = lambda name, tensor: tensor) -> None:
+    def restore(self, substitute: Substitute = lambda name, tensor: tensor, *, guarded: bool = False) -> None:
+        """If `guarded`, iterators refuse to advance, since that could be neither seen nor undone."""
+
         def filled(name: str, value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return substitute(name, value)
+            if guarded and isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not _is_helper(value):
+                return _Guard(name, value)
             if not isinstance(value, tuple):
                 return value
             parts = [filled(self._names[name, id(value), n], x) for n, x in enumerate(value)]
@@ -70,13 +87,20 @@ class Snapshot:
             return value if is_same else getattr(type(value), "_make", type(value))(parts)
 
         for name, container, old in self._containers:
-            items, now = [(key, filled(self._names[name, id(container), key], x)) for key, x in old], _read(container)
+            items, now = (
+                [(key, filled(self._names.get((name, id(container), key), ""), x)) for key, x in old],
+                _read(container),
+            )
             if len(items) != len(now) or not all(_same(a, c) and _same(b, d) for (a, b), (c, d) in zip(items, now)):
                 _write(container, items)
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[name] = value
+        elif isinstance(value, _Guard):
+            self._visit(name, value.iterator)
+        elif (generator := _generator_behind(value)) is not None:
+            self._visit(name, generator)
         elif isinstance(value, tuple):
             self._others[name] = type(value)
             self._enqueue(name, value, list(enumerate(value)))
@@ -106,8 +130,8 @@ class Snapshot:
             for registry in [attributes[key] for key in _REGISTRIES if isinstance(attributes.get(key), dict)]:
                 self._seen[id(registry)] = name, registry
                 self._add(name, registry)
-            if type(helper) not in self._seen:
-                self._seen[type(helper)] = name, helper
+            if id(type(helper)) not in self._seen:
+                self._seen[id(type(helper))] = name, helper
                 self._variables += _variables_of_class(type(helper))
         self._add(name, attributes)
         for owner in type(helper).__mro__:
@@ -117,7 +141,10 @@ class Snapshot:
 
     def _add(self, name: str, container: Any) -> None:
         self._containers.append((name, container, items := _read(container)))
-        self._enqueue(name, container, items)
+        if len(items) > MAX_NAMED_VALUES and all(type(x) in (int, float, str, bytes) for _, x in items):
+            self._others[f"{name}.contents"] = _Frozen(items)
+        else:
+            self._enqueue(name, container, items)
 
     def _enqueue(self, name: str, container: Any, items: _Items) -> None:
         for key, value in items:
@@ -151,6 +178,31 @@ class _Variable:
         else:
             base: Any = type if isinstance(owner, type) else object
             base.__delattr__(owner, name) if value is _ABSENT else base.__setattr__(owner, name, value)
+
+
+class _Guard:
+    def __init__(self, name: str, iterator: Any) -> None:
+        self._name, self.iterator = name, iterator
+
+    def __iter__(self) -> _Guard:
+        return self
+
+    def __next__(self, *sent: Any) -> NoReturn:
+        raise UnsupportedError(
+            f'the module advances the iterator "{self._name}", which a compiled model cannot carry from call to call.\n'
+            "  Pass its values as an input, or count in a tensor."
+        )
+
+    send = __next__
+
+
+def _generator_behind(value: Any) -> Any:
+    """The random generator that a library's functions draw from, if `value` is that library or such a function."""
+    function: Any = (
+        random.random if value is random else np.random.random if value is np or value is np.random else value
+    )
+    is_method = isinstance(function, BuiltinMethodType | MethodType)
+    return function.__self__ if is_method and isinstance(function.__self__, _GENERATORS) else None
 
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -213,7 +265,7 @@ def _dict_type(container: Any) -> Any:
 
 
 class _Frozen:
-    """A copy of the insides of an array or a random generator."""
+    """A copy of the insides of an array, a table or a random generator."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

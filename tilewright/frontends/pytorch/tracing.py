@@ -34,14 +34,19 @@ class Traced:
 
 
 def trace_module(module: Any, example_inputs: Any, example_kwargs: Any) -> Traced:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError("torch.export cannot trace TorchScript; compile the module that it was made from")
     before = Snapshot(module)
+    if lazy := [name for name, x in before.tensors.items() if torch.nn.parameter.is_lazy(x)]:
+        raise ModelError(f'{type(module).__name__}: "{lazy[0]}" has no values yet; call the module before compiling it')
     try:
-        first, call = _trace(module, (example_inputs, example_kwargs), ())
+        first, call = _trace(module, before, (example_inputs, example_kwargs), ())
         if not first.changes:
             return first
         # Such changes are harmless if they only prepare the later calls, or if nothing reads them.
+        state = call.go_on()
         try:
-            later, _ = _trace(module, (example_inputs, example_kwargs), call.go_on())
+            later, _ = _trace(module, Snapshot(module), (example_inputs, example_kwargs), state)
         except ModelError as error:
             raise unsettled(type(module).__name__, first) from error
         if later.changes:
@@ -63,10 +68,9 @@ def unsettled(name: str, call: Traced) -> UnsupportedError:
     )
 
 
-def _trace(module: Any, examples: tuple[Any, Any], state: Collection[str]) -> tuple[Traced, _Call]:
+def _trace(module: Any, before: Snapshot, examples: tuple[Any, Any], state: Collection[str]) -> tuple[Traced, _Call]:
     """`state` names tensors that are known to be no constants."""
-    before, copies = Snapshot(module), dict[str, Any]()
-    sharing = _sharing(before.tensors)
+    sharing, copies = _sharing(before.tensors), dict[str, Any]()
     while True:
         before.restore(copies.get)
         call = _Call(module, held := before.tensors | copies, state)
@@ -91,7 +95,10 @@ def _trace(module: Any, examples: tuple[Any, Any], state: Collection[str]) -> tu
         copies |= parted
     if not call.changes:
         call.drop_unread(program)
-    return Traced(program, call.names, call.created, call.changes), call
+    constants = {
+        target: call.first_names[id(x)] for target, x in program.constants.items() if id(x) in call.first_names
+    }
+    return Traced(program, constants | call.names, call.created, call.changes), call
 
 
 class _Call:
@@ -101,7 +108,7 @@ class _Call:
         self._module, self._held, self.wrapper = module, held, torch.nn.Module()
         self.wrapper.add_module("root", module)
         self.wrapper.forward = functools.wraps(module.forward)(lambda *args, **kwargs: self._run(args, kwargs))
-        first_names = {id(x): name for name, x in reversed(list(held.items()))}
+        first_names = self.first_names = {id(x): name for name, x in reversed(list(held.items()))}
         tensors = self._tensors()
         self.names = {target: target.removeprefix("root.") for target in tensors}
         self.names |= {x: first_names.get(id(tensors[x]), name) for x, name in self.names.items() if name not in held}
@@ -156,7 +163,7 @@ class _Call:
         stand_ins, start = self._tensors(), Snapshot(self._module)
         old = {name: stand_ins.get(self.registered.get(id(x), ""), x) for name, x in start.tensors.items()}
         places = {name: place_of(x) for name, x in old.items()}
-        start.restore(lambda name, tensor: old[name])
+        start.restore(lambda name, tensor: old[name], guarded=True)
         try:
             results = self._module(*args, **kwargs)
             self._after = after = Snapshot(self._module)

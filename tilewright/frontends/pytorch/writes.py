@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+from torch.utils import _pytree as pytree
 
 from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
 from tilewright.frontends.pytorch.weights import identity
@@ -59,12 +60,21 @@ def may_be_written(tensor: Any, ignored: Collection[Any] = ()) -> bool:
     views, seen = [tensor], {tensor}
     for view in views:
         for user in view.users:
-            if (view in _written_by(user) and user not in ignored) or (subgraphs(user) and _has_observed_write(user)):
+            if (view in _written_by(user) and user not in ignored) or _is_written_inside(user, view):
                 return True
             if _may_hand_back(user) and user not in seen:
                 views.append(user)
                 seen.add(user)
     return False
+
+
+def _is_written_inside(node: Any, operand: Any) -> bool:
+    """The bodies of a higher-order operator take its last operands."""
+    if not (bodies := subgraphs(node)):
+        return False
+    given = [x for x in pytree.tree_leaves(node.args) if isinstance(x, torch.fx.Node) and x.op != "get_attr"]
+    pairs = [zip(reversed(given), reversed(body.graph.find_nodes(op="placeholder"))) for body in bodies]
+    return any(may_be_written(inner) for each in pairs for outer, inner in each if outer is operand)
 
 
 def _written_by(node: Any) -> list[Any]:

@@ -132,8 +132,8 @@ def converter(
     It takes the builder and then the inputs, with None for one that is left out, and returns a value or a sequence
     of them. Its keyword-only parameters are the options that it reads; a node that sets any other is refused. `dtype`
     receives that of the first output, and `output_count` their number. A fused activation is applied to its result.
-    With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts. The new values of
-    the inputs that it `updates` follow its results.
+    With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts.
+    The new values of the inputs that it `updates` follow its results.
     """
 
     def register(function: F) -> F:

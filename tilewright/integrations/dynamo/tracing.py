@@ -18,7 +18,7 @@ from tilewright.driver.torch_graphs import calls_of, without_writes
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.exporting import torch_failures
-from tilewright.frontends.pytorch.table import operator_name
+from tilewright.frontends.pytorch.table import is_supported, operator_name, subgraphs
 from tilewright.integrations.dynamo.capture import Capture
 from tilewright.integrations.dynamo.layouts import OutputLayouts
 from tilewright.integrations.dynamo.substitutes import SUBSTITUTES
@@ -61,9 +61,26 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
             raise UnsupportedError("it returns a Python value that depends on the contents of a tensor")
         if any("as_strided" in operator_name(node.target) for node in calls_of(exported)):
             raise UnsupportedError("it calls as_strided, which depends on how tensors lie in memory")
+        if _draws_in_vain(exported.graph):
+            raise UnsupportedError(
+                "it draws random numbers that nothing uses, and without them later ones would differ"
+            )
         layouts = OutputLayouts(exported, positions)
         program = _decomposed(exported)
     return Trace(program, positions, tuple(results), layouts)
+
+
+def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
+    used = {graph.output_node()} if is_used else set()
+    for node in reversed(graph.nodes):
+        if node in used:
+            used.update(node.all_input_nodes)
+        # An operator that has a converter, such as dropout, is random only with arguments that that refuses.
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and is_supported(node):
+            return True
+        if any(_draws_in_vain(body.graph, is_used=node in used) for body in subgraphs(node)):
+            return True
+    return False
 
 
 def _decomposed(exported: Any) -> Any:
