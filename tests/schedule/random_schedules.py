@@ -47,6 +47,9 @@ class Scheduler:
                 continue
             except ScheduleError as error:
                 self.refusals.append(str(error))
+        for stage in self.s.stages:
+            if stage.sums_floats and rng.random() < 0.4:
+                stage.sum_in_blocks(rng.choice([1, 1, 2, 3, 5, 8]))
         return self.refusals
 
     def pick(self, options, sensible=lambda option: True):

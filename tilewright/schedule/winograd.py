@@ -74,11 +74,12 @@ def winograd(schedule: Schedule, stage: Stage, tile: int) -> Winograd:
         stage.check_loose(axis)
 
     builder = _Builder(schedule, stage, conv, tile)
-    inputs, taps = builder.inputs(), builder.taps()
-    weights = builder.weights(taps)
+    inputs, by_tap = builder.inputs(), builder.taps()
+    weights = builder.weights(by_tap)
     products = builder.products(inputs[-1], weights)
+    schedule[products].block_terms = 0 if conv.in_integers else stage.block_terms
     outputs, transformed = builder.outputs(products)
-    fallback = None if conv.in_integers else builder.fallback(taps)
+    fallback = None if conv.in_integers else builder.fallback(by_tap)
     element = builder.output(transformed, fallback)
     stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: element if isinstance(n, Reduce) else n))
     replace_reduction_axes(stage, [])

@@ -28,6 +28,7 @@ from tilewright.te.tensor import Tensor
 
 MAX_POSITIONS = 64  # In float32, the rounding error of more would come near 1e-4 of the largest result.
 DOT_SPEED = 1.5  # Of products of int16 in pairs, over those of floats. Four bytes at a time are twice as fast again.
+BLOCK_CHANNELS = 128  # The products are summed in short blocks, since the last transform magnifies their error.
 CHUNK_VECTORS = 8  # A tile is transformed this many vectors of channels at a time, within the first cache.
 
 
@@ -121,6 +122,7 @@ def apply(c: Context, tile: int) -> None:
     assert task is not None
     if new.fallback:
         _fallback_loops(c, new.fallback, number)
+        c.schedule[new.products].sum_in_blocks(BLOCK_CHANNELS)
 
     inputs = c.of(new.inputs[-1])
     *position_axes, number, channel = inputs.op.axis
