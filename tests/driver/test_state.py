@@ -75,7 +75,7 @@ def test_a_cache_without_a_range_moves_only_when_it_has_doubled():
     [
         (floats(1, 2, 3, 8), 3, "'past_k' is full: .* dimension past, which holds 20, but n is 3 and past is 18"),
         (floats(2, 2, 1, 8), 3, "the dimension b is 2 in input 'x', but 1 in 'past_k'"),
-        (floats(1, 2, 1, 8), 8, "an index is out of range"),
+        (floats(1, 2, 1, 8), 8, "index 8 is out of range for axis 3 of size 8"),
     ],
 )
 def test_a_call_that_fails_leaves_a_growing_cache_as_it_was(bounded, x, pick, message):

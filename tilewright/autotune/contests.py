@@ -43,7 +43,7 @@ def prepare(
     weight_bytes: int,
 ) -> tuple[list[Contest], CostModel | None]:
     """A contest for each task, and the cost model that they share. `winners` are the records in use so far."""
-    tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target and not task.in_place}
+    tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target and task.is_tunable}
     infos = {key: describe(task) for key, task in tasks.items()}
     log.add_all(infos.values())
     guided = settings.strategy == "guided"

@@ -169,7 +169,8 @@ def build_program(
 
 
 def _misses(choices: Mapping[str, Choice]) -> tuple[tuple[str, str], ...]:
-    return tuple((choice.kernel.task.name, choice.miss) for choice in choices.values() if choice.record is None)
+    missed = [choice for choice in choices.values() if choice.record is None and choice.kernel.task.is_tunable]
+    return tuple((choice.kernel.task.name, choice.miss) for choice in missed)
 
 
 def _refuse_misses(choices: Mapping[str, Choice]) -> None:

@@ -18,10 +18,12 @@ from tilewright import dtypes
 from tilewright.driver.code_cache import support_code
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
+from tilewright.relay_like.provenance import expression_checks
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import is_native, to_array, to_native
 from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
 from tilewright.runtime.cuda.launcher import AnyArray, Launcher
+from tilewright.runtime.failures import Stray, explain
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.schedule import Schedule, lower
@@ -117,10 +119,11 @@ class Kernel:
 
     def _run(self, context: Context, clock: Array | None = None) -> None:
         if context.run(flush_denormals=False, times=clock) is not None:
-            raise self._out_of_range()
+            raise self._out_of_range(context.stray)
 
-    def _out_of_range(self) -> ExecutionError:
-        return ExecutionError(f"{self.name}: an index is out of range, and the outputs are incomplete")
+    def _out_of_range(self, stray: Stray) -> ExecutionError:
+        checks = expression_checks([tensor for tensor, written in zip(self._tensors, self._written) if written])
+        return ExecutionError(f"{self.name}: {explain(checks, self.name, stray, {})}. The outputs are incomplete")
 
     def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
         return to_array(value, f"argument {tensor.name}", tensor.dtype)
@@ -225,8 +228,8 @@ class CudaKernel(Kernel):
         arrays, native = self._ports(arguments)
         written = [position for position, is_written in enumerate(self._written) if is_written]
         # Outputs are copied in too: as on the CPU, what the kernel does not write keeps its value.
-        if self._launcher.run(native, range(len(native)), written) is not None:
-            raise self._out_of_range()
+        if (failed := self._launcher.run(native, range(len(native)), written)) is not None:
+            raise self._out_of_range(failed[1])
         for position in written:
             if native[position] is not arrays[position]:
                 arrays[position][...] = native[position]

@@ -114,7 +114,7 @@ def tune(
             raise staged_error(stage.question, "be tuned")
         graph = cuts[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
-        finals = Finals(graph, machine, records, devices, budget)
+        finals = Finals(graph.passing(), machine, records, devices, budget)
         settings = Settings(int(seed), strategy, transfer, defaults, template)
         winners = {key: choice.record for key, choice in finals.before.items()}
         contests, cost_model = prepare(graph, machine, opened, settings, winners, finals.weight_bytes)

@@ -79,7 +79,7 @@ def _flops(roots: Sequence[Node]) -> int:
     # Sets rather than sums, because a subexpression that is used twice is computed once.
     evaluated: dict[Node, frozenset[Call]] = {}
     for node in nodes.walk(roots):
-        parts = [] if isinstance(node, Reduce) else [evaluated[child] for child in node.children]
+        parts = [] if isinstance(node, Reduce) else [evaluated[child] for child in nodes.operands(node)]
         if isinstance(node, Call) and node.op == "select":
             condition, *sides = parts
             parts = [condition, max((side - condition for side in sides), key=cost)]

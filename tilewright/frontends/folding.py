@@ -151,6 +151,10 @@ class FoldingBuilder(GraphBuilder):
             return compute_sizes(node, cast(list[Array], operands))
         return None
 
+    def open_sizes(self, value: Value) -> Array | None:
+        """Its contents, if those are known to be open sizes."""
+        return self._sizes.get(value)
+
     def sizes_in(self, value: Value, what: str) -> Array:
         """As `array`, for integers that may be open sizes. An element of an input becomes one."""
         if self.facts is None or self.is_constant(value) or not _could_hold_sizes(value):

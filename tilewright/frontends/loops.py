@@ -13,6 +13,7 @@ from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function, WouldCut
 from tilewright.relay_like import TensorType, Value
+from tilewright.relay_like.graph import INTERNAL
 from tilewright.runtime.ports import Port
 from tilewright.runtime.stages import Repeat
 
@@ -49,7 +50,10 @@ def repeat(
             raise ModelError(f"the loop's {what} cannot be a {limit.type}")
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
+    checks = len(b.stager.checks)
     unrolled = _unroll(b, step, count, condition, carried, invariant, empty, max_nodes)
+    if unrolled is None:
+        del b.stager.checks[checks:]
     if unrolled is None and b.facts:
         raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
     return _as_stage(b, step, count, condition, carried, invariant, empty) if unrolled is None else unrolled
@@ -136,7 +140,7 @@ def _as_stage(
         return outputs
 
     kinds = ["int64", "bool", *(value.dtype for value in (*carried, *passed))]
-    ports = tuple(Port(f"loop{n}", None, dtype) for n, dtype in enumerate(kinds))
+    ports = tuple(Port(f"{INTERNAL}loop {n}>", None, dtype) for n, dtype in enumerate(kinds))
     body = Function(ports, build, tuple(map(str, range(1 + len(carried) + len(empty)))))
     slots, limits = b.stager.slots, (count, condition)
 

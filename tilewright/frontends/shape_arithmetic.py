@@ -69,7 +69,7 @@ def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
             return _value(op.at([as_index(size(index)) for index in indices], position), known)
         case Call("select", (condition, yes, no)):
             return _value(yes if _value(condition, known) else no, known)
-        case Call("require", (condition, inner)) if assume(_value(condition, known)):
+        case Call("require", (condition, *_, inner)) if assume(_value(condition, known)):
             return _value(inner, known)
         case Call(op, args) if any(dtypes.is_float(each.dtype) for each in (node, *args)):
             operands = [_value(arg, known) for arg in args]

@@ -17,7 +17,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.relay_like import Graph, Value
 from tilewright.relay_like.dimensions import OpenSizes
-from tilewright.relay_like.graph import Node
+from tilewright.relay_like.graph import CHECK, INTERNAL, Node
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.stages import Question
@@ -75,6 +75,7 @@ class Stager:
         self.slots: dict[Value, int] = {}
         # The importer's tables of the values that later nodes may read. A stage returns those that it computes.
         self.scopes: list[dict[str, Any]] = []
+        self.checks: list[Value] = []  # The results of the checks, which run though nothing reads them.
         self._users: defaultdict[Value, list[Node]] = defaultdict(list)
         self._positions: dict[Node, int] = {}
         self._may_ask = True
@@ -89,6 +90,8 @@ class Stager:
 
     def note(self, node: Node) -> None:
         self._positions[node] = len(self._positions)
+        if node.op == CHECK:
+            self.checks += node.outputs
         for value in node.inputs:
             self._users[value].append(node)
 
@@ -102,6 +105,7 @@ class Stager:
             raise WouldCut
         if self._builder.facts:
             raise NeedsFixedSizes("what it does depends on values, so the model runs in stages")
+        about = [*about, *self.checks]  # One that fails must do so before the next stage is compiled.
         nodes = self._needed(about)
         inside, named = set(nodes), {x for scope in self.scopes for x in scope.values() if isinstance(x, Value)}
 
@@ -121,7 +125,7 @@ class Stager:
 
     def finish(self, outputs: Sequence[Value], names: Sequence[str]) -> Cut:
         """The last stage, less the nodes that served only to work out constants. A value may be an output twice."""
-        nodes = self._needed(outputs)
+        nodes = self._needed([*outputs, *self.checks])
         if not self.asked:
             return Cut(Graph(tuple(self._builder.inputs), tuple(nodes), tuple(outputs), tuple(names)))
         return self._cut(nodes, outputs, names)
@@ -140,7 +144,8 @@ class Stager:
         if not outputs:
             return Cut(None, ())
         read = [value for value in (*(x for node in nodes for x in node.inputs), *outputs) if value in self.slots]
-        inputs = {value: Value(f"slot{self.slots[value]}", value.type) for value in read}
+        given = {value: value.name for value in self._builder.inputs}
+        inputs = {x: Value(given.get(x) or f"{INTERNAL}slot {self.slots[x]}>", x.type) for x in read}
         graph = Graph(
             tuple(inputs.values()),
             tuple(replace(node, inputs=tuple(inputs.get(x, x) for x in node.inputs)) for node in nodes),

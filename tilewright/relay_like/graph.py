@@ -12,6 +12,8 @@ from tilewright.dtypes import Array
 from tilewright.relay_like.types import Dim, TensorType
 
 FUSED = "fused"
+CHECK = "check"  # The one operator that does more than compute a result: it may stop the model.
+INTERNAL = "<"  # Starts the name of an input that is not the model's, but a result of an earlier stage.
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,14 +7,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
+import numpy as np
+
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.dimensions import OpenSizes
-from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.graph import CHECK, Graph, Node, Value
 from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.places import Places, find_places
+from tilewright.relay_like.provenance import Provenance, expression_checks
 from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.runtime.failures import Check
 from tilewright.runtime.state import StateSlot
 from tilewright.schedule.winograd import find_convolution
 from tilewright.te import loops
@@ -37,6 +41,7 @@ class Task:
     direct: bool = True  # False lets the rules compute a convolution by another algorithm.
     notes: tuple[tuple[str, Hashable], ...] = ()  # From a target's planning to its rules, such as where operands lie.
     in_place: bool = False  # It writes only a part of its first output, and keeps the rest.
+    asserts: bool = False  # It does nothing but stop the model, if its one input is false.
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -52,6 +57,15 @@ class Task:
     def text(self) -> str:
         notes = "".join(f"\nwith {name} = {value}" for name, value in self.notes)
         return canonical_text(self.outputs) + ("" if self.direct else " by any algorithm") + notes
+
+    @property
+    def is_tunable(self) -> bool:
+        return not (self.in_place or self.asserts)
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether it checks something as it runs."""
+        return "require(" in self.text
 
     @cached_property
     def key(self) -> str:
@@ -72,6 +86,7 @@ class KernelCall:
     when: Index = ZERO  # It runs if this is at least 0. Of the variants of a kernel, one does.
     undoes: int | None = None  # It runs only if a kernel fails after the one at that position, to undo its writes.
     failure: str = ""  # What it means if an index is out of range.
+    checks: tuple[Check, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +111,12 @@ class KernelGraph:
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
         return {call.task.key: call.task for call in self.calls}
+
+    def passing(self) -> KernelGraph:
+        """With the model's own checks all satisfied, so that it can be timed on made-up inputs."""
+        true = Value("", TensorType((), "bool"), np.array(True))
+        calls = (replace(call, inputs=(true,) * len(call.inputs)) if call.task.asserts else call for call in self.calls)
+        return replace(self, calls=tuple(calls))
 
 
 def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelGraph:
@@ -128,9 +149,17 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     needed, places = (
         (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
     )
-    calls = tuple(map(call_for, needed))
+    calls = _with_checks(graph, tuple(map(call_for, needed)))
     places |= {part: place for call in calls for part, place in call.places.items()}
     return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
+
+
+def _with_checks(graph: Graph, calls: tuple[KernelCall, ...]) -> tuple[KernelCall, ...]:
+    stopping = {call.node for call in calls if call.task.can_stop}
+    if not stopping:
+        return calls
+    provenance = Provenance(graph)
+    return tuple(replace(c, checks=provenance.checks(c.node)) if c.node and c.node in stopping else c for c in calls)
 
 
 def _signature(node: Node) -> Hashable:
@@ -225,6 +254,7 @@ def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
     # A kernel that has no other algorithm is the same task at every level, and shares its tuning.
     direct = direct or not any(isinstance(t.op, ComputeOp) and find_convolution(t.op) for t in renewed.values())
     task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored), direct)
+    task = replace(task, asserts=node.op == CHECK)
     originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
     inputs = tuple(originals[tensor] for tensor in task.inputs)
     return KernelCall(task, inputs, node.outputs, node.sources, places, node)
@@ -251,6 +281,7 @@ def expression_kernels(tensors: Sequence[Tensor], names: Sequence[str], *, as_wr
     if missing := [originals[tensor].name for tensor in task.inputs if originals[tensor] not in values]:
         raise ModelError(f"the list of tensors lacks the placeholder {missing[0]}")
     call = KernelCall(task, tuple(values[originals[t]] for t in task.inputs), tuple(values[t] for t in outputs))
+    call = replace(call, checks=expression_checks(outputs, dict(zip(tensors, names))))
     return KernelGraph(
         tuple(values[t] for t in inputs), (call,), call.outputs, tuple(value.name for value in call.outputs)
     )

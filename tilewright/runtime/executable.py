@@ -13,6 +13,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 from tilewright.runtime import abi
+from tilewright.runtime.failures import Stray
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
 from tilewright.runtime.npu.simulator import Simulator
@@ -50,6 +51,10 @@ class Linked(ABC):
     @abstractmethod
     def time_steps(self, inputs: Sequence[Array]) -> Array:
         """Run once, and return the seconds that each step took."""
+
+    def _explain(self, step: Step, stray: Stray, inputs: Sequence[Array]) -> str:
+        named = {port.name: array for port, array in zip(self.program.inputs, inputs)}
+        return self.program.explain(step, stray, named)
 
     def _new_outputs(self) -> list[Array]:
         try:
@@ -90,7 +95,7 @@ class Executable(Linked):
         if self._segments:
             self._run_segments(context, [*inputs, *outputs])
         elif (failed := context.run(flush_denormals=True, times=times)) is not None:
-            raise out_of_range(self.program.steps[failed])
+            raise ExecutionError(self._explain(self.program.steps[failed], context.stray, inputs))
         self._idle.append(context)
         return outputs
 
@@ -104,7 +109,7 @@ class Executable(Linked):
             if isinstance(segment, Simulator):
                 segment.run(regions)
             elif (failed := context.run(flush_denormals=True, part=segment)) is not None:
-                raise out_of_range(steps[failed])
+                raise ExecutionError(self._explain(steps[failed], context.stray, ports))
 
     def _plan_of(self, steps: Sequence[Step]) -> Plan:
         return Plan([(self._library[step.kernel], step.arguments) for step in steps])
@@ -131,8 +136,3 @@ class Executable(Linked):
 
 def _device(step: Step) -> str:
     return step.device
-
-
-def out_of_range(step: Step) -> ExecutionError:
-    nodes = f" (nodes {', '.join(map(repr, step.sources))})" if step.sources else ""
-    return ExecutionError(f"an index is out of range in {step.name}{nodes}")

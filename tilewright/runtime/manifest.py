@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
+from tilewright.runtime.failures import Check
 from tilewright.runtime.memory import address
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Machine, Program, Step
@@ -23,7 +24,7 @@ _OF_SIZED_STEPS = ("added", "when", "undoes", "failure")
 
 def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
     def step(each: Step) -> dict[str, Any]:
-        return {key: value for key, value in vars(each).items() if program.sizing or key not in _OF_SIZED_STEPS}
+        return {key: value for key, value in asdict(each).items() if program.sizing or key not in _OF_SIZED_STEPS}
 
     def slot(each: StateSlot) -> dict[str, Any]:
         start = None if each.initial is None else address(each.initial) - address(program.weights)
@@ -108,7 +109,15 @@ def _step(entry: Any) -> Step:
     if device == "cuda" and len(sizes) != len(arguments):
         raise ValueError("a GPU step lacks the sizes of its arguments")
     rest = flops, nbytes, weight_bytes, device, _name(entry.get("reason", "")), _count(entry.get("macs", 0)), sizes
-    return Step(entry["kernel"], arguments, _name(entry["name"]), tuple(map(_name, entry["sources"])), *rest)
+    checks = tuple(map(_check, entry.get("checks", ())))
+    return Step(entry["kernel"], arguments, _name(entry["name"]), tuple(map(_name, entry["sources"])), *rest, checks)
+
+
+def _check(entry: Any) -> Check:
+    axis, size = (None if entry[key] is None else _count(entry[key]) for key in ("axis", "size"))
+    wraps, hides, verbatim = (bool(entry[key]) for key in ("wraps", "hides", "verbatim"))
+    inputs = tuple(map(_name, entry["inputs"]))
+    return Check(_name(entry["place"]), inputs, _name(entry["message"]), axis, size, wraps, hides, verbatim)
 
 
 def _with_sizing(program: Program, manifest: Any) -> Program:

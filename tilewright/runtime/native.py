@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 from tilewright.runtime import abi
+from tilewright.runtime.failures import Stray
 from tilewright.runtime.memory import address, allocate
 
 # A linker keeps about 10 KB for each library that it has unloaded, and a new one takes a millisecond and 150 KB.
@@ -150,6 +151,11 @@ class Context:
         self._record[abi.SCRATCH] = start + arena
         self._record[abi.THREAD_SCRATCH] = start + arena + scratch
         self._record[abi.THREAD_STRIDE] = thread_scratch
+
+    @property
+    def stray(self) -> Stray:
+        """What the step that failed has reported, if it is one that does."""
+        return Stray.of(np.resize(self.scratch[: abi.REPORT_BYTES], abi.REPORT_BYTES))
 
     def run(self, *, flush_denormals: bool, times: Array | None = None, part: Plan | None = None) -> int | None:
         """Run the plan, or a part of it. Returns the position of the step that failed, if one did.

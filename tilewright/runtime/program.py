@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.dtypes import Array
 from tilewright.errors import TargetError
+from tilewright.runtime.failures import Check, Stray, explain
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
 from tilewright.runtime.ports import Port
@@ -63,6 +64,7 @@ class Step:
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
     sizes: tuple[int, ...] = ()  # On "cuda": the bytes of each argument.
+    checks: tuple[Check, ...] = ()  # What can stop it. If there are any, its kernel reports as `abi` says.
     # In a program that has a `Sizing`:
     added: tuple[int, ...] = ()  # For each argument, the formula that is added to its offset.
     when: int = 0  # It runs if this formula is at least 0.
@@ -95,6 +97,17 @@ class Program:
     def is_for_gpu(self) -> bool:
         """One whose outputs are all empty has no steps to say so, but it lacks the CPU's support code."""
         return any(step.device == "cuda" for step in self.steps) or not (self.steps or self.support)
+
+    def explain(self, step: Step, stray: Stray | None = None, inputs: Mapping[str, Array] | None = None) -> str:
+        """Why a step stopped, as far as its report and the call's inputs are given."""
+        nodes = f" (nodes {', '.join(map(repr, step.sources))})" if step.sources else ""
+        cause = explain(step.checks, f"{step.name}{nodes}", stray, inputs or {})
+        if step.failure:
+            return f"{step.failure} ({cause})" if stray and step.checks else step.failure
+        if any(check.message for check in step.checks):
+            return cause
+        # A position past the end of a cache may first be met in a table of positions.
+        return cause + next((f"; if it is a position, {each.failure}" for each in self.steps if each.failure), "")
 
 
 def _rank(program: Program) -> tuple[int, str]:

@@ -15,10 +15,10 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import check_shapes
-from tilewright.runtime.executable import Linked, are_plain, out_of_range
+from tilewright.runtime.executable import Linked, are_plain
 from tilewright.runtime.memory import address
 from tilewright.runtime.native import Context, Library, Plan, load_support
-from tilewright.runtime.program import Program, Step
+from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.runtime.state import zeros
 
@@ -79,7 +79,8 @@ class SizedExecutable(Linked):
             times = np.zeros(call.plan.count + 1, np.int64)
         try:
             if (failed := context.run(flush_denormals=True, times=times, part=call.plan)) is not None:
-                raise failures(self.program.steps)[call.steps[failed]]
+                step = self.program.steps[call.steps[failed]]
+                raise (InputError if step.failure else ExecutionError)(self._explain(step, context.stray, inputs))
         except BaseException:
             # Ctrl-C takes effect as the native call returns, and then only the clock tells how far that came.
             if times is not None and self._can_undo:
@@ -170,10 +171,3 @@ class SizedExecutable(Linked):
 
     def _undo(self, context: Context, call: _Call, finished: Array) -> None:
         context.run(flush_denormals=True, part=self._filled(np.isin(self._undoes, finished), call.values))
-
-
-def failures(steps: Sequence[Step]) -> list[Exception]:
-    """What it means if each step meets an index that is out of range."""
-    # A position past the end of a cache may first be met in a table of positions.
-    hint = next((f"; if it is a position, {step.failure}" for step in steps if step.failure), "")
-    return [InputError(s.failure) if s.failure else ExecutionError(f"{out_of_range(s)}{hint}") for s in steps]

@@ -150,7 +150,7 @@ class LoopBuilder:
         target, value = self._checked([target, value])
         if isinstance(target, nodes.Call):
             # The check on the address moves to the value, which is computed before anything is written.
-            value, target = nodes.call("require", target.args[0], value), target.args[1]
+            value, target = nodes.call("require", *target.args[:-1], value), target.args[-1]
         assert isinstance(target, Load)
         self._emit(Store((target,), (value,)))
 

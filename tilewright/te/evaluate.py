@@ -117,9 +117,9 @@ class Grid:
                 return self.value(a, live) & self.value(b, self._narrow(live, a, b))
             case Call("or", (a, b)):
                 return self.value(a, live) | self.value(b, self._narrow(live, nodes.call("not", a), b))
-            case Call("require", (condition, a)):
-                if np.any(self.value(live) & ~self.value(condition, live)):
-                    raise ExecutionError(f"an index is out of range in {a}")
+            case Call("require", (condition, *_, a)):
+                if np.any(failed := self.value(live) & ~self.value(condition, live)):
+                    raise self._stray(node, failed, live)
                 return self.value(a, live)
             case Call("cast", (a,)):
                 return _cast(self.value(a, live), a.dtype, node.dtype)
@@ -128,6 +128,14 @@ class Grid:
             case Call(op, args):
                 return _FUNCTIONS[op](*[self.value(arg, live) for arg in args])
         raise AssertionError(node)
+
+    def _stray(self, check: Node, failed: Array, live: Node) -> ExecutionError:
+        for axis, index, size in nodes.checked_indices(check):
+            values, limit = self.value(index, live), self.value(size, live).item()
+            if (outside := failed & ((values < 0) | (values >= limit))).any():
+                value = np.broadcast_to(values, outside.shape)[outside][0]
+                return ExecutionError(f"index {value} is out of range for axis {axis} of size {limit}")
+        return ExecutionError(f"a check fails in {check}")
 
     @staticmethod
     def _narrow(live: Node, condition: Node, node: Node) -> Node:

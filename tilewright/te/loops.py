@@ -206,6 +206,12 @@ def statements(block: Block) -> Iterator[Stmt]:
             yield from statements(inner)
 
 
+def has_checks(block: Block) -> bool:
+    """Whether it may stop the kernel."""
+    everything = nodes.walk(node for stmt in statements(block) for node in expressions(stmt))
+    return any(isinstance(node, Call) and node.op == "require" for node in everything)
+
+
 def map_blocks(stmt: Stmt, function: Callable[[Block], Block]) -> Block:
     """`stmt` with `function` applied to the blocks that it holds. It vanishes if they do."""
     match stmt:

@@ -103,6 +103,7 @@ class Call(Node):
 
     `select(condition, a, b)` evaluates only the side that it picks, and `and` and `or` evaluate their second
     operand only if they need it. `require(condition, a)` is `a`, but stops the kernel if the condition fails.
+    Between those two may stand what the error reports: an axis, an index and a size for each index that it checks.
     """
 
     __match_args__ = ("op", "args")
@@ -121,8 +122,8 @@ class Combiner:
     identity: tuple[Node, ...]
 
     def apply(self, left: Sequence[Node], right: Sequence[Node]) -> list[Node]:
-        operands: dict[Node, Node] = dict(zip((*self.left, *self.right), (*left, *right)))
-        return rewrite(self.results, lambda node: operands.get(node, node))
+        given: dict[Node, Node] = dict(zip((*self.left, *self.right), (*left, *right)))
+        return rewrite(self.results, lambda node: given.get(node, node))
 
 
 class Reduce(Node):
@@ -275,13 +276,33 @@ def in_bounds(access: Load) -> Node:
     return all_of(holds(side) for i, dim in zip(access.indices, access.source.dims) for side in (i, dim - 1 - i))
 
 
+def require_in_bounds(access: Load) -> Node:
+    """`access`, checked as the kernel runs."""
+    reported: list[Node] = []
+    for axis, (i, dim) in enumerate(zip(access.indices, access.source.dims)):
+        if not (is_nonnegative(i) and is_nonnegative(dim - 1 - i)):
+            reported += _index_constant(axis), index_value(i), index_value(dim)
+    return call("require", in_bounds(access), *reported, access)
+
+
+def checked_indices(node: Node) -> list[tuple[int, Node, Node]]:
+    """If `node` is a `require`, the axis, the index and the size of each index that it checks."""
+    reported = node.args[1:-1] if isinstance(node, Call) and node.op == "require" else ()
+    return [(axis.as_index().const, i, size) for axis, i, size in zip(*(reported[n::3] for n in range(3)))]
+
+
+def operands(node: Node) -> tuple[Node, ...]:
+    """The children that decide what `node` computes, without those that only an error reports."""
+    return (node.args[0], node.args[-1]) if isinstance(node, Call) and node.op == "require" else node.children
+
+
 def reduction(combiner: Combiner, sources: Iterable[Node], axes: Iterable[Var], position: int = 0) -> Reduce:
     sources = tuple(sources)
     return _intern(Reduce, sources[position].dtype, (combiner, sources, tuple(axes), position), sources)
 
 
 def walk(roots: Iterable[Node]) -> Iterator[Node]:
-    """Every node once, operands before their users."""
+    """Every node that the roots are computed from, once, and operands before their users."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -291,7 +312,7 @@ def walk(roots: Iterable[Node]) -> Iterator[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+            stack.extend((child, False) for child in reversed(operands(node)))
 
 
 def loads(roots: Iterable[Node]) -> list[Load]:

@@ -40,7 +40,7 @@ class Printer:
         return thing.name
 
     def nodes(self, roots: Sequence[Node]) -> str:
-        uses = Counter(child for node in nodes.walk(roots) for child in node.children)
+        uses = Counter(child for node in nodes.walk(roots) for child in nodes.operands(node))
         self._shared = {node: None for node, count in uses.items() if count > 1 and node.depth > 3}
         return ", ".join(self._node(root) for root in roots)
 
@@ -95,8 +95,8 @@ class Printer:
                 symbol, strength = _INFIX[op]
                 left = self._node(a, strength + (strength == _COMPARISON))
                 return f"{left} {symbol} {self._node(b, strength + 1)}", strength
-            case Call(op, args):
-                return f"{op}({', '.join(map(self._node, args))})", _ATOMIC
+            case Call(op):
+                return f"{op}({', '.join(map(self._node, nodes.operands(node)))})", _ATOMIC
         raise AssertionError(type(node))
 
     def _inequality(self, index: Index) -> str:

@@ -73,7 +73,7 @@ def check_reads(name: str, roots: Sequence[Node], path: tuple[Node, ...] = ()) -
             return checked
         assert isinstance(checked, Load)
         doubts = [c for c in conjuncts(nodes.in_bounds(node)) if not _prove(name, node, c, path)]
-        return call("require", nodes.in_bounds(checked), checked) if doubts else checked
+        return nodes.require_in_bounds(checked) if doubts else checked
 
     return [visit(root, path) for root in roots]
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from tests.driver.export.programs import (
 )
 from tilewright.driver.export import export
 from tilewright.driver.export.interface import STATUSES
+from tilewright.relay_like import GraphBuilder
 from tilewright.runtime import twm
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Formula
 
@@ -94,17 +96,27 @@ def assert_same(client, model, *inputs):
 
 
 def assert_refused(client, model, *inputs, match):
-    """In the same words."""
+    """In the same words, but that only Python's have the value of an index."""
     with pytest.raises(Refused, match=match) as in_c:
         client(*inputs)
     with pytest.raises(tw.TilewrightError) as in_python:
         model(*inputs)
-    assert str(in_c.value).partition(": ")[2] == str(in_python.value)
+    theirs = re.sub(r"^index \d+ [^;]*", "INDEX", re.sub(r" \(index \d+.*\)$", "", str(in_python.value)))
+    assert re.sub(r"^an index is out of range in [^;]*", "INDEX", str(in_c.value).partition(": ")[2]) == theirs
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def test_a_failed_check_is_reported_with_its_message():
+    b = GraphBuilder()
+    x = b.input("x", ("n",))
+    b.check(b.reduce_min(b.less(x, 5.0)), message='"x" is 100%s \\ too large')
+    client, model = both(b.finish(b.neg(x)))
+    assert_refused(client, model, np.float32([1, 7]), match=re.escape('"x" is 100%s \\ too large'))
+    assert_same(client, model, np.float32([1, 2]))
 
 
 def test_one_export_serves_every_size():

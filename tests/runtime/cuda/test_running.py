@@ -53,7 +53,7 @@ def test_an_input_that_is_an_output_is_copied(target):
 def test_an_index_out_of_range_is_the_error_that_the_cpu_gives(target):
     errors = []
     for model in (tw.compile(lookup(), each, log=False, opt_level=0) for each in ("cpu", target)):
-        with pytest.raises(tw.ExecutionError, match="an index is out of range") as caught:
+        with pytest.raises(tw.ExecutionError, match=r"is out of range for axis 0 of size 3 .* 'rows'") as caught:
             model(WEIGHTS, np.int64([0, 3]))
         errors.append(str(caught.value))
         np.testing.assert_array_equal(model(WEIGHTS, np.int64([2, -3])), np.maximum(WEIGHTS[[2, 0]], 0))

@@ -48,6 +48,14 @@ def test_a_large_matmul_stays_in_registers(dtype, architecture):
 
 
 @needs_ptxas
+def test_the_report_of_a_failed_check_needs_no_stack():
+    b = GraphBuilder()
+    [text] = (kernels := ptx_of(b.finish(b.gather(b.input("x", (9, 64)), b.input("at", (5,), "int64"))), 75)).values()
+    assert "cas.b64" in text
+    assert_all_in_registers(kernels, 75)
+
+
+@needs_ptxas
 def test_our_own_functions_need_no_stack():
     b = GraphBuilder()
     x, y = (b.input(name, (1000,), "float64") for name in "xy")

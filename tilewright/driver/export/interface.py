@@ -20,7 +20,6 @@ from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
-from tilewright.runtime.sized import failures
 from tilewright.targets.cpu import llvm
 from tilewright.targets.cpu.hardware import Cpu
 
@@ -43,7 +42,7 @@ STATUSES = {  # In the order of their numbers.
     "TW_WRONG_WEIGHTS": "the file of weights is damaged, or belongs to another export",
     "TW_OUT_OF_MEMORY": "out of memory",
     "TW_BUSY": "another thread is running this context; give each thread its own",
-    "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range",
+    "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range, or they fail a check of the model",
     "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
     "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
 }
@@ -124,7 +123,7 @@ def _variant(data: Constants, number: int, program: Program, start: int) -> str:
         table += [f"ptrtoint (ptr {functions[step.kernel]} to i64)", len(step.arguments)]
         table += [word for argument in step.arguments for word in argument]
     needs = needed_words(program.machine.architecture, program.machine.features)
-    texts = [data.string(str(failure)) for failure in failures(program.steps)]
+    texts = [data.string(program.explain(step)) for step in program.steps]
     memory = program.arena_bytes, program.scratch_bytes, program.thread_scratch_bytes
     place = start, abi.aligned(max(program.weights.nbytes, 1)), checksum(program.weights)
     fields = [

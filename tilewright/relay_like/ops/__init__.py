@@ -4,6 +4,7 @@ An operator's name and attributes are part of the stored graph format: add to th
 """
 
 from tilewright.relay_like.ops import (
+    assertions,
     bitwise,
     determinant,
     elementwise,
@@ -26,6 +27,7 @@ from tilewright.relay_like.ops import (
 )
 
 __all__ = [
+    "assertions",
     "bitwise",
     "determinant",
     "elementwise",

@@ -11,13 +11,15 @@ convolution before a depthwise one. The schedule decides whether the values betw
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
 from tilewright.relay_like.places import stacks
+from tilewright.relay_like.provenance import Provenance
 
 MAX_GROUP_NODES = 48
 MAX_GROUP_REDUCTIONS = 4
@@ -48,6 +50,7 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
             homes |= {member: [group] for member in members}
 
     contracted = {node.output for node in homes}
+    provenance = cache(lambda: Provenance(graph))
 
     def is_stored(value: Value) -> bool:
         return value in contracted or (value in graph.producers and len(graph.users[value]) > 1)
@@ -56,6 +59,8 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
         held = [patterns[member] for member in group.members]
         if len(held) >= MAX_GROUP_NODES or Pattern.OPAQUE in (patterns[node], *held):
             return False
+        if patterns[node] is Pattern.INJECTIVE and _may_skip(group, node) and provenance().may_stray(node):
+            return False  # An index out of range is an error also where its element is then left out.
         if stacks(group.last, group.last.output.type) and any(map(is_stored, group.last.inputs)):
             return False  # It needs no kernel, if all its operands are written where they belong.
         if Pattern.CONTRACTION in held:
@@ -66,7 +71,7 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
     for node in reversed(graph.nodes):
         if node not in homes:
             users = list({group: None for x in node.outputs for user in graph.users[x] for group in homes[user]})
-            joins = outputs.isdisjoint(node.outputs) and len(users) <= (
+            joins = outputs.isdisjoint(node.outputs) and 0 < len(users) <= (
                 MAX_VIEW_READERS if patterns[node] is Pattern.VIEW else 1
             )
             homes[node] = users if joins and all(accepts(group, node) for group in users) else [_Group(node)]
@@ -76,6 +81,22 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
     groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
     groups = groups if bare else _chain(graph, groups, homes, patterns)
     return replace(graph, nodes=tuple(as_one_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
+
+
+def _may_skip(group: _Group, node: Node) -> bool:
+    """Whether the group, whose members have joined from last to first, might compute only a part of the node."""
+    following = set(node.outputs)
+    for member in reversed(group.members):
+        if not following.isdisjoint(_read_in_part(member)):
+            return True
+        following.update(member.outputs if following.intersection(member.inputs) else ())
+    return False
+
+
+def _read_in_part(node: Node) -> Sequence[Value]:
+    if node.op in ("where", "logical_and", "logical_or"):
+        return node.inputs[1:]
+    return node.inputs[:1] if node.op in ("slice", "gather", "gather_elements") else ()
 
 
 def _chain(

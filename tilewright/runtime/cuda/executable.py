@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import Array
-from tilewright.errors import InputError
+from tilewright.errors import ExecutionError, InputError
 from tilewright.runtime.arrays import to_array, to_native
 from tilewright.runtime.cuda.device import Memory
 from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
 from tilewright.runtime.cuda.launcher import AnyArray, Launcher
-from tilewright.runtime.executable import Linked, out_of_range
+from tilewright.runtime.executable import Linked
 from tilewright.runtime.program import Program
 from tilewright.runtime.tensors import empty_like_on_gpu, is_tensor
 
@@ -74,7 +74,17 @@ class GpuExecutable(Linked):
 
     def _run(self, ports: Sequence[AnyArray], written: Sequence[int] | None = None) -> None:
         if (failed := self._launcher.run(ports, self._read, self._written if written is None else written)) is not None:
-            raise out_of_range(self.program.steps[failed])
+            position, stray = failed
+            inputs = [self._on_host(port) for port in ports[: len(self._inputs)]]
+            raise ExecutionError(self._explain(self.program.steps[position], stray, inputs))
+
+    def _on_host(self, port: AnyArray) -> Array:
+        if not isinstance(port, DeviceArray):
+            return port
+        array = np.empty(port.shape, port.dtype)
+        if array.nbytes:
+            self.device.download(array, port.address)
+        return array
 
     def _new_device_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         memory = Memory(self.device, math.prod(shape) * dtype.itemsize)

@@ -14,7 +14,7 @@ ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need
 class Launch(NamedTuple):
     """One entry of the code, and its geometry.
 
-    Its parameters are pointers: to an int32 that it sets to 1 if an index is out of range, to scratch memory, and then
+    Its parameters are pointers: to where it reports a check that fails, as `abi` says, to scratch memory, and then
     to each of the kernel's tensors.
     """
 

@@ -14,7 +14,8 @@ from tilewright.runtime import abi
 from tilewright.runtime.cuda.device import Call, Device, Memory, Stopwatch
 from tilewright.runtime.cuda.dlpack import DeviceArray
 from tilewright.runtime.cuda.driver import open_gpu
-from tilewright.runtime.cuda.kernels import ALIGNMENT, GpuKernel
+from tilewright.runtime.cuda.kernels import GpuKernel
+from tilewright.runtime.failures import Stray
 from tilewright.runtime.program import Step
 
 # A short run is repeated between two events until it takes this long, since an event itself takes microseconds.
@@ -22,6 +23,7 @@ TIMED_SECONDS = 3e-4
 MAX_TIMED_LAUNCHES = 64
 
 AnyArray: TypeAlias = Array | DeviceArray
+Stop: TypeAlias = tuple[int, Stray]
 
 
 class Launcher:
@@ -48,8 +50,8 @@ class Launcher:
             for position, step in enumerate(steps)
             for function, launch in zip(functions[step.kernel], kernels[step.kernel].launches)
         ]
-        # Each step has a flag of its own, so that an error can name the step.
-        self._flags = np.zeros((max(len(steps), 1), ALIGNMENT // 4), np.int32)
+        # Each step has a report of its own, so that an error can name the step.
+        self._flags = np.zeros((max(len(steps), 1), abi.REPORT_BYTES // 8), np.int64)
         self._status, self._scratch = Memory(device, self._flags.nbytes), Memory(device, scratch_bytes)
         self._arena, self._weights = Memory(device, arena_bytes), Memory(device, getattr(weights, "nbytes", 0))
         if weights is not None and weights.nbytes:
@@ -70,8 +72,8 @@ class Launcher:
         step = Step("kernel", arguments, "kernel", (), device="cuda", sizes=tuple(sizes))
         return cls([step], {step.kernel: code}, threads=threads, scratch_bytes=scratch_bytes)
 
-    def run(self, ports: Sequence[AnyArray], read: Collection[int], written: Collection[int]) -> int | None:
-        """Returns the first step that found an index out of range, if one did.
+    def run(self, ports: Sequence[AnyArray], read: Collection[int], written: Collection[int]) -> Stop | None:
+        """Returns the first step in which a check failed, if one did, and what it reports.
 
         Host arrays are contiguous. Those that are `read` are copied to the device, and those that are `written` back.
         """
@@ -126,9 +128,9 @@ class Launcher:
             step = self._steps[position]
             if self._calls and max(step.arguments)[0] < abi.FIRST_PORT:
                 return self._calls[index]
-            own = self._status.address + position * ALIGNMENT, self._scratch.address
+            own = self._status.address + position * abi.REPORT_BYTES, self._scratch.address
             pointers = *own, *(bases[base] + offset for base, offset in step.arguments)
-            return Call(function, launch, pointers, (4, self._scratch.nbytes, *step.sizes))
+            return Call(function, launch, pointers, (abi.REPORT_BYTES, self._scratch.nbytes, *step.sizes))
 
         self._ports, self._calls = None, [call(index) for index in range(len(self._launches))]
         self._stopwatches.clear()
@@ -136,10 +138,13 @@ class Launcher:
         self._graph = device.record(self._calls) if self._graph is None else device.repoint(self._graph, self._calls)
         self._ports = ports
 
-    def _failed_step(self) -> int | None:
+    def _failed_step(self) -> Stop | None:
         self.device.download(self._flags, self._status.address)
         self._flags_are_clear = not self._flags.any()
-        return None if self._flags_are_clear else int(np.argmax(self._flags[:, 0] != 0))
+        if self._flags_are_clear:
+            return None
+        step = int(np.argmax(self._flags[:, 0] != 0))
+        return step, Stray.of(self._flags[step])
 
     def _stopwatch(self, repeats: int | None) -> Stopwatch:
         """For that many runs together, or with None for each step of one."""

@@ -1,7 +1,7 @@
 """From the loop IR to an LLVM module.
 
 A kernel is `i32 kernel(ptr context, ptr arguments)`. The arguments are 8 bytes each: its buffers, then its sizes.
-It returns 0, or 1 if an index was out of range. The body of a parallel loop becomes a task,
+It returns 0, or 1 if a check failed, which it reports as `abi` says. The body of a parallel loop becomes a task,
 `i32 task(ptr closure, i64 begin, i64 end, ptr scratch)`, which the context's thread pool runs. Small buffers lie on
 the stack, and others in scratch memory that the caller provides, so a kernel never allocates.
 """
@@ -18,7 +18,7 @@ from tilewright.targets.base import KernelSource
 from tilewright.targets.cpu.expand import expand
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
-from tilewright.targets.llvm_ir.expressions import Binding, ExpressionWriter
+from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
 from tilewright.te.index import ZERO, Var, ceil_div, maximum
 from tilewright.te.loops import (
@@ -30,6 +30,7 @@ from tilewright.te.loops import (
     Native,
     Prefetch,
     Stmt,
+    has_checks,
     statements,
 )
 from tilewright.te.nodes import Storage
@@ -46,6 +47,8 @@ def generate(function: Function, cpu: Cpu) -> KernelSource:
     module = _Module()
     main = _FunctionWriter(module, is_task=False)
     main.unpack(Value("%arguments", "pointer"), [*function.params, *function.sizes])
+    if has_checks(function.body):
+        main.open_report()
     main.block(expand(function.body, cpu.vector_bytes))
     module.functions.append(main.define(f"define i32 {_SYMBOL}(ptr %context, ptr %arguments)"))
     # Without the last two, LLVM splits 512-bit vectors in half.
@@ -92,6 +95,11 @@ class _FunctionWriter(StatementWriter):
             self.exprs.bindings[thing] = Binding(
                 self._field(record, position, "int64" if isinstance(thing, Var) else "pointer")
             )
+
+    def open_report(self) -> None:
+        self.exprs.bindings[REPORT] = start = self.exprs.bindings[self.scratch]
+        self.asm.line(f"store i64 0, {start.value}, align 8")
+        self.scratch_used = self.scratch_peak = ZERO + abi.aligned(abi.REPORT_BYTES)
 
     def _slot(self, record: Value, position: int) -> Value:
         return self.asm.emit(f"getelementptr i64, {record}, i64 {position}", "pointer")

@@ -25,7 +25,7 @@ from tilewright.targets.cuda.launches import Grid, is_scheduled, split_launches,
 from tilewright.targets.cuda.pipelines import double_buffer
 from tilewright.targets.cuda.virtual_threads import interleave
 from tilewright.targets.llvm_ir.assembler import Assembler, Value
-from tilewright.targets.llvm_ir.expressions import Binding, ExpressionWriter
+from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Compound, Index, as_index, number_of
@@ -91,13 +91,12 @@ def _index_dtype(block: Block) -> str:
 
 
 class _GpuExpressions(ExpressionWriter):
+    failed = "void"
+
     def apply(self, op: str, args: Sequence[Value], dtype: str) -> Value:
         return (
             instructions.shuffle(self.asm, *args) if op == "shuffle" else mathematics.apply(self.asm, op, args, dtype)
         )
-
-    def fail_if(self, condition: Value) -> None:
-        self.asm.return_if(condition, "void", lambda: self.asm.line("store i32 1, ptr addrspace(1) %status, align 4"))
 
     def alignment(self, buffer: Storage, offset: Index) -> int:
         return math.gcd(math.gcd(offset.step, offset.const) * dtypes.itemsize(buffer.dtype), ALIGNMENT)
@@ -113,6 +112,7 @@ class _EntryWriter(StatementWriter):
         asm, bindings = self.asm, self.exprs.bindings
         written = {buffer for stmt in self.grid.body for buffer in accesses(stmt).written}
         header = ["ptr addrspace(1) %status", "ptr addrspace(1) %scratch"]
+        bindings[REPORT] = Binding(Value("%status", "global"))
         for position, buffer in enumerate(params):
             # What is known to be read only goes through the GPU's faster cache for that.
             header.append(f"ptr addrspace(1) {'noalias readonly ' * (buffer not in written)}%a{position}")

@@ -26,6 +26,8 @@ _TYPES = {
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0", "ptr addrspace(1)": "p1", "ptr addrspace(3)": "p3"}
 USUAL_ODDS = 4  # The first side of a branch is mostly that for whole tiles, and for those away from a border.
 
+PASSING_ODDS = 1 << 20  # So that what reports a failure lies out of the way, and takes no registers.
+
 
 class Value(NamedTuple):
     """A scalar if `lanes` is 0, and otherwise a vector."""
@@ -250,8 +252,10 @@ class Assembler:
 
     def return_if(self, condition: Value, status: Value | str, before: Callable[[], object] = lambda: None) -> None:
         label = self.fresh("check")
-        self.line(f"br {condition}, label %{label}.failed, label %{label}.passed")
-        self.line(f"{label}.failed:")
-        before()
-        self.line(f"ret {status}")
+        with self.scope():
+            passes = self.binary("xor", condition, True)
+            self.line(f"br {passes}, label %{label}.passed, label %{label}.failed, {_odds(PASSING_ODDS)}")
+            self.line(f"{label}.failed:")
+            before()
+            self.line(f"ret {status}")
         self.line(f"{label}.passed:")

@@ -18,7 +18,7 @@ from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_ind
 from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
 
-INDEX_OUT_OF_RANGE = literal(1, "int32")
+REPORT = Buffer("report", "int64", ())  # Bound to where a check that fails says why.
 _FAR = 1 << 20
 
 
@@ -33,6 +33,8 @@ class Binding:
 
 class ExpressionWriter:
     """Inside a vector loop, what depends on `lane` is a vector, and only the lanes in `mask` may touch memory."""
+
+    failed: Value | str = literal(1, "int32")  # What the function returns if a check fails.
 
     def __init__(self, asm: Assembler, integer: str = "int64") -> None:
         self.asm, self.integer = asm, integer  # The dtype of an index that is the same in all lanes.
@@ -83,10 +85,10 @@ class ExpressionWriter:
                 return self._select(node, a, b, nodes.FALSE)
             case Call("or", (a, b)) if not self._is_safe(b):
                 return self._select(node, a, nodes.TRUE, b)
-            case Call("require", (condition, a)):
+            case Call("require", (condition, *_, a)):
                 failed = asm.binary("xor", self.value(condition), True)
                 failed = failed if self.mask is None else asm.binary("and", failed, self.mask)
-                self.fail_if(asm.any_lane(failed))
+                asm.return_if(asm.any_lane(failed), self.failed, lambda: self._report(node))
                 return self.value(a)
             case Call("cast", (IndexValue(index),)):
                 return arithmetic.cast(asm, self.index(index), node.dtype)
@@ -111,8 +113,28 @@ class ExpressionWriter:
     def apply(self, op: str, args: Sequence[Value], dtype: str) -> Value:
         return arithmetic.apply(self.asm, op, args, dtype)
 
-    def fail_if(self, condition: Value) -> None:
-        self.asm.return_if(condition, INDEX_OUT_OF_RANGE)
+    def _report(self, check: Node) -> None:
+        """Write the record that `abi` describes, unless another thread has.
+
+        It compares the indices anew. To keep the check's own lanes for that would slow the checks that pass.
+        """
+        asm, known = self.asm, dict(self._known)
+        value = limit = literal(0, "int64")
+        for _, index, size in reversed(nodes.checked_indices(check)):
+            at, end = self.value(index), self.value(size)
+            outside = asm.binary("icmp uge", at, end)
+            outside = outside if self.mask is None else asm.binary("and", outside, self.mask)
+            if outside.lanes:
+                at = asm.select(outside, at, -(1 << 63))
+                at = asm.call(f"llvm.vector.reduce.smax.{at.suffix}", value, at)
+            here = asm.any_lane(outside)
+            value, limit = asm.select(here, at, value), asm.select(here, end, limit)
+        self._known = known
+        record, claim = self.bindings[REPORT].value, asm.binary("add", limit, 1)
+        outcome = asm.emit(f"cmpxchg {record}, i64 0, {claim} monotonic monotonic, align 8", "int64")
+        is_first = asm.emit(f"extractvalue {{ i64, i1 }} {outcome.text}, 1", "bool")
+        second = asm.emit(f"getelementptr i64, {record}, i64 1", record.dtype)
+        asm.branch(is_first, lambda: asm.line(f"store {value}, {second}, align 8"), lambda: None)
 
     def alignment(self, buffer: Storage, offset: Index) -> int:
         """The bytes that the address of this element is known to be a multiple of."""

@@ -74,7 +74,8 @@ const tw_port *${NAME}_output(int index);
 /* What a status means, in English. */
 const char *${NAME}_message(tw_status status);
 
-/* If the last run gave TW_INDEX_OUT_OF_RANGE, a message that names the model's nodes. Otherwise null. */
+/* If the last run gave TW_INDEX_OUT_OF_RANGE, which a failed assertion or a division by zero also does, a message
+   that says what failed and names the model's nodes. Otherwise null. */
 const char *${NAME}_failed_step(const ${NAME}_context *context);
 
 /* The name of the CPU variant that runs on this machine, or null if none can. */

@@ -17,10 +17,12 @@ from tilewright.targets.cuda.emulation.warps import is_warp_operation
 
 _NAME = r'(?:[-\w.$]+|"[^"]*")'
 _POINTER = rf"ptr addrspace\((?P<space>[13])\) (?P<pointer>[%@]{_NAME})"
+_GLOBAL = _POINTER.replace("[13]", "1")
 _ENTRY = re.compile(rf"define ptx_kernel void @({_NAME})\((.*)\)[^()]*\{{")
 _LABEL = re.compile(rf"{_NAME}:")
 _LOAD = re.compile(rf"%{_NAME} = load (?P<type>[^,]+), {_POINTER}, align (?P<align>\d+)(, !.*)?")
 _STORE = re.compile(rf"store (?P<value>(?P<type><[^>]+>|\w+) .+), {_POINTER}, align (?P<align>\d+)(, !.*)?")
+_EXCHANGE = re.compile(rf"%{_NAME} = cmpxchg {_GLOBAL}, (?P<type>\w+) .+, align (?P<align>\d+)")
 _OFFSET = re.compile(rf"(%{_NAME}) = getelementptr [^%@]*, {_POINTER}")
 _ARITHMETIC = re.compile(rf"%{_NAME} = (getelementptr|phi|select|icmp) ")
 _CALL = re.compile(rf"(%{_NAME} = )?(?:tail )?call (.+) @llvm\.nvvm\.([\w.]+)\((.*)\)[^()]*")
@@ -97,7 +99,7 @@ class _Entry:
             yield self._intrinsic(call, number)
         elif "addrspace" not in line:
             yield from _outside_entries(line, number)
-        elif access := _LOAD.fullmatch(line) or _STORE.fullmatch(line):
+        elif access := _LOAD.fullmatch(line) or _STORE.fullmatch(line) or _EXCHANGE.fullmatch(line):
             yield from self._access(access, number)
         elif _ARITHMETIC.match(line):
             if (offset := _OFFSET.match(line)) and offset["pointer"] in self._origins:
