@@ -63,6 +63,15 @@ def test_functions_of_one_number(net, tmp_path):
     check(net, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["DIV", "FLOOR_DIV", "FLOOR_MOD"])
+def test_integer_division_by_zero_stops(net, tmp_path, name):
+    net.op(name, [net.input(np.int32([7, 8])), net.input(np.int32([2, 0]))])
+    with pytest.raises(RuntimeError):
+        check(net, tmp_path)
+    with pytest.raises(tw.ExecutionError, match="integer division by zero"):
+        tw.compile(net.save(tmp_path), log=False).run(net.feeds)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_functions_of_two(net, tmp_path, dtype):
     x, y = net.input(np.array([[-7], [0], [3], [8]], dtype)), net.input(np.array([-2, 3, 8], dtype))

@@ -274,6 +274,20 @@ def test_results_have_eager_dtypes_strides_and_shared_memory(built):
     assert len(built) == 1
 
 
+def test_integer_division_by_zero_and_a_failed_assertion_raise():
+    def function(x, y):
+        torch._assert_async(x.sum() > 0, "the sum is positive")
+        return x // y
+
+    compiled, x = torch.compile(function, backend="tilewright", fullgraph=True), torch.tensor([7, 8])
+    assert compiled(x, x - 5).tolist() == [3, 2]
+    for arguments, text in [((x, x - 7), "integer division by zero"), ((-x, x - 5), "the sum is positive")]:
+        with pytest.raises(RuntimeError):
+            function(*arguments)
+        with pytest.raises(tw.ExecutionError, match=text):
+            compiled(*arguments)
+
+
 def test_an_index_out_of_range_raises():
     with pytest.raises(tw.ExecutionError, match="out of range"):
         compiled(lambda x, at: nn.functional.embedding(at, x))(X, torch.tensor([3]))

@@ -21,8 +21,10 @@ def defined_names(graph: onnx.GraphProto) -> frozenset[str]:
     return frozenset([*(value.name for value in graph.input), *weight_names(graph), *results])
 
 
-def needed_nodes(graph: onnx.GraphProto, is_outer: Callable[[str], bool]) -> list[tuple[str, onnx.NodeProto]]:
-    """The nodes that the outputs depend on, producers first, each with its name or a generated one."""
+def needed_nodes(
+    graph: onnx.GraphProto, is_outer: Callable[[str], bool], stops: Callable[[onnx.NodeProto], bool] = lambda _: False
+) -> list[tuple[str, onnx.NodeProto]]:
+    """The nodes that the outputs and the checks depend on, producers first, each with its name or a generated one."""
     nodes = list(graph.node)
     names = _node_names(nodes)
     producers = _producers(graph, names)
@@ -38,10 +40,18 @@ def needed_nodes(graph: onnx.GraphProto, is_outer: Callable[[str], bool]) -> lis
             raise ModelError(f'nothing defines the output "{output.name}"')
     order = _sorted(reads, names)
     needed = {producers.get(output.name) for output in graph.output}
+    needed |= {position for position, node in enumerate(nodes) if any(map(stops, _with_inner(node)))}
     for position in reversed(order):
         if position in needed:
             needed |= reads[position]
     return [(names[position], nodes[position]) for position in order if position in needed]
+
+
+def _with_inner(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    found = [node]
+    for each in found:
+        found += [inner for attribute in each.attribute if attribute.HasField("g") for inner in attribute.g.node]
+    return found
 
 
 def _node_names(nodes: list[onnx.NodeProto]) -> list[str]:

@@ -52,7 +52,7 @@ class Reader:
             raise ModelError(f"graphs are nested more than {MAX_NESTING} deep")
         own = defined_names(graph)
         inner, nodes = replace(self, outer=(*self.outer, own)), []
-        for name, node in needed_nodes(graph, lambda value: any(value in names for names in self.outer)):
+        for name, node in needed_nodes(graph, lambda value: any(value in names for names in self.outer), _stops):
             operator = describe_operator(node, self.opsets)
             with self.refusals.watch(name, operator):
                 nodes.append(inner._read_node(name, operator, node))
@@ -126,6 +126,11 @@ class Reader:
     def _weight(self, name: str, tensor: Any) -> Value:
         with blame(f'the initialiser "{name}"'):
             return to_weight(str(name), tensor, self.files)
+
+
+def _stops(node: onnx.NodeProto) -> bool:
+    found = find_converter(node.domain, node.op_type, 1) if node.domain else None
+    return found is not None and found.stops
 
 
 def _call(b: FoldingBuilder, *inputs: Operand | None, body: SourceGraph) -> Any:

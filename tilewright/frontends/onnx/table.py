@@ -23,6 +23,7 @@ _FORM = "write it as f(b, x, y, *, attribute=default)"
 class Converter:
     function: Callable[..., Any]
     in_float32: bool = False
+    stops: bool = False
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -108,7 +109,9 @@ def _checked_results(b: FoldingBuilder, result: Any) -> list[Any]:
 CONVERTERS: dict[tuple[str, str, int], Converter] = {}
 
 
-def converter(op: str, *, since: int = 1, domain: str = "", in_float32: bool = False) -> Callable[[F], F]:
+def converter(
+    op: str, *, since: int = 1, domain: str = "", in_float32: bool = False, stops: bool = False
+) -> Callable[[F], F]:
     """Register a function as the meaning of `op`, from the opset `since` until the next one that is registered.
 
     The function takes the builder and then the node's inputs, with None for one that is left out, and returns a
@@ -118,7 +121,8 @@ def converter(op: str, *, since: int = 1, domain: str = "", in_float32: bool = F
     read, by name.
 
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
-    That is for formulas of several steps, which would otherwise round or overflow at each.
+    That is for formulas of several steps, which would otherwise round or overflow at each. With `stops`, a node is
+    there to check something, and is converted even if no output depends on it.
     """
     if not (isinstance(op, str) and isinstance(domain, str) and type(since) is int):
         raise OptionError(
@@ -129,7 +133,7 @@ def converter(op: str, *, since: int = 1, domain: str = "", in_float32: bool = F
         parameters = inspect.signature(function).parameters.values() if callable(function) else ()
         if not any(each.kind < each.KEYWORD_ONLY for each in parameters):
             raise OptionError(f"the converter for {op} must be a function that takes the builder first; {_FORM}")
-        CONVERTERS[domain_name(domain), op, since] = Converter(function, in_float32)
+        CONVERTERS[domain_name(domain), op, since] = Converter(function, in_float32, stops)
         return function
 
     return register

@@ -13,12 +13,13 @@ from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.einsum import einsum
 from tilewright.frontends.recipes.formulas import cosh, expm1, log1p, sinh
+from tilewright.frontends.recipes.stopping import divisor
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
 _SAME_MEANING = {
     **{op: op.lower() for op in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "Relu")},
-    **{op: op.lower() for op in ("Floor", "Ceil", "Round", "Sign", "Add", "Sub", "Mul", "Div", "Equal", "Less")},
+    **{op: op.lower() for op in ("Floor", "Ceil", "Round", "Sign", "Add", "Sub", "Mul", "Equal", "Less")},
     **{op: f"logical_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
     **{op: op.lower() for op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
     **{f"Bitwise{op}": f"bit_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
@@ -60,9 +61,15 @@ def reciprocal(b: FoldingBuilder, x: Value) -> Any:
     return b.div(1.0, x)
 
 
+@converter("Div")
+def div(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    """The standard leaves integer division by zero open. ONNX Runtime stops."""
+    return b.div(x, divisor(b, y))
+
+
 @converter("Mod")
 def mod(b: FoldingBuilder, x: Value, y: Value, *, fmod: Literal[0, 1]) -> Any:
-    return b.mod(x, y, fmod=bool(fmod))
+    return b.mod(x, divisor(b, y), fmod=bool(fmod))
 
 
 @converter("BitShift")

@@ -13,6 +13,7 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.pytorch.converters.operands import Operand, as_dtype, aten, countable
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes import formulas
+from tilewright.frontends.recipes.stopping import divisor
 from tilewright.relay_like import Value
 
 Formula = Callable[..., Any]  # Of the builder, and of values that have one dtype.
@@ -20,6 +21,10 @@ Formula = Callable[..., Any]  # Of the builder, and of values that have one dtyp
 
 def _operator(op: str, **attrs: Any) -> Formula:
     return lambda b, *operands: b.call(op, *operands, **attrs)
+
+
+def _dividing(formula: Formula) -> Formula:
+    return lambda b, x, y: formula(b, x, y if x.type.size == 0 else divisor(b, y))
 
 
 def _promoting(formula: Formula, b: FoldingBuilder, *operands: Operand, result_dtype: str) -> Any:
@@ -57,7 +62,7 @@ def sign_bit(b: FoldingBuilder, x: Value) -> Any:
     )
 
 
-def _floor_divide(b: FoldingBuilder, x: Value, y: Value) -> Any:
+def floor_divide(b: FoldingBuilder, x: Value, y: Value) -> Any:
     quotient, rest = b.div(x, y), b.mod(x, y, fmod=True)
     is_exact = b.logical_or(b.equal(rest, 0), b.equal(b.less(rest, 0), b.less(y, 0)))
     if not dtypes.is_float(x.dtype):
@@ -90,9 +95,9 @@ _BINARY: dict[str, Formula] = {
     "mul.Tensor|Scalar": _operator("mul"),
     "div.Tensor|Scalar": _operator("div"),
     "true_divide.Tensor|Scalar": _operator("div"),
-    "floor_divide.default|Scalar": _floor_divide,
-    "remainder.Tensor|Scalar|Scalar_Tensor": _operator("mod"),
-    "fmod.Tensor|Scalar": _operator("mod", fmod=True),
+    "floor_divide.default|Scalar": _dividing(floor_divide),
+    "remainder.Tensor|Scalar|Scalar_Tensor": _dividing(_operator("mod")),
+    "fmod.Tensor|Scalar": _dividing(_operator("mod", fmod=True)),
     "pow.Tensor_Tensor|Scalar": _operator("pow"),
     "atan2": _operator("atan2"),
     "hypot": formulas.hypot,
@@ -120,8 +125,8 @@ def subtract_from(b: FoldingBuilder, x: Value, y: Operand, alpha: Any = 1, *, re
 def divide(b: FoldingBuilder, x: Operand, y: Operand, rounding_mode: str | None, *, result_dtype: str) -> Any:
     if rounding_mode not in (None, "floor", "trunc"):
         raise ModelError(f"the rounding mode {rounding_mode!r} is not floor or trunc")
-    formula = _floor_divide if rounding_mode == "floor" else _operator("div")
-    quotient = _promoting(formula, b, x, y, result_dtype=result_dtype)
+    formula = floor_divide if rounding_mode == "floor" else _operator("div")
+    quotient = _promoting(_dividing(formula), b, x, y, result_dtype=result_dtype)
     return _trunc(b, quotient) if rounding_mode == "trunc" else quotient
 
 

@@ -22,6 +22,7 @@ from tilewright.frontends.pytorch.converters.reductions import sort
 from tilewright.frontends.pytorch.converters.scattering import scatter_add
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes import selection
+from tilewright.frontends.recipes.stopping import require
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -63,9 +64,8 @@ def repeated_positions(b: FoldingBuilder, counts: Value, total: int | None, *, r
     found = b.reduce_sum(counts)
     total = max(b.number(found, "the number of repeats"), 0) if total is None else total
     ends = b.cumulative(counts, axis=0)
-    # Counts that are negative, or have another sum, become an index that is out of range.
-    is_wrong = b.logical_or(b.reduce_max(b.less(counts, 0)), b.logical_not(b.equal(found, total)))
-    ends = b.gather(b.reshape(ends, shape=(1, *ends.shape)), b.convert(is_wrong, "int64"))
+    require(b, b.less_equal(0, counts), "a number of repeats is negative")
+    require(b, b.equal(found, total), "the numbers of repeats do not add up to output_size")
     return search_sorted(b, ends, b.positions(total), False, True, result_dtype=result_dtype)
 
 

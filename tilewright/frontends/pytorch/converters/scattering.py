@@ -11,7 +11,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.pytorch.converters.arithmetic import divide
+from tilewright.frontends.open_sizes import assume
+from tilewright.frontends.pytorch.converters.arithmetic import floor_divide
 from tilewright.frontends.pytorch.converters.indexing import Subscript, embedding, from_the_front
 from tilewright.frontends.pytorch.converters.operands import (
     Operand,
@@ -24,6 +25,7 @@ from tilewright.frontends.pytorch.converters.operands import (
     with_an_axis,
 )
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.stopping import require, unsigned
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -64,7 +66,7 @@ def scatter_reduce(
     if reduce == "mean":
         total = scatter_reduce(b, x, dim, indices, source, "sum", include_self)
         count = scatter_reduce(b, stretched(b, b.constant(1, x.dtype), x.shape), dim, indices, 1, "sum", include_self)
-        return divide(b, total, count, None if dtypes.is_float(x.dtype) else "floor", result_dtype=x.dtype)
+        return b.div(total, count) if dtypes.is_float(x.dtype) else floor_divide(b, total, count)
     if not include_self:
         lowest, highest = (-math.inf, math.inf) if dtypes.is_float(x.dtype) else dtypes.integer_range(x.dtype)
         x = scatter(b, x, dim, indices, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0))
@@ -104,10 +106,28 @@ def index_copy(b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Va
     return reshaped(b, index_put(b, rows, subscript, source, False), x.shape)
 
 
+@converter(*aten("index_add"))
+def index_add(b: FoldingBuilder, x: Value, dim: int, indices: Value, source: Value, alpha: Any) -> Any:
+    rows, subscript = with_an_axis(b, x), [*[None] * axis_of(x, dim), unsigned(b, with_an_axis(b, indices))]
+    if not isinstance(alpha, int | float) or alpha != 1:
+        source = b.mul(source, as_dtype(b, alpha, source.dtype))
+    return reshaped(b, index_put(b, rows, subscript, source, True), x.shape)
+
+
+@converter(*aten("max_unpool2d", "max_unpool3d"))
+def max_unpool(b: FoldingBuilder, x: Value, indices: Value, sizes: Sequence[int], *window: Any) -> Any:
+    """An index is a position in its own channel."""
+    outer, inner = shape_of(x)[: -len(sizes)], math.prod(shape_of(x)[-len(sizes) :])
+    zeros = b.broadcast_to(b.constant(0, x.dtype), shape=(*outer, math.prod(sizes)))
+    places, values = (reshaped(b, each, (*outer, inner)) for each in (unsigned(b, indices), x))
+    return reshaped(b, b.scatter_elements(zeros, places, values, axis=len(outer)), (*outer, *sizes))
+
+
 @converter(*aten("masked_scatter"))
 def masked_scatter(b: FoldingBuilder, x: Value, mask: Value, source: Value) -> Any:
     chosen = reshaped(b, stretched(b, mask, x.shape), (size_of(x),))
     turn = b.cumulative(b.convert(chosen, "int64"), axis=0, kind="sum", exclusive=False, reverse=False)
+    require(b, b.less_equal(turn, size_of(source)), "the mask selects more elements than the source has")
     # Counting from 1, behind an element for those that are not chosen, keeps an empty source readable.
     supply = b.pad(reshaped(b, source, (size_of(source),)), pads=((1, 0),))
     return b.where(mask, reshaped(b, b.gather(supply, turn), x.shape), x)
@@ -136,6 +156,11 @@ def embedding_bag(
         rows = b.mul(rows, b.reshape(per_sample_weights, shape=(count, 1)))
     bags = shape_of(offsets)[0] - include_last_offset
     starts = b.slice(b.convert(offsets, "int64"), starts=(0,), sizes=(bags,))
+    if assume(shape_of(offsets)[0] > 0):
+        given = b.convert(offsets, "int64")
+        inside = b.reduce_min(b.logical_and(b.less_equal(0, given), b.less_equal(given, count)))
+        from_zero = b.equal(b.take(given, b.constant(0, "int64")), 0)
+        require(b, b.logical_and(inside, from_zero), "the offsets must start at 0, and lie within the indices")
     begun = b.convert(b.less_equal(starts, b.positions(count, trailing_axes=1)), "int64")
     bag = stretched(b, b.sub(b.reduce_sum(begun, axes=(1,), keepdims=True), 1), rows.shape)
     zeros = b.broadcast_to(b.constant(0, table.dtype), shape=(bags, table.shape[1]))

@@ -14,6 +14,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, assume, least, most, negated
 from tilewright.frontends.pytorch.converters.operands import OpenFloat, as_dtype, aten
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.stopping import require
 from tilewright.frontends.size_fractions import on_floats
 from tilewright.relay_like import Value
 
@@ -103,7 +104,9 @@ def truth(b: FoldingBuilder, x: Value) -> Any:
 
 @converter(*aten("_assert_scalar", "_assert_async.default|msg"))
 def assertion(b: FoldingBuilder, condition: Any, message: str = "a tensor must be true") -> None:
-    if not assume(truth(b, condition) if isinstance(condition, Value) else condition):
+    if isinstance(condition, Value):
+        require(b, condition, f'the assertion "{message}" fails')
+    elif not assume(condition):
         raise InputError(b.origin(f"the inputs fail a check in the program: {message}"))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.recipes.formulas import floor_div
+from tilewright.frontends.recipes.stopping import divisor
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
@@ -57,8 +58,8 @@ for _name in _BINARY:
 for _name, _compare in _COMPARISONS.items():
     converter(_name)(_compare)
     quantized_converter(_name)(partial(_quantized_comparison, _compare))
-converter("DIV", quantized="real")(partial(_binary, "div"))
-converter("FLOOR_MOD")(partial(_binary, "mod"))
+converter("DIV", quantized="real")(lambda b, x, y: b.div(x, divisor(b, y)))
+converter("FLOOR_MOD")(lambda b, x, y: b.mod(x, divisor(b, y)))
 converter("BITWISE_XOR")(partial(_binary, "bit_xor"))
 converter("MAXIMUM", quantized="stored")(partial(_binary, "maximum"))
 converter("MINIMUM", quantized="stored")(partial(_binary, "minimum"))
@@ -81,7 +82,7 @@ def add_n(b: FoldingBuilder, *xs: Value) -> Any:
     return reduce(b.add, xs)
 
 
-converter("FLOOR_DIV")(floor_div)
+converter("FLOOR_DIV")(lambda b, x, y: floor_div(b, x, divisor(b, y)))
 
 
 @converter("RSQRT")
