@@ -19,7 +19,7 @@ ROWS = np.int32([[3], [0], [3], [1], [0], [3]])
 
 CASES = {
     "formulas": (lambda x: [tf.math.erfc(x), tf.math.expm1(x), tf.math.log1p(x), tf.nn.gelu(x)], X),
-    "float64": (lambda x: [tf.math.log(x)], np.abs(X).astype(np.float64)),
+    "float64": (lambda x: [tf.math.log(tf.abs(x)), tf.nn.selu(x)], X.astype(np.float64)),
     "integer division": (lambda x, y: [x // y, x % y, tf.truncatediv(x, y)], INTEGERS, DIVISORS),
     "float division": (lambda x, y: [x // y, x % y, tf.truncatediv(x, y)], X * 5, normal(4)),
     "large integers": (lambda x: [x > 2**30, x < 2**30, tf.sort(x), *tf.math.top_k(x, 3)], INTEGERS + 2**30),
@@ -37,6 +37,7 @@ CASES = {
         SEGMENTS,
     ),
     "resizing bytes": (lambda x: [tf.image.resize(x, [4, 5])], (np.abs(IMAGE) * 50).astype(np.uint8)),
+    "bicubic": (lambda x: [tf.image.resize(x, size, "bicubic") for size in ([13, 70], [4, 5])], IMAGE),
     "edges of floats": (
         lambda x, i: [
             tf.atan2(x * 0, x[::-1]),
@@ -106,6 +107,7 @@ def test_shapes_that_are_computed_from_open_sizes(tmp_path):
         return {
             "rest": tf.slice(x, [tf.shape(y)[0], 1], [-1, tf.shape(y)[0]]),
             "eyes": tf.eye(tf.shape(y)[0], batch_shape=[2]),
+            "bicubic": tf.image.resize(x[None, :, :, None], [tf.shape(y)[0] * 3, 7], "bicubic"),
             "split": tf.split(x, [2, -1])[1],
             "rows": tf.reshape(x, [tf.shape(y)[0], -1]),
         }

@@ -16,6 +16,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.problems import Refusals, blame
+from tilewright.frontends.tensorflow.assertions import checks_kept
 from tilewright.frontends.tensorflow.converters import DOMAIN
 from tilewright.frontends.tensorflow.corrections import TransposeOptimizer, resize_in_float, set_aside, sound_rewriters
 from tilewright.frontends.tensorflow.model import Converted
@@ -47,7 +48,7 @@ def convert(file: Path, name: str | None) -> Converted:
     fed = dict(zip(sorted(port.name for port in signature.inputs), (tensor.name for tensor in function.inputs)))
     fetched = dict(zip(sorted(port.name for port in signature.outputs), (tensor.name for tensor in function.outputs)))
     inputs, outputs = list(fed.values()), list(dict.fromkeys(fetched.values()))
-    with blame(str(file.parent)), failures("tf2onnx cannot convert it", UnsupportedError):
+    with blame(str(file.parent)), failures("tf2onnx cannot convert it", UnsupportedError), checks_kept():
         frozen = tf_loader.from_function(function, inputs, outputs)
         with tf.Graph().as_default() as graph, sound_rewriters(), _naming_the_node():
             tf.import_graph_def(frozen, name="")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -13,10 +13,11 @@ import onnx
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx import onnx_converter
-from tilewright.frontends.onnx.converters import constants, shapes
+from tilewright.frontends.onnx.converters import activations, constants, shapes
 from tilewright.frontends.open_sizes import most
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
+from tilewright.frontends.recipes.stopping import divisor, require
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
@@ -25,6 +26,7 @@ from tilewright.te.index import as_index
 DOMAIN = "tensorflow"
 
 _BEYOND_ALL = (1 << 63) - 1
+_CUBIC_STEPS = 1024
 
 converter = partial(onnx_converter, domain=DOMAIN)
 
@@ -32,6 +34,13 @@ converter = partial(onnx_converter, domain=DOMAIN)
 converter("Erfc", in_float32=True)(formulas.erfc)
 converter("Expm1", in_float32=True)(formulas.expm1)
 converter("Log1p", in_float32=True)(formulas.log1p)
+
+
+@converter("Selu", in_float32=True)
+def selu(b: FoldingBuilder, x: Value) -> Any:
+    """The constants of ONNX's operator are attributes, which are float32."""
+    return activations.selu(b, x, alpha=1.6732632423543772, gamma=1.0507009873554805)
+
 
 # It computes these in float32, whatever their type.
 converter("Log")(lambda b, x: b.log(x))
@@ -88,13 +97,13 @@ def band_part(b: FoldingBuilder, x: Value, below: Value, above: Value) -> Any:
 
 
 # It rounds every quotient of integers towards zero, and that of floats not at all for TruncateDiv.
-converter("FloorMod")(lambda b, x, y: b.mod(x, y))
-converter("FloorDiv")(formulas.floor_div)
+converter("FloorMod")(lambda b, x, y: b.mod(x, divisor(b, y)))
+converter("FloorDiv")(lambda b, x, y: formulas.floor_div(b, x, divisor(b, y)))
 
 
 @converter("TruncateDiv")
 def truncate_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
-    quotient = b.div(x, y)
+    quotient = b.div(x, divisor(b, y))
     return b.where(b.less(quotient, 0), b.ceil(quotient), b.floor(quotient)) if dtypes.is_float(x.dtype) else quotient
 
 
@@ -140,7 +149,9 @@ for _name, _reduction in {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min
 @converter("InvertPermutation")
 def invert_permutation(b: FoldingBuilder, x: Value) -> Any:
     """tf2onnx returns int64 for any type."""
-    return b.convert(b.top_k(x, k=shape_of(x)[0], largest=False)[1], x.dtype)
+    rising, positions = b.top_k(x, k=shape_of(x)[0], largest=False)
+    require(b, b.equal(b.convert(rising, "int64"), b.positions(shape_of(x)[0])), "the input is not a permutation")
+    return b.convert(positions, x.dtype)
 
 
 @converter("ReverseSequence")
@@ -158,6 +169,9 @@ def reverse_sequence(b: FoldingBuilder, x: Value, lengths: Value, *, seq_dim: in
 def slice_(b: FoldingBuilder, x: Value, starts: Value, sizes: Value) -> Any:
     """A size of -1 means the rest. Unless the start is constant, tf2onnx gets its end wrong."""
     starts, sizes = b.convert(starts, "int64"), b.convert(sizes, "int64")
+    ends, limits = b.add(starts, b.relu(sizes)), b.constant(shape_of(x), "int64")
+    inside = b.logical_and(b.logical_and(b.less_equal(0, starts), b.less_equal(-1, sizes)), b.less_equal(ends, limits))
+    require(b, inside, "the slice does not lie inside the tensor")
     return shapes.slice_(b, x, starts, b.where(b.less(sizes, 0), _BEYOND_ALL, b.add(starts, sizes)))
 
 
@@ -171,6 +185,33 @@ def split(b: FoldingBuilder, x: Value, sizes: Value, axis: Value) -> Any:
         b.slice(x, starts=replaced((0,) * x.type.rank, along, start), sizes=replaced(x.shape, along, length))
         for start, length in zip(accumulate(lengths, initial=0), lengths)
     ]
+
+
+@converter("ResizeBicubic")
+def resize_bicubic(b: FoldingBuilder, x: Value, size: Value, *, half_pixel_centers: Literal[1]) -> Any:
+    x = b.convert(x, "float32")
+    for axis, length in zip((1, 2), b.integers(size, "the size")):
+        x = _cubic_along(b, x, axis, length)
+    return x
+
+
+def _cubic_along(b: FoldingBuilder, x: Value, axis: int, length: int) -> Any:
+    """Keys's kernel. TensorFlow looks it up in a table, and so rounds each position to one of the table's steps."""
+    size, trailing = shape_of(x)[axis], x.type.rank - 1 - axis
+    scale = b.div(b.constant(size, "float32"), b.constant(length, "float32"))
+    centres = b.sub(b.mul(b.add(b.convert(b.positions(length), "float32"), 0.5), scale), 0.5)
+    offset = b.div(b.round(b.mul(b.sub(centres, b.floor(centres)), _CUBIC_STEPS)), _CUBIC_STEPS)
+    taps, weights = [], []
+    for step in (-1, 0, 1, 2):
+        at, d = b.add(b.convert(b.floor(centres), "int64"), step), b.abs(b.sub(offset, step))
+        weight: Any = b.constant(0, "float32")
+        for coefficient in (1.5, -2.5, 0.0, 1.0) if step in (0, 1) else (-0.5, 2.5, -4.0, 2.0):
+            weight = b.add(b.mul(weight, d), coefficient)
+        taps.append(b.minimum(b.relu(at), size - 1))
+        weights.append(b.where(b.equal(at, taps[-1]), weight, 0.0))
+    total = reduce(b.add, weights)
+    shares = [b.reshape(b.div(weight, total), shape=(length, *[1] * trailing)) for weight in weights]
+    return reduce(b.add, [b.mul(b.gather(x, at, axis=axis), share) for at, share in zip(taps, shares)])
 
 
 @converter("Conv2DBackpropInput")

@@ -16,6 +16,7 @@ from tilewright.frontends.tensorflow.converters import DOMAIN
 
 # These only fuse operators, which our own passes do as well.
 _NEEDLESS = ("biasadd_with_conv2d", "flatten", "gemm", "leakyrelu", "thresholded_relu")
+_SIGNED = (onnx.TensorProto.INT8, onnx.TensorProto.INT16, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 class TransposeOptimizer(optimizer.TransposeOptimizer):  # type: ignore[misc]
@@ -71,6 +72,10 @@ def set_aside(opset: int, graph: Any, nodes: list[Any]) -> list[Any]:
         ours = find_converter(DOMAIN, node.type, 1)
         if node.type == "TopKV2":  # tf2onnx has dropped this attribute.
             node.set_attr("index_type", graph.get_dtype(node.output[1]))
+        if node.type == "ResizeBicubic":  # The attribute is left out where it has its default.
+            node.set_attr("half_pixel_centers", node.get_attr_value("half_pixel_centers", 0))
+        if node.type == "EnsureShape":
+            node.set_attr("sizes", graph.get_shape(node.output[0]))
         if ours or node.type not in known or _is_misconverted(graph, node):
             node.type, node.skip_conversion = f"{DOMAIN}.{node.type}", True
             for name in set(node.attr).difference(ours.keywords if ours else ()):
@@ -81,13 +86,29 @@ def set_aside(opset: int, graph: Any, nodes: list[Any]) -> list[Any]:
 def _is_plain(graph: Any, node: Any) -> bool:
     """The forms of our own operators that tf2onnx gets right. It can move transposes through what it converts."""
     match node.type:
+        case "Selu":
+            return bool(graph.get_dtype(node.output[0]) != onnx.TensorProto.DOUBLE)
+        case "Pow":
+            return bool(graph.get_dtype(node.output[0]) not in _SIGNED)
+        case "EnsureShape":
+            return bool(graph.get_shape(node.output[0]) in (None, [], graph.get_shape(node.input[0])))
+        case "Gather" | "GatherV2" | "GatherNd":
+            return bool(
+                node.inputs[1].is_const() and node.inputs[1].get_tensor_value(as_list=False).min(initial=0) >= 0
+            )
         case "Slice":
-            return all(each.is_const() for each in node.inputs[1:])
+            return all(each.is_const() for each in node.inputs[1:]) and _is_known_to_fit(graph, node)
         case "SplitV":
             return bool(node.inputs[1].is_const() and -1 not in node.inputs[1].get_tensor_value())
         case "Conv2DBackpropInput" | "Conv3DBackpropInputV2":
             return node.get_attr_value("padding") != b"EXPLICIT" and not _outgrows_its_windows(graph, node)
     return False
+
+
+def _is_known_to_fit(graph: Any, node: Any) -> bool:
+    """Whether a constant slice stays inside its tensor, of which an unknown size is -1."""
+    shape, (starts, sizes) = graph.get_shape(node.input[0]), (each.get_tensor_value() for each in node.inputs[1:])
+    return shape is not None and all(at + max(n, 0) <= max(size, 0) for at, n, size in zip(starts, sizes, shape))
 
 
 def _outgrows_its_windows(graph: Any, node: Any) -> bool:
@@ -112,8 +133,6 @@ def _is_misconverted(graph: Any, node: Any) -> bool:
             return True  # An empty segment is not zero.
         case "SparseSegmentMeanWithNumSegments" | "SparseSegmentSqrtNWithNumSegments":
             return True
-        case "ResizeBicubic":
-            return not node.get_attr_value("half_pixel_centers")
         case "NonMaxSuppressionV5":
             sigma = node.inputs[5]
             return not (sigma.is_const() and sigma.get_tensor_value() == 0)
@@ -133,7 +152,7 @@ def _pools_channels(node: Any) -> bool:
 
 def resize_in_float(graph: Any, nodes: list[Any]) -> list[Any]:
     """TensorFlow interpolates any image to float32, where ONNX keeps its type."""
-    for node in [each for each in nodes if each.type in ("ResizeBilinear", "ResizeBicubic")]:
+    for node in [each for each in nodes if each.type == "ResizeBilinear"]:
         if graph.get_dtype(node.input[0]) != onnx.TensorProto.FLOAT:
             graph.insert_new_node_on_input(node, "Cast", node.input[0], to=onnx.TensorProto.FLOAT)
     return list(graph.get_nodes())

@@ -14,6 +14,7 @@ from tilewright.frontends.onnx import OnnxModel
 from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function
 from tilewright.frontends.tensorflow import converters as converters
+from tilewright.frontends.tensorflow import stopping as stopping
 from tilewright.frontends.tensorflow.child import call_in_child
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
