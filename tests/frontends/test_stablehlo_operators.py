@@ -10,7 +10,6 @@ from tests.frontends.stablehlo_models import (
     assert_same,
     check,
     check_by_hand,
-    check_by_specification,
     compiled,
     export,
     imported,
@@ -204,11 +203,11 @@ def test_reads_are_clamped_and_stray_writes_are_dropped():
     check(function, normal(4, 3, 5), np.array([2, -9, 1 << 30, -1, 2, 4], "int32"))
 
 
-def test_a_window_that_is_partly_outside_updates_what_is_inside(tmp_path):
+def test_a_window_that_is_partly_outside_is_dropped_whole():
     def function(x, i, updates):
         return lax.scatter_add(x, i, updates, lax.ScatterDimensionNumbers((1, 2), (), (1, 0)))
 
-    check_by_specification(tmp_path, function, normal(4, 5), np.array([[-1, 3], [4, 0]], "int32"), normal(2, 2, 2))
+    check(function, normal(4, 5), np.array([[-1, 3], [4, 0], [3, 2]], "int32"), normal(3, 2, 2))
 
 
 def test_what_jax_never_writes(tmp_path):

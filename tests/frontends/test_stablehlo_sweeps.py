@@ -109,7 +109,8 @@ def dynamic_slices(draw):
 @pytest.mark.parametrize("case", [dot_general, convolution, reduce_window, pad, gather, scatter, dynamic_slices])
 def test_random_attributes(tmp_path, case, seed):
     function, *arguments = case(Draw(seed))
-    if case is convolution:  # The interpreter aborts on some, so their reference is XLA.
+    # The interpreter aborts on some convolutions, and keeps a part of a stray window that JAX promises to drop.
+    if case in (convolution, scatter):
         check(function, *arguments)
     else:
         check_by_specification(tmp_path, function, *arguments)

@@ -1,4 +1,4 @@
-"""Windows that start where a tensor says. A read is moved back into range, and a scatter's stray writes are dropped.
+"""Windows that start where a tensor says. A read is moved back into range, and a scatter drops a stray window.
 
 The axes along which a window can move are merged into one, so that one index says which row of the others is meant.
 """
@@ -77,16 +77,16 @@ class _Windows:
         return reshaped(b, transposed(b, x, [*others[:first], *self.moving, *others[first:]]), shape)
 
     def row_numbers(self, b: FoldingBuilder, stray: int | None = None) -> Value:
-        """Laid out as the batch, and then the window's moving axes. One that is out of range is `stray`."""
+        """Laid out as the batch, and then the window's moving axes. A window that leaves the tensor is all `stray`."""
         moving, row, inside = self.moving, b.constant(0, "int64"), []
         for position, axis in enumerate(moving):
             start = self.starts.get(axis) or b.constant(0, "int64")
-            at = reshaped(b, start, (*shape_of(start), *[1] * len(moving)))
+            at = start = reshaped(b, start, (*shape_of(start), *[1] * len(moving)))
             if not is_always(self.window[axis], 1):
                 at = b.add(at, b.positions(self.window[axis], len(moving) - 1 - position))
             row = b.add(b.mul(row, self.shape[axis]), at) if position else at
             if stray is not None:
-                inside += [b.less_equal(0, at), b.less(at, self.shape[axis])]
+                inside += [b.less_equal(0, start), b.less(start, self.shape[axis] - self.window[axis] + 1)]
         row = b.where(reduce(b.logical_and, inside), row, stray) if inside else row
         return whole(b, stretched(row, (*self.batch, *[self.window[axis] for axis in moving])))
 
