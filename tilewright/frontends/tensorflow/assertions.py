@@ -10,7 +10,7 @@ from unittest import mock
 from tf2onnx import tfonnx
 from tf2onnx.graph import Graph
 
-from tilewright.frontends.onnx.table import find_converter
+from tilewright.frontends.onnx.table import CONVERTERS
 from tilewright.frontends.tensorflow.converters import DOMAIN
 
 MAX_MESSAGE = 300
@@ -30,12 +30,12 @@ def checks_kept() -> Iterator[None]:
     read, prune = tfonnx.graphs_from_tf, Graph.delete_unused_nodes
     functions: dict[str, Any] = {}
     guards: set[Any] = set()
+    checks = {op for (domain, op, _), each in CONVERTERS.items() if domain == DOMAIN and each.stops}
 
     def stops(node: Any) -> bool:
         inner = (node.get_body_graphs() or {}).values() or [functions[name] for name in _callees(node)]
         holds_one = node not in guards and any(stops(each) for graph in inner for each in graph.get_nodes())
-        ours = find_converter(DOMAIN, node.type.removeprefix(f"{DOMAIN}."), 1)
-        return holds_one or (ours is not None and ours.stops)
+        return holds_one or node.type.removeprefix(f"{DOMAIN}.") in checks
 
     def read_with_checks(*arguments: Any) -> Any:
         main, others = read(*arguments)
