@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.recipes.formulas import floor_div
-from tilewright.frontends.recipes.stopping import divisor
-from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
+from tilewright.frontends.recipes.stopping import divisor, require
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, dequantized, quantized, ratio, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
 
@@ -19,7 +20,7 @@ COMPARISON_HEADROOM = 8  # Bits by which operands are lifted before they are sca
 SQUARE_HEADROOM = 7
 
 _UNARY = ("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "LOGICAL_NOT", "NEG", "ROUND", "SIGN", "SIN", "SQRT")
-_BINARY = ("ADD", "ATAN2", "LOGICAL_AND", "LOGICAL_OR", "MUL", "POW", "SUB")
+_BINARY = ("ADD", "ATAN2", "LOGICAL_AND", "LOGICAL_OR", "MUL", "SUB")
 _COMPARISONS: dict[str, Callable[[FoldingBuilder, Value, Value], Any]] = {
     "EQUAL": lambda b, x, y: b.equal(x, y),
     "NOT_EQUAL": lambda b, x, y: b.logical_not(b.equal(x, y)),
@@ -58,7 +59,7 @@ for _name in _BINARY:
 for _name, _compare in _COMPARISONS.items():
     converter(_name)(_compare)
     quantized_converter(_name)(partial(_quantized_comparison, _compare))
-converter("DIV", quantized="real")(lambda b, x, y: b.div(x, divisor(b, y)))
+converter("DIV")(lambda b, x, y: b.div(x, divisor(b, y)))
 converter("FLOOR_MOD")(lambda b, x, y: b.mod(x, divisor(b, y)))
 converter("BITWISE_XOR")(partial(_binary, "bit_xor"))
 converter("MAXIMUM", quantized="stored")(partial(_binary, "maximum"))
@@ -82,7 +83,25 @@ def add_n(b: FoldingBuilder, *xs: Value) -> Any:
     return reduce(b.add, xs)
 
 
-converter("FLOOR_DIV")(lambda b, x, y: floor_div(b, x, divisor(b, y)))
+@quantized_converter("DIV", exact=False)
+def quantized_div(b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid) -> Any:
+    divisor(b, centred(b, y))
+    return quantized(b, b.div(dequantized(b, x), dequantized(b, y)), output)
+
+
+@converter("FLOOR_DIV")
+def floor_divide(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    """This kernel stops on a float zero too."""
+    if dtypes.is_float(y.dtype):
+        require(b, b.logical_not(b.equal(y, 0)), "division by zero")
+    return floor_div(b, x, divisor(b, y))
+
+
+@converter("POW")
+def power(b: FoldingBuilder, x: Value, y: Value) -> Any:
+    if dtypes.is_integer(y.dtype):
+        require(b, b.less_equal(0, y), "an integer is raised to a negative power")
+    return b.pow(x, y)
 
 
 @converter("RSQRT")

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.stopping import require
 from tilewright.frontends.tflite.fixed_point import hard_swish_steps
 from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, looked_up
 from tilewright.frontends.tflite.table import quantized_converter
@@ -44,12 +45,23 @@ def _tabulate(function: Callable[[Array], Array], b: FoldingBuilder, x: Operand,
 
 for _name, _function in _FUNCTIONS.items():
     quantized_converter(_name)(partial(_tabulate, _function))
-quantized_converter("RSQRT", exact=False)(partial(_tabulate, lambda x: 1 / np.sqrt(x)))
+
+
+def _check_root(b: FoldingBuilder, x: Operand) -> None:
+    if _reals(x.grid).min() < 0:
+        require(b, b.less_equal(x.grid.zero_point, x.value), "the square root of a negative number")
+
+
+@quantized_converter("RSQRT", exact=False)
+def rsqrt(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
+    _check_root(b, x)
+    return _tabulate(lambda x: 1 / np.sqrt(x), b, x, output=output)
 
 
 @quantized_converter("SQRT")
 def sqrt(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     """This kernel alone rounds down."""
+    _check_root(b, x)
     return looked_up(b, x.value, output.nearest(np.floor(np.sqrt(_reals(x.grid)) / output.scale)))
 
 
