@@ -131,7 +131,8 @@ def test_attention_has_integer_products_and_float_masks_norms_and_residuals():
     assert list(q.layers) == ["projected", "scores", "mixed"]
     assert [each.name for each in q.readers("projected")] == ["query"]
     assert q.operand("query", 1)[0].dtype == "int32"
-    assert q.grid_after("query") == q.grid_after("key") == q.operand("scores", 1)[1:]
+    assert q.operand("scores")[1:] == q.grid_after("key") == q.operand("scores", 1)[1:]
+    assert q.grid_after("scores") is q.grid_after("mixed") is None
     assert q.operand("masked", 1) is q.operand("residual", 1) is q.operand("mean") is None
     assert q.grid_after("masked") is q.grid_after("scaled") is q.grid_after("residual") is None
     assert q.result.model.opset_import[0].version == 13 and "Flatten" not in q.operators
@@ -199,8 +200,10 @@ def test_a_model_with_external_data_becomes_one_file(tmp_path):
 @pytest.mark.parametrize(("x_size", "w_size"), [(1e-6, 1e-6), (0, 1), (1, 0), (1e-30, 1e-30)])
 def test_a_bias_survives_tiny_and_zero_ranges(x_size, w_size, per_channel):
     weights = {"w": floats(4, 3) * np.float32([1, 0, 1]) * w_size, "b": np.float32([5, -3, 0])}
-    model = build([node("Gemm", "x w b")], (8, 4), weights)
-    q = Quantized(model, {"x": floats(8, 4) * x_size}, within=0.01, per_channel=per_channel)
+    check = partial(Quantized, within=0.01, per_channel=per_channel)
+    check(build([node("Gemm", "x w b")], (8, 4), weights), {"x": floats(8, 4) * x_size})
+    model = build([node("Conv", "x w b")], (8, 4, 1), weights | {"w": weights["w"].T[..., None]})
+    q = check(model, {"x": floats(8, 4, 1) * x_size})
     assert all(np.all(q.operand("y", n)[1] >= np.finfo("float32").tiny) for n in range(3))
     bias, scale, _ = q.operand("y", 2)
     np.testing.assert_allclose(bias * scale, weights["b"], atol=1e-3)
@@ -213,23 +216,24 @@ def test_the_longest_sum_fits_in_int32():
 
 
 def chain():
-    """Between the layers stands float work. The middle one reads a huge channel that its weights ignore."""
+    """Between the layers stands float work. The middle one's sum cancels a large term that is in every channel."""
     nodes = [
         node("MatMul", "x w1", "first"),
         node("Tanh", "first", "a"),
-        node("Mul", "a gains", "spiked"),
-        node("MatMul", "spiked w2", "middle"),
+        node("ReduceSum", "a last", "total"),
+        node("Mul", "total gain", "common"),
+        node("Add", "a common", "lifted"),
+        node("MatMul", "lifted w2", "middle"),
         node("Tanh", "middle", "b"),
         node("MatMul", "b w3"),
     ]
-    gains = np.float32([100] + [1] * 7)
-    weights = {"w1": floats(8, 8) / 3, "w2": floats(8, 6) * (gains == 1)[:, None] / 3, "w3": floats(6, 4)}
-    return build(nodes, (32, 8), weights | {"gains": gains})
+    weights = {"w1": floats(8, 8) / 3, "w2": (floats(8, 6) - floats(8, 6).mean(0)) / 3, "w3": floats(6, 4)}
+    return build(nodes, (32, 8), weights | {"gain": np.float32(50), "last": np.array([-1])})
 
 
 def test_the_budget_leaves_the_sensitive_layer_in_float():
     data = {"x": floats(32, 8)}
-    plain = Quantized(chain(), data, within=1)
+    plain = Quantized(chain(), data, within=1, error_budget=9)
     assert plain.result.error > 0.2 and max(plain.result.layers, key=lambda layer: layer.own_error).name == "middle"
     assert plain.layers["y"].own_error < 0.02 < plain.layers["y"].error == plain.result.error
     mixed = Quantized(chain(), data, error_budget=0.04, within=0.04)
@@ -237,7 +241,12 @@ def test_the_budget_leaves_the_sensitive_layer_in_float():
     assert mixed.layers["middle"].sensitivity > 0.2 and mixed.result.error <= 0.04
     assert mixed.operand("middle") is mixed.operand("middle", 1) is mixed.grid_after("middle") is None
     assert Quantized(chain(), data, keep_float=["mid*"]).result.model == mixed.result.model
-    assert Quantized(chain(), data, within=1, error_budget=0.9).result.model == plain.result.model
+    assert Quantized(chain(), data).result.model == mixed.result.model
+
+
+def test_a_model_that_only_a_hopeless_layer_could_speed_up_is_refused():
+    with pytest.raises(tw.OptionError, match=r'limit of 0.1 that holds without an error_budget.*"middle"'):
+        tw.quantize(chain(), floats(32, 8), keep_float=["first", "y"], progress=False)
 
 
 def test_the_budget_holds_on_all_the_data_where_the_trial_batches_mislead():

@@ -20,8 +20,8 @@ def batches(data, *ports):
 
 
 def input_range(data, **options):
-    model = make_model([node("MatMul", "x w")], {"x": data[:50]}, {"w": floats(data.shape[1], 2)})
-    graph = tw.quantize(model, data, progress=False, **options).model.graph
+    model = make_model([node("Conv", "x w")], {"x": data[:50, None]}, {"w": floats(2, 1, 1)})
+    graph = tw.quantize(model, data[:, None], progress=False, **options).model.graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     [(scale, zero)] = [[constants[name].item() for name in each.input[1:]] for each in graph.node if "x" in each.input]
     return (-128 - zero) * scale, (127 - zero) * scale

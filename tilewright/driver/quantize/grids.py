@@ -32,6 +32,11 @@ def activation_grid(low: float, high: float, dtype: str) -> Grid:
     return Grid(np.array(scale), np.array(zero, dtype))
 
 
+def row_grid(is_signed: bool, dtype: str) -> Grid:
+    """For rows that have been divided by their largest magnitude."""
+    return activation_grid(-128 / 127 if is_signed else 0.0, 1.0, dtype)
+
+
 def quantize_weights(
     weights: Array, axis: int | None, bias: Array | None, operand: Grid, *, per_channel: bool
 ) -> tuple[Array, Grid]:

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.driver.compile import compile
 from tilewright.driver.quantize.network import Network
+from tilewright.driver.quantize.outliers import Outliers
 from tilewright.driver.quantize.placement import Layer
 from tilewright.driver.quantize.ranges import Histogram
 from tilewright.driver.quantize.samples import Batch
@@ -66,7 +67,21 @@ def _energy(x: Array) -> float:
     return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
-def observe(probe: Probe, tensors: Iterable[str], batches: Iterable[Batch], *, counting: bool) -> dict[str, Histogram]:
+def _row_errors(actual: Array, expected: Array) -> Array:
+    """One for each row of floats along the last axis that is not all zeros, or else one for the whole."""
+    if not dtypes.is_float(expected.dtype.name) or actual.shape != expected.shape or not expected.ndim:
+        error = Error()
+        error.add(actual, expected)
+        return np.array([error.value])
+    actual, expected = (np.where(np.isfinite(expected), x, 0).astype(np.float64) for x in (actual, expected))
+    noise, signal = (np.linalg.norm(x, axis=-1).reshape(-1) for x in (actual - expected, expected))
+    errors: Array = np.nan_to_num(noise[signal > 0] / signal[signal > 0], nan=np.inf)
+    return errors
+
+
+def observe(
+    probe: Probe, tensors: Iterable[str], outliers: Outliers, batches: Iterable[Batch], *, counting: bool
+) -> dict[str, Histogram]:
     histograms = {name: Histogram(counting=counting) for name in tensors}
     for n, batch in enumerate(batches):
         values = probe(batch)
@@ -76,6 +91,7 @@ def observe(probe: Probe, tensors: Iterable[str], batches: Iterable[Batch], *, c
                     f'the tensor "{name}" holds NaN or infinity on calibration batch {n}, so it has no range; '
                     "check the data, or keep the layers that read and write it in float"
                 )
+        outliers.add(values)
     return histograms
 
 
@@ -110,6 +126,16 @@ class Mixer:
         """That of the worst output, with only these layers in integers."""
         actual = (self._run(batch, integer) for batch in self._batches)
         return max(compare(zip(actual, self._expected), self._outputs).values())
+
+    def typical_error(self, integer: Collection[Layer]) -> float:
+        """Likewise, but of each output's median row. Rows of padding can be far off, and mean nothing."""
+        rows: dict[str, list[Array]] = {name: [] for name in self._outputs}
+        for batch, expected in zip(self._batches, self._expected):
+            actual = self._run(batch, integer)
+            for name, found in rows.items():
+                found.append(_row_errors(actual[name], expected[name]))
+        errors = map(np.concatenate, rows.values())
+        return max((float(np.median(each)) for each in errors if each.size), default=0.0)
 
     def _run(self, batch: Batch, integer: Collection[Layer]) -> dict[str, Array]:
         return self._probe(

@@ -1,14 +1,16 @@
 """Which nodes compute in integers, and so which tensors are quantised.
 
-A layer is what one integer kernel computes. Products are always layers. An addition, a concatenation or an average is
-one only among other layers, which leaves masks, normalisations and the residual stream of a transformer in float.
+A layer is what one integer kernel computes. Products are always layers. A convolution passes integers on, and so does
+what lies between convolutions or follows on from one: additions, concatenations, averages and a classifier. Any other
+product gives floats, and so does a convolution that only leads to those. Masks, normalisations and the residual stream
+of a transformer are therefore never rounded.
 A mover picks or rearranges values, so it can work on integers with the same scale on both sides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import NodeProto
 
@@ -31,6 +33,7 @@ class Layer:
     weights: str = ""
     axis: int | None = None  # Of the weights' output channels.
     bias: str = ""
+    convolutional: bool = True  # Part of a convolutional network. Only then is its result rounded.
 
     @property
     def name(self) -> str:
@@ -52,7 +55,8 @@ class Plan:
 
     def origins(self) -> Mapping[str, str]:
         """For each quantised tensor, the one whose range gives it its scale."""
-        found = {name: name for layer in self.layers for name in (*layer.operands, layer.result)}
+        found = {name: name for layer in self.layers for name in layer.operands}
+        found |= {layer.result: layer.result for layer in self.layers if layer.convolutional}
         for node in self.movers:
             found |= dict.fromkeys(node.output, found.setdefault(node.input[0], node.input[0]))
         return found
@@ -60,7 +64,7 @@ class Plan:
 
 def find_layers(network: Network) -> tuple[Layer, ...]:
     candidates = [layer for node in network.nodes if (layer := _product(network, node) or _joint(network, node))]
-    layers = [layer for layer in candidates if layer.operator in PRODUCTS]
+    layers = [layer for layer in candidates if layer.operator == "Conv"]
     while True:
         chosen, movers = set(layers), make_plan(network, layers).movers
         read = {*(name for layer in layers for name in layer.operands), *(node.input[0] for node in movers)}
@@ -68,16 +72,39 @@ def find_layers(network: Network) -> tuple[Layer, ...]:
         ready = _results(layers, movers) | read.intersection(network.inputs)
         for layer in candidates:
             integers = [name in ready for name in layer.operands]
-            if all(integers) or (layer.result in read and (any(integers) or layer.operator != "Add")):
+            leads_on = layer.result in read and layer.operator not in PRODUCTS
+            if all(integers) or (leads_on and (any(integers) or layer.operator != "Add")):
                 chosen.add(layer)
                 ready.add(layer.result)
         if len(chosen) == len(layers):
-            return tuple(layers)
+            break
         layers = [layer for layer in candidates if layer in chosen]
+    others = [layer for layer in candidates if layer not in chosen and layer.operator in PRODUCTS]
+    stems = _stems(network, layers, others)
+    kept = (layer for layer in candidates if layer in chosen or layer in others)
+    return tuple(replace(layer, convolutional=layer in chosen and layer not in stems) for layer in kept)
 
 
-def make_plan(network: Network, layers: Sequence[Layer]) -> Plan:
-    """These layers in integers, with the movers that follow one or lead only to them."""
+def _stems(network: Network, layers: Sequence[Layer], others: Iterable[Layer]) -> set[Layer]:
+    """The convolutions that lead to the other products and to no more of these layers, as a patch embedding does."""
+    ends = {layer.result for layer in layers}
+
+    def sources(readers: Iterable[Layer]) -> set[str]:
+        found = {name for layer in readers for name in layer.operands}
+        for node in reversed(network.nodes):
+            if found.intersection(node.output) and ends.isdisjoint(node.output):
+                found.update(node.input)
+        return found
+
+    results = sources(others) - sources(layers)
+    return {layer for layer in layers if layer.operator == "Conv" and layer.result in results}
+
+
+def make_plan(network: Network, layers: Sequence[Layer], by_rows: Collection[Layer] = ()) -> Plan:
+    """These layers in integers, with the movers that follow one or lead only to them.
+
+    Those in `by_rows` take their left operand in float, and scale it themselves.
+    """
     inside = {node.name for layer in layers for node in layer.nodes}
     candidates = [node for node in network.nodes if node.name not in inside and _is_mover(network, node)]
     integers, chosen = _results(layers, ()), set()
@@ -85,14 +112,18 @@ def make_plan(network: Network, layers: Sequence[Layer]) -> Plan:
         if node.input[0] in integers:
             integers.update(node.output)
             chosen.add(node.name)
+    floats = {layer.operands[0] for layer in layers if layer in by_rows}
     for node in reversed(candidates):
-        if kind(node) in _REARRANGING and _is_read_only_by(network, node.output[0], inside | chosen):
+        if kind(node) not in _REARRANGING or node.output[0] in floats:
+            continue
+        if _is_read_only_by(network, node.output[0], inside | chosen):
             chosen.add(node.name)
     return Plan(tuple(layers), tuple(node for node in candidates if node.name in chosen))
 
 
 def _results(layers: Iterable[Layer], movers: Iterable[NodeProto]) -> set[str]:
-    return {*(layer.result for layer in layers), *(name for node in movers for name in node.output)}
+    rounded = (layer.result for layer in layers if layer.convolutional)
+    return {*rounded, *(name for node in movers for name in node.output)}
 
 
 def _is_read_only_by(network: Network, name: str, nodes: Collection[str]) -> bool:

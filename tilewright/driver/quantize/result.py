@@ -22,10 +22,10 @@ class LayerError:
 
     name: str
     operator: str
-    dtype: str  # Of its result: int8 or uint8, or float32 if it stays in float. With `weights=`, of its weights.
+    dtype: str  # Of its activations: int8 or uint8, or float32 if it stays in float. With `weights=`, of its weights.
     error: float | None  # Of its result in the quantised model, with all that earlier layers have added.
     own_error: float | None  # Of its result in integers, given exact operands. None if `keep_float` names it.
-    sensitivity: float | None  # Of the outputs if it alone is in integers. Measured only to meet a budget.
+    sensitivity: float | None  # Of the outputs if it alone is in integers. Measured only to choose among layers.
 
 
 @dataclass(frozen=True, eq=False)

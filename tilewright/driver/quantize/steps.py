@@ -19,6 +19,7 @@ from tilewright.driver.quantize.grids import ACTIVATION_TYPES, activation_grid
 from tilewright.driver.quantize.loading import load_network
 from tilewright.driver.quantize.measuring import Mixer, Probe, compare, observe
 from tilewright.driver.quantize.network import Network
+from tilewright.driver.quantize.outliers import Outliers
 from tilewright.driver.quantize.placement import Layer, find_layers, make_plan
 from tilewright.driver.quantize.ranges import METHODS, choose_range
 from tilewright.driver.quantize.result import LayerError, QuantizeResult
@@ -34,6 +35,7 @@ Named = TypeVar("Named", Layer, Use)
 
 DEFAULT_PERCENTILE = 99.99
 TRIAL_BATCHES = 8  # On which layers are tried one by one.
+TOLERATED = 0.1  # With no budget, the error that layers other than convolutional ones may cause: a cosine of 0.995.
 
 
 def quantize(
@@ -56,7 +58,8 @@ def quantize(
     arrays by input name, one array, or an iterable of such batches. `method` finds the range of each activation:
     "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
     The layers that `keep_float` names, or matches with wildcards, stay in float. So do the most sensitive others,
-    until the relative error of every output is within `error_budget`.
+    until the relative error of every output is within `error_budget`. With no budget, convolutional layers are all in
+    integers, and the others as far as they keep the error of a typical row of the outputs within 0.1.
 
     With `weights` as "int8", "int4", or with a group size as in "int4:64", only weights are quantised. That needs no
     `calibration`; if there is some, the errors are measured on it.
@@ -87,15 +90,17 @@ def quantize(
     # The ranges hold whichever layers the budget leaves in float.
     origins = make_plan(network, allowed).origins()
     observed, results = dict.fromkeys(origins.values()), [layer.result for layer in layers]
-    reference = Probe(network, [*observed, *results], threads)
-    histograms = observe(reference, observed, track(data.first(), "calibrating"), counting=method != "minmax")
+    outliers = Outliers(network, allowed)
+    reference = Probe(network, [*observed, *outliers.tensors, *results], threads)
+    histograms = observe(reference, observed, outliers, track(data.first(), "calibrating"), counting=method != "minmax")
     grids = {
         name: activation_grid(
             *choose_range(histograms.pop(name), method, percentile or DEFAULT_PERCENTILE), activations
         )
         for name in observed
     }
-    recipe = Recipe(network, {name: grids[origin] for name, origin in origins.items()}, per_channel)
+    grids = {name: grids[origin] for name, origin in origins.items()}
+    recipe = Recipe(network, grids, outliers.scalings(grids, activations), per_channel)
 
     @lru_cache(maxsize=1)
     def trial(integer: Layers) -> _Trial:
@@ -104,14 +109,21 @@ def quantize(
         pairs = ((probe(batch), reference(batch)) for batch in track(data.again(), "measuring"))
         return _Trial(quantized, compare(pairs, [*network.outputs, *results]))
 
-    chosen, error = allowed, trial(allowed).error
     mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], threads)
+    if error_budget is None:
+        pinned, budget = tuple(layer for layer in allowed if layer.convolutional), TOLERATED
+        estimate = measure = lru_cache(mixer.typical_error)
+    else:
+        pinned, budget = (), error_budget
+        estimate, measure = lru_cache(mixer.error), lru_cache(lambda integer: trial(integer).error)
+    chosen = tuple(layer for layer in allowed if layer not in pinned)
     sensitivities: dict[Layer, float] = {}
-    if error_budget is not None and error > error_budget:
-        sensitivities = {layer: mixer.error([layer]) for layer in track(allowed, "ranking layers")}
-        choosing = partial(track, desc="choosing layers")
-        if not (chosen := fit_budget(sensitivities, error_budget, mixer.error, lambda x: trial(x).error, choosing)):
+    if chosen and (error := measure(chosen)) > budget:
+        sensitivities = {layer: estimate((layer,)) for layer in track(chosen, "ranking layers")}
+        chosen = fit_budget(sensitivities, budget, estimate, measure, partial(track, desc="choosing layers"))
+        if not (chosen or pinned):
             raise _over_budget(error_budget, error, sensitivities)
+    chosen = (*pinned, *chosen)
 
     final = trial(chosen)
     rows = tuple(
@@ -210,9 +222,10 @@ def _without(layers: Sequence[Named], keep_float: Any) -> tuple[Named, ...]:
     return tuple(layer for layer in layers if layer.name not in kept)
 
 
-def _over_budget(budget: float, error: float, sensitivities: Mapping[Layer, float]) -> OptionError:
+def _over_budget(budget: float | None, error: float, sensitivities: Mapping[Layer, float]) -> OptionError:
     best = min(sensitivities, key=sensitivities.__getitem__)
+    limit = f"error budget of {budget:g}" if budget else f"limit of {TOLERATED} that holds without an error_budget"
     return OptionError(
-        f"the error budget of {budget:g} cannot be met with any layer in integers. With all of them the error is "
+        f"the {limit} cannot be met with any layer in integers. With all of them the error is "
         f'{error:.2g}, and with only the least sensitive, "{best.name}", about {sensitivities[best]:.2g}'
     )

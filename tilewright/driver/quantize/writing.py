@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from tilewright.driver.quantize.grids import Grid, quantize_bias, quantize_weights
-from tilewright.driver.quantize.network import Names, Network, rewired
+from tilewright.driver.quantize.grids import SMALLEST_SCALE, Grid, quantize_bias, quantize_weights
+from tilewright.driver.quantize.network import Names, Network, kind, rewired
+from tilewright.driver.quantize.outliers import RowScaling
 from tilewright.driver.quantize.placement import Layer, make_plan
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
+from tilewright.frontends.onnx.schemas import read_opsets
+
+AXES_AS_INPUT = 18  # The opset from which ReduceMax takes them so.
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,7 @@ class Recipe:
 
     network: Network
     grids: Mapping[str, Grid]  # Of the activations.
+    scalings: Mapping[Layer, RowScaling]  # Of the layers whose left operand has outliers.
     per_channel: bool
 
 
@@ -36,18 +42,18 @@ class Switch:
 
 def write_quantized(recipe: Recipe, layers: Sequence[Layer]) -> Network:
     """A result keeps its name for the value after rounding, so outputs and subgraphs need no change."""
-    plan, writer = make_plan(recipe.network, layers), _Writer(recipe)
+    plan, writer = make_plan(recipe.network, layers, recipe.scalings), _Writer(recipe)
     # A layer is written where its last node stood, when all that it reads is there.
     ends = {layer.nodes[-1].name: layer for layer in layers}
     inside, movers = {node.name for layer in layers for node in layer.nodes}, {node.name for node in plan.movers}
     for node in recipe.network.nodes:
         if layer := ends.get(node.name):
-            writer.round_result(writer.layer(layer), layer.result)
+            writer.layer(layer, layer.result)
         elif node.name in movers:
             results = [writer.names.fresh(f"{name}_float") for name in node.output]
             writer.nodes.append(rewired(node, [writer.rounded(node.input[0]), *node.input[1:]], results))
             for result, name in zip(results, node.output):
-                writer.round_result(result, name)
+                writer.round_result(result, name, name)
         elif node.name not in inside:
             writer.nodes.append(node)
     return writer.network()
@@ -67,7 +73,7 @@ def write_switchable(recipe: Recipe, layers: Sequence[Layer]) -> tuple[Network, 
         roles = ("flag", "exact", "rounded")
         switches[layer] = switch = Switch(*(writer.names.fresh(f"{layer.result}_{role}") for role in roles))
         writer.nodes.append(rewired(node, node.input, [switch.exact]))
-        writer.pair(writer.layer(layer), layer.result, switch.rounded)
+        writer.layer(layer, switch.rounded)
         writer.emit("Where", [switch.flag, switch.rounded, switch.exact], layer.result)
     shell = onnx.ModelProto()
     shell.CopyFrom(recipe.network.shell)
@@ -83,59 +89,101 @@ class _Writer:
         self.names = Names.beside(recipe.network)
         self.nodes: list[NodeProto] = []
         self._rounded: dict[Hashable, str] = {}
+        self._rows: dict[RowScaling, tuple[str, str]] = {}
         self._parameters: dict[Grid, list[str]] = {}
 
     def network(self) -> Network:
         return replace(self._recipe.network, nodes=tuple(self.nodes), constants=self._constants)
 
-    def emit(self, operator: str, inputs: Sequence[str], output: str, axis: int | None = None) -> str:
-        self.nodes.append(
-            helper.make_node(operator, inputs, [output], self.names.fresh(f"{output}/{operator}"), axis=axis)
-        )
+    def emit(self, operator: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+        name = self.names.fresh(f"{output}/{operator}")
+        self.nodes.append(helper.make_node(operator, inputs, [output], name, **attributes))
         return output
 
-    def layer(self, layer: Layer) -> str:
-        """Writes the layer's nodes on rounded operands. Returns the name of their result, which is not yet rounded."""
-        renamed = {name: self.rounded(name) for name in layer.operands} | self._weights(layer)
-        for node in layer.nodes:
+    def layer(self, layer: Layer, output: str) -> None:
+        """Writes the layer's nodes on rounded operands."""
+        if not all(np.isfinite(self._constants[name]).all() for name in (layer.weights, layer.bias) if name):
+            raise ModelError(f'the weights or the bias of the layer "{layer.name}" hold NaN or infinity')
+        scaling = self._recipe.scalings.get(layer)
+        nodes, renamed = self._by_rows(layer, scaling) if scaling else self._by_grids(layer)
+        for node in nodes:
             inputs = [renamed.get(name, name) for name in node.input]
-            renamed[node.output[0]] = self.names.fresh(f"{node.output[0]}_float")
+            is_output = node is nodes[-1] and not layer.convolutional
+            renamed[node.output[0]] = output if is_output else self.names.fresh(f"{node.output[0]}_float")
             self.nodes.append(rewired(node, inputs, [renamed[node.output[0]]]))
-        return renamed[layer.result]
+        if layer.convolutional:
+            self.round_result(renamed[layer.result], layer.result, output)
 
     def rounded(self, name: str) -> str:
         """The activation as integer layers read it. Readers in float keep the original."""
         if name not in self._rounded:
-            self._rounded[name] = self.pair(name, name, self.names.fresh(f"{name}_dequantized"))
+            self._rounded[name] = self._pair(name, self._recipe.grids[name], name)
         return self._rounded[name]
 
-    def round_result(self, source: str, name: str) -> None:
-        self._rounded[name] = self.pair(source, name, name)
+    def round_result(self, source: str, tensor: str, output: str) -> None:
+        self._rounded[output] = self._pair(source, self._recipe.grids[tensor], tensor, output)
 
-    def pair(self, source: str, tensor: str, output: str) -> str:
-        """Rounds `source` to the grid of the activation `tensor`."""
-        parameters = self._stored(self._recipe.grids[tensor], tensor)
-        integers = self.emit("QuantizeLinear", [source, *parameters], self.names.fresh(f"{tensor}_quantized"))
-        return self.emit("DequantizeLinear", [integers, *parameters], output)
+    def _pair(self, source: str, grid: Grid, stem: str, output: str = "") -> str:
+        parameters = self._stored(grid, stem)
+        integers = self.emit("QuantizeLinear", [source, *parameters], self.names.fresh(f"{stem}_quantized"))
+        return self.emit("DequantizeLinear", [integers, *parameters], output or self.names.fresh(f"{stem}_dequantized"))
 
-    def _weights(self, layer: Layer) -> dict[str, str]:
-        if not layer.weights:
-            return {}
-        weights, bias = self._constants[layer.weights], self._constants.get(layer.bias)
-        if not all(np.isfinite(each).all() for each in (weights, bias) if each is not None):
-            raise ModelError(f'the weights or the bias of the layer "{layer.name}" hold NaN or infinity')
-        operand = self._recipe.grids[layer.operands[0]]
+    def _by_grids(self, layer: Layer) -> tuple[Sequence[NodeProto], dict[str, str]]:
+        """The nodes to write, and what they read in place of the float tensors."""
+        renamed = {name: self.rounded(name) for name in layer.operands}
+        if layer.weights:
+            operand, bias = self._recipe.grids[layer.operands[0]], self._constants.get(layer.bias)
+            renamed[layer.weights], grid = self._weights(layer, operand, bias, None)
+            if bias is not None:
+                renamed[layer.bias] = self._dequantized(layer.bias, *quantize_bias(bias, operand, grid))
+        return layer.nodes, renamed
+
+    def _by_rows(self, layer: Layer, scaling: RowScaling) -> tuple[Sequence[NodeProto], dict[str, str]]:
+        """Likewise. Each row of the product gets its size back before the bias is added, which stays in float."""
+        product, *rest = layer.nodes
+        left, peaks = self._scaled_rows(product.input[0], scaling)
+        if layer.weights:
+            right, _ = self._weights(layer, scaling.grid, None, scaling.gains)
+        else:
+            right = self.rounded(product.input[1])
+        nodes = [rewired(product, [left, right], [self.names.fresh(f"{product.output[0]}_of_scaled_rows")])]
+        steps = [("Mul", peaks), *([("Add", layer.bias)] if layer.bias and kind(product) == "Gemm" else [])]
+        for n, (operator, operand) in enumerate(steps, 1):
+            result = product.output[0] if n == len(steps) else self.names.fresh(f"{product.output[0]}_unbiased")
+            name = self.names.fresh(f"{product.name}/{operator}")
+            nodes.append(helper.make_node(operator, [nodes[-1].output[0], operand], [result], name))
+        return [*nodes, *rest], {}
+
+    def _scaled_rows(self, name: str, scaling: RowScaling) -> tuple[str, str]:
+        """The tensor with each row over its largest magnitude, and rounded; and those magnitudes."""
+
+        def step(operator: str, *inputs: str, **attributes: Any) -> str:
+            return self.emit(operator, inputs, self.names.fresh(f"{name}_{operator}"), **attributes)
+
+        if scaling not in self._rows:
+            x = name if scaling.gains is None else step("Mul", name, self._constant(f"{name}_gains", scaling.gains))
+            if read_opsets(self._recipe.network.shell.opset_import)[""] < AXES_AS_INPUT:
+                peaks = step("ReduceMax", step("Abs", x), axes=[-1])
+            else:
+                peaks = step("ReduceMax", step("Abs", x), self._constant(f"{name}_axes", np.array([-1], np.int64)))
+            # A row may be all zeros.
+            peaks = step("Max", peaks, self._constant(f"{name}_least", np.array(SMALLEST_SCALE, np.float32)))
+            self._rows[scaling] = self._pair(step("Mul", x, step("Reciprocal", peaks)), scaling.grid, name), peaks
+        return self._rows[scaling]
+
+    def _weights(self, layer: Layer, operand: Grid, bias: Array | None, gains: Array | None) -> tuple[str, Grid]:
+        weights = self._constants[layer.weights]
+        if gains is not None:  # A gain is zero where the weights are.
+            weights = weights / np.expand_dims(np.where(gains, gains, np.inf), layer.axis or 0)
         steps, grid = quantize_weights(weights, layer.axis, bias, operand, per_channel=self._recipe.per_channel)
-        if (key := (layer.weights, grid.axis, grid.scale.tobytes())) not in self._rounded:  # Layers may share weights.
+        key = layer.weights, grid.axis, grid.scale.tobytes(), None if gains is None else (layer.axis, gains.tobytes())
+        if key not in self._rounded:  # Layers may share weights.
             self._rounded[key] = self._dequantized(layer.weights, steps, grid)
-        found = {layer.weights: self._rounded[key]}
-        if bias is not None:
-            found[layer.bias] = self._dequantized(layer.bias, *quantize_bias(bias, operand, grid))
-        return found
+        return self._rounded[key], grid
 
     def _dequantized(self, name: str, steps: Array, grid: Grid) -> str:
         inputs = [self._constant(f"{name}_quantized", steps), *self._stored(grid, name)]
-        return self.emit("DequantizeLinear", inputs, self.names.fresh(f"{name}_dequantized"), grid.axis)
+        return self.emit("DequantizeLinear", inputs, self.names.fresh(f"{name}_dequantized"), axis=grid.axis)
 
     def _stored(self, grid: Grid, name: str) -> list[str]:
         if grid not in self._parameters:
