@@ -13,10 +13,20 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.devices import Outcome, Request, Workload
-from tilewright.autotune.samples import aligned_like, made_up_calls, made_up_inputs, sample
+from tilewright.autotune.samples import (
+    Arguments,
+    Levels,
+    aligned_like,
+    first_levels,
+    made_up_calls,
+    made_up_inputs,
+    sample,
+)
+from tilewright.autotune.saturation import Run, unsaturated_levels
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import to_native
 from tilewright.runtime.cuda.driver import open_gpu
@@ -29,9 +39,9 @@ from tilewright.runtime.program import Program
 from tilewright.schedule.constants import is_constant, kernel_inputs
 from tilewright.targets import Target
 from tilewright.targets.lowered import lower_task, new_schedule
-from tilewright.te.evaluate import evaluate
 from tilewright.te.intrinsic import INTRINSICS
-from tilewright.te.tensor import Tensor
+from tilewright.te.nodes import Reduce, walk
+from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 HOPELESS = 2.0  # Times the rival's time. A candidate beyond it is cut short.
 # While its ratio to the rival is under the first number, a candidate gets this many seconds and pairs of runs.
@@ -40,6 +50,7 @@ THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
 MAX_PAIRS = 400
 MAX_SECONDS = 0.5  # A kernel so slow that this passes needs no more pairs.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}  # Of the largest magnitude.
+TIPPED = 1e-4  # The share of bytes that may round the other way because a sum of floats was added in another order.
 
 _OUT_OF_RANGE = "an index is out of range on the tuner's made-up inputs"
 
@@ -173,6 +184,13 @@ def _bench(workload: Workload) -> _Bench:
     return _Bench(workload)
 
 
+@lru_cache(maxsize=256)
+def _levels(workload: Workload, default: Built) -> Levels:
+    """They outlast the bench, which is dropped whenever another task has a turn."""
+    bench = _bench(workload)
+    return unsaturated_levels(bench.task, bench.computing(bench.runner(default), workload.default_trace, poison=0x55))
+
+
 def difference(
     tensors: Sequence[Tensor], results: Sequence[Array], expected: Sequence[Array], rounding: float = 0
 ) -> str:
@@ -187,10 +205,17 @@ def difference(
             wrong = ~np.isclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
         else:
             wrong = found != wanted
+            if tensor.dtype in BYTES and _sums_floats(tensor) and wrong.sum() <= 1 + TIPPED * wrong.size:
+                wrong = np.abs(found.astype(np.int16) - wanted) > 1
         if wrong.any():
             at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
             return f"{tensor.name}{list(at)} is {found[at]}, where the default schedule gives {wanted[at]}"
     return ""
+
+
+def _sums_floats(tensor: Tensor) -> bool:
+    body = [node for op in operations([tensor.op]) if isinstance(op, ComputeOp) for node in op.body]
+    return any(isinstance(x, Reduce) and x.combiner.name == "sum" and dtypes.is_float(x.dtype) for x in walk(body))
 
 
 class _Bench:
@@ -198,10 +223,10 @@ class _Bench:
 
     def __init__(self, workload: Workload) -> None:
         self.workload, self.task = workload, _task(workload)
-        self.inputs = made_up_inputs(self.task)
+        self.inputs = made_up_inputs(self.task, first_levels(self.task))
         self.outputs = [aligned_like(tensor) for tensor in self.task.outputs]
         self._rival: tuple[str, _Runner | _GpuRunner] | None = None
-        self._expected: list[Array] | None = None
+        self._check: tuple[list[Array], Sequence[Array]] | None = None  # Inputs, and the default's results for them.
         self._cursor = 0
 
     def cold_weights(self, nbytes: int) -> int:
@@ -221,20 +246,26 @@ class _Bench:
 
     def compare(self, runner: _Runner | _GpuRunner, trace: str, default: Built) -> str:
         """How the candidate's output differs from that of the default schedule, if it does."""
-        if self._expected is None:
-            self._expected = self._results(self.runner(default), self.workload.default_trace, poison=0x55)
-        found = self._results(runner, trace, poison=0xAA)
+        if self._check is None:
+            levels = _levels(self.workload, default)
+            inputs = self.inputs if levels == first_levels(self.task) else made_up_inputs(self.task, levels)
+            self._check = inputs, self.computing(self.runner(default), self.workload.default_trace, poison=0x55)(inputs)
+        inputs, expected = self._check
+        found = self.computing(runner, trace, poison=0xAA)(inputs)
         rounding = runner.rounding(default) if isinstance(runner, _GpuRunner) else 0
-        return difference(self.task.outputs, found, self._expected, rounding)
+        return difference(self.task.outputs, found, expected, rounding)
 
-    def _results(self, runner: _Runner | _GpuRunner, trace: str, poison: int) -> list[Array]:
-        known = dict(zip(self.task.inputs, self.inputs))
-        tensors = kernel_inputs(new_schedule(self.task).replay(trace))
-        arrays = [known[tensor] if tensor in known else evaluate([tensor], known)[0] for tensor in tensors]
-        for output in self.outputs:
-            output.reshape(-1).view(np.uint8)[:] = poison
-        runner.compute(arrays)
-        return [output.copy() for output in self.outputs]
+    def computing(self, runner: _Runner | _GpuRunner, trace: str, poison: int) -> Run:
+        arguments = Arguments(self.task, kernel_inputs(new_schedule(self.task).replay(trace)))
+
+        def run(inputs: Sequence[Array]) -> list[Array]:
+            arrays = arguments(inputs)
+            for output in self.outputs:
+                output.reshape(-1).view(np.uint8)[:] = poison
+            runner.compute(arrays)
+            return [output.copy() for output in self.outputs]
+
+        return run
 
 
 class _Runner:

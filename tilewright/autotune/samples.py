@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.ops.quantized import BYTES, QUANTIZED
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.te import nodes
-from tilewright.te.nodes import Call, Reduce
-from tilewright.te.tensor import ComputeOp, Tensor, operations
+from tilewright.te.evaluate import evaluate
+from tilewright.te.nodes import Call, Const, Load, Node, Reduce
+from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
-_CENTRES = {"int8": 0, "uint8": 128}
+# For each input of a task: how far its bytes lie from the middle of their range, or else the power of two by which its
+# numbers are multiplied. None is for plain numbers.
+Levels: TypeAlias = tuple[int | None, ...]
+
+_PERIOD = 65521  # A prime keeps a pattern from lining up with any axis.
 _SPREAD = 40  # Of bytes around their centre.
 
 
@@ -28,8 +35,8 @@ def aligned_like(tensor: Tensor) -> Array:
 
 
 def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integers_below: int) -> Array:
-    """Floats are eighths, whose sums are exact in any order. A prime period keeps the pattern from lining up."""
-    pattern = rng.integers(-8, 9, 65521) / 8 if dtypes.is_float(dtype) else rng.integers(0, integers_below, 65521)
+    """Floats are eighths, whose sums are exact in any order."""
+    pattern = rng.integers(-8, 9, _PERIOD) / 8 if dtypes.is_float(dtype) else rng.integers(0, integers_below, _PERIOD)
     return np.resize(pattern.astype(dtypes.to_numpy(dtype)), shape)
 
 
@@ -43,50 +50,108 @@ def made_up_calls(program: Program, rng: np.random.Generator) -> list[list[Array
     return [[array(port, sizes) for port in program.inputs] for sizes in samples]
 
 
-def made_up_inputs(task: Task) -> list[Array]:
-    # An integer may be an index, and 0 is the one that is nearly always in range.
-    rng, limit = np.random.default_rng(0), 1 if "require(" in task.text else 100
-    inputs = [aligned_like(tensor) for tensor in task.inputs]
-    for array in inputs:
-        array[...] = sample(rng, array.shape, array.dtype.name, 2 if array.dtype == bool else limit)
-    if limit > 1 and any(tensor.dtype in _CENTRES for tensor in (*task.inputs, *task.outputs)):
-        _make_like_quantised(task, inputs, rng)
-    return inputs
+def made_up_inputs(task: Task, levels: Levels) -> list[Array]:
+    return [made_up_input(task, position, level) for position, level in enumerate(levels)]
 
 
-def _make_like_quantised(task: Task, inputs: list[Array], rng: np.random.Generator) -> None:
-    """Results that saturate would hide a wrong sum. So bytes are centred, and scales bring sums into their range."""
+def made_up_input(task: Task, position: int, level: int | None, nudge: int = 0) -> Array:
+    """`nudge` moves each element by up to that many steps, or that many 32nds of the largest float."""
+    tensor, rng = task.inputs[position], np.random.default_rng(position)
+    array = aligned_like(tensor)
+    count = min(array.size, _PERIOD)
+    if dtypes.is_float(tensor.dtype):
+        values = rng.integers(-8, 9, count) / 8
+        # A scale is positive, and never near zero.
+        if level is not None and (tensor.dtype == "float64" or array.size == 1 or tensor in _scales_of_sums(task)):
+            values = np.abs(values) / 2 + 0.5
+        values = (values + rng.integers(-nudge, nudge + 1, count) / 32) * 2.0 ** (level or 0)
+    elif level is None:
+        # An integer may be an index, and 0 is the one that is nearly always in range.
+        values = rng.integers(0, 2 if tensor.dtype == "bool" else 1 if "require(" in task.text else 100, count)
+    elif tensor.dtype in BYTES:
+        least, most = dtypes.integer_range(tensor.dtype)
+        spread = _SPREAD if array.size > 1 else 0  # A single byte is a zero point.
+        centre = np.clip(least + 128 + level, least + spread, most - spread)
+        values = centre + rng.integers(-spread, spread + 1, count) + rng.integers(-nudge, nudge + 1, count)
+        values = values.clip(least, most)
+    else:
+        values = (rng.integers(-_SPREAD, _SPREAD + 1, count) + rng.integers(-nudge, nudge + 1, count)) * 2.0**level
+        values = values.clip(*dtypes.integer_range(tensor.dtype))
+    array[...] = np.resize(values.astype(array.dtype), array.shape)
+    return array
+
+
+def first_levels(task: Task) -> Levels:
+    """A guess. For a quantised kernel, bytes are centred, and scales bring sums into their range."""
+    if not any(tensor.dtype in QUANTIZED for tensor in (*task.inputs, *task.outputs)):
+        return (None,) * len(task.inputs)
+    body = list(_nodes(task))
+    shrink, small = min((_scale_for(x) for x in body if isinstance(x, Reduce)), default=0), _scales_of_sums(task)
+
+    def level(tensor: Tensor) -> int | None:
+        is_single = math.prod(dim.typical for dim in tensor.dims) == 1
+        if dtypes.is_float(tensor.dtype):
+            return shrink if tensor.dtype == "float64" or tensor in small else -5 if is_single else 0
+        if tensor.dtype in BYTES:
+            return _between_limits(tensor, body) if is_single else 0
+        return 0 if tensor.dtype in QUANTIZED else None
+
+    return tuple(map(level, task.inputs))
+
+
+def _nodes(task: Task) -> Iterator[Node]:
     stages = [op for op in operations([tensor.op for tensor in task.outputs]) if isinstance(op, ComputeOp)]
-    sums = [node for op in stages for node in nodes.walk(op.body) if isinstance(node, Reduce)]
-    shrink = min(map(_scale_for, sums), default=1)
-    small = _scales_of_sums(stages)
-    for tensor, array in zip(task.inputs, inputs):
-        if tensor.dtype in _CENTRES:
-            # A single byte is a zero point.
-            spread = _SPREAD if array.size > 1 else 1
-            array[...] = sample(rng, array.shape, "int32", 2 * spread + 1) - spread + _CENTRES[tensor.dtype]
-        elif dtypes.is_float(tensor.dtype) and (tensor.dtype == "float64" or tensor in small):
-            array[...] = (np.abs(array) / 2 + 0.5) * shrink
-        elif dtypes.is_float(tensor.dtype) and array.size == 1:
-            array[...] = (np.abs(array) / 2 + 0.5) / 32
+    return nodes.walk([body for op in stages for body in op.body])
 
 
-def _scale_for(total: Reduce) -> float:
-    """A power of two that spreads the results over a byte's whole range, since a clamp may keep only one end of it."""
+def _between_limits(zero: Tensor, body: Sequence[Node]) -> int:
+    """A result is clamped between two numbers less its zero point. Halfway between them, it has the most room."""
+    limits = []
+    for node in body:
+        match node:
+            case Call("sub", [Const(limit), Call("cast", [Load(source)])]) if source is zero:
+                limits.append(limit - dtypes.integer_range(zero.dtype)[0] - 128)
+    return round((min(limits) + max(limits)) / 2) if limits else 0
+
+
+def _scale_for(total: Reduce) -> int:
+    """The exponent of a scale that spreads the results over a byte's range."""
     terms = max(math.prod(axis.extent.typical for axis in total.axes if axis.extent), 1)
     if not (isinstance(source := total.sources[0], Call) and source.op == "mul"):
-        return 2.0 ** -round(math.log2(terms))
+        return -round(math.log2(terms))
     # An unsigned factor whose zero point went into the bias is several times as large as a centred one.
     unsigned = sum(isinstance(x, Call) and x.op == "cast" and x.args[0].dtype == "uint8" for x in source.args)
-    return 2.0 ** -round(math.log2(math.sqrt(terms) * _SPREAD / 8 * 6**unsigned))
+    return -round(math.log2(math.sqrt(terms) * _SPREAD / 8 * 6**unsigned))
 
 
-def _scales_of_sums(stages: list[ComputeOp]) -> set[object]:
+def _scales_of_sums(task: Task) -> set[object]:
     """The tensors by which a sum in int32 is multiplied."""
     found: set[object] = set()
-    for node in nodes.walk([body for op in stages for body in op.body]):
+    for node in _nodes(task):
         match node:
             case Call("mul", [Call("cast", [total]), scale]) if total.dtype == "int32":
                 if any(isinstance(each, Reduce) for each in nodes.walk([total])):
                     found.update(scale.reads)
     return found
+
+
+class Arguments:
+    """What a kernel is given for a task's inputs. Weights are packed again only if they are other arrays."""
+
+    def __init__(self, task: Task, tensors: Sequence[Tensor]) -> None:
+        self._inputs = task.inputs
+        self._tensors = tensors
+        self._recent: dict[Tensor, list[tuple[list[Array], Array]]] = {tensor: [] for tensor in tensors}
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        known = dict(zip(self._inputs, inputs))
+        return [known[tensor] if tensor in known else self._computed(tensor, known) for tensor in self._tensors]
+
+    def _computed(self, tensor: Tensor, known: Mapping[Tensor, Array]) -> Array:
+        sources = [known[op.outputs[0]] for op in operations([tensor.op]) if isinstance(op, PlaceholderOp)]
+        recent = self._recent[tensor]
+        for arrays, value in recent:
+            if all(a is b for a, b in zip(arrays, sources)):
+                return value
+        recent[:] = [*recent[-3:], (sources, evaluate([tensor], known)[0])]
+        return recent[-1][1]

@@ -12,7 +12,8 @@ from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.bench import difference
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
-from tilewright.autotune.samples import made_up_inputs
+from tilewright.autotune.samples import Arguments, Levels, made_up_inputs
+from tilewright.autotune.saturation import Run, unsaturated_levels
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.runtime.program import Program
@@ -25,6 +26,7 @@ class SimulatedDevices(Devices):
         self._simulation = simulation
         self._task = lru_cache(maxsize=256)(wire.load_expressions)
         self._kernel = lru_cache(maxsize=16)(self._lower)
+        self._levels = lru_cache(maxsize=256)(self._find_levels)
         self._expected = lru_cache(maxsize=8)(lambda workload: self._results(workload, workload.default_trace))
 
     @property
@@ -59,9 +61,19 @@ class SimulatedDevices(Devices):
         task = self._task(workload.pickled)
         return lower_task(task, new_schedule(task).replay(trace), workload.target)
 
-    def _results(self, workload: Workload, trace: str) -> list[Array]:
+    def _find_levels(self, workload: Workload) -> Levels:
+        return unsaturated_levels(self._task(workload.pickled), self._computing(workload, workload.default_trace))
+
+    def _results(self, workload: Workload, trace: str) -> Sequence[Array]:
+        return self._computing(workload, trace)(made_up_inputs(self._task(workload.pickled), self._levels(workload)))
+
+    def _computing(self, workload: Workload, trace: str) -> Run:
         kernel = self._kernel(workload, trace)
-        known = dict(zip(kernel.task.inputs, made_up_inputs(kernel.task)))
-        outputs = [np.zeros(tensor.shape, dtypes.to_numpy(tensor.dtype)) for tensor in kernel.task.outputs]
-        self._simulation.run(kernel.function, [*(kernel.precompute(t, known) for t in kernel.inputs), *outputs])
-        return outputs
+        arguments = Arguments(kernel.task, kernel.inputs)
+
+        def run(inputs: Sequence[Array]) -> list[Array]:
+            outputs = [np.zeros(tensor.shape, dtypes.to_numpy(tensor.dtype)) for tensor in kernel.task.outputs]
+            self._simulation.run(kernel.function, [*arguments(inputs), *outputs])
+            return outputs
+
+        return run
