@@ -141,3 +141,11 @@ def test_activations_of_open_sizes():
     sizes = {symbol: as_index(size) for dim, size in zip(image.shape[::2], (2, 7)) for symbol in dim.free}
     for found, wanted in zip(*(run_graph(fix_sizes(each, sizes), {"x": x}) for each in (folded, graph))):
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
+def test_a_scale_that_is_negative_at_run_time_does_not_turn_a_max_pool_into_a_min_pool():
+    b = GraphBuilder()
+    x, scale = b.input("x", (1, 1, 4), "float32"), b.input("scale", (), "float32")
+    graph = b.finish(b.quantize(b.max_pool(x, kernel=(2,), strides=(2,)), scale, b.constant(0, "int8")))
+    [found] = tw.compile(graph, log=False).run({"x": np.float32([[[1, 2, 4, 3]]]), "scale": np.float32(-0.5)})
+    assert_equal(found, np.int8([[[-4, -8]]]))

@@ -240,6 +240,8 @@ def _before_movement(b: Rewriter, node: Node) -> Replacement:
     inner = b.sole_producer(x, node, *VIEWS, "max_pool", "concat")
     if inner is None or any(p.shape for p in parameters) or not (inner.op == "concat" or _keeps_values(inner)):
         return None
+    if inner.op == "max_pool" and not (scalar_of(parameters[0]) or 0) > 0:
+        return None  # Only a scale that is known to be positive keeps the largest value the largest.
     if inner.op == "slice" and not b.sole_producer(inner.inputs[0], inner):
         return None  # It would quantise the whole for the sake of a part.
     return b.redo(inner, *[b.redo(node, each, *parameters) for each in inner.inputs])
