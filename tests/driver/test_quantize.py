@@ -104,6 +104,14 @@ def test_a_convolutional_network_is_in_integers_from_end_to_end(activations, per
     assert distance(run_model(q.result.model, data)[0], run_reference(q.result.model, data)[0]) < 0.01
 
 
+def test_heads_of_unlike_size_are_not_rounded_to_one_scale_when_no_layer_reads_their_concatenation():
+    nodes = [node("Conv", "x w1", "boxes"), node("Conv", "x w2", "scores"), node("Concat", "boxes scores", axis=1)]
+    data = {"x": floats(4, 3, 8)}
+    model = build(nodes, (4, 3, 8), {"w1": floats(4, 3, 1) * 600, "w2": floats(2, 3, 1)})
+    actual, expected = (run_reference(each, data)[0][:, 4:] for each in (Quantized(model, data).result.model, model))
+    assert distance(actual, expected) < 0.03
+
+
 def test_attention_has_integer_products_and_float_masks_norms_and_residuals():
     model = parse(
         """block (float[B, T, 8] x, float[B, 1, T] mask) => (float[B, T, 8] y) <float root = {3}> {

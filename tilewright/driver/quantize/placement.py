@@ -79,10 +79,27 @@ def find_layers(network: Network) -> tuple[Layer, ...]:
         if len(chosen) == len(layers):
             break
         layers = [layer for layer in candidates if layer in chosen]
+    chosen -= _last_concatenations(layers, movers)
+    layers = [layer for layer in layers if layer in chosen]
     others = [layer for layer in candidates if layer not in chosen and layer.operator in PRODUCTS]
     stems = _stems(network, layers, others)
     kept = (layer for layer in candidates if layer in chosen or layer in others)
     return tuple(replace(layer, convolutional=layer in chosen and layer not in stems) for layer in kept)
+
+
+def _last_concatenations(layers: Sequence[Layer], movers: Sequence[NodeProto]) -> set[Layer]:
+    """Those that no layer reads. Their parts may be of unlike size, as boxes and scores are, and need no one scale."""
+    moved_from = {name: node.input[0] for node in movers for name in node.output}
+    read, found = set(), set()
+    for layer in reversed(layers):
+        if layer.operator == "Concat" and layer.result not in read:
+            found.add(layer)
+            continue
+        for name in layer.operands:
+            while name in moved_from:
+                name = moved_from[name]
+            read.add(name)
+    return found
 
 
 def _stems(network: Network, layers: Sequence[Layer], others: Iterable[Layer]) -> set[Layer]:
