@@ -6,6 +6,8 @@ dynamically quantised file, and the others are the MLPerf Tiny models in the fol
 """
 
 import argparse
+import hashlib
+import inspect
 import json
 import statistics
 import tempfile
@@ -28,7 +30,9 @@ TINY = Path(__file__).parents[2] / "shared/models/mlperf-tiny"
 
 def quantized_path(name: str, activations: str = "int8") -> Path:
     """The QDQ form of one of the benchmark's models, which is made now if it is not in the cache."""
-    path, case = models_folder() / f"{name}_qdq_{activations}.onnx", CASES[name]
+    sources = sorted(Path(inspect.getfile(tw.quantize)).parent.glob("*.py"))  # Another quantiser makes another file.
+    version = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
+    path, case = models_folder() / f"{name}_qdq_{activations}_{version}.onnx", CASES[name]
     if not path.exists():
         samples = [case.inputs(seed) for seed in range(1, 1 + CALIBRATION_SAMPLES)]
         tw.quantize(case.path(), samples, activations=activations).save(path)

@@ -50,8 +50,8 @@ def test_attention_over_many_tokens_with_outliers_is_in_integers_and_right_in_ev
     assert all(q.operand(name, 0) and q.operand(name, 1) for name in ("projected", "wide", "scores", "y"))
     assert q.operand("projected") == q.operand("wide") and q.operators.count("ReduceMax") == 2
     [expected], compiled = run_reference(model, unseen), tw.compile(q.result.model, target, log=False)
-    for [actual] in (run_reference(q.result.model, unseen), compiled.run(unseen)):
-        assert cosines(actual, expected).min() > 0.99
+    [ours], [theirs] = compiled.run(unseen), run_reference(q.result.model, unseen)
+    assert cosines(ours, expected).min() > 0.99 and distance(ours, theirs) < 1e-3
     assert target == "cpu" or offloaded(compiled) == 1
 
 

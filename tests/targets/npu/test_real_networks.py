@@ -33,11 +33,15 @@ def test_image_classifiers(name):
 
 
 def test_minilm():
-    """The last bits of a softmax or a norm may differ, and then now and again a quantised value by a step."""
+    """The last bits of a softmax or a norm may differ, and then now and again a quantised value by a step.
+
+    A few layers on, the two targets round independently, so each is held against the float model.
+    """
     path, feeds = quantized_path("minilm"), CASES["minilm"].inputs()
     shapes = {key: x.shape for key, x in feeds.items()}
     model = tw.compile(path, "npu:cores=2", shapes=shapes, log=False)
     assert offloaded(model) == 1 and reasons(model) == {"an index depends on data"}
     assert_within_bounds(model)
-    for ours, theirs in zip(model.run(feeds), on_cpu(path, feeds, shapes=shapes), strict=True):
-        assert np.linalg.norm(ours - theirs) <= 0.02 * np.linalg.norm(theirs)
+    [ours], [theirs] = model.run(feeds), on_cpu(path, feeds, shapes=shapes)
+    [exact] = on_cpu(CASES["minilm"].path(), feeds, shapes=shapes)
+    assert np.linalg.norm(ours - exact) <= min(1.1 * np.linalg.norm(theirs - exact), 0.1 * np.linalg.norm(exact))
