@@ -59,6 +59,7 @@ def made_up_input(task: Task, position: int, level: int | None, nudge: int = 0) 
     tensor, rng = task.inputs[position], np.random.default_rng(position)
     array = aligned_like(tensor)
     count = min(array.size, _PERIOD)
+    values: Array
     if dtypes.is_float(tensor.dtype):
         values = rng.integers(-8, 9, count) / 8
         # A scale is positive, and never near zero.

@@ -90,7 +90,7 @@ def _changed(before: Sequence[Array], after: Sequence[Array]) -> float:
     for old, new in zip(before, after):
         if dtypes.is_float(old.dtype.name):
             old, new = (np.where(np.isfinite(x), x, 0).astype(np.float64) for x in (old, new))
-            count += np.count_nonzero(np.abs(new - old) > _VISIBLE * np.abs(old).max(initial=0))
+            count += int(np.count_nonzero(np.abs(new - old) > _VISIBLE * np.abs(old).max(initial=0)))
         else:
-            count += np.count_nonzero(old != new)
+            count += int(np.count_nonzero(old != new))
     return count / max(sum(each.size for each in before), 1)

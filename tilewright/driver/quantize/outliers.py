@@ -53,7 +53,7 @@ class Outliers:
         for group, sizes in list(self._groups.items()):
             rights = [layer.nodes[0].input[1] for layer in group]
             # A product with a vector has no axis left for a row's scale.
-            if any(np.ndim(values.get(name, self._network.constants.get(name))) < 2 for name in rights):
+            if any((values if name in values else self._network.constants)[name].ndim < 2 for name in rights):
                 del self._groups[group]
             else:
                 sizes.add(values[group[0].operands[0]])
