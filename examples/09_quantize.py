@@ -15,11 +15,11 @@ model = onnx.parser.parse_model("""
         [second] y = MatMul (b, w2)
     }
 """)
-# One feature is a hundred times the size of the others, so a scale that spans it leaves them few steps.
-sizes = np.float32([100] + [1] * 15)
-w1, w2 = rng.standard_normal((16, 16), np.float32) / (4 * sizes[:, None]), rng.standard_normal((16, 4), np.float32)
+w1, w2 = rng.standard_normal((16, 16), np.float32) / 4, rng.standard_normal((16, 4), np.float32)
+# The features share a large term, which the first layer cancels. A scale that spans it leaves the rest few steps.
+w1 -= w1.mean(0)
 model.graph.initializer.extend([from_array(w1, "w1"), from_array(w2, "w2")])
-samples, unseen = rng.standard_normal((2, 200, 16), np.float32) * sizes
+samples, unseen = rng.standard_normal((2, 200, 16), np.float32) + 5 * rng.standard_normal((2, 200, 1), np.float32)
 
 for budget in (None, 0.02):
     result = tw.quantize(model, samples, error_budget=budget, progress=False)
