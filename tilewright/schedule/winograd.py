@@ -95,7 +95,6 @@ class _Builder:
         self.schedule, self.stage, self.conv, self.tile = schedule, stage, conv, tile
         self.tap_counts = [taps.extent.const for _, taps in conv.windows]
         self.points = [tile + count - 1 for count in self.tap_counts]
-        self.image_sizes = [at.extent + taps.extent - 1 for at, taps in conv.windows]
         self.grid = [axis.extent for axis in conv.batch] + [ceil_div(at.extent, tile) for at, _ in conv.windows]
         self.channels, self.filters = (product(_extents(axes)) for axes in (conv.channels, conv.filters))
 
@@ -103,16 +102,17 @@ class _Builder:
         return nodes.cast(read, "int16") if self.conv.in_integers else read
 
     def _pixel(self, number: Index, position: Sequence[Index]) -> list[Index]:
-        """The batch's indices, and then the image's along each window axis, at a position under a tile."""
+        """The batch's indices, and then those along each window axis, at a position under a tile."""
         digits, count = digits_of(number, self.grid), len(self.conv.batch)
-        # The last tile may hang over the image. What it reads there reaches no output that is stored.
-        places = zip(digits[count:], position, self.image_sizes)
-        return [*digits[:count], *(minimum(start * self.tile + offset, size - 1) for start, offset, size in places)]
+        return [*digits[:count], *(start * self.tile + offset for start, offset in zip(digits[count:], position))]
 
     def _image(self, pixel: Sequence[Index], channels: Sequence[Index]) -> Node:
-        conv, (places, taps) = self.conv, zip(*self.conv.windows)
-        values = dict(zip(_variables([*conv.batch, *places, *conv.channels]), [*pixel, *channels]))
-        return self._operand(conv.image.substitute(values | dict.fromkeys(_variables(taps), ZERO)))
+        conv = self.conv
+        values = dict(zip(_variables([*conv.batch, *conv.channels]), [*pixel[: len(conv.batch)], *channels]))
+        for (at, tap), place in zip(conv.windows, pixel[len(conv.batch) :]):
+            # The last tile may hang over the image. What it reads there reaches no output that is stored.
+            values |= {at.var: minimum(place, at.extent + tap.extent - 2), tap.var: ZERO}
+        return self._operand(conv.image.substitute(values))
 
     def _under_tile(self, number: Index, position: Sequence[Index], channel: Index) -> Node:
         return self._image(self._pixel(number, position), digits_of(channel, _extents(self.conv.channels)))
@@ -222,7 +222,8 @@ class _Builder:
     def _peaks(self, shares: Tensor) -> Tensor:
         """Magnitudes order as their bits do, with NaN above all, and a maximum of integers is one instruction."""
         conv = self.conv
-        pixel = [Axis(f"i{n}", size) for n, size in enumerate([*_extents(conv.batch), *self.image_sizes])]
+        covered = [tiles * self.tile + count - 1 for tiles, count in zip(self.grid[len(conv.batch) :], self.tap_counts)]
+        pixel = [Axis(f"i{n}", size) for n, size in enumerate([*_extents(conv.batch), *covered])]
         channels = [Axis(axis.name, axis.extent, is_reduction=True) for axis in conv.channels]
         share = nodes.load(shares, [number_of(_values(channels), _extents(channels))])
         size = nodes.call("abs", nodes.call("mul", self._image(_values(pixel), _values(channels)), share))

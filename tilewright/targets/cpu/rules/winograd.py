@@ -29,6 +29,7 @@ from tilewright.te.tensor import Tensor
 MAX_POSITIONS = 64  # In float32, the rounding error of more would come near 1e-4 of the largest result.
 DOT_SPEED = 1.5  # Of products of int16 in pairs, over those of floats. Four bytes at a time are twice as fast again.
 BLOCK_CHANNELS = 128  # The products are summed in short blocks, since the last transform magnifies their error.
+DIRECT_VECTORS = 4  # Of filters, which an uneven tile sums at a time.
 CHUNK_VECTORS = 8  # A tile is transformed this many vectors of channels at a time, within the first cache.
 
 
@@ -137,17 +138,20 @@ def apply(c: Context, tile: int) -> None:
 
 
 def _fallback_loops(c: Context, fallback: Fallback, tile: Axis) -> None:
-    """Uneven tiles are rare, so their code is small rather than fast: one line of a tile by two vectors of filters."""
+    """Threads find the peaks a line at a time. Uneven tiles are rare, so their code is small rather than fast."""
     peaks = c.of(fallback.peaks)
     peaks.split_at_divisions()
-    rows.apply(peaks)
+    *lines, along = peaks.spatial
+    if volume(lines) < 2 * c.threads:
+        lines.append(peaks.stage.split(along, CHUNK_VECTORS * c.lanes)[0])
+    rows.vectorize_inner(peaks, keep=peaks.share(lines, peaks.cost()))
+
     for tensor in (fallback.uneven, fallback.direct):
         c.schedule[tensor].compute_at(c.stage, tile)
     direct = c.of(fallback.direct)
-    *_, along, filters = direct.op.axis
-    vectors, lanes = direct.stage.split(filters, 2 * c.lanes)
-    direct.order(vectors, *direct.op.reduce_axis, along, lanes)
-    direct.stage.unroll(along)
+    *places, filters = direct.op.axis
+    vectors, lanes = direct.stage.split(filters, DIRECT_VECTORS * c.lanes)
+    direct.order(vectors, *places[1:], *direct.op.reduce_axis, lanes)
     direct.stage.vectorize(lanes)
 
 
