@@ -64,7 +64,8 @@ def test_functions_of_one_number(net, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["DIV", "FLOOR_DIV", "FLOOR_MOD"])
-def test_integer_division_by_zero_stops(net, tmp_path, name):
+def test_integer_division_by_zero_stops(tmp_path, name):
+    net = Net()
     net.op(name, [net.input(np.int32([7, 8])), net.input(np.int32([2, 0]))])
     with pytest.raises(RuntimeError):
         check(net, tmp_path)
