@@ -1,9 +1,12 @@
 """The ways in which a PyTorch module can change itself, each against the module run step by step."""
 
+import array
+import functools
 import itertools
 import random
+import threading
 from collections import deque
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,6 +129,57 @@ def test_tensors_are_state_wherever_they_are_held():
     model = follow(holding(forward, weight=nn.Parameter(torch.ones(3)), **held), rows(4))
     names = "weight outer pair.0 pair.1 helper.counts.a helper.slotted.total window.1"
     assert model.state.keys() == set(names.split())
+
+
+def python_module(source):
+    module = ModuleType("settings")
+    exec(f"import torch\n{source}", vars(module))
+    return module
+
+
+def test_tensors_are_state_behind_functions_classes_and_python_modules():
+    settings = python_module("a, b = torch.ones(3), torch.ones(3)\ndef step(x):\n global b\n b = b + x\n return b")
+    local, bound = threading.local(), torch.ones(3)
+    local.total = torch.ones(3)
+
+    class Counter:
+        total = torch.ones(3)
+
+    def by_default(x, total=torch.ones(3)):  # noqa: B008
+        return total.add_(x)
+
+    def forward(self, x):
+        settings.a, Counter.total, local.total = settings.a + x, Counter.total * x, local.total - x
+        return settings.a + settings.step(x) + Counter.total + local.total + by_default(x) + self.add(x)
+
+    module = holding(forward, add=functools.partial(lambda total, x: total.add_(x), bound))
+    assert len(follow(module, rows()).state) == 6
+
+
+def test_numbers_behind_functions_classes_and_python_modules_are_refused_and_undone():
+    settings, counts = python_module("step = 0"), array.array("i", [0])
+
+    def in_a_module(self, x):
+        settings.step += 1
+        return x * settings.step
+
+    def in_an_array(self, x):
+        counts[0] += 1
+        return x * counts[0]
+
+    def in_a_default(self, x, seen=[]):  # noqa: B006
+        seen.append(1)
+        return x * len(seen)
+
+    for forward in (in_a_module, in_an_array, in_a_default):
+        with pytest.raises(tw.UnsupportedError, match="which is no tensor"):
+            tw.compile(module_of(forward), example_inputs=torch.ones(1))
+    assert (settings.step, counts[0], in_a_default.__defaults__) == (0, 0, ([],))
+
+
+def test_a_write_to_a_tensor_that_cannot_be_found_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="a tensor that it does not hold"):
+        tw.compile(holding(lambda self, x: x * self.add(1), add=torch.zeros(1).add_), example_inputs=torch.ones(1))
 
 
 def test_a_parameter_is_state_with_gradients_enabled():

@@ -6,6 +6,7 @@ That is its attributes, what lies in their containers and helper objects, and th
 from __future__ import annotations
 
 import argparse
+import array
 import dis
 import functools
 import inspect
@@ -13,6 +14,8 @@ import io
 import logging
 import random
 import sys
+import sysconfig
+import threading
 import weakref
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -43,7 +46,8 @@ _VALUES = (int, float, complex, str, bytes, range, slice, frozenset, np.generic,
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # The objects of these packages, such as locks, queues and files, belong to the whole process.
 _FOREIGN = sys.stdlib_module_names | {"numpy", "torch", "tilewright"}
-_HELPERS = (torch.nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList)
+_HELPERS = (torch.nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
+_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _ABSENT: Any = object()
 
 
@@ -106,10 +110,11 @@ class Snapshot:
             self._enqueue(name, value, list(enumerate(value)))
         elif isinstance(value, weakref.ref):  # It only notes what is held elsewhere.
             self._others[name] = weakref.ref
-        elif isinstance(value, MethodType | functools.partial):
+        elif isinstance(value, MethodType):
             self._others[name] = type(value)
-            parts = ("__self__", "__func__") if isinstance(value, MethodType) else ("func", "args", "keywords")
-            self._enqueue(name, value, [(part, getattr(value, part)) for part in parts])
+            self._enqueue(name, value, [("__self__", value.__self__), ("__func__", value.__func__)])
+        elif isinstance(value, staticmethod | classmethod):
+            self._visit(name, value.__func__)
         elif isinstance(value, FunctionType):
             self._others[name] = value.__code__
             self._variables += _variables_of(value)
@@ -130,9 +135,9 @@ class Snapshot:
             for registry in [attributes[key] for key in _REGISTRIES if isinstance(attributes.get(key), dict)]:
                 self._seen[id(registry)] = name, registry
                 self._add(name, registry)
-            if id(type(helper)) not in self._seen:
-                self._seen[id(type(helper))] = name, helper
-                self._variables += _variables_of_class(type(helper))
+        if id(type(helper)) not in self._seen:
+            self._seen[id(type(helper))] = name, helper
+            self._variables += _variables_of_class(type(helper))
         self._add(name, attributes)
         for owner in type(helper).__mro__:
             for key in [key for key, x in vars(owner).items() if isinstance(x, MemberDescriptorType)]:
@@ -159,7 +164,7 @@ class Snapshot:
 
 
 class _Variable:
-    """A global, a cell of a closure, an attribute of a class, or a slot."""
+    """A global, a cell of a closure, an attribute of a class or a function, or a slot."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name, self.key = owner, name, (id(owner), name)
@@ -167,6 +172,8 @@ class _Variable:
     def get(self) -> Any:
         if type(self._owner) is dict:
             return self._owner.get(self._name, _ABSENT)
+        if isinstance(self._owner, type):
+            return vars(self._owner).get(self._name, _ABSENT)
         with suppress(AttributeError, ValueError):
             return getattr(self._owner, self._name)
         return _ABSENT
@@ -206,7 +213,7 @@ def _generator_behind(value: Any) -> Any:
 
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_CONTAINERS = (dict, list, deque, set, bytearray, np.ndarray, *_GENERATORS)
+_CONTAINERS = (dict, list, deque, set, bytearray, array.array, np.ndarray, functools.partial, *_GENERATORS)
 
 
 def _read(container: Any) -> _Items:
@@ -219,8 +226,10 @@ def _read(container: Any) -> _Items:
             return list(enumerate(container))
         case set():
             return [("contents", frozenset(container))]
-        case bytearray():
-            return [("contents", bytes(container))]
+        case bytearray() | array.array():
+            return [("contents", _Frozen(container[:]))]
+        case functools.partial():
+            return [("func", container.func), ("args", container.args), ("keywords", container.keywords)]
         case np.ndarray() if container.flags.writeable and not container.dtype.hasobject:
             return [("contents", _Frozen(container.copy()))]
         case random.Random() if not isinstance(container, random.SystemRandom):
@@ -247,8 +256,10 @@ def _write(container: Any, items: _Items) -> None:
         case set():
             container.clear()
             container.update(values[0])
-        case bytearray():
-            container[:] = values[0]
+        case bytearray() | array.array():
+            container[:] = values[0].value
+        case functools.partial():
+            container.__setstate__((*values, vars(container)))  # type: ignore[attr-defined]
         case np.ndarray():
             container[...] = values[0].value
         case random.Random():
@@ -296,8 +307,9 @@ def _is_foreign(definition: Any) -> bool:
 
 
 def _variables_of_class(kind: type) -> Iterator[tuple[str, _Variable]]:
-    """Those that `forward` names, itself or through other methods."""
-    names = ["forward", "__call__"]
+    """Those that `forward` names, itself or through other methods. Of the user's own class, all that it has."""
+    names = ["forward", "__call__"] if issubclass(kind, torch.nn.Module) else []
+    names += [name for owner in kind.__mro__ if _is_own(owner) for name in vars(owner) if not name.startswith("__")]
     for name in names:
         for owner in [each for each in kind.__mro__ if name in vars(each) and not _is_foreign(each)]:
             member = vars(owner)[name]
@@ -309,14 +321,33 @@ def _variables_of_class(kind: type) -> Iterator[tuple[str, _Variable]]:
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str, _Variable]]:
-    if not _is_foreign(function):
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            yield name, _Variable(cell, "cell_contents")
-        for name in _names_in(function.__code__)[1]:
-            value = function.__globals__.get(name)
-            # A library's functions lead to all its registries, which are no state of the module.
-            if not isinstance(value, FunctionType) or value.__globals__ is function.__globals__:
-                yield name, _Variable(function.__globals__, name)
+    """Its defaults, its closure and its globals, and what it names in the user's modules and classes among those."""
+    if _is_foreign(function):
+        return
+    code, scope = function.__code__, function.__globals__
+    attributes, outer = _names_in(code)
+    found = [
+        (name, _Variable(cell, "cell_contents")) for name, cell in zip(code.co_freevars, function.__closure__ or ())
+    ]
+    found += [(name, _Variable(scope, name)) for name in outer]
+    found += [(f"{code.co_name}.{name}", _Variable(function, name)) for name in ("__defaults__", "__kwdefaults__")]
+    entered = set()
+    for name, variable in found:
+        value = variable.get()
+        # A library's functions lead to all its registries, which are no state of the module.
+        if not isinstance(value, FunctionType) or name not in outer or value.__globals__ is scope or _is_own(value):
+            yield name, variable
+        if isinstance(value, ModuleType | type) and _is_own(value) and id(value) not in entered:
+            entered.add(id(value))
+            owner = vars(value) if isinstance(value, ModuleType) else value
+            found += [(f"{name}.{each}", _Variable(owner, each)) for each in attributes]
+
+
+def _is_own(definition: Any) -> bool:
+    """Whether a module, class or function is the user's, and not part of Python or of an installed package."""
+    name = str(definition.__name__ if isinstance(definition, ModuleType) else definition.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name.partition(".")[0] not in _FOREIGN and not file.startswith(_INSTALLED)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -129,7 +129,13 @@ class _Call:
         """The names of the tensors that the module may write in place, and of those that share their memory."""
         stored, own = {**program.state_dict, **program.constants}, self._own_writes(program)
         tensors = [stored.get(spec.target) for node, spec in inputs_of(program) if may_be_written(node, own)]
-        blocks = {place_of(x)[0] for x in tensors if isinstance(x, torch.Tensor)}
+        blocks = {place_of(x)[0]: x for x in tensors if isinstance(x, torch.Tensor)}
+        known = {place_of(x)[0] for x in self._held.values()}
+        if any(x._version for block, x in blocks.items() if block not in known):
+            raise UnsupportedError(
+                f"{type(self._module).__name__} writes in place to a tensor that it does not hold, such as one inside "
+                "a library.\n  Make that tensor a buffer of the module."
+            )
         return {name for name, x in self._held.items() if place_of(x)[0] in blocks}
 
     def drop_unread(self, program: Any) -> None:
