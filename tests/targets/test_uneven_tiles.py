@@ -93,6 +93,33 @@ def test_planted_values_under_random_decisions(seed, monkeypatch):
     assert tiles or len(sizes) == 1, "Winograd's method was not an option"
 
 
+def two_groups(w):
+    w[32:, :32] = w[:32, 32:] = 0
+
+
+def some_filters_skip_a_band(w):
+    w[32:, 0] = 0
+
+
+def all_filters_skip_a_band(w):
+    w[:, 0] = 0
+
+
+def causal(w):
+    w[:, :, 2] = 0
+
+
+@pytest.mark.parametrize("no_data", [-9999, 1e20, 3e38])
+@pytest.mark.parametrize("prune", [two_groups, some_filters_skip_a_band, all_filters_skip_a_band, causal])
+def test_what_a_filter_ignores_hides_nothing_from_it(prune, no_data):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, "float32") for shape in ((1, 64, 32, 32), (64, 64, 3, 3)))
+    w /= 64
+    prune(w)
+    x[0, 0, 5 * (prune is causal) :], x[0, 40, 10, 10] = no_data, math.sqrt(abs(no_data)) * 100
+    assert_right_by_its_own_window(compiled(lambda b, x: b.conv(x, w, pads=SAME), x), x, w)
+
+
 def tasks_of(define):
     b, w = GraphBuilder(), np.ones((64, 64, 3, 3), "float32")
     graph = b.finish(define(b, b.conv(b.relu(b.conv(b.input("x", (1, 64, 32, 32)), w, pads=SAME)), w, pads=SAME)))
@@ -109,6 +136,14 @@ def tasks_of(define):
         (lambda b, y: b.cast(y, dtype="int32"), True),
         (lambda b, y: b.where(b.less(y, 0.0), b.mul(y, 0.1), y), False),
         (lambda b, y: b.relu(y), False),
+        (lambda b, y: b.where(b.less(y, 0.0), b.mul(y, np.arange(64, dtype="float32").reshape(64, 1, 1)), y), False),
+        (lambda b, y: b.where(b.less(y, 0.0), b.sub(b.exp(y), 1.0), y), False),
+        (lambda b, y: b.where(b.less(6.0, y), 6.0, y), False),
+        (lambda b, y: b.where(b.is_nan(y), 0.0, y), False),
+        (lambda b, y: b.where(b.less(6.0, y), y, 0.0), True),
+        (lambda b, y: b.where(b.equal(y, 0.0), 1.0, y), True),
+        (lambda b, y: b.where(b.less(y, 0.0), b.exp(y), y), True),
+        (lambda b, y: b.mod(y, 2.0), True),
     ],
 )
 def test_only_a_convolution_that_is_decided_on_stays_direct(define, is_decided):

@@ -6,13 +6,24 @@ to the direct method, which is exact on whole numbers.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from tilewright import dtypes
+from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.patterns import Pattern, classify
+from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.types import TensorType
+from tilewright.te.evaluate import evaluate
 
-_STEPS = ("sign", "round", "floor", "ceil")  # The decisions whose results are floats.
+_STEPS = ("sign", "round", "floor", "ceil", "mod")  # The decisions whose results are floats.
+_COMPARISONS = ("less", "less_equal", "equal")
+_CLASSIFICATIONS = ("is_nan", "is_inf")  # No rounding changes these.
+_MAX_DEPTH = 8  # Of an activation's formula.
 
 
 def decided_products(graph: Graph) -> set[Node]:
@@ -41,6 +52,35 @@ def _decides(node: Node, graph: Graph) -> bool:
         return True
     if all(dtypes.is_float(x.dtype) for x in node.outputs) or not any(dtypes.is_float(x.dtype) for x in node.inputs):
         return False
-    # An activation such as `where(x < 0, slope * x, x)` comes to nearly the same on either side of its test.
-    users, tested = graph.users.get(node.outputs[0]), {x for x in node.inputs if x.data is None}
-    return not (users and all(user.op == "where" and not tested.isdisjoint(user.inputs[1:]) for user in users))
+    users = graph.users.get(node.outputs[0], ())
+    is_activation = node.op in _COMPARISONS and users and all(_is_continuous(node, user, graph) for user in users)
+    return not (is_activation or node.op in _CLASSIFICATIONS)
+
+
+def _is_continuous(test: Node, user: Node, graph: Graph) -> bool:
+    """Whether it picks between sides that are equal where the test tips, as `where(x < 0, slope * x, x)` does."""
+    if user.op != "where":
+        return False
+    arbitrary = (0.618 + 0.173 * n for n in itertools.count())
+    known: dict[Value, Array] = {}
+
+    def number(value: Value, depth: int) -> Array:
+        if value not in known:
+            node = graph.producers.get(value)
+            if value.data is not None and value.data.size == 1:
+                known[value] = value.data.reshape(())
+            elif depth and node and _works_on_numbers(node):
+                inputs, results = find_operator(node.op).sample([TensorType((), x.dtype) for x in node.inputs], {})
+                [known[value]] = evaluate(results, dict(zip(inputs, [number(x, depth - 1) for x in node.inputs])))
+            else:
+                known[value] = np.array(next(arbitrary), dtypes.to_numpy(value.dtype))
+        return known[value]
+
+    tested, threshold = sorted(test.inputs, key=lambda x: x.data is not None)
+    known[tested] = number(threshold, 0)
+    return math.isclose(*[float(number(side, _MAX_DEPTH)) for side in user.inputs[1:]], rel_tol=1e-6, abs_tol=1e-9)
+
+
+def _works_on_numbers(node: Node) -> bool:
+    in_floats = all(dtypes.is_float(x.dtype) for x in node.inputs)
+    return in_floats and not node.attrs and classify(node) is Pattern.ELEMENTWISE

@@ -18,6 +18,7 @@ from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.places import Places, find_places
 from tilewright.relay_like.provenance import Provenance, expression_checks
 from tilewright.relay_like.registry import attribute_key, find_operator
+from tilewright.relay_like.sparse_filters import has_sparse_filters
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.failures import Check
 from tilewright.runtime.state import StateSlot
@@ -121,7 +122,7 @@ class KernelGraph:
 
 
 def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelGraph:
-    """At level 2, copies are saved, and convolutions may take any algorithm unless they are decided on.
+    """At level 2, copies are saved, and convolutions may take any algorithm unless they are decided on or sparse.
 
     A tensor that lies inside another starts at a multiple of `alignment` bytes.
     """
@@ -151,9 +152,17 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     needed, places = (
         (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
     )
-    calls = _with_checks(graph, tuple(map(call_for, needed)))
+    calls = _with_checks(graph, tuple(_direct_if_sparse(call_for(node)) for node in needed))
     places |= {part: place for call in calls for part, place in call.places.items()}
     return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
+
+
+def _direct_if_sparse(call: KernelCall) -> KernelCall:
+    if call.task.direct:
+        return call
+    constants = {tensor: x.data for tensor, x in zip(call.task.inputs, call.inputs) if x.data is not None}
+    is_sparse = has_sparse_filters(call.task.outputs, constants)
+    return replace(call, task=replace(call.task, direct=True)) if is_sparse else call
 
 
 def _with_checks(graph: Graph, calls: tuple[KernelCall, ...]) -> tuple[KernelCall, ...]:

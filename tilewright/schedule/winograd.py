@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
 MAX_SPREAD = 16.0  # Between the largest and the smallest window of an even tile.
-MIN_SHARE = 2.0**-20  # Even a channel whose weights are all zero counts for so much, since its transform may overflow.
-MAX_PEAK = 1e30  # With that share, no transform of a smaller value overflows.
+HEADROOM = 2.0**20  # Peaks are scaled by it, so that they overflow before a transform does, even at a share of zero.
+MAX_PEAK = 1e30 * HEADROOM
 
 
 class Fallback(NamedTuple):
@@ -217,7 +217,7 @@ class _Builder:
         overall = self._add("overall", [], _largest(nodes.load(largest, _values([each])), [each]))
         channel = Axis("channel", self.channels)
         share = nodes.call("div", nodes.load(largest, _values([channel])), nodes.load(overall, []))
-        return self._add("shares", [channel], nodes.call("max", share, nodes.const(MIN_SHARE, share.dtype)))
+        return self._add("shares", [channel], share)
 
     def _peaks(self, shares: Tensor) -> Tensor:
         """Magnitudes order as their bits do, with NaN above all, and a maximum of integers is one instruction."""
@@ -226,7 +226,8 @@ class _Builder:
         pixel = [Axis(f"i{n}", size) for n, size in enumerate([*_extents(conv.batch), *covered])]
         channels = [Axis(axis.name, axis.extent, is_reduction=True) for axis in conv.channels]
         share = nodes.load(shares, [number_of(_values(channels), _extents(channels))])
-        size = nodes.call("abs", nodes.call("mul", self._image(_values(pixel), _values(channels)), share))
+        value = nodes.call("mul", self._image(_values(pixel), _values(channels)), nodes.const(HEADROOM, share.dtype))
+        size = nodes.call("abs", nodes.call("mul", value, share))
         bits = nodes.call("bitcast", size, dtype=f"int{dtypes.BITS[size.dtype]}")
         return self._add("peaks", pixel, _largest(bits, channels))
 
