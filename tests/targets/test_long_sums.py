@@ -4,6 +4,7 @@ import math
 import random
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tilewright as tw
@@ -235,3 +236,29 @@ def test_a_record_gets_blocks_unless_a_template_made_it(rule, terms):
     [task] = expression_kernels(column_sums(100_000), ["X", "S"]).tasks.values()
     schedule = recorded_schedule(task, parse_target("cpu"), rule, new_schedule(task).trace)
     assert schedule.output_stages[0].block_terms == terms
+
+
+@pytest.mark.parametrize(("target", "length"), [("cpu", 1920 * 1080), (EMULATOR, 100_000)])
+def test_sums_inside_a_reducer_of_several_values(target, length):
+    def welford(a, b):
+        count, step = a[0] + b[0], b[1] - a[1]
+        return count, a[1] + step * te.select(count > 0, b[0] / count, 0.0)
+
+    X, k = te.placeholder((length, 3), name="X"), te.reduce_axis((0, length))
+    moments = te.comm_reducer(
+        lambda a, b: (a[0] + b[0], te.max(a[1], b[1]), a[2] + b[2]), lambda *_: (0.0, -math.inf, 0.0)
+    )
+    total, peak, squares = te.compute((3,), lambda c: moments((X[k, c], X[k, c], X[k, c] * X[k, c]), axis=k))
+    running = te.comm_reducer(welford, lambda *_: (0.0, 0.0))
+    count, mean = te.compute((3,), lambda c: running((te.const(1, "float32"), X[k, c]), axis=k))
+    x = np.stack([np.full(length, 200), np.full(length, 0.7), np.linspace(1, 2, length)], 1).astype("float32")
+    found, x = tw.compile([X, total, peak, squares, count, mean], target, log=False)(x), x.astype(float)
+    for actual, exact in zip(found, [x.sum(0), x.max(0), (x * x).sum(0), np.full(3, length), x.mean(0)], strict=True):
+        assert_near(actual, exact)
+
+
+def test_a_sum_of_many_16_bit_operands_is_rounded_once():
+    graph = f"g (float16[2] x) => (float16[2] y) {{ y = Sum({', '.join('x' * 200)}) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
+    x = np.float16([0.1, 17])
+    assert_equal(tw.compile(model, log=False)(x), (x.astype(float) * 200).astype("float16"))

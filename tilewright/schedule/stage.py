@@ -7,12 +7,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright import dtypes
 from tilewright.errors import ExpressionError, ScheduleError
 from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
 from tilewright.schedule.tensorize import match_intrinsic
 from tilewright.schedule.trace import primitive
-from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
@@ -77,12 +75,10 @@ class Stage:
 
     @property
     def sums_floats(self) -> bool:
-        """Also by a user's reducer that does nothing else."""
+        """Also inside a user's reducer, if its terms may be grouped."""
         if not isinstance(self.op, ComputeOp) or (reduction := self.op.reduction) is None:
             return False
-        left, right, results = reduction.combiner.left, reduction.combiner.right, reduction.combiner.results
-        adds = results in ((nodes.call("add", left[0], right[0]),), (nodes.call("add", right[0], left[0]),))
-        return adds and dtypes.is_float(reduction.dtype)
+        return reduction.combiner.associative and bool(reduction.combiner.summed)
 
     @property
     def order_matters(self) -> str:

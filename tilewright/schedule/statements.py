@@ -171,15 +171,16 @@ class StageWriter:
             return summing
         buffers: list[Buffer] = []
 
-        def allocate(role: str) -> Load:
-            [buffer], [element] = self._buffers(role, over, scope)
-            buffers.append(buffer)
-            return element
+        def allocate(role: str, kinds: Sequence[str]) -> tuple[Load, ...]:
+            new, elements = self._buffers(role, over, scope, kinds)
+            buffers.extend(new)
+            return elements
 
         def sweep(nest: Sequence[Loop], store: Store) -> Block:
             return self._sweep([loop for loop in over if loop in nest or loop in self.loops[stop:]], guards, (store,))
 
-        body = sum_in_blocks(summing, blocks, sums[0], allocate, sweep)
+        assert self.reduction is not None
+        body = sum_in_blocks(summing, blocks, self.reduction.combiner, tuple(sums), allocate, sweep)
         return (Allocate(tuple(buffers), body),)
 
     def _combine_threads(self, over: Sequence[Loop], sums: tuple[Load, ...]) -> Block:
@@ -202,13 +203,16 @@ class StageWriter:
         body = nodes.rewrite(self.nest.body, lambda node: sums[node.position] if isinstance(node, Reduce) else node)
         return (Store(self.targets, tuple(self.place(body))),)
 
-    def _buffers(self, role: str, over: Sequence[Loop], scope: str) -> tuple[tuple[Buffer, ...], tuple[Load, ...]]:
+    def _buffers(
+        self, role: str, over: Sequence[Loop], scope: str, kinds: Sequence[str] = ()
+    ) -> tuple[tuple[Buffer, ...], tuple[Load, ...]]:
         """A buffer for each value of the reduction, with an element for each iteration of `over`."""
         assert self.reduction is not None
         over = [loop for loop in over if loop.extent != 1]
         dims, at = [loop.extent for loop in over], [as_index(loop.var) for loop in over]
         name, copies = f"{self.nest.stage}.{role}", self.nest.stage.copies if role == "acc" else 1
-        buffers = tuple(Buffer(name, source.dtype, dims, scope, copies=copies) for source in self.reduction.sources)
+        kinds = kinds or [source.dtype for source in self.reduction.sources]
+        buffers = tuple(Buffer(name, dtype, dims, scope, copies=copies) for dtype in kinds)
         return buffers, tuple(nodes.load(buffer, at) for buffer in buffers)
 
     def _nest(self, nest: Sequence[Loop], guards: Sequence[Guard], body: Block, *, attach: bool = True) -> Block:

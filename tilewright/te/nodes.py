@@ -127,6 +127,15 @@ class Combiner:
         given: dict[Node, Node] = dict(zip((*self.left, *self.right), (*left, *right)))
         return rewrite(self.results, lambda node: given.get(node, node))
 
+    @property
+    def summed(self) -> list[int]:
+        """The positions of the values whose formula adds floats."""
+
+        def adds(node: Node) -> bool:
+            return isinstance(node, Call) and node.op == "add" and dtypes.is_float(node.dtype)
+
+        return [n for n, result in enumerate(self.results) if any(map(adds, walk([result])))]
+
 
 class Reduce(Node):
     """Result number `position` of combining `sources` over all values of `axes`."""

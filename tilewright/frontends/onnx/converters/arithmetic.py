@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import converter, widened
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.einsum import einsum
 from tilewright.frontends.recipes.formulas import cosh, expm1, log1p, sinh
@@ -48,12 +49,21 @@ converter("Greater")(partial(_swapped, "less"))
 converter("GreaterOrEqual")(partial(_swapped, "less_equal"))
 converter("Min")(partial(_variadic, "minimum"))
 converter("Max")(partial(_variadic, "maximum"))
-converter("Sum")(partial(_variadic, "add"))
 
 
-@converter("Mean", in_float32=True)
+def _wide_sum(b: FoldingBuilder, inputs: Sequence[Value]) -> Any:
+    """Each is widened only in its turn, so that the wide copies never exist all at once."""
+    return reduce(b.add, (widened(b, x) for x in inputs))
+
+
+@converter("Sum")
+def sum_(b: FoldingBuilder, *inputs: Value) -> Any:
+    return reduce(b.add, inputs) if len(inputs) < 3 else b.convert(_wide_sum(b, inputs), inputs[0].dtype)
+
+
+@converter("Mean")
 def mean(b: FoldingBuilder, *inputs: Value) -> Any:
-    return b.div(reduce(b.add, inputs), len(inputs))
+    return b.convert(b.div(_wide_sum(b, inputs), len(inputs)), inputs[0].dtype)
 
 
 @converter("Reciprocal")
