@@ -26,7 +26,7 @@ import tilewright as tw
 from benchmarks.latency import median_ratio, take_turns
 from benchmarks.models import positive
 from examples.generate_text import MODEL, encode, export, generate
-from tilewright.driver.roofline import Bandwidth
+from tilewright.tools.profile.roofline import Bandwidth
 
 CAPACITY, TOKENS = 1024, 64
 PROMPTS = (

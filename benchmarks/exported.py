@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import CASES, positive
-from tilewright.driver.export import export
+from tilewright.export import export
 
 CALLS = 5  # In a block.
 

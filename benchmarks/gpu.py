@@ -24,9 +24,9 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import gpu_resnet
-from tilewright.driver.bench import measure_latency
 from tilewright.relay_like import Graph, GraphBuilder
 from tilewright.runtime.cuda.driver import describe_device
+from tilewright.tools.profile.bench import measure_latency
 
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 570

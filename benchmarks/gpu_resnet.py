@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.driver.resnet import CLASSES, EPSILON, IMAGE_SHAPE, Layer
 from tilewright.dtypes import Array
 from tilewright.relay_like import Graph, GraphBuilder
+from tilewright.tools.doctor.resnet import CLASSES, EPSILON, IMAGE_SHAPE, Layer
 
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # The inner width, and the number of blocks.
 

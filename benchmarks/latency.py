@@ -25,9 +25,9 @@ from pathlib import Path
 import tilewright as tw
 from benchmarks.models import Case, add_case_arguments, chosen_cases, positive
 from benchmarks.reference import REFERENCES, direct_engine, onnxruntime_engine, relative_error, run_reloaded
-from tilewright.driver.roofline import Peak
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.runtime.host import host_cpu
+from tilewright.tools.profile.roofline import Peak
 
 RIVALS = ("onnxruntime", "openvino")
 BLOCK_SECONDS = 0.06

@@ -16,7 +16,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.models import CASES
 from benchmarks.quantized import TINY, quantized_path, tflite_inputs
-from tilewright.driver.npu_profile import profile_npu
+from tilewright.tools.profile.npu import profile_npu
 
 FIGURES = "cycles", "host_cycles", "mac_utilization", "offloaded_macs", "dram_bytes", "dram_activation_bytes"
 

@@ -13,8 +13,8 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.models import Case
-from tilewright.driver.array_files import write_arrays
 from tilewright.dtypes import Array
+from tilewright.files.arrays import write_arrays
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

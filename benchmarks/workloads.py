@@ -5,8 +5,8 @@ import random
 import numpy as np
 
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import KernelGraph, extract_kernels
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.planning.kernels import KernelGraph, extract_kernels
 from tilewright.relay_like.types import Blocked
 
 MODEL_WEIGHT_BYTES = 48 << 20  # Kernels are timed as if they stood in a model of this size.

@@ -16,7 +16,8 @@ import pytest
 import tilewright as tw
 from tests.fences import POISON
 from tilewright import dtypes
-from tilewright.runtime import abi, twm
+from tilewright.runtime import abi
+from tilewright.runtime.format import twm
 
 TARGET = "cpu:neoverse-n1"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver import kernel
-from tilewright.runtime import native
+from tilewright.runtime.vm import native
 from tilewright.te import loops, nodes
 from tilewright.te.index import Var, as_index
 

@@ -25,13 +25,12 @@ if TYPE_CHECKING:
     from tilewright import integrations, relay_like, runtime, te
     from tilewright.driver.compile import compile
     from tilewright.driver.kernel import Kernel, build
-    from tilewright.driver.quantize import QuantizeResult, quantize
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.frontends.onnx import onnx_converter
     from tilewright.frontends.pytorch import torch_converter
+    from tilewright.quantizer import QuantizeResult, quantize
     from tilewright.runtime import Model, load
-    from tilewright.schedule import Schedule, create_schedule
-    from tilewright.schedule.lower import lower
+    from tilewright.schedule import Schedule, create_schedule, lower
     from tilewright.targets import intrinsics
 
 __all__ = [
@@ -71,10 +70,10 @@ __all__ = [
 _HOMES = {
     "driver.compile": ("compile",),
     "driver.kernel": ("Kernel", "build"),
-    "driver.quantize": ("QuantizeResult", "quantize"),
     "driver.tune": ("TuneResult", "tune"),
     "frontends.onnx": ("onnx_converter",),
     "frontends.pytorch": ("torch_converter",),
+    "quantizer": ("QuantizeResult", "quantize"),
     "runtime": ("Model", "load"),
     "schedule": ("Schedule", "create_schedule", "lower"),
     "targets": ("intrinsics",),

@@ -14,7 +14,7 @@ from tilewright.autotune.devices import Request
 from tilewright.autotune.samples import made_up_inputs
 from tilewright.autotune.saturation import unsaturated_levels
 from tilewright.driver import compile as compiling
-from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.targets import parse_target
 from tilewright.te import nodes
 from tilewright.te.evaluate import evaluate

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.driver import doctor
 from tilewright.errors import TargetError
 from tilewright.files import cache_folder, default_log
 from tilewright.runtime.cuda import driver
+from tilewright.tools.doctor import findings as doctor
 
 
 @pytest.fixture

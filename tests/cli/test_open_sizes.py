@@ -11,8 +11,8 @@ import tilewright as tw
 from tests.frontends.onnx_models import assert_close, floats, make_model, node
 from tests.small_models import WEIGHTS, X, Y
 from tilewright.relay_like import load_text
-from tilewright.runtime.sized import SizedExecutable
 from tilewright.runtime.state import State
+from tilewright.runtime.vm.sized import SizedExecutable
 
 QUICK = "--runs 3 --seconds 0 --threads 1"
 CACHE = "--state 'past*=present*' --dim past=0:64"

@@ -12,9 +12,9 @@ import tilewright as tw
 from tests.frontends.onnx_models import assert_close, make_model, node
 from tests.small_models import WEIGHTS, X, Y
 from tilewright.cli.profiles import show_profile
-from tilewright.driver.profile import KernelProfile, Profile
-from tilewright.driver.roofline import Level, Roofline, RooflineMeter
 from tilewright.relay_like import GraphBuilder, save_text
+from tilewright.tools.profile.kernels import KernelProfile, Profile
+from tilewright.tools.profile.roofline import Level, Roofline, RooflineMeter
 
 QUICK = "--runs 4 --seconds 0 --threads 1"
 
@@ -31,7 +31,7 @@ def edit_steps(path, edit):
 
 
 def test_rows_have_the_nodes_names_and_add_up_to_the_latency(command, monkeypatch):
-    monkeypatch.setattr("tilewright.driver.profile.RooflineMeter", RooflineMeter)
+    monkeypatch.setattr("tilewright.tools.profile.kernels.RooflineMeter", RooflineMeter)
     nodes = [node("MatMul", "x w", "p", name="head/product"), node("Relu", "p", name="head/relu")]
     onnx.save(make_model(nodes, {"x": X}, {"w": WEIGHTS}), "named.onnx")
     result = json.loads(command(f"profile named.onnx -O0 --no-log --sort step --json {QUICK}").out)

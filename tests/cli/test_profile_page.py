@@ -15,10 +15,10 @@ from tests.frontends.onnx_models import make_model, node
 from tests.pages import Page
 from tests.runtime.cuda.conftest import fresh_driver, stand_in  # noqa: F401
 from tests.small_models import WEIGHTS, X, compiler_modules, run_python
-from tilewright.cli.page import sections
-from tilewright.cli.page.timeline import busy_shares
 from tilewright.relay_like import GraphBuilder, save_text
-from tilewright.tuning_logs import charts
+from tilewright.reports import charts
+from tilewright.reports.profile import sections
+from tilewright.reports.profile.timeline import busy_shares
 
 QUICK = "--runs 2 --seconds 0 --threads 1 --no-log --sort step --json"
 EVIL = "<x-evil onload='a'>\"></title></svg></pre><!-- */ ]]> &lt;\x1b"

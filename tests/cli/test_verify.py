@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 from tests.frontends.onnx_models import floats, make_model, node
-from tilewright.driver.verify_errors import compare
 from tilewright.frontends.onnx.table import CONVERTERS
 from tilewright.relay_like.passes import pipeline
+from tilewright.tools.verify.errors import compare
 
 
 def chain():

@@ -8,8 +8,8 @@ import pytest
 
 import tilewright as tw
 from tests.damage.harms import harm_manifest, read_manifest, with_manifest
-from tests.driver.export.programs import history
-from tilewright.driver.export import export
+from tests.export.programs import history
+from tilewright.export import export
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import tilewright as tw
 from tests.driver.test_open_sizes import assert_close, floats, onnx_model, reference, saved
 from tilewright.runtime.memory import address
 from tilewright.runtime.model import first_program
-from tilewright.runtime.native import Context
+from tilewright.runtime.vm.native import Context
 
 DECODER = onnx_model(
     """

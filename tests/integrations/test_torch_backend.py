@@ -343,7 +343,7 @@ class Mixed(nn.Module):
 
 
 def test_the_kernels_are_those_of_tw_compile(monkeypatch):
-    from tilewright.driver.records import Records
+    from tilewright.autotune.records import Records
 
     keys, real = [], Records.choose
     monkeypatch.setattr(Records, "choose", lambda self, task: keys.append(task.key) or real(self, task))

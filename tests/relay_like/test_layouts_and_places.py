@@ -11,9 +11,9 @@ import tilewright as tw
 from tests.graphs import run_graph
 from tests.random_graphs import assert_same_results
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import extract_kernels
 from tilewright.relay_like.passes.assign_layouts import assign_layouts
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.planning.kernels import extract_kernels
 from tilewright.relay_like.types import Blocked
 from tilewright.targets import parse_target
 

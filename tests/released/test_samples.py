@@ -11,7 +11,7 @@ import tilewright as tw
 from tests.kernels import RUNNABLE_TARGETS, assert_equal
 from tests.released import samples
 from tests.targets.test_uneven_tiles import assert_right_by_its_own_window
-from tilewright.runtime import twm
+from tilewright.runtime.format import twm
 from tilewright.tuning_logs import TuningLog
 
 pytestmark = pytest.mark.skipif(samples.CPU not in RUNNABLE_TARGETS, reason="the samples hold code for AVX2")

@@ -10,7 +10,7 @@ import tilewright as tw
 from tests.frontends.onnx_models import floats, make_model, node, parse, run_reference
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime import manifest, twm
+from tilewright.runtime.format import manifest, twm
 from tilewright.runtime.model import first_program
 
 GPU = "cuda:sm_80,emulate=true"

@@ -13,10 +13,10 @@ import onnx
 import pytest
 
 import tilewright as tw
-from tests.driver.export.programs import needs, onnx_model
+from tests.export.programs import needs, onnx_model
 from tilewright.driver import compile as compiling
-from tilewright.driver.export import export
-from tilewright.runtime import native
+from tilewright.export import export
+from tilewright.runtime.vm import native
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the file")
 

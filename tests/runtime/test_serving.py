@@ -14,7 +14,7 @@ import pytest
 import tilewright as tw
 from tests.small_models import run_python
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime import native
+from tilewright.runtime.vm import native
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -11,7 +11,8 @@ import tilewright as tw
 from tests.small_models import unranked
 from tilewright.cli import main
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime import host, instruction_sets, program, twm
+from tilewright.runtime import host, instruction_sets, program
+from tilewright.runtime.format import twm
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import needed_words
 from tilewright.runtime.model import first_program

@@ -13,10 +13,10 @@ from tests.kernels import RUNNABLE_TARGETS
 from tests.random_graphs import assert_same_results
 from tests.slices import seeds
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import extract_kernels
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.planning.kernels import extract_kernels
 from tilewright.relay_like.types import Blocked
-from tilewright.schedule.nests import infer_nests
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.schedule.trace import decisions
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import CpuTarget

@@ -13,7 +13,7 @@ from tests.slices import seeds
 from tests.targets.byte_tiles import SIGNS, byte_operands, byte_product
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import extract_kernels
+from tilewright.relay_like.planning.kernels import extract_kernels
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import hardware, intrinsics
 from tilewright.targets.llvm_ir.assembler import Assembler

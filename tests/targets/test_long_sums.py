@@ -14,7 +14,7 @@ from tests.targets.cuda import test_sampled
 from tests.targets.cuda.assembled import EMULATOR
 from tilewright import dtypes, te
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import expression_kernels
+from tilewright.relay_like.planning.kernels import expression_kernels
 from tilewright.targets import parse_target
 from tilewright.targets.lowered import new_schedule, recorded_schedule
 from tilewright.te.evaluate import evaluate
@@ -192,7 +192,7 @@ def test_updates_that_meet_are_rounded_once(dtype, count, target, opt_level):
 
 
 def test_constants_are_folded_without_drift(monkeypatch):
-    monkeypatch.setattr("tilewright.te.evaluate.MAX_GRID_POINTS", 4)
+    monkeypatch.setattr("tilewright.te.grid.MAX_GRID_POINTS", 4)
     X, k = te.placeholder((3001, 4)), te.reduce_axis((0, 3001))
     x = np.full(X.shape, 0.7, "float32")
     [total] = evaluate([te.compute((4,), lambda i: te.sum(X[k, i], axis=k))], {X: x})

@@ -12,7 +12,7 @@ from tests.schedule.random_kernels import Program
 from tests.slices import seeds
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import expression_kernels
+from tilewright.relay_like.planning.kernels import expression_kernels
 from tilewright.targets import parse_target
 from tilewright.targets.cpu.hardware import host
 from tilewright.targets.lowered import lower_task, sample_schedule

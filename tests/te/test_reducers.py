@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tests.kernels import assert_equal, run
 from tilewright import te
-from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.targets import parse_target
 from tilewright.targets.lowered import sample_schedule
 from tilewright.te.evaluate import evaluate

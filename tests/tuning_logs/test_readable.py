@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tilewright.tuning_logs.readable import ReadableTrace, duration, printable, read_trace
+from tilewright.reports.units import duration
+from tilewright.tuning_logs.readable import ReadableTrace, printable, read_trace
 
 
 def test_a_trace_reads_as_decisions_and_calls():

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.pages import Page
-from tilewright.tuning_logs import report, series
+from tilewright.reports import series
+from tilewright.reports import tuning as report
 from tilewright.tuning_logs.summary import summarise
 
 

@@ -25,17 +25,18 @@ from tilewright.autotune.samples import (
 from tilewright.autotune.saturation import Run, unsaturated_levels
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
-from tilewright.relay_like.kernels import Task
 from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import to_native
 from tilewright.runtime.cuda.driver import open_gpu
 from tilewright.runtime.cuda.launcher import Launcher
-from tilewright.runtime.executable import Linked
+from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address, allocate
 from tilewright.runtime.model import link
-from tilewright.runtime.native import Context, Library, Plan, Support, load_support
 from tilewright.runtime.program import Program
+from tilewright.runtime.vm.executable import Linked
+from tilewright.runtime.vm.native import Context, Plan, Support, load_support
 from tilewright.schedule.constants import is_constant, kernel_inputs
 from tilewright.targets import Target
 from tilewright.targets.lowered import lower_task, new_schedule

@@ -17,7 +17,7 @@ from tilewright.autotune.space import Space
 from tilewright.autotune.transfer import Neighbours, describe
 from tilewright.autotune.tuner import Contest
 from tilewright.errors import ScheduleError
-from tilewright.relay_like.kernels import KernelGraph, Task
+from tilewright.relay_like.planning.kernels import KernelGraph, Task
 from tilewright.targets import Target
 from tilewright.targets.lowered import TEMPLATE, Rule, default_schedule, recorded_schedule
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped

@@ -10,8 +10,8 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.relay_like.kernels import Task
 from tilewright.relay_like.ops.quantized import BYTES, QUANTIZED
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program

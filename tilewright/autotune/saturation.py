@@ -20,8 +20,8 @@ from tilewright import dtypes
 from tilewright.autotune.samples import Levels, first_levels, made_up_input
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
-from tilewright.relay_like.kernels import Task
 from tilewright.relay_like.ops.quantized import BYTES, QUANTIZED
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 Run: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]  # From a task's inputs to its results.

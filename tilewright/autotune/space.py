@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import TilewrightError
-from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.schedule.sampling import Decision, Sampler, distance, following, take_defaults
 from tilewright.targets import Target
 from tilewright.targets.lowered import Rule, new_schedule

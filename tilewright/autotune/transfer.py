@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
 from tilewright.errors import ScheduleError
-from tilewright.relay_like.kernels import Task
 from tilewright.relay_like.patterns import reduced_reads, slides
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.schedule import trace
 from tilewright.te.tensor import ComputeOp, operations
 from tilewright.tuning_logs import TaskInfo, Trial

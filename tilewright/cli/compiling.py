@@ -16,7 +16,7 @@ from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.printing import latency_change, show, show_json, spelled_sizes, tell, warn
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.files import claim_output, default_log
-from tilewright.tuning_logs.readable import counted
+from tilewright.reports.units import counted
 
 INTERRUPTED = 130  # What shells report for a program that SIGINT ended.
 

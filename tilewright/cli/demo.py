@@ -4,7 +4,7 @@ from typing import Annotated
 
 from tilewright.cli import options
 from tilewright.cli.printing import latency_change, show, show_json, tell
-from tilewright.tuning_logs.readable import counted
+from tilewright.reports.units import counted
 
 
 def demo(
@@ -13,7 +13,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Build a ResNet-18, tune it, check it, save it and load it again. Nothing is downloaded."""
-    from tilewright.driver.demo import run_demo
+    from tilewright.tools.doctor.demo import run_demo
 
     result = run_demo(seconds, threads, announce=tell)
     if as_json:

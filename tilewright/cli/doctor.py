@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 from tilewright.cli import options
 from tilewright.cli.printing import show, show_json, table
 from tilewright.errors import ExecutionError
-from tilewright.tuning_logs.readable import counted
+from tilewright.reports.units import counted
 
 if TYPE_CHECKING:
-    from tilewright.driver.doctor import CacheState, Diagnosis, Hardware, LogState, TargetState
+    from tilewright.tools.doctor.findings import CacheState, Diagnosis, Hardware, LogState, TargetState
 
 
 def doctor(as_json: options.Json = False) -> None:
     """Print the hardware, usable targets, extras, log and cache, and test that a model compiles and runs."""
-    from tilewright.driver.doctor import diagnose
+    from tilewright.tools.doctor.findings import diagnose
 
     found = diagnose()
     if as_json:

@@ -20,7 +20,7 @@ def export_model(
     as_json: options.Json = False,
 ) -> None:
     """Write a compiled model as a library for C and C++, with a header, examples and a CMake project."""
-    from tilewright.driver.export import export
+    from tilewright.export import export
 
     written = [str(path) for path in export(model, output, form, name, architecture)]
     if as_json:

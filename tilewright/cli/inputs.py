@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.driver.array_files import read_arrays
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.files import note_input
+from tilewright.files.arrays import read_arrays
 from tilewright.runtime.arrays import check_names
 from tilewright.runtime.ports import Port
 

@@ -12,8 +12,9 @@ from tilewright.cli.options import Json, Log
 from tilewright.cli.printing import show, show_json, table
 from tilewright.errors import OptionError
 from tilewright.files import claim_output, default_log
+from tilewright.reports.units import counted, duration, rate
 from tilewright.tuning_logs import Changes, TuningLog, exchange
-from tilewright.tuning_logs.readable import counted, duration, printable, printable_lines, rate, read_trace
+from tilewright.tuning_logs.readable import printable, printable_lines, read_trace
 from tilewright.tuning_logs.summary import Detail, Summary, detail, matching, summarise
 
 DEFAULT_PAGE = Path("report.html")
@@ -134,7 +135,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page: convergence, predictions, failures and the best schedules."""
-    from tilewright.tuning_logs.report import write_report
+    from tilewright.reports.tuning import write_report
 
     claim_output(output)
     summaries = write_report(_chosen_log(path, log), output)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from tilewright.reports.units import milliseconds
 from tilewright.tuning_logs.readable import printable
 
 LISTED_NAMES = 3
@@ -60,10 +61,6 @@ def spelled_sizes(sizes: Mapping[str, int]) -> str:
 
 def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:LISTED_NAMES]) + f" and {len(names) - LISTED_NAMES} more" * (len(names) > LISTED_NAMES)
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.{2 if seconds >= 1e-3 else 4}f} ms"
 
 
 def latency_change(before: float | None, after: float | None) -> str:

@@ -15,7 +15,7 @@ from tilewright.cli.printing import show, show_json, table
 from tilewright.files import claim_output, note_input
 
 if TYPE_CHECKING:
-    from tilewright.driver.quantize import QuantizeResult
+    from tilewright.quantizer import QuantizeResult
 
 
 def quantize_model(

@@ -33,7 +33,7 @@ def run_model(
 ) -> None:
     """Run a model once, and print or save its outputs."""
     from tilewright.cli.inputs import note_input_files, parse_inputs
-    from tilewright.driver.array_files import check_format, write_arrays
+    from tilewright.files.arrays import check_format, write_arrays
 
     if output:
         claim_output(output)
@@ -73,7 +73,7 @@ def open_model(path: Path, flags: CompileOptions) -> tw.Model:
 
 def is_compiled(path: Path) -> bool:
     """Where there is no content to go by the suffix counts, so that a damaged .twm file is reported as one."""
-    from tilewright.driver.formats import Format, recognize
+    from tilewright.frontends.formats import Format, recognize
 
     with suppress(tw.ModelError):
         return recognize(path)[0] is Format.COMPILED
@@ -82,7 +82,7 @@ def is_compiled(path: Path) -> bool:
 
 def tell_if_specialised(model: tw.Model, inputs: Mapping[str, Array]) -> str | None:
     """Returns the reason."""
-    from tilewright.driver.bench import why_specialised
+    from tilewright.tools.profile.bench import why_specialised
 
     if reason := why_specialised(model, inputs):
         tell(f"note: the model was specialised to these shapes, because {reason}")

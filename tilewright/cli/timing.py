@@ -15,15 +15,17 @@ import tilewright as tw
 from tilewright.cli import options
 from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.npu_profiles import show_npu_profile, show_simulated_latency
-from tilewright.cli.printing import milliseconds, show, show_json, tell, warn_of_no_effect
-from tilewright.cli.profiles import show_profile, timed_on
+from tilewright.cli.printing import show, show_json, tell, warn_of_no_effect
+from tilewright.cli.profiles import show_profile
 from tilewright.cli.running import is_compiled, open_model, tell_if_specialised
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.files import claim_output
+from tilewright.reports.kernel_table import timed_on
+from tilewright.reports.units import milliseconds
 
 if TYPE_CHECKING:
-    from tilewright.driver.anatomy import Recorder
     from tilewright.dtypes import Array
+    from tilewright.tools.anatomy import Recorder
 
 DEFAULT_SECONDS = 2.0
 
@@ -57,8 +59,8 @@ def bench_model(
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's latency, or count an NPU's simulated cycles. Inputs that are not given are made up."""
-    from tilewright.driver.bench import measure_latency
-    from tilewright.driver.npu_profile import profile_npu
+    from tilewright.tools.profile.bench import measure_latency
+    from tilewright.tools.profile.npu import profile_npu
 
     budget = _budget(seconds, runs)
     call = _call(_open(model, flags), model, inputs or [], flags)
@@ -89,10 +91,10 @@ def profile_model(
     as_json: options.Json = False,
 ) -> None:
     """Time each kernel against the roofline, or show where an NPU's simulated cycles go. Missing inputs are made up."""
-    from tilewright.cli import page
     from tilewright.cli.inputs import note_input_files
-    from tilewright.driver.npu_profile import profile_npu
-    from tilewright.driver.timelines import kernel_events, npu_events, write_timeline
+    from tilewright.reports.profile import measured_findings, simulated_findings, write_page
+    from tilewright.tools.profile.npu import profile_npu
+    from tilewright.tools.profile.timelines import kernel_events, npu_events, write_timeline
 
     budget = _budget(seconds, runs)
     for what, path in (("the trace", trace), ("the page", html)):
@@ -104,24 +106,28 @@ def profile_model(
     if call.simulated:
         _warn_of_no_timing(seconds, runs)
         counted = profile_npu(ready, call.inputs)
-        events, findings = npu_events(counted), partial(page.simulated, counted)
+        events, findings = npu_events(counted), partial(simulated_findings, counted)
         show_npu_profile(counted, call.fields, slowest_first=slowest_first, as_json=as_json)
     else:
-        from tilewright.driver.profile import profile
+        from tilewright.tools.profile.kernels import profile
 
         measured = profile(ready, call.inputs, budget, runs)
-        events, findings, ran = kernel_events(measured), partial(page.measured, measured, ready.threads), measured.ran
+        events, findings, ran = (
+            kernel_events(measured),
+            partial(measured_findings, measured, ready.threads),
+            measured.ran,
+        )
         show_profile(measured, ready.threads, call.fields, slowest_first=slowest_first, as_json=as_json)
     if trace:
         write_timeline(trace, events)
         tell(f"wrote {trace}")
     if html:
-        page.write_page(html, model.name, findings(), recorder.anatomy(ready, ran) if recorder else None)
+        write_page(html, model.name, findings(), recorder.anatomy(ready, ran) if recorder else None)
         tell(f"wrote {html}")
 
 
 def _budget(seconds: float | None, runs: int | None) -> float:
-    from tilewright.driver.bench import check_budget
+    from tilewright.tools.profile.bench import check_budget
 
     check_budget(budget := DEFAULT_SECONDS if seconds is None else seconds, runs)
     return budget
@@ -143,7 +149,7 @@ def _open(path: Path, flags: CompileOptions) -> tw.Model:
 def _build(path: Path, inputs: Sequence[str], flags: CompileOptions) -> tuple[tw.Model, Recorder]:
     """Only kernels for fixed sizes have counts of their work, so it is for those unless a range asks otherwise."""
     from tilewright.cli.inputs import parse_inputs
-    from tilewright.driver.anatomy import Recorder
+    from tilewright.tools.anatomy import Recorder
 
     compiler, source = flags.compiler(recorder := Recorder(flags.dump_ir)), flags.open(path)
     ports = source.with_shapes(flags.shapes)
@@ -158,8 +164,8 @@ def _build(path: Path, inputs: Sequence[str], flags: CompileOptions) -> tuple[tw
 
 def _call(model: tw.Model, path: Path, inputs: Sequence[str], flags: CompileOptions) -> _Call:
     from tilewright.cli.inputs import parse_inputs
-    from tilewright.driver.bench import complete_inputs, narrowed_inputs
-    from tilewright.driver.npu_profile import blank_inputs, is_for_npu
+    from tilewright.tools.profile.bench import complete_inputs, narrowed_inputs
+    from tilewright.tools.profile.npu import blank_inputs, is_for_npu
 
     if is_compiled(path):
         ports, simulated = narrowed_inputs(model, flags.shapes or {}, flags.sizes), is_for_npu(model)

@@ -16,8 +16,8 @@ from tilewright.driver.compile_options import CompileOptions
 from tilewright.errors import ModelError
 
 if TYPE_CHECKING:
-    from tilewright.driver.verify import Verdict
-    from tilewright.driver.verify_errors import Comparison
+    from tilewright.tools.verify.errors import Comparison
+    from tilewright.tools.verify.verdict import Verdict
 
 MISMATCH = 3  # The exit status. 1 and 2 mean that nothing was compared.
 
@@ -36,7 +36,7 @@ def verify_model(
 ) -> None:
     """Compare a model with its source framework, and name the first node that diverges."""
     from tilewright.cli.inputs import parse_inputs
-    from tilewright.driver.verify import verify
+    from tilewright.tools.verify.verdict import verify
 
     if is_compiled(model):
         raise ModelError(

@@ -7,24 +7,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilewright.driver.assemble import assemble
+from tilewright.autotune.records import Choice, Records, log_path, open_records
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
-from tilewright.driver.records import Choice, Records, log_path, open_records
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
 from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike, current_job, job
-from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.staging import Cut
-from tilewright.relay_like.kernels import KernelGraph
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
 from tilewright.relay_like.passes.pipeline import passes_at
+from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.runtime.model import CompileReport, Model, Shapes, Stage, open_shapes_error, staged_error
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
 from tilewright.runtime.state import State
 from tilewright.targets import Target, parse_target
 from tilewright.targets.cpu import CpuTarget
+from tilewright.targets.programs.assemble import assemble
 
 MAX_LISTED_MISSES = 20
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tilewright.driver.records import Choice
+from tilewright.autotune.records import Choice
 from tilewright.errors import FileError
 from tilewright.files import PathLike, write_atomically
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.kernels import KernelGraph
+from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.text import SUFFIX, to_text
 from tilewright.targets.lowered import Lowered
 

@@ -7,8 +7,8 @@ from typing import Any
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.sources import ExpressionSource, IrSource, Source, static_shapes
 from tilewright.errors import ModelError
-from tilewright.frontends.open_sizes import NeedsFixedSizes
-from tilewright.frontends.size_facts import SizeFacts
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.pipeline import run_passes
 from tilewright.relay_like.passes.quantize_weights import quantize_weights

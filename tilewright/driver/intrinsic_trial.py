@@ -14,7 +14,8 @@ from tilewright.schedule import Schedule, lower
 from tilewright.schedule.tensorize import write_in_windows
 from tilewright.te import loops
 from tilewright.te.builder import ExternOp
-from tilewright.te.evaluate import Grid, combine, evaluate
+from tilewright.te.evaluate import evaluate
+from tilewright.te.grid import Grid, combine
 from tilewright.te.index import Index, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import Buffer

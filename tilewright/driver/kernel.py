@@ -15,20 +15,21 @@ from typing import Any
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.driver.code_cache import support_code
 from tilewright.driver.intrinsic_trial import IntrinsicTrial
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
-from tilewright.relay_like.provenance import expression_checks
+from tilewright.relay_like.planning.provenance import expression_checks
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import is_native, to_array, to_native
 from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
 from tilewright.runtime.cuda.launcher import AnyArray, Launcher
 from tilewright.runtime.failures import Stray, explain
+from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
-from tilewright.runtime.native import Context, Library, Plan, load_support
+from tilewright.runtime.vm.native import Context, Plan, load_support
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
+from tilewright.targets.programs.code_cache import support_code
 from tilewright.te.expr import Expr
 from tilewright.te.index import ZERO, Var, as_index
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin

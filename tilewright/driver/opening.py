@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.driver.formats import Format, recognize
 from tilewright.driver.sources import ExpressionSource, ImportedSource, IrSource, Source
 from tilewright.errors import ModelError, OptionError
 from tilewright.frontends.extras import require_extra
+from tilewright.frontends.formats import Format, recognize
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.text import load_text
-from tilewright.runtime import twm
+from tilewright.runtime.format import twm
 from tilewright.runtime.ports import Port
 
 _CLASSES = {

@@ -15,18 +15,18 @@ from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
 from tilewright.frontends.any_size import import_for_any_size
 from tilewright.frontends.folding import FoldingBuilder, import_stage
-from tilewright.frontends.open_sizes import NeedsFixedSizes, as_size, assume
-from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume
+from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like.graph import Graph, Value
-from tilewright.relay_like.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
 from tilewright.relay_like.passes.quantize_weights import quantize_weights
 from tilewright.relay_like.passes.trim_attention import measure_first, trim_attention
 from tilewright.relay_like.passes.widen_scatters import widen_scatters
-from tilewright.relay_like.state import check_state, grow_at_the_end, update_in_place
+from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
+from tilewright.relay_like.planning.state import check_state, grow_at_the_end, update_in_place
+from tilewright.relay_like.planning.variants import with_variants
 from tilewright.relay_like.types import Dim
-from tilewright.relay_like.variants import with_variants
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.model import Convention, Shapes
 from tilewright.runtime.ports import Port

@@ -16,13 +16,13 @@ from tqdm import tqdm
 
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
+from tilewright.autotune.records import Records, log_path
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.driver.compile import Compiler, best_cut, build_program, first_cut
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
-from tilewright.driver.records import Records, log_path
 from tilewright.driver.sources import ExpressionSource, static_shapes
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import PathLike, job
@@ -108,8 +108,8 @@ def tune(
         devices = stack.enter_context(closing(_open_devices(cluster, machine)))
         # XGBoost and scikit-learn are slow to import, so that waits until the options are good and the workers started.
         from tilewright.autotune.contests import Settings, prepare
+        from tilewright.autotune.finals import Finals
         from tilewright.autotune.tuner import Tuner
-        from tilewright.driver.finals import Finals
 
         if not (cuts := model.kernels(stage, static_shapes(inputs) or {}, machine, opt_level, dump)):
             raise staged_error(stage.question, "be tuned")

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tilewright.errors import SizeMismatch, TilewrightError
 from tilewright.frontends.folding import import_stage
-from tilewright.frontends.open_sizes import NeedsFixedSizes
-from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.te.index import as_index
 
 MAX_STARTS = 64  # Each has learnt something new about the dimensions.

@@ -15,10 +15,10 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.open_sizes import NeedsFixedSizes, as_size, assume, is_open
-from tilewright.frontends.shape_arithmetic import compute_sizes, fits
-from tilewright.frontends.size_facts import SizeFacts
 from tilewright.frontends.staging import Cut, Function, Stager, Unanswered
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume, is_open
+from tilewright.frontends.symbolic.shape_arithmetic import compute_sizes, fits
+from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like import GraphBuilder, TensorType, Value
 from tilewright.relay_like.graph import Node
 from tilewright.relay_like.ops.stages import replaced

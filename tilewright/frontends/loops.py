@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes
 from tilewright.frontends.problems import blame
 from tilewright.frontends.staging import Function, WouldCut
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
 from tilewright.relay_like import TensorType, Value
 from tilewright.relay_like.graph import INTERNAL
 from tilewright.runtime.ports import Port

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.open_sizes import NeedsFixedSizes
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
 from tilewright.relay_like import Graph, Value
 from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import CHECK, INTERNAL, Node

@@ -26,8 +26,8 @@ import numpy as np
 
 from tilewright.errors import TilewrightError
 from tilewright.runtime import forks
+from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
-from tilewright.runtime.native import Library
 
 LARGEST_COPIED = 128 << 10  # Bytes. So small a file is not worth sharing, and its model is too quick to be watched.
 

@@ -12,20 +12,21 @@ from typing import Any, NoReturn, Protocol, TypeAlias, cast
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
 from tilewright.files import PathLike, current_job, job
-from tilewright.runtime import forks, twm
+from tilewright.runtime import forks
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.cuda.dlpack import is_on_gpu
 from tilewright.runtime.cuda.executable import GpuExecutable
-from tilewright.runtime.executable import Executable, Linked
+from tilewright.runtime.format import twm
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
-from tilewright.runtime.sized import SizedExecutable
 from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.stages import Question
 from tilewright.runtime.state import State
 from tilewright.runtime.tensors import like_inputs
+from tilewright.runtime.vm.executable import Executable, Linked
+from tilewright.runtime.vm.sized import SizedExecutable
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 

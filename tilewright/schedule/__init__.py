@@ -1,6 +1,6 @@
 """Schedules: the loops that compute tensor expressions, chosen with primitives and recorded as a trace."""
 
-from tilewright.schedule.lower import lower
+from tilewright.schedule.lowering.lower import lower
 from tilewright.schedule.schedule import Schedule, create_schedule
 from tilewright.schedule.stage import Stage
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import Machine, Program

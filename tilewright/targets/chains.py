@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.nests import infer_nests
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.targets.context import Access, StageContext, estimate, volume
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index

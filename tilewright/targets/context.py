@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.schedule import Schedule, Stage
-from tilewright.schedule.nests import Nest, infer_nests
+from tilewright.schedule.lowering.nests import Nest, infer_nests
 from tilewright.schedule.sampling import nearest
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis

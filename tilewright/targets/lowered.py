@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tilewright.dtypes import Array
 from tilewright.errors import ScheduleError
-from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs
 from tilewright.schedule.sampling import Sampler, following, take_defaults

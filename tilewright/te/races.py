@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.te import loops, nodes
-from tilewright.te.evaluate import ON_INDICES
+from tilewright.te.grid import ON_INDICES
 from tilewright.te.index import ON_INTEGERS, Index, Opaque, Var, as_index, number_of
 from tilewright.te.loops import Allocate, Block, For, If, Store
 from tilewright.te.nodes import Call, Const, Holds, Load, Node, Storage

@@ -18,7 +18,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExpressionError
 from tilewright.te import nodes
-from tilewright.te.evaluate import Grid, combine
+from tilewright.te.grid import Grid, combine
 from tilewright.te.nodes import Combiner, Const, Node
 
 SAMPLES = 256

@@ -12,8 +12,8 @@ import numpy as np
 
 from tilewright.errors import ExpressionError
 from tilewright.te import nodes
-from tilewright.te.evaluate import Grid
 from tilewright.te.expr import Axis
+from tilewright.te.grid import Grid
 from tilewright.te.index import Index, Var, as_index, is_nonnegative
 from tilewright.te.nodes import Call, Holds, Load, Node, Reduce, call, conjuncts
 

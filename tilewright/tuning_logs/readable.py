@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
-
 
 @dataclass(frozen=True)
 class ReadableTrace:
@@ -55,20 +53,3 @@ def printable(text: str, limit: int | None = None) -> str:
 
 def printable_lines(text: str) -> list[str]:
     return [printable(line) for line in text.split("\n")]
-
-
-def duration(seconds: float | None) -> str:
-    """A time to three significant digits, such as `1.25 ms`."""
-    if seconds is None:
-        return "-"
-    rounded = float(f"{seconds:.3g}")
-    scale, unit = next((pair for pair in _UNITS if rounded >= pair[0]), _UNITS[-1])
-    return f"{rounded / scale:g} {unit}"
-
-
-def rate(gflops: float | None) -> str:
-    return "-" if gflops is None else f"{gflops:.1f}" if 1 <= gflops < 1e6 else f"{gflops:.2g}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,9 +10,9 @@ import tilewright as tw
 from tests.runtime.cuda.programs import scale, tiled_product, two_layers
 from tests.runtime.cuda.stand_in import HAS_DRIVER, NAME
 from tests.small_models import X, Y, compiler_modules, dense, run_python
-from tilewright.driver.profile import profile
 from tilewright.runtime.cuda.device import DeviceFault
 from tilewright.runtime.cuda.driver import DeviceInfo, describe_device
+from tilewright.tools.profile.kernels import profile
 
 
 def test_a_device_is_described_without_a_context(stand_in):

@@ -9,11 +9,11 @@ import tilewright as tw
 from tests.runtime.cuda.programs import lookup, scale, tiled_product, two_layers
 from tests.small_models import WEIGHTS, X, Y, dense
 from tilewright import te
-from tilewright.driver.bench import measure_latency
-from tilewright.driver.profile import profile
-from tilewright.driver.resnet import IMAGE_SHAPE, forward, seeded_resnet18, to_graph
 from tilewright.dtypes import to_numpy
 from tilewright.relay_like import GraphBuilder
+from tilewright.tools.doctor.resnet import IMAGE_SHAPE, forward, seeded_resnet18, to_graph
+from tilewright.tools.profile.bench import measure_latency
+from tilewright.tools.profile.kernels import profile
 
 
 def test_numpy_in_gives_new_numpy_arrays_out(target):

@@ -3,9 +3,9 @@
 import numpy as np
 
 import tilewright as tw
-from tilewright.driver.npu_profile import profile_npu
 from tilewright.runtime.model import first_program
 from tilewright.runtime.npu.simulator import Simulator
+from tilewright.tools.profile.npu import profile_npu
 
 CHIPS = {
     "default": {},

@@ -9,13 +9,13 @@ import tilewright as tw
 from tests.cli.test_npu_commands import MACS, mixed_model
 from tests.targets.npu.chips import checked, chip, cycles, on_cpu, reasons
 from tilewright import te
-from tilewright.driver.npu_profile import profile_npu
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.kernels import Task
-from tilewright.runtime import twm
+from tilewright.relay_like.planning.kernels import Task
+from tilewright.runtime.format import twm
 from tilewright.runtime.model import first_program
 from tilewright.targets import parse_target
 from tilewright.targets.npu.host_work import count_operations
+from tilewright.tools.profile.npu import profile_npu
 
 
 def convolution():

@@ -14,7 +14,7 @@ from tests.targets.npu.networks import window_network
 from tilewright import te
 from tilewright.autotune.transfer import describe
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime import twm
+from tilewright.runtime.format import twm
 from tilewright.runtime.model import first_program
 from tilewright.targets import parse_target
 from tilewright.targets.lowered import lower_task, new_schedule, sample_schedule

@@ -9,8 +9,8 @@ import sympy  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import InputError
 from tilewright.frontends.folding import shape_of
-from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.expectations import Expected, Symbols
+from tilewright.frontends.symbolic.open_sizes import assume
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import MAX_SIZE, Dimension

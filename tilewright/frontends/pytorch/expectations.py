@@ -12,8 +12,8 @@ import torch
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import shape_of
-from tilewright.frontends.open_sizes import assume, least, most
 from tilewright.frontends.pytorch.table import dtype_of
+from tilewright.frontends.symbolic.open_sizes import assume, least, most
 from tilewright.relay_like import Value
 
 NUMBERS = {"bool": (bool, torch.SymBool), "int64": (int, torch.SymInt), "float64": (float, torch.SymFloat)}

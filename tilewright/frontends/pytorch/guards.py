@@ -13,8 +13,8 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.frontends.open_sizes import Condition, OpenSize, assume, is_open, least, most, negated
-from tilewright.frontends.size_fractions import on_numbers
+from tilewright.frontends.symbolic.open_sizes import Condition, OpenSize, assume, is_open, least, most, negated
+from tilewright.frontends.symbolic.size_fractions import on_numbers
 
 # The shape of each tensor and the value of each other input, by the keys that lead to it from `L`.
 Inputs: TypeAlias = Mapping[tuple[Any, ...], Any]

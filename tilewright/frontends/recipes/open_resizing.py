@@ -7,8 +7,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes, assume, is_open, least, most
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, assume, is_open, least, most
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 

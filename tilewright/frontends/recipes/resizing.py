@@ -17,9 +17,9 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
 from tilewright.frontends.recipes.open_resizing import MAX_DENOMINATOR, resize_open_axis
 from tilewright.frontends.recipes.repeating import repeated
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, is_open
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced

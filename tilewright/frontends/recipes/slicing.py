@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.open_sizes import least, likely, most
+from tilewright.frontends.symbolic.open_sizes import least, likely, most
 
 
 def clamped(size: int, at: int, step: int) -> int:

@@ -14,10 +14,10 @@ from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx import onnx_converter
 from tilewright.frontends.onnx.converters import activations, constants, shapes
-from tilewright.frontends.open_sizes import most
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
 from tilewright.frontends.recipes.stopping import divisor, require
+from tilewright.frontends.symbolic.open_sizes import most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced

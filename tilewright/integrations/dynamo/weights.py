@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tilewright.driver.checksums import Checksums
+from tilewright.integrations.dynamo.checksums import Checksums
 from tilewright.targets import Target
 
 MAX_RECOMPILATIONS = 2  # In a row, for new weights. The next change turns the tensors that changed into inputs.

@@ -19,7 +19,7 @@ from typing import Protocol, TypeAlias
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.patterns import Pattern, advancing, classify, convolves, expression, is_channelwise
-from tilewright.relay_like.places import stacks
+from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.te.index import ONE, product
 from tilewright.te.tensor import ComputeOp

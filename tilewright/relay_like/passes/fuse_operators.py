@@ -18,8 +18,8 @@ from functools import cache
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
-from tilewright.relay_like.places import stacks
-from tilewright.relay_like.provenance import Provenance
+from tilewright.relay_like.planning.aliases import stacks
+from tilewright.relay_like.planning.provenance import Provenance
 
 MAX_GROUP_NODES = 48
 MAX_GROUP_REDUCTIONS = 4

@@ -18,11 +18,11 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.kernels import KernelGraph
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import VIEWS, is_elementwise
+from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.registry import attribute_key
 from tilewright.te.index import Index, Var, as_index, minimum
 

@@ -21,7 +21,7 @@ from tilewright.runtime.cuda.device import Call, Device
 from tilewright.runtime.cuda.emulator_abi import MOST_THREADS, POISON, HostCode, entry_symbol
 from tilewright.runtime.cuda.emulator_blocks import MOST_SHARED_BYTES, BlockRunner, Function
 from tilewright.runtime.cuda.kernels import GpuKernel, Launch
-from tilewright.runtime.native import Library
+from tilewright.runtime.linking import Library
 
 _ALIGNMENT = 256
 _LARGEST_BLOCK = 1024, 1024, 64

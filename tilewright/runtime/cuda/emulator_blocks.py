@@ -16,8 +16,8 @@ from tilewright.runtime.cuda import emulator_abi as abi
 from tilewright.runtime.cuda.device import Call
 from tilewright.runtime.cuda.emulator_abi import Outcome, Waiting
 from tilewright.runtime.cuda.kernels import Dim3
+from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
-from tilewright.runtime.native import Library
 
 MOST_SHARED_BYTES = 227 << 10  # On sm_90, which has the most.
 _COPIES = 1 << 20  # That a block can have under way. Its threads get equal parts.

@@ -14,9 +14,9 @@ from tilewright.runtime.arrays import to_array, to_native
 from tilewright.runtime.cuda.device import Memory
 from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
 from tilewright.runtime.cuda.launcher import AnyArray, Launcher
-from tilewright.runtime.executable import Linked
 from tilewright.runtime.program import Program
 from tilewright.runtime.tensors import empty_like_on_gpu, is_tensor
+from tilewright.runtime.vm.executable import Linked
 
 
 class GpuExecutable(Linked):

@@ -15,7 +15,7 @@ from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.nests import infer_nests
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.cpu.stage_features import StageFeatures, log2, trips
 from tilewright.te.tensor import ComputeOp

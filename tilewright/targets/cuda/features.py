@@ -16,11 +16,11 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.schedule import Schedule
 from tilewright.schedule.constants import kernel_inputs
-from tilewright.schedule.lower import buffer_of
-from tilewright.schedule.nests import Loop, Nest, infer_nests
+from tilewright.schedule.lowering.lower import buffer_of
+from tilewright.schedule.lowering.nests import Loop, Nest, infer_nests
 from tilewright.targets.cuda.hardware import BANKS, MAX_BLOCKS, MAX_REGISTERS, REGISTER_FILE, VECTOR_BYTES, Gpu
 from tilewright.te import loops, nodes
-from tilewright.te.evaluate import ON_INDICES
+from tilewright.te.grid import ON_INDICES
 from tilewright.te.index import Index, total
 from tilewright.te.loops import BLOCKS, THREADS, WARP, Buffer
 from tilewright.te.nodes import Load, Storage

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
-from tilewright.relay_like.kernels import KernelGraph, Task
+from tilewright.relay_like.planning.kernels import KernelGraph, Task
 from tilewright.runtime.npu import assembly, encoding
 from tilewright.runtime.npu.hardware import CORE_COUNTS, Npu, read_hardware
 from tilewright.runtime.program import Machine, Program

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from tilewright.relay_like.kernels import Task
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.te import loops, nodes, tensor
 from tilewright.te.builder import ExternOp
 from tilewright.te.loops import For, Stmt, Store

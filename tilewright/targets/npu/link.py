@@ -14,8 +14,8 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.graph import Value
-from tilewright.relay_like.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.memory import plan_memory
+from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
+from tilewright.relay_like.planning.memory import plan_memory
 from tilewright.runtime import abi
 from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.encoding import decode, encode

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from tilewright import dtypes
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.relay_like.graph import Graph, Node
-from tilewright.relay_like.kernels import KernelCall, KernelGraph, Task
 from tilewright.relay_like.ops.quantized import BYTES
+from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs

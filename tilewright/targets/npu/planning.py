@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.kernels import KernelGraph, Task, extract_kernels
-from tilewright.relay_like.memory import first_fit, live_ranges
 from tilewright.relay_like.passes.assign_layouts import assign_layouts
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
 from tilewright.relay_like.passes.pipeline import PassTarget, passes_at, run_passes
+from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
+from tilewright.relay_like.planning.memory import first_fit, live_ranges
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.targets.npu.byte_products import fit_to_array
 from tilewright.targets.npu.groups import choose_groups

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.dtypes import Array
+from tilewright.runtime.host_cycles import host_cycles
 from tilewright.runtime.npu.encoding import decode, encode
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.host import host_cycles
 from tilewright.runtime.npu.isa import SHARED, Immediate, Layer, NpuProgram, View
 from tilewright.runtime.npu.simulator import Simulator
 from tilewright.runtime.npu.timing import count_cycles

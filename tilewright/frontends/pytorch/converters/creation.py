@@ -11,11 +11,11 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, most
 from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
 from tilewright.frontends.pytorch.converters.operands import Integers, OpenFloat, Operand, as_dtype, aten, stretched
 from tilewright.frontends.pytorch.table import converter
-from tilewright.frontends.size_fractions import on_floats
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize, most
+from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize
-from tilewright.frontends.size_fractions import Ratio
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize
+from tilewright.frontends.symbolic.size_fractions import Ratio
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.te.index import as_index

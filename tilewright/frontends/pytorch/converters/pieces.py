@@ -11,7 +11,6 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import assume, is_open, least, likely, most
 from tilewright.frontends.pytorch.converters.operands import (
     Integers,
     as_dtype,
@@ -24,6 +23,7 @@ from tilewright.frontends.pytorch.converters.operands import (
 from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
+from tilewright.frontends.symbolic.open_sizes import assume, is_open, least, likely, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index

@@ -11,11 +11,11 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import assume, is_open
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis, reshaped
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import clamped_gather
+from tilewright.frontends.symbolic.open_sizes import assume, is_open
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 

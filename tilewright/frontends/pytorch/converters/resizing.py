@@ -10,13 +10,13 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes, is_open
 from tilewright.frontends.pytorch.converters.operands import Integers, aten
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
-from tilewright.frontends.size_fractions import on_floats
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, is_open
+from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 

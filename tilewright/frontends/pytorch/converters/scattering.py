@@ -11,7 +11,6 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.pytorch.converters.arithmetic import floor_divide
 from tilewright.frontends.pytorch.converters.indexing import Subscript, embedding, from_the_front
 from tilewright.frontends.pytorch.converters.operands import (
@@ -26,6 +25,7 @@ from tilewright.frontends.pytorch.converters.operands import (
 )
 from tilewright.frontends.pytorch.table import HALVES, converter
 from tilewright.frontends.recipes.stopping import require, unsigned
+from tilewright.frontends.symbolic.open_sizes import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 

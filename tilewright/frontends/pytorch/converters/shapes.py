@@ -10,10 +10,10 @@ import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
-from tilewright.frontends.open_sizes import assume, is_open, least, most
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import repeated
+from tilewright.frontends.symbolic.open_sizes import assume, is_open, least, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced

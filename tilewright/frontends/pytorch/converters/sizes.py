@@ -11,11 +11,11 @@ from typing import Any
 
 from tilewright.errors import InputError, ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.open_sizes import NeedsFixedSizes, OpenSize, assume, least, most, negated
 from tilewright.frontends.pytorch.converters.operands import OpenFloat, as_dtype, aten
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.stopping import require
-from tilewright.frontends.size_fractions import on_floats
+from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize, assume, least, most, negated
+from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "lshift", "rshift")

@@ -13,7 +13,6 @@ from typing import Any
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.stablehlo.blocks import Body, Operation
 from tilewright.frontends.stablehlo.converters.shapes import sizes_in
 from tilewright.frontends.stablehlo.operands import (
@@ -29,6 +28,7 @@ from tilewright.frontends.stablehlo.operands import (
 )
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
+from tilewright.frontends.symbolic.open_sizes import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 

@@ -11,7 +11,6 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import assume
 from tilewright.frontends.stablehlo.images import channels_first
 from tilewright.frontends.stablehlo.operands import (
     Operand,
@@ -30,6 +29,7 @@ from tilewright.frontends.stablehlo.operands import (
     whole,
 )
 from tilewright.frontends.stablehlo.table import converter
+from tilewright.frontends.symbolic.open_sizes import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 

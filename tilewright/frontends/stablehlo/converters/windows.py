@@ -10,13 +10,13 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.open_sizes import most
 from tilewright.frontends.stablehlo.blocks import Body
 from tilewright.frontends.stablehlo.converters.reductions import is_identity
 from tilewright.frontends.stablehlo.converters.shapes import padded, sizes_in
 from tilewright.frontends.stablehlo.operands import as_dims, in_order, part, reshaped, transposed
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
+from tilewright.frontends.symbolic.open_sizes import most
 from tilewright.relay_like import Value
 
 MAX_POOL_PAD = 32

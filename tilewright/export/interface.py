@@ -1,0 +1,148 @@
+"""The object file of an export: every variant's kernels, the tables that describe the model, and the C functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.export import elf
+from tilewright.export.constants import Constants, record
+from tilewright.export.features import read_features
+from tilewright.export.sizing import callers_ports, shared_tables, sizing_table
+from tilewright.runtime import abi
+from tilewright.runtime.host import MAX_THREADS
+from tilewright.runtime.instruction_sets import needed_words, used
+from tilewright.runtime.mapping import LARGEST_COPIED, guard_source
+from tilewright.runtime.ports import Port
+from tilewright.runtime.program import Program
+from tilewright.targets.cpu import llvm
+from tilewright.targets.cpu.hardware import Cpu
+
+FUNCTIONS = ("create", "run", "destroy", "input", "output", "cpu", "failed_step", "message")
+SIZED_FUNCTIONS = (
+    "dimension",
+    "set_sizes",
+    "set_shapes",
+    "prepare",
+    "current_input",
+    "current_output",
+    "reset",
+    "error",
+)
+STATUSES = {  # In the order of their numbers.
+    "TW_OK": "no error",
+    "TW_BAD_ARGUMENT": f"a null or misaligned pointer, an overlapping output, or threads outside 0 to {MAX_THREADS}",
+    "TW_UNSUPPORTED_CPU": "this CPU lacks instructions that the model needs",
+    "TW_UNREADABLE_WEIGHTS": "the file of weights cannot be opened or mapped; errno says why",
+    "TW_WRONG_WEIGHTS": "the file of weights has been overwritten, is damaged, or belongs to another export",
+    "TW_OUT_OF_MEMORY": "out of memory",
+    "TW_BUSY": "another thread is running this context; give each thread its own",
+    "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range, or they fail a check of the model",
+    "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
+    "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
+}
+_FILES = ("context", "calls", "weights", "memory", "threads")
+_SIZED_FILES = ("sized", "sizes", "shapes", "plan", "state")
+_SUPPORT = ("tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop")
+_OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+_CHUNK_BYTES = 1 << 20
+_SCRAMBLER = 0x1E3779B97F4A7C15  # Odd, so that multiplying by it loses nothing.
+
+
+def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], file_bytes: int) -> bytes:
+    """`variants` are for one architecture, with the best first. `starts` says where their weights lie in the file."""
+    machine = variants[0].machine
+    oldest = Cpu(_OLDEST_CPUS[machine.architecture], machine.triple, frozenset())
+    modules = _module(name, variants, starts, file_bytes), guard_source(machine.architecture)
+    objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
+    for number, program in enumerate(variants):
+        objects += [(_prefix(number), code) for code in (program.support, *program.kernels.values())]
+    return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
+
+
+def checksum(weights: Array, nbytes: int) -> int:
+    """A sum of the 64-bit words, each scrambled with its place, so that even regular weights leave no bits idle.
+
+    Zeros follow the weights, up to `nbytes`.
+    """
+    total = 0
+    for start in range(0, nbytes, _CHUNK_BYTES):
+        chunk = weights[start : start + _CHUNK_BYTES]
+        words = np.pad(chunk, (0, min(nbytes - start, _CHUNK_BYTES) - len(chunk))).view("<u8")
+        factors = np.arange(start + 1, start + 1 + words.nbytes, 8, dtype=np.uint64)
+        mixed = (words + factors) * np.uint64(_SCRAMBLER)
+        total += int(((mixed ^ (mixed >> np.uint64(32))) * factors).sum())
+    return total % (1 << 64)
+
+
+def _prefix(variant: int) -> str:
+    return f"variant{variant}."
+
+
+def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_bytes: int) -> str:
+    first, data = variants[0], Constants()
+    ports, architecture = (*first.inputs, *first.outputs), first.machine.architecture
+    oldest = min((program.machine for program in variants), key=lambda machine: len(used(machine.features)))
+    needs = f": those of {oldest.name} ({', '.join(used(oldest.features))})"
+    messages = [text + needs * (status == "TW_UNSUPPORTED_CPU") for status, text in STATUSES.items()]
+    data.array("ptr", map(data.string, [*messages, "unknown status"]), "@messages")
+    data.array("%Port", (_port(data, port) for port in ports), "@ports")
+    data.array("%Variant", (_variant(data, n, program, starts[n]) for n, program in enumerate(variants)), "@variants")
+    inputs, outputs = callers_ports(first)
+    measured = max(1 + program.sizing.measured if program.sizing else 0 for program in variants)
+    sized = shared_tables(data, variants) if first.sizing else {}
+    parts = [files(__package__) / "ir" / f"{part}.ll" for part in (*_FILES, *(_SIZED_FILES if sized else ["fixed"]))]
+    text = Template("\n".join(part.read_text(encoding="utf-8") for part in parts)).substitute(
+        vars(abi) | {status: number for number, status in enumerate(STATUSES)} | sized,
+        NAME=name,
+        STATUSES=len(STATUSES),
+        MAX_THREADS=MAX_THREADS,
+        INPUTS=len(inputs),
+        OUTPUTS=len(outputs),
+        FIRST_OUTPUT=len(first.inputs),
+        FIRST_NEXT_STATE=len(first.inputs) + len(outputs),
+        PORTS=len(ports),
+        BASES=abi.FIRST_PORT + len(ports) + measured,
+        ARGUMENTS=1 + max((len(step.arguments) for program in variants for step in program.steps), default=0),
+        VARIANTS=len(variants),
+        FEATURE_WORDS=len(needed_words(architecture, ())),
+        FILE_BYTES=file_bytes,
+        LARGEST_COPIED=LARGEST_COPIED,
+        SCRAMBLER=_SCRAMBLER,
+        REPEATABLE=int(not first.state),
+    )
+    return "\n".join([text, read_features(architecture), *data.lines])
+
+
+def _port(data: Constants, port: Port) -> str:
+    shape, size = [n if isinstance(n, int) else -1 for n in port.shape or ()], dtypes.itemsize(port.dtype)
+    nbytes = math.prod(shape) * size if port.is_static else -1
+    return record(data.string(port.name), data.string(port.dtype), len(shape), data.array("i64", shape), nbytes, size)
+
+
+def _variant(data: Constants, number: int, program: Program, start: int) -> str:
+    functions = {symbol: data.function(_prefix(number) + symbol) for symbol in (*_SUPPORT, *program.kernels)}
+    table: list[object] = []
+    for step in program.steps:
+        table += [f"ptrtoint (ptr {functions[step.kernel]} to i64)", len(step.arguments)]
+        table += [word for argument in step.arguments for word in argument]
+    needs = needed_words(program.machine.architecture, program.machine.features)
+    texts = [data.string(program.explain(step)) for step in program.steps]
+    memory = program.arena_bytes, program.scratch_bytes, program.thread_scratch_bytes
+    mapped = abi.aligned(max(program.weights.nbytes, 1))
+    place = start, mapped, checksum(program.weights, mapped)
+    fields = [
+        f"ptr {data.string(program.machine.name)}",
+        f"[{len(needs)} x i64] [{', '.join(f'i64 {word}' for word in needs)}]",
+        *(f"ptr {functions[symbol]}" for symbol in _SUPPORT),
+        f"ptr {data.array('i64', table)}, i64 {len(program.steps)}, ptr {data.array('ptr', texts)}",
+        *(f"i64 {value}" for value in (*place, *memory)),
+        f"ptr {sizing_table(data, program, program.sizing) if program.sizing else 'null'}",
+    ]
+    return f"{{ {', '.join(fields)} }}"

@@ -1,0 +1,193 @@
+"""Sizes that converters can compute with although they are known only when the model runs.
+
+An `OpenSize` stands in for an integer. Arithmetic on it is recorded, and a comparison gives a bool if its outcome
+follows from what is known of the dimensions. Whatever needs more than that raises `NeedsFixedSizes`, and the model is
+then compiled for each shape instead. So a converter that was written for integers is either right for all sizes, or
+not used for them.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tilewright.errors import ModelError
+from tilewright.frontends.symbolic.size_claims import describe
+from tilewright.frontends.symbolic.size_facts import facts_about
+from tilewright.te.index import Index, as_index, maximum, minimum
+
+MAX_POWER = 8
+
+
+class NeedsFixedSizes(ModelError):
+    """The importer cannot go on without a number in place of a symbol."""
+
+
+def as_size(index: Index | int) -> Any:
+    """An `int` if it is one."""
+    index = as_index(index)
+    return OpenSize(index) if index.terms else index.const
+
+
+def is_open(item: Any) -> bool:
+    """Whether it is an open size, or a list or a tuple with one inside."""
+    if isinstance(item, tuple | list):
+        return any(map(is_open, item))
+    return isinstance(item, Index | OpenSize)
+
+
+def _arithmetic(function: Callable[[Index, Index], Index], *, swap: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: OpenSize, other: Any) -> Any:
+        pair = self.as_index(), self._operand(other)
+        return as_size(function(*(pair[::-1] if swap else pair)))
+
+    return method
+
+
+def _quotient(a: Index, b: Index) -> Index:
+    if b.hi < 0:
+        return _quotient(-a, -b)
+    if not assume(as_size(b) > 0):
+        raise ZeroDivisionError("a size is divided by zero")
+    # Sizes are compared by their form, so `-(-n // 4)` must come out as `(n + 3) // 4` does.
+    scales = [scale for _, scale in a.sorted_terms() if b.value and scale % b.value]
+    return -((b - 1 - a) // b) if scales and scales[0] < 0 else a // b
+
+
+def _remainder(a: Index, b: Index) -> Index:
+    """In this form, a size that is padded by a remainder shows as the multiple that it is."""
+    return a - _quotient(a, b) * b
+
+
+class OpenSize:
+    __slots__ = ("_index",)
+    __array_ufunc__ = None  # Makes `np.int64(2) * size` call our operator.
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def as_index(self) -> Index:
+        return self._index
+
+    def _operand(self, other: Any) -> Index:
+        if isinstance(other, numbers.Integral):
+            return as_index(int(other))
+        return as_index(other) if isinstance(other, Index | OpenSize) else self._refuse()  # type: ignore[arg-type]
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise NeedsFixedSizes(f"it needs the value of {self}")
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = (_arithmetic(operator.sub, swap=swap) for swap in (False, True))
+    __floordiv__, __rfloordiv__ = (_arithmetic(_quotient, swap=swap) for swap in (False, True))
+    __mod__, __rmod__ = (_arithmetic(_remainder, swap=swap) for swap in (False, True))
+    __index__ = __float__ = __truediv__ = __rtruediv__ = __rpow__ = _refuse
+
+    def __pos__(self) -> Any:
+        return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def __abs__(self) -> Any:
+        return most(self, -self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return math.prod([self] * exponent) if type(exponent) is int and 0 <= exponent <= MAX_POWER else self._refuse()
+
+    def __neg__(self) -> Any:
+        return OpenSize(-self._index)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __ge__(self, other: Any) -> Any:
+        return _condition(self._index - self._operand(other))
+
+    def __le__(self, other: Any) -> Any:
+        return _condition(self._operand(other) - self._index)
+
+    def __gt__(self, other: Any) -> Any:
+        return self - 1 >= other
+
+    def __lt__(self, other: Any) -> Any:
+        return self + 1 <= other
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, numbers.Real | Index | OpenSize):
+            return NotImplemented
+        return (self >= other) & (self <= other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else negated(equal)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __hash__(self) -> int:
+        # Looking a size up in a set of integers would silently find that it is none of them.
+        self._refuse()
+
+    def __repr__(self) -> str:
+        return repr(self._index)
+
+
+class Condition:
+    """That `index >= 0`, which depends on the sizes. It can be assumed, but Python cannot branch on it."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+
+    def __and__(self, other: Any) -> Any:
+        return Condition(minimum(self.index, other.index)) if isinstance(other, Condition) else other and self
+
+    def __or__(self, other: Any) -> Any:
+        return Condition(maximum(self.index, other.index)) if isinstance(other, Condition) else other or self
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __bool__(self) -> bool:
+        raise NeedsFixedSizes(f"it depends on whether {describe(self.index)}")
+
+
+def _condition(index: Index) -> Any:
+    known = index.const >= 0 if index.value is not None else facts_about(index).decide(index)
+    return Condition(index) if known is None else known
+
+
+def negated(condition: Any) -> Any:
+    return Condition(-1 - condition.index) if isinstance(condition, Condition) else not condition
+
+
+def assume(condition: Any) -> bool:
+    """Whether a condition holds. One that depends on the sizes is taken to, and is checked at each call."""
+    if isinstance(condition, Condition):
+        facts_about(condition.index).require(condition.index)
+        return True
+    return bool(condition)
+
+
+def likely(condition: Any) -> bool:
+    """The outcome at the dimensions' typical sizes, which is then assumed unless the model's shapes contradict it."""
+    if not isinstance(condition, Condition):
+        return bool(condition)
+    holds = condition.index.typical >= 0
+    facts_about(condition.index).guess(condition.index if holds else -1 - condition.index)
+    return holds
+
+
+def least(first: Any, second: Any) -> Any:
+    """As `min`, which would have to know the answer."""
+    if isinstance(ordered := first <= second, Condition):
+        return second if (second <= first) is True else as_size(minimum(as_index(first), as_index(second)))
+    return first if ordered else second
+
+
+def most(first: Any, second: Any) -> Any:
+    if isinstance(ordered := first >= second, Condition):
+        return second if (second >= first) is True else as_size(maximum(as_index(first), as_index(second)))
+    return first if ordered else second

@@ -1,0 +1,93 @@
+"""Noticing that memory has changed, at the speed of reading it once and without keeping a copy."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from tilewright import te
+from tilewright.dtypes import Array
+from tilewright.runtime import abi
+from tilewright.runtime.linking import Library
+from tilewright.runtime.memory import address
+from tilewright.runtime.vm.native import Context, Plan, load_support
+from tilewright.schedule import create_schedule, lower
+from tilewright.targets import Target
+from tilewright.targets.programs.code_cache import support_code
+from tilewright.te.loops import Function
+
+PAGE = 4096  # Bytes that share one sum.
+_WORD_BYTES = 8
+_WORDS = PAGE // _WORD_BYTES
+_KEYS = np.random.default_rng(0).integers(0, 1 << 64, _WORDS, np.uint64)
+
+
+class Checksums:
+    """Of runs of memory, given as (address, bytes). The caller must know that they still exist whenever it asks.
+
+    A whole page is summed as in the NH hash: each word is offset by a random key, and its two halves are multiplied.
+    Whatever changes, it goes unseen with a chance of at most 2**-31. A plain sum would miss a permutation,
+    or an even number of flipped signs. The bytes before the first aligned word and after the last page are copied.
+    """
+
+    def __init__(self, runs: Sequence[tuple[int, int]], target: Target) -> None:
+        sources = [target.generate(function) for function in (_sum_pages(), _copy_bytes())]
+        self._library = Library(map(target.compile, sources), [source.symbol for source in sources])
+        sum_pages, copy_bytes = (self._library[source.symbol] for source in sources)
+        steps: list[tuple[int, list[tuple[int, int]]]] = []
+        self._ends, used = [0], 0
+        for start, nbytes in runs:
+            head = min(-start % _WORD_BYTES, nbytes)
+            pages, tail = divmod(nbytes - head, PAGE)
+            for kernel, at, keys, count, written in (
+                (copy_bytes, start, [], head, head),
+                (sum_pages, start + head, [(abi.NOTHING, address(_KEYS))], pages, pages * _WORD_BYTES),
+                (copy_bytes, start + nbytes - tail, [], tail, tail),
+            ):
+                if count:
+                    steps.append((kernel, [(abi.NOTHING, at), *keys, (abi.FIRST_PORT, used), (abi.NOTHING, count)]))
+                    used += abi.aligned(written)
+            self._ends.append(used)
+        self._context = Context(load_support(support_code(target)), Plan(steps), ports=1, threads=target.threads)
+        self._lock = threading.Lock()
+        self._first, self._latest = (np.zeros(used // _WORD_BYTES, np.uint64) for _ in range(2))
+        self._measure(self._first)
+
+    def changed(self) -> list[int]:
+        """The positions of the runs that do not hold what they held at first."""
+        with self._lock:
+            self._measure(self._latest)
+            if not (differs := self._first != self._latest).any():
+                return []
+        spans = pairwise(end // _WORD_BYTES for end in self._ends)
+        return [position for position, (start, end) in enumerate(spans) if differs[start:end].any()]
+
+    def _measure(self, sums: Array) -> None:
+        self._context.bases[abi.FIRST_PORT] = address(sums)
+        self._context.run()
+
+
+def _sum_pages() -> Function:
+    pages, k = te.var("pages"), te.reduce_axis((0, _WORDS), name="k")
+    words, keys = te.placeholder((pages, _WORDS), "uint64", "words"), te.placeholder((_WORDS,), "uint64", "keys")
+
+    def product_of_halves(word: te.Expr) -> te.Expr:
+        return word.astype("uint32").astype("uint64") * (word >> 32)
+
+    sums = te.compute((pages,), lambda page: te.sum(product_of_halves(words[page, k] + keys[k]), axis=k), "sums")
+    s = create_schedule(sums.op)
+    s[sums].parallel(s[sums].split(sums.op.axis[0], 16)[0])
+    s[sums].vectorize(s[sums].split(k, 16)[1])
+    return lower(s, [words, keys, sums], "sum_pages")
+
+
+def _copy_bytes() -> Function:
+    count = te.var("count")
+    source = te.placeholder((count,), "uint8", "source")
+    copy = te.compute((count,), lambda at: source[at], "copy")
+    s = create_schedule(copy.op)
+    s[copy].vectorize(s[copy].split(copy.op.axis[0], 32)[1])
+    return lower(s, [source, copy], "copy_bytes")

@@ -1,0 +1,6 @@
+"""The quantiser: a float ONNX model becomes one in int8 QDQ form, or one with integer weights. Start at `steps.py`."""
+
+from tilewright.quantizer.result import LayerError, QuantizeResult
+from tilewright.quantizer.steps import quantize
+
+__all__ = ["LayerError", "QuantizeResult", "quantize"]

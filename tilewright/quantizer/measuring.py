@@ -1,0 +1,143 @@
+"""Running networks with our own compiler, to see the ranges of their tensors and how far apart two networks are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.driver.compile import compile
+from tilewright.dtypes import Array
+from tilewright.errors import InputError
+from tilewright.quantizer.network import Network
+from tilewright.quantizer.outliers import Outliers
+from tilewright.quantizer.placement import Layer
+from tilewright.quantizer.ranges import Histogram
+from tilewright.quantizer.samples import Batch
+from tilewright.quantizer.writing import Recipe, write_switchable
+
+
+class Probe:
+    """A compiled network that returns some of its inner tensors beside its outputs."""
+
+    def __init__(self, network: Network, tensors: Iterable[str], threads: int | None) -> None:
+        self._names = list(dict.fromkeys([*network.outputs, *(name for name in tensors if name not in network.inputs)]))
+        # With no log, the result does not depend on what has been tuned.
+        self._model = compile(network.to_proto(self._names), threads=threads, log=False)
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        return batch | dict(zip(self._names, self._model.run(batch)))
+
+
+class Error:
+    """How far a tensor is from its reference, over many batches.
+
+    For floats it is the norm of the difference over that of the reference, and otherwise the share that differs.
+    """
+
+    def __init__(self) -> None:
+        self._noise = self._signal = 0.0
+        self._is_float = True
+
+    def add(self, actual: Array, expected: Array) -> None:
+        self._is_float = dtypes.is_float(expected.dtype.name)
+        if not self._is_float:
+            self._signal += expected.size
+            self._noise += np.count_nonzero(actual != expected) if actual.shape == expected.shape else expected.size
+            return
+        if actual.shape != expected.shape:  # Values decide some shapes. Nothing then counts as right.
+            actual = np.zeros_like(expected)
+        if not math.isfinite(signal := _energy(expected)):  # A mask's infinities have no size.
+            finite = np.isfinite(expected)
+            actual, expected = actual[finite], expected[finite]
+            signal = _energy(expected)
+        self._signal += signal
+        self._noise += _energy(actual - expected)
+
+    @property
+    def value(self) -> float:
+        share = self._noise / (self._signal or 1.0)
+        return math.inf if math.isnan(share) else math.sqrt(share) if self._is_float else share
+
+
+def _energy(x: Array) -> float:
+    flat = x.reshape(-1) if x.dtype.name in ("float32", "float64") else x.astype(np.float32).reshape(-1)
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def _row_errors(actual: Array, expected: Array) -> Array:
+    """One for each row of floats along the last axis that is not all zeros, or else one for the whole."""
+    if not dtypes.is_float(expected.dtype.name) or actual.shape != expected.shape or not expected.ndim:
+        error = Error()
+        error.add(actual, expected)
+        return np.array([error.value])
+    actual, expected = (np.where(np.isfinite(expected), x, 0).astype(np.float64) for x in (actual, expected))
+    noise, signal = (np.linalg.norm(x, axis=-1).reshape(-1) for x in (actual - expected, expected))
+    errors: Array = np.nan_to_num(noise[signal > 0] / signal[signal > 0], nan=np.inf)
+    return errors
+
+
+def observe(
+    probe: Probe, tensors: Iterable[str], outliers: Outliers, batches: Iterable[Batch], *, counting: bool
+) -> dict[str, Histogram]:
+    histograms = {name: Histogram(counting=counting) for name in tensors}
+    for n, batch in enumerate(batches):
+        values = probe(batch)
+        for name, histogram in histograms.items():
+            if not histogram.add(values[name]):
+                raise InputError(
+                    f'the tensor "{name}" holds NaN or infinity on calibration batch {n}, so it has no range; '
+                    "check the data, or keep the layers that read and write it in float"
+                )
+        outliers.add(values)
+    return histograms
+
+
+def compare(
+    pairs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]], tensors: Iterable[str]
+) -> dict[str, float]:
+    """The error of each tensor, from the actual and the expected values for each batch."""
+    errors = {name: Error() for name in tensors}
+    for actual, expected in pairs:
+        for name, error in errors.items():
+            error.add(actual[name], expected[name])
+    return {name: error.value for name, error in errors.items()}
+
+
+class Mixer:
+    """Tries any mixture of integer and float layers on a few batches, without compiling again."""
+
+    def __init__(self, recipe: Recipe, layers: Sequence[Layer], batches: Sequence[Batch], threads: int | None) -> None:
+        network, self._switches = write_switchable(recipe, layers)
+        inner = [name for switch in self._switches.values() for name in (switch.exact, switch.rounded)]
+        self._probe, self._batches, self._outputs = Probe(network, inner, threads), batches, network.outputs
+        self._expected: list[Batch] = []
+        errors = {layer: Error() for layer in layers}
+        for batch in batches:
+            values = self._run(batch, ())
+            self._expected.append({name: values[name] for name in self._outputs})
+            for layer, switch in self._switches.items():
+                errors[layer].add(values[switch.rounded], values[switch.exact])
+        self.own_errors = {layer: error.value for layer, error in errors.items()}  # Given the float model's operands.
+
+    def error(self, integer: Collection[Layer]) -> float:
+        """That of the worst output, with only these layers in integers."""
+        actual = (self._run(batch, integer) for batch in self._batches)
+        return max(compare(zip(actual, self._expected), self._outputs).values())
+
+    def typical_error(self, integer: Collection[Layer]) -> float:
+        """Likewise, but of each output's median row. Rows of padding can be far off, and mean nothing."""
+        rows: dict[str, list[Array]] = {name: [] for name in self._outputs}
+        for batch, expected in zip(self._batches, self._expected):
+            actual = self._run(batch, integer)
+            for name, found in rows.items():
+                found.append(_row_errors(actual[name], expected[name]))
+        errors = map(np.concatenate, rows.values())
+        return max((float(np.median(each)) for each in errors if each.size), default=0.0)
+
+    def _run(self, batch: Batch, integer: Collection[Layer]) -> dict[str, Array]:
+        return self._probe(
+            batch | {switch.flag: np.array(layer in integer) for layer, switch in self._switches.items()}
+        )

@@ -1,0 +1,233 @@
+"""`tw.quantize`: find the layers, calibrate, write them in integers, measure, and meet the budget."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.files import job
+from tilewright.frontends.onnx.ports import read_ports
+from tilewright.quantizer.absorbing import absorb
+from tilewright.quantizer.budget import Layers, fit_budget
+from tilewright.quantizer.grids import ACTIVATION_TYPES, activation_grid
+from tilewright.quantizer.loading import load_network
+from tilewright.quantizer.measuring import Mixer, Probe, compare, observe
+from tilewright.quantizer.network import Network
+from tilewright.quantizer.outliers import Outliers
+from tilewright.quantizer.placement import Layer, find_layers, make_plan
+from tilewright.quantizer.ranges import METHODS, choose_range
+from tilewright.quantizer.result import LayerError, QuantizeResult
+from tilewright.quantizer.samples import Calibration
+from tilewright.quantizer.weight_only import BLOCKED_OPSET, Use, find_uses, write_weights
+from tilewright.quantizer.writing import Recipe, write_quantized
+from tilewright.relay_like.weight_rounding import MIN_DEPTH, MIN_ELEMENTS, Scheme, check_kind
+from tilewright.runtime.host import resolve_threads
+
+Named = TypeVar("Named", Layer, Use)
+
+DEFAULT_PERCENTILE = 99.99
+TRIAL_BATCHES = 8  # On which layers are tried one by one.
+TOLERATED = 0.1  # With no budget, the error that layers other than convolutional ones may cause: a cosine of 0.995.
+
+
+@job()
+def quantize(
+    source: Any,
+    calibration: Any = None,
+    *,
+    weights: str | None = None,
+    method: str = "minmax",
+    percentile: float | None = None,
+    per_channel: bool = True,
+    activations: str = "int8",
+    error_budget: float | None = None,
+    keep_float: Iterable[str] = (),
+    threads: int | None = None,
+    progress: bool = True,
+) -> QuantizeResult:
+    """Quantise a float32 ONNX model, given as a path or an `onnx.ModelProto`, to int8 in QDQ form.
+
+    `calibration` holds typical inputs, stacked along the first axis: the path of an .npz or .npy file, a dict of
+    arrays by input name, one array, or an iterable of such batches. `method` finds the range of each activation:
+    "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
+    The layers that `keep_float` names, or matches with wildcards, stay in float. So do the most sensitive others,
+    until the relative error of every output is within `error_budget`. With no budget, convolutional layers are all in
+    integers, and the others as far as they keep the error of a typical row of the outputs within 0.1.
+
+    With `weights` as "int8", "int4", or with a group size as in "int4:64", only weights are quantised. That needs no
+    `calibration`; if there is some, the errors are measured on it.
+    """
+    _check_options(method, percentile, per_channel, activations, error_budget)
+    threads = resolve_threads(threads)
+    track = partial(tqdm, disable=not progress, leave=False, mininterval=0.5)
+    if weights is not None:
+        if (method, per_channel, activations, error_budget) != ("minmax", True, "int8", None):
+            raise OptionError(
+                "weights= leaves activations in float, and goes with none of "
+                "method, per_channel, activations and error_budget"
+            )
+        return _quantize_weights(source, calibration, check_kind(weights), keep_float, threads, track)
+    if calibration is None:
+        raise OptionError(
+            "quantising activations needs calibration data (--calibration). To quantise only the weights, "
+            'which needs none, give weights="int8" or "int4" (--weights)'
+        )
+    network = absorb(load_network(source))
+    if not (layers := find_layers(network)):
+        raise UnsupportedError(
+            "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
+        )
+    allowed = _without(layers, keep_float)
+    data = Calibration(calibration, read_ports(network.shell)[0])
+
+    # The ranges hold whichever layers the budget leaves in float.
+    origins = make_plan(network, allowed).origins()
+    observed, results = dict.fromkeys(origins.values()), [layer.result for layer in layers]
+    outliers = Outliers(network, allowed)
+    reference = Probe(network, [*observed, *outliers.tensors, *results], threads)
+    histograms = observe(reference, observed, outliers, track(data.first(), "calibrating"), counting=method != "minmax")
+    grids = {
+        name: activation_grid(
+            *choose_range(histograms.pop(name), method, percentile or DEFAULT_PERCENTILE), activations
+        )
+        for name in observed
+    }
+    grids = {name: grids[origin] for name, origin in origins.items()}
+    recipe = Recipe(network, grids, outliers.scalings(grids, activations), per_channel)
+
+    @lru_cache(maxsize=1)
+    def trial(integer: Layers) -> _Trial:
+        quantized = write_quantized(recipe, integer)
+        probe = Probe(quantized, results, threads)
+        pairs = ((probe(batch), reference(batch)) for batch in track(data.again(), "measuring"))
+        return _Trial(quantized, compare(pairs, [*network.outputs, *results]))
+
+    mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], threads)
+    if error_budget is None:
+        pinned, budget = tuple(layer for layer in allowed if layer.convolutional), TOLERATED
+        estimate = measure = lru_cache(mixer.typical_error)
+    else:
+        pinned, budget = (), error_budget
+        estimate, measure = lru_cache(mixer.error), lru_cache(lambda integer: trial(integer).error)
+    chosen = tuple(layer for layer in allowed if layer not in pinned)
+    sensitivities: dict[Layer, float] = {}
+    if chosen and (error := measure(chosen)) > budget:
+        sensitivities = {layer: estimate((layer,)) for layer in track(chosen, "ranking layers")}
+        chosen = fit_budget(sensitivities, budget, estimate, measure, partial(track, desc="choosing layers"))
+        if not (chosen or pinned):
+            raise _over_budget(error_budget, error, sensitivities)
+    chosen = (*pinned, *chosen)
+
+    final = trial(chosen)
+    rows = tuple(
+        LayerError(
+            layer.name,
+            layer.operator,
+            activations if layer in chosen else "float32",
+            final.errors[layer.result],
+            mixer.own_errors.get(layer),
+            sensitivities.get(layer),
+        )
+        for layer in layers
+    )
+    outputs = {name: final.errors[name] for name in network.outputs}
+    return QuantizeResult(final.network.to_proto(), final.error, outputs, rows, data.count)
+
+
+def _quantize_weights(
+    source: Any, samples: Any, scheme: Scheme, keep_float: Any, threads: int, track: Callable[..., Any]
+) -> QuantizeResult:
+    network = load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source)
+    data = None if samples is None else Calibration(samples, read_ports(network.shell)[0])
+    uses = find_uses(network)
+    quantized, own_errors = write_weights(network, _without(uses, keep_float), scheme)
+    if not own_errors:
+        raise UnsupportedError(
+            "there is nothing to quantise: no MatMul or Gemm in the model's own graph has a finite constant matrix of "
+            f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no Gather has a large table"
+        )
+    errors: dict[str, float] = {}
+    if data:
+        results = [use.result for use in uses]
+        probe, reference = Probe(quantized, results, threads), Probe(network, results, threads)
+        pairs = ((probe(batch), reference(batch)) for batch in track(data.first(), "measuring"))
+        errors = compare(pairs, [*network.outputs, *results])
+    rows = tuple(
+        LayerError(
+            use.name,
+            use.operator,
+            f"int{scheme.bits}" if use in own_errors else network.constants[use.weights].dtype.name,
+            errors.get(use.result),
+            own_errors.get(use),
+            None,
+        )
+        for use in uses
+    )
+    outputs = {name: errors[name] for name in network.outputs if data}
+    worst = max(outputs.values(), default=None)
+    return QuantizeResult(quantized.to_proto(), worst, outputs, rows, data.count if data else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    """A quantised network, and how far its tensors are from the float one's on the calibration data."""
+
+    network: Network
+    errors: Mapping[str, float]
+
+    @property
+    def error(self) -> float:
+        return max(self.errors[name] for name in self.network.outputs)
+
+
+def _check_options(method: Any, percentile: Any, per_channel: Any, activations: Any, error_budget: Any) -> None:
+    for option, value, choices in (("method", method, METHODS), ("activations", activations, ACTIVATION_TYPES)):
+        if not isinstance(value, str) or value not in choices:
+            raise OptionError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+    if not isinstance(per_channel, bool):
+        raise OptionError(f"per_channel must be True or False, not {per_channel!r}")
+    if percentile is not None and not (_is_number(percentile) and 50 < percentile <= 100):
+        raise OptionError(f"percentile must be above 50 and at most 100, such as 99.99, not {percentile!r}")
+    if percentile is not None and method != "percentile":
+        raise OptionError(f"a percentile is given, but the method is {method}; choose the method percentile")
+    if error_budget is not None and not (_is_number(error_budget) and 0 < error_budget < math.inf):
+        raise OptionError(f"error_budget must be a positive relative error, such as 0.02, not {error_budget!r}")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _without(layers: Sequence[Named], keep_float: Any) -> tuple[Named, ...]:
+    patterns = (
+        list(keep_float) if isinstance(keep_float, Iterable) and not isinstance(keep_float, str) else [keep_float]
+    )
+    names, kept = [layer.name for layer in layers], set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise OptionError(f"keep_float takes the names of layers, not {pattern!r}")
+        if not (found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]):
+            nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
+            raise OptionError(f"keep_float: no layer is called {pattern!r}; the nearest names are {nearest}")
+        kept.update(found)
+    if kept and len(kept) == len(layers):
+        raise OptionError("keep_float names every layer, which leaves nothing to quantise")
+    return tuple(layer for layer in layers if layer.name not in kept)
+
+
+def _over_budget(budget: float | None, error: float, sensitivities: Mapping[Layer, float]) -> OptionError:
+    best = min(sensitivities, key=sensitivities.__getitem__)
+    limit = f"error budget of {budget:g}" if budget else f"limit of {TOLERATED} that holds without an error_budget"
+    return OptionError(
+        f"the {limit} cannot be met with any layer in integers. With all of them the error is "
+        f'{error:.2g}, and with only the least sensitive, "{best.name}", about {sensitivities[best]:.2g}'
+    )

@@ -1,0 +1,83 @@
+"""Memory planning: tensors that are never alive at the same time share a place in one arena."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.relay_like.graph import Value
+from tilewright.relay_like.planning.kernels import KernelGraph
+from tilewright.runtime.abi import ALIGNMENT, aligned
+from tilewright.te.index import ZERO, Index, ceil_div, maximum
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: Mapping[Value, int]
+    nbytes: int
+
+
+def plan_memory(graph: KernelGraph) -> MemoryPlan:
+    """Place the largest tensors first."""
+    lives = live_ranges(graph)
+    sizes = {value: aligned(value.type.nbytes) for value in sorted(lives, key=lambda x: -aligned(x.type.nbytes))}
+    offsets = first_fit(sizes, lives)
+    return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+
+
+def plan_open_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
+    """The offsets and the arena's size, for tensors whose sizes are symbolic.
+
+    No gap is known to be large enough, so tensors take turns in slots, each as large as its largest tensor.
+    """
+    lives = live_ranges(graph)
+    slots: list[tuple[set[int], list[Value]]] = []
+    for value in sorted(lives, key=lambda x: -x.type.room.typical):
+        if (slot := next((slot for slot in slots if slot[0].isdisjoint(lives[value])), None)) is None:
+            slots.append(slot := (set(), []))
+        slot[0].update(lives[value])
+        slot[1].append(value)
+    offsets: dict[Value, Index] = {}
+    end = ZERO
+    for _, values in slots:
+        offsets |= dict.fromkeys(values, end)
+        end += ceil_div(reduce(maximum, dict.fromkeys(value.type.room for value in values)), ALIGNMENT) * ALIGNMENT
+    return offsets, end
+
+
+def live_ranges(graph: KernelGraph) -> dict[Value, range]:
+    """The steps during which each tensor needs its memory.
+
+    A tensor lives from the kernel that writes it to the last that reads it, both included, so a kernel's output
+    never overlaps its inputs. One that holds others lives while any of them does.
+    The model's own inputs and outputs are the caller's arrays.
+    """
+    lives: dict[Value, range] = {}
+    ports = {*graph.inputs, *graph.outputs}
+    for step, call in enumerate(graph.calls):
+        read, written = ([graph.locate(value)[0] for value in values] for values in (call.inputs, call.outputs))
+        lives |= {value: range(step, step + 1) for value in written if value not in ports and value not in lives}
+        lives |= {value: range(lives[value].start, step + 1) for value in read + written if value in lives}
+    return lives
+
+
+def first_fit(
+    sizes: Mapping[Value, int], lives: Mapping[Value, range], room: Callable[[int], float] = lambda step: math.inf
+) -> dict[Value, int]:
+    """For each in turn, the lowest offset that is free throughout its life, if that is within each step's `room`."""
+    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    offsets = {}
+    for value in sizes:
+        offset = 0
+        for start, end in sorted({place for step in lives[value] for place in taken[step]}):
+            if offset + sizes[value] <= start:
+                break
+            offset = max(offset, end)
+        if all(offset + sizes[value] <= room(step) for step in lives[value]):
+            offsets[value] = offset
+            for step in lives[value]:
+                taken[step].append((offset, offset + sizes[value]))
+    return offsets

@@ -1,0 +1,89 @@
+"""Variants of the kernels whose sizes are symbolic.
+
+No one schedule suits both one row and a thousand. So a contraction becomes several tasks, which differ only in the
+sizes that they are scheduled and tuned for, and each call runs the one whose sizes are nearest to its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+
+from tilewright.relay_like.dimensions import MIDDLE, POSITIONS, OpenSizes, typical_value
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
+from tilewright.runtime.sizing import Dimension
+from tilewright.te.canonical import symbols_in_order
+from tilewright.te.index import ONE, ZERO, Index, Var, as_index, minimum, product
+from tilewright.te.sizes import with_sizes
+from tilewright.te.tensor import ComputeOp, operations
+
+MIN_RATIO = 2  # Between the rows of two variants.
+# The note on tasks that must all read one copy of their weights, whatever else their schedules decide.
+SHARES_WEIGHTS = "shared weights"
+
+
+def with_variants(graph: KernelGraph) -> KernelGraph:
+    """Each task gets symbols of its own. The variants of a call follow each other, for the smallest sizes first."""
+    assert graph.sizes is not None
+    variants = {task: _variants(task, graph.sizes) for task in dict.fromkeys(call.task for call in graph.calls)}
+    calls: list[KernelCall] = []
+    moved = []
+    for call in graph.calls:
+        moved.append(len(calls))
+        undoes = None if call.undoes is None else moved[call.undoes]
+        for task, inputs, sizes, when in variants[call.task]:
+            values = tuple(call.inputs[position] for position in inputs)
+            calls.append(replace(call, task=task, inputs=values, sizes=sizes, when=when, undoes=undoes))
+    return replace(graph, calls=tuple(calls))
+
+
+def _variants(task: Task, sizes: OpenSizes) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
+    """Each with the positions of its inputs among the task's, what its symbols stand for, and when it runs."""
+    symbols = symbols_in_order(task.outputs) if task.symbols else []
+    ranges = {s: sizes.usual.get(s) or Dimension(s.name, most=sizes.measured[s], role="history") for s in symbols}
+    # What sets the number of results. The length of a reduction changes little in a schedule.
+    counted = [s for s in symbols if ranges[s].role != "history" and s in product(task.outputs[0].dims).free]
+    stages = [op for op in operations(tensor.op for tensor in task.outputs) if isinstance(op, ComputeOp)]
+    if not counted or not any(op.reduction and reuses_elements(op) for op in stages):
+        return [(*_for_sizes(task, {s: typical_value(ranges[s]) for s in symbols}), ZERO)]
+
+    shared = replace(task, notes=(*task.notes, (SHARES_WEIGHTS, True)))
+    points = [{s: typical_value(ranges[s], at if s in counted else MIDDLE) for s in symbols} for at in POSITIONS]
+    counts = [math.prod(point[symbol] for symbol in counted) for point in points]
+    if counts[-1] < MIN_RATIO * counts[0]:
+        points, counts = points[-1:], counts[-1:]
+    rows, borders = product(map(as_index, counted)), [math.isqrt(a * b) for a, b in pairwise(counts)]
+    tests = [
+        [rows - low - 1 for low in borders[:n][-1:]] + [high - rows for high in borders[n : n + 1]]
+        for n in range(len(points))
+    ]
+    found = []
+    # One row, as in decoding or a batch of one, is common enough for a kernel whose sizes are plain numbers.
+    if _can_be_one(counted, sizes):
+        is_one = minimum(rows - 1, 1 - rows)
+        found.append((*_for_sizes(shared, points[0], counted), is_one))
+        tests[0].append(-1 - is_one)
+    return found + [(*_for_sizes(shared, at), reduce(minimum, test or [ZERO])) for at, test in zip(points, tests)]
+
+
+def _can_be_one(symbols: Sequence[Var], sizes: OpenSizes) -> bool:
+    ones = dict.fromkeys(symbols, ONE)
+    in_range = all(sizes.dimensions[symbol].least <= 1 <= sizes.dimensions[symbol].most for symbol in symbols)
+    return in_range and all(index.substitute(ones).hi >= 0 for index in sizes.requirements)
+
+
+def _for_sizes(
+    task: Task, typical: Mapping[Var, int], ones: Sequence[Var] = ()
+) -> tuple[Task, list[int], tuple[Var, ...]]:
+    if not typical:
+        return task, list(range(len(task.inputs))), ()
+    own = {symbol: Var(symbol.name, typical=value) for symbol, value in typical.items() if symbol not in ones}
+    values = {symbol: as_index(own.get(symbol, 1)) for symbol in typical}
+    tensors = with_sizes([*task.outputs, *task.inputs], values)
+    new, meanings = replace(task, outputs=tuple(tensors[: len(task.outputs)])), {b: a for a, b in own.items()}
+    inputs = [tensors[len(task.outputs) :].index(tensor) for tensor in new.inputs]
+    return new, inputs, tuple(meanings[symbol] for symbol in new.symbols)

@@ -1,0 +1,60 @@
+"""The table of an NPU's simulated cycles, which the terminal and the page both show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tilewright.reports.kernel_table import shortened
+from tilewright.reports.units import milliseconds
+
+if TYPE_CHECKING:
+    from tilewright.tools.profile.npu import Figures, LayerProfile, NpuProfile
+
+HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
+
+
+def cells(layer: LayerProfile, profile: NpuProfile) -> list[str]:
+    figures, numbers = layer.figures, ["CPU", "-", "-", "-"]
+    time = f"{figures.cycles:,}", f"{figures.cycles / max(profile.total.cycles, 1):.1%}"
+    if layer.device == "npu":
+        cause, stalled = next(iter(_array_stalls(figures).items()))
+        numbers = [
+            f"{figures.mac_utilization:.1%}" if figures.macs else "-",
+            f"{figures.dram_bytes / 1e3:,.1f}",
+            f"{figures.dram_activation_bytes / 1e3:,.1f}",
+            f"{cause} {stalled / (figures.cycles * profile.hardware.cores):.0%}" if stalled else "-",
+        ]
+    return [str(layer.step), layer.name, *time, *numbers, shortened(layer.nodes) or "-"]
+
+
+def summary(profile: NpuProfile) -> Iterator[str]:
+    total = profile.total
+    yield latency_line(profile)
+    if profile.simulators:
+        yield f"multiply-adds: {total.offloaded_macs:.1%} on the NPU, at {total.mac_utilization:.1%} of its capacity"
+        yield (
+            f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
+            f"link: {total.link_bytes:,} bytes"
+        )
+        shares = {"busy": total.busy["matrix"], **_array_stalls(total)}
+        whole = max(sum(shares.values()), 1)
+        yield "the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part)
+
+
+def latency_line(profile: NpuProfile) -> str:
+    npu, cycles = profile.hardware, profile.total.cycles
+    shares = f"cores: {npu.cores}" if profile.simulators else "no step runs on the NPU"
+    if profile.simulators and profile.cpu_steps:
+        shares += f", steps on the CPU: {profile.cpu_steps}, their cycles: {profile.total.host_cycles:,}"
+    return (
+        f"{cycles:,} simulated cycles, a simulated {milliseconds(profile.seconds(cycles))} at {npu.clock_mhz} MHz "
+        f"({shares})"
+    )
+
+
+def _array_stalls(figures: Figures) -> dict[str, int]:
+    """The largest first."""
+    from tilewright.runtime.npu.counters import ARRAY_STALLS
+
+    return dict(sorted(((cause, figures.stalls[cause]) for cause in ARRAY_STALLS), key=lambda item: -item[1]))

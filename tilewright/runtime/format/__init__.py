@@ -1,0 +1,1 @@
+"""The `.twm` file, in every version that has been released. Start at `twm.py`."""

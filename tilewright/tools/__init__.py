@@ -1,0 +1,1 @@
+"""What users run on a compiled model, or on their installation."""

@@ -1,0 +1,1 @@
+"""Showing that an installation works: `tilewright doctor` and `tilewright demo`."""

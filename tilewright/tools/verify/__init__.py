@@ -1,0 +1,1 @@
+"""Comparing a compiled model with its source framework. Start at `verdict.py`."""

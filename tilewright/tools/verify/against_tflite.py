@@ -1,0 +1,73 @@
+"""A TFLite model under verification, against LiteRT's reference kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.driver.opening import TfliteSource
+from tilewright.driver.sources import ImportedSource, Source
+from tilewright.dtypes import Array
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.extras import pip_command
+from tilewright.runtime.arrays import to_native
+from tilewright.tools.verify.search import Arrays, Step, Subject, cause_of
+
+
+class TfliteSubject(Subject):
+    def __init__(self, source: TfliteSource) -> None:
+        try:
+            from ai_edge_litert import interpreter
+        except ImportError as error:
+            raise UnsupportedError(
+                f"verifying {source.model.name} needs LiteRT, which cannot be imported ({error}). "
+                f"Install it with: {pip_command('ai-edge-litert')}"
+            ) from None
+        self.source, self._model, self._graph, self._litert = source, source.model, source.model.graph, interpreter
+        self.framework = f"LiteRT {version('ai-edge-litert')}, with its reference kernels"
+        self._names = {index: tensor.name for index, tensor in self._graph.tensors.items()}
+        self._indices = {name: index for index, name in self._names.items()}
+
+    def results(self) -> list[str]:
+        return [self._names[index] for _, index in (*self._graph.outputs, *self._graph.variables)]
+
+    def steps(self) -> list[Step]:
+        def names(indices: Sequence[int]) -> tuple[str, ...]:
+            return tuple(self._names[index] for index in indices if index in self._names)
+
+        nodes = self._graph.nodes
+        return [Step(x.name, x.operator, names(x.inputs), names([*x.outputs, *x.updates.values()])) for x in nodes]
+
+    def outputs(self, inputs: Arrays) -> list[Array]:
+        return self._run(inputs, self.results(), keep_all=False)
+
+    def values(self, inputs: Arrays, names: Sequence[str]) -> dict[str, Array]:
+        real = [name for name in names if self._graph.tensors[self._indices[name]].dtype in dtypes.BITS]
+        return dict(zip(real, self._run(inputs, real, keep_all=True)))
+
+    def exposing(self, inputs: Arrays, names: Sequence[str]) -> tuple[Source, Arrays]:
+        return ImportedSource(self._model.returning([(name, self._indices[name]) for name in names])), inputs
+
+    def _run(self, inputs: Arrays, names: Sequence[str], *, keep_all: bool) -> list[Array]:
+        """Each run has an interpreter of its own, and the values of the variables are among the inputs."""
+        try:
+            interpreter = self._litert.Interpreter(
+                self._model.name,
+                experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
+                experimental_preserve_all_tensors=keep_all,
+            )
+            # The public methods can set a variable only in the first subgraph.
+            native, number = interpreter._interpreter, self._graph.number
+            given = [(index, to_native(inputs[name])) for name, index in (*self._graph.inputs, *self._graph.variables)]
+            for index, array in given:
+                native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, number)
+            native.AllocateTensors(number)
+            for index, array in given:
+                native.SetTensor(index, array, number)
+            native.Invoke(number)
+            return [interpreter.get_tensor(self._indices[name], self._graph.number) for name in names]
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(f"LiteRT cannot run {self._model.name}: {cause_of(error)}") from None
