@@ -17,8 +17,8 @@ from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.planning.aliases import Places, find_places
 from tilewright.relay_like.planning.decisions import decided_products
 from tilewright.relay_like.planning.provenance import Provenance, expression_checks
+from tilewright.relay_like.planning.sparse_filters import has_sparse_filters
 from tilewright.relay_like.registry import attribute_key, find_operator
-from tilewright.relay_like.sparse_filters import has_sparse_filters
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.failures import Check
 from tilewright.runtime.state import StateSlot
