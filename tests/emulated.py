@@ -1,4 +1,4 @@
-"""Running a model that was compiled for AArch64 under qemu-user, through its own `tw_run` and thread pool.
+"""Running a model that was compiled for AArch64 under qemu-user, through its own interpreter and thread pool.
 
 This shows that the code is right. It says nothing about speed, and on an x86-64 host little about memory ordering,
 since emulated threads see the host's stronger order.
@@ -18,13 +18,16 @@ from tests.fences import POISON
 from tilewright import dtypes
 from tilewright.runtime import abi
 from tilewright.runtime.format import twm
+from tilewright.runtime.vm import bytecode
+from tilewright.runtime.vm.support import INTERPRET
+from tilewright.runtime.vm.translation import Translation
 
 TARGET = "cpu:neoverse-n1"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 
-# driver THREADS STEPS MOST_ARGUMENTS SCRATCH THREAD_SCRATCH BYTES...
+# driver THREADS STEPS REGISTERS SCRATCH THREAD_SCRATCH BYTES...
 # There is a size for each base from the arena on. Base N starts as the file N.in, or else as poison, and each input
-# and output ends as N.out. It prints the result of `tw_run`.
+# and output ends as N.out. It prints the step that failed, counting from 1, or else 0.
 _DRIVER = r"""
 #include <stdint.h>
 #include <stdio.h>
@@ -33,9 +36,8 @@ _DRIVER = r"""
 #include <sys/mman.h>
 #include <unistd.h>
 
-extern int64_t plan[];
-int64_t tw_run(int64_t *context, int64_t *plan, int64_t steps, char **bases, int64_t *arguments, int64_t zero,
-               int64_t *times);
+extern int64_t start_routine[], run_routine[], kernels[];
+int64_t INTERPRET(int64_t *frame, int64_t *routine);
 int32_t tw_parallel_for(void *context, void *task, void *closure, int64_t begin, int64_t end);
 void tw_pool_start(void *pool, int64_t threads);
 void tw_pool_stop(void *pool);
@@ -62,12 +64,15 @@ static FILE *open_base(int base, const char *suffix, const char *mode) {
 }
 
 int main(int argc, char **argv) {
-    int64_t threads = atol(argv[1]), steps = atol(argv[2]), arguments[atol(argv[3]) + 1];
-    int64_t context[CONTEXT_FIELDS] = {0}, times[steps + 1];
+    int64_t threads = atol(argv[1]), steps = atol(argv[2]);
+    int64_t *context = (int64_t *)fenced(8 * atol(argv[3]), 0), *times = (int64_t *)fenced(8 * steps, 0);
     char **sizes = argv + 6 - ARENA;
     int count = argc - 6 + ARENA;
-    char *bases[count];
-    bases[NOTHING] = NULL;
+    char **bases = (char **)(context + BASES);
+    context[FRAME] = (int64_t)context;
+    context[KERNELS] = (int64_t)kernels;
+    context[CLOCK] = (int64_t)times;
+    INTERPRET(context, start_routine);
     for (int base = ARENA; base < count; base++) {
         size_t bytes = atol(sizes[base]);
         FILE *file = open_base(base, "in", "rb");
@@ -84,9 +89,9 @@ int main(int argc, char **argv) {
     }
 
     unsigned mode = __builtin_aarch64_get_fpcr();
-    int64_t failed = tw_run(context, plan, steps, bases, arguments, 0, times);
+    int64_t failed = INTERPRET(context, run_routine) ? context[STEP] + 1 : 0;
     require(__builtin_aarch64_get_fpcr() == mode, "get its floating-point mode back");
-    require(failed || times[0] <= times[steps], "get the times of the steps");
+    require(failed || !steps || times[steps - 1] > 0, "get the times of the steps");
     if (threads > 1)
         tw_pool_stop((void *)context[POOL]);
 
@@ -140,10 +145,15 @@ def link(program, folder):
     objects = {"driver": _driver_object(), "support": program.support, **program.kernels}
     for name, code in objects.items():
         (folder / f"{name}.o").write_bytes(code)
-    lines = ['.section .note.GNU-stack, "", %progbits', ".data", ".balign 8", ".global plan", "plan:"]
-    for step in program.steps:
-        lines.append(f".quad {step.kernel}, {len(step.arguments)}")
-        lines += [f".quad {base}, {offset}" for base, offset in step.arguments]
+    lines = [
+        '.section .note.GNU-stack, "", %progbits',
+        ".data",
+        ".balign 8",
+        ".global start_routine, run_routine, kernels",
+    ]
+    code = Translation(program).asm.finish()
+    lines += ["words:", *(f".quad {word}" for word in code.words), "kernels:", *(f".quad {x}" for x in code.kernels)]
+    lines += [f".set {name}_routine, words + {8 * code.routines[name]}" for name in ("start", "run")]
     (folder / "plan.s").write_text("\n".join([*lines, ""]))
     _call([COMPILER, "-static", "-pthread", "plan.s", *(f"{name}.o" for name in objects), "-lm", "-o", "model"], folder)
 
@@ -158,7 +168,7 @@ def execute(program, folder, feeds, threads):
     for base, array in given.items():
         (folder / f"{base}.in").write_bytes(array.tobytes())
 
-    counts = threads, len(program.steps), max((len(step.arguments) for step in program.steps), default=0)
+    counts = threads, len(program.steps), Translation(program).asm.finish().registers
     blocks = program.scratch_bytes, program.thread_scratch_bytes, program.arena_bytes, weights.nbytes
     numbers = *counts, *map(abi.aligned, blocks), *(array.nbytes for array in (*inputs, *outputs))
     if failed := int(_call([EMULATOR, "-cpu", program.machine.name, "./model", *map(str, numbers)], folder)):
@@ -171,7 +181,11 @@ def execute(program, folder, feeds, threads):
 
 @cache
 def _driver_object():
-    constants = {name: value for name, value in vars(abi).items() if name.isupper()} | {"POISON": POISON}
+    constants = {name: value for name, value in vars(abi).items() if name.isupper()} | {
+        "POISON": POISON,
+        "INTERPRET": INTERPRET,
+    }
+    constants |= {name: getattr(bytecode, name) for name in ("BASES", "FRAME", "KERNELS", "CLOCK", "STEP")}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "driver.c").write_text(_DRIVER)

@@ -11,8 +11,7 @@ import tilewright as tw
 from tests.frontends.onnx_models import assert_close, floats, make_model, node
 from tests.small_models import WEIGHTS, X, Y
 from tilewright.relay_like import load_text
-from tilewright.runtime.state import State
-from tilewright.runtime.vm.sized import SizedExecutable
+from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
 
 QUICK = "--runs 3 --seconds 0 --threads 1"
 CACHE = "--state 'past*=present*' --dim past=0:64"
@@ -153,8 +152,8 @@ def test_tuning_with_state(command):
 def test_verify_finds_a_fault_that_only_large_sizes_have(command, answer, monkeypatch):
     sizes = [each["batch"] for each in answer("verify open.onnx --dim batch=1:64")["sizes"]]
     assert sizes[0] == 1 and 4 < sizes[-1] <= 64
-    real = SizedExecutable.run
-    monkeypatch.setattr(SizedExecutable, "run", lambda self, x: [y + (len(y) > 4) for y in real(self, x)])
+    real = DynamicExecutable.run
+    monkeypatch.setattr(DynamicExecutable, "run", lambda self, x: [y + (len(y) > 4) for y in real(self, x)])
     assert f"batch={sizes[-1]}" in command("verify open.onnx --dim batch=1:64", 3).out
     command("verify open.onnx --dim batch=9")
 
@@ -164,8 +163,8 @@ def test_verify_carries_the_state_from_call_to_call(command, answer, monkeypatch
     lengths = [each["n"] for each in result["sizes"]]
     assert [each["past"] for each in result["sizes"]] == [0, lengths[0], sum(lengths[:2])]
     assert [output["name"] for output in result["outputs"]] == ["y", "present_k"]
-    real = State.advance
-    monkeypatch.setattr(State, "advance", lambda self, *rest: (self.reset(), real(self, *rest))[1])
+    real = FrameState.call
+    monkeypatch.setattr(FrameState, "call", lambda self, *rest: (self.reset(), real(self, *rest))[1])
     assert len(answer(f"verify decoder.onnx {CACHE} --dim n=1:16", 3)["sizes"]) == 2
 
 

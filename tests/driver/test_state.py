@@ -12,7 +12,7 @@ import tilewright as tw
 from tests.driver.test_open_sizes import assert_close, floats, onnx_model, reference, saved
 from tilewright.runtime.memory import address
 from tilewright.runtime.model import first_program
-from tilewright.runtime.vm.native import Context
+from tilewright.runtime.vm.frames import Frame
 
 DECODER = onnx_model(
     """
@@ -33,7 +33,7 @@ PICK = np.array([3])
 
 
 def addresses(model):
-    return [address(array) for array in model._state._arrays]
+    return [address(array) for array in model._state.values()]
 
 
 def assert_same(first, second):
@@ -223,7 +223,7 @@ def test_a_buffer_is_updated_in_place_and_read_as_far_as_it_is_filled(kind, tmp_
 
     step(module, 5)
     # Only attention that never reads the unfilled part is blind to this.
-    for array in model._state._arrays:
+    for array in model._state.values():
         if array.ndim:
             array[..., 22:, :] = np.nan
     for length in (1, 1, 14):
@@ -243,7 +243,7 @@ def test_a_buffer_is_updated_in_place_and_read_as_far_as_it_is_filled(kind, tmp_
 @torch.no_grad()
 def test_an_interrupted_call_changes_nothing(monkeypatch):
     inputs = torch.ones(3, 8), torch.tensor([3])
-    model, run = tw.compile(Masked(), example_inputs=inputs), Context.run
+    model, run = tw.compile(Masked(), example_inputs=inputs), Frame.run
     before = model.state
 
     def interrupted(*arguments, **options):
@@ -251,7 +251,7 @@ def test_an_interrupted_call_changes_nothing(monkeypatch):
         run(*arguments, **options)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Context, "run", interrupted)
+    monkeypatch.setattr(Frame, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model(*inputs)
     assert_same(model.state, before)

@@ -140,7 +140,7 @@ def test_the_shared_library_needs_only_the_c_library(linker, monkeypatch):
     assert library.tw_m_run(context, *pointers) == 0
     library.tw_m_destroy(context)
     np.testing.assert_array_equal(outputs, model(x))
-    assert not hasattr(library, "tw_run")
+    assert not hasattr(library, "tw_parallel_for")
 
 
 @needs("gcc", "qemu-x86_64")

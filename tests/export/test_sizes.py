@@ -224,6 +224,20 @@ def test_sizes_past_the_memory_or_the_integers_are_errors():
     assert client(*[np.ones((1, 1, 1), np.float32)] * 3)[0].item() == 3
 
 
+def evaluated(formulas, sizes):
+    values = []
+    for op, left, right in formulas:
+        if op in ("number", "dimension"):
+            values.append(left if op == "number" else sizes[left])
+        else:
+            a, b = values[left], values[right]
+            quotient, remainder = divmod(a, b) if b > 0 else (0, 0)
+            values.append(
+                {"+": a + b, "*": a * b, "//": quotient, "%": remainder, "min": min(a, b), "max": max(a, b)}[op]
+            )
+    return values
+
+
 def test_formulas_mean_what_they_do_in_python():
     """Random ones are added to a program, and an output's shape shows their values. That output is never written."""
     rng, count = np.random.default_rng(0), 40
@@ -243,7 +257,7 @@ def test_formulas_mean_what_they_do_in_python():
     export(Path("m.twm"), Path("m"), "shared")
     client = Client()
     for sizes in [(1, 0), (1, 1), *rng.integers(1, 50, (30, 2)).tolist()]:
-        values = sizing.evaluate(sizes)
+        values = evaluated(formulas, sizes)
         client.prepare(*sizes)
         found = [client._library.tw_m_current_output(client._context, 1 + n)[0].shape[0] for n in range(count)]
         assert found == [values[n] for [n] in shown]

@@ -1,6 +1,8 @@
 """What a server needs of a loaded model. test_threads.py has the simpler cases."""
 
+import ctypes
 import gc
+import mmap
 import os
 import sys
 import time
@@ -15,6 +17,7 @@ import tilewright as tw
 from tests.small_models import run_python
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.vm import native
+from tilewright.runtime.vm.bytecode import base
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -72,14 +75,18 @@ def test_loading_and_running_import_only_numpy_llvmlite_and_the_runtime(saved):
     assert own == {"dtypes", "errors", "extras", "files", "runtime", "version"}
 
 
+def is_mapped(address):
+    return ctypes.CDLL(None).msync(ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(1), 0) == 0
+
+
 def test_kernels_read_the_weights_from_a_shared_mapping_of_the_file(saved):
     model = tw.load(saved)
     np.testing.assert_array_equal(model(X), expected(X))
-    [context] = model._whole._idle
+    [frame] = model._whole._idle
     [(span, permissions)] = [fields[:2] for fields in mappings() if fields[-1] == str(saved)]
     start, end = (int(each, 16) for each in span.split("-"))
     assert permissions == "r--s"
-    assert start <= context.bases[tw.runtime.abi.WEIGHTS] < end
+    assert start <= frame.registers[base(tw.runtime.abi.WEIGHTS)] < end
 
 
 def test_eight_threads_make_a_thousand_calls_each(saved):
@@ -131,11 +138,12 @@ def test_dropping_a_model_frees_all_that_it_held_without_the_garbage_collector(s
     try:
         before, others = held(), threads()
         model = tw.load(saved, threads=6)
-        output, arena = model(X), weakref.ref(model._whole._idle[0].arena.base)
+        output, arena = model(X), model._whole._idle[0].registers[base(tw.runtime.abi.ARENA)]
         assert all(now != then for now, then in zip(held(), before))
         assert len(workers := threads() - others) == 5
+        assert is_mapped(arena)
         del model
-        assert (held(), arena()) == (before, None)
+        assert not is_mapped(arena) and held() == before
     finally:
         gc.enable()
     assert eventually(lambda: not threads() & workers)

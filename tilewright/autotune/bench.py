@@ -34,9 +34,11 @@ from tilewright.runtime.cuda.launcher import Launcher
 from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address, allocate
 from tilewright.runtime.model import link
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, Step
 from tilewright.runtime.vm.executable import Linked
-from tilewright.runtime.vm.native import Context, Plan, Support, load_support
+from tilewright.runtime.vm.frames import Code, Frame
+from tilewright.runtime.vm.native import Support, load_support
+from tilewright.runtime.vm.translation import translate_calls
 from tilewright.schedule.constants import is_constant, kernel_inputs
 from tilewright.targets import Target
 from tilewright.targets.lowered import lower_task, new_schedule
@@ -272,17 +274,12 @@ class _Bench:
 class _Runner:
     def __init__(self, bench: _Bench, built: Built) -> None:
         self._bench, self._built, target = bench, built, bench.workload.target
-        self._library = Library([built.code], [built.symbol])
         count = len(built.inputs) + len(bench.outputs)
         arguments = [(abi.FIRST_PORT + n, 0) for n in range(count)] + [(abi.NOTHING, size) for size in built.sizes]
-        plan = Plan([(self._library[built.symbol], arguments)])
-        self._context = Context(
-            _support(target),
-            plan,
-            ports=count,
-            threads=target.threads,
-            scratch=built.scratch,
-            thread_scratch=built.thread_scratch,
+        step = Step(built.symbol, tuple(arguments), built.symbol, ())
+        bytecode = translate_calls([step], count, built.scratch, built.thread_scratch)
+        self._frame = Frame.sized(
+            Code(bytecode, _support(target), Library([built.code], [built.symbol]), target.threads)
         )
         self._outputs = [address(array) for array in bench.outputs]
         # Packed integers are zeros here. A kernel's time does not depend on its data.
@@ -290,16 +287,17 @@ class _Runner:
             None if cold else allocate(size) if at is None else bench.inputs[at] for at, size, cold in built.inputs
         ]
         self._warm = [0 if array is None else address(array) for array in self._held]
-        self._clock = np.zeros(2, np.int64)
+        self._clock = np.zeros(1, np.int64)
+        self._frame.time_into(self._clock)
 
     def compute(self, inputs: Sequence[Array]) -> None:
         self._run([address(array) for array in inputs])
 
     def _run(self, inputs: list[int]) -> float:
-        self._context.bases[abi.FIRST_PORT :] = [*inputs, *self._outputs]
-        if self._context.run(times=self._clock) is not None:
+        self._frame.bind([*inputs, *self._outputs])
+        if self._frame.run() is not None:
             raise ExecutionError(_OUT_OF_RANGE)
-        return max(int(self._clock[1] - self._clock[0]), 1) * 1e-9
+        return int(self._clock[0]) * 1e-9
 
     def time(self) -> float:
         cold = self._bench.cold_weights

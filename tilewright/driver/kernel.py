@@ -26,7 +26,10 @@ from tilewright.runtime.cuda.launcher import AnyArray, Launcher
 from tilewright.runtime.failures import Stray, explain
 from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
-from tilewright.runtime.vm.native import Context, Plan, load_support
+from tilewright.runtime.program import Step
+from tilewright.runtime.vm.frames import Code, Frame
+from tilewright.runtime.vm.native import load_support
+from tilewright.runtime.vm.translation import translate_calls
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
 from tilewright.targets.programs.code_cache import support_code
@@ -37,7 +40,7 @@ from tilewright.te.loops import Function
 from tilewright.te.sizes import evaluate_size, solve_sizes
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
-MAX_IDLE_CONTEXTS = 8
+MAX_IDLE_FRAMES = 8
 
 
 def build(
@@ -86,8 +89,8 @@ class Kernel:
             )
         self._source = target.generate(function)
         self._code = target.compile(self._source)
-        # A deque's append and pop are atomic, so calls from several threads never share a context.
-        self._idle: deque[tuple[list[tuple[int, ...]], Context]] = deque(maxlen=MAX_IDLE_CONTEXTS)
+        # A deque's append and pop are atomic, so calls from several threads never share a frame.
+        self._idle: deque[tuple[list[tuple[int, ...]], Frame]] = deque(maxlen=MAX_IDLE_FRAMES)
 
     @property
     def loops(self) -> str:
@@ -115,12 +118,13 @@ class Kernel:
         self(*arguments)
         arrays, shapes = self._check(arguments)
         native = [to_native(array) for array in arrays]
-        context, clock = self._context(shapes, native), np.zeros(2, np.int64)
+        frame, clock = self._frame(shapes, native), np.zeros(1, np.int64)
+        frame.time_into(clock)
         times: list[int] = []
         end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
-            self._run(context, clock)
-            times.append(max(int(clock[1] - clock[0]), 1))
+            self._run(frame)
+            times.append(int(clock[0]))
         return statistics.median(times) * 1e-9
 
     @cached_property
@@ -129,13 +133,13 @@ class Kernel:
         return Library([self._code], [self._source.symbol])
 
     def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
-        context = self._context(shapes, arrays)
-        self._run(context)
-        self._idle.append((shapes, context))
+        frame = self._frame(shapes, arrays)
+        self._run(frame)
+        self._idle.append((shapes, frame))
 
-    def _run(self, context: Context, clock: Array | None = None) -> None:
-        if context.run(times=clock) is not None:
-            raise self._out_of_range(context.stray)
+    def _run(self, frame: Frame) -> None:
+        if frame.run() is not None:
+            raise self._out_of_range(frame.stray)
 
     def _out_of_range(self, stray: Stray) -> ExecutionError:
         checks = expression_checks([tensor for tensor, written in zip(self._tensors, self._written) if written])
@@ -175,15 +179,15 @@ class Kernel:
                         )
         return arrays, shapes
 
-    def _context(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> Context:
+    def _frame(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> Frame:
         try:
-            previous, context = self._idle.pop()
+            previous, frame = self._idle.pop()
         except IndexError:
             previous = None
         if previous != shapes:
-            context = self._new_context(self._sizes(shapes))
-        context.bases[abi.FIRST_PORT :] = [address(array) for array in arrays]
-        return context
+            frame = self._new_frame(self._sizes(shapes))
+        frame.bind([address(array) for array in arrays])
+        return frame
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int]:
         equations = [(dim, as_index(n)) for dims, shape in zip(self._dims, shapes) for dim, n in zip(dims, shape)]
@@ -205,19 +209,14 @@ class Kernel:
                 )
         return sizes
 
-    def _new_context(self, sizes: Mapping[Var, int]) -> Context:
+    def _new_frame(self, sizes: Mapping[Var, int]) -> Frame:
         source, count = self._source, len(self._tensors)
         arguments = [(abi.FIRST_PORT + position, 0) for position in range(count)]
         arguments += [(abi.NOTHING, sizes[size]) for size in self._function.sizes]
-        plan = Plan([(self._library[source.symbol], arguments)])
-        return Context(
-            load_support(support_code(self._target)),
-            plan,
-            ports=count,
-            threads=self._target.threads if source.is_parallel else 1,
-            scratch=evaluate_size(source.scratch, sizes),
-            thread_scratch=evaluate_size(source.thread_scratch, sizes),
-        )
+        memory = evaluate_size(source.scratch, sizes), evaluate_size(source.thread_scratch, sizes)
+        bytecode = translate_calls([Step(source.symbol, tuple(arguments), self.name, ())], count, *memory)
+        threads = self._target.threads if source.is_parallel else 1
+        return Frame.sized(Code(bytecode, load_support(support_code(self._target)), self._library, threads))
 
 
 class SimulatedKernel(Kernel):

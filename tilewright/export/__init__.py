@@ -9,7 +9,6 @@ from pathlib import Path
 from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.export.interface import object_file
 from tilewright.export.shared import link_shared
-from tilewright.export.sizing import dimensions
 from tilewright.export.sources import source_files
 from tilewright.files import job, seals, write_together
 from tilewright.files.destinations import check_destination
@@ -99,7 +98,9 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
     first = chosen[0]
     if any(_interface(program) != _interface(first) for program in chosen):
         raise UnsupportedError("the model's variants differ in their inputs, outputs or state; export one at a time")
-    for name in [port.name for port in (*first.inputs, *first.outputs)] + [each.name for each in dimensions(first)[0]]:
+    for name in [port.name for port in (*first.inputs, *first.outputs)] + [
+        each.name for each in first.split_dimensions()[0]
+    ]:
         if re.search(_NOT_IN_C, name):
             raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {name!r}; rename it in the model")
     return chosen

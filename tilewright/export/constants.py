@@ -34,9 +34,8 @@ class Constants:
 
 
 def record(*fields: str | int) -> str:
-    """A number is an `i64`, a bool an `i1`, and a string the name of a constant."""
-    kinds = {str: "ptr", int: "i64", bool: "i1"}
-    typed = (f"{kinds[type(field)]} {int(field) if isinstance(field, bool) else field}" for field in fields)
+    """A number is an `i64`, and a string the name of a constant."""
+    typed = (f"{'ptr' if isinstance(field, str) else 'i64'} {field}" for field in fields)
     return f"{{ {', '.join(typed)} }}"
 
 

@@ -14,13 +14,15 @@ from tilewright.dtypes import Array
 from tilewright.export import elf
 from tilewright.export.constants import Constants, record
 from tilewright.export.features import read_features
-from tilewright.export.sizing import callers_ports, shared_tables, sizing_table
+from tilewright.export.routines import ROUTINES, exported_bytecode
 from tilewright.runtime import abi
 from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
 from tilewright.runtime.mapping import LARGEST_COPIED, guard_source
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
+from tilewright.runtime.vm import bytecode, support
+from tilewright.runtime.vm.bytecode import Bytecode, Cause, Fault, Register
 from tilewright.targets.cpu import llvm
 from tilewright.targets.cpu.hardware import Cpu
 
@@ -47,9 +49,15 @@ STATUSES = {  # In the order of their numbers.
     "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
     "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
 }
-_FILES = ("context", "calls", "weights", "memory", "threads")
-_SIZED_FILES = ("sized", "sizes", "shapes", "plan", "state")
-_SUPPORT = ("tw_run", "tw_parallel_for", "tw_pool_start", "tw_pool_stop")
+_CAUSES = {
+    Cause.MISUSE: "TW_BAD_ARGUMENT",
+    Cause.SIZE: "TW_BAD_SIZE",
+    Cause.REQUIREMENT: "TW_BAD_SIZE",
+    Cause.UNPREPARED: "TW_NOT_PREPARED",
+    Cause.MEMORY: "TW_OUT_OF_MEMORY",
+}
+_FILES = ("context", "calls", "weights", "threads")
+_NUMBER_BYTES = 21  # Of an i64 in a message.
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _CHUNK_BYTES = 1 << 20
 _SCRAMBLER = 0x1E3779B97F4A7C15  # Odd, so that multiplying by it loses nothing.
@@ -62,7 +70,7 @@ def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], f
     modules = _module(name, variants, starts, file_bytes), guard_source(machine.architecture)
     objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
     for number, program in enumerate(variants):
-        objects += [(_prefix(number), code) for code in (program.support, *program.kernels.values())]
+        objects += [(_prefix(number), code) for code in (support.support_for(program), *program.kernels.values())]
     return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
 
 
@@ -93,13 +101,19 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
     messages = [text + needs * (status == "TW_UNSUPPORTED_CPU") for status, text in STATUSES.items()]
     data.array("ptr", map(data.string, [*messages, "unknown status"]), "@messages")
     data.array("%Port", (_port(data, port) for port in ports), "@ports")
-    data.array("%Variant", (_variant(data, n, program, starts[n]) for n, program in enumerate(variants)), "@variants")
-    inputs, outputs = callers_ports(first)
-    measured = max(1 + program.sizing.measured if program.sizing else 0 for program in variants)
-    sized = shared_tables(data, variants) if first.sizing else {}
-    parts = [files(__package__) / "ir" / f"{part}.ll" for part in (*_FILES, *(_SIZED_FILES if sized else ["fixed"]))]
+    codes = list(map(exported_bytecode, variants))
+    records = [_variant(data, n, program, starts[n], *codes[n]) for n, program in enumerate(variants)]
+    data.array("%Variant", records, "@variants")
+    given = first.split_dimensions()[0]
+    data.array("%Dimension", (record(data.string(x.name), x.least, x.most) for x in given), "@dimensions")
+    data.string("%s%ld", "@piece.format")
+    inputs, outputs = first.callers_inputs, first.callers_outputs
+    parts = [files(__package__) / "ir" / f"{part}.ll" for part in (*_FILES, *["sized"] * bool(first.sizing))]
     text = Template("\n".join(part.read_text(encoding="utf-8") for part in parts)).substitute(
-        vars(abi) | {status: number for number, status in enumerate(STATUSES)} | sized,
+        vars(abi)
+        | vars(bytecode)
+        | {status: number for number, status in enumerate(STATUSES)}
+        | {f"DO_{routine.upper()}": number for number, routine in enumerate(ROUTINES)},
         NAME=name,
         STATUSES=len(STATUSES),
         MAX_THREADS=MAX_THREADS,
@@ -107,9 +121,12 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
         OUTPUTS=len(outputs),
         FIRST_OUTPUT=len(first.inputs),
         FIRST_NEXT_STATE=len(first.inputs) + len(outputs),
-        PORTS=len(ports),
-        BASES=abi.FIRST_PORT + len(ports) + measured,
-        ARGUMENTS=1 + max((len(step.arguments) for program in variants for step in program.steps), default=0),
+        DIMENSIONS=len(given),
+        IS_SIZED=int(bool(first.sizing)),
+        WEIGHTS_BASE=bytecode.base(abi.WEIGHTS),
+        PORT_BASES=bytecode.base(abi.FIRST_PORT),
+        REGISTERS=max(code.registers for code, _ in codes),
+        MESSAGE_BYTES=1 + max(_longest(fault) for code, _ in codes for fault in code.faults),
         VARIANTS=len(variants),
         FEATURE_WORDS=len(needed_words(architecture, ())),
         FILE_BYTES=file_bytes,
@@ -126,23 +143,38 @@ def _port(data: Constants, port: Port) -> str:
     return record(data.string(port.name), data.string(port.dtype), len(shape), data.array("i64", shape), nbytes, size)
 
 
-def _variant(data: Constants, number: int, program: Program, start: int) -> str:
-    functions = {symbol: data.function(_prefix(number) + symbol) for symbol in (*_SUPPORT, *program.kernels)}
-    table: list[object] = []
-    for step in program.steps:
-        table += [f"ptrtoint (ptr {functions[step.kernel]} to i64)", len(step.arguments)]
-        table += [word for argument in step.arguments for word in argument]
+def _longest(fault: Fault) -> int:
+    return sum(len(x.encode(errors="replace")) if isinstance(x, str) else _NUMBER_BYTES for x in fault.message)
+
+
+def _fault(data: Constants, fault: Fault) -> str:
+    """Its message is pairs of a text and a register. The last has -1 for that."""
+    pieces, text = [], ""
+    for piece in (*fault.message, -1):
+        if isinstance(piece, str):
+            text += piece
+        else:
+            pieces.append(record(data.string(text), piece))
+            text = ""
+    return record(list(STATUSES).index(_CAUSES[fault.cause]), data.array("%Piece", pieces) if fault.message else "null")
+
+
+def _variant(data: Constants, number: int, program: Program, start: int, code: Bytecode, ports: Register) -> str:
+    functions = {symbol: data.function(_prefix(number) + symbol) for symbol in (*support.SYMBOLS, *code.kernels)}
     needs = needed_words(program.machine.architecture, program.machine.features)
     texts = [data.string(program.explain(step)) for step in program.steps]
-    memory = program.arena_bytes, program.scratch_bytes, program.thread_scratch_bytes
     mapped = abi.aligned(max(program.weights.nbytes, 1))
     place = start, mapped, checksum(program.weights, mapped)
     fields = [
         f"ptr {data.string(program.machine.name)}",
         f"[{len(needs)} x i64] [{', '.join(f'i64 {word}' for word in needs)}]",
-        *(f"ptr {functions[symbol]}" for symbol in _SUPPORT),
-        f"ptr {data.array('i64', table)}, i64 {len(program.steps)}, ptr {data.array('ptr', texts)}",
-        *(f"i64 {value}" for value in (*place, *memory)),
-        f"ptr {sizing_table(data, program, program.sizing) if program.sizing else 'null'}",
+        *(f"ptr {functions[symbol]}" for symbol in support.SYMBOLS),
+        f"ptr {data.array('i64', code.words.tolist())}",
+        f"ptr {data.array('i64', [code.routines[name] for name in ROUTINES])}",
+        f"ptr {data.array('ptr', texts)}",
+        *(f"i64 {value}" for value in place),
+        f"ptr {data.array('ptr', [functions[symbol] for symbol in code.kernels])}",
+        f"ptr {data.array('%Fault', [_fault(data, fault) for fault in code.faults])}",
+        f"i64 {ports}",
     ]
     return f"{{ {', '.join(fields)} }}"

@@ -8,7 +8,6 @@ from importlib.resources import files
 from string import Template
 
 from tilewright.export.interface import STATUSES
-from tilewright.export.sizing import callers_ports, dimensions
 from tilewright.files import seals
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
@@ -22,7 +21,7 @@ def source_files(
     name: str, variants: Sequence[Program], binaries: Mapping[str, Sequence[bytes | memoryview]]
 ) -> dict[str, bytes]:
     first = variants[0]
-    (inputs, outputs), (own, others) = callers_ports(first), dimensions(first)
+    inputs, outputs, (own, others) = first.callers_inputs, first.callers_outputs, first.split_dimensions()
     summary = [f"CPU: {_quoted(program.machine.name)}" for program in variants]
     for kind, ports in (("Input", inputs), ("Output", outputs), ("State", first.inputs[len(inputs) :])):
         summary += [f"{kind} {number}: {_described(port)}" for number, port in enumerate(ports)]

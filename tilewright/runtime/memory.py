@@ -11,24 +11,21 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _SMALL = 1 << 16
 _ALIGNMENT = 128
 
 
-def allocate(nbytes: int, *, sparse: bool = False) -> Array:
-    """Zeroed bytes, aligned to a pair of cache lines. A large block asks for huge pages, which spare the TLB.
-
-    A `sparse` one does not, and so takes memory only where it is written.
-    """
-    alignment = _HUGE_PAGE if not sparse and nbytes >= _HUGE_PAGE // 2 else _ALIGNMENT
+def allocate(nbytes: int) -> Array:
+    """Zeroed bytes, aligned to a pair of cache lines. A large block asks for huge pages, which spare the TLB."""
+    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE // 2 else _ALIGNMENT
     try:
         if nbytes < _SMALL:
             block = np.zeros(nbytes + alignment, np.uint8)
         else:
             pages = mmap.mmap(-1, nbytes + 2 * alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
+                pages.madvise(mmap.MADV_HUGEPAGE)
             block = np.frombuffer(pages, np.uint8)
     except (MemoryError, OSError, OverflowError):
         raise ExecutionError(f"out of memory: cannot allocate {nbytes:,} bytes") from None

@@ -25,8 +25,8 @@ from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.stages import Question
 from tilewright.runtime.state import State
 from tilewright.runtime.tensors import like_inputs
+from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
 from tilewright.runtime.vm.executable import Executable, Linked
-from tilewright.runtime.vm.sized import SizedExecutable
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -140,7 +140,7 @@ class Model:
         `compile_for` serves the sizes that do not meet the program's requirements.
         """
         dimensions = program.sizing.dimensions if program.sizing else ()
-        state = State(program.state, program.inputs, dimensions) if program.state else None
+        state = FrameState(program.state, program.inputs, dimensions) if program.state else None
         first = Stage(program, report)
         return cls(program.inputs, program.outputs, threads, compile_for, first, convention, state, dimensions)
 
@@ -246,6 +246,8 @@ class Model:
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
         arrays = self._arrays(values)
+        if isinstance(self._state, FrameState):
+            return self._state.call(cast(DynamicExecutable, self._ready(_ANY_SHAPES).executable), arrays)
         return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays)
 
     def _run_arrays(self, arrays: list[Array]) -> list[Array]:
@@ -308,7 +310,7 @@ class Model:
 
 
 def link(program: Program, threads: int) -> Linked:
-    kind = SizedExecutable if program.sizing else GpuExecutable if program.is_for_gpu else Executable
+    kind = DynamicExecutable if program.sizing else GpuExecutable if program.is_for_gpu else Executable
     return kind(program, threads)
 
 

@@ -13,7 +13,7 @@ from tilewright.runtime.instruction_sets import used
 from tilewright.runtime.mapping import MappedFile
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
-from tilewright.runtime.sizing import Sizing
+from tilewright.runtime.sizing import Dimension, Sizing
 from tilewright.runtime.state import StateSlot
 
 
@@ -97,6 +97,22 @@ class Program:
     def variants(self) -> list[Program]:
         """This and the others, with those that use the most of a CPU first."""
         return sorted((replace(self, others=()), *self.others), key=_rank)
+
+    @property
+    def callers_inputs(self) -> tuple[Port, ...]:
+        """Without those that are state."""
+        return self.inputs[: len(self.inputs) - len(self.state)]
+
+    @property
+    def callers_outputs(self) -> tuple[Port, ...]:
+        return self.outputs[: len(self.outputs) - len(self.state)]
+
+    def split_dimensions(self) -> tuple[list[Dimension], list[Dimension]]:
+        """Those that the caller gives, and those that are read off the state or from a number in an input."""
+        named = {dim for port in self.callers_inputs for dim in port.shape or ()}
+        every = self.sizing.dimensions if self.sizing else ()
+        given = [each for each in every if each.name in named and not each.element]
+        return given, [each for each in every if each not in given]
 
     @property
     def is_for_gpu(self) -> bool:

@@ -6,8 +6,7 @@ of the open dimensions. They stand in one list, in which each refers to earlier 
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,14 +15,7 @@ from tilewright.errors import InputError
 MAX_SIZE = (1 << 31) - 1  # Of one dimension.
 MAX_VALUE = 1 << 62  # Of a formula, either side of zero.
 
-OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "//": lambda a, b: a // b if b > 0 else 0,
-    "%": lambda a, b: a % b if b > 0 else 0,
-    "min": min,
-    "max": max,
-}
+OPERATIONS = ("+", "*", "//", "%", "min", "max")
 
 
 class UnmetRequirement(InputError):
@@ -68,24 +60,3 @@ class Sizing:
     memory: tuple[int, int, int]  # The bytes of the arena, of scratch memory, and of each thread's.
     measured: int = 0  # How many sizes its kernels work out for later ones.
     samples: tuple[Mapping[str, int], ...] = ()  # Sizes across the ranges, at which it is tuned. A file lacks them.
-
-    def evaluate(self, sizes: Sequence[int]) -> list[int]:
-        """The value of every formula, given that of every dimension. Refuses sizes that the program cannot take."""
-        for dimension, size in zip(self.dimensions, sizes):
-            # That a number from an input is not negative is a requirement.
-            dimension.check(size if size >= 0 else dimension.least)
-        values: list[int] = []
-        for op, left, right in self.formulas:
-            if op in OPERATIONS:
-                values.append(OPERATIONS[op](values[left], values[right]))
-            else:
-                values.append(left if op == "number" else sizes[left])
-        for formula, text, about in self.requirements:
-            if values[formula] < 0:
-                raise UnmetRequirement(f"{text}, but {self._state(sizes, about)}")
-        if max(values) > MAX_VALUE or min(values) < -MAX_VALUE:
-            raise InputError(f"the model's tensors are too large when {self._state(sizes, range(len(sizes)))}")
-        return values
-
-    def _state(self, sizes: Sequence[int], about: Sequence[int]) -> str:
-        return " and ".join(f"{self.dimensions[n].name} is {sizes[n]}" for n in about)

@@ -16,7 +16,6 @@ from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.runtime import forks
 from tilewright.runtime.arrays import check_shapes
-from tilewright.runtime.memory import allocate
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 
@@ -35,38 +34,44 @@ class StateSlot:
 
 
 class State:
+    """As arrays, for a model that is compiled for each shape or runs on a device. Any other has a `FrameState`."""
+
     def __init__(self, slots: Sequence[StateSlot], inputs: Sequence[Port], ranges: Sequence[Dimension]) -> None:
         self.slots, self._ranges = tuple(slots), ranges
         self._others, self._ports = inputs[: len(inputs) - len(slots)], inputs[len(inputs) - len(slots) :]
-        self._arrays: list[Array] | None = None  # Until the first call, which may decide their shapes.
+        self._arrays: list[Array] = []  # Until the first call, which may decide their shapes.
         self._turn = forks.Lock()
 
     def reset(self) -> None:
         with self._turn:
-            self._arrays = None
+            self._arrays = []
 
     def copy(self) -> dict[str, Array]:
         with self._turn:
-            arrays = zip(self._ports, self.slots, self._arrays or self.initial(()))
+            arrays = zip(self._ports, self.slots, self.values() or self.initial(()))
             return {port.name: (np.moveaxis(x, 0, slot.axis) if slot.axis else x).copy() for port, slot, x in arrays}
 
+    def values(self) -> list[Array]:
+        """The state itself, or nothing until a call has succeeded."""
+        return self._arrays
+
     def duplicate(self) -> State:
-        twin = State(self.slots, [*self._others, *self._ports], self._ranges)
+        twin = type(self)(self.slots, [*self._others, *self._ports], self._ranges)
         with self._turn:
-            if self._arrays is not None:
-                twin._arrays = [zeros(x.shape, port.dtype) for port, x in zip(self._ports, self._arrays)]
-                for new, old in zip(twin._arrays, self._arrays):
-                    new[...] = old
+            if self.values():
+                twin._take_copy(self)
         return twin
+
+    def _take_copy(self, other: State) -> None:
+        self._arrays = [array.copy() for array in other.values()]
 
     def advance(self, inputs: list[Array], run: Callable[[list[Array]], list[Array]]) -> list[Array]:
         with self._turn:
             before = self._arrays or self.initial(inputs)
             results = run(inputs + before)
             after = results[-len(self.slots) :]
-            for port, slot, old, new in zip(self._ports, self.slots, before, after):
-                # What is updated in place was checked before it was written.
-                if not slot.in_place and (new.shape != old.shape or new.dtype != old.dtype):
+            for port, old, new in zip(self._ports, before, after):
+                if new.shape != old.shape or new.dtype != old.dtype:
                     self._check(port, new)
             self._arrays = after
             return results[: -len(self.slots)]
@@ -78,7 +83,7 @@ class State:
         arrays = []
         for port, slot in zip(self._ports, self.slots):
             shape = [dim if isinstance(dim, int) else sizes.get(dim, 0) for dim in port.shape or ()]
-            arrays.append(array := zeros(shape, port.dtype))
+            arrays.append(array := np.zeros(shape, dtypes.to_numpy(port.dtype)))
             if slot.initial is not None:
                 array[...] = slot.initial
         return arrays
@@ -90,9 +95,3 @@ class State:
             check_shapes([port], {port.name: new.shape}, self._ranges)
         except InputError as error:
             raise InputError(f"the state {port.name!r} is full, or cannot take its next value: {error}") from None
-
-
-def zeros(shape: Sequence[int], dtype: str, rows: int = 0) -> Array:
-    """An array with room behind it for so many `rows` in all. It takes memory only as it is written."""
-    nbytes = dtypes.itemsize(dtype) * int(np.prod([max(size, rows * (n == 0)) for n, size in enumerate(shape)]))
-    return np.ndarray(shape, dtypes.to_numpy(dtype), allocate(nbytes, sparse=True))

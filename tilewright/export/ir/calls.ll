@@ -1,4 +1,7 @@
-; One call: its turn on the context, the caller's pointers, and the steps.
+; One call: its turn on the context, the caller's pointers, and the routines.
+
+declare i32 @sprintf(ptr, ptr, ...)
+declare ptr @strcpy(ptr, ptr)
 
 ; Calls `action` with the other arguments, unless another thread is using the context, and notes the status.
 define internal i32 @exclusively(ptr %handle, ptr %action, ptr %first, ptr %second) nounwind {
@@ -8,15 +11,15 @@ entry:
 misused:
   ret i32 $TW_BAD_ARGUMENT
 claim:
-  %busy = getelementptr %Handle, ptr %handle, i64 0, i32 5
+  %busy = getelementptr %Handle, ptr %handle, i64 0, i32 4
   %was.busy = atomicrmw xchg ptr %busy, i32 1 acquire
   %taken = icmp ne i32 %was.busy, 0
   br i1 %taken, label %refuse, label %act
 refuse:
   ret i32 $TW_BUSY
 act:
-  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
-  %status.at = getelementptr %Handle, ptr %handle, i64 0, i32 10
+  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 5
+  %status.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
   store ptr null, ptr %why.at
   %status = call i32 %action(ptr %handle, ptr %first, ptr %second)
   store i32 %status, ptr %status.at
@@ -24,33 +27,114 @@ act:
   ret i32 %status
 }
 
-; Returns the position in the table of the step that failed, or -1.
-define internal i64 @run_steps(ptr %handle, ptr %table, i64 %count) nounwind {
+define internal i32 @run(ptr %handle, ptr %inputs, ptr %outputs) nounwind {
+entry:
+  br i1 $IS_SIZED, label %size, label %bind
+size:
+  %sized = call i32 @size(ptr %handle, ptr %inputs, i64 $DO_CONFIRM)
+  switch i32 %sized, label %done [i32 0, label %bind]
+bind:
+  %ports = call ptr @current_ports(ptr %handle)
+  %bound = call i1 @bind(ptr %handle, ptr %ports, ptr %inputs, ptr %outputs)
+  br i1 %bound, label %run, label %done
+run:
   call void @start_threads(ptr %handle)
-  %variant = call ptr @variant(ptr %handle)
-  %tw_run.at = getelementptr %Variant, ptr %variant, i64 0, i32 2
-  %tw_run = load ptr, ptr %tw_run.at
-  %bases = getelementptr %Handle, ptr %handle, i64 0, i32 7
-  %arguments = getelementptr %Handle, ptr %handle, i64 0, i32 8
-  %step = call i64 %tw_run(ptr %handle, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 0, ptr null)
-  %position = sub i64 %step, 1
-  ret i64 %position
+  %ran = call i32 @perform(ptr %handle, i64 $DO_RUN, ptr null)
+  %succeeded = icmp eq i32 %ran, 0
+  %ending = select i1 %succeeded, i64 $DO_COMMIT, i64 $DO_UNDO
+  call i32 @perform(ptr %handle, i64 %ending, ptr null)
+  br label %done
+done:
+  %status = phi i32 [%sized, %size], [$TW_BAD_ARGUMENT, %bind], [%ran, %run]
+  ret i32 %status
 }
 
-define internal i32 @blame(ptr %handle, i64 %step) nounwind {
+; Works out the sizes of a call, and then publishes or confirms the shapes of its outputs.
+define internal i32 @size(ptr %handle, ptr %inputs, i64 %last) nounwind {
+entry:
+  %entered = call i32 @perform(ptr %handle, i64 $DO_ENTER, ptr %inputs)
+  switch i32 %entered, label %done [i32 0, label %size]
+size:
+  %sized = call i32 @perform(ptr %handle, i64 $DO_SIZE, ptr null)
+  switch i32 %sized, label %done [i32 0, label %outputs]
+outputs:
+  %shaped = call i32 @perform(ptr %handle, i64 %last, ptr null)
+  br label %done
+done:
+  %status = phi i32 [%entered, %entry], [%sized, %size], [%shaped, %outputs]
+  ret i32 %status
+}
+
+; Runs a routine, and returns a status. If that is a failure, it notes why.
+define internal i32 @perform(ptr %handle, i64 %routine, ptr %argument) nounwind {
+entry:
   %variant = call ptr @variant(ptr %handle)
-  %texts.at = getelementptr %Variant, ptr %variant, i64 0, i32 8
-  %texts = load ptr, ptr %texts.at
+  %v = load %Variant, ptr %variant
+  %interpret = extractvalue %Variant %v, 2
+  %words = extractvalue %Variant %v, 6
+  %starts = extractvalue %Variant %v, 7
+  %start.at = getelementptr i64, ptr %starts, i64 %routine
+  %start = load i64, ptr %start.at
+  %code = getelementptr i64, ptr %words, i64 %start
+  %argument.at = getelementptr i64, ptr %handle, i64 $ARGUMENT
+  store ptr %argument, ptr %argument.at
+  %result = call i64 %interpret(ptr %handle, ptr %code)
+  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 5
+  switch i64 %result, label %fault [i64 0, label %done  i64 $STEP_FAILED, label %blame]
+blame:
+  %texts = extractvalue %Variant %v, 8
+  %step.at = getelementptr i64, ptr %handle, i64 $STEP
+  %step = load i64, ptr %step.at
   %text.at = getelementptr ptr, ptr %texts, i64 %step
   %text = load ptr, ptr %text.at
-  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
   store ptr %text, ptr %why.at
   ret i32 $TW_INDEX_OUT_OF_RANGE
+fault:
+  %faults = extractvalue %Variant %v, 13
+  %position = sub i64 %result, 1
+  %fault.at = getelementptr %Fault, ptr %faults, i64 %position
+  %found = load %Fault, ptr %fault.at
+  %wide.status = extractvalue %Fault %found, 0
+  %pieces = extractvalue %Fault %found, 1
+  %message = call ptr @spell(ptr %handle, ptr %pieces)
+  store ptr %message, ptr %why.at
+  %status = trunc i64 %wide.status to i32
+  ret i32 %status
+done:
+  ret i32 0
+}
+
+; The handle has room for the longest message. The format is ours, and a user's text only ever an argument.
+define internal ptr @spell(ptr %handle, ptr %pieces) nounwind {
+entry:
+  %message = getelementptr %Handle, ptr %handle, i64 0, i32 2
+  %none = icmp eq ptr %pieces, null
+  br i1 %none, label %nothing, label %next
+nothing:
+  ret ptr null
+next:
+  %piece.at = phi ptr [%pieces, %entry], [%piece.next, %number]
+  %end = phi ptr [%message, %entry], [%end.next, %number]
+  %piece = load %Piece, ptr %piece.at
+  %text = extractvalue %Piece %piece, 0
+  %register = extractvalue %Piece %piece, 1
+  %is.last = icmp slt i64 %register, 0
+  br i1 %is.last, label %last, label %number
+number:
+  %value.at = getelementptr i64, ptr %handle, i64 %register
+  %value = load i64, ptr %value.at
+  %length = call i32 (ptr, ptr, ...) @sprintf(ptr %end, ptr @piece.format, ptr %text, i64 %value)
+  %end.next = getelementptr i8, ptr %end, i32 %length
+  %piece.next = getelementptr %Piece, ptr %piece.at, i64 1
+  br label %next
+last:
+  call ptr @strcpy(ptr %end, ptr %text)
+  ret ptr %message
 }
 
 ; `ports` has the sizes. Between the caller's inputs and outputs lie the inputs that are state.
 define internal i1 @bind(ptr %handle, ptr %ports, ptr %inputs, ptr %outputs) nounwind {
-  %bases = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $FIRST_PORT
+  %bases = getelementptr i64, ptr %handle, i64 $PORT_BASES
   %has.inputs = call i1 @bind_some(ptr %bases, ptr %ports, ptr %inputs, i64 0, i64 $INPUTS)
   %has.outputs = call i1 @bind_some(ptr %bases, ptr %ports, ptr %outputs, i64 $FIRST_OUTPUT, i64 $FIRST_NEXT_STATE)
   %bound = and i1 %has.inputs, %has.outputs

@@ -3,31 +3,31 @@
 ; An export's functions are LLVM IR so that it needs no C compiler, and they are compiled for the oldest CPU of the
 ; architecture, since they run before anything is known of this one. interface.py joins the files of this folder, fills
 ; in the names that start with a dollar sign, and appends the model's tables and @read_features.
-;
-; @handle.bytes, @set_up, @run and @tear_down come from fixed.ll or, with open dimensions or state, from sized.ll.
+; The model itself is bytecode for the interpreter that Python uses too. These files only start its routines.
 
 %Port = type { ptr, ptr, i64, ptr, i64, i64 }  ; name, dtype, rank, shape, bytes, bytes of an element
-%Block = type { ptr, i64 }  ; Mapped memory, or null, and its size.
+%Dimension = type { ptr, i64, i64 }  ; name, least, most
+%Fault = type { i64, ptr }  ; its status, and the pieces of its message or null
+%Piece = type { ptr, i64 }  ; a text, and the register whose value follows it, or -1 at the end
 %Variant = type {
   ptr, [$FEATURE_WORDS x i64],  ; 0: its CPU's name, 1: the features that it needs
-  ptr, ptr, ptr, ptr,  ; 2: tw_run, 3: tw_parallel_for, 4: tw_pool_start, 5: tw_pool_stop
-  ptr, i64, ptr,  ; 6: the table of steps, 7: their number, 8: what it means if each fails
+  ptr, ptr, ptr, ptr,  ; 2: the interpreter, 3: tw_parallel_for, 4: tw_pool_start, 5: tw_pool_stop
+  ptr, ptr, ptr,  ; 6: the bytecode, 7: where each routine starts, 8: what it means if each step fails
   i64, i64, i64,  ; 9: its weights' offset in the file, 10: their size, 11: their checksum
-  i64, i64, i64,  ; 12: bytes of the arena, 13: of scratch memory, 14: of each thread's scratch memory
-  ptr  ; 15: the %Sizing of sized.ll, which then decides those three; or null
+  ptr, ptr, i64  ; 12: the kernels, 13: the faults, 14: the first register of the ports' records
 }
 %Handle = type {
-  { ptr, ptr, ptr, i64, ptr },  ; The %Context of support.ll.
-  ptr, i64, %Block,  ; 1: the variant, 2: threads, 3: the arena and all scratch memory
-  i32, i32, ptr,  ; 4: the process that has the threads, 5: whether a call is running, 6: why the last one failed
-  [$BASES x ptr], [$ARGUMENTS x i64],
-  %Block, i32,  ; 9: the pool, 10: the status of the last call
-  ptr, i64  ; 11: the guard of the weights, 12: its stamp when they were last checked
+  [$REGISTERS x i64],  ; The frame.
+  ptr, [$MESSAGE_BYTES x i8],  ; 1: the variant, 2: the message of a fault
+  i32, i32, ptr,  ; 3: the process that has the threads, 4: whether a call is running, 5: why the last one failed
+  i32, ptr, i64  ; 6: the status of the last call, 7: the guard of the weights, 8: its stamp when they were last checked
 }
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memset(ptr, i32, i64)
+declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
+declare i32 @munmap(ptr, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
@@ -51,7 +51,7 @@ choose:
 unsupported:
   ret i32 $TW_UNSUPPORTED_CPU
 allocate:
-  %size = load i64, ptr @handle.bytes
+  %size = ptrtoint ptr getelementptr (%Handle, ptr null, i64 1) to i64
   %handle = call ptr @calloc(i64 1, i64 %size)
   %no.handle = icmp eq ptr %handle, null
   br i1 %no.handle, label %failed, label %weights
@@ -90,10 +90,8 @@ entry:
   %none = icmp eq ptr %handle, null
   br i1 %none, label %done, label %release
 release:
-  %memory = getelementptr %Handle, ptr %handle, i64 0, i32 3
   call void @end_pool(ptr %handle)
-  call void @tear_down(ptr %handle)
-  call void @release(ptr %memory)
+  call i32 @perform(ptr %handle, i64 $DO_RELEASE, ptr null)
   call void @unmap_weights(ptr %handle)
   call void @free(ptr %handle)
   br label %done
@@ -134,9 +132,9 @@ entry:
 nothing:
   ret ptr null
 found:
-  %name.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
+  %name.at = getelementptr %Handle, ptr %handle, i64 0, i32 5
   %name = load ptr, ptr %name.at
-  %status.at = getelementptr %Handle, ptr %handle, i64 0, i32 10
+  %status.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
   %status = load i32, ptr %status.at
   %is.step = icmp eq i32 %status, $TW_INDEX_OUT_OF_RANGE
   %result = select i1 %is.step, ptr %name, ptr null
@@ -183,4 +181,45 @@ define internal ptr @variant(ptr %handle) nounwind {
   %variant.at = getelementptr %Handle, ptr %handle, i64 0, i32 1
   %variant = load ptr, ptr %variant.at
   ret ptr %variant
+}
+
+; False if there is no memory. With dynamic shapes, that is mapped only once the sizes are known.
+define internal i1 @set_up(ptr %handle, ptr %variant) nounwind {
+entry:
+  %v = load %Variant, ptr %variant
+  %kernels = extractvalue %Variant %v, 12
+  %kernels.at = getelementptr i64, ptr %handle, i64 $KERNELS
+  %frame.at = getelementptr i64, ptr %handle, i64 $FRAME
+  store ptr %kernels, ptr %kernels.at
+  store ptr %handle, ptr %frame.at
+  call i32 @perform(ptr %handle, i64 $DO_START, ptr null)
+  call i32 @perform(ptr %handle, i64 $DO_DESCRIBE, ptr @ports)
+  br i1 $IS_SIZED, label %later, label %now
+later:
+  ret i1 true
+now:
+  %status = call i32 @perform(ptr %handle, i64 $DO_SIZE, ptr null)
+  %has.memory = icmp eq i32 %status, 0
+  ret i1 %has.memory
+}
+
+; The context's own ports, whose shapes follow the sizes.
+define internal ptr @current_ports(ptr %handle) nounwind {
+  %variant = call ptr @variant(ptr %handle)
+  %first.at = getelementptr %Variant, ptr %variant, i64 0, i32 14
+  %first = load i64, ptr %first.at
+  %ports = getelementptr i64, ptr %handle, i64 %first
+  ret ptr %ports
+}
+
+define internal void @unmap(ptr %start.at, i64 %bytes) nounwind {
+entry:
+  %start = load ptr, ptr %start.at
+  %none = icmp eq ptr %start, null
+  br i1 %none, label %done, label %unmap
+unmap:
+  call i32 @munmap(ptr %start, i64 %bytes)
+  br label %done
+done:
+  ret void
 }

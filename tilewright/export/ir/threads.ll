@@ -12,7 +12,7 @@ define internal i1 @make_pool(ptr %handle, ptr %variant, i64 %threads) nounwind 
 entry:
   %parallel_for.at = getelementptr %Variant, ptr %variant, i64 0, i32 3
   %parallel_for = load ptr, ptr %parallel_for.at
-  %threads.at = getelementptr %Handle, ptr %handle, i64 0, i32 2
+  %threads.at = getelementptr i64, ptr %handle, i64 $THREADS
   store ptr %parallel_for, ptr %handle
   store i64 %threads, ptr %threads.at
   %several = icmp ugt i64 %threads, 1
@@ -20,11 +20,11 @@ entry:
 alone:
   ret i1 true
 map:
-  %block = getelementptr %Handle, ptr %handle, i64 0, i32 9
   %bytes = call i64 @pool_bytes(i64 %threads)
-  %fits = call i1 @grow(ptr %block, i64 %bytes, i32 0)  ; MADV_NORMAL
-  %pool = load ptr, ptr %block
-  %pool.at = getelementptr %Handle, ptr %handle, i64 0, i32 0, i32 4
+  %mapped = call ptr @mmap(ptr null, i64 %bytes, i32 3, i32 34, i32 -1, i64 0)  ; Read and write; private, anonymous
+  %fits = icmp ne ptr %mapped, inttoptr (i64 -1 to ptr)
+  %pool = select i1 %fits, ptr %mapped, ptr null
+  %pool.at = getelementptr i64, ptr %handle, i64 $POOL
   store ptr %pool, ptr %pool.at
   ret i1 %fits
 }
@@ -38,19 +38,19 @@ define internal i64 @pool_bytes(i64 %threads) nounwind {
 ; Starts the workers, unless this process has them. A forked child has the pool's memory, but not its threads.
 define internal void @start_threads(ptr %handle) nounwind {
 entry:
-  %pool.at = getelementptr %Handle, ptr %handle, i64 0, i32 0, i32 4
+  %pool.at = getelementptr i64, ptr %handle, i64 $POOL
   %pool = load ptr, ptr %pool.at
   %alone = icmp eq ptr %pool, null
   br i1 %alone, label %done, label %ask
 ask:
-  %owner.at = getelementptr %Handle, ptr %handle, i64 0, i32 4
+  %owner.at = getelementptr %Handle, ptr %handle, i64 0, i32 3
   %owner = load i32, ptr %owner.at
   %process = call i32 @getpid()
   %started = icmp eq i32 %owner, %process
   br i1 %started, label %done, label %start
 start:
   store i32 %process, ptr %owner.at
-  %threads.at = getelementptr %Handle, ptr %handle, i64 0, i32 2
+  %threads.at = getelementptr i64, ptr %handle, i64 $THREADS
   %threads = load i64, ptr %threads.at
   %bytes = call i64 @pool_bytes(i64 %threads)
   call ptr @memset(ptr %pool, i32 0, i64 %bytes)
@@ -65,21 +65,24 @@ done:
 
 define internal void @end_pool(ptr %handle) nounwind {
 entry:
-  %block = getelementptr %Handle, ptr %handle, i64 0, i32 9
-  %owner.at = getelementptr %Handle, ptr %handle, i64 0, i32 4
+  %pool.at = getelementptr i64, ptr %handle, i64 $POOL
+  %owner.at = getelementptr %Handle, ptr %handle, i64 0, i32 3
   %owner = load i32, ptr %owner.at
   %process = call i32 @getpid()
   %started = icmp eq i32 %owner, %process
   br i1 %started, label %stop, label %unmap
 stop:
-  %pool = load ptr, ptr %block
+  %pool = load ptr, ptr %pool.at
   %variant = call ptr @variant(ptr %handle)
   %stop.at = getelementptr %Variant, ptr %variant, i64 0, i32 5
   %tw_pool_stop = load ptr, ptr %stop.at
   call void %tw_pool_stop(ptr %pool)
   br label %unmap
 unmap:
-  call void @release(ptr %block)
+  %threads.at = getelementptr i64, ptr %handle, i64 $THREADS
+  %threads = load i64, ptr %threads.at
+  %bytes = call i64 @pool_bytes(i64 %threads)
+  call void @unmap(ptr %pool.at, i64 %bytes)
   ret void
 }
 

@@ -32,10 +32,10 @@ give.up:
   call i32 @close(i32 %file)
   ret i32 %why
 keep:
-  %weights.at = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $WEIGHTS
+  %weights.at = getelementptr i64, ptr %handle, i64 $WEIGHTS_BASE
   store ptr %weights, ptr %weights.at
   %guard = call ptr @tw_guard(ptr %weights, i64 %bytes, i32 %file)
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 11
+  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
   store ptr %guard, ptr %guard.at
   %no.guard = icmp eq ptr %guard, null
   br i1 %no.guard, label %no.memory, label %choose
@@ -47,7 +47,7 @@ copy:
   br label %check
 check:
   %stamp = call i64 @tw_stamp(ptr %guard)
-  %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 12
+  %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 8
   store i64 %stamp, ptr %trusted.at
   %right = call i1 @weights_match(ptr %handle)
   %status = select i1 %right, i32 0, i32 $TW_WRONG_WEIGHTS
@@ -65,7 +65,7 @@ entry:
   %v = load %Variant, ptr %variant
   %bytes = extractvalue %Variant %v, 10
   %expected = extractvalue %Variant %v, 11
-  %weights.at = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $WEIGHTS
+  %weights.at = getelementptr i64, ptr %handle, i64 $WEIGHTS_BASE
   %weights = load ptr, ptr %weights.at
   br label %add
 add:
@@ -106,11 +106,11 @@ run:
   %sound = and i1 %unwritten, %kept
   br i1 %sound, label %done, label %doubt
 doubt:
-  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
+  %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 5
   store ptr null, ptr %why.at
   br i1 $REPEATABLE, label %try, label %refuse
 refuse:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 11
+  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
   %guard = load ptr, ptr %guard.at
   call void @tw_lose(ptr %guard)
   ret i32 $TW_WRONG_WEIGHTS
@@ -121,8 +121,8 @@ done:
 ; Returns the stamp under which the weights are right, or 0 if they are gone.
 define internal i64 @check_weights(ptr %handle) nounwind {
 entry:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 11
-  %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 12
+  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
+  %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 8
   %guard = load ptr, ptr %guard.at
   %trusted = load i64, ptr %trusted.at
   %found = call i64 @tw_stamp(ptr %guard)
@@ -154,7 +154,7 @@ done:
 
 define internal void @unmap_weights(ptr %handle) nounwind {
 entry:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 11
+  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
   %guard = load ptr, ptr %guard.at
   %none = icmp eq ptr %guard, null
   br i1 %none, label %unmap, label %unguard
@@ -165,7 +165,7 @@ unmap:
   %variant = call ptr @variant(ptr %handle)
   %bytes.at = getelementptr %Variant, ptr %variant, i64 0, i32 10
   %bytes = load i64, ptr %bytes.at
-  %weights.at = getelementptr %Handle, ptr %handle, i64 0, i32 7, i64 $WEIGHTS
+  %weights.at = getelementptr i64, ptr %handle, i64 $WEIGHTS_BASE
   call void @unmap(ptr %weights.at, i64 %bytes)
   ret void
 }

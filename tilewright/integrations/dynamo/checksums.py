@@ -13,7 +13,10 @@ from tilewright.dtypes import Array
 from tilewright.runtime import abi
 from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
-from tilewright.runtime.vm.native import Context, Plan, load_support
+from tilewright.runtime.program import Step
+from tilewright.runtime.vm.frames import Code, Frame
+from tilewright.runtime.vm.native import load_support
+from tilewright.runtime.vm.translation import translate_calls
 from tilewright.schedule import create_schedule, lower
 from tilewright.targets import Target
 from tilewright.targets.programs.code_cache import support_code
@@ -35,9 +38,9 @@ class Checksums:
 
     def __init__(self, runs: Sequence[tuple[int, int]], target: Target) -> None:
         sources = [target.generate(function) for function in (_sum_pages(), _copy_bytes())]
-        self._library = Library(map(target.compile, sources), [source.symbol for source in sources])
-        sum_pages, copy_bytes = (self._library[source.symbol] for source in sources)
-        steps: list[tuple[int, list[tuple[int, int]]]] = []
+        library = Library(map(target.compile, sources), [source.symbol for source in sources])
+        sum_pages, copy_bytes = (source.symbol for source in sources)
+        steps: list[Step] = []
         self._ends, used = [0], 0
         for start, nbytes in runs:
             head = min(-start % _WORD_BYTES, nbytes)
@@ -48,10 +51,12 @@ class Checksums:
                 (copy_bytes, start + nbytes - tail, [], tail, tail),
             ):
                 if count:
-                    steps.append((kernel, [(abi.NOTHING, at), *keys, (abi.FIRST_PORT, used), (abi.NOTHING, count)]))
+                    arguments = (abi.NOTHING, at), *keys, (abi.FIRST_PORT, used), (abi.NOTHING, count)
+                    steps.append(Step(kernel, arguments, kernel, ()))
                     used += abi.aligned(written)
             self._ends.append(used)
-        self._context = Context(load_support(support_code(target)), Plan(steps), ports=1, threads=target.threads)
+        support = load_support(support_code(target))
+        self._frame = Frame.sized(Code(translate_calls(steps, ports=1), support, library, target.threads))
         self._lock = threading.Lock()
         self._first, self._latest = (np.zeros(used // _WORD_BYTES, np.uint64) for _ in range(2))
         self._measure(self._first)
@@ -66,8 +71,8 @@ class Checksums:
         return [position for position, (start, end) in enumerate(spans) if differs[start:end].any()]
 
     def _measure(self, sums: Array) -> None:
-        self._context.bases[abi.FIRST_PORT] = address(sums)
-        self._context.run()
+        self._frame.bind([address(sums)])
+        self._frame.run()
 
 
 def _sum_pages() -> Function:

@@ -27,7 +27,7 @@ from tilewright.runtime.program import Program, best_variant
 from tilewright.version import VERSION as RELEASE
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 2  # A model without open dimensions or state is written as version 1, which it still is.
+VERSION = 3  # The earlier ones differ only in the runtime that they carry, which `vm/support.py` replaces.
 MAX_MANIFEST_BYTES = 256 << 20
 
 # Magic, version, CRC-32 of the weights, and the sizes of manifest, code and weights. A SHA-256 follows.
@@ -77,7 +77,7 @@ def _parts(program: Program) -> list[bytes | memoryview]:
     crc = 0
     for part in weights.parts:
         crc = zlib.crc32(part, crc)
-    header = _HEADER.pack(MAGIC, VERSION if program.sizing else 1, crc, len(text), len(code), weights.nbytes)
+    header = _HEADER.pack(MAGIC, VERSION, crc, len(text), len(code), weights.nbytes)
     body = (text + code).ljust(_weights_start(len(text), len(code)) - _BODY, b"\0")
     return [header, hashlib.sha256(header + body).digest(), body, *weights.parts]
 

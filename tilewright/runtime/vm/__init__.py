@@ -1,1 +1,4 @@
-"""Running a program's table of steps in this process. Start at `executable.py`."""
+"""The virtual machine that runs a program, for Python and for C alike.
+
+`translation.py` turns a program into bytecode (`bytecode.py`), and `interpreter.ll` runs that on a frame of registers.
+"""

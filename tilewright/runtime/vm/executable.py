@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -11,14 +10,18 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError
+from tilewright.errors import ExecutionError, InputError
 from tilewright.runtime import abi
 from tilewright.runtime.failures import Stray
 from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
 from tilewright.runtime.npu.simulator import Simulator
 from tilewright.runtime.program import Program, Step
-from tilewright.runtime.vm.native import Context, Plan, load_support
+from tilewright.runtime.vm.bytecode import BASES
+from tilewright.runtime.vm.frames import Code, Frame
+from tilewright.runtime.vm.native import load_support
+from tilewright.runtime.vm.support import support_for
+from tilewright.runtime.vm.translation import Translation, resumption
 
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
 
@@ -65,75 +68,53 @@ class Linked(ABC):
 
 
 class Executable(Linked):
+    """Runs on the interpreter. With fixed shapes, a call is one native call."""
+
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
-        self._threads = threads
-        self._support = load_support(program.support)
-        native = [step for step in program.steps if step.device == "cpu"]
-        code = {step.kernel: program.kernels[step.kernel] for step in native}
-        self._library = Library(code.values(), code)
-        self._plan = self._plan_of(native)
-        # With an accelerator, the model is a list of segments, each on one device.
-        self._segments: list[tuple[Sequence[Step], Plan | Simulator]] = []
-        for device, run in itertools.groupby(program.steps if len(native) < len(program.steps) else (), _device):
-            steps = list(run)
-            if device == "cpu":
-                self._segments.append((steps, self._plan_of(steps)))
-            else:
-                self._segments += [([step], Simulator(program.kernels[step.kernel])) for step in steps]
-        self._idle: list[Context] = []
-
-    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
-        """One native call."""
-        outputs = self._new_outputs()
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self._new_context()
-        bases = context.bases
-        for position, array in enumerate((*inputs, *outputs), abi.FIRST_PORT):
-            bases[position] = address(array)
-        if self._segments:
-            self._run_segments(context, [*inputs, *outputs])
-        elif (failed := context.run(times=times)) is not None:
-            raise ExecutionError(self._explain(self.program.steps[failed], context.stray, inputs))
-        self._idle.append(context)
-        return outputs
+        self._translation = Translation(program)
+        bytecode = self._translation.asm.finish()
+        library = Library([program.kernels[symbol] for symbol in bytecode.kernels], bytecode.kernels)
+        self._code = Code(bytecode, load_support(support_for(program)), library, threads)
+        on_npu = [(n, step) for n, step in enumerate(program.steps) if step.device == "npu"]
+        self._offloaded = {resumption(n): Simulator(program.kernels[step.kernel]) for n, step in on_npu}
+        self._idle: list[Frame] = []
 
     @property
     def simulators(self) -> list[Simulator]:
-        return [each for _, each in self._segments if isinstance(each, Simulator)]
+        return list(self._offloaded.values())
 
-    def _run_segments(self, context: Context, ports: Sequence[Array]) -> None:
-        regions = [context.scratch, context.arena, self.program.weights, *(x.reshape(-1).view(np.uint8) for x in ports)]
-        for steps, segment in self._segments:
-            if isinstance(segment, Simulator):
-                segment.run(regions)
-            elif (failed := context.run(part=segment)) is not None:
-                raise ExecutionError(self._explain(steps[failed], context.stray, ports))
-
-    def _plan_of(self, steps: Sequence[Step]) -> Plan:
-        return Plan([(self._library[step.kernel], step.arguments) for step in steps])
+    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+        outputs = self._new_outputs()
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame.sized(self._code, address(self.program.weights))
+        registers = frame.registers
+        for position, array in enumerate((*inputs, *outputs), BASES + abi.FIRST_PORT):
+            registers[position] = address(array)
+        self._run_steps(frame, inputs, outputs, times)
+        self._idle.append(frame)
+        return outputs
 
     def time_steps(self, inputs: Sequence[Array]) -> Array:
-        times = np.zeros(self._plan.count + 1, np.int64)
-        self.run(inputs, times)
-        return np.diff(times) * 1e-9
+        """A step that these sizes do not need takes no time."""
+        self.run(inputs, times := np.zeros(len(self.program.steps), np.int64))
+        return times * 1e-9
 
-    def _new_context(self) -> Context:
-        program = self.program
-        context = Context(
-            self._support,
-            self._plan,
-            ports=len(program.inputs) + len(program.outputs),
-            threads=self._threads,
-            arena=program.arena_bytes,
-            scratch=program.scratch_bytes,
-            thread_scratch=program.thread_scratch_bytes,
-        )
-        context.bases[abi.WEIGHTS] = address(program.weights)
-        return context
+    def _run_steps(self, frame: Frame, inputs: Sequence[Array], outputs: Sequence[Array], times: Array | None) -> None:
+        frame.time_into(times)
+        failed = frame.run()
+        for routine, simulator in self._offloaded.items():
+            if failed is None:
+                simulator.run(self._regions(frame, [*inputs, *outputs]))
+                failed = frame.run(routine)
+        if failed is not None:
+            step = self.program.steps[failed]
+            raise (InputError if step.failure else ExecutionError)(self._explain(step, frame.stray, inputs))
 
-
-def _device(step: Step) -> str:
-    return step.device
+    def _regions(self, frame: Frame, ports: Sequence[Array]) -> list[Array]:
+        """The NPU's DRAM."""
+        scratch = frame.view(abi.SCRATCH, abi.aligned(self.program.scratch_bytes))
+        arena = frame.view(BASES + abi.ARENA, abi.aligned(self.program.arena_bytes))
+        return [scratch, arena, self.program.weights, *(x.reshape(-1).view(np.uint8) for x in ports)]

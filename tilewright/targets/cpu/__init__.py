@@ -11,11 +11,11 @@ from tilewright.errors import TargetError
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.types import TensorType
 from tilewright.runtime.program import Machine
+from tilewright.runtime.vm.support import INTERPRET, support_module
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cpu import codegen, features, hardware, layouts, llvm, rules
 from tilewright.targets.cpu.hardware import KNOWN_CPUS, Cpu
-from tilewright.targets.cpu.support import support_module
 from tilewright.te.loops import Function
 
 
@@ -95,7 +95,7 @@ class CpuTarget(Target):
         return codegen.generate(function, self.cpu)
 
     def support(self) -> KernelSource:
-        return KernelSource("tw_run", support_module(self.cpu))
+        return KernelSource(INTERPRET, support_module(self.cpu.triple))
 
     def compile(self, source: KernelSource) -> bytes:
         return llvm.to_object(source.text, source.libraries, self.cpu)

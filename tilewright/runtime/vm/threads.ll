@@ -1,4 +1,4 @@
-; The native half of the runtime: the loop that runs a model's kernels, and the thread pool.
+; The thread pool.
 ;
 ; It holds no mutable globals, and needs only libc and pthreads. runtime/abi.py describes the records that it
 ; shares with Python and with kernels. The machine-specific @pause, @get_mode and @set_mode are appended by
@@ -37,59 +37,6 @@ declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
-
-; Runs `count` steps. A step in `table` is a kernel's address, its number of arguments, and for each argument the
-; number of a base and an offset from it. Returns 0, or the number of the step that failed, counting from 1.
-; `times`, unless it is null, receives the clock in nanoseconds before the first step and after each.
-; `zero` is reserved.
-define i64 @tw_run(ptr %context, ptr %table, i64 %count, ptr %bases, ptr %arguments, i64 %zero, ptr %times) nounwind {
-entry:
-  %timed = icmp ne ptr %times, null
-  br label %next
-next:
-  %step = phi i64 [0, %entry], [%following, %call]
-  %record = phi ptr [%table, %entry], [%pair, %call]
-  br i1 %timed, label %stamp, label %check
-stamp:
-  %now = call i64 @nanoseconds()
-  %time = getelementptr i64, ptr %times, i64 %step
-  store i64 %now, ptr %time
-  br label %check
-check:
-  %more = icmp slt i64 %step, %count
-  br i1 %more, label %decode, label %done
-decode:
-  %kernel = load ptr, ptr %record
-  %arity.at = getelementptr i64, ptr %record, i64 1
-  %arity = load i64, ptr %arity.at
-  %first = getelementptr i64, ptr %record, i64 2
-  br label %gather
-gather:
-  %n = phi i64 [0, %decode], [%n.next, %argument]
-  %pair = phi ptr [%first, %decode], [%pair.next, %argument]
-  %missing = icmp slt i64 %n, %arity
-  br i1 %missing, label %argument, label %call
-argument:
-  %which = load i64, ptr %pair
-  %offset.at = getelementptr i64, ptr %pair, i64 1
-  %offset = load i64, ptr %offset.at
-  %base.at = getelementptr i64, ptr %bases, i64 %which
-  %base = load i64, ptr %base.at
-  %value = add i64 %base, %offset
-  %value.at = getelementptr i64, ptr %arguments, i64 %n
-  store i64 %value, ptr %value.at
-  %n.next = add i64 %n, 1
-  %pair.next = getelementptr i64, ptr %pair, i64 2
-  br label %gather
-call:
-  %status = call i32 %kernel(ptr %context, ptr %arguments)
-  %following = add i64 %step, 1
-  %failed = icmp ne i32 %status, 0
-  br i1 %failed, label %done, label %next
-done:
-  %result = phi i64 [0, %check], [%following, %call]
-  ret i64 %result
-}
 
 ; Runs `task` over [begin, end). While another caller has the pool, this one works alone.
 define i32 @tw_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %begin, i64 %end) nounwind {

@@ -1,0 +1,129 @@
+"""The bytecode of an export: the program's own, and routines for what the header adds to it.
+
+A C caller gives sizes or shapes ahead of a call, and reads the ports' shapes from records that lie in the frame.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.runtime import abi
+from tilewright.runtime.program import Program
+from tilewright.runtime.vm.bytecode import ARGUMENT, OVERFLOW, ZERO, Bytecode, Cause, Op, Register, base
+from tilewright.runtime.vm.translation import Translation
+
+ROUTINES = (
+    *("start", "size", "run", "commit", "undo", "reset", "release"),
+    *("describe", "set_sizes", "set_shapes", "enter", "publish", "confirm"),
+)
+_PORT_FIELDS, _SHAPE, _BYTES = 6, 3, 4  # Of the header's tw_port.
+
+
+class _Record(NamedTuple):
+    shape: list[Register]
+    nbytes: Register
+
+
+def exported_bytecode(program: Program) -> tuple[Bytecode, Register]:
+    """Also the first register of the ports' records."""
+    routines = _Routines(program)
+    for name in ROUTINES[ROUTINES.index("describe") :]:
+        with routines.asm.routine(name):
+            getattr(routines, name)()
+    return routines.asm.finish(), routines.records
+
+
+class _Routines(Translation):
+    """Each takes the caller's list, if it needs one, in ARGUMENT."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        asm, self._program, self._ports = self.asm, program, (*program.inputs, *program.outputs)
+        self._has_sizes, self.records = asm.register(), asm.register()
+        self._fields = [self.records, *(asm.register() for _ in range(_PORT_FIELDS * len(self._ports)))]
+        self._records = [
+            _Record([asm.register() for _ in port.shape or ()], self._fields[_PORT_FIELDS * n + _BYTES])
+            for n, port in enumerate(self._ports)
+        ]
+        self._outputs = range(len(program.inputs), len(program.inputs) + len(program.callers_outputs))
+
+    def describe(self) -> None:
+        """Copy the ports as the header declares them, and give each a shape of its own."""
+        asm, start = self.asm, self.asm.register()
+        asm.hold_address(start, self.records)
+        asm.emit(Op.COPY, start, ARGUMENT, asm.constant(8 * _PORT_FIELDS * len(self._ports)))
+        for n, (port, record) in enumerate(zip(self._ports, self._records)):
+            for dim, axis in zip(port.shape or (), record.shape):
+                asm.emit(Op.SET, axis, dim if isinstance(dim, int) else -1)
+            if record.shape:
+                asm.hold_address(shape := asm.register(), record.shape[0])
+                asm.emit(Op.MOVE, self._fields[_PORT_FIELDS * n + _SHAPE], shape)
+            if len(self._program.callers_inputs) <= n < len(self._program.inputs):
+                asm.emit(Op.SET, record.nbytes, 0)  # No pointer of the caller's can overlap the state.
+
+    def set_sizes(self) -> None:
+        self._forget_sizes(needs_list=bool(self.sizes.given))
+        for n, dimension in enumerate(self.sizes.given):
+            self.sizes.check_range(dimension, size := self.asm.load(ARGUMENT, 8 * n))
+            self.asm.emit(Op.MOVE, self.sizes.registers[dimension.name], size)
+        self._shape_inputs()
+
+    def set_shapes(self) -> None:
+        asm, known = self.asm, dict[str, tuple[Register, str]]()
+        self._forget_sizes(needs_list=bool(self._program.callers_inputs))
+        for n, port in enumerate(self._program.callers_inputs):
+            axes = asm.load(ARGUMENT, 8 * n)
+            if not port.is_static:
+                asm.require_order(asm.constant(1), axes, Cause.MISUSE)
+            with asm.if_less(ZERO, axes):
+                self.sizes.check_shape(port, [asm.load(axes, 8 * axis) for axis in range(len(port.shape or ()))], known)
+        for name, (size, _) in known.items():
+            asm.emit(Op.MOVE, self.sizes.registers[name], size)
+        self._shape_inputs()
+
+    def enter(self) -> None:
+        """What `size` needs: the sizes, and the inputs that it reads numbers from."""
+        asm, count = self.asm, len(self._program.callers_inputs)
+        for dimension in self.sizes.given[:1]:
+            message = f"the dimension {dimension.name} has no size; call set_sizes or set_shapes"
+            asm.require_order(asm.constant(1), self._has_sizes, Cause.UNPREPARED, message)
+        for n in sorted({each.element[0] for each in self.sizes.derived if each.element and each.element[0] < count}):
+            asm.emit(Op.SET, base(abi.FIRST_PORT + n), 0)
+            with asm.if_less(ZERO, ARGUMENT):
+                asm.emit(Op.MOVE, base(abi.FIRST_PORT + n), asm.load(ARGUMENT, 8 * n))
+
+    def publish(self) -> None:
+        for n, shape in zip(self._outputs, self.output_shapes):
+            self._reshape(n, shape, list(self.sizes.dimensions))
+
+    def confirm(self) -> None:
+        """The caller's memory is for the shapes that were last published, so no others may be written."""
+        for n, shape in zip(self._outputs, self.output_shapes if self._program.sizing else ()):
+            message = f"the shape of output {self._ports[n].name!r} is new; call prepare, and make room for it"
+            self.asm.require_order(ZERO, self._records[n].nbytes, Cause.UNPREPARED, message)
+            for published, size in zip(self._records[n].shape, shape):
+                self.asm.require_equal(published, size, Cause.UNPREPARED, message)
+
+    def _forget_sizes(self, needs_list: bool) -> None:
+        """A failure leaves none, so that a caller who misses it cannot run with the old ones on new arrays."""
+        self.asm.emit(Op.SET, self._has_sizes, 0)
+        if needs_list:
+            self.asm.require_order(self.asm.constant(1), ARGUMENT, Cause.MISUSE)
+
+    def _shape_inputs(self) -> None:
+        for n, port in enumerate(self._program.callers_inputs):
+            self._reshape(n, self.sizes.shape(port), [each.name for each in self.sizes.given])
+        self.asm.emit(Op.SET, self._has_sizes, 1)
+
+    def _reshape(self, n: int, shape: Sequence[Register], causes: Sequence[str]) -> None:
+        asm, record = self.asm, self._records[n]
+        asm.emit(Op.SET, record.nbytes, -1)
+        asm.emit(Op.SET, OVERFLOW, 0)
+        for axis, size in zip(record.shape, shape):
+            asm.emit(Op.MOVE, axis, size)
+            with asm.if_less(size, ZERO):
+                asm.emit(Op.SET, OVERFLOW, 1)
+        nbytes = self.sizes.nbytes(self._ports[n], shape)
+        self.sizes.check_overflow(causes)
+        asm.emit(Op.MOVE, record.nbytes, nbytes)

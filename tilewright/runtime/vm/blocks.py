@@ -1,0 +1,73 @@
+"""Bytecode for memory that a frame owns, and that grows as calls need more."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tilewright.runtime import abi
+from tilewright.runtime.memory import HUGE_PAGE
+from tilewright.runtime.vm.bytecode import THREADS, ZERO, Assembler, Cause, Op, Register, base
+
+_MAX_BYTES = 1 << 50  # More than a system will map, and so little that sums of such sizes cannot overflow.
+
+
+class Block:
+    def __init__(self, asm: Assembler, occasion: Sequence[str | Register]) -> None:
+        """`occasion` completes the message "out of memory"."""
+        self._asm, self._occasion = asm, occasion
+        self.address, self.nbytes = asm.register(), asm.register()
+
+    def replace(self, nbytes: Register, *, keep: Register = ZERO, huge: bool = False) -> None:
+        """By a block of zeros, but for the first `keep` bytes of the old one. If there is none, the old one stays."""
+        asm, new = self._asm, self._asm.register()
+        nbytes = asm.compute(Op.MAX, nbytes, asm.constant(1))
+        asm.emit(Op.ALLOCATE, new, nbytes, huge)
+        message = "out of memory", *self._occasion, ": cannot allocate ", nbytes, " bytes"
+        asm.require_order(asm.constant(1), new, Cause.MEMORY, *message)
+        asm.emit(Op.COPY, new, self.address, keep)
+        asm.emit(Op.RELEASE, self.address, self.nbytes)
+        asm.emit(Op.MOVE, self.address, new)
+        asm.emit(Op.MOVE, self.nbytes, nbytes)
+
+    def fit(self, needed: Register, room: Register, *, keep: Register = ZERO, huge: bool = False) -> None:
+        """If it is too small, make it as large as `room`."""
+        with self._asm.if_less(self.nbytes, self._asm.compute(Op.MAX, needed, self._asm.constant(1))):
+            self.replace(room, keep=keep, huge=huge)
+
+    def release(self) -> None:
+        self._asm.emit(Op.RELEASE, self.address, self.nbytes)
+        self._asm.emit(Op.SET, self.address, 0)
+        self._asm.emit(Op.SET, self.nbytes, 0)
+
+    def swap(self, other: Block) -> None:
+        held = self._asm.register()
+        for ours, theirs in ((self.address, other.address), (self.nbytes, other.nbytes)):
+            for target, source in ((held, ours), (ours, theirs), (theirs, held)):
+                self._asm.emit(Op.MOVE, target, source)
+
+
+def ample(asm: Assembler, nbytes: Register) -> Register:
+    """A quarter to spare keeps sizes that creep upwards from allocating at every call."""
+    return asm.compute(Op.ADD, nbytes, asm.compute(Op.DIVIDE, nbytes, asm.constant(4)))
+
+
+def fit_working_memory(asm: Assembler, block: Block, needs: Sequence[Register], *, may_grow: bool) -> None:
+    """One block holds the arena, the scratch memory, and that of each thread. `needs` has the bytes of those three."""
+    add, line = partial(asm.compute, Op.ADD), asm.constant(abi.ALIGNMENT)
+
+    def rounded_up(value: Register, unit: Register) -> Register:
+        return add(value, asm.compute(Op.MODULO, asm.product([value, asm.constant(-1)]), unit))
+
+    limited = [asm.compute(Op.MIN, asm.compute(Op.MAX, each, ZERO), asm.constant(_MAX_BYTES)) for each in needs]
+    arena, scratch, stride = (rounded_up(each, line) for each in limited)
+    total, alignment = add(add(arena, scratch), asm.product([THREADS, stride])), asm.register()
+    asm.emit(Op.MOVE, alignment, line)
+    with asm.if_less(asm.constant(HUGE_PAGE // 2), total):
+        asm.emit(Op.SET, alignment, HUGE_PAGE)
+    padded = add(total, add(alignment, alignment))  # So that both ends lie in whole pages.
+    block.fit(padded, ample(asm, padded) if may_grow else padded, huge=True)
+    asm.emit(Op.MOVE, base(abi.ARENA), rounded_up(block.address, alignment))
+    asm.emit(Op.ADD, abi.SCRATCH, base(abi.ARENA), arena)
+    asm.emit(Op.ADD, abi.THREAD_SCRATCH, abi.SCRATCH, scratch)
+    asm.emit(Op.MOVE, abi.THREAD_STRIDE, stride)

@@ -1,0 +1,125 @@
+"""Calling a program that has dynamic shapes or state: arrays become sizes, and sizes become arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import Array
+from tilewright.errors import ExecutionError
+from tilewright.runtime.arrays import check_shapes
+from tilewright.runtime.memory import address
+from tilewright.runtime.program import Program
+from tilewright.runtime.state import State
+from tilewright.runtime.vm.executable import Executable, are_plain
+from tilewright.runtime.vm.frames import Frame
+
+MAX_REMEMBERED = 128  # Sets of shapes whose sizes are kept.
+
+
+class DynamicExecutable(Executable):
+    def __init__(self, program: Program, threads: int) -> None:
+        super().__init__(program, threads)
+        self._ports, self._slots = program.callers_inputs, self._translation.slots
+        sizes = self._translation.sizes
+        self._given = {each.name: sizes.registers[each.name] for each in sizes.given}
+        self._reads_numbers = any(each.element for each in sizes.derived)
+        self._dtypes = [dtype for _, dtype in self._inputs]
+        self._results = [(shape, dtype) for shape, (_, dtype) in zip(self._translation.output_shapes, self._outputs)]
+        self._met: dict[tuple[object, ...], list[tuple[int, int]]] = {}
+
+    def new_frame(self) -> Frame:
+        return Frame(self._code, address(self.program.weights))
+
+    def takes(self, values: Sequence[object]) -> bool:
+        """Only in shapes that have been met, and so are known to be allowed."""
+        shapes = tuple([getattr(x, "shape", None) for x in values])
+        return not self._reads_numbers and are_plain(values, zip(shapes, self._dtypes)) and shapes in self._met
+
+    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+        """If there is state, the inputs end with its value, and the outputs with its next."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self.new_frame()
+        try:
+            if not self._slots.all:
+                return self.advance(frame, inputs, times)
+            frame.registers[self._slots.is_trial] = 1
+            self.adopt(frame, inputs[len(self._ports) :])
+            outputs = self.advance(frame, inputs[: len(self._ports)], times)
+            return outputs + [array.copy() for array in self.state_in(frame)]
+        finally:
+            self._idle.append(frame)
+
+    def advance(self, frame: Frame, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+        """One call, on the state that the frame has."""
+        registers, shapes = frame.registers, tuple([array.shape for array in inputs])
+        if (sizes := self._met.get(shapes)) is None:
+            found = check_shapes(self._ports, {port.name: shape for port, shape in zip(self._ports, shapes)})
+            sizes = [(register, found[name]) for name, register in self._given.items()]
+        for register, size in sizes:
+            registers[register] = size
+        frame.bind([address(array) for array in inputs])
+        frame.perform("size")
+        if len(self._met) >= MAX_REMEMBERED:
+            self._met.clear()
+        self._met[shapes] = sizes
+        try:
+            outputs = [np.empty([registers[axis] for axis in shape], dtype) for shape, dtype in self._results]
+        except (MemoryError, ValueError) as error:
+            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+        frame.bind([address(array) for array in outputs], len(self._inputs))
+        try:
+            self._run_steps(frame, inputs, outputs, times)
+        except BaseException:  # Also Ctrl-C, which takes effect as the native call returns.
+            frame.run("undo")
+            raise
+        if self._slots.all:
+            frame.perform("commit")
+        return outputs
+
+    def state_in(self, frame: Frame) -> list[Array]:
+        """Views of it, or none until a call has succeeded."""
+        views = []
+        for slot in self._slots.all if frame.registers[self._slots.started] else ():
+            shape, dtype = [frame.registers[axis] for axis in slot.shape], dtypes.to_numpy(slot.port.dtype)
+            views.append(np.ndarray(shape, dtype, frame.view(slot.block.address, math.prod(shape) * dtype.itemsize)))
+        return views
+
+    def adopt(self, frame: Frame, arrays: Sequence[Array]) -> None:
+        for slot, array in zip(self._slots.all, arrays):
+            for dim, axis, size in zip(slot.port.shape or (), slot.shape, array.shape):
+                if isinstance(dim, str):
+                    frame.registers[axis] = size
+        frame.perform("adopt")
+        for view, array in zip(self.state_in(frame), arrays):
+            view[...] = array
+
+
+class FrameState(State):
+    """The state of a model that is one program. It lies in a frame, and never passes through Python."""
+
+    _home: tuple[DynamicExecutable, Frame] | None = None
+
+    def call(self, executable: DynamicExecutable, inputs: Sequence[Array]) -> list[Array]:
+        with self._turn:
+            self._home = self._home or (executable, executable.new_frame())
+            return executable.advance(self._home[1], inputs)
+
+    def reset(self) -> None:
+        with self._turn:
+            if self._home:
+                self._home[1].perform("reset")
+
+    def values(self) -> list[Array]:
+        return self._home[0].state_in(self._home[1]) if self._home else []
+
+    def _take_copy(self, other: State) -> None:
+        if isinstance(other, FrameState) and other._home:
+            executable = other._home[0]
+            self._home = executable, executable.new_frame()
+            executable.adopt(self._home[1], other.values())
