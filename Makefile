@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-tensorflow test-full bench gpu lint
+.PHONY: demo test test-tensorflow test-full docs bench gpu lint
 
 demo: $(VENV)/installed-base
 	$(BIN)/tilewright demo
@@ -24,6 +24,10 @@ test-tensorflow: $(TENSORFLOW)/installed
 test-full: $(VENV)/installed-bench test test-tensorflow
 	$(BIN)/pytest -m full
 	$(TENSORFLOW)/bin/pytest tests/saved_models -m full
+
+# Rewrites the manual's generated pages, and the output that its examples show.
+docs: $(VENV)/installed-test
+	REFRESH_GOLDEN=1 $(BIN)/pytest tests/docs
 
 bench: $(VENV)/installed-bench $(VENV)/installed-openvino $(TENSORFLOW)/installed
 	$(BIN)/python -m benchmarks.latency --threads 2

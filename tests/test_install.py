@@ -50,7 +50,7 @@ def test_the_demo_after_installing(requirement, tmp_path):
 
 
 def test_just_the_runtime_as_the_manual_installs_it(tmp_path):
-    programs, manual = tmp_path / "venv" / "bin", (CHECKOUT / "docs" / "serving.md").read_text(encoding="utf-8")
+    programs, manual = tmp_path / "venv" / "bin", (CHECKOUT / "docs/guide/serve.md").read_text(encoding="utf-8")
     libraries, package = (shlex.split(line, comments=True) for line in re.findall("^pip (.*)", manual, re.M))
     assert set(libraries[1:]) < set(tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"])
     run(sys.executable, "-m", "venv", programs.parent, folder=tmp_path)

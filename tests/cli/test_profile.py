@@ -20,7 +20,7 @@ QUICK = "--runs 4 --seconds 0 --threads 1"
 
 
 def edit_steps(path, edit):
-    """Rewrite a small .twm file's manifest, as docs/models.md lays it out."""
+    """Rewrite a small .twm file's manifest, as docs/internals/twm-format.md lays it out."""
     data = Path(path).read_bytes()
     size, code, weights = struct.unpack_from("<QQQ", data, 16)
     manifest = json.loads(data[72 : 72 + size])

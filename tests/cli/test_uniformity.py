@@ -94,13 +94,6 @@ def test_every_option_of_compile_is_a_flag_of_every_command_that_compiles():
     assert {name: flags for name, flags in lacking.items() if flags} == {"tune": {"--require-tuned"}}
 
 
-def test_the_manual_has_every_command_and_flag():
-    pages = ("command-line.md", "tuning-logs.md", "deploying.md")
-    manual = "".join((Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8") for page in pages)
-    words = {word for name, command in COMMANDS.items() for word in (name.split()[-1], *flags_of(command))}
-    assert {word for word in words if not re.search(rf"(?<![\w-]){word}(?![\w-])", manual)} == set()
-
-
 @pytest.fixture
 def files(command):
     command("compile m.onnx")

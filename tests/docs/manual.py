@@ -7,12 +7,16 @@ these on the line before it, which readers do not see:
     <!-- Checked by: tests/file.py::test_name -->
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-PAGES = {path.name: path for path in [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]}
+PAGES = {
+    path.relative_to(CHECKOUT).as_posix(): path
+    for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
+}
 
 _BLOCK = re.compile(
     r"^(?:<!-- (?:Not run: (?P<reason>.+)|Checked by: (?P<test>.+)) -->\n)?"
@@ -39,6 +43,13 @@ class Block:
 
 def read(page):
     return PAGES[page].read_text(encoding="utf-8")
+
+
+def check_current(page, text):
+    """The page must be this text. `make docs` sets REFRESH_GOLDEN, which makes it so."""
+    if os.environ.get("REFRESH_GOLDEN") and text != read(page):
+        PAGES[page].write_text(text, encoding="utf-8")
+    assert read(page) == text, f"{page} is out of date: run `make docs`, and review the diff"
 
 
 def blocks(page):

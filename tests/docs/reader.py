@@ -1,12 +1,11 @@
 """Following a page as its reader would: block by block, in the current folder, with one Python namespace.
 
 Two things differ, for speed. The models and arrays that a page names are stand-ins, and tuning makes only a few trials.
-To accept a change in what a page prints, run its test with REFRESH_GOLDEN=1 and review the diff.
+To accept a change in what a page prints, run `make docs` and review the diff.
 """
 
 import contextlib
 import io
-import os
 import shlex
 import shutil
 import sqlite3
@@ -17,7 +16,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
-from tests.docs.manual import CHECKOUT, PAGES, blocks, read
+from tests.docs.manual import CHECKOUT, blocks, check_current, read
 from tests.docs.stand_ins import C_ARRAYS, provide_files
 from tilewright import cli
 from tilewright.frontends.onnx.table import CONVERTERS as ONNX_CONVERTERS
@@ -42,9 +41,7 @@ def follow(page):
     text = read(page)
     for (start, end), output in reversed(printed.items()):
         text = text[:start] + output + text[end:]
-    if os.environ.get("REFRESH_GOLDEN") and text != read(page):
-        PAGES[page].write_text(text, encoding="utf-8")
-    assert read(page) == text
+    check_current(page, text)
     return namespace
 
 

@@ -7,8 +7,9 @@ import pytest
 from tests.docs.manual import CHECKOUT, PAGES, blocks, prose
 from tests.docs.reader import LANGUAGES, follow
 
-OWN_ENVIRONMENT = {"tensorflow.md"}  # Followed in tests/saved_models.
-SLOW = {"command-line.md", "torch-compile.md", "tuning.md"}  # Each starts the tuner's workers, as the README does.
+OWN_ENVIRONMENT = {"docs/reference/tensorflow.md"}  # Followed in tests/saved_models.
+# Each starts the tuner's workers, as the README does.
+SLOW = {"docs/guide/tune.md", "docs/reference/torch-compile.md", "docs/reference/tuning.md"}
 RUNNABLE = [page for page in PAGES if page not in OWN_ENVIRONMENT and not all(b.is_marked for b in blocks(page))]
 
 

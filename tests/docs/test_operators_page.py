@@ -1,15 +1,15 @@
-"""docs/operators.md is what the registries say. To rewrite it, run this test with REFRESH_GOLDEN=1."""
+"""The page of operators is what the registries say. `make docs` rewrites it."""
 
-import os
+import inspect
 import textwrap
 from collections import defaultdict
 from itertools import groupby
-from pathlib import Path
 
 import onnx
 import pytest
 from onnx import helper
 
+from tests.docs.manual import check_current
 from tilewright.errors import UnsupportedError
 from tilewright.frontends import pytorch
 from tilewright.frontends.onnx.bodies import has_body
@@ -18,23 +18,24 @@ from tilewright.frontends.onnx.schemas import NEWEST_CHECKED_OPSET, OLDEST_OPSET
 from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.frontends.onnx.table import find_converter
 from tilewright.frontends.tflite import reading as tflite
+from tilewright.relay_like.registry import OPERATORS
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 OPSETS = range(OLDEST_OPSET, NEWEST_CHECKED_OPSET + 1)
 TEMPLATE = """\
 # Operators
 
-This page is generated from the importers' registries, by `REFRESH_GOLDEN=1 pytest tests/test_operator_table.py`.
+`make docs` generates this page from the registries of the importers and of the graph IR.
 [Models](models.md#your-own-operators) says how to add an operator of your own.
 
 ## ONNX
 
-These are the operators of the default domain, in opsets {first} to {last}. A *body* is the standard's own definition in
-other operators, which is inlined. A converter may still refuse a mode, such as training, or an element type.
+These are the operators of the default domain. Each imports in opsets {first} to {last}, or from the opset in brackets.
+A converter may still refuse a mode, such as training, or an element type. A *body* is the standard's own definition in
+other operators, which is inlined.
 
-| Operator | Opsets | Imported by |
-|---|---|---|
-{rows}
+{converter}
+
+{body}
 
 {refused}
 
@@ -47,12 +48,17 @@ unless there is only the default.
 
 ## TFLite
 
-The second column compares results on int8 and uint8 with LiteRT's reference kernels. Where it is empty, quantised
-tensors are refused. [TFLite](tflite.md#how-close-the-results-are) has the details.
+The operators are grouped by how their results on int8 and uint8 compare with LiteRT's reference kernels.
+[TFLite](tflite.md#how-close-the-results-are) has the details.
 
-| Operator | Quantised | Float with int8 weights |
-|---|---|---|
 {tflite}
+
+## Graph operators
+
+Importers translate into these, which are the methods of the [graph builder](graph-ir.md#building-a-graph). Inputs come
+before the `*`, and attributes after it. Each family is a file in `tilewright/relay_like/ops/`, which defines them.
+
+{graph}
 """
 
 
@@ -81,17 +87,15 @@ def paragraph(head, items):
 
 
 def onnx_sections():
-    rows, refused = [], []
+    ways = defaultdict(list)
     for op in sorted({each.name for each in onnx.defs.get_all_schemas() if not each.domain}, key=str.lower):
         opsets = [opset for opset in OPSETS if onnx.defs.has(op, opset)]
         for way, group in groupby(opsets, lambda opset, op=op: how(op, opset)):
             run = list(group)
-            span = f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0])
-            if way:
-                rows.append(f"| {op} | {span} | {way} |")
-            else:
-                refused.append(op if run == opsets else f"{op} ({span})")
-    return {"rows": "\n".join(rows), "refused": paragraph("Refused:", refused)}
+            span = str(run[0]) if run[-1] == OPSETS[-1] else f"{run[0]} to {run[-1]}"
+            ways[way or "refused"].append(op if run == (list(OPSETS) if way else opsets) else f"{op} ({span})")
+    heads = {"converter": "**By a converter:**", "body": "**By its body:**", "refused": "**Refused:**"}
+    return {way: paragraph(head, ways[way]) for way, head in heads.items()}
 
 
 def torch_section():
@@ -108,23 +112,32 @@ def torch_section():
     return "\n\n".join(paragraph(f"**{space}:**", map(entry, ops, ops.values())) for space, ops in spaces.items())
 
 
-def tflite_rows():
-    def row(name):
+def tflite_section():
+    groups = defaultdict(list)
+    for name in sorted({*tflite.CONVERTERS, *tflite.QUANTIZED_CONVERTERS}):
         plain, special = tflite.CONVERTERS.get(name), tflite.QUANTIZED_CONVERTERS.get(name)
         found = special or plain
-        takes_bytes = special or plain.quantized in ("stored", "real")
-        closeness = ("exact" if found.exact else "within a step") if takes_bytes else ""
-        weights = ("as LiteRT" if special else "dequantised") if found.quantized == "weights" else ""
-        return f"| {name} | {closeness} | {weights} |"
+        if special or plain.quantized in ("stored", "real"):
+            groups["Exact" if found.exact else "Within a step"].append(name)
+        else:
+            groups["Quantised tensors are refused"].append(name)
+        if found.quantized == "weights":
+            groups[f"Also floats with int8 weights, {'as in LiteRT' if special else 'dequantised'}"].append(name)
+    heads = sorted(groups, key=lambda head: (head.startswith("Also"), "refused" in head, head))
+    return "\n\n".join(paragraph(f"**{head}:**", groups[head]) for head in heads)
 
-    return "\n".join(map(row, sorted({*tflite.CONVERTERS, *tflite.QUANTIZED_CONVERTERS})))
+
+def graph_section():
+    families = defaultdict(list)
+    for name, op in sorted(OPERATORS.items()):
+        package, _, family = op.define.__module__.rpartition(".")
+        if package == "tilewright.relay_like.ops":  # Other tests register their own.
+            parameters = [each.replace(annotation=each.empty) for each in op.signature.parameters.values()]
+            families[family].append(f"`{name}{inspect.Signature(parameters)}`")
+    return "\n".join(f"- **{family}:** {', '.join(calls)}" for family, calls in sorted(families.items()))
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_CHECKED_OPSET, reason="this onnx lacks some operators")
 def test_the_table_of_operators_is_current():
-    page = TEMPLATE.format(
-        first=OPSETS[0], last=OPSETS[-1], torch=torch_section(), tflite=tflite_rows(), **onnx_sections()
-    )
-    if os.environ.get("REFRESH_GOLDEN"):
-        PAGE.write_text(page, encoding="utf-8")
-    assert PAGE.read_text(encoding="utf-8") == page
+    sections = {"torch": torch_section(), "tflite": tflite_section(), "graph": graph_section(), **onnx_sections()}
+    check_current("docs/reference/operators.md", TEMPLATE.format(first=OPSETS[0], last=OPSETS[-1], **sections))

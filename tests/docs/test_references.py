@@ -20,8 +20,8 @@ def anchors(page):
 
 def leads_somewhere(link, page):
     file, _, anchor = link.partition("#")
-    path = PAGES[page].parent / (file or page)
-    return path.exists() and (not anchor or anchor in anchors(path.name))
+    path = (PAGES[page].parent / file).resolve() if file else PAGES[page]
+    return path.exists() and (not anchor or anchor in anchors(path.relative_to(CHECKOUT).as_posix()))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -29,8 +29,18 @@ def test_links_lead_somewhere(page):
     assert [link for link in links(page) if not leads_somewhere(link, page)] == []
 
 
-def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page}" for page in PAGES if page != "README.md"} <= set(links("README.md"))
+def test_the_index_leads_to_every_page():
+    assert set(PAGES) - {f"docs/{link}" for link in links("docs/README.md")} == {"README.md", "docs/README.md"}
+
+
+def test_the_guide_is_short():
+    assert sum(len(read(page).split()) for page in PAGES if page.startswith("docs/guide/")) < 10_000
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [path for folder in ("tilewright", "examples", "benchmarks") for path in CHECKOUT.glob(f"{folder}/**/*.py")]
+    named = {page for path in files for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named - set(PAGES) == set()
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -60,4 +70,4 @@ def test_every_primitive_is_documented():
     methods = {**vars(type(s)), **vars(type(s[Y]))}
     primitives = {name for name, method in methods.items() if getattr(method, "is_primitive", False)}
     # `decided` is a step of traces, which the sampling primitives record and nobody calls.
-    assert primitives - anchors("schedules.md") == {"decided"}
+    assert primitives - anchors("docs/reference/schedules.md") == {"decided"}

@@ -219,6 +219,6 @@ def test_calls_that_multiply_or_nest_without_bounds(saved, levels, calls, messag
 
 
 def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs/stablehlo.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/stablehlo.md").read_text()
     listed = set(re.findall(r"`([@\w.]+)`", manual))
     assert {kind.split()[0] for kind in CONVERTERS} <= listed

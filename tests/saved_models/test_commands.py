@@ -41,5 +41,5 @@ def test_a_crash_of_tensorflow_is_an_error(two_signatures, tmp_path, monkeypatch
 @pytest.mark.usefixtures("in_process")
 def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = follow("tensorflow.md")
+    names = follow("docs/reference/tensorflow.md")
     np.testing.assert_allclose(names["scores"], names["network"](names["images"]), atol=1e-5)

@@ -1,4 +1,4 @@
-"""The tuning log: a SQLite file that remembers every measured schedule. `docs/tuning-logs.md` has the format."""
+"""The tuning log: a SQLite file that remembers every measured schedule. See `docs/reference/tuning-logs.md`."""
 
 from tilewright.tuning_logs.exchange import export_jsonl, import_jsonl, merge, prune
 from tilewright.tuning_logs.records import STATUSES, TaskInfo, Trial

@@ -2,7 +2,7 @@
 
 Scales and zero points are operands that broadcast, so one number is per tensor and a vector is per channel. A result
 has the dtype of its zero point, and is held between `low` and `high`, by default the ends of that dtype.
-docs/quantization.md defines each `rounding`.
+docs/reference/quantization.md defines each `rounding`.
 """
 
 from __future__ import annotations

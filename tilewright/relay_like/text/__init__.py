@@ -1,4 +1,4 @@
-"""The text form of a graph, which prints and parses back exactly. `docs/graph-ir.md` describes it."""
+"""The text form of a graph, which prints and parses back exactly. `docs/reference/graph-ir.md` describes it."""
 
 from tilewright.relay_like.text.parser import from_text
 from tilewright.relay_like.text.printer import to_text

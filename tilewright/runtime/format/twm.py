@@ -1,6 +1,7 @@
 """The `.twm` file: a header, a JSON manifest, object code, and weights that are mapped rather than read.
 
-docs/twm-format.md specifies the format. Every byte is under a checksum, which is verified before any code is linked.
+docs/internals/twm-format.md specifies the format. Every byte is under a checksum, which is verified before any code is
+linked.
 """
 
 from __future__ import annotations

@@ -1,1 +1,4 @@
-"""The NPU and its simulator, which knows instructions and nothing of graphs or operators. See docs/npu-machine.md."""
+"""The NPU and its simulator, which knows instructions and nothing of graphs or operators.
+
+See docs/internals/npu-machine.md.
+"""
