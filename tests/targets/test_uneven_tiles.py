@@ -82,6 +82,8 @@ def test_planted_values_under_random_decisions(seed, monkeypatch):
     channels, filters = pick.choice([64, 72, 100]), pick.choice([64, 80, 91])
     x = rng.standard_normal((pick.randint(1, 2), channels, *sizes), "float32")
     w = rng.standard_normal((filters, channels, *[taps] * len(sizes)), "float32")
+    # Within its window, a value rounds as if it had its channel's usual weight. A tiny one would hide that in the norm.
+    w += np.copysign(np.float32(0.25), w)
     for value in pick.sample([math.nan, math.inf, -math.inf, 1e20, -1e33, -9999, 0, 0, 1e-6], 5):
         spots = [slice(start := pick.randrange(size), start + (taps + 1 if abs(value) < 1 else 1)) for size in sizes]
         x[(-1, ... if abs(value) < 1 or pick.random() < 0.5 else pick.randrange(channels), *spots)] = value
