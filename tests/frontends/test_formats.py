@@ -95,6 +95,19 @@ def test_mlir_as_editors_save_it(tmp_path, start, body):
             assert recognize(written(tmp_path, "model.txt", content))[0] is Format.STABLEHLO
 
 
+def test_a_protobuf_may_have_its_fields_in_any_order(tmp_path):
+    model = relu()
+    graph = onnx.ModelProto(graph=model.graph).SerializeToString()
+    model.ClearField("graph")
+    assert recognize(written(tmp_path, "m.tflite", graph + model.SerializeToString()))[0] is Format.ONNX
+    assert recognize(written(tmp_path, "m.onnx", SAVED_MODEL[2:] + SAVED_MODEL[:2]))[0] is Format.SAVED_MODEL
+
+
+def test_utf_16_that_is_cut_within_a_character(tmp_path):
+    with pytest.raises(tw.ModelError, match=r"m\.mlir: .*UTF-16.*truncated"):
+        tw.compile(written(tmp_path, "m.mlir", MLIR.encode("utf-16")[:-1]))
+
+
 def test_a_comment_in_our_text_is_no_mlir_alias(samples, tmp_path):
     assert recognize(written(tmp_path, "m", b"#batch = 1\n" + samples[Format.GRAPH][0]))[0] is Format.GRAPH
 

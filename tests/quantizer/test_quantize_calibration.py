@@ -184,7 +184,9 @@ def test_bad_files_are_refused(tmp_path):
     content[len(content) // 2 // 4 * 4 + 1] ^= 1
     (tmp_path / "flipped.npz").write_bytes(content)
     (tmp_path / "text.npz").write_text("1, 2, 3")
+    (tmp_path / "pointer.npz").write_text("version https://git-lfs.github.com/spec/v1\n")
     for name, message in {
+        "pointer.npz": "git lfs pull",
         "pickled.npz": "array 'x'.*pickled",
         "short.npy": "truncated",
         "flipped.npz": "array 'x'.*CRC",

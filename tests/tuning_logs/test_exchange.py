@@ -83,6 +83,20 @@ def test_a_bad_line_is_named_and_changes_nothing(exported, tmp_path, files, bad,
     assert files() == before
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_exports_that_windows_saved_and_joined(exported, tmp_path, encoding):
+    expected = import_jsonl(exported, tmp_path / "plain.db")
+    lines = exported.read_text().splitlines()
+    exported.write_bytes(b"".join(f"{line}\r\n".encode(encoding) for line in lines))
+    assert import_jsonl(exported, tmp_path / "new.db") == expected
+
+
+def test_utf_16_that_is_cut_within_a_character(exported, tmp_path):
+    exported.write_bytes(exported.read_text().encode("utf-16")[:-1])
+    with pytest.raises(LogError, match=r"log\.jsonl: it is not UTF-16"):
+        import_jsonl(exported, tmp_path / "new.db")
+
+
 def test_retirement_survives_merging_in_either_direction_and_pruning(log, path, tmp_path, task, trial):
     log.crown(trial(seconds=1))
     stale = shutil.copy(path, tmp_path / "stale.db")

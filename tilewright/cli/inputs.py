@@ -56,7 +56,7 @@ def _parse(flag: str, names: Sequence[str]) -> list[tuple[str | None, Array]]:
     name, value = _split(flag, names)
     if not _is_file(value):
         return [(name, _fill(value))]
-    found = read_arrays(_path(value))
+    found = read_arrays(_path(value), "an input")
     if not isinstance(found, dict):
         return [(name, found)]
     if name is None:

@@ -2,6 +2,7 @@
 
 from tilewright.files.destinations import claim_output
 from tilewright.files.jobs import Job, PathLike, current_job, job, note_input
+from tilewright.files.lfs import refuse_lfs_pointer
 from tilewright.files.places import cache_folder, default_log
 from tilewright.files.writing import write_atomically, write_together
 
@@ -14,6 +15,7 @@ __all__ = [
     "default_log",
     "job",
     "note_input",
+    "refuse_lfs_pointer",
     "write_atomically",
     "write_together",
 ]

@@ -5,18 +5,21 @@ The suffix counts only where the content says nothing, so that a damaged file is
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import struct
 import zipfile
+from contextlib import suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from tilewright.errors import ModelError
-from tilewright.files import PathLike, note_input
+from tilewright.files import PathLike, note_input, refuse_lfs_pointer
+from tilewright.files.text import decode_text
 from tilewright.runtime.format import twm
+from tilewright.runtime.mapping import MappedFile
 
 
 class Format(Enum):
@@ -46,12 +49,6 @@ _SNIFFED = 1 << 20  # Bytes. Comments may come before a text's first word.
 _ZIP, _HDF5, _MLIR_BYTECODE = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n", b"ML\xefR"
 _OLD_CHECKPOINT = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # The number that torch.save once pickled first.
 _JAX_MODULE_FIELD = 13  # `mlir_module_serialized`, in the flatbuffer that jax.export writes.
-
-# A protobuf has no magic number, but its writer puts the fields in order, each after a byte that says which it is.
-_LENGTH = rb"[\x80-\xff]*[\x00-\x7f]"
-_SAVED_MODEL = re.compile(rb"\x08\x01\x12" + _LENGTH + rb"\x0a")  # Schema version 1, then a graph, with its tags first.
-_ONNX = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")  # The IR version, then one of fields 2 to 8.
-_GRAPH_DEF = re.compile(rb"\x0a" + _LENGTH + rb"\x0a" + _LENGTH + rb"[\w./-]+\x12.[A-Z]", re.S)  # A node's name and op.
 
 # An alias such as `#loc1 = ...`, a block of resources, or an operation that can stand at the top of a file.
 _MLIR_TEXT = re.compile(r'(?:\s|//.*)*+(?:[#!][\w$.-]+\s*=|\{-#|"?(?:(?:builtin\.)?module\b|func\.func\b|vhlo\.))')
@@ -120,17 +117,12 @@ def _by_content(stream: BinaryIO) -> Format | None:
         return _by_entries(stream)
     if start.startswith(_MLIR_BYTECODE) or _is_jax_export(stream):
         return Format.STABLEHLO
-    if _SAVED_MODEL.match(start):
-        return Format.SAVED_MODEL
-    if _ONNX.match(start):
-        return Format.ONNX
-    if _GRAPH_DEF.match(start):
-        raise ModelError(f"this is {_FROZEN}")
     if start.startswith(_HDF5):
         raise ModelError(f"this is an HDF5 file, presumably {_KERAS}")
     if _OLD_CHECKPOINT in start[:32]:
         raise ModelError(f"this is a checkpoint from torch.save. {_PICKLED}")
-    return _by_text(start)
+    refuse_lfs_pointer(start, ModelError)
+    return _by_text(start) or _by_fields(stream)
 
 
 def _by_text(start: bytes) -> Format | None:
@@ -138,12 +130,9 @@ def _by_text(start: bytes) -> Format | None:
 
     if is_text_ir(start):
         return Format.GRAPH
-    encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = start.decode(encoding, errors="replace").replace("\r", "\n")
+    text = decode_text(start, errors="replace").replace("\r", "\n")
     if _MLIR_TEXT.match(text):
         return Format.STABLEHLO
-    if text.startswith("version https://git-lfs"):
-        raise ModelError("this is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
     match (first := _FIRST_WORD.match(text)) and first[1]:
         case "saved_model_schema_version":
             return Format.SAVED_MODEL
@@ -152,6 +141,32 @@ def _by_text(start: bytes) -> Format | None:
         case "HloModule":
             raise ModelError(f"this is {_HLO}")
     return None
+
+
+def _by_fields(stream: BinaryIO) -> Format | None:
+    """A protobuf has no magic number, so it is parsed. TensorFlow's schemas are not at hand, and need not be."""
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+    mapped = MappedFile(stream, partial(ModelError, "the file was overwritten while it was being read"))
+    with mapped.unchanged(), suppress(DecodeError, UnicodeDecodeError):
+        if onnx.ModelProto.FromString(mapped.contents).HasField("graph"):  # type: ignore[arg-type, unused-ignore]
+            return Format.ONNX
+        match _fields(mapped.contents):
+            case {1: 1, 2: bytes(meta_graph)} if 1 in _fields(meta_graph):  # Schema version 1, and a graph with tags.
+                return Format.SAVED_MODEL
+            case {1: bytes(node)} if [type(_fields(node).get(n)) for n in (1, 2)] == [bytes, bytes]:  # A name, an op.
+                raise ModelError(f"this is {_FROZEN}")
+    return None
+
+
+def _fields(message: bytes | memoryview) -> dict[int, object]:
+    """The last value of each field, by its number."""
+    from google.protobuf import empty_pb2, unknown_fields  # type: ignore[import-untyped, unused-ignore]
+
+    return {
+        each.field_number: each.data for each in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    }
 
 
 def _by_entries(stream: BinaryIO) -> Format | None:

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
-from tilewright.quantizer.stacks import StoredArray, open_arrays
+from tilewright.files.arrays import StoredArray, open_arrays
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.ports import Port
 from tilewright.runtime.tensors import from_tensor, is_tensor
@@ -99,7 +99,7 @@ class _Stack:
 
 def _batches(data: Any, ports: Sequence[Port], where: str, *, is_batch: bool) -> Iterator[Batch]:
     if _is_path(data):
-        with open_arrays(data) as arrays:
+        with open_arrays(data, "the calibration data") as arrays:
             yield from _batches(arrays, ports, os.fspath(data), is_batch=False)
         return
     try:

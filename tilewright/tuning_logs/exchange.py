@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from tilewright.errors import LogError
 from tilewright.files import PathLike, write_atomically
+from tilewright.files.text import text_stream
 from tilewright.tuning_logs.records import Record, from_row, parse_json, to_row
 from tilewright.tuning_logs.store import Changes, TuningLog
 
@@ -75,8 +76,9 @@ def _read_log(path: PathLike) -> Iterator[Record]:
 
 def _read_jsonl(path: PathLike) -> Iterator[Record]:
     try:
-        with open(path, "rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=1):
+        # Bad bytes are let through as surrogates, so that their line can be named.
+        with open(path, "rb") as raw, text_stream(raw, errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), start=1):
                 try:
                     record = _parse_line(line)
                 except LogError as error:
@@ -85,16 +87,18 @@ def _read_jsonl(path: PathLike) -> Iterator[Record]:
                     yield record
     except OSError as error:
         raise LogError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise LogError(f"cannot read {os.fspath(path)}: it is not {error.encoding.upper()} text") from None
 
 
-def _parse_line(line: bytes) -> Record | None:
+def _parse_line(line: str) -> Record | None:
     """The record on a line, or None if the line is blank."""
-    if len(line) > MAX_LINE_BYTES:
-        raise LogError(f"the line is longer than {MAX_LINE_BYTES >> 20} MiB")
     try:
-        text = line.decode("utf-8-sig")
-    except UnicodeDecodeError:
+        if len(line.encode()) > MAX_LINE_BYTES:
+            raise LogError(f"the line is longer than {MAX_LINE_BYTES >> 20} MiB")
+    except UnicodeEncodeError:
         raise LogError("the line is not UTF-8 text") from None
+    text = line.removeprefix("\ufeff")  # Files that were concatenated each bring their byte order mark.
     if not text.strip():
         return None
     fields = parse_json("the line", text)

@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import ModelError
-from tilewright.files import current_job, note_input
+from tilewright.files import current_job, note_input, refuse_lfs_pointer
 from tilewright.runtime.mapping import MappedFile
 
 SMALLEST_MAPPED = 1 << 20  # Bytes. A smaller tensor is read.
@@ -49,8 +49,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
 
 
 def _refuse_lookalikes(start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError("this is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
+    refuse_lfs_pointer(start, ModelError)
     if start.startswith(b"PK\x03\x04"):
         raise ModelError(
             "this is a zip archive, not an ONNX model. If it is a PyTorch checkpoint, it holds a pickle, "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -14,6 +13,7 @@ from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from tilewright.errors import ModelError
+from tilewright.files.text import decode_text
 
 BYTECODE = b"ML\xefR"
 MAX_BRACKETS = 200  # Inside one another. MLIR's parser recurses, and has no limit of its own.
@@ -75,9 +75,10 @@ def _from_bytecode(content: bytes, context: Any) -> Any:
 
 
 def _from_text(content: bytes, context: Any) -> Any:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell redirects it.
-        content = content.decode("utf-16", errors="replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8)
+    try:  # MLIR's comments and strings may hold any bytes.
+        content = decode_text(content, "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"it is neither bytecode nor {error.encoding.upper()} text: {error.reason}") from None
     brackets = np.frombuffer(_NO_BRACKETS.sub(b"", content), np.uint8)
     depths = np.where(np.isin(brackets, list(b"([{<")), 1, -1).cumsum()
     if (depths - np.minimum.accumulate(depths)).max(initial=0) >= MAX_BRACKETS:

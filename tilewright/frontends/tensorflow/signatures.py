@@ -18,6 +18,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, OptionError, TilewrightError, UnsupportedError
+from tilewright.files.text import decode_text
 from tilewright.frontends.problems import blame
 from tilewright.runtime.ports import Port
 
@@ -79,7 +80,7 @@ def _parse(file: Path) -> Any:
         return saved_model_pb2.SavedModel.FromString(content)
     except message.DecodeError:
         with failures(f"{file.name} is truncated, damaged or not a SavedModel, since it is no protobuf, nor its text"):
-            return text_format.Parse(content.decode("utf-8-sig"), saved_model_pb2.SavedModel())
+            return text_format.Parse(decode_text(content), saved_model_pb2.SavedModel())
 
 
 def _serving_graph(saved: Any) -> Any:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from pathlib import Path
 
 from tilewright.errors import FileError
 from tilewright.files import PathLike, write_atomically
+from tilewright.files.text import decode_text
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.text.container import MAGIC, LineReader
 from tilewright.relay_like.text.parser import from_text
@@ -29,25 +29,17 @@ def load_text(path: PathLike) -> Graph:
 
 def is_text_ir(first_bytes: bytes) -> bool:
     """Whether a file that starts so is a graph in text form. Give a few kilobytes: comments may come first."""
-    text = first_bytes.decode(_encoding(first_bytes), errors="replace")
-    return next(iter(LineReader(text)), "").startswith(MAGIC)
-
-
-def _encoding(raw: bytes) -> str:
-    # Redirecting a command's output in Windows PowerShell writes UTF-16.
-    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    return next(iter(LineReader(decode_text(first_bytes, errors="replace"))), "").startswith(MAGIC)
 
 
 def _read(path: PathLike) -> str:
     try:
-        raw = Path(path).read_bytes()
+        return decode_text(Path(path).read_bytes())
     except OSError as error:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
-    encoding = _encoding(raw)
-    try:
-        return raw.decode(encoding)
     except UnicodeDecodeError as error:
-        number = raw[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        number = decode_text(error.object[: error.start], errors="replace").count("\n") + 1
         raise FileError(
-            f"{os.fspath(path)}:{number}: this is not {encoding.upper()} text; a graph in text form is saved as UTF-8"
+            f"{os.fspath(path)}:{number}: this is not {error.encoding.upper()} text; "
+            "a graph in text form is saved as UTF-8"
         ) from None

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import FileError, TilewrightError
-from tilewright.files import PathLike, note_input, write_atomically
+from tilewright.files import PathLike, note_input, refuse_lfs_pointer, write_atomically
 from tilewright.runtime.format.manifest import PAGE, from_manifest, to_manifest
 from tilewright.runtime.mapping import MappedFile
 from tilewright.runtime.program import Program, best_variant
@@ -96,6 +96,7 @@ def read(path: PathLike) -> Program:
             note_input(path, "the model")
             start = file.read(_BODY)
             if not start.startswith(MAGIC):
+                refuse_lfs_pointer(start, ValueError)
                 raise FileError(f"{name} is not a compiled Tilewright model{_describe(start)}")
             mapped = MappedFile(file, partial(FileError, changed))
     except (OSError, ValueError) as error:
@@ -151,6 +152,4 @@ def _whole_pages(nbytes: int) -> int:
 def _describe(start: bytes) -> str:
     if not start:
         return ": it is empty"
-    if start.startswith(b"version https://git-lfs"):
-        return ": it is a Git LFS pointer; fetch the file with `git lfs pull`"
     return ", or its start is damaged; `tilewright compile MODEL -o FILE.twm` makes one"
