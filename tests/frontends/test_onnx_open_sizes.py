@@ -161,6 +161,15 @@ def test_squeezing_all_axes_depends_on_the_sizes():
     assert [compiled.run({"x": floats(n, 2, 8)})[0].shape for n in (1, 3)] == [(2, 8), (3, 2, 8)]
 
 
+def test_a_converter_may_declare_that_it_takes_symbols(monkeypatch):
+    monkeypatch.setattr("tilewright.frontends.onnx.table.CONVERTERS", dict(CONVERTERS))
+    tw.onnx_converter("Flip", domain="local", symbolic_sizes=True)(lambda b, x: b.neg(x))
+    compiled = tw.compile(model_of(ROWS, "y = local.Flip(x)"), log=False)
+    assert not compiled.specialised
+    for batch in (1, 2):
+        np.testing.assert_array_equal(compiled.run({"x": floats(batch, 2, 8)})[0], -floats(batch, 2, 8))
+
+
 def test_a_users_converter_sees_only_numbers(monkeypatch):
     monkeypatch.setattr("tilewright.frontends.onnx.table.CONVERTERS", dict(CONVERTERS))
 

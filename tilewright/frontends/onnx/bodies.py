@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.functions import bind
 from tilewright.frontends.onnx.schemas import check_node, find_schema
-from tilewright.frontends.onnx.table import widened
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.relay_like import Value
 

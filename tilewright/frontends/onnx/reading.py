@@ -93,7 +93,7 @@ class Reader:
         self, node: onnx.NodeProto, converter: Converter, defaults: Mapping[str, AttributeProto]
     ) -> tuple[dict[str, Any], tuple[str, ...]]:
         """The converter's keyword arguments, and the outer values that the graphs among them read."""
-        keywords = {name: attribute_value(x, self.files) for name, x in defaults.items() if name in converter.keywords}
+        keywords = {name: attribute_value(x, self.files) for name, x in converter.accepted(defaults).items()}
         captures: dict[str, None] = {}
         for attribute in node.attribute:
             with blame(f'the attribute "{attribute.name}"'):

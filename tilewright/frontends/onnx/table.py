@@ -5,51 +5,32 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from functools import cached_property, partial
+from typing import Any, Literal, get_args, get_origin
 
 from tilewright.errors import ModelError, OptionError, UnsupportedError
+from tilewright.frontends.converter import BaseConverter, F
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.schemas import domain_name
 from tilewright.frontends.onnx.values import KINDS, NarrowValue
 from tilewright.relay_like import Value
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _FORM = "write it as f(b, x, y, *, attribute=default)"
 
 
 @dataclass(frozen=True)
-class Converter:
-    function: Callable[..., Any]
-    in_float32: bool = False
+class Converter(BaseConverter):
     stops: bool = False
-
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        try:
-            return list(inspect.signature(self.function, eval_str=True).parameters.values())
-        except NameError:  # An annotation names what only a type checker imports.
-            return list(inspect.signature(self.function).parameters.values())
-
-    @cached_property
-    def keywords(self) -> Mapping[str, inspect.Parameter]:
-        return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
-
-    @cached_property
-    def _inputs(self) -> list[inspect.Parameter]:
-        positional = [each for each in self._parameters if each.kind < each.KEYWORD_ONLY]
-        return positional if positional[0].kind == inspect.Parameter.VAR_POSITIONAL else positional[1:]
 
     @cached_property
     def _kinds(self) -> list[list[type]]:
         """What each input may be: a tensor, unless its annotation says otherwise."""
-        named = [get_args(each.annotation) or [each.annotation] for each in self._inputs]
+        named = [get_args(each.annotation) or [each.annotation] for each in self.inputs]
         return [[kind for kind in KINDS if kind in each] or [Value] for each in named]
 
     def check_attribute(self, name: str, value: Any) -> None:
         if name not in self.keywords:
-            misplaced = any(each.name == name for each in self._inputs)
+            misplaced = any(each.name == name for each in self.inputs)
             hint = "; in its converter, that parameter must follow a *" * misplaced
             raise UnsupportedError(f'the attribute "{name}" is not supported{hint}')
         annotation = self.keywords[name].annotation
@@ -61,15 +42,14 @@ class Converter:
 
     def check_call(self, inputs: Sequence[str], keywords: Collection[str]) -> tuple[str, ...]:
         """The inputs to pass, which are the node's, less any that it leaves out and the function has no place for."""
-        single = [each for each in self._inputs if each.kind != each.VAR_POSITIONAL]
-        most = len(single) if len(single) == len(self._inputs) else len(inputs)
-        if any(inputs[most:]):
+        most = self.max_inputs
+        if most is not None and any(inputs[most:]):
             raise UnsupportedError(f"it has {len(inputs)} inputs, and its converter takes {most} after the builder")
-        if lacking := [each.name for each in single[len(inputs) :] if each.default is each.empty]:
+        unfilled = [each for each in self.inputs[len(inputs) :] if each.kind != each.VAR_POSITIONAL]
+        if lacking := [each.name for each in unfilled if each.default is each.empty]:
             raise ModelError(f'it has {len(inputs)} inputs, and none for its converter\'s "{lacking[0]}"; {_FORM}')
-        for name, parameter in self.keywords.items():
-            if name not in keywords and parameter.default is parameter.empty and name != "captured":
-                raise ModelError(f'the attribute "{name}" is missing')
+        if missing := self.missing({*keywords, "captured"}):
+            raise ModelError(f'the attribute "{missing[0]}" is missing')
         return tuple(inputs[:most])
 
     def run(self, b: FoldingBuilder, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
@@ -80,15 +60,10 @@ class Converter:
             if x is not None and type(x) not in kinds:
                 wanted = " or ".join(KINDS[kind] for kind in kinds if kind is not NarrowValue)
                 raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
-        operands = [widened(b, x) for x in inputs] if self.in_float32 else inputs
-        results = _checked_results(b, b.apply(self.function, *operands, **keywords))
+        results = _checked_results(b, self.call(b, *inputs, **keywords))
         if self.in_float32 and inputs and inputs[0]:
             results[0] = b.convert(results[0], inputs[0].dtype)
         return results
-
-
-def widened(b: FoldingBuilder, x: Value | None) -> Value | None:
-    return b.convert(x, "float32") if x and x.dtype in ("float16", "bfloat16") else x
 
 
 def _checked_results(b: FoldingBuilder, result: Any) -> list[Any]:
@@ -109,8 +84,14 @@ def _checked_results(b: FoldingBuilder, result: Any) -> list[Any]:
 CONVERTERS: dict[tuple[str, str, int], Converter] = {}
 
 
-def converter(
-    op: str, *, since: int = 1, domain: str = "", in_float32: bool = False, stops: bool = False
+def onnx_converter(
+    op: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    in_float32: bool = False,
+    stops: bool = False,
+    symbolic_sizes: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as the meaning of `op`, from the opset `since` until the next one that is registered.
 
@@ -122,7 +103,8 @@ def converter(
 
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
     That is for formulas of several steps, which would otherwise round or overflow at each. With `stops`, a node is
-    there to check something, and is converted even if no output depends on it.
+    there to check something, and is converted even if no output depends on it. Without `symbolic_sizes`, shapes hold
+    only integers, and a model with dynamic shapes is compiled for each shape.
     """
     if not (isinstance(op, str) and isinstance(domain, str) and type(since) is int):
         raise OptionError(
@@ -133,10 +115,14 @@ def converter(
         parameters = inspect.signature(function).parameters.values() if callable(function) else ()
         if not any(each.kind < each.KEYWORD_ONLY for each in parameters):
             raise OptionError(f"the converter for {op} must be a function that takes the builder first; {_FORM}")
-        CONVERTERS[domain_name(domain), op, since] = Converter(function, in_float32, stops)
+        made = Converter(function, stops, in_float32=in_float32, symbolic_sizes=symbolic_sizes)
+        CONVERTERS[domain_name(domain), op, since] = made
         return function
 
     return register
+
+
+converter = partial(onnx_converter, symbolic_sizes=True)  # For the built-in ones.
 
 
 def find_converter(domain: str, op: str, opset: int) -> Converter | None:

@@ -5,55 +5,35 @@ Nothing here or in `converters/` imports torch: operators are known by name, and
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.converter import HALVES, BaseConverter, F, narrowed
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.relay_like import Value
 
-F = TypeVar("F", bound=Callable[..., Any])
 Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]
 
-HALVES = ("float16", "bfloat16")
 # These say where and how a tensor is stored, which changes no value. What they lead to is checked on the result.
 _STORAGE_ARGUMENTS = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
 _WITHOUT_OVERLOADS = ("higher_order", "operator", "math", "torch", "builtins")
 
 
 @dataclass(frozen=True)
-class Converter:
-    function: Callable[..., Any]
-    in_float32: bool = False
+class Converter(BaseConverter):
     unless: Objection | None = None
-
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    @cached_property
-    def keywords(self) -> frozenset[str]:
-        return frozenset(each.name for each in self._parameters if each.kind == each.KEYWORD_ONLY)
-
-    @cached_property
-    def _positions(self) -> int | None:
-        """How many arguments the function takes by position. None is all."""
-        if any(each.kind == each.VAR_POSITIONAL for each in self._parameters):
-            return None
-        return sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in self._parameters)
 
     def bind(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of an FX node as the function takes them. Refuses a node that has others."""
         given, defaults = _arguments(node)
         if self.unless and (reason := self.unless(given)):
             raise UnsupportedError(reason)
-        keywords = {name: value for name, value in given.items() if name in self.keywords}
+        keywords = self.accepted(given)
         rest = [name for name in given if name not in keywords and name not in _STORAGE_ARGUMENTS]
-        by_position = rest[: self._positions]
+        by_position = rest[: self.max_inputs]
         for name in rest[len(by_position) :]:
             if name not in defaults or given[name] != defaults[name]:
                 raise UnsupportedError(f"the argument {name}={given[name]!r} is not supported")
@@ -62,22 +42,21 @@ class Converter:
     def run(self, b: FoldingBuilder, args: Sequence[Any], keywords: Mapping[str, Any], kinds: Sequence[Any]) -> Any:
         """`kinds` are the dtypes that PyTorch gives the results."""
         first = kinds[0] if kinds else None
-        if self.in_float32:
-            args, first = [_widened(b, x) for x in args], "float32" if first in HALVES else first
-            keywords = {name: _widened(b, x) for name, x in keywords.items()}
-        extra = {"result_dtype": first} if "result_dtype" in self.keywords else {}
-        result = b.apply(self.function, *args, **keywords, **extra)
+        result_dtype = "float32" if self.in_float32 and first in HALVES else first
+        result = self.call(b, *args, **keywords, **self.accepted({"result_dtype": result_dtype}))
         if not self.in_float32:
             return result
         if isinstance(result, tuple | list):
-            return [_narrowed(b, x, dtype) for x, dtype in zip(result, kinds)]
-        return _narrowed(b, result, kinds[0])
+            return [narrowed(b, x, dtype) for x, dtype in zip(result, kinds)]
+        return narrowed(b, result, kinds[0])
 
 
 CONVERTERS: dict[str, Converter] = {}  # By names such as "aten.add.Tensor".
 
 
-def converter(*operators: Any, in_float32: bool = False, unless: Objection | None = None) -> Callable[[F], F]:
+def torch_converter(
+    *operators: Any, in_float32: bool = False, symbolic_sizes: bool = False, unless: Objection | None = None
+) -> Callable[[F], F]:
     """Register a function as the meaning of PyTorch operators, each given by its name or as the object.
 
     A name is "aten.add.Tensor", or "mylib.warp" or "mylib::warp" for the default overload. The function takes the
@@ -88,17 +67,22 @@ def converter(*operators: Any, in_float32: bool = False, unless: Objection | Non
     returns a value, or a sequence of them with None for any that it cannot compute.
 
     With `in_float32`, 16-bit floats are widened on the way in and rounded once on the way out. `unless` gets a node's
-    arguments by name, with FX nodes for tensors, and returns the reason why it cannot be converted, or None.
+    arguments by name, with FX nodes for tensors, and returns the reason why it cannot be converted, or None. Without
+    `symbolic_sizes`, shapes hold only integers, and a model with dynamic shapes is compiled for each shape.
     """
     names = [name for each in operators for name in _names(each)]
     if not names:
         raise OptionError('name the operator to convert, as in @tw.torch_converter("mylib::warp")')
 
     def register(function: F) -> F:
-        CONVERTERS.update(dict.fromkeys(names, Converter(function, in_float32, unless)))
+        made = Converter(function, unless, in_float32=in_float32, symbolic_sizes=symbolic_sizes)
+        CONVERTERS.update(dict.fromkeys(names, made))
         return function
 
     return register
+
+
+converter = partial(torch_converter, symbolic_sizes=True)  # For the built-in ones.
 
 
 def operator_name(target: Any) -> str:
@@ -183,13 +167,3 @@ def _names(operator: Any) -> list[str]:
     if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
         raise OptionError(f'an operator\'s name has a namespace, as "mylib::warp" does; {operator!r} is not one')
     return [".".join(parts + ["default"] * (len(parts) == 2 and parts[0] not in _WITHOUT_OVERLOADS))]
-
-
-def _widened(b: FoldingBuilder, x: Any) -> Any:
-    if isinstance(x, list):
-        return [_widened(b, each) for each in x]
-    return b.convert(x, "float32") if isinstance(x, Value) and x.dtype in HALVES else x
-
-
-def _narrowed(b: FoldingBuilder, x: Any, dtype: Any) -> Any:
-    return b.convert(x, dtype) if isinstance(x, Value) and x.dtype == "float32" and dtype in HALVES else x

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from tilewright import dtypes
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same
@@ -32,8 +32,8 @@ def einsum(b: FoldingBuilder, equation: str, operands: Sequence[Value]) -> Value
         raise ModelError(f"the operands need one dtype, not {' and '.join(sorted(found)) or 'none'}")
     terms, output = _parse(equation, operands)
     sizes, dtype = _sizes(terms), operands[0].dtype
-    if len(terms) > 2 and dtypes.is_float(dtype) and dtypes.BITS[dtype] == 16:
-        terms = [_Term(b.convert(value, "float32"), labels) for value, labels in terms]
+    if len(terms) > 2:
+        terms = [_Term(widened(b, value), labels) for value, labels in terms]
     terms = [_without_broadcasts(b, _diagonals(b, term), sizes) for term in terms]
 
     def needed(*without: int) -> set[str]:

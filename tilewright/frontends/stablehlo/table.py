@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import BaseConverter, F, narrowed
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.stablehlo.blocks import Body, Operation
 from tilewright.frontends.stablehlo.operands import Operand, check_same_sizes, compact, stretched, whole
 
-F = TypeVar("F", bound=Callable[..., Any])
 # What a converter is given for an operand that is a broadcast:
 #   "whole"        the broadcast's result
 #   "elementwise"  the broadcast's operand, and its own result is broadcast instead
@@ -40,28 +37,18 @@ _SUPPLIED = ("dtype", "shape", "bodies")
 
 
 @dataclass(frozen=True)
-class Converter:
-    function: Callable[..., Any]
+class Converter(BaseConverter):
     takes: Takes
-    in_float32: bool = False
     check: Callable[[Operation], object] | None = None
-
-    @cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
-
-    @cached_property
-    def _keywords(self) -> set[str]:
-        return {name for name, each in self._signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
 
     def check_operation(self, operation: Operation) -> None:
         for name, value in operation.attributes.items():
-            if name in _SUPPLIED or (name not in self._keywords and name not in HINTS):
+            if name in _SUPPLIED or (name not in self.keywords and name not in HINTS):
                 raise UnsupportedError(f"the attribute {name} = {str(value)[:80]} is not supported")
         try:
             # MLIR's verifier has seen to this, but for composites and custom calls.
-            self._signature.bind(
-                None, *operation.operands, **self._read({**operation.attributes, **dict.fromkeys(_SUPPLIED)})
+            self.signature.bind(
+                None, *operation.operands, **self.accepted({**operation.attributes, **dict.fromkeys(_SUPPLIED)})
             )
         except TypeError as error:
             raise ModelError(str(error)) from None
@@ -74,14 +61,14 @@ class Converter:
         types = operation.types
         if types and all(0 in each.shape and None not in each.shape for each in types):
             return [b.constant(np.empty(each.sizes), each.dtype) for each in types]
-        keywords = self._read({**operation.attributes, "bodies": bodies, "dtype": types[0].dtype if types else None})
-        if "shape" in self._keywords:
+        keywords = self.accepted({**operation.attributes, "bodies": bodies, "dtype": types[0].dtype if types else None})
+        if "shape" in self.keywords:
             keywords["shape"] = types[0].sizes
         if self.takes == "elementwise":
             results = [self._run_elementwise(b, operands, keywords)]
         else:
             given = operands if self.takes == "lazy" else [whole(b, x) for x in operands]
-            found = self.function(b, *given, **keywords)
+            found = self.call(b, *given, **keywords)
             results = list(found) if isinstance(found, list | tuple) else [found]
         if len(results) != len(types):
             raise ModelError(f"it lists {len(types)} results, and has {len(results)}")
@@ -90,18 +77,12 @@ class Converter:
                 raise ModelError(f"its result is declared as {declared}, but is {x.dtype}{list(x.shape)}")
         return results
 
-    def _read(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in attributes.items() if name in self._keywords}
-
     def _run_elementwise(self, b: FoldingBuilder, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Operand:
         shape, *others = dict.fromkeys(x.shape for x in operands if x.shape) or [()]
         for other in others:
             check_same_sizes(shape, other, f"its operands have the shapes {list(shape)} and {list(other)}")
-        values, dtype = list(map(compact, operands)), operands[0].dtype
-        if self.in_float32 and dtypes.is_float(dtype) and dtypes.BITS[dtype] == 16:
-            wide = self.function(b, *[b.convert(x, "float32") for x in values], **keywords)
-            return stretched(b.convert(wide, dtype), shape)
-        return stretched(self.function(b, *values, **keywords), shape)
+        result = self.call(b, *map(compact, operands), **keywords)
+        return stretched(narrowed(b, result, operands[0].dtype) if self.in_float32 else result, shape)
 
 
 CONVERTERS: dict[str, Converter] = {}

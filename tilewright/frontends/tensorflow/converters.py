@@ -12,7 +12,7 @@ import onnx
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.onnx import onnx_converter
+from tilewright.frontends.onnx import table
 from tilewright.frontends.onnx.converters import activations, constants, shapes
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
@@ -28,7 +28,7 @@ DOMAIN = "tensorflow"
 _BEYOND_ALL = (1 << 63) - 1
 _CUBIC_STEPS = 1024
 
-converter = partial(onnx_converter, domain=DOMAIN)
+converter = partial(table.converter, domain=DOMAIN)
 
 # tf2onnx has none of these, and Keras's GELU is an Erfc.
 converter("Erfc", in_float32=True)(formulas.erfc)

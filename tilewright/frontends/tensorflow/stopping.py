@@ -11,15 +11,14 @@ from tilewright import dtypes
 from tilewright.errors import ExecutionError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters import indexing
-from tilewright.frontends.onnx.table import converter as onnx_converter
 from tilewright.frontends.recipes.stopping import require, unsigned
 from tilewright.frontends.symbolic.open_sizes import assume, most
-from tilewright.frontends.tensorflow.converters import DOMAIN, converter
+from tilewright.frontends.tensorflow.converters import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
 
-check = partial(onnx_converter, domain=DOMAIN, stops=True)
+check = partial(converter, stops=True)
 
 
 @check("Assert")

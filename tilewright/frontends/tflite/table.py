@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import BaseConverter, F
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, clipped, dequantized, quantized
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
 from tilewright.relay_like.ops.quantized import BYTES
 
-F = TypeVar("F", bound=Callable[..., Any])
 # What a converter of plain values is given where tensors are quantised:
 #   "refused"  nothing, unless the operator has a second converter
 #   "stored"   the integers as they are, since it only moves or orders them; complex numbers go part by part
@@ -32,34 +30,24 @@ _FROM_OUTPUTS = ("output", "output_count", "dtype")
 
 
 @dataclass(frozen=True)
-class Converter:
-    function: Callable[..., Any]
+class Converter(BaseConverter):
     quantized: Quantized = "refused"
     takes_operands: bool = False
     exact: bool = True  # Whether quantised results equal those of LiteRT's reference kernels, or may be a step off.
     dtypes: Sequence[str] = BYTES  # Of the quantised tensors that it takes as operands.
     updates: Sequence[int] = ()  # The positions of the inputs whose new values follow its results.
 
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    @cached_property
-    def _keywords(self) -> Mapping[str, inspect.Parameter]:
-        return {each.name: each for each in self._parameters if each.kind == each.KEYWORD_ONLY}
-
     def check(self, inputs: Sequence[Tensor | None], options: Mapping[str, Any], changed: Collection[str]) -> None:
         """`changed` are the options that differ from their defaults."""
         for name in changed:
-            if name not in self._keywords and name not in REDUNDANT and name != ACTIVATION:
+            if name not in self.keywords and name not in REDUNDANT and name != ACTIVATION:
                 raise UnsupportedError(f"the option {name} = {options[name]} is not supported")
-        if ACTIVATION not in self._keywords and options.get(ACTIVATION, "NONE") not in ACTIVATIONS:
+        if ACTIVATION not in self.keywords and options.get(ACTIVATION, "NONE") not in ACTIVATIONS:
             raise UnsupportedError(f"the fused activation {options[ACTIVATION]} is not supported")
-        for name, parameter in self._keywords.items():
-            if name not in options and name not in _FROM_OUTPUTS and parameter.default is parameter.empty:
-                raise ModelError(f"the option {name} is missing")
-        slots = [each for each in self._parameters if each.kind < each.KEYWORD_ONLY]
-        if len(inputs) > len(slots) and slots[-1].kind != inspect.Parameter.VAR_POSITIONAL:
+        if missing := self.missing({*options, *_FROM_OUTPUTS}):
+            raise ModelError(f"the option {missing[0]} is missing")
+        slots = self.inputs
+        if self.max_inputs is not None and len(inputs) > self.max_inputs:
             raise ModelError(f"it has {len(inputs)} inputs, and takes {len(slots)}")
         for position in range(max(len(inputs), len(slots))):
             slot = slots[min(position, len(slots) - 1)]
@@ -72,15 +60,14 @@ class Converter:
     ) -> tuple[list[Operand], dict[int, Operand]]:
         """The outputs, and by position the new values of the inputs that it updates."""
         updated: dict[int, Operand] = {}
-        ends = ACTIVATIONS["NONE" if ACTIVATION in self._keywords else options.get(ACTIVATION, "NONE")]
+        ends = ACTIVATIONS["NONE" if ACTIVATION in self.keywords else options.get(ACTIVATION, "NONE")]
         keywords = {**options, "output_count": len(outputs), "dtype": outputs[0].dtype}
-        if "output" in self._keywords:
+        if "output" in self.keywords:
             is_hybrid = self.quantized == "weights" and outputs[0].dtype == "float32"
             keywords["output"] = None if is_hybrid else Grid.of(outputs[0], ends)
-        keywords = {name: value for name, value in keywords.items() if name in self._keywords}
 
         def call(operands: Sequence[Any]) -> list[Any]:
-            result = b.apply(self.function, *operands, **keywords)
+            result = self.call(b, *operands, **self.accepted(keywords))
             results = list(result) if isinstance(result, list | tuple) else [result]
             for n in reversed(self.updates):
                 if (new := results.pop()) and (old := inputs[n]):

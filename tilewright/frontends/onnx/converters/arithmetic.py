@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.onnx.table import converter, widened
+from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.einsum import einsum
 from tilewright.frontends.recipes.formulas import cosh, expm1, log1p, sinh

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.quantized_contrib import Flag, Input, contrib, given
-from tilewright.frontends.onnx.table import converter, widened
+from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.selection import never_negative
 from tilewright.frontends.symbolic.open_sizes import assume, most
 from tilewright.relay_like import Value
@@ -109,7 +110,7 @@ def group_query_attention(
     room, shared = shape_of(k)[2], num_heads // kv_num_heads
     keys, values = (b.reshape(x, shape=(batch, kv_num_heads, 1, room, depth)) for x in (k, v))
     q = b.reshape(q, shape=(batch, kv_num_heads, shared, length, depth))
-    q, keys, values = (given(widened(b, x)) for x in (q, keys, values))
+    q, keys, values = (widened(b, x) for x in (q, keys, values))
     scores = b.mul(b.matmul(q, b.transpose(keys, perm=(0, 1, 2, 4, 3))), scale or 1 / math.sqrt(max(depth, 1)))
     if softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import HALVES
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.pytorch.converters.arithmetic import floor_divide
 from tilewright.frontends.pytorch.converters.indexing import Subscript, embedding, from_the_front
@@ -23,7 +24,7 @@ from tilewright.frontends.pytorch.converters.operands import (
     stretched,
     with_an_axis,
 )
-from tilewright.frontends.pytorch.table import HALVES, converter
+from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.stopping import require, unsigned
 from tilewright.frontends.symbolic.open_sizes import assume
 from tilewright.relay_like import Value
