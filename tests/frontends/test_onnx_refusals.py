@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import tilewright as tw
 from tests.frontends.onnx_models import floats, make_model, node, one_node
 from tilewright.errors import ModelError, TilewrightError, UnsupportedError
 from tilewright.frontends.onnx import OnnxModel
@@ -28,9 +29,9 @@ def typed(model):
 
 def test_a_missing_file_and_a_directory(tmp_path):
     with pytest.raises(ModelError, match=r"gone\.onnx: there is no such file"):
-        OnnxModel.load(tmp_path / "gone.onnx")
+        tw.compile(tmp_path / "gone.onnx")
     with pytest.raises(ModelError, match="is a directory"):
-        OnnxModel.load(tmp_path)
+        tw.compile(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_a_missing_file_and_a_directory(tmp_path):
 def test_a_file_that_is_no_model(tmp_path, content, cause):
     (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(ModelError, match=cause):
-        OnnxModel.load(tmp_path / "m.onnx")
+        tw.compile(tmp_path / "m.onnx")
 
 
 def test_every_truncation_is_noticed(tmp_path):

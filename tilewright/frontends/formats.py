@@ -5,7 +5,9 @@ The suffix counts only where the content says nothing, so that a damaged file is
 
 from __future__ import annotations
 
+import io
 import os
+import pickletools
 import re
 import struct
 import zipfile
@@ -83,7 +85,8 @@ def recognize(path: PathLike) -> tuple[Format, Path]:
             kind, file = Format.SAVED_MODEL, _saved_model_in(file)
         elif file.is_file():
             with open(file, "rb") as stream:
-                kind = _by_content(stream) or _by_name(file)
+                start = stream.read(_SNIFFED)
+                kind = _by_content(start, stream) or _by_name(file, start)
         else:
             raise ModelError("that is not a regular file" if file.exists() else "there is no such file")
         note_input(file, "the model")
@@ -97,16 +100,30 @@ def recognize(path: PathLike) -> tuple[Format, Path]:
         raise ModelError(f"{os.fspath(path)}: {error}") from None
 
 
-def _by_name(file: Path) -> Format:
+def _by_name(file: Path, start: bytes) -> Format:
     if file.name.lower() in _SAVED_MODEL_FILES:
         return Format.SAVED_MODEL
     if file.suffix.lower() in (".keras", ".h5"):
         raise ModelError(f"this is damaged, if it is {_KERAS}")
-    return _SUFFIXES.get(file.suffix.lower(), Format.ONNX)
+    if kind := _SUFFIXES.get(file.suffix.lower()):
+        return kind
+    if start.startswith(_ZIP):
+        raise ModelError("this is a zip archive, but of no model that can be read; if it holds one, unpack it")
+    if _is_pickle(start):
+        raise ModelError(f"this is not an ONNX model. {_PICKLED}")
+    return Format.ONNX
 
 
-def _by_content(stream: BinaryIO) -> Format | None:
-    start = stream.read(_SNIFFED)
+def _is_pickle(start: bytes) -> bool:
+    """Protocols 0 and 1 have no signature, so the opcodes are listed, which executes none of them."""
+    stream = io.BytesIO(start)
+    try:
+        return len(list(pickletools.genops(stream))) > 1
+    except (ValueError, OverflowError):
+        return start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or stream.tell() == _SNIFFED
+
+
+def _by_content(start: bytes, stream: BinaryIO) -> Format | None:
     if not start:
         raise ModelError("the file is empty")
     if start.startswith(twm.MAGIC):

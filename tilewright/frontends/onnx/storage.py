@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import os
-import pickletools
 from functools import partial
 from pathlib import Path
 
@@ -12,32 +10,21 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tilewright.errors import ModelError
-from tilewright.files import current_job, note_input, refuse_lfs_pointer
+from tilewright.files import current_job, note_input
 from tilewright.runtime.mapping import MappedFile
 
 SMALLEST_MAPPED = 1 << 20  # Bytes. A smaller tensor is read.
 MAX_MAPPED_FILES = 128  # Each holds two file descriptors. Further files are read.
 
-_SNIFFED = 1 << 16
-_HOW_TO_EXPORT = (
-    "Build the module in Python and pass it to tw.compile with example_inputs=, "
-    "or export it with torch.export.save or torch.onnx.export"
-)
-
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """Parse a model, and leave its external data unread."""
+    """Parse a file that `recognize` takes for a model, and leave its external data unread."""
     proto = onnx.ModelProto()
     try:
-        if not path.is_file():
-            raise ModelError("this is a directory, not a model file" if path.is_dir() else _why_no_file(path))
-        if path.stat().st_size == 0:
-            raise ModelError("the file is empty")
         # The parser copies what it reads, so mapping the file saves holding the weights twice.
         with open(path, "rb") as file:
             mapped = MappedFile(file, partial(ModelError, "the file was overwritten while it was being read"))
         with mapped.unchanged():
-            _refuse_lookalikes(bytes(mapped.contents[:_SNIFFED]))
             proto.ParseFromString(mapped.contents)  # type: ignore[arg-type, unused-ignore]
     except OSError as error:
         raise ModelError(f"the file cannot be read: {error.strerror or error}") from None
@@ -46,26 +33,6 @@ def read_proto(path: Path) -> onnx.ModelProto:
             "the file is truncated, damaged, nested too deeply or not an ONNX model: it is not a valid protobuf"
         ) from None
     return proto
-
-
-def _refuse_lookalikes(start: bytes) -> None:
-    refuse_lfs_pointer(start, ModelError)
-    if start.startswith(b"PK\x03\x04"):
-        raise ModelError(
-            "this is a zip archive, not an ONNX model. If it is a PyTorch checkpoint, it holds a pickle, "
-            f"which is never loaded. {_HOW_TO_EXPORT}"
-        )
-    if _is_pickle(start):
-        raise ModelError(f"this is a pickle, which is never loaded, since loading one can run code. {_HOW_TO_EXPORT}")
-
-
-def _is_pickle(start: bytes) -> bool:
-    """Protocols 0 and 1 have no signature, so the opcodes are listed, which executes none of them."""
-    stream = io.BytesIO(start)
-    try:
-        return len(list(pickletools.genops(stream))) > 1
-    except (ValueError, OverflowError):
-        return start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or stream.tell() == _SNIFFED
 
 
 class ExternalData:
@@ -90,7 +57,8 @@ class ExternalData:
         try:
             path = _locate(location, self._model_path)
             if not path.is_file():
-                raise ModelError(f"its data is in {location!r}, but {_why_no_file(path)}")
+                why = "that is not a regular file" if path.exists() else "there is no such file"
+                raise ModelError(f"its data is in {location!r}, but {why}")
             note_input(path, "the model's external weights")
             available = path.stat().st_size
             if offset + size > available:
@@ -135,7 +103,3 @@ def _count(key: str, text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20):
         raise ModelError(f"the {key} of its external data is {text!r}, not a number of bytes")
     return int(text)
-
-
-def _why_no_file(path: Path) -> str:
-    return "that is not a regular file" if path.exists() else "there is no such file"
