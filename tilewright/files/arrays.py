@@ -9,7 +9,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -52,24 +51,19 @@ def open_arrays(path: PathLike, role: str) -> Iterator[StoredArray | Array | dic
     note_input(path, role)
     with ExitStack() as stack:
         with _reading(name := os.fspath(path)):
-            found = _open_contents(stack.enter_context(open(path, "rb")), name, stack)
+            file = stack.enter_context(open(path, "rb"))
+            found: StoredArray | Array | dict[str, StoredArray | Array]
+            if (start := file.peek()).startswith(np.lib.format.MAGIC_PREFIX):
+                found = _open_array(file, os.fstat(file.fileno()).st_size, name, stack)
+            elif start.startswith(b"PK"):
+                archive, found = stack.enter_context(zipfile.ZipFile(file)), {}
+                for member in archive.infolist():
+                    key, content = member.filename.removesuffix(".npy"), stack.enter_context(archive.open(member))
+                    found[key] = _open_array(content, member.file_size, f"the array {key!r} in {name}", stack)
+            else:
+                refuse_lfs_pointer(start, ValueError)
+                raise ValueError("it is not a .npy or .npz file")
         yield found
-
-
-def _open_contents(
-    file: BufferedReader, name: str, stack: ExitStack
-) -> StoredArray | Array | dict[str, StoredArray | Array]:
-    start = file.peek()
-    if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return _open_array(file, os.fstat(file.fileno()).st_size, name, stack)
-    if not start.startswith(b"PK"):
-        refuse_lfs_pointer(start, ValueError)
-        raise ValueError("it is not a .npy or .npz file")
-    archive, arrays = stack.enter_context(zipfile.ZipFile(file)), {}
-    for member in archive.infolist():
-        key, content = member.filename.removesuffix(".npy"), stack.enter_context(archive.open(member))
-        arrays[key] = _open_array(content, member.file_size, f"the array {key!r} in {name}", stack)
-    return arrays
 
 
 def _open_array(file: IO[bytes], size: int, where: str, stack: ExitStack) -> StoredArray | Array:

@@ -30,6 +30,15 @@ class Iteration(NamedTuple):
 Step: TypeAlias = Callable[[FoldingBuilder, Value, Value, Sequence[Any], Sequence[Any]], Iteration]
 
 
+class _Loop(NamedTuple):
+    step: Step
+    limit: Value | None
+    condition: Value | None
+    carried: Sequence[Any]
+    invariant: Sequence[Any]
+    empty: Sequence[tuple[tuple[int, ...], str]]
+
+
 def repeat(
     b: FoldingBuilder,
     step: Step,
@@ -50,26 +59,18 @@ def repeat(
             raise ModelError(f"the loop's {what} cannot be a {limit.type}")
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
-    checks = len(b.stager.checks)
-    unrolled = _unroll(b, step, count, condition, carried, invariant, empty, max_nodes)
+    loop, checks = _Loop(step, count, condition, carried, invariant, empty), len(b.stager.checks)
+    unrolled = _unroll(b, loop, max_nodes)
     if unrolled is None:
         del b.stager.checks[checks:]
     if unrolled is None and b.facts:
         raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
-    return _as_stage(b, step, count, condition, carried, invariant, empty) if unrolled is None else unrolled
+    return _as_stage(b, loop) if unrolled is None else unrolled
 
 
-def _unroll(
-    b: FoldingBuilder,
-    step: Step,
-    count: Value | None,
-    condition: Value | None,
-    carried: Sequence[Any],
-    invariant: Sequence[Any],
-    empty: Sequence[tuple[tuple[int, ...], str]],
-    max_nodes: int,
-) -> list[Any] | None:
+def _unroll(b: FoldingBuilder, loop: _Loop, max_nodes: int) -> list[Any] | None:
     """None if that turns out to be impossible. The nodes that were built until then are never used."""
+    step, count, condition, carried, invariant, empty = loop
     # Only tensors can pass from stage to stage, so a loop over anything else is unrolled for each length that it has.
     must = not all(isinstance(value, Value) for value in (*carried, *invariant))
     if count is not None and not (must or b.is_constant(count)):
@@ -109,15 +110,8 @@ def stack(b: FoldingBuilder, values: Sequence[Value]) -> Value:
     return result
 
 
-def _as_stage(
-    b: FoldingBuilder,
-    step: Step,
-    count: Value | None,
-    condition: Value | None,
-    carried: Sequence[Value],
-    invariant: Sequence[Value],
-    empty: Sequence[tuple[tuple[int, ...], str]],
-) -> list[Value]:
+def _as_stage(b: FoldingBuilder, loop: _Loop) -> list[Value]:
+    step, count, condition, carried, invariant, empty = loop
     # Weights stay constants of the body, where they can be packed.
     weights = {
         x: Value(x.name, x.type, b.array(x, "a weight")) if x.data is None else x for x in invariant if b.is_constant(x)
