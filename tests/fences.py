@@ -10,7 +10,9 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.driver import kernel
-from tilewright.runtime.vm import native
+from tilewright.runtime import abi
+from tilewright.runtime.vm.bytecode import THREADS
+from tilewright.runtime.vm.frames import Frame
 from tilewright.te import loops, nodes
 from tilewright.te.index import Var, as_index
 
@@ -41,13 +43,21 @@ def fenced_copy(array, *, at_end):
 
 @contextmanager
 def fenced_scratch(*, at_end):
-    """Kernels get poisoned, fenced scratch memory. The thread pool, which is made later, still gets zeros."""
+    """Kernels get poisoned, fenced scratch memory in place of their frame's own."""
 
-    def context(*args, **kwargs):
-        with mock.patch.object(native, "allocate", lambda nbytes: fenced([nbytes], np.uint8, at_end=at_end)):
-            return native.Context(*args, **kwargs)
+    class Fenced(Frame):
+        def perform(self, routine):
+            super().perform(routine)
+            if routine == "size":
+                registers = self.registers
+                shared = registers[abi.THREAD_SCRATCH] - registers[abi.SCRATCH]
+                self.scratch = fenced(
+                    [shared + registers[THREADS] * registers[abi.THREAD_STRIDE]], np.uint8, at_end=at_end
+                )
+                registers[abi.SCRATCH] = self.scratch.ctypes.data
+                registers[abi.THREAD_SCRATCH] = registers[abi.SCRATCH] + shared
 
-    with mock.patch.object(kernel, "Context", context):
+    with mock.patch.object(kernel, "Frame", Fenced):
         yield
 
 

@@ -16,7 +16,7 @@ import tilewright as tw
 from tests.export.programs import needs, onnx_model
 from tilewright.driver import compile as compiling
 from tilewright.export import export
-from tilewright.runtime.vm import native
+from tilewright.runtime.vm.frames import Frame
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the file")
 
@@ -68,7 +68,7 @@ HARMLESS = {
 
 def arrange(change, during, monkeypatch):
     """Change a.twm now, or between the next call's check and its kernels."""
-    run, pending = native.Context.run, [change]
+    run, pending = Frame.run, [change]
 
     def change_and_run(*arguments, **keywords):
         if pending:
@@ -76,7 +76,7 @@ def arrange(change, during, monkeypatch):
         return run(*arguments, **keywords)
 
     if during:
-        monkeypatch.setattr(native.Context, "run", change_and_run)
+        monkeypatch.setattr(Frame, "run", change_and_run)
     else:
         change("b.twm", "a.twm")
 

@@ -16,7 +16,7 @@ import pytest
 import tilewright as tw
 from tests.small_models import run_python
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime.vm import native
+from tilewright.runtime import linking
 from tilewright.runtime.vm.bytecode import base
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -154,10 +154,10 @@ def test_a_linker_goes_with_its_last_library(saved):
     kept = tw.load(saved)
     kept(X)
     linkers = weakref.WeakValueDictionary()
-    for _ in range(4 * native.LIBRARIES_PER_LINKER):
+    for _ in range(4 * linking.LIBRARIES_PER_LINKER):
         (model := tw.load(saved, threads=1))(X)
         model.cycle = model
-        linkers[id(model._whole._library._tracker.linker)] = model._whole._library._tracker.linker
+        linkers[id(model._whole._code.library._tracker.linker)] = model._whole._code.library._tracker.linker
     del model
     gc.collect()
     assert len(linkers) <= 3  # The newest, and those of `kept` and of the runtime's own code.

@@ -44,7 +44,7 @@ def test_the_layout_is_as_the_manual_says(path):
     data = path.read_bytes()
     magic, version, crc, manifest, code, weights = struct.unpack_from("<8sIIQQQ", data)
     start = len(data) - weights
-    assert (magic, version, crc) == (b"\x89TWM\r\n\x1a\n", 1, zlib.crc32(data[start:]))
+    assert (magic, version, crc) == (b"\x89TWM\r\n\x1a\n", 3, zlib.crc32(data[start:]))
     assert start % 65536 == 0 and not any(data[72 + manifest + code : start])
     assert data[40:72] == hashlib.sha256(data[:40] + data[72:start]).digest()
     assert json.loads(data[72 : 72 + manifest])["inputs"] == [{"name": "x", "shape": [2, 3], "dtype": "float32"}]
@@ -63,7 +63,7 @@ def test_truncation_and_flipped_bits_are_noticed(path):
 
 def test_a_newer_format(path):
     whole = path.read_bytes()
-    path.write_bytes(whole[:8] + struct.pack("<I", 3) + whole[12:])
+    path.write_bytes(whole[:8] + struct.pack("<I", 4) + whole[12:])
     with pytest.raises(tw.FileError, match="newer release"):
         tw.load(path)
 

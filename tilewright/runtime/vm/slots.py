@@ -14,7 +14,7 @@ from tilewright.runtime.memory import address
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.vm.blocks import Block, ample
-from tilewright.runtime.vm.bytecode import Assembler, Op, Register, base
+from tilewright.runtime.vm.bytecode import OVERFLOW, Assembler, Op, Register, base
 from tilewright.runtime.vm.sizes import Sizes
 
 MAX_RESERVED_BYTES = 1 << 30  # For a state that grows. Beyond it, or without a range, the room doubles as it fills.
@@ -50,11 +50,14 @@ class Slots:
         """Find the state's dimensions. Until a call has succeeded the state is made anew, as small as it can be."""
         asm, sizes = self._asm, self._sizes
         with asm.if_less(self.started, asm.constant(1)):
+            asm.emit(Op.SET, OVERFLOW, 0)
             for dimension in sizes.derived:
                 asm.emit(Op.SET, sizes.registers[dimension.name], dimension.least)
             for slot in self.all:
                 self._reshape(slot, sizes.shape(slot.port))
-                slot.block.replace(sizes.nbytes(slot.port, slot.shape))
+                nbytes = sizes.nbytes(slot.port, slot.shape)
+                sizes.check_overflow(each.name for each in sizes.given)
+                slot.block.replace(nbytes)
                 if slot.initial:
                     offset, nbytes = map(asm.constant, slot.initial)
                     asm.emit(Op.COPY, slot.block.address, asm.compute(Op.ADD, base(abi.WEIGHTS), offset), nbytes)
