@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout, Operand, Use
 from tilewright.relay_like.types import Blocked, Dim, TensorType
+from tilewright.targets.cpu.cycles import multiply_add_cycles
 from tilewright.targets.cpu.hardware import Cpu
 
 LANE_CYCLES = 1.0  # To load or store one lane of a vector by itself.
@@ -54,7 +55,7 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
 
     # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
     first = images[0] if images else result
-    work, filters = kernel.steps / cpu.fma_ports, max(_extent(result.shape[1]) // kernel.groups, 1)
+    work, filters = multiply_add_cycles(cpu, kernel.steps), max(_extent(result.shape[1]) // kernel.groups, 1)
     # Groups that fill no register also store, and pad, in parts of vectors. Half of 16 lanes is a register too.
     narrow = NARROW_GROUPS if filters < lanes and filters != 8 and kernel.groups > 1 else 1
     by_filters = vectors(filters) * work * narrow * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)

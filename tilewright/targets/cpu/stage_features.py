@@ -13,6 +13,7 @@ from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.footprints import coverage, extents, iteration_sizes, touched_bytes, unfused
 from tilewright.schedule.relations import Split
+from tilewright.targets.cpu.cycles import multiply_add_cycles, tile_sizes
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
@@ -90,8 +91,7 @@ class StageFeatures:
             unrolled,
             log2(operations),
             loads / operations,
-            # Cycles for each vector operation, by whichever limit is met first.
-            max(1 / cpu.fma_ports, loads / operations / cpu.load_ports, latency / accumulators),
+            multiply_add_cycles(cpu, 1, loads / operations, latency / accumulators),
             scattered,
             self._scatter(self.output, in_vector),
             log2(trips(self.outside[-1:])),
@@ -190,7 +190,7 @@ class StageFeatures:
         def tiles(loops: list[Axis]) -> list[tuple[int, float]]:
             """Each size of tile that occurs, and how many there are of it for each element."""
             size, total = trips(loops), math.prod(parents.get(axis, axis.extent.typical) for axis in loops)
-            return [(part, count / total) for part, count in ((size, total // size), (total % size, 1)) if part]
+            return [(part, count / total) for part, count in tile_sizes(total, size)]
 
         rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]
         steps = trips(self._innermost_reduction()) * trips(
@@ -200,9 +200,7 @@ class StageFeatures:
         for (height, down), (width, across) in itertools.product(tiles(rows), tiles(self.vector)):
             vectors, share = -(-width // self.lanes), down * across * self.lanes
             latency = self.cpu.fma_latency + 0.5 if self.stage.op.reduction else 0
-            arithmetic += share * max(
-                height * vectors / self.cpu.fma_ports, (height + vectors) / self.cpu.load_ports, latency
-            )
+            arithmetic += share * multiply_add_cycles(self.cpu, height * vectors, height + vectors, latency)
             around += share * (2 * height * vectors + 12) / steps
         return arithmetic, around
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from tilewright.targets.cpu.cycles import multiply_add_cycles, tile_sizes
 from tilewright.targets.cpu.hardware import Cpu
 
 MAX_ROWS = 14  # Each row of a convolution's tile may need an address register.
@@ -15,10 +16,10 @@ def step_cycles(tile: tuple[int, int], m: int, across: int, cpu: Cpu) -> float:
 
     def cycles(rows: int, vectors: int) -> float:
         # Loads are nearly free until they come close to filling their ports.
-        busiest = max(rows * vectors / cpu.fma_ports, 1.2 * (rows + vectors) / cpu.load_ports, cpu.fma_latency + 1)
-        return busiest + (rows + 2 * vectors) / 50 if rows and vectors else 0
+        busiest = multiply_add_cycles(cpu, rows * vectors, 1.2 * (rows + vectors), cpu.fma_latency + 1)
+        return busiest + (rows + 2 * vectors) / 50
 
-    down, along = ([(size, total // size), (total % size, 1)] for size, total in zip(tile, (m, across)))
+    down, along = tile_sizes(m, tile[0]), tile_sizes(across, tile[1])
     return sum(count * more * cycles(rows, vectors) for rows, count in down for vectors, more in along)
 
 
@@ -31,7 +32,7 @@ def register_tiles(
     The number of vectors divides `dividing`, and is a multiple of `multiple`.
     """
     across = -(-n // lanes)
-    # Beside the accumulators, a tile holds its vectors of the panel, unless it has one row, and one broadcast.
+    # Beside the accumulators, a tile holds its vectors of B, unless it has one row, and one broadcast.
     cycles = {
         (rows, vectors): step_cycles((rows, vectors), m, across, cpu)
         for rows in range(1, min(m, MAX_ROWS) + 1)
