@@ -9,7 +9,7 @@ import random
 from contextlib import ExitStack
 
 from tilewright import ScheduleError, te
-from tilewright.schedule.gemm import find_roles
+from tilewright.schedule.gemm import find_gemm
 from tilewright.te import nodes
 from tilewright.te.tensor import ComputeOp
 
@@ -221,7 +221,7 @@ class Scheduler:
 
     def gemm(self):
         def sensible(stage):
-            return not stage.inlined and all(is_loose(stage, axis) for axis in stage.leaves) and find_roles(stage)
+            return not stage.inlined and all(is_loose(stage, axis) for axis in stage.leaves) and find_gemm(stage)
 
         multiples, steps_last = self.rng.choices([1, 2, 3, 4], k=3), self.rng.choices([False, True], k=2)
         self.s.implicit_gemm(self.pick(self.stages(), sensible).op.outputs[0], multiples, steps_last)

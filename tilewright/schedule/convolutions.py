@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import dtypes
+from tilewright.schedule.contractions import Contraction, find_plain_contraction
 from tilewright.te import cook_toom
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
 from tilewright.te.magnitudes import magnitude
-from tilewright.te.nodes import Call, Load, Reduce
+from tilewright.te.nodes import Load
 from tilewright.te.tensor import ComputeOp
 
 
@@ -37,17 +38,13 @@ class Convolution:
 
 def find_convolution(op: ComputeOp) -> Convolution | None:
     """The roles, if `op` is a convolution without groups, with some window axis of stride and dilation 1."""
-    match op.reduction:
-        case Reduce(combiner, [Call("mul", (Load() as a, Load() as b), dtype="float32" | "float64")]):
-            if combiner.name == "sum" and not (a.children or b.children):
-                return _roles(op, a, b) or _roles(op, b, a)
-        case Reduce(
-            combiner, [Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32")]
-        ):
-            if combiner.name == "sum" and not any(x.children or not dtypes.is_integer(x.dtype) for x in (a, b)):
-                conv = _roles(op, a, b) or _roles(op, b, a)
-                return conv if conv and conv.tile_sizes and _cannot_overflow(op, conv) else None
-    return None
+    found = find_plain_contraction(op)
+    if found is None or any(axis.extent.value == 0 for axis in found.axes):
+        return None
+    conv = _with_windows(found) or _with_windows(found.swapped())
+    if conv and conv.in_integers and not (conv.tile_sizes and _cannot_overflow(op, conv)):
+        return None
+    return conv
 
 
 def _cannot_overflow(op: ComputeOp, conv: Convolution) -> bool:
@@ -57,18 +54,18 @@ def _cannot_overflow(op: ComputeOp, conv: Convolution) -> bool:
     return max(image << axes, weights * int(3**axes)) < 1 << 15 and terms * (image * weights << axes) < 1 << 31
 
 
-def _roles(op: ComputeOp, image: Load, weights: Load) -> Convolution | None:
-    def slides(at: Axis, tap: Axis) -> bool:
-        moving = [index for index in image.indices if at.var in index.free or tap.var in index.free]
-        alike = all(index.stride(at.var) == 1 and index.stride(tap.var) == 1 for index in moving)
-        return len(moving) == 1 and alike and at.var not in weights.free and (tap.extent.value or 0) > 1
+def _with_windows(found: Contraction[Load]) -> Convolution | None:
+    """The convolution whose image is the left factor: some of its rows each slide with one of its steps."""
+    groups, rows, filters, steps = found.roles
 
-    windows = [(at, tap) for at in op.axis for tap in op.reduce_axis if slides(at, tap)]
+    def slides(at: Axis, tap: Axis) -> bool:
+        moving = [index for index in found.left.indices if at.var in index.free or tap.var in index.free]
+        alike = all(index.stride(at.var) == 1 and index.stride(tap.var) == 1 for index in moving)
+        return len(moving) == 1 and alike and (tap.extent.value or 0) > 1
+
+    windows = [(at, tap) for at in rows for tap in steps if slides(at, tap)]
     used = [axis for window in windows for axis in window]
-    filters = [axis for axis in op.axis if axis.var in weights.free]
-    if not windows or len(set(used)) < len(used) or any(axis.var in image.free for axis in filters):
+    if groups or not windows or len(set(used)) < len(used):
         return None
-    if any(axis.extent.value == 0 for axis in (*op.axis, *op.reduce_axis)):
-        return None
-    channels = [axis for axis in op.reduce_axis if axis not in used]
-    return Convolution(image, weights, windows, channels, filters, [a for a in op.axis if a not in used + filters])
+    channels, batch = ([axis for axis in axes if axis not in used] for axes in (steps, rows))
+    return Convolution(found.left, found.right, windows, channels, filters, batch)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
+from tilewright.schedule.contractions import Contraction, Roles, find_contraction
 from tilewright.schedule.relations import invert
 from tilewright.schedule.stage import Stage
 from tilewright.te import nodes
@@ -23,17 +24,6 @@ if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
 
-class Roles(NamedTuple):
-    """The factors of a stage in terms of its loops, and the loops by which factors move with them."""
-
-    left: Node
-    right: Node  # That which alone moves with the innermost loop, if either does.
-    batch: list[Axis]
-    rows: list[Axis]
-    columns: list[Axis]
-    steps: list[Axis]
-
-
 class Gemm(NamedTuple):
     left: Tensor
     right: Tensor
@@ -43,23 +33,21 @@ class Gemm(NamedTuple):
     steps: Axis
 
 
-def find_roles(stage: Stage) -> Roles | None:
-    match stage.op.reduction:
-        case Reduce(combiner, [Call("mul", factors)]) if combiner.name == "sum":
-            values, guards = stage.in_loops()
-        case _:
-            return None
+def find_gemm(stage: Stage) -> tuple[Contraction[Node], Roles] | None:
+    """The stage's contraction in terms of its loops, and the loops that `implicit_gemm` would fuse for each role."""
+    if (written := find_contraction(stage.op)) is None:
+        return None
+    values, guards = stage.in_loops()
     if guards:
         return None
-    left, right = nodes.substitute(factors, values)
-    spatial = [axis for axis in stage.leaves if not axis.is_reduction and axis.extent != 1]
-    if spatial and spatial[-1].var in left.free - right.free:
-        left, right = right, left
-    rows, columns = (
-        [axis for axis in spatial if axis.var in a.free - b.free] for a, b in ((left, right), (right, left))
-    )
-    batch = [axis for axis in spatial if axis not in rows + columns]
-    return Roles(left, right, batch, rows, columns, [axis for axis in stage.leaves if axis.is_reduction])
+    left, right = nodes.substitute([written.left, written.right], values)
+    found = Contraction(
+        left, right, [axis for axis in stage.leaves if axis.is_reduction or axis.extent != 1]
+    ).oriented()
+    _, rows, columns, steps = found.roles
+    # A tile of the left factor would only repeat itself along a row that it does not move with.
+    rows = [axis for axis in rows if axis.var in found.left.free]
+    return found, Roles([axis for axis in found.axes if axis not in rows + columns + steps], rows, columns, steps)
 
 
 def narrowest(factor: Node) -> Node:
@@ -69,12 +57,13 @@ def narrowest(factor: Node) -> Node:
 
 def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool]) -> Gemm:
     stage.check_computed()
-    if (roles := find_roles(stage)) is None:
+    if (found := find_gemm(stage)) is None:
         raise ScheduleError(f"{stage} is not a sum of products, or one of its loops has been split with a tail")
     if stage.tensorized or stage.prefetches:
         raise ScheduleError(f"the computation in {stage} has been scheduled already; call implicit_gemm first")
     for axis in stage.leaves:
         stage.check_loose(axis)
+    factors, roles = found
     position, length = invert(stage.relations, stage.roots), _size(roles.steps)
     steps = Axis("step", ceil_div(length, multiples[2]) * multiples[2], is_reduction=True)
 
@@ -98,8 +87,8 @@ def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], st
         schedule.add_stage(op, "global", schedule.stages.index(stage))
         return op.outputs[0], nodes.cast(nodes.load(op.outputs[0], [at[n] for n in order]), factor.dtype)
 
-    left, a = operand("row", roles.left, roles.rows, multiples[0], steps_last[0])
-    right, b = operand("column", roles.right, roles.columns, multiples[1], steps_last[1])
+    left, a = operand("row", factors.left, roles.rows, multiples[0], steps_last[0])
+    right, b = operand("column", factors.right, roles.columns, multiples[1], steps_last[1])
     total = nodes.reduction(stage.op.reduction.combiner, [nodes.call("mul", a, b)], [steps.var])
     stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: total if isinstance(n, Reduce) else n))
     replace_reduction_axes(stage, [steps])

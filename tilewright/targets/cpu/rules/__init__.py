@@ -9,7 +9,7 @@ from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule
 from tilewright.schedule.constants import is_constant
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.targets.cpu.rules import contraction, roles, rows, windowed, winograd
+from tilewright.targets.cpu.rules import contraction, gemm_view, rows, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 from tilewright.te.tensor import ComputeOp
@@ -34,8 +34,8 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             winograd.apply(context, tile)
             continue
         context.split_at_divisions()
-        if operands := roles.match(context):
-            (contraction.apply_attached if stage.attachment else contraction.apply)(context, operands)
+        if gemm := gemm_view.match(context):
+            (contraction.apply_attached if stage.attachment else contraction.apply)(context, gemm)
         elif stage.attachment:
             rows.vectorize_inner(context)
         elif windowed.match(context):

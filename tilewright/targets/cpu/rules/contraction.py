@@ -1,12 +1,23 @@
-"""Contractions. A register tile of rows by vectors of columns takes, for each step of the reduction, one load per
-vector and one broadcast per row. The panel is packed in the order of its use: at compile time if it is constant.
+"""The rule for matmuls, convolutions and whatever else `gemm_view.py` can see as C[m, n] = sum of A[m, k] * B[k, n].
 
-    parallel over (batch, block of rows, block of columns):
-        what makes this block's rows, if that can be done here
-        for each block of the reduction, each tile of columns, each tile of rows:
-            for the rest of the reduction: update the register tile
+It blocks the GEMM for the caches and the registers, much as BLIS does. This is the loop nest that it makes:
 
-A contraction that another rule has placed in its own loops is one such block.
+    parallel for each task: a batch, a block of rows and a block of columns
+        compute the task's rows of A                    if their producers are fused
+        for each block of k:                            one block, unless a panel would overflow the L2 cache
+            for each tile of columns:
+                pack the panel of B                     unless all of B was packed before, as weights are
+                for each tile of rows:
+                    for each k in the block:            the micro-kernel: the tile of C stays in registers
+                        C[tile] += A[tile's rows, k] * panel[k, tile's columns]
+                    apply the epilogue, and store       after the last block of k
+
+A *register tile* is a few rows by a few vectors of columns. For each k, the *micro-kernel* loads those vectors of B,
+broadcasts one element of A for each row, and does a multiply-add for each pair. A *panel* is the part of B that one
+tile of columns reads. *Packing* copies it into the order in which it is read.
+
+`apply` takes the steps in order, and the sections below follow it. Each `c.choose(name, options, default)` is a
+decision that the tuner may vary. Tuning records hold these names and the order of the primitives.
 """
 
 from __future__ import annotations
@@ -24,114 +35,74 @@ from tilewright.targets.cpu import intrinsics
 from tilewright.targets.cpu.rules import dots, panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
-from tilewright.targets.cpu.rules.roles import Roles
+from tilewright.targets.cpu.rules.gemm_view import GemmView
 from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles, register_tiles
 from tilewright.te.expr import Axis
 from tilewright.te.index import ONE, ZERO, product
+from tilewright.te.nodes import Load
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
-MAX_CHAINED_ROWS = 48
-_ANY_ROWS = 24  # Of the heights that are about as fast, those that divide this suit the sizes that people choose.
 MIN_LINE = 7  # Pixels.
-SHORT_REDUCTION = 256  # Steps, beside which a tile's setting up counts.
+SHORT_REDUCTION = 256  # Steps of k, beside which a tile's setting up counts.
+DYNAMIC_ROWS = 24  # Of the heights that are about as fast, those that divide this suit the sizes that people choose.
+MAX_CHAINED_ROWS = 48
 
 
 @dataclass(frozen=True)
-class _Tiling:
-    height: int  # Of the register tile, in elements.
+class _Tile:
+    height: int  # In elements.
     width: int
-    row_block: int  # In tiles.
-    column_block: int
-    depth: int  # The steps of the reduction that an instruction takes at once: several for small integers.
-    is_packed: bool = False  # The weights lie in panels already.
+    depth: int  # The steps of k that one instruction takes: several in a dot product of small integers.
+
+    def counts(self, m: int, n: int) -> tuple[int, int]:
+        """The tiles down and across an m by n result."""
+        return -(-m // self.height), -(-n // self.width)
 
 
-def apply(c: Context, roles: Roles) -> None:
-    feeders = chains.feeding(c, roles.others[0])
-    heavy = any(stage.op.reduction is not None for stage in feeders)
-    roles = _boxed_rows(c, roles) if heavy else _choose_rows(c, roles)
-    depth, panel = dots.depth(c, roles), 0
-    if depth == 1 and panels.are_wanted(c, roles):
-        roles, panel = panels.pack(c, roles)
-    m, n = volume(roles.rows), volume(roles.columns)
-    # A tile that ran on into the next group or head would need that one's rows.
-    in_groups = bool(roles.batch) and (depth > 1 if roles.has_weights else roles.columns[-1] not in c.op.axis)
-    whole = n // c.lanes if in_groups and n % c.lanes == 0 else 0
-    whole = whole if panel else _open_width(c, roles.columns) or whole
-    registers = dots.free_registers(c, depth)
-    options = register_tiles(_rows_to_fit(roles.rows, m), n, c.lanes, c.cpu, registers, whole, panel // c.lanes or 1)
-    height, vectors = c.choose("tile", *options)
-    tile = height, vectors * c.lanes
-    tiles = -(-m // tile[0]), -(-n // tile[1])
+@dataclass(frozen=True)
+class _Nest:
+    """The loops, from the outermost in. Each field is a list, since a level may have no loop or several."""
 
-    feeders = [] if depth > 1 and dots.needs_packed_rows(c, roles) else feeders
-    # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
-    grouped = roles.has_weights and len(roles.rows) == 1 and any(map(roles.panel.moves_with, roles.batch))
-    if feeders and c.choose("rows_at", ("root", "task"), "task" if heavy or grouped else "root") == "root":
-        feeders = []
-    if feeders and heavy:
-        # Each further block of columns would make the rows again.
-        most = max(tiles[0], MAX_CHAINED_ROWS // height * _is_open(roles.rows))
-        blocks = c.choose("chained_block", tile_counts(most), _chained_block(c, roles, height, most)), tiles[1]
-    else:
-        defaults = _default_blocks(c, roles, tile, tiles)
-        blocks = (
-            c.choose("row_block", *_row_blocks(c, roles, height, tiles[0], defaults[0])),
-            c.choose("column_block", tile_counts(tiles[1]), defaults[1]),
-        )
-    task = _write_loops(c, roles, _Tiling(*tile, *blocks, depth, is_packed=panel > 0))
-    if feeders and task is not None:
-        _place_feeders(c, feeders, task)
+    tasks: list[Axis]
+    k_blocks: list[Axis]
+    column_tiles: list[Axis]
+    row_tiles: list[Axis]
+    k: list[Axis]
+    k_unrolled: list[Axis]
+    rows: list[Axis]  # Of the register tile.
+    columns: list[Axis]
+    k_in_dot: list[Axis]
+    row_blocks: list[Axis]  # Not a level of its own: one of `tasks`.
 
 
-def _row_blocks(c: Context, roles: Roles, height: int, tiles: int, default: int) -> tuple[list[int], int]:
-    """The options and the default. Rows whose number is open may be more than is typical, and still be one block."""
-    if not _is_open(roles.rows) or not roles.has_weights:
-        return tile_counts(tiles), default
-    fitting = c.cpu.l2 // 2 // (height * volume(c.reducing) * c.itemsize)
-    return [*tile_counts(tiles), 2 * tiles, 3 * tiles, 5 * tiles], max(fitting, tiles) if default == tiles else default
+def apply(c: Context, gemm: GemmView) -> None:
+    # A chain is a GEMM whose A comes from another reduction in the same kernel, as in attention.
+    producers = chains.feeding(c, gemm.a)
+    is_chain = any(stage.op.reduction is not None for stage in producers)
+
+    # 1. Choose the axes that make up the rows.
+    gemm = _chained_rows(c, gemm) if is_chain else _choose_rows(c, gemm)
+
+    # 2. Choose the register tile. Weights that several kernels share are packed first, and the tile must fit them.
+    depth, panel_width = dots.depth(c, gemm), 0
+    if depth == 1 and panels.are_wanted(c, gemm):
+        gemm, panel_width = panels.pack(c, gemm)
+    m, n = volume(gemm.rows), volume(gemm.columns)
+    tile = _choose_tile(c, gemm, m, n, depth, _dividing(c, gemm, depth, panel_width), panel_width // c.lanes or 1)
+
+    # 3. Choose the cache blocks, and whether each task computes its own rows of A.
+    fuses = bool(producers) and _fuses_producers(c, gemm, tile, is_chain)
+    blocks = _choose_chained_blocks(c, gemm, tile) if fuses and is_chain else _choose_blocks(c, gemm, tile)
+
+    task = _schedule_loops(c, gemm, tile, blocks, is_packed=panel_width > 0)  # Steps 4 to 7.
+
+    # 8. Fuse the producers of A into the task.
+    if fuses and task is not None:
+        _fuse_producers(c, producers, task)
 
 
-def _boxed_rows(c: Context, roles: Roles) -> Roles:
-    """Rows that are made for one block must be a box, which a block that runs on into the next head is not.
-
-    Nor are the few heads that share their keys worth a tile.
-    """
-    rows = [axis for axis in roles.rows if axis in c.op.axis or volume([axis]) > MAX_ROWS][-1:]
-    return replace(roles, batch=[axis for axis in c.spatial if axis not in rows + roles.columns], rows=rows)
-
-
-def _open_width(c: Context, columns: list[Axis]) -> int:
-    """If the number of columns is open, the vectors that a tile's must divide. Sizes are often multiples of 16."""
-    return MAX_VECTORS * _is_open(columns)
-
-
-def _rows_to_fit(rows: list[Axis], typical: int) -> int:
-    """A tile that fitted the typical number of rows exactly would be too low for most others."""
-    return _ANY_ROWS if _is_open(rows) and typical > MAX_ROWS else typical
-
-
-def _is_open(axes: list[Axis]) -> bool:
-    return any(axis.extent.terms for axis in axes)
-
-
-def _choose_rows(c: Context, roles: Roles) -> Roles:
-    """A tile may run from one line of an image into the next. It then has no tail, but finds each row by division."""
-    if len(roles.rows) < 2 or volume(roles.rows[-1:]) < MIN_LINE:
-        return roles
-    *lines, row = roles.rows
-    if all(operand.stride(lines[-1]) == operand.stride(row) * volume([row]) for operand in roles.others):
-        return roles
-    n = volume(roles.columns)
-    along_lines, over_all = (least_cycles(m, n, c.lanes, c.cpu) / m for m in (volume([row]), volume(roles.rows)))
-    short = volume(c.reducing) <= SHORT_REDUCTION and along_lines <= 1.05 * over_all
-    if c.choose("rows", ("pixels", "line"), "line" if short else "pixels") == "pixels":
-        return roles
-    return replace(roles, batch=roles.batch + lines, rows=[row])
-
-
-def apply_attached(c: Context, roles: Roles) -> None:
-    """For a stage that computes one region at a time. Its blocks are as large as the region, so it runs just one."""
+def apply_attached(c: Context, gemm: GemmView) -> None:
+    """For a GEMM that another rule has placed in its own loops. The region that it computes there is its one block."""
     nest = c.nest()
     extents = {loop.axis: estimate(loop.extent) for loop in nest.loops}
     starts = {axis: part.start for axis, part in zip(c.op.axis, nest.region)}
@@ -141,116 +112,275 @@ def apply_attached(c: Context, roles: Roles) -> None:
         first = max((n + 1 for n, axis in enumerate(axes) if extents[axis] != volume([axis])), default=0)
         return axes[first:] or axes[-1:]
 
-    rows, columns = fusible(roles.rows), fusible(roles.columns)
+    rows, columns = fusible(gemm.rows), fusible(gemm.columns)
     m, n = (math.prod(extents[axis] for axis in axes) for axes in (rows, columns))
-    # The panel is packed in tiles that count from its first column, and no region may start inside one.
+    # Panels count from B's first column, and no region may start inside one.
     start = ZERO if n == volume(columns) else starts.get(columns[0], ONE)
     if (step := math.gcd(start.step, start.const)) % c.lanes:
         c.stage.compute_root()
-        return apply(c, roles)
-    depth = 1 if dots.needs_packed_rows(c, roles) else dots.depth(c, roles)
-    vectors = math.gcd(step // c.lanes, _open_width(c, columns))
-    options = register_tiles(_rows_to_fit(rows, m), n, c.lanes, c.cpu, dots.free_registers(c, depth), vectors)
-    height, vectors = c.choose("tile", *options)
-    roles = replace(roles, batch=[a for a in c.spatial if a not in rows + columns], rows=rows, columns=columns)
-    _write_loops(c, roles, _Tiling(height, vectors * c.lanes, -(-m // height), -(-n // (vectors * c.lanes)), depth))
+        return apply(c, gemm)
+    depth = 1 if dots.needs_packed_a(c, gemm) else dots.depth(c, gemm)
+    gemm = gemm.narrowed(c, rows, columns)
+    tile = _choose_tile(c, gemm, m, n, depth, math.gcd(step // c.lanes, MAX_VECTORS * _is_dynamic(columns)))
+    _schedule_loops(c, gemm, tile, tile.counts(m, n))
 
 
-def _write_loops(c: Context, roles: Roles, tiling: _Tiling) -> Axis | None:
-    """Returns the loop over the blocks, which threads share."""
-    stage, work, factors, in_pairs = c.stage, c.cost() / tiling.depth, dots.factors(c, roles), tiling.depth > 1
-    packs_rows = in_pairs and dots.needs_packed_rows(c, roles)
+def _schedule_loops(
+    c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int], *, is_packed: bool = False
+) -> Axis | None:
+    """Returns the loop over the tasks. `is_packed` says that B lies in panels already."""
+    # Splitting and packing change the loops and the reads that these two go by.
+    work, factors = c.cost() / tile.depth, dots.factors(c, gemm)
 
-    def three_levels(axes: list[Axis], tile: int, block: int, padded: bool) -> tuple[list[Axis], ...]:
-        if (loop := c.fuse(axes)) is None:
-            return [], [], []
-        outer, inner = stage.split(loop, tile, tail="pad" if padded else "peel")
-        if stage.attachment and _is_open(axes):
-            return [], [outer], [inner]  # Blocks of a typical size would pad the packed panel of any other.
-        blocks, within = stage.split(outer, block)
-        return [blocks], [within], [inner]
+    # 4. Split and order the loops.
+    nest = _build_nest(c, gemm, tile, blocks, is_packed)
 
-    row_stride = min(map(roles.others[0].stride, roles.rows), default=0)
-    row_blocks, row_steps, tile_rows = three_levels(roles.rows, tiling.height, tiling.row_block, False)
-    # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
-    width = product(axis.extent for axis in roles.columns)
-    padded = in_pairs or (width.hi > c.lanes and width % c.lanes != 0)
-    column_blocks, column_steps, tile_columns = three_levels(roles.columns, tiling.width, tiling.column_block, padded)
-    either = volume(row_blocks) > 1 and volume(column_blocks) > 1 and not stage.attachment
-    by_rows = not either or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
-    blocks = row_blocks + column_blocks if by_rows else column_blocks + row_blocks
-    # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are near.
-    inner = [
-        a for a in roles.batch if stage.attachment or (roles.has_weights and roles.others[0].stride(a) < row_stride)
-    ]
-    blocks = [axis for axis in roles.batch if axis not in inner] + blocks + inner
-    steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    if packs_rows:
-        c.order(*blocks, *column_steps, *row_steps, *tile_rows, *steps, *tile_columns)
-        c.schedule.pack(roles.others[0].tensor, stage)
-    panel_bytes = volume(steps) * tiling.width * dtypes.itemsize(roles.panel.tensor.dtype)
-    pair: list[Axis] = []
-    if in_pairs:
-        steps, pair = dots.split_reduction(c, roles, steps, tiling.depth)
-    # Unrolled along a window, neighbouring rows share loads, and keeping those in registers spills accumulators.
-    sliding = in_pairs and len(steps) > 1 and volume(steps[-1:]) * tiling.depth > row_stride
-    # Weights of a few bits each are taken out of their byte by shifts, which unrolling makes constant.
-    in_bytes = tiling.is_packed and not roles.panel.moves_with(steps[-1])
-    unroll = 1 if sliding else volume(steps[-1:]) if in_bytes else 2
-    passes, reduction, unrolled = _reduction_loops(c, steps, panel_bytes, unroll)
-    c.order(*blocks, *passes, *column_steps, *row_steps, *reduction, *unrolled, *tile_rows, *tile_columns, *pair)
+    # 5. Pack B.
+    packed_b = gemm.b.tensor if is_packed else _pack_b(c, gemm, tile, nest)
 
-    packed: Tensor | None = roles.panel.tensor
-    if not tiling.is_packed:
-        packed = _pack_panel(c, roles, tile_columns[0], volume(row_blocks + row_steps), forced=in_pairs)
-    task = None if stage.attachment else c.share(blocks, work)
-    for axis in unrolled:
-        stage.unroll(axis)
-    tile, shape = tile_rows + tile_columns, (volume(tile_rows), volume(tile_columns))
-    if in_pairs and dots.fits(c, packed, tile_columns[0], pair[0]):
-        # One row at a time, so that rows may lie anywhere, and a last tile of fewer rows is as fast.
-        for axis in tile_rows:
-            stage.unroll(axis)
-        dot = intrinsics.int8_dot(1, shape[1], factors[0].dtype, factors[1].dtype, c.lanes, tiling.depth)
-        stage.tensorize(tile_columns[0], dot)
-    elif factors and factors[0].dtype == "float32" and _is_linear(c, tile):
-        # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
-        stage.tensorize(tile[0], intrinsics.outer_product(*shape, c.lanes))
-    else:
-        for axis in tile_rows + pair:
-            stage.unroll(axis)
-        stage.vectorize(tile_columns[0])
+    # 6. Run the tasks in parallel, and the innermost loops as the micro-kernel.
+    task = None if c.stage.attachment else c.share(nest.tasks, work)
+    _make_micro_kernel(c, tile, nest, factors, packed_b)
 
-    if row_steps and not passes and not stage.attachment:
-        _prefetch_epilogue(c, row_steps[0])
-    if packed is not None and roles.has_weights and reduction:
-        step = volume(unrolled + pair) * tiling.width
-        _prefetch_weights(c, packed, step, (row_blocks, row_steps, column_steps, reduction))
-    # Inside the loops a panel is packed into the nearest cache, but again for each block of rows.
-    elif packed and not roles.has_weights:
-        place = c.choose("pack_at", ("panel", "root"), "panel" if volume(row_blocks) <= 2 else "root")
-        if place == "panel":
-            c.schedule[packed].compute_at(stage, column_steps[0])
-            row_rule.vectorize_inner(c.of(packed))
+    # 7. Have the data near in time: prefetch C and the weights, or pack each panel just before its use.
+    if nest.row_tiles and not nest.k_blocks and not c.stage.attachment:
+        _prefetch_epilogue(c, nest)
+    if packed_b is not None and not gemm.has_weights:
+        _place_packing(c, nest, packed_b)
+    elif packed_b is not None and nest.k:
+        _prefetch_weights(c, tile, nest, packed_b)
     return task
 
 
-def _prefetch_weights(c: Context, packed: Tensor, step: int, loops: tuple[list[Axis], ...]) -> None:
-    """The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle."""
-    row_blocks, row_steps, column_steps, reduction = loops
-    far, is_read_once = _nbytes(packed) > c.cpu.l2 // 2 or volume(row_blocks) <= c.threads, volume(row_steps) == 1
-    # Weights that are unpacked take so many instructions a line that the core does not look far ahead by itself.
-    unpacks = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(packed.dtype)
-    default = "none" if not far else "next panel" if not is_read_once else "ahead" if unpacks else "none"
-    how = c.choose("prefetch", ("none", "ahead", "next panel"), default)
-    if how == "ahead":
-        distance = 4096 if is_read_once else 1024
-        c.stage.prefetch(packed, reduction[-1], max(distance // (step * dtypes.itemsize(packed.dtype)), 1))
-    elif how == "next panel":
-        c.stage.prefetch(packed, reduction[-1], 1, column_steps[0])
+# 1. The rows.
 
 
-def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
+def _choose_rows(c: Context, gemm: GemmView) -> GemmView:
+    """A tile may run from one line of an image into the next. It then has no tail, but finds each row by division."""
+    if len(gemm.rows) < 2 or volume(gemm.rows[-1:]) < MIN_LINE:
+        return gemm
+    *lines, row = gemm.rows
+    if all(a.stride(lines[-1]) == a.stride(row) * volume([row]) for a in gemm.a_reads):
+        return gemm  # The lines follow each other without a gap, so no division is needed.
+    n = volume(gemm.columns)
+    along_lines, over_all = (least_cycles(m, n, c.lanes, c.cpu) / m for m in (volume([row]), volume(gemm.rows)))
+    short = volume(c.reducing) <= SHORT_REDUCTION and along_lines <= 1.05 * over_all
+    if c.choose("rows", ("pixels", "line"), "line" if short else "pixels") == "pixels":
+        return gemm
+    return replace(gemm, batch=gemm.batch + lines, rows=[row])
+
+
+def _chained_rows(c: Context, gemm: GemmView) -> GemmView:
+    """One axis only: a task's producers compute a box, and a block that ran on into the next head would not be one.
+
+    An axis for the few heads that share their keys is too short to be worth a tile.
+    """
+    rows = [axis for axis in gemm.rows if axis in c.op.axis or volume([axis]) > MAX_ROWS][-1:]
+    return gemm.narrowed(c, rows, gemm.columns)
+
+
+# 2. The register tile.
+
+
+def _choose_tile(c: Context, gemm: GemmView, m: int, n: int, depth: int, dividing: int, multiple: int = 1) -> _Tile:
+    """For an m by n result. The number of the tile's vectors divides `dividing`, and is a multiple of `multiple`."""
+    if _is_dynamic(gemm.rows) and m > MAX_ROWS:
+        m = DYNAMIC_ROWS  # A tile that fitted the typical number of rows exactly would be too low for most others.
+    options, best = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), dividing, multiple)
+    height, vectors = c.choose("tile", options, best)
+    return _Tile(height, vectors * c.lanes, depth)
+
+
+def _dividing(c: Context, gemm: GemmView, depth: int, panel_width: int) -> int:
+    """What the number of a tile's vectors must divide, or 0 if any number will do."""
+    if _is_dynamic(gemm.columns) and not panel_width:
+        return MAX_VECTORS  # Sizes are often multiples of 16.
+    # A tile that ran on into the next group or head would need that one's rows of A.
+    in_groups = bool(gemm.batch) and (depth > 1 if gemm.has_weights else gemm.columns[-1] not in c.op.axis)
+    n = volume(gemm.columns)
+    return n // c.lanes if in_groups and n % c.lanes == 0 else 0
+
+
+# 3. The cache blocks. A block is so many tiles of rows by so many tiles of columns.
+
+
+def _fuses_producers(c: Context, gemm: GemmView, tile: _Tile, is_chain: bool) -> bool:
+    if tile.depth > 1 and dots.needs_packed_a(c, gemm):
+        return False
+    # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
+    grouped = gemm.has_weights and len(gemm.rows) == 1 and any(map(gemm.b.moves_with, gemm.batch))
+    return bool(c.choose("rows_at", ("root", "task"), "task" if is_chain or grouped else "root") == "task")
+
+
+def _choose_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int, int]:
+    down, across = tile.counts(volume(gemm.rows), volume(gemm.columns))
+    rows, columns = _default_blocks(c, gemm, tile, down, across)
+    options = tile_counts(down)
+    if _is_dynamic(gemm.rows) and gemm.has_weights:
+        # There may be more rows than is typical, and they should still be one block.
+        options += [2 * down, 3 * down, 5 * down]
+        if rows == down:
+            rows = max(c.cpu.l2 // 2 // (tile.height * volume(c.reducing) * c.itemsize), down)
+    return c.choose("row_block", options, rows), c.choose("column_block", tile_counts(across), columns)
+
+
+def _default_blocks(c: Context, gemm: GemmView, tile: _Tile, down: int, across: int) -> tuple[int, int]:
+    batches, panel_bytes = volume(gemm.batch), _panel_bytes(gemm, tile, c.reducing)
+    row_bytes = sum(_nbytes(a.tensor) for a in gemm.a_reads) / batches / down  # Of A, for one tile of rows.
+    a_bytes, b_bytes = row_bytes * down, panel_bytes * across
+    # A panel that is not constant is best packed just before its one use, unless A then overflows the cache.
+    packed_ahead = gemm.has_weights or a_bytes > c.cpu.l2
+    if packed_ahead and a_bytes >= b_bytes:
+        # A is the larger operand, so the threads divide its rows, and each block meets all panels.
+        if b_bytes <= c.cpu.l1:
+            return 1, across
+        return max(1, min(down * batches // (8 * c.threads), int(c.cpu.l2 / 8 / row_bytes), 8)), across
+    # Each panel is fetched once, and meets as many rows as stay in the L2 cache.
+    row_blocks = max(math.ceil(a_bytes / (c.cpu.l2 / 2)), math.ceil(2 * c.threads / (batches * across)))
+    return -(-down // row_blocks), 1
+
+
+def _choose_chained_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int, int]:
+    """A block takes all columns, since each further block of columns would compute its rows of A again."""
+    down, across = tile.counts(volume(gemm.rows), volume(gemm.columns))
+    most = max(down, MAX_CHAINED_ROWS // tile.height) if _is_dynamic(gemm.rows) else down
+    # Between their producer and their use, the L2 cache holds the block's rows twice.
+    rows = min(c.cpu.l2 * 0.6 / (2 * volume(c.reducing) * c.itemsize), MAX_CHAINED_ROWS)
+    default = max(1, min(round(rows / tile.height), most * volume(gemm.batch) // (2 * c.threads)))
+    return c.choose("chained_block", tile_counts(most), default), across
+
+
+# 4. The loop nest.
+
+
+def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int], is_packed: bool) -> _Nest:
+    uses_dot = tile.depth > 1
+    packs_a = uses_dot and dots.needs_packed_a(c, gemm)
+    row_stride = min(map(gemm.a.stride, gemm.rows), default=0)
+
+    row_blocks, row_tiles, rows = _split_twice(c, gemm.rows, tile.height, blocks[0], "peel")
+    # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
+    n = product(axis.extent for axis in gemm.columns)
+    tail = "pad" if uses_dot or (n.hi > c.lanes and n % c.lanes != 0) else "peel"
+    column_blocks, column_tiles, columns = _split_twice(c, gemm.columns, tile.width, blocks[1], tail)
+    tasks = _order_tasks(c, gemm, row_blocks, column_blocks, row_stride)
+
+    k = gemm.steps(c)
+    panel_bytes = _panel_bytes(gemm, tile, k)
+    if packs_a:
+        # A dot product needs its steps of k side by side, and a packed copy lies in the order of the loops.
+        c.order(*tasks, *column_tiles, *row_tiles, *rows, *k, *columns)
+        c.schedule.pack(gemm.a.tensor, c.stage)
+    k, k_in_dot = dots.split_reduction(c, gemm, k, tile.depth) if uses_dot else (k, [])
+    if uses_dot and len(k) > 1 and volume(k[-1:]) * tile.depth > row_stride:
+        unroll = 1  # Along a window, neighbouring rows share loads, and keeping those in registers spills the tile.
+    elif is_packed and not gemm.b.moves_with(k[-1]):
+        unroll = volume(k[-1:])  # Weights that share a byte are taken out by shifts, which this makes constant.
+    else:
+        unroll = 2
+    k_blocks, k = _block_k(c, k, panel_bytes)
+    k, k_unrolled = _unroll_k(c, k, unroll)
+
+    c.order(*tasks, *k_blocks, *column_tiles, *row_tiles, *k, *k_unrolled, *rows, *columns, *k_in_dot)
+    return _Nest(tasks, k_blocks, column_tiles, row_tiles, k, k_unrolled, rows, columns, k_in_dot, row_blocks)
+
+
+def _split_twice(c: Context, axes: list[Axis], tile: int, block: int, tail: str) -> tuple[list[Axis], ...]:
+    """Fuse the axes, and make loops over the blocks, the tiles of a block, and the elements of a tile."""
+    if (loop := c.fuse(axes)) is None:
+        return [], [], []
+    tiles, elements = c.stage.split(loop, tile, tail=tail)
+    if c.stage.attachment and _is_dynamic(axes):
+        return [], [tiles], [elements]  # Blocks of a typical size would pad the packed B of any other.
+    blocks, tiles = c.stage.split(tiles, block)
+    return [blocks], [tiles], [elements]
+
+
+def _order_tasks(c: Context, gemm: GemmView, rows: list[Axis], columns: list[Axis], row_stride: float) -> list[Axis]:
+    """The loops over the batch and over the blocks of rows and of columns."""
+    order_matters = volume(rows) > 1 and volume(columns) > 1 and not c.stage.attachment
+    by_rows = not order_matters or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
+    # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
+    inner = [a for a in gemm.batch if c.stage.attachment or (gemm.has_weights and gemm.a.stride(a) < row_stride)]
+    return [axis for axis in gemm.batch if axis not in inner] + (rows + columns if by_rows else columns + rows) + inner
+
+
+def _block_k(c: Context, k: list[Axis], panel_bytes: int) -> tuple[list[Axis], list[Axis]]:
+    """The loop over blocks of k, if a whole panel is too large, and the loops within a block."""
+    if panel_bytes <= c.cpu.l1 // 2:
+        return [], k
+    extent = volume(k[:1])
+    sizes = {size for size in (*divisors(extent), 256, 1024) if panel_bytes * size // extent >= c.cpu.l1 // 4}
+    options = sorted({extent, *(size for size in sizes if size < extent)})
+    fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
+    if (size := c.choose("reduction_block", options, fitting[-1])) >= extent:
+        return [], k
+    blocks, within = c.stage.split(k[0], size)
+    return [blocks], [within, *k[1:]]
+
+
+def _unroll_k(c: Context, k: list[Axis], default: int) -> tuple[list[Axis], list[Axis]]:
+    """The loops over k that stay loops, and the innermost one, which is to be unrolled."""
+    length, unrolled = volume(k[-1:]), []
+    powers = [copies for copies in (1, 2, 4, 8) if copies < length and (length % copies == 0 or length > 8)]
+    options = [*powers, length] if length <= 8 else powers
+    if (copies := c.choose("unroll", options, default if length % 2 == 0 or _is_dynamic(k[-1:]) else 1)) > 1:
+        outer, inner = c.stage.split(k[-1], copies)
+        k, unrolled = [*k[:-1], outer], [inner]
+    return [axis for axis in k if axis.extent != 1], unrolled
+
+
+# 5. Packing.
+
+
+def _pack_b(c: Context, gemm: GemmView, tile: _Tile, nest: _Nest) -> Tensor | None:
+    """The packed copy, or None if B is read where it lies. Weights are packed at compile time."""
+    b = gemm.b
+    if b.original.children:
+        return None  # Where it reads depends on data.
+    if tile.depth == 1 and not gemm.has_weights and c.accesses([b.original])[0].stride(nest.columns[0]) == 1:
+        # Vectors can be loaded from B as it is, so a copy pays only if B is large and each panel is read often.
+        pays = volume(nest.row_blocks + nest.row_tiles) > 2 and _nbytes(b.tensor) > c.cpu.l1 // 2
+        if not c.choose("pack", (False, True), pays):
+            return None
+    reads = [read for read in c.op.reads if read.source is b.tensor]
+    if len(reads) == 1:
+        return c.schedule.pack(b.tensor, c.stage)
+    return c.schedule.pack(b.tensor, c.stage, read=reads.index(b.original))
+
+
+# 6. The micro-kernel.
+
+
+def _make_micro_kernel(c: Context, tile: _Tile, nest: _Nest, factors: list[Load], packed_b: Tensor | None) -> None:
+    stage, [columns], outermost = c.stage, nest.columns, (nest.rows + nest.columns)[0]
+    height, width = volume(nest.rows), volume(nest.columns)
+    for axis in nest.k_unrolled:
+        stage.unroll(axis)
+    if tile.depth > 1 and dots.fits(c, packed_b, columns, nest.k_in_dot[0]):
+        # One row at a time, so that rows may lie anywhere, and a last tile of fewer rows is as fast.
+        for axis in nest.rows:
+            stage.unroll(axis)
+        a, b = factors
+        stage.tensorize(columns, intrinsics.int8_dot(1, width, a.dtype, b.dtype, c.lanes, tile.depth))
+    elif factors and factors[0].dtype == "float32" and _is_strided(c, outermost, columns):
+        # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
+        stage.tensorize(outermost, intrinsics.outer_product(height, width, c.lanes))
+    else:
+        for axis in nest.rows + nest.k_in_dot:
+            stage.unroll(axis)
+        stage.vectorize(columns)
+
+
+def _is_strided(c: Context, rows: Axis, columns: Axis) -> bool:
+    """Whether the tile's rows are evenly spaced in every operand, and its columns contiguous."""
+    return all(operand.stride(columns) <= 1 and operand.stride(rows) < math.inf for operand in c.operands())
+
+
+# 7. Prefetching, and where B is packed.
+
+
+def _prefetch_epilogue(c: Context, nest: _Nest) -> None:
     """While a tile is summed, fetch the lines that it will be stored to, and those of its residual."""
     result, size = c.op.outputs[0], estimate(product(c.op.outputs[0].dims))
     operands = [operand.tensor for operand in c.operands()]
@@ -259,82 +389,53 @@ def _prefetch_epilogue(c: Context, tiles: Axis) -> None:
         which = c.choose("prefetch_epilogue", ("none", "residuals", "all"), "all")
         for tensor in residuals * (which != "none") + [result] * (which == "all"):
             if isinstance(tensor.op, PlaceholderOp) or tensor is result:
-                c.stage.prefetch(tensor, tiles, 0)
+                c.stage.prefetch(tensor, nest.row_tiles[0], 0)
 
 
-def _place_feeders(c: Context, feeders: list[Stage], task: Axis) -> None:
-    """A contraction among them fills a block of rows, and the stages after it then take a few rows at a time."""
-    if not chains.attach(c, feeders, task, most_work=2):
+def _place_packing(c: Context, nest: _Nest, packed_b: Tensor) -> None:
+    """Inside the loops a panel is packed into the nearest cache, but again for each block of rows."""
+    if c.choose("pack_at", ("panel", "root"), "panel" if volume(nest.row_blocks) <= 2 else "root") == "panel":
+        c.schedule[packed_b].compute_at(c.stage, nest.column_tiles[0])
+        row_rule.vectorize_inner(c.of(packed_b))
+
+
+def _prefetch_weights(c: Context, tile: _Tile, nest: _Nest, weights: Tensor) -> None:
+    """The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle."""
+    uncached = _nbytes(weights) > c.cpu.l2 // 2 or volume(nest.row_blocks) <= c.threads
+    is_read_once = volume(nest.row_tiles) == 1
+    # Dequantising takes so many instructions for each cache line that the core does not look far ahead by itself.
+    dequantises = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(weights.dtype)
+    default = "none" if not uncached else "next panel" if not is_read_once else "ahead" if dequantises else "none"
+    how = c.choose("prefetch", ("none", "ahead", "next panel"), default)
+    if how == "ahead":
+        step_bytes = volume(nest.k_unrolled + nest.k_in_dot) * tile.width * dtypes.itemsize(weights.dtype)
+        c.stage.prefetch(weights, nest.k[-1], max((4096 if is_read_once else 1024) // step_bytes, 1))
+    elif how == "next panel":
+        c.stage.prefetch(weights, nest.k[-1], 1, nest.column_tiles[0])
+
+
+# 8. The producers of A.
+
+
+def _fuse_producers(c: Context, producers: list[Stage], task: Axis) -> None:
+    """A GEMM among them fills the task's block of rows, and the stages after it then take a few rows at a time."""
+    if not chains.attach(c, producers, task, most_work=2):
         return
-    last, *light = [stage for stage in feeders if stage is feeders[0] or not reuses_elements(stage.op)]
+    last, *light = [stage for stage in producers if stage is producers[0] or not reuses_elements(stage.op)]
     if not reuses_elements(last.op):
         row_rule.apply_attached(c.of(last), light)
 
 
-def _chained_block(c: Context, roles: Roles, height: int, row_tiles: int) -> int:
-    """Tiles of rows in a block whose rows are made just before use, and twice held in the second cache meanwhile."""
-    rows = min(c.cpu.l2 * 0.6 / (2 * volume(c.reducing) * c.itemsize), MAX_CHAINED_ROWS)
-    return max(1, min(round(rows / height), row_tiles * volume(roles.batch) // (2 * c.threads)))
+# Sizes. One that is dynamic counts as its typical value.
+
+
+def _is_dynamic(axes: list[Axis]) -> bool:
+    return any(axis.extent.terms for axis in axes)
 
 
 def _nbytes(tensor: Tensor) -> int:
     return estimate(product(tensor.dims)) * dtypes.itemsize(tensor.dtype)
 
 
-def _is_linear(c: Context, tile: list[Axis]) -> bool:
-    """Whether the tile's rows are evenly spaced in every operand, and its columns contiguous."""
-    return all(o.stride(tile[-1]) <= 1 and o.stride(tile[0]) < math.inf for o in c.operands())
-
-
-def _pack_panel(c: Context, roles: Roles, columns: Axis, row_tiles: int, *, forced: bool) -> Tensor | None:
-    panel = roles.panel
-    if panel.original.children:
-        return None  # Where it reads depends on data.
-    if not (forced or roles.has_weights or c.accesses([panel.original])[0].stride(columns) != 1):
-        small = _nbytes(panel.tensor) <= c.cpu.l1 // 2
-        if not c.choose("pack", (False, True), row_tiles > 2 and not small):
-            return None
-    places = [read for read in c.op.reads if read.source is panel.tensor]
-    if len(places) == 1:
-        return c.schedule.pack(panel.tensor, c.stage)
-    return c.schedule.pack(panel.tensor, c.stage, read=places.index(panel.original))
-
-
-def _default_blocks(c: Context, roles: Roles, tile: tuple[int, int], tiles: tuple[int, int]) -> tuple[int, int]:
-    """Tiles of rows and tiles of columns in a block."""
-    batches, k = volume(roles.batch), volume(c.reducing)
-    row_bytes = sum(_nbytes(operand.tensor) for operand in roles.others) / batches / tiles[0]
-    panel_bytes = k * tile[1] * dtypes.itemsize(roles.panel.tensor.dtype)
-    # A panel that is not constant is best packed just before its one use, unless the rows then overflow the cache.
-    packed_ahead = roles.has_weights or row_bytes * tiles[0] > c.cpu.l2
-    if packed_ahead and row_bytes * tiles[0] >= panel_bytes * tiles[1]:
-        # The rows are the larger operand, so threads divide those, and each block meets all panels.
-        if panel_bytes * tiles[1] <= c.cpu.l1:
-            return 1, tiles[1]
-        return max(1, min(tiles[0] * batches // (8 * c.threads), int(c.cpu.l2 / 8 / row_bytes), 8)), tiles[1]
-    # Each panel is fetched once, and meets as many rows as stay in the second cache.
-    blocks = max(math.ceil(row_bytes * tiles[0] / (c.cpu.l2 / 2)), math.ceil(2 * c.threads / (batches * tiles[1])))
-    return -(-tiles[0] // blocks), 1
-
-
-def _reduction_loops(c: Context, axes: list[Axis], panel_bytes: int, unroll: int) -> tuple[list[Axis], ...]:
-    """The loops over blocks of the reduction, those within a block, and the innermost ones, which are unrolled."""
-    axes, passes = list(axes), []
-    if panel_bytes > c.cpu.l1 // 2:
-        extent = volume(axes[:1])
-        sizes = {size for size in (*divisors(extent), 256, 1024) if panel_bytes * size // extent >= c.cpu.l1 // 4}
-        options = sorted({extent, *(size for size in sizes if size < extent)})
-        fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
-        if (size := c.choose("reduction_block", options, fitting[-1])) < extent:
-            outer, axes[0] = c.stage.split(axes[0], size)
-            passes.append(outer)
-    length = volume(axes[-1:])
-    options = [
-        copies
-        for copies in range(1, 9)
-        if copies == length or (copies in (1, 2, 4, 8) and copies < length and (length % copies == 0 or length > 8))
-    ]
-    if (copies := c.choose("unroll", options, unroll if length % 2 == 0 or _is_open(axes[-1:]) else 1)) == 1:
-        return passes, [axis for axis in axes if axis.extent != 1], []
-    outer, inner = c.stage.split(axes[-1], copies)
-    return passes, [axis for axis in (*axes[:-1], outer) if axis.extent != 1], [inner]
+def _panel_bytes(gemm: GemmView, tile: _Tile, k: list[Axis]) -> int:
+    return volume(k) * tile.width * dtypes.itemsize(gemm.b.tensor.dtype)

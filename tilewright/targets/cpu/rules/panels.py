@@ -12,48 +12,46 @@ from tilewright import dtypes
 from tilewright.relay_like.planning.variants import SHARES_WEIGHTS
 from tilewright.targets.context import volume
 from tilewright.targets.cpu.rules.context import Context
-from tilewright.targets.cpu.rules.roles import Roles
+from tilewright.targets.cpu.rules.gemm_view import GemmView
 from tilewright.te.index import Compound
 
 
-def are_wanted(c: Context, roles: Roles) -> bool:
-    reads = [operand.original for operand in (roles.panel, *roles.companions)]
+def are_wanted(c: Context, gemm: GemmView) -> bool:
+    reads = [operand.original for operand in (gemm.b, *gemm.b_scales)]
     plain = all(not read.children and [r.source for r in c.op.reads].count(read.source) == 1 for read in reads)
-    if not (roles.has_weights and plain and c.op.reduction):
+    if not (gemm.has_weights and plain and c.op.reduction):
         return False
-    unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(roles.panel.tensor.dtype)
-    return unpacks or _is_stored_so(c, roles) or SHARES_WEIGHTS in c.schedule.notes
+    unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(gemm.b.tensor.dtype)
+    return unpacks or _is_stored_so(c, gemm) or SHARES_WEIGHTS in c.schedule.notes
 
 
-def _is_stored_so(c: Context, roles: Roles) -> bool:
-    last = roles.panel.original.indices[-1].atom
+def _is_stored_so(c: Context, gemm: GemmView) -> bool:
+    last = gemm.b.original.indices[-1].atom
     return isinstance(last, Compound) and last.op == "%" and last.right == c.cpu.panel_width
 
 
-def _width(c: Context, roles: Roles) -> int:
+def _width(c: Context, gemm: GemmView) -> int:
     """Where the registers allow tiles of 8 rows by 3 vectors, those fit more numbers of rows than 6 by 4 do."""
-    full, columns = c.cpu.panel_width * 4 // c.itemsize, volume(roles.columns)
-    narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not _is_stored_so(c, roles)
+    full, columns = c.cpu.panel_width * 4 // c.itemsize, volume(gemm.columns)
+    narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not _is_stored_so(c, gemm)
     return 3 * c.lanes if narrower else min(full, -(-columns // c.lanes) * c.lanes)
 
 
-def pack(c: Context, roles: Roles) -> tuple[Roles, int]:
-    """The roles after packing, with one loop for all columns, and the width of a panel."""
-    stage, width = c.stage, _width(c, roles)
-    columns = c.fuse(roles.columns)
+def pack(c: Context, gemm: GemmView) -> tuple[GemmView, int]:
+    """The view after packing, with one loop for all columns, and the width of a panel."""
+    stage, width = c.stage, _width(c, gemm)
+    columns = c.fuse(gemm.columns)
     assert columns is not None
     panels, within = stage.split(columns, width, tail="pad")
-    steps = sorted(c.reducing, key=lambda axis: -roles.others[0].stride(axis))
-    c.order(*roles.batch, panels, *steps, within)
+    steps = gemm.steps(c)
+    c.order(*gemm.batch, panels, *steps, within)
     tensors = []
-    for operand in c.accesses(each.original for each in (roles.panel, *roles.companions)):
+    for operand in c.accesses(each.original for each in (gemm.b, *gemm.b_scales)):
         moving = [axis for axis in (panels, *steps, within) if operand.moves_with(axis)]
         in_order = all(operand.stride(axis) == volume(moving[n + 1 :]) for n, axis in enumerate(moving))
-        is_whole = volume(moving) * volume(roles.batch) == operand.tensor.nbytes // dtypes.itemsize(
-            operand.tensor.dtype
-        )
+        is_whole = volume(moving) * volume(gemm.batch) == operand.tensor.nbytes // dtypes.itemsize(operand.tensor.dtype)
         tensors.append(operand.tensor if in_order and is_whole else c.schedule.pack(operand.tensor, stage))
     c.order(panels, within)
     columns = stage.fuse(panels, within)
-    [panel] = c.accesses(read for read in c.op.reads if read.source is tensors[0])
-    return replace(roles, panel=panel, columns=[columns]), width
+    [b] = c.accesses(read for read in c.op.reads if read.source is tensors[0])
+    return replace(gemm, b=b, columns=[columns]), width

@@ -15,7 +15,8 @@ import math
 from tilewright import dtypes
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.gemm import Gemm, Roles, find_roles, narrowest
+from tilewright.schedule.contractions import Contraction, Roles
+from tilewright.schedule.gemm import Gemm, find_gemm, narrowest
 from tilewright.schedule.stage import MAX_UNROLL
 from tilewright.targets.context import volume
 from tilewright.targets.cuda import intrinsics
@@ -38,19 +39,21 @@ PROMISING = 2.5  # The tuner tries the tilings within this of the best estimate.
 
 def apply(c: Context) -> bool:
     """False if the stage is no product that is worth tiling."""
-    if find_roles(c.stage) is None or len(c.op.outputs) > 1:
+    if find_gemm(c.stage) is None or len(c.op.outputs) > 1:
         return False
     c.split_at_divisions()
-    roles = find_roles(c.stage)
-    if roles is None or min(volume(roles.rows), volume(roles.columns)) < MIN_SIDE or volume(roles.steps) < MIN_STEPS:
+    if (found := find_gemm(c.stage)) is None:
         return False
-    if any(read.children for read in nodes.loads([roles.left, roles.right])):
+    factors, roles = found
+    if min(volume(roles.rows), volume(roles.columns)) < MIN_SIDE or volume(roles.steps) < MIN_STEPS:
+        return False
+    if any(read.children for read in nodes.loads([factors.left, factors.right])):
         return False
     # The sum runs in the order of the memory of the factor that is not constant.
-    leader = roles.right if _is_constant(c, roles.left) else roles.left
+    leader = factors.right if _is_constant(c, factors.left) else factors.left
     steps = sorted(roles.steps, key=lambda axis: -_stride(leader, axis))
     c.order(*steps)
-    product = _describe(c, roles._replace(steps=steps))
+    product = _describe(c, factors, roles._replace(steps=steps))
     if not (cycles := tilings(product)):
         return False
     tiling = c.choose_among(cycles, PROMISING)
@@ -66,7 +69,7 @@ def apply(c: Context) -> bool:
             return product.tensor_cores
         return _stride(factor, _last(steps)) < _stride(factor, side[-1])
 
-    layouts = steps_last(roles.left, roles.rows), steps_last(roles.right, roles.columns)
+    layouts = steps_last(factors.left, roles.rows), steps_last(factors.right, roles.columns)
     gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts)
     _write_loops(c, gemm, tiling, product)
     if product.block_terms:
@@ -91,9 +94,9 @@ def _cuttable(steps: list[Axis]) -> Axis:
     return max(steps, key=lambda axis: volume([axis]))
 
 
-def _describe(c: Context, roles: Roles) -> Product:
-    left, right = (narrowest(factor).dtype for factor in (roles.left, roles.right))
-    summed = roles.left.dtype
+def _describe(c: Context, factors: Contraction[Node], roles: Roles) -> Product:
+    left, right = (narrowest(factor).dtype for factor in (factors.left, factors.right))
+    summed = factors.left.dtype
     cores = (
         left in intrinsics.FORMS
         and intrinsics.FORMS[left][1] == summed

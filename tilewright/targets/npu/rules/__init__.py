@@ -26,8 +26,8 @@ VERSION = "npu@2"
 def apply_rules(schedule: Schedule, npu: Npu) -> None:
     _check(schedule)
     c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
-    if factors := products.array_factors(c):
-        products.apply(c, *factors)
+    if product := products.match(c):
+        products.apply(c, product)
     else:
         streaming.apply(c)
     if (needed := scratchpad_bytes(schedule, npu)) > c.notes.scratchpad:
@@ -37,8 +37,8 @@ def apply_rules(schedule: Schedule, npu: Npu) -> None:
 def scratchpad_wanted(schedule: Schedule, npu: Npu) -> int:
     """What a kernel that the NPU takes needs to run well. Vector work is content with small tiles."""
     c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
-    factors = products.array_factors(c)
-    return products.scratchpad_wanted(c, *factors) if factors else npu.scratchpad_bytes // 4
+    product = products.match(c)
+    return products.scratchpad_wanted(c, product) if product else npu.scratchpad_bytes // 4
 
 
 def _check(schedule: Schedule) -> None:

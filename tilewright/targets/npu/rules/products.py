@@ -19,6 +19,7 @@ from tilewright.errors import ScheduleError
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
+from tilewright.schedule.contractions import Contraction, find_plain_contraction
 from tilewright.schedule.sampling import divisors
 from tilewright.targets.context import tile_counts, volume
 from tilewright.targets.npu.intrinsics import array_matmul
@@ -37,7 +38,7 @@ from tilewright.targets.npu.rules.staging import (
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import ZERO, Compound
-from tilewright.te.nodes import Call, Load
+from tilewright.te.nodes import Load
 from tilewright.te.tensor import Tensor
 
 MAX_DEPTHS = 8  # Ways to cut the sum into blocks.
@@ -45,30 +46,29 @@ NEARLY = 1.06  # A plan within this of the fastest is as good, when the scratchp
 PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
 
 
-def array_factors(c: Context) -> tuple[Load, Load] | None:
-    """The left operand and the right one, if the result is a product of bytes that need only be loaded."""
-    match c.op.reduction and (c.op.reduction.combiner.name, *c.op.reduction.sources):
-        case "sum", Call("mul", (Call("cast", (Load() as a,)), Call("cast", (Load() as b,))), dtype="int32"):
-            if not c.op.axis or any(read.dtype not in BYTES or read.children for read in (a, b)):
-                return None
-            left, right = (b, a) if c.op.axis[-1].var in a.free - b.free else (a, b)
-            only_padding = all(s.op.outputs[0] is left.source and is_transfer(s) for s in computed(c.schedule)[:-1])
-            if only_padding and left.source is not right.source and not _is_read_twice(c, right):
-                return left, right
-    return None
+def match(c: Context) -> Contraction[Load] | None:
+    """The contraction, if it is one of bytes that need only be loaded."""
+    if not c.op.axis or (found := find_plain_contraction(c.op)) is None:
+        return None
+    found = found.oriented()
+    left, right = found.left, found.right
+    if left.dtype not in BYTES or right.dtype not in BYTES or _is_read_twice(c, right):
+        return None
+    only_padding = all(s.op.outputs[0] is left.source and is_transfer(s) for s in computed(c.schedule)[:-1])
+    return found if only_padding and left.source is not right.source else None
 
 
-def apply(c: Context, left: Load, right: Load) -> None:
-    problem = _describe(c, left, right)
+def apply(c: Context, product: Contraction[Load]) -> None:
+    problem = _describe(c, product)
     fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
     if not fitting:
         raise ScheduleError("even its smallest tiles do not fit the scratchpad and the accumulator")
-    _write_loops(c, c.choose_among(fitting, PROMISING), problem, left, right)
+    _write_loops(c, c.choose_among(fitting, PROMISING), problem, product)
 
 
-def scratchpad_wanted(c: Context, left: Load, right: Load) -> int:
+def scratchpad_wanted(c: Context, product: Contraction[Load]) -> int:
     """The least with which it is nearly as fast as with all."""
-    estimates = plans(_describe(c, left, right)).values()
+    estimates = plans(_describe(c, product)).values()
     best = min(each.cycles for each in estimates)
     return min(each.scratchpad for each in estimates if each.cycles <= NEARLY * best)
 
@@ -82,7 +82,8 @@ def _steps(c: Context, left: Load) -> list[Axis]:
     return sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
 
 
-def _describe(c: Context, left: Load, right: Load) -> Problem:
+def _describe(c: Context, product: Contraction[Load]) -> Problem:
+    left, right, rows = product.left, product.right, product.roles.rows
     steps = _steps(c, left)
     npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
     group = _group(left, last)
@@ -102,7 +103,7 @@ def _describe(c: Context, left: Load, right: Load) -> Problem:
         return RowTile(shape, math.prod(counts), math.prod(shape), images, held)
 
     # A tile takes inner axes whole, a part of one axis, and one position of the others and of batches.
-    full = [1 if axis.var in right.free else volume([axis]) for axis in axes]
+    full = [volume([axis]) if axis in rows else 1 for axis in axes]
     shapes = {(*[1] * n, size, *full[n + 1 :]) for n in range(len(axes)) for size in tile_counts(full[n])} or {()}
     s, on_chip = c.schedule, c.notes.tensors_on_chip(c.schedule)
     others = [t for t in c.op.inputs if t not in (left.source, right.source) and not is_number(s, t)]
@@ -118,7 +119,7 @@ def _describe(c: Context, left: Load, right: Load) -> Problem:
         group,
         volume(steps),
         tuple((n, _passes(left, cut, npu.array_rows)) for n, cut in zip(blocks, cuts)),
-        any(axis.var in right.free for axis in axes),
+        any(axis not in rows for axis in axes),
         dtypes.itemsize(c.op.outputs[0].dtype),
         sum(dtypes.itemsize(t.dtype) for t in tiled),
         (bool(sources & on_chip), right.source in on_chip, not on_chip.isdisjoint(tiled), c.op.outputs[0] in on_chip),
@@ -151,8 +152,9 @@ def _group(left: Load, last: Axis) -> int:
     return 1
 
 
-def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Load) -> None:
+def _write_loops(c: Context, plan: Plan, problem: Problem, product: Contraction[Load]) -> None:
     s, stage, (*axes, last) = c.schedule, c.stage, c.op.axis
+    left, right = product.left, product.right
     image, weights = left.source, right.source
     assert isinstance(image, Tensor) and isinstance(weights, Tensor)
     steps = _steps(c, left)
@@ -177,7 +179,7 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Lo
         block, steps[0] = tile.stage.split(steps[0], nparts=plan.blocks)
         blocks.append(block)
     ones = [axis for axis in tile.stage.leaves if axis.is_reduction and axis not in blocks + steps]
-    batch = [axis for axis, old in zip(tile_rows, axes) if old.var in right.free]
+    batch = [axis for axis, old in zip(tile_rows, axes) if old not in product.roles.rows]
     tile_rows = [axis for axis in tile_rows if axis not in batch]
     tile.order(*batch, once, *blocks, *ones, *tile_rows, *steps, tile_columns)
     if is_constant(s[weights]):
@@ -203,7 +205,7 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, left: Load, right: Lo
     else:
         place(panel, tiles[0] if plan.blocks == 1 else None)
         place(rows_in, core if plan.hold else None)
-    shape = [size for size, axis in zip(plan.shape, axes) if axis.var not in right.free]
+    shape = [size for size, axis in zip(plan.shape, axes) if axis in product.roles.rows]
     depths = [volume([axis]) for axis in steps]
     intrinsic = array_matmul(shape, plan.width, depths, left.dtype, right.dtype)
     tile.stage.tensorize([*tile_rows, *steps, tile_columns][0], intrinsic)

@@ -1,0 +1,84 @@
+"""Seeing a stage as a GEMM, C = A B, by choosing which of its reads is B: the one that is loaded as vectors.
+
+Only the reads count, whatever is done with them. So a distance, or a product with weights that are dequantised on the
+way, is tiled as a matmul is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.relay_like.patterns import slides
+from tilewright.schedule.constants import is_constant
+from tilewright.schedule.contractions import assign_roles
+from tilewright.targets.context import Access, volume
+from tilewright.targets.cpu.rules.context import Context
+from tilewright.te.expr import Axis
+from tilewright.te.index import product
+
+
+@dataclass(frozen=True)
+class GemmView:
+    a_reads: list[Access]  # Usually one.
+    b: Access
+    b_scales: list[Access]  # Smaller constants that move as B does, such as the scales of quantised weights.
+    has_weights: bool  # B is constant, so packing it is free.
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: list[Axis]
+
+    @property
+    def a(self) -> Access:
+        return self.a_reads[0]
+
+    def steps(self, c: Context) -> list[Axis]:
+        """The loops of the reduction, in the order of A's memory."""
+        return sorted(c.reducing, key=lambda axis: -self.a.stride(axis))
+
+    def narrowed(self, c: Context, rows: list[Axis], columns: list[Axis]) -> GemmView:
+        """With only these rows and columns. The other loops join the batch."""
+        return replace(self, batch=[a for a in c.spatial if a not in rows + columns], rows=rows, columns=columns)
+
+
+def match(c: Context) -> GemmView | None:
+    """None unless the stage reuses the elements of its operands as a GEMM does."""
+    operands = c.operands() if c.reducing else []
+    if len(operands) < 2 or not c.spatial:
+        return None
+    views = [view for b in operands if (view := _view(c, b, operands))]
+    natural = next((view for view in views if c.spatial[-1] in view.columns), None)
+    # Vectors along the output's last axis store best. But weights pack for free, and if the reduction is long
+    # enough, that is worth storing lane by lane.
+    weights = [v for v in views if v is not natural and v.has_weights and volume(v.columns) >= c.lanes]
+    if weights and natural and not natural.has_weights:
+        better = volume(c.reducing) >= 64 or volume(natural.columns) < c.lanes
+        along = c.choose("vectors", ("output", "weights"), "weights" if better else "output")
+        return weights[0] if along == "weights" else natural
+    if natural and not natural.has_weights and volume(natural.rows) < 4:
+        needs_packing = natural.b.stride(c.spatial[-1]) != 1 or any(slides(c.op, natural.b.original))
+        if needs_packing:
+            return None  # With so few rows, that would cost as much as the product.
+    return natural or next(iter(weights), None)
+
+
+def _view(c: Context, b: Access, operands: list[Access]) -> GemmView | None:
+    has_weights, others = is_constant(c.schedule[b.tensor]), [each for each in operands if each is not b]
+    scales = [
+        each
+        for each in (others if has_weights else ())
+        if all(each.moves_with(axis) == b.moves_with(axis) for axis in c.spatial)
+        and len(each.offset.free) < len(b.offset.free)
+        and is_constant(c.schedule[each.tensor])
+    ]
+    a_reads = [each for each in others if each not in scales]
+    batch, rows, columns, _ = assign_roles(c.spatial, {v for a in a_reads for v in a.offset.free}, b.offset.free)
+    if not (a_reads and columns):
+        return None
+    # Several axes make one axis of columns only if no vector then straddles a gap in the output.
+    output, first = c.output(), len(columns) - 1
+    while first and (
+        output.stride(columns[first - 1]) == output.stride(columns[first]) * volume(columns[first : first + 1])
+        or product(axis.extent for axis in columns[first:]) % c.lanes == 0
+    ):
+        first -= 1
+    return GemmView(a_reads, b, scales, has_weights, batch, rows, columns).narrowed(c, rows, columns[first:])
