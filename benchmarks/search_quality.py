@@ -19,10 +19,10 @@ import numpy as np
 
 from benchmarks.searching import search
 from benchmarks.workloads import HELD_OUT, MODEL_WEIGHT_BYTES, kernel
-from tilewright.autotune.contests import Settings, make_workload
 from tilewright.autotune.cost_model import CostModel, starting_model
 from tilewright.autotune.devices import Request
 from tilewright.autotune.local import LocalDevices
+from tilewright.autotune.preparation import Settings, make_workload
 from tilewright.autotune.search import Search
 from tilewright.autotune.space import Space
 from tilewright.targets import parse_target

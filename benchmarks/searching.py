@@ -3,13 +3,13 @@
 import math
 
 from benchmarks.workloads import MODEL_WEIGHT_BYTES
-from tilewright.autotune.contests import prepare
+from tilewright.autotune.preparation import prepare
 from tilewright.autotune.tuner import Tuner
 
 
 def search(graph, target, devices, log, settings, trials):
-    """Tune the graph's one task for some trials, and return its contest."""
+    """Tune the graph's one task for some trials, and return its state."""
     winners = {key: next(iter(log.winners(key, target.key)), None) for key in graph.tasks}
-    [contest], model = prepare(graph, target, log, settings, winners, MODEL_WEIGHT_BYTES)
-    Tuner([contest], devices, log, model).run(math.inf, trials)
-    return contest
+    [state], model = prepare(graph, target, log, settings, winners, MODEL_WEIGHT_BYTES)
+    Tuner([state], devices, log, model).run(math.inf, trials)
+    return state

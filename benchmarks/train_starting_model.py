@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from benchmarks.searching import search
 from benchmarks.workloads import kernel, training_set
-from tilewright.autotune.contests import Settings
 from tilewright.autotune.cost_model import STARTING_MODEL, CostModel, save_starting_model
 from tilewright.autotune.local import LocalDevices
+from tilewright.autotune.preparation import Settings
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import features
 from tilewright.targets.lowered import new_schedule

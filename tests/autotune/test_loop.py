@@ -159,7 +159,7 @@ def test_a_winner_stays_only_if_it_is_faster_in_the_model(fake, log, in_model, k
     assert (result.before, result.after) == (1, min(in_model, 1))
 
 
-def test_the_last_race_withdraws_winners_that_slow_the_model(fake, log):
+def test_the_end_to_end_timing_withdraws_winners_that_slow_the_model(fake, log):
     def in_model(build):
         races.extend([None] * (build == 0))
         return 1.0 if build == 0 else 0.5 if len(races) == 1 else 2.0

@@ -76,7 +76,7 @@ def test_a_wrong_intrinsic_is_caught(log):
 
 
 def test_compile_uses_a_winner_with_the_users_intrinsic(log, workers, monkeypatch):
-    monkeypatch.setattr(workers, "race", lambda *arguments: None)
+    monkeypatch.setattr(workers, "time_models", lambda *arguments: None)
     tune_doubling(log, ["right"], defaults=False, strategy="random")
     assert any("twice_right" in trace for trace in rows(log, table="winners"))
 

@@ -79,8 +79,8 @@ class ClusterDevices(Devices):
             for position, outcome in [(n, lost) for n in range(len(batch.payload))] if outcomes is None else outcomes:
                 yield batch.payload[position], outcome
 
-    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
-        results = list(self._run([_Batch(_race, (programs, threads, seconds))], float("inf")))
+    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
+        results = list(self._run([_Batch(_time_models, (programs, threads, seconds))], float("inf")))
         return results[0][1] if results else None
 
     def close(self) -> None:
@@ -220,6 +220,6 @@ def _measure(requests: _Sealed, seconds: float) -> list[tuple[int, Outcome]]:
         return [(requests.contents.index(r), outcome) for r, outcome in _devices().measure(requests.contents, deadline)]
 
 
-def _race(arguments: _Sealed, _seconds: float) -> list[Array] | None:
+def _time_models(arguments: _Sealed, _seconds: float) -> list[Array] | None:
     with _exclusive:
-        return _devices().race(*arguments.contents)
+        return _devices().time_models(*arguments.contents)

@@ -55,7 +55,7 @@ class Devices(ABC):
         """Outcomes as they arrive, in any order, until `time.monotonic()` reaches the deadline."""
 
     @abstractmethod
-    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
+    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
         """Run whole models in turns. For each, the seconds of every step (columns) in every round (rows).
 
         None if they cannot be run on made-up inputs.

@@ -54,8 +54,8 @@ class LocalDevices(Devices):
             elif (outcome := self._time(request, builds, deadline)) is not None:
                 yield request, outcome
 
-    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
-        self._workers[0].start("race", (programs, threads, seconds), 10 * (FIRST_RUN_SECONDS + seconds))
+    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
+        self._workers[0].start("time_models", (programs, threads, seconds), 10 * (FIRST_RUN_SECONDS + seconds))
         times = self._workers[0].finish(float("inf"))
         return times if isinstance(times, list) else None
 

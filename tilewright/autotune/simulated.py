@@ -42,7 +42,7 @@ class SimulatedDevices(Devices):
             except TilewrightError as error:
                 yield request, Outcome("wrong" if isinstance(error, ExecutionError) else "invalid", error=str(error))
 
-    def race(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
+    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
         return [np.array([self._simulation.cycles_by_kernel(each)]) / self._simulation.hertz for each in programs]
 
     def close(self) -> None:

@@ -42,20 +42,20 @@ class Space:
     def random(self) -> Candidate:
         return self._sample(self._at_random)
 
-    def near(self, wishes: Mapping[str, Any]) -> Candidate:
-        """The candidate that decides most like `wishes`, which may come from another task."""
-        return self._sample(following(wishes, self._fallback))
+    def near(self, preferred: Mapping[str, Any]) -> Candidate:
+        """The candidate that decides most like `preferred`, which may come from another task."""
+        return self._sample(following(preferred, self._fallback))
 
     def mutate(self, parent: Candidate) -> Candidate:
         """Change one decision, or now and then more; mostly to a value close by."""
-        wishes = parent.choices
+        preferred = parent.choices
         free = [decision for decision in parent.decisions if len(decision.options) > 1]
         for decision in self.rng.sample(free, min(len(free), self.rng.choice((1, 1, 1, 2, 2, 3)))):
             others = sorted(
                 (o for o in decision.options if o != decision.value), key=lambda o: distance(o, decision.value)
             )
-            wishes[decision.name] = self.rng.choice(others[:3] if self.rng.random() < 0.5 else others)
-        return self.near(wishes)
+            preferred[decision.name] = self.rng.choice(others[:3] if self.rng.random() < 0.5 else others)
+        return self.near(preferred)
 
     def cross(self, mother: Candidate, father: Candidate) -> Candidate:
         return self.near(mother.choices | {name: x for name, x in father.choices.items() if self.rng.random() < 0.5})
@@ -65,14 +65,14 @@ class Space:
         branch = self._root
         if branch.is_complete:
             return None
-        wishes = {}
+        preferred = {}
         while branch.question:
             name, options, _ = branch.question
-            wishes[name] = self.rng.choice(
+            preferred[name] = self.rng.choice(
                 [o for o in options if o not in branch.children or not branch.children[o].is_complete]
             )
-            branch = branch.children.get(wishes[name], _Branch())
-        return self._sample(following(wishes, self._at_random))
+            branch = branch.children.get(preferred[name], _Branch())
+        return self._sample(following(preferred, self._at_random))
 
     def replay(self, trace: str) -> Candidate:
         """A candidate from a log. It may come from another rule, whose decisions this one then tries to follow."""

@@ -18,15 +18,15 @@ from tilewright.autotune.space import Candidate
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog
 
-MIN_GAIN = 0.01  # A challenger must win its second timing by this much.
+MIN_GAIN = 0.01  # A candidate must beat the incumbent in its second timing by this much.
 PATIENCE = 384  # A task has converged after this many trials without a new winner.
 MAX_FAILED_STARTS = 16
-CHALLENGERS = 2  # From one batch.
-GRACE_SECONDS = 0.3  # A challenger that is found at the very end is still worth its second timing.
+MAX_RETIMED = 2  # Candidates from one batch that get a second timing.
+GRACE_SECONDS = 0.3  # A candidate that is found at the very end is still worth its second timing.
 
 
 @dataclass(eq=False)
-class Contest:
+class TaskState:
     """One task in a job. All its times are on one scale: a measured ratio to the incumbent, times the incumbent's."""
 
     info: TaskInfo
@@ -34,7 +34,7 @@ class Contest:
     search: Search
     rule: str
     calls: int  # In one inference.
-    incumbent: Candidate | None = None
+    incumbent: Candidate | None = None  # The best so far, which is the winner in the log.
     seconds: float = 0  # The incumbent's.
     checked: dict[str, bool] = field(default_factory=dict)  # Whether a trace gives the right output.
     trials: int = 0  # In this job.
@@ -60,13 +60,13 @@ class Contest:
 class Tuner:
     def __init__(
         self,
-        contests: Sequence[Contest],
+        states: Sequence[TaskState],
         devices: Devices,
         log: TuningLog,
         model: CostModel | None,
         on_trial: Callable[[], object] = lambda: None,
     ) -> None:
-        self.contests, self._devices, self._log, self._model, self._on_trial = contests, devices, log, model, on_trial
+        self.states, self._devices, self._log, self._model, self._on_trial = states, devices, log, model, on_trial
         self.trials = 0
         self.failures: Counter[str] = Counter()
         self._job = secrets.token_hex(6)
@@ -74,7 +74,7 @@ class Tuner:
     @property
     def latency(self) -> float:
         """The model's time, as far as its kernels' times tell."""
-        return sum(contest.calls * contest.seconds for contest in self.contests)
+        return sum(state.calls * state.seconds for state in self.states)
 
     def run(self, deadline: float, trials: float, spare_inferences: int = 0) -> None:
         """Tune until `time.monotonic()` reaches the deadline, or the trials are spent, or every task has finished.
@@ -84,7 +84,7 @@ class Tuner:
         size = self._devices.batch_size
         # First every task gets a starting point, the largest first, with at most half of the budget.
         halfway = (time.monotonic() + deadline) / 2
-        unknown = sorted((c for c in self.contests if not c.incumbent), key=lambda c: -c.calls * c.info.flops)
+        unknown = sorted((s for s in self.states if not s.incumbent), key=lambda s: -s.calls * s.info.flops)
         unknown = unknown[: len(unknown) if math.isinf(trials) else int(max(trials // 2, 1))]
         # The largest gets one however short the budget is.
         self._batch(dict.fromkeys(unknown[:1], 1), math.inf)
@@ -93,44 +93,44 @@ class Tuner:
                 self._batch(dict.fromkeys(unknown[first : first + size], 1), deadline)
         deadline = max(deadline - spare_inferences * self.latency, halfway)
         while time.monotonic() < deadline and self.trials < trials:
-            if not (unfinished := [contest for contest in self.contests if not contest.is_finished]):
+            if not (unfinished := [state for state in self.states if not state.is_finished]):
                 return
             if self._model is not None:
                 self._model.update()
-            contest = max(unfinished, key=self._promise)
-            self._batch({contest: int(min(size if contest.incumbent else 1, trials - self.trials))}, deadline)
+            state = max(unfinished, key=self._expected_gain)
+            self._batch({state: int(min(size if state.incumbent else 1, trials - self.trials))}, deadline)
 
-    def crown(self, contest: Contest, candidate: Candidate, seconds: float) -> None:
-        contest.incumbent, contest.seconds = candidate, seconds
-        self._log.crown(self._trial(contest, candidate, Outcome("ok", seconds)))
+    def set_winner(self, state: TaskState, candidate: Candidate, seconds: float) -> None:
+        state.incumbent, state.seconds = candidate, seconds
+        self._log.crown(self._trial(state, candidate, Outcome("ok", seconds)))
 
-    def check(self, entries: Sequence[tuple[Contest, Candidate]], deadline: float) -> None:
+    def check(self, entries: Sequence[tuple[TaskState, Candidate]], deadline: float) -> None:
         """Check the outputs of these candidates, unless that has been done."""
-        asked = {c.request(x, None, thorough=True): c for c, x in entries if x.trace not in c.checked}
+        asked = {s.request(x, None, thorough=True): s for s, x in entries if x.trace not in s.checked}
         for request, outcome in self._devices.measure(list(asked), deadline):
             asked[request].checked[request.trace] = outcome.status == "ok"
 
-    def _promise(self, contest: Contest) -> float:
+    def _expected_gain(self, state: TaskState) -> float:
         """The seconds of latency that another batch on this task may save."""
-        rates = [c.info.flops / c.seconds for c in self.contests if c.incumbent]
+        rates = [s.info.flops / s.seconds for s in self.states if s.incumbent]
         best_rate = max(*rates, 1) if rates else 1
-        seconds = contest.seconds or contest.info.flops / best_rate
+        seconds = state.seconds or state.info.flops / best_rate
         # A task that runs nearly as fast as the job's best has little room left. One that has just gained may again.
-        room = min(max(1 - contest.info.flops / best_rate / max(seconds, 1e-9), 0.08), 0.4)
-        return contest.calls * seconds * (room / (1 + contest.stale / 12 + contest.trials / 48) + contest.momentum)
+        room = min(max(1 - state.info.flops / best_rate / max(seconds, 1e-9), 0.08), 0.4)
+        return state.calls * seconds * (room / (1 + state.stale / 12 + state.trials / 48) + state.momentum)
 
-    def _batch(self, counts: dict[Contest, int], deadline: float) -> None:
-        asked: dict[Request, tuple[Contest, Candidate, float | None]] = {}
-        for contest, count in counts.items():
-            candidates = contest.search.propose(count)
-            contest.exhausted = not candidates
-            contest.momentum /= 2
-            for candidate, predicted in zip(candidates, contest.search.predicted_seconds(candidates)):
+    def _batch(self, counts: dict[TaskState, int], deadline: float) -> None:
+        asked: dict[Request, tuple[TaskState, Candidate, float | None]] = {}
+        for state, count in counts.items():
+            candidates = state.search.propose(count)
+            state.exhausted = not candidates
+            state.momentum /= 2
+            for candidate, predicted in zip(candidates, state.search.predicted_seconds(candidates)):
                 if candidate.error:
-                    self._record(contest, candidate, Outcome("invalid", error=candidate.error), None)
+                    self._record(state, candidate, Outcome("invalid", error=candidate.error), None)
                 else:
-                    request = contest.request(candidate, contest.incumbent, thorough=not contest.incumbent)
-                    asked[request] = contest, candidate, predicted
+                    request = state.request(candidate, state.incumbent, thorough=not state.incumbent)
+                    asked[request] = state, candidate, predicted
         # A candidate that seems to beat the incumbent is checked and timed again, since luck seldom wins twice. Its
         # trial is logged after that, with the better knowledge, or as it stands if the job is stopped first.
         held: dict[Request, Outcome] = {}
@@ -139,43 +139,43 @@ class Tuner:
                 if request.rival and outcome.seconds and outcome.seconds < request.rival_seconds * (1 - MIN_GAIN):
                     held[request] = outcome
                     continue
-                contest, candidate, predicted = asked[request]
-                self._record(contest, candidate, outcome, predicted)
+                state, candidate, predicted = asked[request]
+                self._record(state, candidate, outcome, predicted)
                 if not request.rival and outcome.seconds:
-                    contest.checked[candidate.trace] = True
-                    self.crown(contest, candidate, outcome.seconds)
-            for request in sorted(held, key=lambda each: held[each].seconds or 0)[:CHALLENGERS]:
-                held[request] = self._challenge(*asked[request][:2], held[request], deadline)
+                    state.checked[candidate.trace] = True
+                    self.set_winner(state, candidate, outcome.seconds)
+            for request in sorted(held, key=lambda each: held[each].seconds or 0)[:MAX_RETIMED]:
+                held[request] = self._time_again(*asked[request][:2], held[request], deadline)
         finally:
             for request, outcome in held.items():
-                contest, candidate, predicted = asked[request]
-                self._record(contest, candidate, outcome, predicted)
+                state, candidate, predicted = asked[request]
+                self._record(state, candidate, outcome, predicted)
 
-    def _challenge(self, contest: Contest, candidate: Candidate, first: Outcome, deadline: float) -> Outcome:
-        if contest.incumbent is None or (first.seconds or math.inf) >= contest.seconds * (1 - MIN_GAIN):
+    def _time_again(self, state: TaskState, candidate: Candidate, first: Outcome, deadline: float) -> Outcome:
+        if state.incumbent is None or (first.seconds or math.inf) >= state.seconds * (1 - MIN_GAIN):
             return first
-        request = contest.request(candidate, contest.incumbent, thorough=True)
+        request = state.request(candidate, state.incumbent, thorough=True)
         for _, outcome in self._devices.measure([request], deadline + GRACE_SECONDS):
-            contest.checked[candidate.trace] = outcome.seconds is not None
-            if outcome.seconds is not None and outcome.seconds < contest.seconds * (1 - MIN_GAIN):
-                contest.momentum += 1 - outcome.seconds / contest.seconds
-                contest.stale = 0
-                self.crown(contest, candidate, outcome.seconds)
+            state.checked[candidate.trace] = outcome.seconds is not None
+            if outcome.seconds is not None and outcome.seconds < state.seconds * (1 - MIN_GAIN):
+                state.momentum += 1 - outcome.seconds / state.seconds
+                state.stale = 0
+                self.set_winner(state, candidate, outcome.seconds)
             return outcome
         return first
 
-    def _record(self, contest: Contest, candidate: Candidate, outcome: Outcome, predicted: float | None) -> None:
-        self._log.add(self._trial(contest, candidate, outcome, predicted))
-        self.trials, contest.trials, contest.stale = self.trials + 1, contest.trials + 1, contest.stale + 1
+    def _record(self, state: TaskState, candidate: Candidate, outcome: Outcome, predicted: float | None) -> None:
+        self._log.add(self._trial(state, candidate, outcome, predicted))
+        self.trials, state.trials, state.stale = self.trials + 1, state.trials + 1, state.stale + 1
         if outcome.seconds is None:
             self.failures[outcome.status] += 1
-        contest.search.record(candidate, outcome.seconds)
+        state.search.record(candidate, outcome.seconds)
         if self._model is not None and candidate.features:
-            self._model.add(contest.info.key, candidate.features, outcome.seconds)
+            self._model.add(state.info.key, candidate.features, outcome.seconds)
         self._on_trial()
 
-    def _trial(self, contest: Contest, candidate: Candidate, outcome: Outcome, predicted: float | None = None) -> Trial:
-        where = contest.info.key, contest.workload.target.key, contest.rule
+    def _trial(self, state: TaskState, candidate: Candidate, outcome: Outcome, predicted: float | None = None) -> Trial:
+        where = state.info.key, state.workload.target.key, state.rule
         return Trial(
             *where,
             candidate.trace,

@@ -1,4 +1,4 @@
-"""`tw.tune`: search for faster schedules, try the finalists in the whole model, and build it with the winners."""
+"""`tw.tune`: search for faster schedules, try the best in the whole model, and build it with the winners."""
 
 from __future__ import annotations
 
@@ -107,28 +107,28 @@ def tune(
         opened = stack.enter_context(_open_log(log))
         devices = stack.enter_context(closing(_open_devices(cluster, machine)))
         # XGBoost and scikit-learn are slow to import, so that waits until the options are good and the workers started.
-        from tilewright.autotune.contests import Settings, prepare
-        from tilewright.autotune.finals import Finals
+        from tilewright.autotune.end_to_end import EndToEnd
+        from tilewright.autotune.preparation import Settings, prepare
         from tilewright.autotune.tuner import Tuner
 
         if not (cuts := model.kernels(stage, static_shapes(inputs) or {}, machine, opt_level, dump)):
             raise staged_error(stage.question, "be tuned")
         graph = cuts[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
-        finals = Finals(graph.passing(), machine, records, devices, budget)
+        end_to_end = EndToEnd(graph.passing(), machine, records, devices, budget)
         settings = Settings(int(seed), strategy, transfer, defaults, template)
-        winners = {key: choice.record for key, choice in finals.before.items()}
-        contests, cost_model = prepare(graph, machine, opened, settings, winners, finals.weight_bytes)
+        winners = {key: choice.record for key, choice in end_to_end.before.items()}
+        task_states, cost_model = prepare(graph, machine, opened, settings, winners, end_to_end.weight_bytes)
         with _progress_bar(start, budget, trials, progress, "simulated ms" if machine.simulation else "ms") as show:
-            tuner: Tuner = Tuner(contests, devices, opened, cost_model, lambda: show(tuner))
+            tuner: Tuner = Tuner(task_states, devices, opened, cost_model, lambda: show(tuner))
             # However long the set-up took, a short job gets a share of its time to search in.
-            deadline = max(start + budget - finals.seconds_needed, time.monotonic() + min(budget / 2, 3))
-            tuner.run(deadline, trials or math.inf, finals.inferences_needed)
-        before, after = finals.decide(tuner, may_revert=defaults)
-        if template is not None and (compared := finals.compare_cuts(opened, cuts[0])):
+            deadline = max(start + budget - end_to_end.seconds_needed, time.monotonic() + min(budget / 2, 3))
+            tuner.run(deadline, trials or math.inf, end_to_end.inferences_needed)
+        before, after = end_to_end.decide(tuner, may_revert=defaults)
+        if template is not None and (compared := end_to_end.compare_merged(opened, cuts[0])):
             before, after = compared
         graph = best_cut(cuts, records)
-        choices = finals.choices(graph)
+        choices = end_to_end.choices(graph)
         program, report = build_program(graph, choices, machine, dump)
     tuned = compiler.finish(model, inputs, compiler.completed(stage, program, report), cause)
     decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)

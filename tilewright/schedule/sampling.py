@@ -23,14 +23,14 @@ def take_defaults(name: str, options: tuple[Any, ...], default: Any) -> Any:
     return default
 
 
-def following(wishes: Mapping[str, Any], otherwise: Sampler = take_defaults) -> Sampler:
-    """A sampler that decides as `wishes` say, or as near to that as the options allow."""
+def following(preferred: Mapping[str, Any], otherwise: Sampler = take_defaults) -> Sampler:
+    """A sampler that decides as `preferred` say, or as near to that as the options allow."""
 
     def sample(name: str, options: tuple[Any, ...], default: Any) -> Any:
-        if name not in wishes:
+        if name not in preferred:
             return otherwise(name, options, default)
-        closest = nearest(options, wishes[name])
-        return closest if distance(closest, wishes[name]) < math.inf else default
+        closest = nearest(options, preferred[name])
+        return closest if distance(closest, preferred[name]) < math.inf else default
 
     return sample
 

@@ -15,7 +15,7 @@ from tilewright.autotune.devices import Workload
 from tilewright.autotune.search import PARENTS, Search
 from tilewright.autotune.space import Space
 from tilewright.autotune.transfer import Neighbours, describe
-from tilewright.autotune.tuner import Contest
+from tilewright.autotune.tuner import TaskState
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.planning.kernels import KernelGraph, Task
 from tilewright.targets import Target
@@ -41,8 +41,8 @@ def prepare(
     settings: Settings,
     winners: Mapping[str, Trial | None],
     weight_bytes: int,
-) -> tuple[list[Contest], CostModel | None]:
-    """A contest for each task, and the cost model that they share. `winners` are the records in use so far."""
+) -> tuple[list[TaskState], CostModel | None]:
+    """The state of each task, and the cost model that they share. `winners` are the records in use so far."""
     tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target and task.is_tunable}
     infos = {key: describe(task) for key, task in tasks.items()}
     log.add_all(infos.values())
@@ -52,28 +52,28 @@ def prepare(
     rule = f"{TEMPLATE}{getattr(settings.template, '__name__', 'user')}@1" if settings.template else target.rule
     calls = Counter(call.task.key for call in graph.calls)
 
-    contests, lessons = [], []
+    states, training = [], []
     if neighbours is not None:
-        lessons = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
+        training = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
     for key, task in tasks.items():
         rng = random.Random(f"{settings.seed}:{key}")
         space = Space(task, target, settings.template or target.schedule, rng, defaults=settings.defaults)
-        contest = Contest(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])
+        state = TaskState(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])
         history = list(log.trials(key, target.key, limit=MAX_RESUMED_TRIALS // len(infos) + 1000))
-        _resume(contest, history, winners[key])
+        _resume(state, history, winners[key])
         if settings.defaults:
-            contest.search.seed([space.replay(contest.workload.default_trace), space.default()])
+            state.search.seed([space.replay(state.workload.default_trace), space.default()])
         if neighbours is not None:
-            contest.search.seed(space.near(wishes) for wishes in neighbours.decisions(infos[key]))
-        contests.append(contest)
-        lessons += history
+            state.search.seed(space.near(decisions) for decisions in neighbours.decisions(infos[key]))
+        states.append(state)
+        training += history
 
-    if model is not None and contests:
-        width = len(contests[0].search.space.replay(contests[0].workload.default_trace).features)
-        for trial in sorted(lessons, key=lambda trial: trial.created):
+    if model is not None and states:
+        width = len(states[0].search.space.replay(states[0].workload.default_trace).features)
+        for trial in sorted(training, key=lambda trial: trial.created):
             if len(trial.features) == width and trial.rule in (rule, target.rule):
                 model.add(trial.task, trial.features, trial.seconds)
-    return contests, model
+    return states, model
 
 
 def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
@@ -81,8 +81,8 @@ def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
     return Workload(task.key, wire.dump_expressions(task, task.outputs), target, default, weight_bytes)
 
 
-def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) -> None:
-    search = contest.search
+def _resume(state: TaskState, history: Sequence[Trial], winner: Trial | None) -> None:
+    search = state.search
     search.seen.update(trial.trace for trial in history)
     timed = sorted((trial for trial in history if trial.status == "ok"), key=lambda trial: trial.seconds or 0)
     for trial in timed[:PARENTS]:
@@ -90,11 +90,11 @@ def _resume(contest: Contest, history: Sequence[Trial], winner: Trial | None) ->
             schedule = recorded_schedule(search.space.task, search.space.target, trial.rule, trial.trace)
             search.record(search.space.replay(schedule.trace), trial.seconds)
     if winner is not None and winner.seconds and history:
-        contest.incumbent, contest.seconds = search.space.replay(winner.trace), winner.seconds
-        contest.checked[winner.trace] = True
-        search.record(contest.incumbent, winner.seconds)
+        state.incumbent, state.seconds = search.space.replay(winner.trace), winner.seconds
+        state.checked[winner.trace] = True
+        search.record(state.incumbent, winner.seconds)
     elif winner is not None or search.times:
-        # A shipped record, or the best of a job that ended before it crowned anything, has yet to be checked here.
+        # A shipped record, or the best of a job that ended before it had a winner, has yet to be checked here.
         first = search.space.replay(winner.trace) if winner else search.fastest(1)[0]
         search.seen.discard(first.trace)
         search.seed([first])
