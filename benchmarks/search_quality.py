@@ -55,8 +55,8 @@ class Pool:
 
     def best(self, positions):
         """The best of these as a tuner would pick it, by a second timing, and then timed afresh."""
-        finalists = [self.candidates[n] for n in positions]
-        return self.retime(finalists[np.argmin(self._time(finalists, thorough=True))])
+        shortlist = [self.candidates[n] for n in positions]
+        return self.retime(shortlist[np.argmin(self._time(shortlist, thorough=True))])
 
     def fastest(self, positions, count):
         return sorted(positions, key=lambda n: self.times[n])[:count]

@@ -25,7 +25,7 @@ def tune_tiles(log, tensors=None, sizes=(2, 4, 32), **options):
 def copy_winner(source, destination, **changes):
     with TuningLog.open(source, write=False) as old, TuningLog.open(destination, write=True) as new:
         new.add_all(old.tasks())
-        return new.crown(replace(old.standing_winners()[0], **changes))
+        return new.set_winner(replace(old.standing_winners()[0], **changes))
 
 
 def test_equal_kernels_are_one_task(fake, log):
@@ -116,7 +116,7 @@ def test_a_stale_record_is_skipped_and_then_replaced(fake, log):
     tune_tiles(log)
     [good] = winners(log)
     with TuningLog.open(log, write=True) as opened:
-        opened.crown(replace(opened.standing_winners()[0], trace=json.dumps([["no_such_primitive"]])))
+        opened.set_winner(replace(opened.standing_winners()[0], trace=json.dumps([["no_such_primitive"]])))
     with pytest.warns(UserWarning, match="stale"):
         model = tw.compile(matmul(), log=log, threads=1)
     assert "no longer fits" in model.report.misses[0][1]

@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
         log.add_task(TaskInfo("cd34" * 16, "softmax", "", 0, ()))
         log.add_all(Trial("ab12" * 16, "zen3", "rule@1", TRACE, *each[:2], error=each[2]) for each in outcomes)
         log.add(Trial("cd34" * 16, "zen3", "rule@1", "[1]", "ok", 3e-6))
-        log.crown(Trial("ab12" * 16, "zen3", "rule@1", TRACE, "ok", 0.002))
+        log.set_winner(Trial("ab12" * 16, "zen3", "rule@1", TRACE, "ok", 0.002))
 
 
 def test_list_gives_the_winners_time_or_else_the_fastest_trials():

@@ -21,7 +21,7 @@ with TuningLog.open(sys.argv[1], write=True) as log:
         trial = Trial("task", "target", "rule@1", "[]", "ok", 1.0)
         log.add(trial)
         if number % 3 == 0:
-            log.crown(trial)
+            log.set_winner(trial)
         print(trial.uid, flush=True)
 """
 

@@ -20,8 +20,8 @@ def contents(path):
 def exported(log, path, tmp_path, task, trial):
     """A JSON Lines file of four lines: a task, a failure, a retired winner and a winner."""
     log.add_all([task, trial(status="timeout", seconds=None, error="two\nlines \u2028 é")])
-    log.crown(trial(seconds=0.1 + 0.2))
-    log.crown(trial())
+    log.set_winner(trial(seconds=0.1 + 0.2))
+    log.set_winner(trial())
     assert export_jsonl(path, tmp_path / "log.jsonl") == 4
     return tmp_path / "log.jsonl"
 
@@ -84,9 +84,9 @@ def test_a_bad_line_is_named_and_changes_nothing(exported, tmp_path, files, bad,
 
 
 def test_retirement_survives_merging_in_either_direction_and_pruning(log, path, tmp_path, task, trial):
-    log.crown(trial(seconds=1))
+    log.set_winner(trial(seconds=1))
     stale = shutil.copy(path, tmp_path / "stale.db")
-    successor = log.crown(trial(seconds=2))
+    successor = log.set_winner(trial(seconds=2))
     prune(path, keep=0)
     assert merge([stale], path) == Changes(tasks=0, trials=0, winners=0, retired=0)
     for number, sources in enumerate([(stale, path), (path, stale)]):
@@ -98,9 +98,9 @@ def test_retirement_survives_merging_in_either_direction_and_pruning(log, path, 
 
 
 def test_independent_winners_both_survive_a_merge(log, path, tmp_path, task, trial):
-    ours = log.crown(trial(seconds=2))
+    ours = log.set_winner(trial(seconds=2))
     with TuningLog.open(tmp_path / "other.db", write=True) as other:
-        theirs = other.crown(trial(seconds=1))
+        theirs = other.set_winner(trial(seconds=1))
     merge([tmp_path / "other.db", path], path)
     assert log.winners(task.key, "zen3") == [theirs, ours]
 
@@ -126,7 +126,7 @@ def test_prune_keeps_the_fastest_of_each_task_and_target_and_the_winners(log, pa
     kept = [trial(seconds=2), trial(seconds=3), trial(seconds=9, target="other chip")]
     failures = [trial(status="crash", seconds=None, error="x" * 5000) for _ in range(20)]
     log.add_all([*kept, trial(seconds=4), trial(status="cut", seconds=1), *failures])
-    winner = log.crown(trial(seconds=9))
+    winner = log.set_winner(trial(seconds=9))
     size = path.stat().st_size
     assert prune(path, keep=2) == 22
     assert list(log.trials()) == kept

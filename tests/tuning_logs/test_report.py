@@ -40,7 +40,7 @@ def test_thinning_keeps_the_record_and_samples_tasks_that_take_turns(log, trial)
 def test_the_page_has_every_part_and_needs_nothing_else(log, task, trial, page):
     trace = json.dumps({"version": 1, "steps": [["decided", None, ["width", 8], {}], ["unroll", 1, [3], {}]]})
     log.add_all([task, trial(seconds=0.004, predicted=0.006), trial(status="crash", seconds=None, error="SIGBUS")])
-    log.crown(trial(seconds=0.002, trace=trace))
+    log.set_winner(trial(seconds=0.002, trace=trace))
     made = page()
     for expected in ("matmul", task.expression, "2 ms", "82.1 GFLOP/s", "1.50", "SIGBUS", "width", "s1.unroll(3)"):
         assert expected in made.text

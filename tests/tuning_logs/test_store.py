@@ -47,9 +47,9 @@ def test_only_this_targets_winners_are_offered_fastest_first(log, task, trial):
     assert log.winners(task.key, "zen3") == [fast, slow]
 
 
-def test_crowning_retires_even_a_winner_that_once_timed_faster(log, task, trial):
-    lucky, elsewhere = log.crown(trial(seconds=1)), log.crown(trial(target="other chip"))
-    successor = log.crown(trial(seconds=2))
+def test_a_new_winner_retires_even_a_winner_that_once_timed_faster(log, task, trial):
+    lucky, elsewhere = log.set_winner(trial(seconds=1)), log.set_winner(trial(target="other chip"))
+    successor = log.set_winner(trial(seconds=2))
     assert log.winners(task.key, "zen3") == [successor]
     assert log.select("winners", "retired") == [replace(lucky, retired=True)]
     assert (log.standing_winners(), log.standing_winners("zen3")) == ([elsewhere, successor], [successor])
@@ -57,25 +57,25 @@ def test_crowning_retires_even_a_winner_that_once_timed_faster(log, task, trial)
 
 def test_a_winner_is_not_a_trial_but_its_task_and_target_are_known(log, task, trial):
     log.add_all([task, trial(target="arm")])
-    log.crown(trial(predicted=2.0))
+    log.set_winner(trial(predicted=2.0))
     assert (log.count(), [each.target for each in log.trials()]) == (1, ["arm"])
     assert (log.targets(task.key), log.tasks("zen3"), log.tasks("arm")) == (["arm", "zen3"], [task], [task])
 
 
-def test_crowning_a_logged_trial_or_the_incumbent_makes_a_new_row(log, task, trial):
+def test_setting_a_logged_trial_or_the_incumbent_as_winner_makes_a_new_row(log, task, trial):
     candidate = trial()
     log.add(candidate)
-    first = log.crown(replace(candidate, seconds=2))
-    second = log.crown(first)
+    first = log.set_winner(replace(candidate, seconds=2))
+    second = log.set_winner(first)
     assert log.winners(task.key, "zen3") == [second]
     assert (second.seconds, log.count()) == (2, 1)
 
 
-def test_a_failed_crowning_keeps_the_incumbent(log, path, task, trial, edit):
-    incumbent = log.crown(trial())
+def test_a_failure_to_set_the_winner_keeps_the_incumbent(log, path, task, trial, edit):
+    incumbent = log.set_winner(trial())
     edit(path, "CREATE TRIGGER refuse BEFORE INSERT ON winners BEGIN SELECT raise(ABORT, 'no room'); END")
     with pytest.raises(LogError, match="no room"):
-        log.crown(trial())
+        log.set_winner(trial())
     assert log.winners(task.key, "zen3") == [incumbent]
 
 
@@ -93,7 +93,7 @@ def test_look_ups_take_as_many_steps_in_a_large_log_as_in_a_small_one(log, task,
         log.targets(task.key)
         log.tasks("zen3")
         list(log.trials(task.key, "zen3", limit=2))
-        log.crown(trial())
+        log.set_winner(trial())
         log._db.set_progress_handler(None, 1)
         return len(ticks)
 

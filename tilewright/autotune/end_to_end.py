@@ -100,7 +100,7 @@ class EndToEnd:
             return None
         ratio, before = float(np.median(times[1] / times[0])), float(np.median(times[0]))
         log.add_task(describe(task))
-        log.crown(
+        log.set_winner(
             Trial(
                 task.key, self._target.key, self._target.rule, theirs.schedule.trace, "ok", ours.record.seconds / ratio
             )

@@ -102,7 +102,7 @@ class Tuner:
 
     def set_winner(self, state: TaskState, candidate: Candidate, seconds: float) -> None:
         state.incumbent, state.seconds = candidate, seconds
-        self._log.crown(self._trial(state, candidate, Outcome("ok", seconds)))
+        self._log.set_winner(self._trial(state, candidate, Outcome("ok", seconds)))
 
     def check(self, entries: Sequence[tuple[TaskState, Candidate]], deadline: float) -> None:
         """Check the outputs of these candidates, unless that has been done."""

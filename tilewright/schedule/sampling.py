@@ -24,7 +24,7 @@ def take_defaults(name: str, options: tuple[Any, ...], default: Any) -> Any:
 
 
 def following(preferred: Mapping[str, Any], otherwise: Sampler = take_defaults) -> Sampler:
-    """A sampler that decides as `preferred` say, or as near to that as the options allow."""
+    """A sampler that decides as `preferred` says, or as near to that as the options allow."""
 
     def sample(name: str, options: tuple[Any, ...], default: Any) -> Any:
         if name not in preferred:

@@ -86,7 +86,7 @@ class TuningLog:
                 raise Unusable(f"it already holds a different trial with the uid {trial.uid}")
             self._insert(trial)
 
-    def crown(self, trial: Trial) -> Trial:
+    def set_winner(self, trial: Trial) -> Trial:
         """Retire the winners of the trial's task and target, and store its schedule as their one successor.
 
         This adds no trial. Returns the winner as stored, which has a uid of its own.

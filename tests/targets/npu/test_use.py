@@ -102,7 +102,7 @@ def test_a_record_that_would_overwrite_a_tensor_on_chip_is_skipped(tmp_path):
     schedule = sample_schedule(greedy, target.schedule, lambda name, options, default: max(options))
     with TuningLog.open(tmp_path / "log.db", write=True) as log:
         log.add_task(describe(task))
-        log.crown(Trial(task.key, target.key, target.rule, schedule.trace, "ok", 1e-6))
+        log.set_winner(Trial(task.key, target.key, target.rule, schedule.trace, "ok", 1e-6))
     with pytest.warns(UserWarning, match="stale tuning record.*does not fit the scratchpad"):
         model = tw.compile(graph, name, log=tmp_path / "log.db")
     assert model.report.tuned == 0
