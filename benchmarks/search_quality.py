@@ -19,10 +19,10 @@ import numpy as np
 
 from benchmarks.searching import search
 from benchmarks.workloads import HELD_OUT, MODEL_WEIGHT_BYTES, kernel
-from tilewright.autotune.contests import Settings, make_workload
 from tilewright.autotune.cost_model import CostModel, starting_model
 from tilewright.autotune.devices import Request
 from tilewright.autotune.local import LocalDevices
+from tilewright.autotune.preparation import Settings, make_workload
 from tilewright.autotune.search import Search
 from tilewright.autotune.space import Space
 from tilewright.targets import parse_target
@@ -55,8 +55,8 @@ class Pool:
 
     def best(self, positions):
         """The best of these as a tuner would pick it, by a second timing, and then timed afresh."""
-        finalists = [self.candidates[n] for n in positions]
-        return self.retime(finalists[np.argmin(self._time(finalists, thorough=True))])
+        shortlist = [self.candidates[n] for n in positions]
+        return self.retime(shortlist[np.argmin(self._time(shortlist, thorough=True))])
 
     def fastest(self, positions, count):
         return sorted(positions, key=lambda n: self.times[n])[:count]

@@ -25,7 +25,7 @@ def tune_tiles(log, tensors=None, sizes=(2, 4, 32), **options):
 def copy_winner(source, destination, **changes):
     with TuningLog.open(source, write=False) as old, TuningLog.open(destination, write=True) as new:
         new.add_all(old.tasks())
-        return new.crown(replace(old.standing_winners()[0], **changes))
+        return new.set_winner(replace(old.standing_winners()[0], **changes))
 
 
 def test_equal_kernels_are_one_task(fake, log):
@@ -116,7 +116,7 @@ def test_a_stale_record_is_skipped_and_then_replaced(fake, log):
     tune_tiles(log)
     [good] = winners(log)
     with TuningLog.open(log, write=True) as opened:
-        opened.crown(replace(opened.standing_winners()[0], trace=json.dumps([["no_such_primitive"]])))
+        opened.set_winner(replace(opened.standing_winners()[0], trace=json.dumps([["no_such_primitive"]])))
     with pytest.warns(UserWarning, match="stale"):
         model = tw.compile(matmul(), log=log, threads=1)
     assert "no longer fits" in model.report.misses[0][1]
@@ -159,7 +159,7 @@ def test_a_winner_stays_only_if_it_is_faster_in_the_model(fake, log, in_model, k
     assert (result.before, result.after) == (1, min(in_model, 1))
 
 
-def test_the_last_race_withdraws_winners_that_slow_the_model(fake, log):
+def test_the_end_to_end_timing_withdraws_winners_that_slow_the_model(fake, log):
     def in_model(build):
         races.extend([None] * (build == 0))
         return 1.0 if build == 0 else 0.5 if len(races) == 1 else 2.0
