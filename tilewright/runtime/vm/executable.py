@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, InputError
+from tilewright.errors import ExecutionError, InputError, TilewrightError
 from tilewright.runtime import abi
 from tilewright.runtime.failures import Stray
 from tilewright.runtime.linking import Library
@@ -23,6 +23,7 @@ from tilewright.runtime.vm.native import load_support
 from tilewright.runtime.vm.support import support_for
 from tilewright.runtime.vm.translation import Translation, resumption
 
+_FIRST_PORT = BASES + abi.FIRST_PORT
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
 
 
@@ -91,9 +92,12 @@ class Executable(Linked):
         except IndexError:
             frame = Frame.sized(self._code, address(self.program.weights))
         registers = frame.registers
-        for position, array in enumerate((*inputs, *outputs), BASES + abi.FIRST_PORT):
+        for position, array in enumerate((*inputs, *outputs), _FIRST_PORT):
             registers[position] = address(array)
-        self._run_steps(frame, inputs, outputs, times)
+        if times is not None or self._offloaded:
+            self._run_steps(frame, inputs, outputs, times)
+        elif (failed := frame.run()) is not None:  # The usual case, in as few calls of Python's as can be.
+            raise self._failure(failed, frame, inputs)
         self._idle.append(frame)
         return outputs
 
@@ -104,14 +108,20 @@ class Executable(Linked):
 
     def _run_steps(self, frame: Frame, inputs: Sequence[Array], outputs: Sequence[Array], times: Array | None) -> None:
         frame.time_into(times)
-        failed = frame.run()
-        for routine, simulator in self._offloaded.items():
-            if failed is None:
-                simulator.run(self._regions(frame, [*inputs, *outputs]))
-                failed = frame.run(routine)
+        try:
+            failed = frame.run()
+            for routine, simulator in self._offloaded.items():
+                if failed is None:
+                    simulator.run(self._regions(frame, [*inputs, *outputs]))
+                    failed = frame.run(routine)
+        finally:
+            frame.time_into(None)
         if failed is not None:
-            step = self.program.steps[failed]
-            raise (InputError if step.failure else ExecutionError)(self._explain(step, frame.stray, inputs))
+            raise self._failure(failed, frame, inputs)
+
+    def _failure(self, position: int, frame: Frame, inputs: Sequence[Array]) -> TilewrightError:
+        step = self.program.steps[position]
+        return (InputError if step.failure else ExecutionError)(self._explain(step, frame.stray, inputs))
 
     def _regions(self, frame: Frame, ports: Sequence[Array]) -> list[Array]:
         """The NPU's DRAM."""
