@@ -3,8 +3,8 @@
 from tilewright.relay_like import ops as ops
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import Graph, Value
-from tilewright.relay_like.registry import operator
+from tilewright.relay_like.registry import Trait, operator
 from tilewright.relay_like.text import from_text, load_text, save_text, to_text
 from tilewright.relay_like.types import TensorType as TensorType
 
-__all__ = ["Graph", "GraphBuilder", "Value", "from_text", "load_text", "operator", "save_text", "to_text"]
+__all__ = ["Graph", "GraphBuilder", "Trait", "Value", "from_text", "load_text", "operator", "save_text", "to_text"]

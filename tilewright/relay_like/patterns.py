@@ -6,8 +6,7 @@ from collections.abc import Collection
 from enum import Enum, auto
 
 from tilewright.relay_like.graph import FUSED, Node, Value
-from tilewright.relay_like.ops import integer_products, quantized
-from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.registry import Trait, find_operator, has_trait
 from tilewright.te import nodes
 from tilewright.te.index import as_index
 from tilewright.te.nodes import Load, Storage
@@ -30,7 +29,7 @@ def is_literal(node: Node, value: Value) -> bool:
     """
     if value.data is None or value.data.size != 1 or node.op == FUSED:
         return False
-    return find_operator(node.op).define.__module__ not in (quantized.__name__, integer_products.__name__)
+    return not has_trait(node, Trait.QUANTIZED)
 
 
 def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -6,14 +6,15 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeVar
+from enum import Flag, auto
+from functools import lru_cache, partial
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from tilewright import te
 from tilewright.errors import ExpressionError, ModelError, UnsupportedError, within
-from tilewright.relay_like.graph import FUSED
+from tilewright.relay_like.graph import FUSED, Node
 from tilewright.relay_like.types import TensorType
 from tilewright.te.expr import from_index, to_index, to_size
 from tilewright.te.index import Index
@@ -21,11 +22,23 @@ from tilewright.te.index import Index
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Trait(Flag):
+    """What holds for every use of an operator, and so cannot be read off the expression of one use."""
+
+    NONE = 0
+    ELEMENTWISE = auto()  # It means the same on operands of any shape, which broadcast as in NumPy.
+    QUANTIZED = auto()  # Its operands of one element are scales and zero points, which differ from layer to layer.
+    DISCONTINUOUS = auto()  # Its float result jumps, so the last bit of an operand can count.
+    COMPARISON = auto()  # Its bool result changes where its two operands are equal.
+    IGNORES_ROUNDING = auto()  # No rounding of an operand changes its result.
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     name: str
     define: Callable[..., Any]
     signature: inspect.Signature
+    traits: Trait
 
     def complete(self, input_count: int, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, in the order of declaration and in its stored form, with defaults filled in."""
@@ -64,17 +77,26 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(define: F) -> F:
+@overload
+def operator(define: F, /) -> F: ...
+@overload
+def operator(*, traits: Trait) -> Callable[[F], F]: ...
+def operator(define: Any = None, /, *, traits: Trait = Trait.NONE) -> Any:
     """Register a function from tensors to tensors as the graph operator of its name, less any trailing underscore.
 
     Its positional parameters are the inputs, and its keyword-only ones the attributes. It refuses what makes no
     sense by raising `ModelError`. Fusion, layouts, schedules and tuning all follow from what it returns.
+    Passes take `traits` on trust, and an operator that declares none is still compiled correctly.
     """
+    if not isinstance(traits, Trait) or isinstance(define, Trait):
+        raise ModelError("an operator's traits are given by keyword, as in @operator(traits=Trait.ELEMENTWISE)")
+    if define is None:
+        return partial(operator, traits=traits)
     name = define.__name__.removesuffix("_")
-    known = OPERATORS.get(name)
+    known = OPERATORS.get(name)  # A module may define its own again, as a notebook does when a cell is run twice.
     if not name.isidentifier() or name == FUSED or (known and known.define.__module__ != define.__module__):
         raise ModelError(f"an operator cannot be called {name}: the name is taken, or is not an identifier")
-    OPERATORS[name] = Operator(name, define, inspect.signature(define))
+    OPERATORS[name] = Operator(name, define, inspect.signature(define), traits)
     return define
 
 
@@ -85,6 +107,10 @@ def find_operator(name: str) -> Operator:
             f"there is no operator {name!r}" + (f"; did you mean {' or '.join(close)}?" * bool(close))
         )
     return OPERATORS[name]
+
+
+def has_trait(node: Node, trait: Trait) -> bool:
+    return node.op != FUSED and trait in find_operator(node.op).traits
 
 
 def attribute_key(value: Any) -> Any:

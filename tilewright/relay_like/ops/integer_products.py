@@ -17,12 +17,12 @@ from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.ops.reductions import Axes, reduce_axes
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.ops.windows import Pads, Steps, Window, correlate
-from tilewright.relay_like.registry import operator
+from tilewright.relay_like.registry import Trait, operator
 from tilewright.te.expr import Size
 from tilewright.te.index import ONE, maximum, product
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def integer_conv(
     x: te.Tensor,
     weights: te.Tensor,
@@ -40,14 +40,14 @@ def integer_conv(
     return correlate(image, filters, te.const(0, "int16"), "int32", strides, pads, dilations, groups)
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def integer_matmul(a: te.Tensor, b: te.Tensor, a_zero: te.Tensor, b_zero: te.Tensor | None = None) -> te.Tensor:
     """`matmul(a - a_zero, b - b_zero)`. A zero point broadcasts, but not along the axis that is summed."""
     rows = _centred(a, a_zero, replaced(a.dims, a.ndim - 1, 1))
     return multiply(rows, _centred(b, b_zero, replaced(b.dims, max(b.ndim - 2, 0), 1)), "int32")
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def byte_conv(
     x: te.Tensor,
     weights: te.Tensor,
@@ -65,7 +65,7 @@ def byte_conv(
     return correlate(x, weights, fill[(0,) * fill.ndim], "int32", strides, pads, dilations, groups)
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def merged_byte_conv(
     x: te.Tensor,
     weights: te.Tensor,
@@ -91,19 +91,19 @@ def merged_byte_conv(
     return byte_conv(x, banded, fill, strides=strides, pads=pads, dilations=dilations, groups=groups // merge)
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def byte_matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     check_one_of(BYTES, a=a, b=b)
     return multiply(a, b, "int32")
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def byte_sum(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.Tensor:
     check_one_of(BYTES, x=x)
     return reduce_axes("sum", x, axes, keepdims, lambda i, k: te.sum(x[i].astype("int32"), axis=k))
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def byte_sum_pool(
     x: te.Tensor,
     *,
@@ -123,7 +123,7 @@ def byte_sum_pool(
     return stage("sum_pool", (*x.dims[:2], *window.counts), element)
 
 
-@operator
+@operator(traits=Trait.QUANTIZED)
 def quantized_average_pool(
     x: te.Tensor, *, kernel: tuple[Size, ...], strides: Steps = None, pads: Pads = None
 ) -> te.Tensor:

@@ -16,7 +16,7 @@ from tilewright.errors import ModelError
 from tilewright.relay_like.ops import fixed_point
 from tilewright.relay_like.ops.broadcasting import map_elements
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_flag, check_one_of, to_integers
-from tilewright.relay_like.registry import operator
+from tilewright.relay_like.registry import Trait, operator
 
 Limit: TypeAlias = int | None
 
@@ -26,7 +26,7 @@ ADD_HEADROOM = 20  # Bits by which TFLite lifts the operands of an addition befo
 _ONES = 1.5 * 2**23  # Around this float32, the last bit is worth 1.
 
 
-@operator
+@operator(traits=Trait.ELEMENTWISE | Trait.QUANTIZED)
 def quantize(
     x: te.Tensor,
     scale: te.Tensor,
@@ -43,7 +43,7 @@ def quantize(
     return _rounded("quantize", steps, zero, limits(zero.dtype, low, high), away=rounding == "half_away")
 
 
-@operator
+@operator(traits=Trait.ELEMENTWISE | Trait.QUANTIZED)
 def dequantize(x: te.Tensor, scale: te.Tensor, zero: te.Tensor) -> te.Tensor:
     """`(x - zero) * scale`, in float32."""
     check_one_of((*QUANTIZED, "int32"), x=x)
@@ -52,7 +52,7 @@ def dequantize(x: te.Tensor, scale: te.Tensor, zero: te.Tensor) -> te.Tensor:
     return map_elements("dequantize", lambda q, step: q.astype("float32") * step, _centred(x, zero), scale)
 
 
-@operator
+@operator(traits=Trait.ELEMENTWISE | Trait.QUANTIZED)
 def requantize(
     x: te.Tensor, scale: te.Tensor, zero: te.Tensor, *, rounding: str, low: Limit = None, high: Limit = None
 ) -> te.Tensor:
@@ -68,7 +68,7 @@ def requantize(
     return _rounded("requantize", steps, zero, ends, away=rounding == "once")
 
 
-@operator
+@operator(traits=Trait.ELEMENTWISE | Trait.QUANTIZED)
 def rescale(x: te.Tensor, scale: te.Tensor) -> te.Tensor:
     """`x * scale` in int32, rounded twice: a step inside TFLite's fixed-point formulas."""
     check_one_of(("int32",), x=x)
@@ -76,7 +76,7 @@ def rescale(x: te.Tensor, scale: te.Tensor) -> te.Tensor:
     return fixed_point.scaled(x, scale)
 
 
-@operator
+@operator(traits=Trait.ELEMENTWISE | Trait.QUANTIZED)
 def quantized_add(
     a: te.Tensor,
     a_scale: te.Tensor,

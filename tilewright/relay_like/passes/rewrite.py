@@ -18,9 +18,8 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
-from tilewright.relay_like.ops import elementwise, quantized
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
-from tilewright.relay_like.registry import OPERATORS
+from tilewright.relay_like.registry import Trait, has_trait
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
 Rule: TypeAlias = "tuple[Pattern, Callable[..., Replacement]]"
@@ -49,8 +48,7 @@ class Pattern:
 
 
 def is_elementwise(node: Node) -> bool:
-    """Whether `node` means the same on operands of any shape, which broadcast as in NumPy."""
-    return node.op != FUSED and OPERATORS[node.op].define.__module__ in (elementwise.__name__, quantized.__name__)
+    return has_trait(node, Trait.ELEMENTWISE)
 
 
 def is_all(value: Value, number: float) -> bool:

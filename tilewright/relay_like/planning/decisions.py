@@ -16,13 +16,10 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.patterns import Pattern, classify
-from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.registry import Trait, find_operator, has_trait
 from tilewright.relay_like.types import TensorType
 from tilewright.te.evaluate import evaluate
 
-_STEPS = ("sign", "round", "floor", "ceil", "mod")  # The decisions whose results are floats.
-_COMPARISONS = ("less", "less_equal", "equal")
-_CLASSIFICATIONS = ("is_nan", "is_inf")  # No rounding changes these.
 _MAX_DEPTH = 8  # Of an activation's formula.
 
 
@@ -48,13 +45,14 @@ def _follow_back(graph: Graph, ends: Iterable[Value]) -> tuple[set[Node], set[Va
 
 
 def _decides(node: Node, graph: Graph) -> bool:
-    if node.op in _STEPS:
+    if has_trait(node, Trait.DISCONTINUOUS):
         return True
     if all(dtypes.is_float(x.dtype) for x in node.outputs) or not any(dtypes.is_float(x.dtype) for x in node.inputs):
         return False
     users = graph.users.get(node.outputs[0], ())
-    is_activation = node.op in _COMPARISONS and users and all(_is_continuous(node, user, graph) for user in users)
-    return not (is_activation or node.op in _CLASSIFICATIONS)
+    if has_trait(node, Trait.COMPARISON) and users and all(_is_continuous(node, user, graph) for user in users):
+        return False  # It is a part of an activation function.
+    return not has_trait(node, Trait.IGNORES_ROUNDING)
 
 
 def _is_continuous(test: Node, user: Node, graph: Graph) -> bool:
