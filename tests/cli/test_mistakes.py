@@ -58,7 +58,7 @@ def refusal(command, line):
         ("profile m.onnx --runs 0", "at least 1 run"),
         ("profile m.onnx --seconds nan", "a finite time"),
         ("profile m.onnx --input x=3x2xf32=0", "has shape (3, 2)"),
-        ("opt m.onnx --passes fuse", "the passes are fold_constants"),
+        ("opt m.onnx --passes fuse", "the passes are append_to_state"),
         ("opt m.onnx --passes fold_constants -O1", "give one of them"),
         ("run m.onnx", "input 'x' is missing"),
         ("run m.onnx --input image=@x.npy", "no input 'image'"),

@@ -170,12 +170,21 @@ def test_verify_carries_the_state_from_call_to_call(command, answer, monkeypatch
 
 
 @pytest.mark.parametrize("name", ["import", "opt"])
-def test_a_graph_keeps_its_sizes_open_if_it_needs_nothing_of_them(command, name):
-    done = command(f"{name} open.onnx --dim batch=1:2 -o open.twir")
-    assert "holds no ranges" in done.err and not load_text("open.twir").inputs[0].type.is_static
-    x = floats(5, 3)
-    assert_close(tw.compile("open.twir")(x), np.maximum(x @ WEIGHTS, 0))
-    assert "float32[7, 3]" in command(f"{name} open.twir --dim batch=7").out
-    for model, cause in (("even", "is a multiple of 2"), ("found", '"find"')):
-        message = command(f"{name} {model}.onnx", 1).err
-        assert cause in message and "--shape x=N" in message
+def test_a_graph_keeps_its_ranges_and_guards(command, name):
+    command(f"{name} open.onnx --dim batch=1:6 -o open.twir")
+    assert not load_text("open.twir").inputs[0].type.is_static
+    x, model = floats(5, 3), tw.compile("open.twir")
+    assert_close(model(x), np.maximum(x @ WEIGHTS, 0))
+    with pytest.raises(tw.InputError, match="range of 1 to 6"):
+        model(floats(7, 3))
+    assert "float32[4, 3]" in command(f"{name} open.twir --dim batch=4").out
+    assert "is a multiple of 2" in command(f"{name} even.onnx").out
+    message = command(f"{name} found.onnx", 1).err
+    assert '"find"' in message and "--shape x=N" in message
+
+
+def test_opt_runs_the_passes_on_state_one_at_a_time(command):
+    command(f"import decoder.onnx {CACHE} -o decoder.twir")
+    assert "is full" in command("opt decoder.twir --passes guard_state").out
+    text = command("opt decoder.twir --passes append_to_state").out
+    assert "append_rows(" in text and 'state %past_k = "present_k" axis 1' in text

@@ -11,6 +11,7 @@ from tilewright.relay_like.passes.eliminate_transposes import eliminate_transpos
 from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.merge_projections import merge_projections
 from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.targets import parse_target
 
 
 def weights(*shape, seed=0):
@@ -167,9 +168,7 @@ def test_exported_attention_has_one_projection_and_then_only_views(batch, gemm):
         return b.matmul(b.softmax(b.matmul(b.mul(q, 0.7), b.mul(k, 0.7))), v)
 
     graph = build(define, (batch, tokens, width))
-    simplified = dict(run_passes(graph, passes_at(1)[: passes_at(1).index("merge_projections") + 1], None))[
-        "merge_projections"
-    ]
+    simplified = dict(run_passes(graph, passes_at(1), parse_target("cpu")))["merge_projections"]
     assert ops(simplified).count("transpose") == 3
     others = [node.op for node in simplified.nodes if node.op not in ("reshape", "transpose", "slice")]
     assert others == ["matmul", "add", "matmul", "softmax", "matmul"]

@@ -215,7 +215,7 @@ def test_a_bad_line_is_refused_with_its_place(line, message):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ("graph 1", "graph 2 with more", FileError, ":1: .*version 2.*newer release"),
+        ("graph 1", "graph 3 with more", FileError, ":1: .*version 3.*newer release"),
         ("tilewright-", "", ModelError, ":1: this is not a graph"),
         ("relu(", "rleu(", UnsupportedError, "did you mean relu"),
         ("AAAAAAAAgD8", "AAAAAAAAgD9", ModelError, "data 0 is damaged"),

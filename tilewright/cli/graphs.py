@@ -10,7 +10,7 @@ from typer import Option
 
 from tilewright.cli import options
 from tilewright.cli.compile_flags import compile_flags
-from tilewright.cli.printing import show, show_json, warn_of_no_effect
+from tilewright.cli.printing import show, show_json
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.errors import OptionError
 from tilewright.files import claim_output
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tilewright.relay_like import Graph
 
 Output = Annotated[Path | None, options.output("The .twir file to write. By default, stdout.")]
-_SOURCE_FLAGS = ("shape", "dim", "weights", "signature", "entry")
+_SOURCE_FLAGS = ("shape", "dim", "state", "weights", "signature", "entry")
 
 
 @compile_flags(only=_SOURCE_FLAGS)
@@ -46,14 +46,13 @@ def optimise_graph(
     from tilewright.relay_like.passes.pipeline import passes_at
     from tilewright.targets import parse_target
 
-    if passes is None:
-        names = passes_at(flags.opt_level if opt_level is None else opt_level)
-    elif opt_level is None:
-        names = tuple(passes.replace(",", " ").split())
-    else:
+    if passes is not None and opt_level is not None:
         raise OptionError("--passes and --opt-level both choose the passes; give one of them")
+    passes_at(level := flags.opt_level if opt_level is None else opt_level)
     output, target = options.file_or_stdout(output), parse_target(flags.target)
-    _write(apply_passes(_graph(model, output, flags), names, target), output, as_json)
+    graph = _graph(model, output, flags)
+    names = target.pipeline(graph, level) if passes is None else passes.replace(",", " ").split()
+    _write(apply_passes(graph, names, target), output, as_json)
 
 
 def _graph(model: Path, output: Path | None, flags: CompileOptions) -> Graph:
@@ -61,9 +60,7 @@ def _graph(model: Path, output: Path | None, flags: CompileOptions) -> Graph:
 
     if output:
         claim_output(output)
-    graph = import_graph(model, **flags.keywords)
-    warn_of_no_effect(["a range in --dim"] * flags.has_ranges, "the text form holds no ranges")
-    return graph
+    return import_graph(model, **flags.keywords)
 
 
 def _write(graph: Graph, output: Path | None, as_json: bool) -> None:

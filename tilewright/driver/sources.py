@@ -6,25 +6,22 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
 from tilewright.frontends.any_size import import_for_any_size
-from tilewright.frontends.folding import FoldingBuilder, import_stage
+from tilewright.frontends.folding import FoldingBuilder, import_stage, shape_of
 from tilewright.frontends.staging import Cut, Function
 from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume
-from tilewright.frontends.symbolic.size_facts import SizeFacts
+from tilewright.frontends.symbolic.size_facts import SizeFacts, facts_about
+from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
-from tilewright.relay_like.passes.quantize_weights import quantize_weights
-from tilewright.relay_like.passes.trim_attention import measure_first, trim_attention
-from tilewright.relay_like.passes.widen_scatters import widen_scatters
 from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
-from tilewright.relay_like.planning.state import check_state, grow_at_the_end, update_in_place
 from tilewright.relay_like.planning.variants import with_variants
 from tilewright.relay_like.types import Dim
 from tilewright.runtime.arrays import check_names, check_shapes
@@ -60,17 +57,8 @@ class Source(ABC):
         if (graph := cut.graph) is None:
             return []
         dump.graph("imported", graph)
-        if self.weights is not None:
-            graph = quantize_weights(graph, self.weights)
-        if cut.sizes is None:
-            return [target.plan(graph, opt_level, dump.graph)]
-        graph, sizes, state = grow_at_the_end(graph, check_state(graph, cut.sizes, len(self.state)), self.state)
-        graph = widen_scatters(graph, len(state))
-        if opt_level:
-            graph, measured = trim_attention(graph, set(graph.inputs[len(graph.inputs) - len(state) :]))
-            sizes = replace(sizes, measured=measured)
-        kernels = replace(target.plan(graph, opt_level, dump.graph), sizes=sizes, state=state)
-        return [with_variants(update_in_place(measure_first(kernels)))]
+        first = [f"quantize_weights={self.weights}"] if self.weights else []
+        return [target.plan(graph, opt_level, dump.graph, first)]
 
     def facts(self, inputs: Sequence[Port]) -> SizeFacts:
         count = len(inputs) - len(self.state)
@@ -115,36 +103,94 @@ class ImportedSource(Source):
         return import_stage(self.function, shapes, answers)
 
     def open_cut(self, facts: SizeFacts) -> Cut:
-        return import_for_any_size(self.function, facts)
+        return Cut(import_for_any_size(self.function, facts))
 
 
 class IrSource(ImportedSource):
+    """A graph, which is imported again for the sizes that are asked for, so that none of its claims is trusted."""
+
     def __init__(self, graph: Graph) -> None:
-        self.symbolic = graph
-        self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
-        port = _PortMaker()
-        inputs = tuple(port(value.name, value.shape, value.dtype) for value in graph.inputs)
-        outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(graph.output_names, graph.outputs))
-        super().__init__(Function(inputs, self._build, graph.output_names), outputs)
+        self.symbolic, port = graph, _PortMaker()
+        self._open = sizes = graph.sizes or OpenSizes(())
+        if graph.sizes:
+            symbols = {dimension.name: symbol for symbol, dimension in sizes.dimensions.items()}
+            shapes = {p.name: [symbols[d] if isinstance(d, str) else d for d in p.shape or ()] for p in sizes.ports}
+            self._dims = {name: [as_index(dim) for dim in shape] for name, shape in shapes.items()}
+        else:
+            self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
+        inputs = tuple(port(value.name, self._dims[value.name], value.dtype) for value in graph.inputs)
+        names = graph.output_names[: len(graph.outputs) - len(sizes.measured)]
+        outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(names, graph.outputs))
+        ranges = {dimension.name: dimension for dimension in sizes.dimensions.values() if not dimension.element}
+        super().__init__(Function(inputs, self._build, names, graph.state, ranges), outputs)
 
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
-        return super().cut(shapes) if self.state else Cut(self._with_shapes(shapes))
+        if self.state or self.symbolic.sizes:
+            return super().cut(shapes, answers)
+        return Cut(self._with_sizes(_sizes(self._dims, shapes)))
 
-    def _with_shapes(self, shapes: Mapping[str, Sequence[Dim]]) -> Graph:
+    def open_cut(self, facts: SizeFacts) -> Cut:
+        """Dimensions that follow from others must be known as such before the inputs get their types."""
+        if forms := self._open.forms:
+            sizes = self._solve({port.name: facts.shape(port) for port in facts.ports}, facts.element)
+            for symbol, form in forms.items():
+                if sizes[symbol].terms and form.free <= sizes.keys():
+                    facts.equate(symbol.name, form.substitute(sizes))
+        return super().open_cut(facts)
+
+    def _solve(self, shapes: Mapping[str, Sequence[Dim]], element: Callable[[int, int], Index]) -> dict[Var, Index]:
+        """The value of each symbol, under the graph's guards. `element` reads a number from the input at a position."""
+        sizes, names = _sizes(self._dims, shapes), list(shapes)
+        for symbol, dimension in self._open.dimensions.items():
+            if dimension.element:
+                position, number = dimension.element
+                sizes[symbol] = element(names.index(self.symbolic.inputs[position].name), number)
+                for slack in (sizes[symbol] - dimension.least, dimension.most - sizes[symbol]):
+                    _guard(slack, f"{symbol.name} must be at least {dimension.least} and at most {dimension.most}")
+        for index, message in self._open.requirements.items():
+            _guard(index.substitute(sizes), message)
+        # At its limit a measured size skips nothing, which is right whatever the graph has measured.
+        return sizes | {symbol: as_index(limit) for symbol, limit in self._open.measured.items()}
+
+    def _with_sizes(self, sizes: Mapping[Var, Index]) -> Graph:
         graph = self.symbolic
-        static = all(value.type.is_static for value in (*graph.inputs, *graph.producers))
-        return graph if static else fix_sizes(graph, _sizes(self._dims, shapes))
+        static = not graph.sizes and all(value.type.is_static for value in (*graph.inputs, *graph.producers))
+        return graph if static else fix_sizes(graph, sizes)
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
-        graph = self._with_shapes({value.name: value.shape for value in inputs})
+        def element(position: int, number: int) -> Index:
+            if b.facts:
+                return b.facts.element(position, number)
+            if number >= (array := b.array(b.inputs[position], "a size")).size:
+                raise InputError(f"input {b.inputs[position].name!r} has no element at position {number}")
+            return as_index(int(array.flat[number]))
+
+        graph = self._with_sizes(self._solve({value.name: value.shape for value in b.inputs}, element))
         ours = dict(zip(graph.inputs, inputs))
         for old, new in ours.items():
-            if old.shape != new.shape:  # They are equal, but are spelled differently.
+            if old.shape != new.shape:  # They must be equal, but may be spelled differently.
+                if not all(assume(first == second) for first, second in zip(shape_of(old), shape_of(new))):
+                    raise InputError(f"input {new.name!r} has shape {new.shape}, but the graph needs {old.shape}")
                 ours[old] = b.slice(new, starts=(0,) * new.type.rank, sizes=old.shape)
         for node in graph.nodes:
             b.sources = node.sources
             b.adopt(replace(node, inputs=tuple(ours.get(x, x) for x in node.inputs)))
-        return [ours.get(x, x) for x in graph.outputs]
+        return [ours.get(x, x) for x in graph.outputs[: len(self.outputs)]]
+
+
+def _guard(index: Index, message: str) -> None:
+    if index.terms:
+        facts_about(index).require(index, message=message)
+    elif index.const < 0:
+        raise InputError(message)
+
+
+@dataclass(frozen=True)
+class _Expressions(Cut):
+    """Tensor expressions in place of a graph."""
+
+    tensors: Sequence[Tensor] = ()
+    sizes: OpenSizes | None = None
 
 
 class ExpressionSource(Source):
@@ -164,7 +210,7 @@ class ExpressionSource(Source):
         self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
     def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
-        return Cut(None)
+        return _Expressions(None, tensors=self._with_shapes(shapes))
 
     def open_cut(self, facts: SizeFacts) -> Cut:
         if any(dim.terms and dim.atom is None for dims in self._dims.values() for dim in dims):
@@ -173,17 +219,12 @@ class ExpressionSource(Source):
         for op in operations(tensor.op for tensor in tensors):
             if not all(assume(as_size(dim) >= 0) for dim in op.outputs[0].dims):
                 raise NeedsFixedSizes(f"{op.name} has a negative size")
-        return Cut(None, sizes=facts.result())
+        return _Expressions(None, tensors=tensors, sizes=facts.result())
 
     def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        if cut.sizes is None:
-            tensors = self._with_shapes(shapes)
-        else:
-            symbols = {symbol.name: as_index(symbol) for symbol in cut.sizes.dimensions}
-            ports = cut.sizes.ports
-            tensors = self._with_shapes({p.name: [symbols.get(str(d), d) for d in p.shape or ()] for p in ports})
-        as_written = expression_kernels(tensors, self._names, as_written=True)
-        cuts = [expression_kernels(tensors, self._names), as_written] if opt_level else [as_written]
+        assert isinstance(cut, _Expressions)
+        as_written = expression_kernels(cut.tensors, self._names, as_written=True)
+        cuts = [expression_kernels(cut.tensors, self._names), as_written] if opt_level else [as_written]
         return [with_variants(replace(each, sizes=cut.sizes)) if cut.sizes else each for each in cuts]
 
     def _with_shapes(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Tensor]:

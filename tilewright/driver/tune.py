@@ -144,7 +144,7 @@ def check_savable(model: Any, options: CompileOptions) -> None:
         raise open_shapes_error(inputs, "be saved", cause)
     if cut.question:
         raise staged_error(cut.question, "be saved")
-    if source.state and cut.sizes is None:
+    if source.state and not (cut.graph and cut.graph.state):
         raise UnsupportedError(f"the model has state, and cannot be saved: {cause}")
 
 

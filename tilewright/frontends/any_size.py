@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from tilewright.errors import SizeMismatch, TilewrightError
 from tilewright.frontends.folding import import_stage
-from tilewright.frontends.staging import Cut, Function
+from tilewright.frontends.staging import Function
 from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
 from tilewright.frontends.symbolic.size_facts import SizeFacts
+from tilewright.relay_like.graph import Graph
 from tilewright.te.index import as_index
 
 MAX_STARTS = 64  # Each has learnt something new about the dimensions.
 
 
-def import_for_any_size(function: Function, facts: SizeFacts) -> Cut:
+def import_for_any_size(function: Function, facts: SizeFacts) -> Graph:
     """Raises `NeedsFixedSizes`, which names the node, if that cannot be done.
 
     A fault of the model ends that way too. It is reported for what it is once the model is imported for some shapes.
@@ -23,7 +24,7 @@ def import_for_any_size(function: Function, facts: SizeFacts) -> Cut:
     for _ in range(MAX_STARTS):
         try:
             cut = import_stage(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
-            return replace(cut, sizes=facts.result())
+            return replace(cut.whole_graph(), sizes=facts.result(), state=function.state)
         except SizeMismatch as error:
             first, second = map(as_index, error.sizes)
             if not facts.learn(first, second):

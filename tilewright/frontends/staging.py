@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
 from tilewright.relay_like import Graph, Value
-from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.graph import CHECK, INTERNAL, Node
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
@@ -46,7 +45,6 @@ class Cut:
     reads: tuple[int, ...] | None = None  # The slots that the graph takes. None is the model's inputs.
     question: Question | None = None
     body: Function | None = None
-    sizes: OpenSizes | None = None  # If the graph is for many shapes.
 
     def whole_graph(self) -> Graph:
         if self.question is not None or self.graph is None:

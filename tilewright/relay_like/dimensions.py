@@ -38,6 +38,12 @@ class OpenSizes:
     def is_open(self) -> bool:
         return bool(self.dimensions or self.measured)
 
+    @property
+    def is_unconstrained(self) -> bool:
+        """Whether every symbol is a dimension of an input, and may have any value."""
+        free = all((d.least, d.most, d.element) == (0, MAX_SIZE, None) for d in self.dimensions.values())
+        return free and not (self.requirements or self.forms or self.measured)
+
     def samples(self) -> tuple[dict[str, int], ...]:
         """Sizes by name, from small to large, that meet the requirements."""
         found: list[dict[str, int]] = []
@@ -49,6 +55,10 @@ class OpenSizes:
             if in_range and sizes not in found and all(x.substitute(values).const >= 0 for x in self.requirements):
                 found.append(sizes)
         return tuple(found)
+
+
+def measured_size(name: str, limit: int) -> Var:
+    return Var(name, typical=limit // 4 + 1)
 
 
 def typical_value(dimension: Dimension, position: float = MIDDLE) -> int:

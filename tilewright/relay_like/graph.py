@@ -9,7 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.dtypes import Array
+from tilewright.relay_like.dimensions import OpenSizes
 from tilewright.relay_like.types import Dim, TensorType
+from tilewright.runtime.state import StateSlot
 
 FUSED = "fused"
 CHECK = "check"  # The one operator that does more than compute a result: it may stop the model.
@@ -65,11 +67,22 @@ class Graph:
     nodes: tuple[Node, ...] = field(repr=False)
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
+    sizes: OpenSizes | None = None  # The ranges and guards of its size symbols. A graph with state always has them.
+    state: tuple[StateSlot, ...] = ()  # One for each of the `state_pairs`.
 
     def __str__(self) -> str:
         from tilewright.relay_like.text import to_text
 
         return to_text(self, elide_constants=True)
+
+    @property
+    def state_pairs(self) -> list[tuple[int, int]]:
+        """The position of each input that is state, and of the output that it takes at the next call.
+
+        They are the last inputs and the last outputs, but that the outputs for measured sizes follow them.
+        """
+        end = len(self.outputs) - len(self.sizes.measured if self.sizes else ())
+        return [(len(self.inputs) + n, end + n) for n in range(-len(self.state), 0)]
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:

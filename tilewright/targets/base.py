@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
-from tilewright.relay_like.passes.pipeline import passes_at, run_passes
+from tilewright.relay_like.passes.pipeline import Pass, passes_at, run_passes
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
+from tilewright.relay_like.planning.measured_sizes import measure_first
+from tilewright.relay_like.planning.state import update_in_place
+from tilewright.relay_like.planning.variants import with_variants
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import Machine, Program
@@ -21,6 +24,8 @@ from tilewright.te.loops import Function
 
 if TYPE_CHECKING:
     from tilewright.targets.lowered import Lowered
+
+Watch: TypeAlias = Callable[[str, Graph], None]  # Is shown the name of each step, and the graph after it.
 
 
 @dataclass(frozen=True)
@@ -92,11 +97,26 @@ class Target(ABC):
         """None for real hardware."""
         return None
 
-    def plan(self, graph: Graph, opt_level: int, watch: Callable[[str, Graph], None]) -> KernelGraph:
-        """The kernels of a graph. `watch` is shown the graph after each pass."""
-        for name, graph in run_passes(graph, passes_at(opt_level), self):  # noqa: B020
+    @property
+    def passes(self) -> Mapping[str, Pass]:
+        """The graph passes that it adds to the generic ones, by name."""
+        return {}
+
+    def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
+        """The names of the passes that prepare a graph for it, in order."""
+        return passes_at(opt_level, has_state=self.takes_sizes and bool(graph.state))
+
+    def plan(self, graph: Graph, opt_level: int, watch: Watch, first: Sequence[str] = ()) -> KernelGraph:
+        """Run the passes in `first` and then the pipeline, and cut the result into kernels."""
+        names = (*first, *self.pipeline(graph, opt_level))
+        for name, graph in run_passes(graph, names, self):  # noqa: B020
             watch(name, graph)
-        return extract_kernels(graph, opt_level, self.alignment)
+        return self.plan_kernels(graph, opt_level, watch)
+
+    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
+        """The kernels of a graph that has been through the pipeline."""
+        kernels = extract_kernels(graph, opt_level, self.alignment)
+        return with_variants(update_in_place(measure_first(kernels))) if graph.sizes else kernels
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""

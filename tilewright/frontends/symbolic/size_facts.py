@@ -67,6 +67,7 @@ class SizeFacts:
         names = dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str))
         inner = {dim for shape in shapes for dim in shape[1:]}
         leading = {shape[0] for shape in shapes if len(shape) > 1} - inner
+        leading |= {name for name, dimension in ranges.items() if dimension.role == "batch"}
         for name in names:
             self._add(name, "history" if name in histories else "batch" if name in leading else "length")
 
@@ -147,19 +148,19 @@ class SizeFacts:
 
     # Assumptions.
 
-    def require(self, index: Index, claim: str = "") -> None:
-        """From here on, `index >= 0`."""
+    def require(self, index: Index, claim: str = "", message: str = "") -> None:
+        """From here on, `index >= 0`. A call that breaks this is told the `message`, or else what is claimed."""
         if self.proves(index := undivided(index)):
             return
         sides = [side for side in cases.sides if not self.proves(-1 - side)] if (cases := cases_of(index)) else []
         if cases and (cases.both or len(sides) == 1):
             claim = claim or (describe(index) if cases.is_equation else "")
             for side in cases.sides if cases.both else sides:
-                self.require(side, claim)
+                self.require(side, claim, message)
         else:
             # A message should give the bound that counts, and not a lower one that was found before.
             self._requirements = {old: text for old, text in self._requirements.items() if (old - index).terms}
-            self._requirements[index] = f"{self.place or 'the model'} needs that {claim or describe(index)}"
+            self._requirements[index] = message or f"{self.place or 'the model'} needs that {claim or describe(index)}"
             self._proved.clear()
             for symbol in index.free:
                 if (step := index.stride(symbol)) and step.value and (rest := index - step * symbol).value is not None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tilewright.errors import OptionError
 from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.passes.append_to_state import append_to_state
 from tilewright.relay_like.passes.assign_layouts import LayoutCosts, assign_layouts
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
@@ -19,13 +20,21 @@ from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.fold_quantization import fold_quantization
 from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
+from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.keep_weights_packed import keep_weights_packed
 from tilewright.relay_like.passes.merge_projections import merge_projections
+from tilewright.relay_like.passes.quantize_weights import quantize_weights
 from tilewright.relay_like.passes.recognize_composites import recognize_composites
 from tilewright.relay_like.passes.share_tables import share_tables
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
+from tilewright.relay_like.passes.trim_attention import trim_attention
+from tilewright.relay_like.passes.widen_scatters import widen_scatters
 
-_O1 = (
+Pass: TypeAlias = Callable[[Graph], Graph]
+
+# These look for updates as importers write them, so they come before any simplification.
+_ON_STATE = ("guard_state", "append_to_state", "widen_scatters")
+SIMPLIFICATION = (
     "fold_quantization",  # Before weights are folded into floats.
     "keep_weights_packed",
     "fold_constants",
@@ -40,9 +49,31 @@ _O1 = (
     "merge_projections",
     "fit_integer_products",
     "share_tables",
-    "fuse_operators",
 )
-LEVELS = (("eliminate_dead_code",), _O1, (*_O1, "assign_layouts"))
+_LEVELS = (
+    ("eliminate_dead_code",),
+    (*SIMPLIFICATION, "fuse_operators"),
+    (*SIMPLIFICATION, "fuse_operators", "assign_layouts"),
+)
+_GENERIC: tuple[Pass, ...] = (
+    append_to_state,
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
+    eliminate_reshapes,
+    eliminate_transposes,
+    fold_batch_norm,
+    fold_constants,
+    fold_quantization,
+    fold_scales,
+    fuse_operators,
+    guard_state,
+    keep_weights_packed,
+    merge_projections,
+    recognize_composites,
+    simplify_algebra,
+    trim_attention,
+    widen_scatters,
+)
 
 
 class PassTarget(LayoutCosts, ByteProducts, Protocol):
@@ -51,38 +82,36 @@ class PassTarget(LayoutCosts, ByteProducts, Protocol):
     @property
     def panel_width(self) -> int: ...
 
+    @property
+    def passes(self) -> Mapping[str, Pass]:
+        """Its own, by name."""
 
-def passes_at(opt_level: int) -> tuple[str, ...]:
-    if type(opt_level) is not int or not 0 <= opt_level < len(LEVELS):
+
+def passes_at(opt_level: int, *, has_state: bool = False) -> tuple[str, ...]:
+    if type(opt_level) is not int or not 0 <= opt_level < len(_LEVELS):
         raise OptionError(f"opt_level is 0, 1 or 2, not {opt_level!r}")
-    return LEVELS[opt_level]
+    on_state = (*_ON_STATE, "trim_attention") if opt_level else _ON_STATE
+    return (*on_state, *_LEVELS[opt_level]) if has_state else _LEVELS[opt_level]
 
 
 def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterator[tuple[str, Graph]]:
-    """Each pass's name, and the graph after it."""
-    table: dict[str, Callable[[Graph], Graph]] = {
-        function.__name__: function
-        for function in (
-            fold_constants,
-            fold_quantization,
-            keep_weights_packed,
-            simplify_algebra,
-            eliminate_common_subexpressions,
-            eliminate_dead_code,
-            eliminate_transposes,
-            eliminate_reshapes,
-            recognize_composites,
-            fold_batch_norm,
-            fold_scales,
-            merge_projections,
-            fuse_operators,
-        )
+    """Each pass's name, and the graph after it. One takes an argument, as in `quantize_weights=int8`."""
+    for name, function in [(name, _find_pass(name, target)) for name in names]:
+        graph = function(graph)
+        yield name.partition("=")[0], graph
+
+
+def _find_pass(name: str, target: PassTarget) -> Pass:
+    if (kind := name.removeprefix("quantize_weights=")) != name:
+        return partial(quantize_weights, kind=kind)
+    table: dict[str, Pass] = {
+        **{function.__name__: function for function in _GENERIC},
+        "assign_layouts": partial(assign_layouts, costs=target),
+        "fit_integer_products": partial(fit_integer_products, target=target),
+        "share_tables": lambda graph: share_tables(graph, target.panel_width),
+        **target.passes,
     }
-    table["assign_layouts"] = partial(assign_layouts, costs=target)
-    table["fit_integer_products"] = partial(fit_integer_products, target=target)
-    table["share_tables"] = lambda graph: share_tables(graph, target.panel_width)
-    if unknown := [name for name in names if name not in table]:
-        raise OptionError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(table)}")
-    for name in names:
-        graph = table[name](graph)
-        yield name, graph
+    if name not in table:
+        known = ", ".join(sorted([*table, "quantize_weights=KIND"]))
+        raise OptionError(f"there is no pass {name!r}; the passes are {known}")
+    return table[name]

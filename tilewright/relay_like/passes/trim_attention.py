@@ -6,23 +6,20 @@ are given it. What lies beyond has a weight of exactly zero. It makes a differen
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.relay_like.builder import GraphBuilder
+from tilewright.relay_like.dimensions import measured_size
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import VIEWS, is_elementwise
-from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.registry import attribute_key
 from tilewright.te.index import Index, Var, as_index, minimum
 
@@ -33,20 +30,21 @@ MAX_STEPS = 10  # Of arithmetic on the scores.
 _STEADY = {"div": (1,), "where": (0,)} | dict.fromkeys(("add", "sub", "mul", "cast", "tanh", "minimum", "maximum"), ())
 
 
-def trim_attention(graph: Graph, caches: set[Value]) -> tuple[Graph, dict[Var, int]]:
-    """`caches` are inputs. Returns also each measured size with its limit; their values become the last outputs."""
-    cached = _from_caches(graph, caches)
-    if not any(node.op == "matmul" and node.inputs[1] in cached for node in graph.nodes):
-        return graph, {}
+def trim_attention(graph: Graph) -> Graph:
+    """The caches are the state. The values of the measured sizes become the last outputs."""
+    caches = {graph.inputs[n] for n, _ in graph.state_pairs}
+    cached, sizes = _from_caches(graph, caches), graph.sizes
+    if not sizes or sizes.measured or not any(x.op == "matmul" and x.inputs[1] in cached for x in graph.nodes):
+        return graph
     # Layers then share their mask, and with it its length.
     graph = eliminate_common_subexpressions(graph)
     b = _Trimmer(graph, cached := _from_caches(graph, caches))
     for node in graph.nodes:
         if not (node.op == "matmul" and node.inputs[1] in cached and b.trim(node)):
             b.append(node)
-    names = [symbol.name for symbol in b.limits]
-    graph = Graph(graph.inputs, tuple(b.nodes), (*graph.outputs, *b.measures), (*graph.output_names, *names))
-    return eliminate_dead_code(graph), b.limits
+    outputs, names = (*graph.outputs, *b.measures), (*graph.output_names, *(symbol.name for symbol in b.limits))
+    graph = replace(graph, nodes=tuple(b.nodes), outputs=outputs, output_names=names)
+    return eliminate_dead_code(replace(graph, sizes=replace(sizes, measured=b.limits)))
 
 
 def _from_caches(graph: Graph, caches: set[Value]) -> set[Value]:
@@ -58,28 +56,6 @@ def _from_caches(graph: Graph, caches: set[Value]) -> set[Value]:
         if (moves or computes) and not cached.isdisjoint(node.inputs[:1] if moves else node.inputs):
             cached.update(node.outputs)
     return cached
-
-
-def measure_first(graph: KernelGraph) -> KernelGraph:
-    """No value leads from the kernel that measures a size to those that take it, so only this keeps them in order."""
-    if not (graph.sizes and (measured := graph.sizes.measured)):
-        return graph
-    measures = dict(zip(measured, graph.outputs[-len(measured) :]))
-    writers, order = defaultdict[Value, list[int]](list), TopologicalSorter[int]()
-    for step, call in enumerate(graph.calls):
-        order.add(step, *(writer for x in call.inputs for writer in writers[graph.locate(x)[0]]))
-        for value in call.outputs:
-            writers[graph.locate(value)[0]].append(step)
-    for step, call in enumerate(graph.calls):
-        order.add(step, *(writer for s in call.task.symbols if s in measures for writer in writers[measures[s]]))
-    order.prepare()
-    ready, calls = list[int](), []
-    while order.is_active():
-        for step in order.get_ready():
-            heapq.heappush(ready, step)
-        order.done(step := heapq.heappop(ready))
-        calls.append(graph.calls[step])
-    return replace(graph, calls=tuple(calls))
 
 
 class _Trimmer(GraphBuilder):
@@ -144,7 +120,7 @@ class _Trimmer(GraphBuilder):
             is_hidden = self.less(floats, self.sub(self.reduce_max(floats, axes=(-1,), keepdims=True), HIDDEN_BELOW))
             counts = self.where(is_hidden, np.int64(0), np.arange(1, capacity + 1, dtype=np.int64))
             self.measures.append(self.maximum(self.reduce_max(counts), 0))
-            symbol = Var(f"filled{len(self.limits)}", typical=capacity // 4 + 1)
+            symbol = measured_size(f"filled{len(self.limits)}", capacity)
             self.limits[symbol], self._lengths[bias] = capacity, minimum(as_index(symbol), as_index(capacity))
         return self._lengths[bias]
 

@@ -38,10 +38,9 @@ class _Box:
         return all(a.start < b.stop and b.start < a.stop for a, b in zip(self.spans, other.spans))
 
 
-def widen_scatters(graph: Graph, count: int) -> Graph:
-    """The state is the last `count` inputs and outputs."""
-    for n in range(-count, 0):
-        state, last = graph.inputs[n], graph.producers.get(graph.outputs[n])
+def widen_scatters(graph: Graph) -> Graph:
+    for taken, given in graph.state_pairs:
+        state, last = graph.inputs[taken], graph.producers.get(graph.outputs[given])
         if not (state.type.is_static and state.type.size and last and last.op in ("concat", "reshape")):
             continue
         b = _Widener(graph, state)
@@ -49,7 +48,7 @@ def widen_scatters(graph: Graph, count: int) -> Graph:
             b.add_node(node)
         # A scatter into a part that is not put back is better left small.
         if (result := b.wholes.get(last.output)) in b.written:
-            outputs = replaced(graph.outputs, len(graph.outputs) + n, result)
+            outputs = replaced(graph.outputs, given, result)
             graph = eliminate_dead_code(replace(graph, nodes=tuple(b.nodes), outputs=outputs))
     return graph
 

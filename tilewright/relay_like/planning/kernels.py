@@ -154,7 +154,9 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     )
     calls = _with_checks(graph, tuple(_direct_if_sparse(call_for(node)) for node in needed))
     places |= {part: place for call in calls for part, place in call.places.items()}
-    return KernelGraph(graph.inputs, calls, graph.outputs, graph.output_names, places)
+    return KernelGraph(
+        graph.inputs, calls, graph.outputs, graph.output_names, places, sizes=graph.sizes, state=graph.state
+    )
 
 
 def _direct_if_sparse(call: KernelCall) -> KernelCall:

@@ -2,7 +2,7 @@
 
 The graph stays pure: state is its last inputs, paired with outputs. Two kinds of update need no copy.
 
-- State that is *concatenated* with new values is stored with that axis first, so that those go behind the old ones.
+- State that is *appended* to, as `append_to_state` arranges, takes its new rows behind the old ones.
 - State that is *scattered* into, or in part cleared, is overwritten, once nothing needs its old contents. The kernel
   saves what it overwrites, and should a later one fail, that is put back.
 """
@@ -13,103 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tilewright import te
-from tilewright.errors import ModelError
-from tilewright.relay_like.builder import GraphBuilder
-from tilewright.relay_like.dimensions import OpenSizes
-from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.graph import Node, Value
 from tilewright.relay_like.ops.scatter import apply_updates, each_cleared, each_update, write_rows
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
-from tilewright.runtime.sizing import MAX_SIZE
-from tilewright.runtime.state import StateSlot
 from tilewright.te.builder import ExternOp, View, write_loops
-from tilewright.te.index import Index, as_index
+from tilewright.te.index import as_index
 from tilewright.te.tensor import PlaceholderOp, to_dims
-
-
-def check_state(graph: Graph, sizes: OpenSizes, count: int) -> OpenSizes:
-    """Each of the last `count` outputs must fit its input. Returns the sizes, with the limits of what grows."""
-    full: dict[Index, str] = {}
-    symbols = {dimension.name: symbol for symbol, dimension in sizes.dimensions.items()}
-    for port, new in zip(sizes.ports[len(sizes.ports) - count :], graph.outputs[len(graph.outputs) - count :]):
-        dims = port.shape or ()
-        fits = len(dims) == new.type.rank and all(isinstance(dim, str) or dim == n for dim, n in zip(dims, new.shape))
-        if not fits or port.dtype != new.dtype:
-            raise ModelError(f"the state {port} cannot take its next value, which is {new.type}")
-        for dim, size in zip(dims, map(as_index, new.shape)):
-            if not isinstance(dim, str) or (growth := size - symbols[dim]) == 0:
-                continue
-            allowed, state = sizes.dimensions[symbols[dim]], f"the state {port.name!r}"
-            if (most := allowed.most) < MAX_SIZE:
-                full.setdefault(
-                    most - size, f"{state} is full: {size} must fit its dimension {dim}, which holds {most}"
-                )
-            if (least := allowed.least) and growth.lo < 0:
-                full.setdefault(size - least, f"{state} needs that {size}, its next {dim}, is at least {least}")
-    return replace(sizes, requirements={**full, **sizes.requirements})
-
-
-def grow_at_the_end(
-    graph: Graph, sizes: OpenSizes, state: Sequence[StateSlot]
-) -> tuple[Graph, OpenSizes, tuple[StateSlot, ...]]:
-    """Turn each concatenation of a state into `append_rows`, between transposes that fuse with their neighbours.
-
-    What then fits the result to rows of different lengths goes between them too: a mask, and a scatter.
-    """
-    inputs, outputs, ports, slots = list(graph.inputs), list(graph.outputs), list(sizes.ports), list(state)
-    first: list[Node] = []
-    instead: dict[Node, list[Node]] = {}
-    for n in range(-len(state), 0):
-        old, node = inputs[n], graph.producers.get(outputs[n])
-        scatter = node if node and node.op == "scatter_nd" and node not in instead else None
-        node = graph.producers.get(scatter.inputs[0]) if scatter else node
-        mask = node if node and _clears(node) and node not in instead else None
-        node = graph.producers.get(mask.inputs[1]) if mask else node
-        if not node or node.op != "concat" or len(node.inputs) != 2 or node.inputs[0] is not old or node in instead:
-            continue
-        axis = node.attrs["axis"] % old.type.rank
-        depth = as_index(scatter.inputs[1].shape[-1]).const if scatter else 0
-        if scatter and (scatter.attrs["axis"] or axis >= depth):
-            continue
-        front = (axis, *replaced(range(old.type.rank), axis))
-        back = (*range(1, axis + 1), 0, *range(axis + 1, old.type.rank))
-        b = GraphBuilder()
-        b.sources = node.sources
-        inputs[n] = outputs[n] = Value(old.name, replace(old.type, shape=tuple(old.shape[each] for each in front)))
-        b.inputs.append(inputs[n])
-        for each in filter(None, (node, mask, scatter)):
-            count = len(b.nodes)
-            b.inputs += each.inputs[:1] if each is mask else each.inputs[1:]
-            if each is node:
-                outputs[n] = b.append_rows(outputs[n], b.transpose(each.inputs[1], perm=front))
-            elif each is mask:
-                keep = b.transpose(each.inputs[0], perm=front)
-                leading = outputs[n].shape[: max((k + 1 for k, x in enumerate(keep.shape) if x != 1), default=0)]
-                keep = b.broadcast_to(b.reshape(keep, shape=keep.shape[: len(leading)]), shape=leading)
-                outputs[n] = b.clear_slices(outputs[n], keep)
-            else:
-                places = b.gather(each.inputs[1], np.array(front[:depth]), axis=-1)
-                outputs[n] = b.scatter_nd(outputs[n], places, each.inputs[2], **each.attrs)
-            whole = Node("transpose", (outputs[n],), {"perm": back}, each.outputs, each.sources)
-            instead[each] = [*b.nodes[count:], whole]
-        first.append(Node("transpose", (inputs[n],), {"perm": back}, (old,)))
-        ports[n] = replace(ports[n], shape=tuple((ports[n].shape or ())[each] for each in front))
-        slots[n] = replace(slots[n], axis=axis)
-    nodes = (*first, *(new for node in graph.nodes for new in instead.get(node, [node])))
-    graph = replace(graph, inputs=tuple(inputs), nodes=nodes, outputs=tuple(outputs))
-    return graph, replace(sizes, ports=tuple(ports)), tuple(slots)
-
-
-def _clears(node: Node) -> bool:
-    """Whether it is a `where` that keeps its second operand, or else gives zero."""
-    if node.op != "where":
-        return False
-    keep, x, other = node.inputs
-    is_zero = other.data is not None and not any(other.data.tobytes())
-    return is_zero and node.output.type == x.type and keep.type.rank == x.type.rank
 
 
 def update_in_place(graph: KernelGraph) -> KernelGraph:

@@ -17,7 +17,7 @@ from tilewright.errors import FileError, ModelError, TilewrightError, Unsupporte
 from tilewright.relay_like.text.tokens import Line
 
 MAGIC = "tilewright-graph"
-VERSION = 1
+VERSION = 2  # Version 1 has no ranges, guards or state, and is still written for a graph that needs none.
 BYTES_PER_LINE = 768
 
 _HEADER = re.compile(rf"{MAGIC}\s+([0-9]{{1,9}})\b\s*(.*)")
@@ -73,6 +73,7 @@ class LineReader:
 
 @dataclass(frozen=True)
 class Contents:
+    version: int
     statements: list[tuple[int, str]]  # The lines of the graph, each with its number.
     blocks: dict[int, bytes]
     last_line: int
@@ -82,12 +83,12 @@ def unpack(text: str, origin: str) -> Contents:
     lines = LineReader(text)
     first = next(iter(lines), "")
     with located(origin, max(lines.number, 1)):
-        _check_header(first)
+        version = _version(first)
     statements: list[tuple[int, str]] = []
     blocks: dict[int, bytes] = {}
     for line in lines:
         if _END.fullmatch(line):
-            contents = Contents(statements, blocks, lines.number)
+            contents = Contents(version, statements, blocks, lines.number)
             if next(iter(lines), None):
                 raise ModelError(f"{origin}:{lines.number}: only comments may follow `end`")
             return contents
@@ -99,7 +100,7 @@ def unpack(text: str, origin: str) -> Contents:
     raise ModelError(f"{origin}:{lines.number}: the text is cut short: its last line is not `end`")
 
 
-def _check_header(line: str) -> None:
+def _version(line: str) -> int:
     match = _HEADER.match(line)
     if match and int(match[1]) > VERSION:
         raise FileError(
@@ -107,7 +108,8 @@ def _check_header(line: str) -> None:
             f"this one reads up to version {VERSION}. Upgrade Tilewright"
         )
     if not match or int(match[1]) < 1 or match[2][:1] not in ("", "#"):
-        raise ModelError(f"this is not a graph in text form, which starts with `{MAGIC} {VERSION}`")
+        raise ModelError(f"this is not a graph in text form, which starts with `{MAGIC} 1`")
+    return int(match[1])
 
 
 def _read_block(head: Line, lines: LineReader, blocks: dict[int, bytes]) -> None:

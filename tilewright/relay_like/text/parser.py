@@ -10,7 +10,8 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError, TilewrightError
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.registry import find_operator
-from tilewright.relay_like.text.container import block_elements, located, unpack
+from tilewright.relay_like.text.container import MAGIC, block_elements, located, unpack
+from tilewright.relay_like.text.interface import InterfaceParser
 from tilewright.relay_like.text.numbers import parse_elements
 from tilewright.relay_like.text.terms import TermParser, agrees, check_product
 from tilewright.relay_like.text.tokens import MAX_NESTING, RESERVED, Label, Line, quote
@@ -21,7 +22,7 @@ from tilewright.te.index import Var
 def from_text(text: str, *, origin: str = "<text>") -> Graph:
     """The graph that `text` describes. An error starts with `origin` and the number of the line."""
     contents = unpack(text, origin)
-    parser = _Parser(contents.blocks)
+    parser = _Parser(contents.blocks, contents.version)
     for number, statement in contents.statements:
         with located(origin, number):
             parser.statement(Line(statement), number)
@@ -80,11 +81,12 @@ class _Scope:
 
 
 class _Parser:
-    def __init__(self, blocks: dict[int, bytes]) -> None:
+    def __init__(self, blocks: dict[int, bytes], version: int) -> None:
         self._blocks = blocks
         self._arrays: dict[tuple[int, TensorType], Array] = {}
         self._symbols: dict[Label, Var] = {}
         self._scopes = [_Scope()]
+        self._interface = InterfaceParser(self._symbols) if version > 1 else None
 
     @property
     def _scope(self) -> _Scope:
@@ -96,6 +98,8 @@ class _Parser:
             "input": self._input,
             "const": self._constant,
             "output": self._output,
+            "guard": lambda line: self._top_level("guard").guard(line),
+            "state": lambda line: self._top_level("state").state(line, self._scope.find),
             "}": self._close_body,
         }
         if line.next.kind == "value":
@@ -103,13 +107,22 @@ class _Parser:
         elif line.next.text in keywords:
             keywords[line.advance()](line)
         else:
-            raise line.unexpected("`size`, `input`, `const`, `output`, or a node such as `%y = relu(%x)`")
+            raise line.unexpected(
+                "`size`, `input`, `const`, `output`, `guard`, `state`, or a node such as `%y = relu(%x)`"
+            )
         line.finish()
 
     def finish(self) -> Graph:
         if owner := self._scope.owner:
             raise ModelError(f"the body that opens in line {owner.line_number} has no closing `}}`")
-        return self._scope.graph()
+        return self._interface.finish(self._scope.graph()) if self._interface else self._scope.graph()
+
+    def _top_level(self, keyword: str) -> InterfaceParser:
+        if self._interface is None:
+            raise ModelError(f"`{keyword}` needs the first line to be `{MAGIC} 2`")
+        if self._scope.owner:
+            raise ModelError(f"`{keyword}` cannot stand inside a fused node")
+        return self._interface
 
     def _size(self, line: Line) -> None:
         spelling = line.take("word", "the name of a size")
@@ -118,7 +131,10 @@ class _Parser:
             raise ModelError(f"{spelling} is a reserved word; as a size it is written {label.as_size()}")
         if label in self._symbols:
             raise ModelError(f"the size {spelling} is declared twice")
-        self._symbols[label] = Var(label.name or "")
+        if line.next.text in ("range", "role", "element", "measured"):
+            self._top_level(line.next.text)
+        name = label.name or ""
+        self._symbols[label] = self._interface.size(line, name) if self._interface else Var(name)
 
     def _input(self, line: Line) -> None:
         label, type_ = self._declaration(line, "an input")
@@ -131,7 +147,9 @@ class _Parser:
             if not given or not agrees(type_, given):
                 raise ModelError(f"{label.as_value()} is declared as {type_}, but the node passes {given or 'no more'}")
             type_ = replace(given, layout=None)
-        self._scope.inputs.append(self._scope.define(label, type_))
+        self._scope.inputs.append(value := self._scope.define(label, type_))
+        if self._interface and not owner:
+            self._interface.input(line, value)
 
     def _constant(self, line: Line) -> None:
         label, type_ = self._declaration(line, "a constant")

@@ -15,7 +15,8 @@ from tilewright.relay_like.text.container import MAGIC, VERSION, format_block
 from tilewright.relay_like.text.numbers import format_elements
 from tilewright.relay_like.text.tokens import Label, quote
 from tilewright.relay_like.types import TensorType
-from tilewright.te.index import Index, Var
+from tilewright.runtime.sizing import MAX_SIZE, Dimension
+from tilewright.te.index import Index, Var, as_index
 from tilewright.te.printer import format_index
 
 MAX_INLINE_ELEMENTS = 32
@@ -29,9 +30,10 @@ def to_text(graph: Graph, *, elide_constants: bool = False) -> str:
 def text_lines(graph: Graph, *, elide_constants: bool = False) -> Iterator[str]:
     """The text in pieces, each of which a newline follows. Writing them one by one spares holding them all."""
     printer = _Printer(graph, elide_constants)
-    yield f"{MAGIC} {VERSION}"
+    yield f"{MAGIC} {VERSION if printer.sizes else 1}"
     yield ""
-    yield from (f"size {label}" for label in printer.symbols.values())
+    yield from map(printer.declaration, printer.symbols)
+    yield from printer.guards()
     yield from printer.graph(graph, indent="")
     yield ""
     yield from (format_block(number, array) for number, array in printer.blocks.values())
@@ -64,16 +66,34 @@ class _Printer:
         self.blocks: dict[int, tuple[int, Array]] = {}  # By the array's identity: bodies may share a constant.
         self._elide_constants = elide_constants
         self._numbers = itertools.count()
+        self.sizes = graph.sizes if graph.sizes and (graph.state or not graph.sizes.is_unconstrained) else None
+        declared = {*self.sizes.dimensions, *self.sizes.measured} if self.sizes else set()
         copies: Counter[str] = Counter()
         # Symbols are declared in the order of their making, which is what orders the terms of a size.
-        for symbol in sorted({var for size in _sizes(graph) for var in size.free}, key=lambda var: var.order):
+        for symbol in sorted(declared.union(*(size.free for size in _sizes(graph))), key=lambda var: var.order):
             self.symbols[symbol] = Label(symbol.name, copies[symbol.name]).as_size()
             copies[symbol.name] += 1
 
+    def declaration(self, symbol: Var) -> str:
+        text = f"size {self.symbols[symbol]}"
+        if self.sizes and symbol in self.sizes.measured:
+            return f"{text} measured {self.sizes.measured[symbol]}"
+        if self.sizes and (dimension := self.sizes.dimensions.get(symbol)):
+            ends = dimension.least, dimension.most
+            text += f" range {self._attribute(ends)}" * (ends != (0, MAX_SIZE))
+            text += f" role {dimension.role}" * (dimension.role != Dimension.role)
+            text += f" element {self._attribute(dimension.element)}" * bool(dimension.element)
+        return text
+
+    def guards(self) -> Iterator[str]:
+        for index, message in self.sizes.requirements.items() if self.sizes else ():
+            yield f"guard ({self._attribute(index)} >= 0) {quote(message)}"
+
     def graph(self, graph: Graph, indent: str) -> Iterator[str]:
         scope = _Scope(self._numbers)
-        for value in graph.inputs:
-            yield f"{indent}input {scope.define(value, keep_name=not indent)}: {self._type(value.type)}"
+        for position, value in enumerate(graph.inputs):
+            port = "" if indent else self._port(position, value)
+            yield f"{indent}input {scope.define(value, keep_name=not indent)}: {self._type(value.type)}{port}"
         for node in graph.nodes:
             yield from self._constants(node.inputs, scope, indent)
             yield indent + self._node(node, scope) + (" {" if node.body else "")
@@ -83,6 +103,23 @@ class _Printer:
         yield from self._constants(graph.outputs, scope, indent)
         for name, value in zip(graph.output_names, graph.outputs, strict=True):
             yield f"{indent}output {quote(name)} = {scope.label(value)}"
+        for (taken, given), slot in zip(graph.state_pairs, graph.state):
+            value = graph.inputs[taken]
+            text = f"state {scope.label(value)} = {quote(graph.output_names[given])}"
+            text += f" axis {slot.axis}" * bool(slot.axis)
+            if slot.initial is not None:
+                initial = Value("", TensorType(slot.initial.shape, value.dtype), slot.initial)
+                yield from self._constants((initial,), scope, indent)
+                text += f" initial {scope.label(initial)}"
+            yield text
+
+    def _port(self, position: int, value: Value) -> str:
+        """The shape as the caller sees it, where the graph has a formula in place of a dimension."""
+        if self.sizes is None:
+            return ""
+        symbols = {dimension.name: as_index(symbol) for symbol, dimension in self.sizes.dimensions.items()}
+        shape = tuple(symbols[d] if isinstance(d, str) else d for d in self.sizes.ports[position].shape or ())
+        return "" if shape == value.shape else f" as {self._attribute(shape)}"
 
     def _node(self, node: Node, scope: _Scope) -> str:
         arguments = [scope.label(value) for value in node.inputs]

@@ -33,7 +33,7 @@ class TermParser:
     def type(self) -> TensorType:
         line = self._line
         dtype = dtypes.dtype_name(line.take("word", "a type such as float32[2, 3]"))
-        shape = line.enclosed("[]", self._size)
+        shape = line.enclosed("[]", self.size)
         check_product(shape)
         layout = None
         if line.accept("{"):
@@ -56,10 +56,10 @@ class TermParser:
         negative = line.accept("-")
         if line.next.kind == "float" or line.next.text in ("inf", "nan"):
             return from_bits([parse_bits(line, "float64", negative=negative)], "float64").item()
-        size = self._size(negative=negative)
+        size = self.size(negative=negative)
         return size if size.value is None else size.const
 
-    def _size(self, *, negative: bool = False) -> Index:
+    def size(self, *, negative: bool = False) -> Index:
         self._operations = 0
         return self._sum(negative=negative)
 

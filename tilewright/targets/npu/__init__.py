@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.passes.pipeline import Pass
 from tilewright.relay_like.planning.kernels import KernelGraph, Task
 from tilewright.runtime.npu import assembly, encoding
 from tilewright.runtime.npu.hardware import CORE_COUNTS, Npu, read_hardware
 from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
-from tilewright.targets.base import KernelSource, Simulation, Target
+from tilewright.targets.base import KernelSource, Simulation, Target, Watch
 from tilewright.targets.cpu import CpuTarget
 from tilewright.targets.lowered import Lowered
 from tilewright.targets.npu import codegen, features, link, planning, rules
 from tilewright.targets.npu.notes import Notes
+from tilewright.targets.npu.passes import PIPELINE, own_passes
 from tilewright.targets.npu.simulation import NpuSimulation
 from tilewright.te.index import as_index
 from tilewright.te.loops import Function
@@ -68,8 +70,15 @@ class NpuTarget(Target):
     def check_measurable(self) -> None:
         """The simulator runs anywhere."""
 
-    def plan(self, graph: Graph, opt_level: int, watch: Callable[[str, Graph], None]) -> KernelGraph:
-        return planning.plan(graph, opt_level, self.npu, self, watch)
+    @property
+    def passes(self) -> Mapping[str, Pass]:
+        return own_passes(self.npu, self)
+
+    def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
+        return PIPELINE
+
+    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
+        return planning.plan_kernels(graph, opt_level, self.npu, watch)
 
     def for_task(self, task: Task) -> Target:
         return self.host if task.notes == planning.ON_CPU else self

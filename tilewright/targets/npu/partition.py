@@ -44,7 +44,7 @@ def multiply_adds(node: Node) -> int:
 
 
 def check_quantized(graph: Graph) -> None:
-    products = [node for node in graph.nodes if multiply_adds(node)]
+    products = [each for node in graph.nodes for each in members(node) if multiply_adds(each)]
     if products and all(dtypes.is_float(node.inputs[0].dtype) for node in products):
         raise UnsupportedError(
             f"the NPU multiplies int8 and uint8, and none of the model's {len(products)} products is quantised.\n"

@@ -1,23 +1,19 @@
-"""From a graph to the kernels of a model for the NPU.
+"""From a graph of layers to the kernels of a model for the NPU.
 
-Every level folds quantisation and fuses epilogues, since a layer is what the hardware runs. O0 runs the layers one
-after the other, O1 overlaps transfers with work, and O2 keeps tensors on chip from layer to layer.
+O0 runs the layers one after the other, O1 overlaps transfers with work, and O2 keeps tensors on chip between layers.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.passes.assign_layouts import assign_layouts
-from tilewright.relay_like.passes.fuse_operators import fuse_operators
-from tilewright.relay_like.passes.pipeline import PassTarget, passes_at, run_passes
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.planning.memory import first_fit, live_ranges
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.targets.npu.byte_products import fit_to_array
+from tilewright.targets.base import Watch
 from tilewright.targets.npu.groups import choose_groups
 from tilewright.targets.npu.memory import aligned
 from tilewright.targets.npu.notes import Notes
@@ -47,14 +43,8 @@ class _Layers:
     on_chip: Mapping[Value, tuple[int, int]] = field(default_factory=dict)
 
 
-def plan(graph: Graph, opt_level: int, npu: Npu, target: PassTarget, watch: Callable[[str, Graph], None]) -> NpuKernels:
-    passes_at(opt_level)
-    for name, graph in run_passes(graph, passes_at(1)[:-1], target):  # noqa: B020
-        watch(name, graph)
+def plan_kernels(graph: Graph, opt_level: int, npu: Npu, watch: Watch) -> NpuKernels:
     check_quantized(graph)
-    graph = assign_layouts(fuse_operators(_with_own_ends(fit_to_array(graph, npu, target)), bare=True), target)
-    watch("layers", graph)
-
     partition, kernels = Partition(npu, pipelined=opt_level > 0), extract_kernels(graph, 2)
     placements = {call.outputs[0]: partition.place(call, kernels) for call in kernels.calls}
     macs = {node.outputs[0]: multiply_adds(node) for node in graph.nodes}
@@ -92,23 +82,6 @@ def _with_notes(layers: _Layers, npu: Npu, *, pipelined: bool) -> NpuKernels:
         calls.append(replace(call, task=tasks.setdefault(task.key, task)))
     ports = kernels.inputs, tuple(calls), kernels.outputs, kernels.output_names, kernels.places
     return NpuKernels(*ports, {x: each.reason for x, each in layers.placements.items()}, layers.macs, on_chip)
-
-
-def _with_own_ends(graph: Graph) -> Graph:
-    """The caller's images are row-major. With a copy at each end, every layer can have its channels last.
-
-    A copy that changes no layout takes no kernel.
-    """
-
-    def copy(x: Value) -> Node:
-        return Node("reshape", (x,), {"shape": x.shape}, (Value(x.name, x.type),))
-
-    first = {x: copy(x) for x in graph.inputs if x.type.rank >= 3}
-    inside = {x: node.output for x, node in first.items()}
-    nodes = [replace(node, inputs=tuple(inside.get(x, x) for x in node.inputs)) for node in graph.nodes]
-    last = {x: copy(x) for x in graph.outputs if x.type.rank >= 3 and x in graph.producers}
-    outputs = tuple(last[x].output if x in last else x for x in graph.outputs)
-    return replace(graph, nodes=(*first.values(), *nodes, *last.values()), outputs=outputs)
 
 
 def _grouped(layers: _Layers, partition: Partition, npu: Npu) -> _Layers:
