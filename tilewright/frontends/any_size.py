@@ -33,7 +33,4 @@ def import_for_any_size(function: Function, facts: SizeFacts) -> Graph:
                     raise NeedsFixedSizes(mismatch) from None
         except TilewrightError as error:
             raise NeedsFixedSizes(str(error)) from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            # Python and NumPy have their own ways to refuse what is not a plain integer.
-            raise NeedsFixedSizes(f"{facts.place}: its operator is imported only for fixed sizes") from None
     raise NeedsFixedSizes(f"{facts.place}: the dimensions depend on each other in more than {MAX_STARTS} ways")

@@ -12,7 +12,9 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.symbolic.size_claims import describe
@@ -20,6 +22,12 @@ from tilewright.frontends.symbolic.size_facts import facts_about
 from tilewright.te.index import Index, as_index, maximum, minimum
 
 MAX_POWER = 8
+# NumPy's names for Python's operators, which `np.int64(2) * size` calls.
+_UFUNCS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "floor_divide": operator.floordiv,
+    "remainder": operator.mod, "divmod": divmod, "equal": operator.eq, "not_equal": operator.ne,
+    "less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge,
+}
 
 
 class NeedsFixedSizes(ModelError):
@@ -51,7 +59,7 @@ def _quotient(a: Index, b: Index) -> Index:
     if b.hi < 0:
         return _quotient(-a, -b)
     if not assume(as_size(b) > 0):
-        raise ZeroDivisionError("a size is divided by zero")
+        raise NeedsFixedSizes("a size is divided by zero")
     # Sizes are compared by their form, so `-(-n // 4)` must come out as `(n + 3) // 4` does.
     scales = [scale for _, scale in a.sorted_terms() if b.value and scale % b.value]
     return -((b - 1 - a) // b) if scales and scales[0] < 0 else a // b
@@ -62,9 +70,22 @@ def _remainder(a: Index, b: Index) -> Index:
     return a - _quotient(a, b) * b
 
 
-class OpenSize:
+class _StandIn:
+    """Refuses all that an integer can do, so that what a subclass leaves out is never a `TypeError`."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: Any) -> Any:
+        raise NeedsFixedSizes(f"it needs the value of {self}")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pos__ = __abs__ = __round__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __rdivmod__ = __rpow__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = bit_length = bit_count = _refuse
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __index__ = __float__ = _refuse
+
+
+class OpenSize(_StandIn):
     __slots__ = ("_index",)
-    __array_ufunc__ = None  # Makes `np.int64(2) * size` call our operator.
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -77,15 +98,16 @@ class OpenSize:
             return as_index(int(other))
         return as_index(other) if isinstance(other, Index | OpenSize) else self._refuse()  # type: ignore[arg-type]
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise NeedsFixedSizes(f"it needs the value of {self}")
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc.__name__ not in _UFUNCS or method != "__call__" or options or any(map(np.ndim, operands)):
+            self._refuse()
+        return _UFUNCS[ufunc.__name__](*[x.item() if isinstance(x, np.generic | np.ndarray) else x for x in operands])
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__, __rsub__ = (_arithmetic(operator.sub, swap=swap) for swap in (False, True))
     __floordiv__, __rfloordiv__ = (_arithmetic(_quotient, swap=swap) for swap in (False, True))
     __mod__, __rmod__ = (_arithmetic(_remainder, swap=swap) for swap in (False, True))
-    __index__ = __float__ = __truediv__ = __rtruediv__ = __rpow__ = _refuse
 
     def __pos__(self) -> Any:
         return self
@@ -130,13 +152,13 @@ class OpenSize:
 
     def __hash__(self) -> int:
         # Looking a size up in a set of integers would silently find that it is none of them.
-        self._refuse()
+        return int(self._refuse())
 
     def __repr__(self) -> str:
         return repr(self._index)
 
 
-class Condition:
+class Condition(_StandIn):
     """That `index >= 0`, which depends on the sizes. It can be assumed, but Python cannot branch on it."""
 
     def __init__(self, index: Index) -> None:
@@ -151,7 +173,10 @@ class Condition:
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        raise NeedsFixedSizes(f"it depends on whether {describe(self.index)}")
+        raise NeedsFixedSizes(f"it depends on {self}")
+
+    def __repr__(self) -> str:
+        return f"whether {describe(self.index)}"
 
 
 def _condition(index: Index) -> Any:
