@@ -298,12 +298,12 @@ def _add(b: Rewriter, node: Node) -> Replacement:
 
 RULES: list[Rule] = [
     (Pattern("dequantize"), _single_numbers),
-    (Pattern(lambda node: node.op in ("reshape", "transpose")), _past_view_of_weights),
-    (Pattern(lambda node: node.op in (*VIEWS, "gather", "broadcast_to", "pad", "max_pool")), _past_movement),
+    (Pattern(frozenset({"reshape", "transpose"})), _past_view_of_weights),
+    (Pattern(frozenset({*VIEWS, "gather", "broadcast_to", "pad", "max_pool"})), _past_movement),
     (Pattern("relu"), _past_relu),
     (Pattern("conv"), _conv),
     (Pattern("matmul"), _matmul),
-    (Pattern(lambda node: node.op in ("integer_conv", "integer_matmul")), _signed_weights),
+    (Pattern(frozenset({"integer_conv", "integer_matmul"})), _signed_weights),
     (Pattern("add"), _bias),
     (Pattern("average_pool"), _average_pool),
     (Pattern("reduce_mean"), _reduce_mean),

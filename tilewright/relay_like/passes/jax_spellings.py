@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tilewright import dtypes
 from tilewright.relay_like.graph import Node, Value
 from tilewright.relay_like.ops.checks import to_axes
-from tilewright.relay_like.passes.formulas import Formula, call, find, times
-from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule
+from tilewright.relay_like.passes.formulas import call, times
+from tilewright.relay_like.passes.rewrite import Operand, Pattern, Replacement, Rewriter, Rule
 
 # CHLO's erfc in float32 is a polynomial in z * z below 1, and above that one of two in its inverse.
 _NEAR = (7.85386146e-5, -8.0101937e-4, 0.00518832775, -0.0268538129, 0.112835854, -0.37612626, 1.12837911)
@@ -17,14 +17,14 @@ _MIDDLE = (0.0232682, -0.138703942, 0.368742466, -0.582473278, 0.621000468, -0.4
 _FAR = (-10.477664, 12.9772, -7.49551868, 2.92101908, -1.01526523, 0.42184633, -0.282076746, 0.564189494)
 
 
-def _polynomial(x: Formula, coefficients: Sequence[float]) -> Formula:
-    total: Formula = coefficients[0]
+def _polynomial(x: Operand, coefficients: Sequence[float]) -> Operand:
+    total: Operand = coefficients[0]
     for each in coefficients[1:]:
         total = call("add", call("mul", total, x), each)
     return total
 
 
-def _erfc(z: Formula) -> Formula:
+def _erfc(z: Pattern) -> Pattern:
     square, size = call("mul", z, z), call("abs", z)
     middle, far = (_polynomial(call("div", 1, square), each) for each in ((*_MIDDLE, 0.563825965), _FAR))
     decay = call("mul", call("exp", call("neg", square)), call("div", 1, size))
@@ -35,10 +35,6 @@ def _erfc(z: Formula) -> Formula:
 
 
 _GELU = call("mul", times(0.5, "x"), _erfc(call("mul", call("neg", "x"), math.sqrt(0.5))))
-
-
-def _gelu(b: Rewriter, node: Node) -> Replacement:
-    return next((b.gelu(names["x"]) for names in find(b, _GELU, node)), None)
 
 
 def _mean_behind(b: Rewriter, value: Value) -> Node | None:
@@ -72,4 +68,8 @@ def _never_negative(b: Rewriter, node: Node) -> Replacement:
     return x if mean and dtypes.is_float(x.dtype) and _squared(b, mean.inputs[0]) else None
 
 
-RULES: list[Rule] = [(Pattern("mul"), _gelu), (Pattern("sub"), _variance), (Pattern("relu"), _never_negative)]
+RULES: list[Rule] = [
+    (_GELU, lambda b, _, x: b.gelu(x)),
+    (Pattern("sub"), _variance),
+    (Pattern("relu"), _never_negative),
+]

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.passes import jax_spellings
-from tilewright.relay_like.passes.formulas import Formula, Reduced, call, either, find, plus, times
-from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, Rule, is_all, rewrite, scalar_of
+from tilewright.relay_like.passes.formulas import call, either, plus, reduced, times
+from tilewright.relay_like.passes.rewrite import (
+    Operand,
+    Pattern,
+    Replacement,
+    Rewriter,
+    Rule,
+    is_all,
+    rewrite,
+    scalar_of,
+)
+from tilewright.relay_like.types import Dim
+
+_Space = tuple[tuple[Dim, ...], tuple[int, ...]]  # The shape that a formula reduces, and the axes.
 
 
 def recognize_composites(graph: Graph) -> Graph:
@@ -18,20 +28,20 @@ def recognize_composites(graph: Graph) -> Graph:
     return rewrite(graph, RULES)
 
 
-def _over_deviation(value: Formula) -> tuple[Formula, Formula]:
+def _over_deviation(value: Operand) -> tuple[Pattern, Pattern]:
     """`value / sqrt(mean(value ** 2) + epsilon)`, and the factor by which that multiplies `value`."""
-    square = Reduced("reduce_mean", times(value, value))
+    square = reduced("reduce_mean", times(value, value))
     variance = either(plus(square, "epsilon"), square)
     root = either(call("sqrt", variance), call("pow", variance, 0.5))
     inverse = either(call("div", 1, root), call("pow", root, -1), call("pow", variance, -0.5))
     return either(call("div", value, root), times(value, inverse), times(value, inverse, "scale")), inverse
 
 
-def _gelu_around(curve: Formula) -> Formula:
+def _gelu_around(curve: Pattern) -> Pattern:
     return either(times("x", 0.5, plus(curve, 1)), times("x", plus(times(curve, 0.5), 0.5)))
 
 
-_MEAN = Reduced("reduce_mean", "x")
+_MEAN = reduced("reduce_mean", "x")
 RMS_NORM, _ = _over_deviation("x")
 LAYER_NORM, _INVERSE = _over_deviation(call("sub", "x", _MEAN))
 # TensorFlow multiplies the subtraction out: x * factor + (bias - mean * factor).
@@ -43,10 +53,10 @@ EXPANDED_LAYER_NORM = either(
 )
 
 _WEIGHTS = call("exp", "x")
-_TOTAL = Reduced("reduce_sum", _WEIGHTS)
+_TOTAL = reduced("reduce_sum", _WEIGHTS)
 SOFTMAX = either(call("div", _WEIGHTS, _TOTAL), times(_WEIGHTS, call("div", 1, _TOTAL)))
 LOG_SOFTMAX = call("sub", "x", call("log", _TOTAL))
-_SHIFTED = call("sub", "x", Reduced("reduce_max", "x"))
+_SHIFTED = call("sub", "x", reduced("reduce_max", "x"))
 
 _ROOT_HALF, _SLOPE, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 _ERFC = call("sub", 1, call("erf", either(times(call("neg", "x"), _ROOT_HALF), times("x", -_ROOT_HALF))))
@@ -58,8 +68,8 @@ _POLYNOMIAL = either(
 TANH_GELU = _gelu_around(call("tanh", _POLYNOMIAL))
 
 
-def _norm(op: str, b: Rewriter, _: Node, names: Mapping[str, Any]) -> Value | None:
-    x, (shape, axes) = names["x"], names["space"]
+def _norm(op: str, b: Rewriter, _: Node, x: Value, space: _Space, **names: Value) -> Replacement:
+    shape, axes = space
     epsilon = scalar_of(names["epsilon"]) if "epsilon" in names else 0.0
     # Adding -0.0 changes nothing, not even the sign of a zero.
     defaults = {"scale": 1.0, "bias": -0.0} if op == "layer_norm" else {"scale": 1.0}
@@ -78,19 +88,19 @@ def _is_parameter(value: Value, x: Value) -> bool:
     return stretches and value.type.rank <= x.type.rank and (value.data is not None or value.shape != x.shape)
 
 
-def _softmax(op: str, b: Rewriter, _: Node, names: Mapping[str, Any]) -> Value | None:
-    shape, axes = names["space"]
-    return b.call(op, names["x"], axis=axes[0] - len(shape)) if len(axes) == 1 else None
+def _softmax(op: str, b: Rewriter, _: Node, x: Value, space: _Space) -> Replacement:
+    shape, axes = space
+    return b.call(op, x, axis=axes[0] - len(shape)) if len(axes) == 1 else None
 
 
-def _without_shift(b: Rewriter, softmax: Node, names: Mapping[str, Any]) -> Value | None:
+def _without_shift(b: Rewriter, softmax: Node, x: Value, space: _Space) -> Replacement:
     """`softmax` subtracts the maximum by itself."""
-    shape, axes = names["space"]
-    return b.redo(softmax, names["x"]) if axes == (softmax.attrs["axis"] % len(shape),) else None
+    shape, axes = space
+    return b.redo(softmax, x) if axes == (softmax.attrs["axis"] % len(shape),) else None
 
 
-def _gelu(approximate: str, b: Rewriter, _: Node, names: Mapping[str, Any]) -> Value | None:
-    return b.gelu(names["x"], approximate=approximate)
+def _gelu(approximate: str, b: Rewriter, _: Node, x: Value) -> Replacement:
+    return b.gelu(x, approximate=approximate)
 
 
 def _take_scale(b: Rewriter, node: Node) -> Replacement:
@@ -111,27 +121,17 @@ def _take_bias(b: Rewriter, node: Node) -> Replacement:
     return None
 
 
-def _rule(last: str, formula: Formula, build: Callable[[Rewriter, Node, Mapping[str, Any]], Value | None]) -> Rule:
-    """Replace `formula` by what `build` makes of it. `last` lists the operators in which it can end."""
-
-    def apply(b: Rewriter, node: Node) -> Replacement:
-        return next(filter(None, (build(b, node, names) for names in find(b, formula, node))), None)
-
-    ops = last.split()
-    return Pattern(lambda node: node.op in ops), apply
-
-
 RULES: list[Rule] = [
     # A layer norm is also the RMS norm of the centred values, so it is tried first.
-    _rule("mul div", LAYER_NORM, partial(_norm, "layer_norm")),
-    _rule("add", EXPANDED_LAYER_NORM, partial(_norm, "layer_norm")),
-    _rule("mul div", RMS_NORM, partial(_norm, "rms_norm")),
+    (LAYER_NORM, partial(_norm, "layer_norm")),
+    (EXPANDED_LAYER_NORM, partial(_norm, "layer_norm")),
+    (RMS_NORM, partial(_norm, "rms_norm")),
     (Pattern("mul"), _take_scale),
     (Pattern("add"), _take_bias),
-    _rule("mul div", SOFTMAX, partial(_softmax, "softmax")),
-    _rule("sub", LOG_SOFTMAX, partial(_softmax, "log_softmax")),
-    *[_rule(op, call(op, _SHIFTED), _without_shift) for op in ("softmax", "log_softmax")],
-    _rule("mul div", ERF_GELU, partial(_gelu, "none")),
-    _rule("mul div", TANH_GELU, partial(_gelu, "tanh")),
+    (SOFTMAX, partial(_softmax, "softmax")),
+    (LOG_SOFTMAX, partial(_softmax, "log_softmax")),
+    *[(call(op, _SHIFTED), _without_shift) for op in ("softmax", "log_softmax")],
+    (ERF_GELU, partial(_gelu, "none")),
+    (TANH_GELU, partial(_gelu, "tanh")),
     *jax_spellings.RULES,
 ]

@@ -1,15 +1,16 @@
 """Rewriting a graph by a table of rules, in one sweep from its inputs to its outputs.
 
-A rule is a pattern and a function. The function gets a `Rewriter` to build with and the nodes that matched, and
-returns what replaces the first node's result, or None to leave it. The nodes that it builds meet the rules in turn,
-so every rule must make the graph simpler by some measure, or the sweep would not end.
+A rule is a pattern and a function. The function gets a `Rewriter` to build with, the nodes that matched, and by keyword
+what the pattern's names stand for. It returns what replaces the first node's result, or None to leave it. The nodes
+that it builds meet the rules in turn, so every rule must make the graph simpler by some measure, or the sweep would
+not end.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,8 @@ from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.registry import Trait, has_trait
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
+# A string stands for any value, and for the same one wherever it recurs. A number stands for a constant.
+Operand: TypeAlias = "str | float | Pattern"
 Rule: TypeAlias = "tuple[Pattern, Callable[..., Replacement]]"
 
 SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
@@ -29,22 +32,64 @@ VIEWS = ("reshape", "transpose", "slice")
 
 
 @dataclass(frozen=True)
+class Match:
+    """What the names in a pattern stand for, and the nodes that its operands have matched."""
+
+    names: Mapping[str, Any] = field(default_factory=dict)
+    inner: frozenset[Node] = frozenset()
+
+    def bind(self, name: str, meaning: Any) -> Iterator[Match]:
+        if self.names.get(name, meaning) == meaning:
+            yield replace(self, names={**self.names, name: meaning})
+
+
+@dataclass(frozen=True)
 class Pattern:
-    """Matches a node of the operator `op`, or one that passes the test `op`.
+    """Matches a node of the operator `op`, of one of several, or one that passes the test `op`.
 
     With `of`, its first input must come from a node of that operator, which the rule's function gets too.
+    `operands` must match its inputs, in order. The nodes that they match are to be replaced with it, so nothing outside
+    the pattern may read them.
     """
 
-    op: str | Callable[[Node], bool]
+    op: str | frozenset[str] | Callable[[Node], bool]
     of: str | None = None
+    operands: tuple[Operand, ...] = ()
 
-    def match(self, b: Rewriter, node: Node) -> tuple[Node, ...]:
-        if not (node.op == self.op if isinstance(self.op, str) else self.op(node)):
-            return ()
-        if self.of is None:
-            return (node,)
-        inner = b.producer(node.inputs[0], self.of)
-        return (node, inner) if inner else ()
+    def accepts(self, node: Node) -> bool:
+        if isinstance(self.op, str):
+            return node.op == self.op
+        return self.op(node) if callable(self.op) else node.op in self.op
+
+    def search(self, b: Rewriter, node: Node, so_far: Match) -> Iterator[Match]:
+        """Every way to extend a match by a node that the pattern accepts."""
+        if len(self.operands) <= len(node.inputs) and (self.of is None or b.producer(node.inputs[0], self.of)):
+            yield from match_operands(b, self.operands, node.inputs, so_far)
+
+
+def match_operands(b: Rewriter, operands: Sequence[Operand], values: Sequence[Value], so_far: Match) -> Iterator[Match]:
+    if not operands:
+        yield so_far
+        return
+    first, value = operands[0], values[0]
+    matches: Iterable[Match] = ()
+    if isinstance(first, str):
+        matches = so_far.bind(first, value)
+    elif not isinstance(first, Pattern):
+        matches = [so_far] if _is_number(value, first) else ()
+    elif (node := b.producer(value)) and first.accepts(node):
+        matches = first.search(b, node, replace(so_far, inner=so_far.inner | {node}))
+    for match in matches:
+        yield from match_operands(b, operands[1:], values[1:], match)
+
+
+def _is_number(value: Value, number: float) -> bool:
+    """Whether `value` is `number`, to the last place of its dtype. Multiples of 0.5 must be exact."""
+    found = scalar_of(value)
+    if found is None:
+        return False
+    tolerance = 0 if number % 0.5 == 0 else 2.0 ** (1 - SIGNIFICANT_BITS[value.dtype])
+    return abs(found - number) <= tolerance * abs(number)
 
 
 def is_elementwise(node: Node) -> bool:
@@ -149,9 +194,12 @@ class Rewriter(GraphBuilder):
 
     def _first_replacement(self, node: Node) -> tuple[Value, ...]:
         for pattern, function in self._rules if is_plain(node) else ():
-            if matched := pattern.match(self, node):
+            for match in pattern.search(self, node, Match()) if pattern.accepts(node) else ():
+                if not all(self.is_read_only_by(x, {node, *match.inner}) for each in match.inner for x in each.outputs):
+                    continue
                 self.nodes, self.sources, self._redone = [], node.sources, {}
-                result = function(self, *matched)
+                nodes = (node, self.producers[node.inputs[0]]) if pattern.of else (node,)
+                result = function(self, *nodes, **match.names)
                 results = (result,) if isinstance(result, Value) else result or ()
                 if [value.type for value in results] == [value.type for value in node.outputs]:
                     return results
