@@ -25,6 +25,7 @@ NEED_A_NUMBER = {
     "array": lambda n: np.array([n], np.int64),
     "compared with an array": lambda n: np.arange(3) == n,
     "times a float": lambda n: np.float32(2) * n,
+    "number or list": lambda n: n if isinstance(n, int) else sum(n),
     "by zero": lambda n: n // 0,
     "counted condition": lambda n: 1 + (n > 4),
     "condition as an index": lambda n: (1, 2)[n > 4],

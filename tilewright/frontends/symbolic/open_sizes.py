@@ -91,6 +91,7 @@ class _StandIn:
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __rdivmod__ = __rpow__ = _refuse
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = bit_length = bit_count = _refuse
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __index__ = __float__ = _refuse
+    __iter__ = _refuse  # A converter that takes a number or a list takes whatever is no `int` for the list.
 
 
 class OpenSize(_StandIn):

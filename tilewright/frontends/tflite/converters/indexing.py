@@ -124,7 +124,7 @@ def _checked(b: FoldingBuilder, indices: Value, size: int) -> Any:
         raise ModelError(f"the indices are {indices.type}, and must be integers")
     if indices.data is None:
         return never_negative(b, b.convert(indices, "int64"), size)
-    if (bad := indices.data[(indices.data < 0) | (indices.data >= size)]).size:
+    if (bad := indices.data[(indices.data < 0) | (indices.data >= int(size))]).size:
         raise ModelError(f"the index {bad[0]} is out of range for an axis of {size} elements")
     return indices
 
