@@ -55,25 +55,6 @@ _LEVELS = (
     (*SIMPLIFICATION, "fuse_operators"),
     (*SIMPLIFICATION, "fuse_operators", "assign_layouts"),
 )
-_GENERIC: tuple[Pass, ...] = (
-    append_to_state,
-    eliminate_common_subexpressions,
-    eliminate_dead_code,
-    eliminate_reshapes,
-    eliminate_transposes,
-    fold_batch_norm,
-    fold_constants,
-    fold_quantization,
-    fold_scales,
-    fuse_operators,
-    guard_state,
-    keep_weights_packed,
-    merge_projections,
-    recognize_composites,
-    simplify_algebra,
-    trim_attention,
-    widen_scatters,
-)
 
 
 class PassTarget(LayoutCosts, ByteProducts, Protocol):
@@ -104,8 +85,27 @@ def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterat
 def _find_pass(name: str, target: PassTarget) -> Pass:
     if (kind := name.removeprefix("quantize_weights=")) != name:
         return partial(quantize_weights, kind=kind)
+    generic: tuple[Pass, ...] = (
+        append_to_state,
+        eliminate_common_subexpressions,
+        eliminate_dead_code,
+        eliminate_reshapes,
+        eliminate_transposes,
+        fold_batch_norm,
+        fold_constants,
+        fold_quantization,
+        fold_scales,
+        fuse_operators,
+        guard_state,
+        keep_weights_packed,
+        merge_projections,
+        recognize_composites,
+        simplify_algebra,
+        trim_attention,
+        widen_scatters,
+    )
     table: dict[str, Pass] = {
-        **{function.__name__: function for function in _GENERIC},
+        **{function.__name__: function for function in generic},
         "assign_layouts": partial(assign_layouts, costs=target),
         "fit_integer_products": partial(fit_integer_products, target=target),
         "share_tables": lambda graph: share_tables(graph, target.panel_width),
