@@ -4,7 +4,7 @@
     python examples/generate_text.py "Why is the sky blue?" --weights int8 --save smollm.twm
     python examples/generate_text.py "Name three rivers." --load smollm.twm
 
-The length of the input is an open dimension, and the key-value cache is state that stays inside the model.
+The length of the input is a dynamic dimension, and the key-value cache is state that stays inside the model.
 """
 
 import argparse

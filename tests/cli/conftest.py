@@ -26,7 +26,7 @@ def known_roofs(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The current folder, with m.onnx, the same with an open batch as open.onnx, and their input x.npy."""
+    """The current folder, with m.onnx, the same with a dynamic batch as open.onnx, and their input x.npy."""
     monkeypatch.chdir(tmp_path)
     model = make_model([node("MatMul", "x w", "p"), node("Relu", "p")], {"x": X}, {"w": WEIGHTS})
     onnx.save(model, "m.onnx")

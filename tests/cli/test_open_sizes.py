@@ -1,4 +1,4 @@
-"""Every command on models with open dimensions or state, from the source and from a .twm file."""
+"""Every command on models with dynamic dimensions or state, from the source and from a .twm file."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def decoder():
 
 @pytest.fixture(autouse=True)
 def models(folder):
-    """even.onnx needs an even size, and found.onnx runs in stages."""
+    """even.onnx needs an even size, and found.onnx is partitioned."""
     onnx.save(decoder(), "decoder.onnx")
     bodies = {
         "even": "shape = Constant<value_ints = [-1, 2]>() y = Reshape(x, shape)",

@@ -1,4 +1,4 @@
-"""One build for every size of a model's open dimensions."""
+"""One build for every size of a model's dynamic dimensions."""
 
 import subprocess
 import sys
@@ -137,7 +137,7 @@ def test_a_bad_size_names_its_dimension(encoder, tmp_path, feeds, message):
 @pytest.mark.parametrize(
     ("dims", "message"),
     [
-        ({"size": (1, 2)}, "no open dimension 'size'; the model has 'batch', 'length'"),
+        ({"size": (1, 2)}, "no dynamic dimension 'size'; the model has 'batch', 'length'"),
         ({"batch": (3, 2)}, "the range of batch must rise"),
         ({"batch": (-1, 2)}, "the range of batch must rise and lie within 0 to"),
         ({"batch": "1:2"}, "a whole number or a pair"),

@@ -1,4 +1,4 @@
-"""Small models with open dimensions or state, and the tools that build their exports."""
+"""Small models with dynamic dimensions or state, and the tools that build their exports."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""Exports of models with open dimensions or state, against NumPy and the Python runtime."""
+"""Exports of models with dynamic dimensions or state, against NumPy and the Python runtime."""
 
 import ctypes
 import platform

@@ -69,7 +69,7 @@ def test_a_bad_value_names_the_node_and_leaves_the_model_usable():
     assert compiled.run(feeds)[0].shape == (3, 4)
 
 
-def test_a_model_in_stages_says_why_it_cannot_be_saved(tmp_path):
+def test_a_model_in_partitions_says_why_it_cannot_be_saved(tmp_path):
     with pytest.raises(tw.UnsupportedError, match=r'cannot be saved\.\n.*node "view": the shape depends on values'):
         tw.compile(reshape_by_input()[0], log=False).save(tmp_path / "m.twm")
 
@@ -78,7 +78,7 @@ def test_old_specialisations_are_dropped(monkeypatch, compilations):
     monkeypatch.setattr(runtime_model, "MAX_SPECIALISATIONS", 2)
     model, feeds = reshape_by_input()
     compiled = check(model, *[feeds | {"shape": np.int64([rows, -1])} for rows in (1, 2, 3, 2, 1)])
-    assert len(compilations) == 5 and len(compiled._stages) == 3
+    assert len(compilations) == 5 and len(compiled._partitions) == 3
 
 
 def branching():
@@ -104,11 +104,11 @@ def test_branches_may_differ_in_shape(opt_level):
 
 def test_a_later_stage_does_not_compute_again_what_an_earlier_one_has():
     compiled = check(branching(), {"x": -np.abs(floats(2, 4))})
-    steps = [step.name for ready in compiled._stages.values() for step in ready.stage.program.steps]
+    steps = [step.name for ready in compiled._partitions.values() for step in ready.partition.program.steps]
     assert sum("matmul" in name for name in steps) == 1
 
 
-def test_stages_are_safe_to_meet_from_several_threads():
+def test_partitions_are_safe_to_meet_from_several_threads():
     model, results = branching(), {}
     compiled, feeds = tw.compile(model, log=False), [{"x": np.abs(floats(2, 4)) * sign} for sign in (1, -1) * 3]
     threads = [threading.Thread(target=lambda n=n: results.update({n: compiled.run(feeds[n])})) for n in range(6)]
@@ -154,7 +154,7 @@ def test_a_loop_of_known_length_is_one_program(tmp_path):
 def test_a_count_that_is_an_input_compiles_the_body_once(compilations):
     calls = [X | {"n": np.array(count)} for count in (3, 0, 40, -2, 3)]
     check(doubling("n", "true", calls[0]), *calls)
-    assert len(compilations) == 2 + 3  # The first stage, the body, and the end for each length of the results.
+    assert len(compilations) == 2 + 3  # The first partition, the body, and the end for each length of the results.
 
 
 @pytest.mark.parametrize("count", ["-", "n"])

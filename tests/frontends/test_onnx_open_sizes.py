@@ -1,4 +1,4 @@
-"""Operators on open dimensions: one saved build, against ONNX Runtime at sizes from 1 on."""
+"""Operators on dynamic dimensions: one saved build, against ONNX Runtime at sizes from 1 on."""
 
 import numpy as np
 import pytest

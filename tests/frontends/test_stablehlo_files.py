@@ -1,4 +1,4 @@
-"""The forms in which StableHLO arrives, its names and open sizes, and what is said about a bad one."""
+"""The forms in which StableHLO arrives, its names and dynamic sizes, and what is said about a bad one."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""TFLite models with open dimensions, against LiteRT at several sizes."""
+"""TFLite models with dynamic dimensions, against LiteRT at several sizes."""
 
 import numpy as np
 

@@ -69,7 +69,7 @@ def test_with_open_dimensions(tmp_path):
     assert_explains(tw.load(tmp_path / "m.twm"), source, feeds)
 
 
-def test_a_limit_that_is_open():
+def test_a_limit_that_is_dynamic():
     model = tw.compile(parse("f (float[n] x, int32[2] at) => (y) { [pick] y = Gather(x, at) }"), log=False)
     for size in (3, 5):
         wanted = f"index -6 is out of range for axis 0 of size {size} in node \"pick\"; it comes from input 'at'"

@@ -41,7 +41,7 @@ def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, integer
 
 
 def made_up_calls(program: Program, rng: np.random.Generator) -> list[list[Array]]:
-    """Inputs for a whole model. With open dimensions, there are some for each of several sizes across their ranges."""
+    """Inputs for a whole model. With dynamic shapes, there are some for each of several sizes across their ranges."""
 
     def array(port: Port, sizes: Mapping[str, int]) -> Array:
         return sample(rng, tuple(sizes[d] if isinstance(d, str) else d for d in port.shape or ()), port.dtype, 1)

@@ -50,7 +50,7 @@ def show_build(model: Model) -> None:
 
 
 def _ranges(model: Model) -> dict[str, tuple[int, int | None]]:
-    """Of every open dimension. None is no limit."""
+    """Of every dynamic dimension. None is no limit."""
     from tilewright.runtime.sizing import MAX_SIZE
 
     names = [dim for port in (*model.inputs, *_state(model)) for dim in port.shape or () if isinstance(dim, str)]

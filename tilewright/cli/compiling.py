@@ -120,7 +120,7 @@ def _simulated_cycles(result: tw.TuneResult, target: str) -> dict[str, int]:
 
 
 def _timed_sizes(result: tw.TuneResult) -> list[dict[str, int]]:
-    """Of the open dimensions, in each of the calls that the latencies are the sum of."""
+    """Of the dynamic dimensions, in each of the calls that the latencies are the sum of."""
     from tilewright.runtime.model import first_program
 
     program = first_program(result.model)

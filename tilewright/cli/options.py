@@ -28,11 +28,13 @@ Targets = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with open dimensions. Repeatable."),
+    Option("--shape", metavar="NAME=1x3x224x224", help="The shape of an input with dynamic dimensions. Repeatable."),
 ]
 Dims = Annotated[
     list[str] | None,
-    Option("--dim", metavar="NAME=1:512", help="The range of an open dimension, or one size as in NAME=8. Repeatable."),
+    Option(
+        "--dim", metavar="NAME=1:512", help="The range of a dynamic dimension, or one size as in NAME=8. Repeatable."
+    ),
 ]
 States = Annotated[
     list[str] | None,

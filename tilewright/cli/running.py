@@ -73,7 +73,14 @@ def open_model(path: Path, flags: CompileOptions) -> tw.Model:
 
 def is_compiled(path: Path) -> bool:
     """Where there is no content to go by the suffix counts, so that a damaged .twm file is reported as one."""
-    from tilewright.frontends.formats import Format, recognize
+    from tilewright.runtime.format import twm
+
+    with suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                if file.read(len(twm.MAGIC)) == twm.MAGIC:
+                    return True
+    from tilewright.frontends.formats import Format, recognize  # Running a compiled model imports no importer.
 
     with suppress(tw.ModelError):
         return recognize(path)[0] is Format.COMPILED

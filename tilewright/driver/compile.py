@@ -14,11 +14,18 @@ from tilewright.driver.options import with_options
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
 from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike, current_job, job
-from tilewright.frontends.staging import Cut
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.partitioning import Partition
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.relay_like.planning.kernels import KernelGraph
-from tilewright.runtime.model import CompileReport, Model, Shapes, Stage, open_shapes_error, staged_error
+from tilewright.runtime.model import (
+    CompiledPartition,
+    CompileReport,
+    Model,
+    Shapes,
+    dynamic_shapes_error,
+    partitioned_error,
+)
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
 from tilewright.runtime.state import State
@@ -58,7 +65,7 @@ def compile(
     the model. `weights` is "int8" or "int4", to store float weights as that.
     Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.
     With `require_tuned`, a kernel without a record is an error.
-    `dump_ir` names a folder to write each stage to. `signature` chooses among those of a TFLite file or a
+    `dump_ir` names a folder to write each form of the model to. `signature` chooses among those of a TFLite file or a
     SavedModel, and `entry` among the functions of a StableHLO module.
     With a list of CPU targets the model has a variant for each, and a machine runs the best that it can.
     """
@@ -69,27 +76,27 @@ def compile(
     compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     inputs = model.with_shapes(shapes)
-    return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
+    return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_shape_buckets(compilers, model, inputs)
 
 
-def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
+def _with_shape_buckets(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
     reports: dict[Program, CompileReport] = {}
-    cut, cause = first_cut(source, inputs, compilers[0].target)
-    if cut is None:
-        raise open_shapes_error(inputs, "have several variants", cause)
+    partition, cause = first_partition(source, inputs, compilers[0].target)
+    if partition is None:
+        raise dynamic_shapes_error(inputs, "have several variants", cause)
     for compiler in compilers:
-        stage = compiler.build(source, cut, static_shapes(inputs) or {})
-        if stage.program is None or stage.report is None or stage.question:
-            raise staged_error(stage.question, "have several variants")
-        reports[stage.program] = stage.report
+        built = compiler.build(source, partition)
+        if built.program is None or built.report is None or built.question:
+            raise partitioned_error(built.question, "have several variants")
+        reports[built.program] = built.report
     best = best_variant(reports)
     report = next(report for program, report in reports.items() if program.machine == best.machine)
     misses = [(kernel, f"for {p.machine.name}, {why}") for p, each in reports.items() for kernel, why in each.misses]
     return Model.of(best, compilers[0].target.threads, replace(report, misses=tuple(misses)), source.convention)
 
 
-def first_cut(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Cut | None, str]:
-    """What serves every call, if anything does. If it could not have open sizes or its state in place: why not."""
+def first_partition(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Partition | None, str]:
+    """What serves every call, if anything does. If it could not have dynamic sizes or its state in place: why not."""
     fixed, cause = static_shapes(inputs), ""
     if fixed is None or source.state:
         if not target.takes_sizes:
@@ -98,10 +105,10 @@ def first_cut(source: Source, inputs: Sequence[Port], target: Target) -> tuple[C
             cause = f"the input {unranked[0]!r} has no known number of dimensions"
         else:
             try:
-                return source.open_cut(source.facts(inputs)), ""
+                return source.dynamic_partition(source.facts(inputs)), ""
             except NeedsFixedSizes as error:
                 cause = str(error)
-    return None if fixed is None else source.cut(fixed), cause
+    return None if fixed is None else source.partition(fixed), cause
 
 
 class Compiler:
@@ -115,12 +122,12 @@ class Compiler:
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
     def model(self, source: Source, inputs: Sequence[Port]) -> Model:
-        cut, cause = first_cut(source, inputs, self.target)
-        first = self.build(source, cut, static_shapes(inputs) or {}) if cut else None
+        partition, cause = first_partition(source, inputs, self.target)
+        first = self.build(source, partition) if partition else None
         return self.finish(source, inputs, first, cause)
 
-    def finish(self, source: Source, inputs: Sequence[Port], first: Stage | None, cause: str = "") -> Model:
-        threads, later = self.target.threads, partial(self.stage, source)
+    def finish(self, source: Source, inputs: Sequence[Port], first: CompiledPartition | None, cause: str = "") -> Model:
+        threads, later = self.target.threads, partial(self.later_partition, source)
         if first and first.program and not first.question and len(first.program.state) == len(source.state):
             # Unless some sizes are left to be compiled for by themselves, this lets go of the source's weights.
             leaves = first.program.sizing and first.program.sizing.requirements and not source.state
@@ -129,27 +136,29 @@ class Compiler:
         state = State(source.state, inputs, ranges) if source.state else None
         return Model(inputs, source.outputs, threads, later, first, source.convention, state, ranges, cause)
 
-    def stage(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> Stage:
+    def later_partition(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> CompiledPartition:
         with self._job.running():
-            return self.build(source, source.cut(shapes, answers), shapes)
+            return self.build(source, source.partition(shapes, answers))
 
-    def build(self, source: Source, cut: Cut, shapes: Shapes) -> Stage:
-        if not (graphs := source.kernels(cut, shapes, self.target, self.opt_level, self.dump)):
-            return self.completed(cut, None, None)
+    def build(self, source: Source, partition: Partition) -> CompiledPartition:
+        if not (graphs := source.kernels(partition, self.target, self.opt_level, self.dump)):
+            return self.completed(partition, None, None)
         with open_records(self.log, self.target) as records:
-            graph = best_cut(graphs, records)
+            graph = best_grouping(graphs, records)
             choices = {key: records.choose(task) for key, task in graph.tasks.items()}
         if self.require_tuned:
             _refuse_misses(choices)
-        return self.completed(cut, *build_program(graph, choices, self.target, self.dump))
+        return self.completed(partition, *build_program(graph, choices, self.target, self.dump))
 
-    def completed(self, cut: Cut, program: Program | None, report: CompileReport | None) -> Stage:
-        body = self.model(ImportedSource(cut.body), cut.body.inputs) if cut.body else None
-        return Stage(program, report, cut.reads, cut.question, body)
+    def completed(
+        self, partition: Partition, program: Program | None, report: CompileReport | None
+    ) -> CompiledPartition:
+        body = self.model(ImportedSource(partition.body), partition.body.inputs) if partition.body else None
+        return CompiledPartition(program, report, partition.reads, partition.question, body)
 
 
-def best_cut(graphs: Sequence[KernelGraph], records: Records) -> KernelGraph:
-    """Of several ways to cut a source into kernels, the first, unless another has been tuned to run faster."""
+def best_grouping(graphs: Sequence[KernelGraph], records: Records) -> KernelGraph:
+    """Of several ways to group a source into kernels, the first, unless another has been tuned to run faster."""
 
     def seconds(graph: KernelGraph) -> float:
         return sum(next((r.seconds or 0 for r in records.winners(call.task)), float("inf")) for call in graph.calls)

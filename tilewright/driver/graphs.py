@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.driver.compile import first_cut
+from tilewright.driver.compile import first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.sources import ExpressionSource, IrSource, Source
 from tilewright.errors import ModelError
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.pipeline import run_passes
 from tilewright.relay_like.passes.quantize_weights import quantize_weights
-from tilewright.runtime.model import open_shapes_error
+from tilewright.runtime.model import dynamic_shapes_error
 from tilewright.runtime.ports import Port
 from tilewright.targets import Target, parse_target
 
@@ -29,11 +29,11 @@ def import_graph(model: Any, shapes: Mapping[str, Sequence[int]] | None = None, 
 
 
 def _imported(source: Source, inputs: tuple[Port, ...]) -> Graph:
-    cut, cause = first_cut(source, inputs, parse_target("cpu"))
-    if cut is None:
-        raise open_shapes_error(inputs, "be imported", cause)
-    graph = cut.whole_graph()
-    return replace(graph, sizes=graph.sizes or OpenSizes(inputs), state=source.state) if source.state else graph
+    partition, cause = first_partition(source, inputs, parse_target("cpu"))
+    if partition is None:
+        raise dynamic_shapes_error(inputs, "be imported", cause)
+    graph = partition.whole_graph()
+    return replace(graph, sizes=graph.sizes or DynamicShapes(inputs), state=source.state) if source.state else graph
 
 
 def apply_passes(graph: Graph, names: Sequence[str], target: Target) -> Graph:

@@ -40,7 +40,7 @@ def with_options(source: Source, dims: Any = None, state: Any = None, weights: s
 def _range(source: Source, name: str, given: Any) -> Dimension:
     names = list(dict.fromkeys(dim for port in source.inputs for dim in port.shape or () if isinstance(dim, str)))
     if name not in names:
-        raise OptionError(f"there is no open dimension {name!r}; the model has {_listed(names)}")
+        raise OptionError(f"there is no dynamic dimension {name!r}; the model has {_listed(names)}")
     try:
         least, most = map(operator.index, given if isinstance(given, tuple | list) else (given, given))
     except (TypeError, ValueError):

@@ -14,15 +14,15 @@ from typing import Any
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError
 from tilewright.frontends.any_size import import_for_any_size
-from tilewright.frontends.folding import FoldingBuilder, import_stage, shape_of
-from tilewright.frontends.staging import Cut, Function
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume
+from tilewright.frontends.folding import FoldingBuilder, import_partition, shape_of
+from tilewright.frontends.partitioning import Function, Partition
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume
 from tilewright.frontends.symbolic.size_facts import SizeFacts, facts_about
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
 from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
-from tilewright.relay_like.planning.variants import with_variants
+from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
 from tilewright.relay_like.types import Dim
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.model import Convention, Shapes
@@ -45,16 +45,16 @@ class Source(ABC):
     weights: str | None = None  # What float weights are to be quantised to.
 
     @abstractmethod
-    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
-        """The model, given the shape of every input. If it runs in stages, the one that follows the answers."""
+    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
+        """The model, given the shape of every input. If it has several partitions, the one that follows the answers."""
 
     @abstractmethod
-    def open_cut(self, facts: SizeFacts) -> Cut:
+    def dynamic_partition(self, facts: SizeFacts) -> Partition:
         """The model for all the sizes that the facts allow. Raises `NeedsFixedSizes` if there is none."""
 
-    def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        """The kernels of a stage, if it has any. Further entries are other ways to divide the same work."""
-        if (graph := cut.graph) is None:
+    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        """The kernels of a partition, if it has any. Further entries are other ways to divide the same work."""
+        if (graph := partition.graph) is None:
             return []
         dump.graph("imported", graph)
         first = [f"quantize_weights={self.weights}"] if self.weights else []
@@ -99,11 +99,11 @@ class ImportedSource(Source):
         self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
         self.convention, self.state, self.ranges = convention, function.state, function.ranges
 
-    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
-        return import_stage(self.function, shapes, answers)
+    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
+        return import_partition(self.function, shapes, answers)
 
-    def open_cut(self, facts: SizeFacts) -> Cut:
-        return Cut(import_for_any_size(self.function, facts))
+    def dynamic_partition(self, facts: SizeFacts) -> Partition:
+        return Partition(import_for_any_size(self.function, facts))
 
 
 class IrSource(ImportedSource):
@@ -111,7 +111,7 @@ class IrSource(ImportedSource):
 
     def __init__(self, graph: Graph) -> None:
         self.symbolic, port = graph, _PortMaker()
-        self._open = sizes = graph.sizes or OpenSizes(())
+        self._open = sizes = graph.sizes or DynamicShapes(())
         if graph.sizes:
             symbols = {dimension.name: symbol for symbol, dimension in sizes.dimensions.items()}
             shapes = {p.name: [symbols[d] if isinstance(d, str) else d for d in p.shape or ()] for p in sizes.ports}
@@ -124,19 +124,19 @@ class IrSource(ImportedSource):
         ranges = {dimension.name: dimension for dimension in sizes.dimensions.values() if not dimension.element}
         super().__init__(Function(inputs, self._build, names, graph.state, ranges), outputs)
 
-    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
+    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
         if self.state or self.symbolic.sizes:
-            return super().cut(shapes, answers)
-        return Cut(self._with_sizes(_sizes(self._dims, shapes)))
+            return super().partition(shapes, answers)
+        return Partition(self._with_sizes(_sizes(self._dims, shapes)))
 
-    def open_cut(self, facts: SizeFacts) -> Cut:
+    def dynamic_partition(self, facts: SizeFacts) -> Partition:
         """Dimensions that follow from others must be known as such before the inputs get their types."""
         if forms := self._open.forms:
             sizes = self._solve({port.name: facts.shape(port) for port in facts.ports}, facts.element)
             for symbol, form in forms.items():
                 if sizes[symbol].terms and form.free <= sizes.keys():
                     facts.equate(symbol.name, form.substitute(sizes))
-        return super().open_cut(facts)
+        return super().dynamic_partition(facts)
 
     def _solve(self, shapes: Mapping[str, Sequence[Dim]], element: Callable[[int, int], Index]) -> dict[Var, Index]:
         """The value of each symbol, under the graph's guards. `element` reads a number from the input at a position."""
@@ -186,11 +186,11 @@ def _guard(index: Index, message: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Expressions(Cut):
+class _Expressions(Partition):
     """Tensor expressions in place of a graph."""
 
     tensors: Sequence[Tensor] = ()
-    sizes: OpenSizes | None = None
+    sizes: DynamicShapes | None = None
 
 
 class ExpressionSource(Source):
@@ -209,10 +209,10 @@ class ExpressionSource(Source):
         self.inputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
         self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
-    def cut(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Cut:
+    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
         return _Expressions(None, tensors=self._with_shapes(shapes))
 
-    def open_cut(self, facts: SizeFacts) -> Cut:
+    def dynamic_partition(self, facts: SizeFacts) -> Partition:
         if any(dim.terms and dim.atom is None for dims in self._dims.values() for dim in dims):
             raise NeedsFixedSizes("a placeholder has a size that is computed from a te.var")
         tensors = self._with_shapes({port.name: facts.shape(port) for port in facts.ports})
@@ -221,11 +221,13 @@ class ExpressionSource(Source):
                 raise NeedsFixedSizes(f"{op.name} has a negative size")
         return _Expressions(None, tensors=tensors, sizes=facts.result())
 
-    def kernels(self, cut: Cut, shapes: Shapes, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        assert isinstance(cut, _Expressions)
-        as_written = expression_kernels(cut.tensors, self._names, as_written=True)
-        cuts = [expression_kernels(cut.tensors, self._names), as_written] if opt_level else [as_written]
-        return [with_variants(replace(each, sizes=cut.sizes)) if cut.sizes else each for each in cuts]
+    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        assert isinstance(partition, _Expressions)
+        as_written = expression_kernels(partition.tensors, self._names, as_written=True)
+        groupings = [expression_kernels(partition.tensors, self._names), as_written] if opt_level else [as_written]
+        return [
+            with_shape_buckets(replace(each, sizes=partition.sizes)) if partition.sizes else each for each in groupings
+        ]
 
     def _with_shapes(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Tensor]:
         sizes = _sizes(self._dims, shapes)

@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import Refusals
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.graphs import read_graph
 from tilewright.frontends.pytorch.table import check_tensors, dtype_of
 from tilewright.frontends.pytorch.weights import Weights
-from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 

@@ -18,7 +18,7 @@ from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.records import Records, log_path
 from tilewright.autotune.simulated import SimulatedDevices
-from tilewright.driver.compile import Compiler, best_cut, build_program, first_cut
+from tilewright.driver.compile import Compiler, best_grouping, build_program, first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
@@ -26,7 +26,7 @@ from tilewright.driver.options import with_options
 from tilewright.driver.sources import ExpressionSource, static_shapes
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import PathLike, job
-from tilewright.runtime.model import Model, open_shapes_error, staged_error
+from tilewright.runtime.model import Model, dynamic_shapes_error, partitioned_error
 from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
@@ -84,7 +84,7 @@ def tune(
     "guided" or "random". `transfer` starts from similar tasks and a trained cost model, and `defaults` from the
     rules' own schedules. For a list of tensor expressions, `template(s)` may schedule them in place of the rules,
     with `s.sample_tile` and `s.sample_choice` for what is to be tuned. `cluster` is the address of a Dask
-    scheduler, or a Dask client, to measure on. With open dimensions, kernels are tuned at sizes across their ranges,
+    scheduler, or a Dask client, to measure on. With dynamic dimensions, kernels are tuned at sizes across their ranges,
     and the result's latencies are the sum over those sizes.
     """
     start = time.monotonic()
@@ -98,10 +98,10 @@ def tune(
     inputs = model.with_shapes(shapes)
     if template is not None and static_shapes(model.inputs) is None:
         raise OptionError("a template schedules the very tensors that it is given, so their sizes must be integers")
-    # Of a model that runs in stages, only the first is known before it runs.
-    stage, cause = first_cut(model, inputs, machine)
-    if stage is None:
-        raise open_shapes_error(inputs, "be tuned", cause)
+    # Of a partitioned model, only the first partition is known before it runs.
+    partition, cause = first_partition(model, inputs, machine)
+    if partition is None:
+        raise dynamic_shapes_error(inputs, "be tuned", cause)
 
     with ExitStack() as stack:
         opened = stack.enter_context(_open_log(log))
@@ -111,9 +111,9 @@ def tune(
         from tilewright.autotune.preparation import Settings, prepare
         from tilewright.autotune.tuner import Tuner
 
-        if not (cuts := model.kernels(stage, static_shapes(inputs) or {}, machine, opt_level, dump)):
-            raise staged_error(stage.question, "be tuned")
-        graph = cuts[-1 if template else 0]
+        if not (groupings := model.kernels(partition, machine, opt_level, dump)):
+            raise partitioned_error(partition.question, "be tuned")
+        graph = groupings[-1 if template else 0]
         records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
         end_to_end = EndToEnd(graph.passing(), machine, records, devices, budget)
         settings = Settings(int(seed), strategy, transfer, defaults, template)
@@ -125,12 +125,12 @@ def tune(
             deadline = max(start + budget - end_to_end.seconds_needed, time.monotonic() + min(budget / 2, 3))
             tuner.run(deadline, trials or math.inf, end_to_end.inferences_needed)
         before, after = end_to_end.decide(tuner, may_revert=defaults)
-        if template is not None and (compared := end_to_end.compare_merged(opened, cuts[0])):
+        if template is not None and (compared := end_to_end.compare_merged(opened, groupings[0])):
             before, after = compared
-        graph = best_cut(cuts, records)
+        graph = best_grouping(groupings, records)
         choices = end_to_end.choices(graph)
         program, report = build_program(graph, choices, machine, dump)
-    tuned = compiler.finish(model, inputs, compiler.completed(stage, program, report), cause)
+    tuned = compiler.finish(model, inputs, compiler.completed(partition, program, report), cause)
     decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
 
@@ -139,12 +139,12 @@ def check_savable(model: Any, options: CompileOptions) -> None:
     """Refuse what `Model.save` would, before minutes go into a result that could not be saved."""
     source = options.open(model)
     inputs = source.with_shapes(options.shapes)
-    cut, cause = first_cut(source, inputs, parse_target(options.target))
-    if cut is None:
-        raise open_shapes_error(inputs, "be saved", cause)
-    if cut.question:
-        raise staged_error(cut.question, "be saved")
-    if source.state and not (cut.graph and cut.graph.state):
+    partition, cause = first_partition(source, inputs, parse_target(options.target))
+    if partition is None:
+        raise dynamic_shapes_error(inputs, "be saved", cause)
+    if partition.question:
+        raise partitioned_error(partition.question, "be saved")
+    if source.state and not (partition.graph and partition.graph.state):
         raise UnsupportedError(f"the model has state, and cannot be saved: {cause}")
 
 

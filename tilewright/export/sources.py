@@ -13,7 +13,7 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 
 _TEMPLATES = ("header.h", "example.c", "example.cpp", "CMakeLists.txt")
-# In a template, the lines for a model with open dimensions or state, and those for any other.
+# In a template, the lines for a model with dynamic dimensions or state, and those for any other.
 _CHOICE = re.compile(r"^//if sized\n(.*?)(?:^//else\n(.*?))?^//end\n", re.MULTILINE | re.DOTALL)
 
 

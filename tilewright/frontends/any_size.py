@@ -1,13 +1,13 @@
-"""Importing a model once for all the sizes of its open dimensions."""
+"""Importing a model once for all the sizes of its dynamic dimensions."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from tilewright.errors import SizeMismatch, TilewrightError
-from tilewright.frontends.folding import import_stage
-from tilewright.frontends.staging import Function
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.folding import import_partition
+from tilewright.frontends.partitioning import Function
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like.graph import Graph
 from tilewright.te.index import as_index
@@ -23,8 +23,8 @@ def import_for_any_size(function: Function, facts: SizeFacts) -> Graph:
     mismatch = ""  # The first that could not be mended, which is the one at the typical sizes.
     for _ in range(MAX_STARTS):
         try:
-            cut = import_stage(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
-            return replace(cut.whole_graph(), sizes=facts.result(), state=function.state)
+            partition = import_partition(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
+            return replace(partition.whole_graph(), sizes=facts.result(), state=function.state)
         except SizeMismatch as error:
             first, second = map(as_index, error.sizes)
             if not facts.learn(first, second):

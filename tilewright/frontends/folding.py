@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -15,15 +14,15 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.staging import Cut, Function, Stager, Unanswered
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume, is_open
+from tilewright.frontends.partitioning import Function, Partition, Partitioner, Unanswered
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume, is_open
 from tilewright.frontends.symbolic.shape_arithmetic import compute_sizes, fits
 from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like import GraphBuilder, TensorType, Value
 from tilewright.relay_like.graph import Node
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.patterns import expression
-from tilewright.runtime.stages import Look
+from tilewright.runtime.partitions import Look
 from tilewright.te.builder import ExternOp
 from tilewright.te.evaluate import evaluate
 from tilewright.te.tensor import operations
@@ -35,7 +34,7 @@ LARGEST = 1 << 26  # The importer computes no tensor with more elements.
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    """The sizes, to compute with. One that is open is an `OpenSize`, which stands in for an integer."""
+    """The sizes, to compute with. One that is open is a `SymInt`, which stands in for an integer."""
     return cast(tuple[int, ...], value.shape if value.type.is_static else tuple(map(as_size, value.shape)))
 
 
@@ -72,9 +71,9 @@ class FoldingBuilder(GraphBuilder):
 
     def __init__(self, answers: Sequence[Hashable] = (), facts: SizeFacts | None = None) -> None:
         """With `facts`, the graph is for all the sizes that those allow."""
-        self.stager, self.facts = Stager(self, answers), facts
+        self.partitioner, self.facts = Partitioner(self, answers), facts
         super().__init__()
-        self._sizes: dict[Value, Array] = {}  # The contents of the values that hold open sizes.
+        self._sizes: dict[Value, Array] = {}  # The contents of the values that hold dynamic sizes.
         self._computed: dict[Value, Array] = {}
         self._from_constants: set[Value] = set()
         self._known: set[Value] = set()  # Those, the values that have been asked for, and what follows from both.
@@ -113,7 +112,7 @@ class FoldingBuilder(GraphBuilder):
             self.facts.place = f'node "{names[-1]}"'
 
     def constant(self, data: Any, dtype: Any = None, name: str = "") -> Value:
-        """Among its numbers may be open sizes. The result is then no constant, but converters can still read it."""
+        """Among its numbers may be dynamic sizes. The result is then no constant, but converters can still read it."""
         if not is_open(data):
             return super().constant(data, dtype, name)
         sizes = np.array(data, object)
@@ -141,7 +140,7 @@ class FoldingBuilder(GraphBuilder):
     def _note(self, node: Node) -> None:
         for value in node.outputs:
             _check_size(value, "a result")
-        self.stager.note(node)
+        self.partitioner.note(node)
 
     def _shape_arithmetic(self, node: Node) -> Array | None:
         operands = [self._sizes.get(x, x.data) for x in node.inputs]
@@ -152,11 +151,11 @@ class FoldingBuilder(GraphBuilder):
         return None
 
     def open_sizes(self, value: Value) -> Array | None:
-        """Its contents, if those are known to be open sizes."""
+        """Its contents, if those are known to be dynamic sizes."""
         return self._sizes.get(value)
 
     def sizes_in(self, value: Value, what: str) -> Array:
-        """As `array`, for integers that may be open sizes. An element of an input becomes one."""
+        """As `array`, for integers that may be dynamic sizes. An element of an input becomes one."""
         if self.facts is None or self.is_constant(value) or not _could_hold_sizes(value):
             return self.array(value, what)
         if value not in self._sizes and value in self.inputs:
@@ -176,12 +175,10 @@ class FoldingBuilder(GraphBuilder):
         return self.sizes_in(value, what)
 
     def apply(self, converter: Callable[..., Any], /, *operands: Any, **keywords: Any) -> Any:
-        """Run a converter. A user's was written for integers, and would misread the symbols in a shape."""
-        module = getattr(converter.func if isinstance(converter, partial) else converter, "__module__", None) or ""
+        """Run a converter that was written for integers, and would misread the symbols in a shape."""
 
         def check() -> None:
-            has_symbols = self.facts and (self._sizes or not all(x.type.is_static for x in self.inputs))
-            if has_symbols and not module.startswith("tilewright."):
+            if self.facts and (self._sizes or not all(x.type.is_static for x in self.inputs)):
                 raise NeedsFixedSizes("its converter is not Tilewright's own, and so is given only fixed sizes")
 
         check()
@@ -218,8 +215,8 @@ class FoldingBuilder(GraphBuilder):
                 raise NeedsFixedSizes(f"{what} is known only when the model runs")
             if size_of(value) > MAX_ASKED:
                 raise UnsupportedError(f"{what} must be constant, or have at most {MAX_ASKED} elements")
-            answer = self.stager.ask(
-                [value], lambda: Look(self.origin(f"{what} depends on values"), self.stager.slots[value])
+            answer = self.partitioner.ask(
+                [value], lambda: Look(self.origin(f"{what} depends on values"), self.partitioner.slots[value])
             )
             self._computed[value] = np.frombuffer(answer, dtypes.to_numpy(value.dtype)).reshape(shape_of(value))
             self._known.add(value)
@@ -265,7 +262,7 @@ class FoldingBuilder(GraphBuilder):
     def outside_value(self, type_: TensorType) -> Value:
         """A value that the runtime puts in the next slot."""
         self.inputs.append(Value("", type_))
-        self.stager.give_slots(self.inputs[-1:])
+        self.partitioner.give_slots(self.inputs[-1:])
         return self.inputs[-1]
 
     def _lookup(self, value: Value) -> Array | None:
@@ -280,7 +277,7 @@ class FoldingBuilder(GraphBuilder):
 
 @dataclass(frozen=True)
 class _Elements:
-    """An input of open size, of which only the elements that are read become sizes."""
+    """An input of dynamic size, of which only the elements that are read become sizes."""
 
     facts: SizeFacts
     position: int
@@ -291,16 +288,16 @@ class _Elements:
         return as_size(self.facts.element(self.position, operator.index(number)))
 
 
-def import_stage(
+def import_partition(
     function: Function, shapes: Mapping[str, Sequence[Any]], answers: Sequence[Hashable], facts: SizeFacts | None = None
-) -> Cut:
-    """The stage that follows these answers, for inputs of these shapes."""
+) -> Partition:
+    """The partition that follows these answers, for inputs of these shapes."""
     b = FoldingBuilder(answers, facts)
     inputs = [b.input(port.name, shapes[port.name], port.dtype) for port in function.inputs]
     for value in inputs:
         _check_size(value, f"the input {value.name!r}")
-    b.stager.give_slots(inputs)
+    b.partitioner.give_slots(inputs)
     try:
-        return b.stager.finish(function.build(b, inputs), function.output_names)
+        return b.partitioner.finish(function.build(b, inputs), function.output_names)
     except Unanswered as stop:
-        return stop.cut
+        return stop.partition

@@ -1,4 +1,4 @@
-"""Loops, for any importer: unrolled into the graph if their length is known and modest, and otherwise a stage."""
+"""Loops, for any importer: unrolled into the graph if their length is known and modest, and otherwise a partition."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.partitioning import Function, WouldPartition
 from tilewright.frontends.problems import blame
-from tilewright.frontends.staging import Function, WouldCut
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.relay_like import TensorType, Value
 from tilewright.relay_like.graph import INTERNAL
+from tilewright.runtime.partitions import Repeat
 from tilewright.runtime.ports import Port
-from tilewright.runtime.stages import Repeat
 
 MAX_UNROLLED_NODES = 12_000
 
@@ -59,19 +59,19 @@ def repeat(
             raise ModelError(f"the loop's {what} cannot be a {limit.type}")
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
-    loop, checks = _Loop(step, count, condition, carried, invariant, empty), len(b.stager.checks)
+    loop, checks = _Loop(step, count, condition, carried, invariant, empty), len(b.partitioner.checks)
     unrolled = _unroll(b, loop, max_nodes)
     if unrolled is None:
-        del b.stager.checks[checks:]
+        del b.partitioner.checks[checks:]
     if unrolled is None and b.facts:
         raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
-    return _as_stage(b, loop) if unrolled is None else unrolled
+    return _as_partition(b, loop) if unrolled is None else unrolled
 
 
 def _unroll(b: FoldingBuilder, loop: _Loop, max_nodes: int) -> list[Any] | None:
     """None if that turns out to be impossible. The nodes that were built until then are never used."""
     step, count, condition, carried, invariant, empty = loop
-    # Only tensors can pass from stage to stage, so a loop over anything else is unrolled for each length that it has.
+    # Only tensors can pass between partitions, so a loop over anything else is unrolled for each length that it has.
     must = not all(isinstance(value, Value) for value in (*carried, *invariant))
     if count is not None and not (must or b.is_constant(count)):
         return None
@@ -93,9 +93,9 @@ def _unroll(b: FoldingBuilder, loop: _Loop, max_nodes: int) -> list[Any] | None:
             return None
         try:
             # Unrolled, a body that asks for values would be compiled anew for every history of answers.
-            with nullcontext() if must else b.stager.without_questions():
+            with nullcontext() if must else b.partitioner.without_questions():
                 result = step(b, b.constant(len(rows), "int64"), going, carried, invariant)
-        except WouldCut:
+        except WouldPartition:
             return None
         carried, going = result.carried, result.condition or going
         rows.append(result.stacked)
@@ -110,7 +110,7 @@ def stack(b: FoldingBuilder, values: Sequence[Value]) -> Value:
     return result
 
 
-def _as_stage(b: FoldingBuilder, loop: _Loop) -> list[Value]:
+def _as_partition(b: FoldingBuilder, loop: _Loop) -> list[Value]:
     step, count, condition, carried, invariant, empty = loop
     # Weights stay constants of the body, where they can be packed.
     weights = {
@@ -136,7 +136,7 @@ def _as_stage(b: FoldingBuilder, loop: _Loop) -> list[Value]:
     kinds = ["int64", "bool", *(value.dtype for value in (*carried, *passed))]
     ports = tuple(Port(f"{INTERNAL}loop {n}>", None, dtype) for n, dtype in enumerate(kinds))
     body = Function(ports, build, tuple(map(str, range(1 + len(carried) + len(empty)))))
-    slots, limits = b.stager.slots, (count, condition)
+    slots, limits = b.partitioner.slots, (count, condition)
 
     def question() -> Repeat:
         first, second = (None if limit is None else slots[limit] for limit in limits)
@@ -145,5 +145,5 @@ def _as_stage(b: FoldingBuilder, loop: _Loop) -> list[Value]:
             b.origin("its loop runs as long as values say"), first, second, next(groups), next(groups), tuple(empty)
         )
 
-    types = b.stager.ask([*filter(None, limits), *carried, *passed], question, body)
+    types = b.partitioner.ask([*filter(None, limits), *carried, *passed], question, body)
     return [b.outside_value(TensorType(shape, dtype)) for shape, dtype in types]

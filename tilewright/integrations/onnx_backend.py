@@ -43,7 +43,7 @@ class Backend(base.Backend):
         try:
             source = open_source(model)
             if (shapes := static_shapes(source.with_shapes(kwargs.get("shapes")))) is not None:
-                source.cut(shapes)
+                source.partition(shapes)
         except (UnsupportedError, ModelError):
             return False
         return cls.supports_device(device)

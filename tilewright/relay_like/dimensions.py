@@ -10,7 +10,7 @@ from tilewright.runtime.sizing import MAX_SIZE, Dimension
 from tilewright.te.index import Index, Var, as_index
 
 USUAL_MOST = {"batch": 16, "length": 512, "history": 512}  # Where a dimension is given no range.
-POSITIONS = (0.5, 0.9)  # In the ranges, for the variants of a kernel: see `typical_value`.
+POSITIONS = (0.5, 0.9)  # In the ranges, for the buckets of a kernel: see `typical_value`.
 MIDDLE = 0.7
 
 
@@ -25,8 +25,8 @@ class CheckedSize(Var):
 
 
 @dataclass(frozen=True)
-class OpenSizes:
-    ports: tuple[Port, ...]  # The graph's inputs, with each open dimension by its name.
+class DynamicShapes:
+    ports: tuple[Port, ...]  # The graph's inputs, with each dynamic dimension by its name.
     dimensions: Mapping[Var, Dimension] = field(default_factory=dict)
     requirements: Mapping[Index, str] = field(default_factory=dict)  # Each must be at least 0, and says why.
     usual: Mapping[Var, Dimension] = field(default_factory=dict)  # The ranges, as far as the requirements allow.

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.dtypes import Array
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.types import Dim, TensorType
 from tilewright.runtime.state import StateSlot
 
@@ -67,7 +67,7 @@ class Graph:
     nodes: tuple[Node, ...] = field(repr=False)
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
-    sizes: OpenSizes | None = None  # The ranges and guards of its size symbols. A graph with state always has them.
+    sizes: DynamicShapes | None = None  # The ranges and guards of its size symbols. A graph with state always has them.
     state: tuple[StateSlot, ...] = ()  # One for each of the `state_pairs`.
 
     def __str__(self) -> str:

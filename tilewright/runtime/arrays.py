@@ -48,7 +48,7 @@ def to_native(array: Array) -> Array:
 def check_shapes(
     ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, ...]], ranges: Sequence[Dimension] = ()
 ) -> dict[str, int]:
-    """The size of each open dimension. Refuses shapes that the ports or the ranges do not allow.
+    """The size of each dynamic dimension. Refuses shapes that the ports or the ranges do not allow.
 
     Inputs that share a dimension must agree on it. A size of None fits anything.
     """

@@ -19,10 +19,10 @@ from tilewright.runtime.cuda.dlpack import is_on_gpu
 from tilewright.runtime.cuda.executable import GpuExecutable
 from tilewright.runtime.format import twm
 from tilewright.runtime.host import resolve_threads
+from tilewright.runtime.partitions import Question
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
-from tilewright.runtime.stages import Question
 from tilewright.runtime.state import State
 from tilewright.runtime.tensors import like_inputs
 from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
@@ -46,7 +46,9 @@ class CompileReport:
     weight_bytes: int
     misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
     on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
-    requirements: tuple[str, ...] = ()  # What a model with open dimensions needs of their sizes, beyond their ranges.
+    requirements: tuple[
+        str, ...
+    ] = ()  # What a model with dynamic dimensions needs of their sizes, beyond their ranges.
 
     def __str__(self) -> str:
         return (
@@ -56,8 +58,8 @@ class CompileReport:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """A compiled model for some shapes or, if it has a question, the part up to that. See `stages.py`."""
+class CompiledPartition:
+    """A compiled model for some shapes or, if it has a question, the part up to that. See `partitions.py`."""
 
     program: Program | None
     report: CompileReport | None = None
@@ -72,12 +74,12 @@ class Stage:
 
 @dataclass(eq=False)
 class _Ready:
-    stage: Stage
+    partition: CompiledPartition
     executable: Linked | None
     last_used: float = 0
 
 
-CompileFor: TypeAlias = Callable[[Shapes, Sequence[Hashable]], Stage]
+CompileFor: TypeAlias = Callable[[Shapes, Sequence[Hashable]], CompiledPartition]
 _Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes, and then the answers so far.
 _ANY_SHAPES: _Key = (None,)
 
@@ -102,15 +104,15 @@ class Model:
         outputs: Sequence[Port],
         threads: int,
         compile_for: CompileFor | None,
-        first: Stage | None = None,
+        first: CompiledPartition | None = None,
         convention: Convention | None = None,
         state: State | None = None,
         dimensions: Sequence[Dimension] = (),
         specialised: str = "",
     ) -> None:
-        """`inputs` and `outputs` end with those of the state. `first` is the first stage, if one serves all calls.
+        """`inputs` and `outputs` end with those of the state. `first` is the first partition, if one serves all calls.
 
-        Without `compile_for`, no other stage can be had.
+        Without `compile_for`, no other partition can be had.
         """
         self._ports, self._state, hidden = tuple(inputs), state, len(state.slots) if state else 0
         self.inputs, self.outputs = (tuple(ports[: len(ports) - hidden]) for ports in (inputs, outputs))
@@ -121,10 +123,10 @@ class Model:
         self._names = frozenset(port.name for port in self.inputs)
         self._first, self._sources = first, dict(current_job().inputs)
         self._file = first.program.file if first and first.program else None
-        self._is_open = bool(first and first.program and first.program.sizing)
-        self._stages: dict[_Key, _Ready] = {}
+        self._is_dynamic = bool(first and first.program and first.program.sizing)
+        self._partitions: dict[_Key, _Ready] = {}
         self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
-        self._compiling = forks.Lock()  # Held to change `_stages`, and never to run.
+        self._compiling = forks.Lock()  # Held to change `_partitions`, and never to run.
 
     @classmethod
     def of(
@@ -141,12 +143,12 @@ class Model:
         """
         dimensions = program.sizing.dimensions if program.sizing else ()
         state = FrameState(program.state, program.inputs, dimensions) if program.state else None
-        first = Stage(program, report)
+        first = CompiledPartition(program, report)
         return cls(program.inputs, program.outputs, threads, compile_for, first, convention, state, dimensions)
 
     @property
     def dims(self) -> dict[str, tuple[int, int]]:
-        """The range of each open dimension that has one."""
+        """The range of each dynamic dimension that has one."""
         return {d.name: (d.least, d.most) for d in self._dimensions if d.least or d.most < MAX_SIZE}
 
     @property
@@ -193,9 +195,9 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write the model as one `.twm` file."""
         if self._first is None:
-            raise open_shapes_error(self._ports, "be saved", self.specialised)
+            raise dynamic_shapes_error(self._ports, "be saved", self.specialised)
         if self._first.program is None or self._first.question:
-            raise staged_error(self._first.question, "be saved")
+            raise partitioned_error(self._first.question, "be saved")
         if self._state and not self._first.program.state:
             raise UnsupportedError(f"the model has state, and cannot be saved: {self.specialised}")
         with job(self._sources):
@@ -233,15 +235,15 @@ class Model:
         return like_inputs(self._run(values), values)
 
     def _gpu_executable(self, values: Sequence[Any]) -> GpuExecutable | None:
-        if self._state or self._is_open:
+        if self._state or self._is_dynamic:
             return None
         # DLPack does not promise a `shape`. Without one, the executable checks what the capsule says.
         shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
         ready = self._ready(self._key(tuple(map(tuple, shapes))))
         if not isinstance(ready.executable, GpuExecutable):
             return None
-        if ready.stage.question:
-            raise staged_error(ready.stage.question, "take tensors that are on the GPU")
+        if ready.partition.question:
+            raise partitioned_error(ready.partition.question, "take tensors that are on the GPU")
         return ready.executable
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
@@ -251,60 +253,64 @@ class Model:
         return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays)
 
     def _run_arrays(self, arrays: list[Array]) -> list[Array]:
-        if not self._is_open:
-            return self._run_stages(arrays)
+        if not self._is_dynamic:
+            return self._run_partitions(arrays)
         try:
             return cast(Linked, self._ready(_ANY_SHAPES).executable).run(arrays)
         except UnmetRequirement as unmet:
             if self._compile_for is None:
                 raise
             try:
-                return self._run_stages(arrays)
+                return self._run_partitions(arrays)
             except ModelError as error:
                 raise UnmetRequirement(f"{unmet}.\n  Compiled for these sizes: {error}") from None
 
-    def _run_stages(self, slots: list[Array]) -> list[Array]:
+    def _run_partitions(self, slots: list[Array]) -> list[Array]:
         key = self._key(tuple([array.shape for array in slots]))
         while True:
             ready = self._ready(key)
-            stage, results = ready.stage, []
+            partition, results = ready.partition, []
             if ready.executable is not None:
-                results = ready.executable.run(slots if stage.reads is None else [slots[n] for n in stage.reads])
-            if stage.question is None:
+                results = ready.executable.run(
+                    slots if partition.reads is None else [slots[n] for n in partition.reads]
+                )
+            if partition.question is None:
                 return results
             slots += results
-            key = (*key, stage.question.answer(slots, stage.body._run if stage.body else None))
+            key = (*key, partition.question.answer(slots, partition.body._run if partition.body else None))
 
     def _arrays(self, values: Sequence[Any]) -> list[Array]:
         return [to_native(to_array(x, f"input {port.name!r}", port.dtype)) for port, x in zip(self.inputs, values)]
 
     def _key(self, shapes: tuple[tuple[int, ...], ...]) -> _Key:
-        if (shapes,) not in self._stages:
+        if (shapes,) not in self._partitions:
             check_shapes(self._ports, {port.name: shape for port, shape in zip(self._ports, shapes)}, self._dimensions)
         return (shapes,)
 
     def _ready(self, key: _Key) -> _Ready:
-        ready = self._stages.get(key) or self._prepare(key)
+        ready = self._partitions.get(key) or self._prepare(key)
         ready.last_used = time.monotonic()
         return ready
 
     def _prepare(self, key: _Key) -> _Ready:
         with self._compiling:
-            if found := self._stages.get(key):
+            if found := self._partitions.get(key):
                 return found
             shapes, *answers = key
-            if (stage := None if answers or (self._is_open and key != _ANY_SHAPES) else self._first) is None:
+            if (partition := None if answers or (self._is_dynamic and key != _ANY_SHAPES) else self._first) is None:
                 assert self._compile_for is not None
-                stage = self._compile_for({port.name: shape for port, shape in zip(self._ports, shapes)}, answers)
-            self.report = stage.report or self.report
-            # Each call uses one last stage, so counting those never drops a stage that the newest calls pass through.
-            held, ends = stage.nbytes, 1
-            for old, other in sorted(self._stages.items(), key=lambda entry: -entry[1].last_used):
-                held, ends = held + other.stage.nbytes, ends + (other.stage.question is None)
+                partition = self._compile_for({port.name: shape for port, shape in zip(self._ports, shapes)}, answers)
+            self.report = partition.report or self.report
+            # Each call uses one last partition, so counting those never drops one that the newest calls need.
+            held, ends = partition.nbytes, 1
+            for old, other in sorted(self._partitions.items(), key=lambda entry: -entry[1].last_used):
+                held, ends = held + other.partition.nbytes, ends + (other.partition.question is None)
                 if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and old != key[: len(old)]:
-                    del self._stages[old]
-            self._stages[key] = ready = _Ready(stage, link(stage.program, self.threads) if stage.program else None)
-            if stage is self._first and not stage.question and stage.reads is None and not self._state:
+                    del self._partitions[old]
+            self._partitions[key] = ready = _Ready(
+                partition, link(partition.program, self.threads) if partition.program else None
+            )
+            if partition is self._first and not partition.question and partition.reads is None and not self._state:
                 self._whole = ready.executable
             return ready
 
@@ -319,15 +325,15 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
     check_names(model.inputs, list(inputs))
     arrays = model._arrays([inputs[port.name] for port in model.inputs])
     arrays += model._state.initial(arrays) if model._state else []
-    ready = model._ready(_ANY_SHAPES if model._is_open else model._key(tuple(array.shape for array in arrays)))
-    if ready.executable is None or ready.stage.question:
-        raise staged_error(ready.stage.question, "be profiled")
+    ready = model._ready(_ANY_SHAPES if model._is_dynamic else model._key(tuple(array.shape for array in arrays)))
+    if ready.executable is None or ready.partition.question:
+        raise partitioned_error(ready.partition.question, "be profiled")
     return ready.executable, arrays
 
 
 def gpu_of(model: Model) -> Device | None:
     """The GPU, or the emulator, that the model has run on."""
-    executables = [ready.executable for ready in list(model._stages.values())]
+    executables = [ready.executable for ready in list(model._partitions.values())]
     return next((each.device for each in executables if isinstance(each, GpuExecutable)), None)
 
 
@@ -336,22 +342,22 @@ def first_program(model: Model) -> Program | None:
     return model._first.program if model._first else None
 
 
-def staged_error(question: Question | None, purpose: str) -> UnsupportedError:
+def partitioned_error(question: Question | None, purpose: str) -> UnsupportedError:
     return UnsupportedError(
-        f"the model is compiled in stages as it runs, so it cannot {purpose}.\n"
-        f"  The first stage ends at {question and question.origin}.\n"
+        f"the model is partitioned as it runs, so it cannot {purpose}.\n"
+        f"  The first partition ends at {question and question.origin}.\n"
         "  Make those values constants of the model, or export the part before that node by itself."
     )
 
 
-def open_shapes_error(inputs: Sequence[Port], purpose: str, cause: str = "") -> OptionError:
+def dynamic_shapes_error(inputs: Sequence[Port], purpose: str, cause: str = "") -> OptionError:
     """Says which shapes to give, in the words of both the command line and Python."""
     ports = [port for port in inputs if not port.is_static]
     dims = {p.name: ["D0", "D1"] if p.shape is None else [str(d).upper() for d in p.shape] for p in ports}
     flags = " ".join("--shape " + shlex.quote(f"{name}={'x'.join(shape)}") for name, shape in dims.items())
     items = ", ".join(f"{name!r}: ({', '.join(shape)}{',' * (len(shape) == 1)})" for name, shape in dims.items())
     return OptionError(
-        f"the model has open dimensions ({'; '.join(map(str, ports))}), and needs fixed shapes to {purpose}.\n"
+        f"the model has dynamic dimensions ({'; '.join(map(str, ports))}), and needs fixed shapes to {purpose}.\n"
         + f"  One build cannot serve all sizes: {cause}\n" * bool(cause)
         + f"  Put numbers in for the names: {flags}\n  In Python: shapes={{{items}}}"
     )

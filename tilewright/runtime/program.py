@@ -88,7 +88,7 @@ class Program:
     scratch_bytes: int
     thread_scratch_bytes: int
     others: tuple[Program, ...] = ()  # The same model for other CPUs.
-    sizing: Sizing | None = None  # If it has open dimensions or state. The three sizes above are then typical ones.
+    sizing: Sizing | None = None  # If it has dynamic dimensions or state. The three sizes above are then typical ones.
     state: tuple[StateSlot, ...] = ()
     file: MappedFile | None = None  # That the weights lie in, and that others may write into.
     npu: Npu | None = None  # The description that it was compiled for. A file need not have it.

@@ -1,7 +1,7 @@
 """How a program that serves many shapes finds the numbers for one call.
 
-The sizes that its kernels take, the places of its tensors and the choice among a kernel's variants are all formulas
-of the open dimensions. They stand in one list, in which each refers to earlier ones by position.
+The sizes that its kernels take, the places of its tensors and the choice among a kernel's buckets are all formulas
+of the dynamic dimensions. They stand in one list, in which each refers to earlier ones by position.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class UnmetRequirement(InputError):
 
 @dataclass(frozen=True)
 class Dimension:
-    """An open dimension and its range, both ends included."""
+    """A dynamic dimension and its range, both ends included."""
 
     name: str
     least: int = 0

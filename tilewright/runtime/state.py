@@ -77,7 +77,7 @@ class State:
             return results[: -len(self.slots)]
 
     def initial(self, inputs: Sequence[Array]) -> list[Array]:
-        """An open dimension has the size that it has in the inputs, or else its least."""
+        """A dynamic dimension has the size that it has in the inputs, or else its least."""
         sizes = {dimension.name: dimension.least for dimension in self._ranges}
         sizes |= check_shapes(self._others, {port.name: x.shape for port, x in zip(self._others, inputs)})
         arrays = []

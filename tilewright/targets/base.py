@@ -13,8 +13,8 @@ from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import Pass, passes_at, run_passes
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.planning.measured_sizes import measure_first
+from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
 from tilewright.relay_like.planning.state import update_in_place
-from tilewright.relay_like.planning.variants import with_variants
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import Machine, Program
@@ -116,7 +116,7 @@ class Target(ABC):
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
         kernels = extract_kernels(graph, opt_level, self.alignment)
-        return with_variants(update_in_place(measure_first(kernels))) if graph.sizes else kernels
+        return with_shape_buckets(update_in_place(measure_first(kernels))) if graph.sizes else kernels
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""

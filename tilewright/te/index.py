@@ -302,7 +302,7 @@ def as_index(value: IndexLike | Atom) -> Index:
         return value
     if isinstance(value, Atom):
         return Index({}, int(value.lo)) if value.lo == value.hi else Index({(value,): 1})
-    if type(value) is not int and hasattr(value, "as_index"):  # An importer's open sizes stand in for integers.
+    if type(value) is not int and hasattr(value, "as_index"):  # An importer's dynamic sizes stand in for integers.
         return as_index(value.as_index())
     return ZERO._shifted(value)
 

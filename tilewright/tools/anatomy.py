@@ -10,7 +10,7 @@ from tilewright.autotune.records import Choice
 from tilewright.driver.dump import Dump
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import live_ranges, plan_memory, plan_open_memory
+from tilewright.relay_like.planning.memory import live_ranges, plan_dynamic_memory, plan_memory
 from tilewright.runtime.model import Model, first_program
 from tilewright.runtime.program import Program
 from tilewright.te.index import as_index
@@ -28,7 +28,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Tenant:
-    """A tensor in the arena. Its offset and its bytes are for the typical sizes of any open dimensions."""
+    """A tensor in the arena. Its offset and its bytes are for the typical sizes of any dynamic dimensions."""
 
     type: str
     steps: range
@@ -74,7 +74,7 @@ class Recorder(Dump):
 
 def _offsets(graph: KernelGraph) -> Mapping[Value, int]:
     if graph.sizes and graph.sizes.is_open:
-        return {value: offset.typical for value, offset in plan_open_memory(graph)[0].items()}
+        return {value: offset.typical for value, offset in plan_dynamic_memory(graph)[0].items()}
     return plan_memory(graph).offsets
 
 

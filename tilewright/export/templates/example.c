@@ -3,7 +3,7 @@
 //if sized
  *     example [WEIGHTS [SIZE... [INPUT... [OUTPUT...]]]]
  *
- * There is a size for each open dimension, in the header's order. One that is not given is 1, or the nearest in range.
+ * There is a size for each dynamic dimension, in the header's order. One that is not given is 1, or the nearest in range.
 //else
  *     example [WEIGHTS [INPUT... [OUTPUT...]]]
 //end

@@ -40,7 +40,7 @@ typedef struct tw_port {
 #ifndef TILEWRIGHT_DIMENSION
 #define TILEWRIGHT_DIMENSION
 
-/* An open dimension and its range, both ends included. */
+/* A dynamic dimension and its range, both ends included. */
 typedef struct tw_dimension {
     const char *name; /* In UTF-8. */
     int64_t least, most;
@@ -86,17 +86,17 @@ const char *${NAME}_failed_step(const ${NAME}_context *context);
 const char *${NAME}_cpu(void);
 //if sized
 
-/* This model has open dimensions or state. A call takes three steps: set the sizes, prepare, and run. While the sizes
+/* This model has dynamic dimensions or state. A call takes three steps: set the sizes, prepare, and run. While the sizes
  * stay the same the first can be left out, and while the outputs' shapes do, the second.
  *
- * In the ports above, an open axis and `bytes` are -1. State is no port: each context has its own, which a run changes
+ * In the ports above, a dynamic axis and `bytes` are -1. State is no port: each context has its own, which a run changes
  * only if it succeeds. */
 
-/* The open dimensions of the inputs. Null past the last. */
+/* The dynamic dimensions of the inputs. Null past the last. */
 const tw_dimension *${NAME}_dimension(int index);
 
 /* Either sets the sizes for the calls that follow: from a size for each dimension, or from a shape for each input, with
- * as many axes as its port. The shape of an input without open axes may be null. After a failure no sizes are set. */
+ * as many axes as its port. The shape of an input without dynamic axes may be null. After a failure no sizes are set. */
 tw_status ${NAME}_set_sizes(${NAME}_context *context, const int64_t *sizes);
 tw_status ${NAME}_set_shapes(${NAME}_context *context, const int64_t *const *shapes);
 

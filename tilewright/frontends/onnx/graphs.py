@@ -33,7 +33,7 @@ class SourceGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     captures: tuple[str, ...]  # What it reads of the enclosing graphs.
-    # Of a node's graph: each output's shape, with 0 for an open size, and its dtype.
+    # Of a node's graph: each output's shape, with 0 for a dynamic size, and its dtype.
     declared: tuple[tuple[tuple[int, ...], str], ...]
     inlined: bool  # Whether it is, or lies in, a function's body, whose nodes go by the name of the calling node.
     nodes: tuple[SourceNode, ...] = field(repr=False)
@@ -46,7 +46,7 @@ class SourceGraph:
             raise ModelError(f"its graph takes {len(self.inputs)} inputs, and is given {len(inputs)}")
         values = {**{each: captured[each] for each in self.captures}, **self.weights, **dict(zip(self.inputs, inputs))}
         unread, refusals, caller = Counter(self.reads), Refusals(), b.sources
-        b.stager.scopes.append(values)
+        b.partitioner.scopes.append(values)
         try:
             for node in self.nodes:
                 read = [each for each in (*node.inputs, *node.captures) if each]
@@ -60,9 +60,9 @@ class SourceGraph:
                     if not unread[each]:
                         values.pop(each, None)
         finally:
-            b.stager.scopes.pop()
+            b.partitioner.scopes.pop()
             b.sources = caller
-            # Also if the import stops at a question, so that the user need not run a stage to hear of these.
+            # Also if the import stops at a question, so that the user need not run a partition to hear of these.
             if name:
                 refusals.raise_if_any(name)
             refusals.pass_up(self.inlined)

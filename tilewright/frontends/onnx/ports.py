@@ -51,7 +51,7 @@ def _port(role: str, value: onnx.ValueInfoProto, fresh_names: Iterator[str]) -> 
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, fresh_names: Iterator[str]) -> int | str:
-    # Some exporters write -1 or "?" for any open dimension, without meaning that all of those are equal.
+    # Some exporters write -1 or "?" for any dynamic dimension, without meaning that all of those are equal.
     if dim.HasField("dim_value") and dim.dim_value != -1:
         return int(dim.dim_value)
     return next(fresh_names) if dim.dim_param in ("", "?") else str(dim.dim_param)

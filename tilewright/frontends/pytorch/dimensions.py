@@ -1,4 +1,4 @@
-"""The open dimensions of a program's inputs: their names, and the sizes that the export allows them."""
+"""The dynamic dimensions of a program's inputs: their names, and the sizes that the export allows them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sympy  # type: ignore[import-untyped, unused-ignore]
 from tilewright.errors import InputError
 from tilewright.frontends.folding import shape_of
 from tilewright.frontends.pytorch.expectations import Expected, Symbols
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import MAX_SIZE, Dimension

@@ -13,7 +13,7 @@ import torch
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import shape_of
 from tilewright.frontends.pytorch.table import dtype_of
-from tilewright.frontends.symbolic.open_sizes import assume, least, most
+from tilewright.frontends.symbolic.integers import assume, least, most
 from tilewright.relay_like import Value
 
 NUMBERS = {"bool": (bool, torch.SymBool), "int64": (int, torch.SymInt), "float64": (float, torch.SymFloat)}
@@ -55,7 +55,7 @@ class Symbols:
                 self.values.setdefault(size, actual)
 
     def evaluate(self, size: Any) -> Any:
-        """An integer or an open size. None if it has a symbol whose value is not known, or no such value."""
+        """An integer or a dynamic size. None if it has a symbol whose value is not known, or no such value."""
         if isinstance(size, int | sympy.Integer):
             return int(size)
         if not size.free_symbols <= self.values.keys():

@@ -51,7 +51,7 @@ class SourceGraph:
             symbols.learn(expected, value)
             values[each] = value
         unread, refusals, caller = Counter(self.reads), Refusals(), b.sources
-        b.stager.scopes.append(values)
+        b.partitioner.scopes.append(values)
         try:
             for node in self.nodes:
                 # Nothing is known about what follows a refused node, so that is passed over.
@@ -64,7 +64,7 @@ class SourceGraph:
                     if not unread[each]:
                         values.pop(each, None)
         finally:
-            b.stager.scopes.pop()
+            b.partitioner.scopes.pop()
             b.sources = caller
             refusals.raise_if_any(name or "its body")
         return list(_filled(self.outputs, values))

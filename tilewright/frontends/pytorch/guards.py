@@ -13,7 +13,7 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.frontends.symbolic.open_sizes import Condition, OpenSize, assume, is_open, least, most, negated
+from tilewright.frontends.symbolic.integers import Condition, SymInt, assume, is_open, least, most, negated
 from tilewright.frontends.symbolic.size_fractions import on_numbers
 
 # The shape of each tensor and the value of each other input, by the keys that lead to it from `L`.
@@ -94,7 +94,7 @@ def _evaluate(node: ast.expr, inputs: Inputs) -> Any:
         case ast.Call(function, arguments, []):
             return _FUNCTIONS[ast.unparse(function)](*map(value, arguments))
     number = inputs[_path(node)]
-    return number if isinstance(number, OpenSize) else operator.index(number)
+    return number if isinstance(number, SymInt) else operator.index(number)
 
 
 def _path(node: ast.expr) -> tuple[Any, ...]:

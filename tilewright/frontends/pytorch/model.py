@@ -14,6 +14,7 @@ import torch
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive
@@ -27,7 +28,6 @@ from tilewright.frontends.pytorch.table import check_tensors
 from tilewright.frontends.pytorch.tracing import Traced, trace_module
 from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.pytorch.writes import CHANGES, changed_buffers, inputs_of
-from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.state import StateSlot

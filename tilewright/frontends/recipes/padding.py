@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.symbolic.open_sizes import most
+from tilewright.frontends.symbolic.integers import most
 
 
 def same_padding(size: int, reach: int, stride: int) -> int:

@@ -19,7 +19,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.loops import Iteration, repeat
 from tilewright.frontends.recipes.selection import checked_lengths
-from tilewright.frontends.symbolic.open_sizes import is_open
+from tilewright.frontends.symbolic.integers import is_open
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same
 from tilewright.te.index import as_index

@@ -17,9 +17,9 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.recipes.open_resizing import MAX_DENOMINATOR, resize_open_axis
+from tilewright.frontends.recipes.dynamic_resizing import MAX_DENOMINATOR, resize_dynamic_axis
 from tilewright.frontends.recipes.repeating import repeated
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, is_open
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_open
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced
@@ -147,7 +147,7 @@ def resize(
             raise NeedsFixedSizes("with these options, only axes of a fixed size can be resized")
         if not is_fixed and changes:
             method = rounding if mode == "nearest" else cubic_coefficient if mode == "cubic" else None
-            x = resize_open_axis(b, x, axis, new, by and _as_meant(by), transformation, method)
+            x = resize_dynamic_axis(b, x, axis, new, by and _as_meant(by), transformation, method)
     axes, ends, factors = list(compress(axes, fixed)), list(compress(ends, fixed)), tuple(compress(factors, fixed))
     if sizes is None:
         stretches = _by_scales(x, axes, tuple(filter(None, factors)), ends)

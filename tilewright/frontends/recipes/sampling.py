@@ -16,7 +16,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.symbolic.open_sizes import assume, is_open, most
+from tilewright.frontends.symbolic.integers import assume, is_open, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_choice, check_same
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontends.symbolic.open_sizes import least, likely, most
+from tilewright.frontends.symbolic.integers import least, likely, most
 
 
 def clamped(size: int, at: int, step: int) -> int:
@@ -13,7 +13,7 @@ def clamped(size: int, at: int, step: int) -> int:
 
 
 def clamped_run(size: int, start: int, end: int, step: int, *, like_python: bool = False) -> tuple[int, int, int]:
-    """The first position, the count and the step. Any of the operands but the step may be an open size.
+    """The first position, the count and the step. Any of the operands but the step may be a dynamic size.
 
     The start of a backward slice is clamped to the first element, or if `like_python` to before it.
     """

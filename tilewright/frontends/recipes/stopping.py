@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 

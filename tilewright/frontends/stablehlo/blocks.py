@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Declared:
-    """A tensor's type as the module gives it. An open size is None."""
+    """A tensor's type as the module gives it. A dynamic size is None."""
 
     shape: tuple[int | None, ...]
     dtype: str
@@ -63,7 +63,7 @@ class Block:
     types: tuple[Declared, ...]
     operations: tuple[Operation, ...] = field(repr=False)
     results: tuple[str, ...]
-    has_open_sizes: bool = False  # Whether some value in it has, at any depth.
+    has_dynamic_shapes: bool = False  # Whether some value in it has, at any depth.
 
     @cached_property
     def reads(self) -> Counter[str]:
@@ -117,7 +117,7 @@ class Body:
         """Add the block's nodes to `b`, and return its results."""
         values = {**self.captured, **dict(zip(self.block.arguments, arguments))}
         unread, caller = self.block.reads.copy(), b.sources
-        b.stager.scopes.append(values)
+        b.partitioner.scopes.append(values)
         try:
             for operation in self.block.operations:
                 b.sources = (operation.name,)
@@ -130,6 +130,6 @@ class Body:
                     if not unread[name]:
                         values.pop(name, None)
         finally:
-            b.stager.scopes.pop()
+            b.partitioner.scopes.pop()
             b.sources = caller
         return [values[name] for name in self.block.results]

@@ -1,4 +1,4 @@
-"""JAX's exports, which know more than their module: the names of open sizes, and how arguments and results nest."""
+"""JAX's exports, which know more than their module: the names of dynamic sizes, and how arguments and results nest."""
 
 from __future__ import annotations
 

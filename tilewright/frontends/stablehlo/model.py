@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import blame
 from tilewright.frontends.stablehlo.blocks import Block, Body, Declared
 from tilewright.frontends.stablehlo.operands import whole
 from tilewright.frontends.stablehlo.parsing import BYTECODE
 from tilewright.frontends.stablehlo.reading import read_entry
 from tilewright.frontends.stablehlo.rehearsal import rehearse
-from tilewright.frontends.staging import Function
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 
@@ -86,7 +86,7 @@ class StablehloModel:
 
 
 def _ports(stem: str, names: Sequence[str], types: Sequence[Declared], avals: Sequence[Any] = ()) -> tuple[Port, ...]:
-    """An open size has the name that it has in `avals`, JAX's types, or else one of its own."""
+    """A dynamic size has the name that it has in `avals`, JAX's types, or else one of its own."""
     ports: dict[str, Port] = {}
     for position, (given, declared, aval) in enumerate(zip_longest(names, types, avals)):
         name = given or f"{stem}{position}"

@@ -33,7 +33,7 @@ Operand: TypeAlias = Value | Stretched
 
 
 def as_dims(shape: Sequence[Any]) -> tuple[Dim, ...]:
-    """The shape as a value has it. Open sizes are then equal only if they always are, so any two can be compared."""
+    """The shape as a value has it. Dynamic sizes are then equal only if they always are, so any two can be compared."""
     return TensorType(tuple(shape), "bool").shape
 
 

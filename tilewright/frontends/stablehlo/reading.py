@@ -145,7 +145,7 @@ class _Reader:
             return None
         values = [*last.operands, *(x for each in body for x in each.results)]
         inner = [region for each in operations for region in each.regions]
-        is_open = any(None in read_type(x.type).shape for x in values) or any(each.has_open_sizes for each in inner)
+        is_open = any(None in read_type(x.type).shape for x in values) or any(each.has_dynamic_shapes for each in inner)
         types = tuple(read_type(x.type) for x in source.arguments)
         block = Block(self._named(source.arguments), types, tuple(operations), self._named(last.operands), is_open)
         if block.depth > MAX_DEPTH:

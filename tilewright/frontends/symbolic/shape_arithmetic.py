@@ -1,6 +1,6 @@
 """The contents of small integer tensors that follow from sizes, such as the shapes that an exported model computes.
 
-The operators' own tensor expressions are evaluated on open sizes, so none needs a second definition for that.
+The operators' own tensor expressions are evaluated on dynamic sizes, so none needs a second definition for that.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, as_size, assume, least, most, negated
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume, least, most, negated
 from tilewright.frontends.symbolic.size_fractions import on_floats, truncated
 from tilewright.relay_like.graph import Node
 from tilewright.relay_like.patterns import expression
@@ -39,7 +39,7 @@ _REDUCTIONS = {"sum": operator.add, "prod": operator.mul, "min": least, "max": m
 
 
 def compute_sizes(node: Node, operands: Sequence[Array]) -> Array:
-    """The result of a node, as an array of integers and open sizes. Raises `NeedsFixedSizes` if it is no such array."""
+    """The result of a node, as an array of integers, symbolic or not. Raises `NeedsFixedSizes` if it is none."""
     placeholders, [result] = expression(node)
     known: dict[Storage, Array] = dict(zip(placeholders, operands))
     found = np.empty(result.shape, object)

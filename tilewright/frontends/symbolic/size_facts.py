@@ -1,4 +1,4 @@
-"""What an import knows of a model's open dimensions, and what it has had to assume.
+"""What an import knows of a model's dynamic dimensions, and what it has had to assume.
 
 Each assumption becomes a requirement, which the compiled model checks before it runs. Most are learnt from failure:
 when an operator needs two sizes to be equal, `learn` finds what would make them so, and the import starts again.
@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.frontends.symbolic.size_claims import cases_of, describe, sides_of, undivided, ways_to_cancel
-from tilewright.relay_like.dimensions import CheckedSize, OpenSizes, typical_value
+from tilewright.relay_like.dimensions import CheckedSize, DynamicShapes, typical_value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 from tilewright.te.index import Compound, Index, Var, as_index, without_divisions
@@ -94,7 +94,7 @@ class SizeFacts:
         symbol.facts, self._dimensions[symbol] = self, dimension
         self._known[symbol] = dimension.least, dimension.most
 
-    def result(self) -> OpenSizes:
+    def result(self) -> DynamicShapes:
         """A dimension of the state that has turned out to be another takes that one's name, and so its first size."""
         same = {
             s: form
@@ -106,7 +106,7 @@ class SizeFacts:
         ports = [replace(p, shape=tuple(names.get(str(dim), dim) for dim in p.shape or ())) for p in self.ports]
         gone = {symbol: form for symbol, form in same.items() if symbol.name in names}
         requirements = {index.substitute(gone): text for index, text in self._requirements.items()}
-        return OpenSizes(
+        return DynamicShapes(
             tuple(ports),
             {symbol: dimension for symbol, dimension in self._dimensions.items() if symbol not in gone},
             {index: text for index, text in requirements.items() if index != 0},

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, assume, is_open, most
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_open, most
 
 LIMITS = {"float32": 1 << 23, "float64": 1 << 52}  # Of a numerator and a denominator. Their sum is still exact.
 MAX_CONSTANT_DENOMINATOR = 1 << 10  # With more digits, as 0.1 has, only the smallest sizes would be within the limit.
@@ -22,7 +22,7 @@ class Ratio:
     denominator: Any = 1  # Positive.
 
     def __bool__(self) -> NoReturn:
-        raise NeedsFixedSizes("it tests a float that follows from an open dimension")
+        raise NeedsFixedSizes("it tests a float that follows from a dynamic dimension")
 
     def __eq__(self, other: object) -> bool:
         return bool(self)
@@ -34,7 +34,7 @@ def truncated(a: Any, b: Any) -> Any:
 
 
 def on_floats(op: str, operands: list[Any], dtype: str) -> Any:
-    """A `Ratio`, or an integer if `op` rounds to one. The operands are those, open sizes and floats."""
+    """A `Ratio`, or an integer if `op` rounds to one. The operands are those, dynamic sizes and floats."""
     ratios = [(each.numerator, each.denominator) for each in (_ratio(x, dtype) for x in operands)]
     match op, ratios:
         case "floor", [(a, b)]:
@@ -60,7 +60,7 @@ def on_floats(op: str, operands: list[Any], dtype: str) -> Any:
 
 
 def on_numbers(op: str, function: Callable[..., Any], *operands: Any) -> Any:
-    """Python's `function`, which is `op`, on numbers among which may be open sizes and ratios."""
+    """Python's `function`, which is `op`, on numbers among which may be dynamic sizes and ratios."""
     has_ratio = any(isinstance(x, Ratio) for x in operands)
     makes_float = op in ("div", "cast") or any(isinstance(x, float) for x in operands)
     return (

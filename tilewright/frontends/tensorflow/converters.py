@@ -17,7 +17,7 @@ from tilewright.frontends.onnx.converters import activations, constants, shapes
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
 from tilewright.frontends.recipes.stopping import divisor, require
-from tilewright.frontends.symbolic.open_sizes import most
+from tilewright.frontends.symbolic.integers import most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced

@@ -11,8 +11,8 @@ import onnx
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx import OnnxModel
+from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import blame
-from tilewright.frontends.staging import Function
 from tilewright.frontends.tensorflow import converters as converters
 from tilewright.frontends.tensorflow import stopping as stopping
 from tilewright.frontends.tensorflow.child import call_in_child

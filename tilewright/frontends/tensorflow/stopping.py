@@ -12,7 +12,7 @@ from tilewright.errors import ExecutionError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters import indexing
 from tilewright.frontends.recipes.stopping import require, unsigned
-from tilewright.frontends.symbolic.open_sizes import assume, most
+from tilewright.frontends.symbolic.integers import assume, most
 from tilewright.frontends.tensorflow.converters import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis

@@ -14,8 +14,8 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import Refusals, blame
-from tilewright.frontends.staging import Function
 from tilewright.frontends.tflite.operands import Operand
 from tilewright.frontends.tflite.reading import LEFT_OUT, Subgraph, read_subgraph
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
@@ -87,7 +87,7 @@ class TfliteModel:
                     known |= {index: updated[position] for position, index in node.updates.items()}
                     known.update(zip(node.outputs, results))
         finally:
-            # Also if the import stops at a question, so that the user need not run a stage to hear of these.
+            # Also if the import stops at a question, so that the user need not run a partition to hear of these.
             refusals.raise_if_any(self.name)
         return [operand.value for index in outputs if (operand := known[index])]
 
@@ -100,7 +100,7 @@ def _initial(variable: Tensor) -> Array | None:
 
 
 def _variable_port(name: str, index: int, graph: Subgraph) -> Port:
-    """The state of a recurrent layer has a row for each sequence, so an open batch is its size too."""
+    """The state of a recurrent layer has a row for each sequence, so a dynamic batch is its size too."""
     variable = graph.tensors[index]
     port = _port(name, replace(variable, open_axes=()))
     node = next((each for each in graph.nodes if index in each.updates.values()), None)

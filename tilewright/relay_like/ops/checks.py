@@ -47,7 +47,7 @@ def check_same(first: Sequence[Dim], second: Sequence[Dim], complaint: str) -> N
 
 
 def check_at_least(size: Index, least: Dim, complaint: str) -> None:
-    """If that depends on open dimensions, it becomes a requirement. Other symbols are checked once they have values."""
+    """If that depends on dynamic dimensions, it becomes a guard. Other symbols are checked once they have values."""
     slack = size - least
     symbols = [symbol for symbol in slack.free if isinstance(symbol, CheckedSize)]
     if slack.hi < 0 or (slack.lo < 0 and len(symbols) == len(slack.free) and not symbols[0].require(slack)):

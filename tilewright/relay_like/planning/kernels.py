@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import CHECK, Graph, Node, Value
 from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.planning.aliases import Places, find_places
@@ -85,7 +85,7 @@ class KernelCall:
     places: Places = field(default_factory=dict)  # Of the inputs that are a part of some value.
     node: Node | None = None
     sizes: tuple[Var, ...] = ()  # The graph's symbols that the task's stand for.
-    when: Index = ZERO  # It runs if this is at least 0. Of the variants of a kernel, one does.
+    when: Index = ZERO  # It runs if this is at least 0. Of the buckets of a kernel, one does.
     undoes: int | None = None  # It runs only if a kernel fails after the one at that position, to undo its writes.
     failure: str = ""  # What it means if an index is out of range.
     checks: tuple[Check, ...] = ()
@@ -100,7 +100,7 @@ class KernelGraph:
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
     places: Places = field(default_factory=dict)
-    sizes: OpenSizes | None = field(default=None, kw_only=True)  # If it is for many shapes, or has state.
+    sizes: DynamicShapes | None = field(default=None, kw_only=True)  # If it is for many shapes, or has state.
     state: tuple[StateSlot, ...] = field(default=(), kw_only=True)
 
     def locate(self, value: Value) -> tuple[Value, int]:

@@ -28,7 +28,7 @@ def plan_memory(graph: KernelGraph) -> MemoryPlan:
     return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
 
 
-def plan_open_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
+def plan_dynamic_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
     """The offsets and the arena's size, for tensors whose sizes are symbolic.
 
     No gap is known to be large enough, so tensors take turns in slots, each as large as its largest tensor.

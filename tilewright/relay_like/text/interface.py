@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.relay_like.dimensions import USUAL_MOST, OpenSizes, measured_size, typical_value
+from tilewright.relay_like.dimensions import USUAL_MOST, DynamicShapes, measured_size, typical_value
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.text.terms import TermParser
 from tilewright.relay_like.text.tokens import Label, Line, quote
@@ -101,7 +101,7 @@ class InterfaceParser:
                 "Only an output for each measured size, of its name, comes after it"
             )
         dimensions = self._dimensions
-        sizes = OpenSizes(tuple(self._ports), dimensions, self._guards, dimensions, self._forms, self._measured)
+        sizes = DynamicShapes(tuple(self._ports), dimensions, self._guards, dimensions, self._forms, self._measured)
         return replace(graph, sizes=sizes, state=tuple(slot for *_, slot in self._state))
 
     def _check_given(self, dimension: Dimension, graph: Graph) -> None:

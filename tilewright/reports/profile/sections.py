@@ -46,7 +46,7 @@ def _body(name: str, findings: Findings, anatomy: Anatomy | None) -> str:
         f"Latency, {findings.basis}": duration(findings.latency) if findings.latency else "-",
         "Steps": f"{len(rows):,}",
         "Weights": plots.size(program.weights.nbytes),
-        "Arena" + ", at typical sizes" * _is_open(program): plots.size(program.arena_bytes),
+        "Arena" + ", at typical sizes" * _is_dynamic(program): plots.size(program.arena_bytes),
     }
     caveat = _CAVEATS.get(findings.basis)
     return f"""<h1>Profile of {text(name)}</h1>
@@ -66,7 +66,7 @@ def _body(name: str, findings: Findings, anatomy: Anatomy | None) -> str:
 {_kernels(kernels, rows) if anatomy else _needs_source("Schedules and loops need", "holds only the compiled code")}"""
 
 
-def _is_open(program: Program) -> bool:
+def _is_dynamic(program: Program) -> bool:
     return bool(program.sizing and (program.sizing.dimensions or program.sizing.measured))
 
 
@@ -124,12 +124,12 @@ def _memory(findings: Findings, anatomy: Anatomy | None) -> str:
         return "<p>No tensor passes between kernels, so the arena is empty.</p>"
     if not anatomy:
         holds = "holds the arena's size, and the offsets at which its steps' arguments start"
-        # The NPU's programs have their addresses inside their instructions, and open sizes make formulas of them.
-        dots = "" if findings.npu or _is_open(program) else plots.arena_offsets(program)
+        # The NPU's programs have their addresses inside their instructions, and dynamic sizes make formulas of them.
+        dots = "" if findings.npu or _is_dynamic(program) else plots.arena_offsets(program)
         return _needs_source("The tensors' sizes and lives need", holds) + dots
     total = plots.size(sum(tenant.nbytes for tenant in anatomy.tenants))
     on_chip = " One that stays on the chip leaves its place unused." * bool(findings.npu)
-    typical = " Bytes and offsets are for typical sizes, and not for this call's." * _is_open(program)
+    typical = " Bytes and offsets are for typical sizes, and not for this call's." * _is_dynamic(program)
     return (
         f"<p>{counted(len(anatomy.tenants), 'tensor')} of {total} in all share {plots.size(program.arena_bytes)}."
         f"{on_chip}{typical}</p>{plots.memory_plan(anatomy.tenants, len(findings.rows), program.arena_bytes)}"

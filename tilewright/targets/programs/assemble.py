@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import plan_memory, plan_open_memory
+from tilewright.relay_like.planning.memory import plan_dynamic_memory, plan_memory
 from tilewright.runtime import abi
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
@@ -53,7 +53,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
         for symbol in map(dict(zip(kernel.task.symbols, call.sizes)).__getitem__, kernel.function.sizes):
             yield (slots[symbol], ZERO) if symbol in slots else (abi.NOTHING, as_index(symbol))
 
-    calls = [(call, tuple(arguments(call))) for call in weights.shared_by_variants(graph.calls)]
+    calls = [(call, tuple(arguments(call))) for call in weights.shared_by_buckets(graph.calls)]
     starts = [weights.place_array(slot.initial) for slot in graph.state]
     used = {call.task.key: kernels[call.task.key] for call, _ in calls}
     # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
@@ -99,7 +99,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
 def _places(graph: KernelGraph) -> tuple[dict[Value, _Place], Index]:
     """Of the values that have memory of their own, and the size of the arena."""
     if graph.sizes and graph.sizes.is_open:
-        offsets, nbytes = plan_open_memory(graph)
+        offsets, nbytes = plan_dynamic_memory(graph)
     else:
         plan = plan_memory(graph)
         offsets, nbytes = {value: as_index(at) for value, at in plan.offsets.items()}, as_index(plan.nbytes)

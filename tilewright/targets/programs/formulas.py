@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Value
 from tilewright.runtime.sizing import Formula, Requirement, Sizing
 from tilewright.te.index import Atom, Compound, Index, Var, as_index
 
 
 class Formulas:
-    def __init__(self, sizes: OpenSizes | None) -> None:
-        self._sizes = sizes or OpenSizes(())
+    def __init__(self, sizes: DynamicShapes | None) -> None:
+        self._sizes = sizes or DynamicShapes(())
         self._is_needed, self._symbols = sizes is not None, list(self._sizes.dimensions)
         self._formulas: dict[Formula, int] = {Formula("number", 0): 0}
         self._known: dict[Index, int] = {}

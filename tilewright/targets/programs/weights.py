@@ -19,7 +19,7 @@ from tilewright.targets.lowered import Lowered
 from tilewright.te.canonical import canonical_text
 from tilewright.te.tensor import PlaceholderOp, Tensor, operations
 
-MAX_REPEATED_BYTES = 1 << 14  # That a variant may have for itself.
+MAX_REPEATED_BYTES = 1 << 14  # That a bucket may have for itself.
 
 
 class Weights:
@@ -42,12 +42,12 @@ class Weights:
     def place_array(self, array: Array | None) -> int | None:
         return None if array is None else self._reserve(array.shape, array.dtype.name, array.nbytes, lambda: array)
 
-    def shared_by_variants(self, calls: Sequence[KernelCall]) -> Iterator[KernelCall]:
-        """A variant that would need its own copy of the weights gives way to the first that serves all sizes."""
+    def shared_by_buckets(self, calls: Sequence[KernelCall]) -> Iterator[KernelCall]:
+        """A bucket that would need its own copy of the weights gives way to the first that serves all sizes."""
         for _, run in itertools.groupby(calls, lambda call: (call.outputs, call.undoes)):
-            variants = list(run)
-            main = max(variants, key=lambda call: len(call.sizes))
-            for call in variants:
+            buckets = list(run)
+            main = max(buckets, key=lambda call: len(call.sizes))
+            for call in buckets:
                 held = self._constants(main) if call is not main else None
                 own = sum(size for key, size in self._constants(call).items() if key not in held) if held else 0
                 yield replace(main, when=call.when) if own > MAX_REPEATED_BYTES else call

@@ -13,7 +13,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, UnsupportedError
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.cuda.executable import GpuExecutable
-from tilewright.runtime.model import Model, bind, first_program, gpu_of, open_shapes_error
+from tilewright.runtime.model import Model, bind, dynamic_shapes_error, first_program, gpu_of
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import UnmetRequirement
 
@@ -40,11 +40,11 @@ class GpuLatency(Latency):
 
 
 def narrowed_inputs(model: Model, shapes: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]) -> tuple[Port, ...]:
-    """The inputs of a loaded model, with some of their shapes and some of their open dimensions fixed."""
+    """The inputs of a loaded model, with some of their shapes and some of their dynamic dimensions fixed."""
     names = list(dict.fromkeys(dim for port in model.inputs for dim in port.shape or () if isinstance(dim, str)))
     if unknown := [name for name in sizes if name not in names]:
         theirs = ", ".join(map(repr, names)) or "none"
-        raise OptionError(f"there is no open dimension {unknown[0]!r} in the model's inputs; they have {theirs}")
+        raise OptionError(f"there is no dynamic dimension {unknown[0]!r} in the model's inputs; they have {theirs}")
     check_names(model.inputs, list(shapes), complete=False)
     ports = with_sizes(model.inputs, sizes)
     return with_sizes(ports, check_shapes(ports, shapes))
@@ -89,7 +89,7 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
         return by_the_wall, None
     try:
         executable, arrays = bind(model, inputs)
-    except UnsupportedError:  # It runs in stages, and the host's work between them counts.
+    except UnsupportedError:  # It is partitioned, and the host's work between them counts.
         return by_the_wall, device.name
     assert isinstance(executable, GpuExecutable)
     return partial(executable.time, arrays), device.name
@@ -121,11 +121,11 @@ def _time_runs(time_once: Callable[[], float], seconds: float, at_least: int) ->
 
 
 def missing_ports(ports: Sequence[Port], given: Mapping[str, Array], purpose: str) -> tuple[Port, ...]:
-    """The inputs that are not given, with the open dimensions that they share with those that are."""
+    """The inputs that are not given, with the dynamic dimensions that they share with those that are."""
     sizes = check_shapes(ports, {name: array.shape for name, array in given.items()})
     missing = with_sizes([port for port in ports if port.name not in given], sizes)
     if not all(port.is_static for port in missing):
-        raise open_shapes_error(missing, purpose)
+        raise dynamic_shapes_error(missing, purpose)
     for port in missing:
         if math.prod(max(int(size), 1) for size in port.shape or ()) > MAX_MADE_UP_ELEMENTS:
             raise InputError(f"the input {port} is too large to make up; the limit is 2**32 elements")

@@ -44,7 +44,7 @@ class Profile:
     roofline: Roofline | None  # Only a CPU's is measured.
     program: Program
     device: str | None = None  # A GPU's name, or "emulator". Its times are by its own clock, without any copies.
-    # If the program has open dimensions or state: which of its steps ran. `program` then has only those.
+    # If the program has dynamic dimensions or state: which of its steps ran. `program` then has only those.
     ran: tuple[int, ...] | None = None
 
     @property

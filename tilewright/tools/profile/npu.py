@@ -74,7 +74,7 @@ def is_for_npu(model: Model) -> bool:
 
 
 def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
-    """No cycle depends on a value, so inputs are needed only to fix open dimensions."""
+    """No cycle depends on a value, so inputs are needed only to fix dynamic dimensions."""
     blanks = {
         port.name: np.zeros(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype))
         for port in missing_ports(ports, given, "be simulated")

@@ -13,7 +13,7 @@ from tilewright import dtypes
 from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, ModelError, TilewrightError
-from tilewright.relay_like.dimensions import OpenSizes
+from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.runtime.arrays import check_shapes
 from tilewright.runtime.model import Model, first_program
 from tilewright.runtime.ports import Port
@@ -27,7 +27,7 @@ MAX_ELEMENTS = 1 << 24  # Of an input, in a call beyond the smallest.
 
 @dataclass(frozen=True)
 class Call:
-    sizes: Mapping[str, int]  # Of the open dimensions.
+    sizes: Mapping[str, int]  # Of the dynamic dimensions.
     inputs: Arrays  # These three end with the state.
     actual: Sequence[Array]
     expected: Sequence[Array]
@@ -38,7 +38,7 @@ class Caller:
     model: Model
     source: Source
     ports: Sequence[Port]  # The source's inputs as they were compiled, with those of the state.
-    open_sizes: OpenSizes | None
+    open_sizes: DynamicShapes | None
     reference: Reference  # It takes the state as inputs, and returns the next as outputs.
 
     def calls(self, given: Arrays, seed: int) -> list[Call]:

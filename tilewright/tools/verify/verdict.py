@@ -32,7 +32,7 @@ from tilewright.tools.verify.search import Arrays, Divergence, Reference, Subjec
 @dataclass(frozen=True)
 class Verdict:
     reference: str  # The framework, and how it was run.
-    sizes: tuple[Mapping[str, int], ...]  # Of the open dimensions, in each call up to the first that is wrong.
+    sizes: tuple[Mapping[str, int], ...]  # Of the dynamic dimensions, in each call up to the first that is wrong.
     outputs: tuple[Comparison, ...]  # With the state, in the wrong call, or else each where its error is largest.
     divergence: Divergence | None = None  # None if the outputs match, or if no node could be blamed.
 

@@ -13,7 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
-from tilewright.frontends.symbolic.open_sizes import is_open, most
+from tilewright.frontends.symbolic.integers import is_open, most
 from tilewright.relay_like import Value
 
 

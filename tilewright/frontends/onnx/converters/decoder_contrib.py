@@ -12,7 +12,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.quantized_contrib import Flag, Input, contrib, given
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.selection import never_negative
-from tilewright.frontends.symbolic.open_sizes import assume, most
+from tilewright.frontends.symbolic.integers import assume, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_integers
 

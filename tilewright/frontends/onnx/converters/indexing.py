@@ -10,7 +10,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.constants import diagonal_numbers
 from tilewright.frontends.onnx.table import converter
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_axis
 

@@ -11,7 +11,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.selection import never_negative
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_axis
 from tilewright.relay_like.ops.stages import replaced

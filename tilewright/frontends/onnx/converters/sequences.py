@@ -47,7 +47,7 @@ def sequence_length(b: FoldingBuilder, sequence: SequenceValue) -> Any:
 def sequence_at(b: FoldingBuilder, sequence: SequenceValue, position: Value) -> Any:
     tensors = sequence.tensors
     if not b.is_constant(position) and len({x.type for x in tensors}) == 1:
-        # The result's shape is the same at any position, so the model need not be cut into stages.
+        # The result's shape is the same at any position, so the model need not be partitioned.
         return b.take(stack(b, tensors), b.reshape(_checked(position), shape=()))
     return tensors[_position(b, position, len(tensors), len(tensors) - 1)]
 

@@ -14,7 +14,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
-from tilewright.frontends.symbolic.open_sizes import assume, is_open, most
+from tilewright.frontends.symbolic.integers import assume, is_open, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple

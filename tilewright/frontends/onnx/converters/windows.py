@@ -10,7 +10,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.reductions import p_norm
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.padding import same_padding
-from tilewright.frontends.symbolic.open_sizes import as_size
+from tilewright.frontends.symbolic.integers import as_size
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_integers
 

@@ -14,7 +14,7 @@ from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
 from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
 from tilewright.frontends.pytorch.converters.operands import Integers, OpenFloat, Operand, as_dtype, aten, stretched
 from tilewright.frontends.pytorch.table import converter
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize, most
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, SymInt, most
 from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 
@@ -61,7 +61,7 @@ def empty_permuted(b: FoldingBuilder, shape: Integers, order: Integers, *, dtype
 
 @converter(*aten("arange.default|start|start_step"))
 def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype: Any, result_dtype: str) -> Any:
-    if any(isinstance(x, OpenSize | OpenFloat) for x in (start, end, step)):
+    if any(isinstance(x, SymInt | OpenFloat) for x in (start, end, step)):
         return _open_range(b, start, end, step, result_dtype)
     if result_dtype == "int64":
         start, end, step = int(start), int(end), int(step)
@@ -77,7 +77,7 @@ def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype:
 def _open_range(b: FoldingBuilder, start: Any, end: Any, step: Any, result_dtype: str) -> Value:
     numbers = [int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step)]
     start, end, step = exact = [x.ratio if isinstance(x, OpenFloat) else x for x in numbers]
-    if all(isinstance(x, int | OpenSize) for x in exact):
+    if all(isinstance(x, int | SymInt) for x in exact):
         count, dtype = -((start - end) // step), "int64"
     elif dtypes.is_float(result_dtype) and all(x is not None for x in exact):
         dtype = "float64"

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, SymInt
 from tilewright.frontends.symbolic.size_fractions import Ratio
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
@@ -23,13 +23,13 @@ Integers: TypeAlias = Sequence[int]
 
 @dataclass(frozen=True, eq=False)
 class OpenFloat:
-    """A Python float that follows from open sizes. It can be an operand, and a size again if `ratio` is known."""
+    """A Python float that follows from dynamic sizes. It can be an operand, and a size again if `ratio` is known."""
 
     value: Value  # A float64.
     ratio: Ratio | None
 
     def __bool__(self) -> NoReturn:
-        raise NeedsFixedSizes("it needs the value of a float that follows from an open dimension")
+        raise NeedsFixedSizes("it needs the value of a float that follows from a dynamic dimension")
 
     def __eq__(self, other: object) -> bool:
         return bool(self)
@@ -37,7 +37,7 @@ class OpenFloat:
     __hash__ = None  # type: ignore[assignment]
 
 
-_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32", OpenSize: "int64", OpenFloat: "float32"}
+_OF_NUMBERS = {bool: "bool", int: "int64", float: "float32", SymInt: "int64", OpenFloat: "float32"}
 
 
 def aten(*names: str) -> list[str]:
@@ -52,7 +52,7 @@ def as_dtype(b: FoldingBuilder, x: Operand, dtype: str) -> Value:
         return b.convert(x, dtype)
     if isinstance(x, OpenFloat):
         return b.convert(x.value, dtype)
-    if isinstance(x, OpenSize):
+    if isinstance(x, SymInt):
         return b.constant(x, dtype)
     with np.errstate(all="ignore"):
         return b.constant(dtypes.convert(x, dtype))

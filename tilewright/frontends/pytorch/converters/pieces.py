@@ -23,7 +23,7 @@ from tilewright.frontends.pytorch.converters.operands import (
 from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
-from tilewright.frontends.symbolic.open_sizes import assume, is_open, least, likely, most
+from tilewright.frontends.symbolic.integers import assume, is_open, least, likely, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index

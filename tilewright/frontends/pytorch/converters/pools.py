@@ -15,7 +15,7 @@ from tilewright.frontends.pytorch.converters.operands import Integers, aten, per
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import clamped_gather
-from tilewright.frontends.symbolic.open_sizes import assume, is_open
+from tilewright.frontends.symbolic.integers import assume, is_open
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 

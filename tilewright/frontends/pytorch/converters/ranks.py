@@ -59,7 +59,7 @@ def bucketize(b: FoldingBuilder, x: Operand, edges: Value, out_int32: bool, righ
 
 @converter(*aten("repeat_interleave.Tensor"))
 def repeated_positions(b: FoldingBuilder, counts: Value, total: int | None, *, result_dtype: str) -> Any:
-    """Each position, as often as `counts` says. Given the `total`, the model need not run in stages."""
+    """Each position, as often as `counts` says. Given the `total`, the model need not be partitioned."""
     counts = b.convert(counts, "int64")
     found = b.reduce_sum(counts)
     total = max(b.number(found, "the number of repeats"), 0) if total is None else total

@@ -15,7 +15,7 @@ from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, is_open
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_open
 from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
@@ -32,7 +32,7 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
     for old, scale in zip(olds, scales):
         # PyTorch treats an axis in another way if its size happens to stay or to double, as with these it can.
         if is_open(old) and scale and (1 < scale < 1.5 or 2 < scale < 2.5):
-            raise NeedsFixedSizes(f"it enlarges an open dimension by {scale}")
+            raise NeedsFixedSizes(f"it enlarges a dynamic dimension by {scale}")
     return sizes or list(map(_scaled, olds, scales)), scales
 
 

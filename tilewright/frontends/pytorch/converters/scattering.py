@@ -26,7 +26,7 @@ from tilewright.frontends.pytorch.converters.operands import (
 )
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.stopping import require, unsigned
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -79,7 +79,7 @@ def index_put(b: FoldingBuilder, x: Value, indices: Sequence[Value | None], valu
     values = b.convert(values, x.dtype)
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(given) == 1 and given[0][1].dtype == "bool" and values.type.size == 1 and not accumulate:
-        # One number for all that a mask selects needs no count of those, and so no second stage.
+        # One number for all that a mask selects needs no count of those, and so no second partition.
         [(axis, mask)] = given
         mask = reshaped(b, mask, (*mask.shape, *[1] * (x.type.rank - axis - mask.type.rank)))
         return b.where(mask, reshaped(b, values, ()), x)

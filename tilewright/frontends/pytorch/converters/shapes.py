@@ -13,7 +13,7 @@ from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import repeated
-from tilewright.frontends.symbolic.open_sizes import assume, is_open, least, most
+from tilewright.frontends.symbolic.integers import assume, is_open, least, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
@@ -78,7 +78,7 @@ def unflatten(b: FoldingBuilder, x: Value, dim: int, sizes: Integers) -> Any:
 def squeeze(b: FoldingBuilder, x: Value, dims: Integers | int | None = None) -> Any:
     named = range(x.type.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = {axis_of(x, dim) for dim in named}
-    # PyTorch exports an open size as one that stays.
+    # PyTorch exports a dynamic size as one that stays.
     return reshaped(b, x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes or assume(size != 1)])
 
 

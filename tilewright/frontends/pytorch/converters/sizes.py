@@ -14,7 +14,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.pytorch.converters.operands import OpenFloat, as_dtype, aten
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.stopping import require
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, OpenSize, assume, least, most, negated
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, SymInt, assume, least, most, negated
 from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 
@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.sym_sum": sum,
     "builtins.round": round,
 }
-# The graph's operators for those, once a float follows from an open size.
+# The graph's operators for those, once a float follows from a dynamic size.
 _ON_FLOATS = {
     **{f"operator.{name}": name for name in ("add", "sub", "mul", "pow", "neg")},
     **dict.fromkeys(("math.sqrt", "torch.sym_sqrt", "torch._sym_sqrt"), "sqrt"),
@@ -59,7 +59,7 @@ def _open_float(b: FoldingBuilder, op: str, numbers: Sequence[Any]) -> OpenFloat
 
 
 def _evaluate(name: str, b: FoldingBuilder, *numbers: Any, result_dtype: str | None) -> Any:
-    if name in _ON_FLOATS and result_dtype == "float64" and any(isinstance(x, OpenSize | OpenFloat) for x in numbers):
+    if name in _ON_FLOATS and result_dtype == "float64" and any(isinstance(x, SymInt | OpenFloat) for x in numbers):
         return _open_float(b, _ON_FLOATS[name], numbers)
     if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat) and numbers[0].ratio is not None:
         return on_floats(_ROUNDINGS[name], [numbers[0].ratio], "float64")

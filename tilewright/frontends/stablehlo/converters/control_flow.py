@@ -48,7 +48,7 @@ def _are_cheap(branches: Sequence[Body]) -> bool:
     return (
         sum(block.size for block in blocks) <= MAX_SELECTED_OPERATIONS
         and not any(kind.startswith(_ONLY_IF_TAKEN) for block in blocks for kind in block.converters)
-        and not any(block.has_open_sizes for block in blocks)
+        and not any(block.has_dynamic_shapes for block in blocks)
     )
 
 

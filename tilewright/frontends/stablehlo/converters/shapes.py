@@ -29,7 +29,7 @@ from tilewright.frontends.stablehlo.operands import (
     whole,
 )
 from tilewright.frontends.stablehlo.table import converter
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -76,7 +76,7 @@ def shape_assertion(b: FoldingBuilder, holds: Value, *details: Value, error_mess
 
 
 def _holds(b: FoldingBuilder, condition: Value) -> bool:
-    """A comparison of open sizes is taken to hold, and checked at each call."""
+    """A comparison of dynamic sizes is taken to hold, and checked at each call."""
     node = b.producers.get(condition)
     if node and node.op in _COMPARISONS and dtypes.is_integer(node.inputs[0].dtype):
         return assume(_COMPARISONS[node.op](*[b.number(x, "a size") for x in node.inputs]))

@@ -16,7 +16,7 @@ from tilewright.frontends.stablehlo.converters.shapes import padded, sizes_in
 from tilewright.frontends.stablehlo.operands import as_dims, in_order, part, reshaped, transposed
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
-from tilewright.frontends.symbolic.open_sizes import most
+from tilewright.frontends.symbolic.integers import most
 from tilewright.relay_like import Value
 
 MAX_POOL_PAD = 32

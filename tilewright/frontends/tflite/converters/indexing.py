@@ -12,7 +12,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.selection import never_negative, nonzero, one_hot
 from tilewright.frontends.recipes.slicing import clamped, clamped_run
-from tilewright.frontends.symbolic.open_sizes import assume, is_open, likely
+from tilewright.frontends.symbolic.integers import assume, is_open, likely
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value

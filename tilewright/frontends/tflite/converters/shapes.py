@@ -11,7 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
-from tilewright.frontends.symbolic.open_sizes import as_size, assume, most
+from tilewright.frontends.symbolic.integers import as_size, assume, most
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
 from tilewright.frontends.tflite.table import converter, quantized_converter

@@ -13,7 +13,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.recipes.padding import same_padding
-from tilewright.frontends.symbolic.open_sizes import assume
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias
 from tilewright.frontends.tflite.hybrid import to_bytes
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, requantized

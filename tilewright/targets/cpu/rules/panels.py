@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright import dtypes
-from tilewright.relay_like.planning.variants import SHARES_WEIGHTS
+from tilewright.relay_like.planning.shape_buckets import SHARES_WEIGHTS
 from tilewright.targets.context import volume
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView

@@ -1,4 +1,4 @@
-"""Variants of the kernels whose sizes are symbolic.
+"""Shape buckets for the kernels whose sizes are symbolic.
 
 No one schedule suits both one row and a thousand. So a contraction becomes several tasks, which differ only in the
 sizes that they are scheduled and tuned for, and each call runs the one whose sizes are nearest to its own.
@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 
-from tilewright.relay_like.dimensions import MIDDLE, POSITIONS, OpenSizes, typical_value
+from tilewright.relay_like.dimensions import MIDDLE, POSITIONS, DynamicShapes, typical_value
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
 from tilewright.runtime.sizing import Dimension
@@ -21,27 +21,27 @@ from tilewright.te.index import ONE, ZERO, Index, Var, as_index, minimum, produc
 from tilewright.te.sizes import with_sizes
 from tilewright.te.tensor import ComputeOp, operations
 
-MIN_RATIO = 2  # Between the rows of two variants.
+MIN_RATIO = 2  # Between the rows of two buckets.
 # The note on tasks that must all read one copy of their weights, whatever else their schedules decide.
 SHARES_WEIGHTS = "shared weights"
 
 
-def with_variants(graph: KernelGraph) -> KernelGraph:
-    """Each task gets symbols of its own. The variants of a call follow each other, for the smallest sizes first."""
+def with_shape_buckets(graph: KernelGraph) -> KernelGraph:
+    """Each task gets symbols of its own. The buckets of a call follow each other, for the smallest sizes first."""
     assert graph.sizes is not None
-    variants = {task: _variants(task, graph.sizes) for task in dict.fromkeys(call.task for call in graph.calls)}
+    buckets = {task: _buckets(task, graph.sizes) for task in dict.fromkeys(call.task for call in graph.calls)}
     calls: list[KernelCall] = []
     moved = []
     for call in graph.calls:
         moved.append(len(calls))
         undoes = None if call.undoes is None else moved[call.undoes]
-        for task, inputs, sizes, when in variants[call.task]:
+        for task, inputs, sizes, when in buckets[call.task]:
             values = tuple(call.inputs[position] for position in inputs)
             calls.append(replace(call, task=task, inputs=values, sizes=sizes, when=when, undoes=undoes))
     return replace(graph, calls=tuple(calls))
 
 
-def _variants(task: Task, sizes: OpenSizes) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
+def _buckets(task: Task, sizes: DynamicShapes) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
     """Each with the positions of its inputs among the task's, what its symbols stand for, and when it runs."""
     symbols = symbols_in_order(task.outputs) if task.symbols else []
     ranges = {s: sizes.usual.get(s) or Dimension(s.name, most=sizes.measured[s], role="history") for s in symbols}
@@ -70,7 +70,7 @@ def _variants(task: Task, sizes: OpenSizes) -> list[tuple[Task, list[int], tuple
     return found + [(*_for_sizes(shared, at), reduce(minimum, test or [ZERO])) for at, test in zip(points, tests)]
 
 
-def _can_be_one(symbols: Sequence[Var], sizes: OpenSizes) -> bool:
+def _can_be_one(symbols: Sequence[Var], sizes: DynamicShapes) -> bool:
     ones = dict.fromkeys(symbols, ONE)
     in_range = all(sizes.dimensions[symbol].least <= 1 <= sizes.dimensions[symbol].most for symbol in symbols)
     return in_range and all(index.substitute(ones).hi >= 0 for index in sizes.requirements)

@@ -1,4 +1,4 @@
-"""Each command either takes a model that runs in stages, or says why it cannot."""
+"""Each command either takes a model that is partitioned, or says why it cannot."""
 
 import numpy as np
 import onnx
@@ -21,7 +21,7 @@ def staged(folder):
 @pytest.mark.parametrize("line", ["compile {} -o out.twm", "import {} -o out.twir", "opt {}", "profile {}"])
 def test_what_needs_one_graph_names_the_node(command, folder, model, line):
     done = command(line.format(model), 1)
-    assert not done.out and "stages" in done.err and 'node "find"' in done.err
+    assert not done.out and "partitions" in done.err and 'node "find"' in done.err
     assert not list(folder.glob("out.*"))
 
 

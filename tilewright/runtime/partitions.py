@@ -1,9 +1,9 @@
-"""Models whose shapes or control flow depend on values, and which therefore run in stages.
+"""Models whose shapes or control flow depend on values, and which are therefore partitioned.
 
-A stage is a program and then a question about what it computed. The next stage is compiled for the answer, when that
-is first given. An ordinary model is one stage, with no question.
+A partition is a program and then a question about what it computed. The next is compiled for the answer, when that
+is first given. An ordinary model is one partition, with no question.
 
-The arrays of a call stand in a list of *slots*: the model's inputs, and then the results of each stage and each loop.
+The arrays of a call stand in a list of *slots*: the model's inputs, and then the results of each partition and loop.
 """
 
 from __future__ import annotations

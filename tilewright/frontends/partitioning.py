@@ -1,8 +1,8 @@
-"""Cutting a model into stages where the importer needs a value that exists only at run time.
+"""Partitioning a model where the importer needs a value that exists only at run time.
 
 An importer is a function that builds a graph. When it asks for such a value, the import stops, and what has been built
-becomes a stage. Once the answer is known, the function runs again from its start, and is given the answers so far.
-`runtime/stages.py` has the other half.
+becomes a partition. Once the answer is known, the function runs again from its start, and is given the answers so far.
+`runtime/partitions.py` has the other half.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.relay_like import Graph, Value
 from tilewright.relay_like.graph import CHECK, INTERNAL, Node
+from tilewright.runtime.partitions import Question
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
-from tilewright.runtime.stages import Question
 from tilewright.runtime.state import StateSlot
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Cut:
-    """One stage, not yet compiled."""
+class Partition:
+    """One partition, not yet compiled."""
 
     graph: Graph | None  # None if the question is about slots that exist already.
     reads: tuple[int, ...] | None = None  # The slots that the graph takes. None is the model's inputs.
@@ -49,7 +49,7 @@ class Cut:
     def whole_graph(self) -> Graph:
         if self.question is not None or self.graph is None:
             raise UnsupportedError(
-                f"the model is not one graph, but runs in stages: {self.question and self.question.origin}"
+                f"the model is not one graph, but is partitioned: {self.question and self.question.origin}"
             )
         return self.graph
 
@@ -57,21 +57,21 @@ class Cut:
 class Unanswered(Exception):
     """Ends an import at the first question that has no answer yet."""
 
-    def __init__(self, cut: Cut) -> None:
-        self.cut = cut
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
 
 
-class WouldCut(Exception):
-    """Ends a block of `Stager.without_questions` at its first question, which is then not asked."""
+class WouldPartition(Exception):
+    """Ends a block of `Partitioner.without_questions` at its first question, which is then not asked."""
 
 
-class Stager:
+class Partitioner:
     """Keeps track of which of a builder's values have a slot."""
 
     def __init__(self, builder: FoldingBuilder, answers: Sequence[Hashable]) -> None:
         self._builder, self._answers, self.asked = builder, answers, 0
         self.slots: dict[Value, int] = {}
-        # The importer's tables of the values that later nodes may read. A stage returns those that it computes.
+        # The importer's tables of the values that later nodes may read. A partition returns those that it computes.
         self.scopes: list[dict[str, Any]] = []
         self.checks: list[Value] = []  # The results of the checks, which run though nothing reads them.
         self._users: defaultdict[Value, list[Node]] = defaultdict(list)
@@ -100,33 +100,35 @@ class Stager:
     def ask(self, about: Sequence[Value], question: Callable[[], Question], body: Function | None = None) -> Any:
         """The answer, if it is known. By the time that `question` is called, `about` have their slots."""
         if not self._may_ask:
-            raise WouldCut
+            raise WouldPartition
         if self._builder.facts:
-            raise NeedsFixedSizes("what it does depends on values, so the model runs in stages")
-        about = [*about, *self.checks]  # One that fails must do so before the next stage is compiled.
+            raise NeedsFixedSizes("what it does depends on values, so the model is partitioned")
+        about = [*about, *self.checks]  # One that fails must do so before the next partition is compiled.
         nodes = self._needed(about)
         inside, named = set(nodes), {x for scope in self.scopes for x in scope.values() if isinstance(x, Value)}
 
         def outlives(node: Node, value: Value) -> bool:
-            # To miss one would cost time but no correctness, since a later stage computes whatever it lacks.
+            # To miss one would cost time but no correctness, since a later partition computes whatever it lacks.
             later = len(node.outputs) > 1 or value in named or not inside.issuperset(self._users[value])
             return later and not self._builder.is_constant(value)
 
         kept = [value for node in nodes for value in node.outputs if outlives(node, value)]
         outputs = [value for value in dict.fromkeys([*about, *kept]) if value not in self.slots]
-        cut = None if self.asked < len(self._answers) else self._cut(nodes, outputs, map(str, range(len(outputs))))
+        partition = (
+            None if self.asked < len(self._answers) else self._partition(nodes, outputs, map(str, range(len(outputs))))
+        )
         self.give_slots(outputs)
-        if cut is not None:
-            raise Unanswered(replace(cut, question=question(), body=body))
+        if partition is not None:
+            raise Unanswered(replace(partition, question=question(), body=body))
         self.asked += 1
         return self._answers[self.asked - 1]
 
-    def finish(self, outputs: Sequence[Value], names: Sequence[str]) -> Cut:
-        """The last stage, less the nodes that served only to work out constants. A value may be an output twice."""
+    def finish(self, outputs: Sequence[Value], names: Sequence[str]) -> Partition:
+        """The last partition, less the nodes that served only to work out constants. A value may be an output twice."""
         nodes = self._needed([*outputs, *self.checks])
         if not self.asked:
-            return Cut(Graph(tuple(self._builder.inputs), tuple(nodes), tuple(outputs), tuple(names)))
-        return self._cut(nodes, outputs, names)
+            return Partition(Graph(tuple(self._builder.inputs), tuple(nodes), tuple(outputs), tuple(names)))
+        return self._partition(nodes, outputs, names)
 
     def _needed(self, values: Iterable[Value]) -> list[Node]:
         producers, pending = self._builder.producers, list(values)
@@ -138,9 +140,9 @@ class Stager:
                 pending += node.inputs
         return sorted(found, key=self._positions.__getitem__)
 
-    def _cut(self, nodes: Sequence[Node], outputs: Sequence[Value], names: Iterable[str]) -> Cut:
+    def _partition(self, nodes: Sequence[Node], outputs: Sequence[Value], names: Iterable[str]) -> Partition:
         if not outputs:
-            return Cut(None, ())
+            return Partition(None, ())
         read = [value for value in (*(x for node in nodes for x in node.inputs), *outputs) if value in self.slots]
         given = {value: value.name for value in self._builder.inputs}
         inputs = {x: Value(given.get(x) or f"{INTERNAL}slot {self.slots[x]}>", x.type) for x in read}
@@ -150,4 +152,4 @@ class Stager:
             tuple(inputs.get(value, value) for value in outputs),
             tuple(names),
         )
-        return Cut(graph, tuple(self.slots[value] for value in inputs))
+        return Partition(graph, tuple(self.slots[value] for value in inputs))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
-from tilewright.frontends.symbolic.open_sizes import NeedsFixedSizes, assume, is_open, least, most
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_open, least, most
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 
@@ -23,7 +23,7 @@ class _Line(NamedTuple):
     divisor: int
 
 
-def resize_open_axis(
+def resize_dynamic_axis(
     b: FoldingBuilder, x: Value, axis: int, new: Any, by: float | None, transformation: str, method: str | float | None
 ) -> Any:
     """To the size `new`, or else by a scale. The `method` is a rounding, a cubic's coefficient, or None for linear."""
@@ -56,7 +56,7 @@ def _line(transformation: str, old: int, new: int, scale: Fraction | None) -> _L
             return _Line(down, 0, up)
         case "tf_half_pixel_for_nn":
             return _Line(2 * down, down, 2 * up)
-    raise NeedsFixedSizes(f"it resizes an open dimension by {transformation}")
+    raise NeedsFixedSizes(f"it resizes a dynamic dimension by {transformation}")
 
 
 def _nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: _Line, rounding: str) -> Any:

@@ -1,6 +1,6 @@
 """Sizes that converters can compute with although they are known only when the model runs.
 
-An `OpenSize` stands in for an integer. Arithmetic on it is recorded, and a comparison gives a bool if its outcome
+An `SymInt` stands in for an integer. Arithmetic on it is recorded, and a comparison gives a bool if its outcome
 follows from what is known of the dimensions. Whatever needs more than that raises `NeedsFixedSizes`, and the model is
 then compiled for each shape instead. So a converter that was written for integers is either right for all sizes, or
 not used for them.
@@ -46,18 +46,18 @@ class NeedsFixedSizes(ModelError):
 def as_size(index: Index | int) -> Any:
     """An `int` if it is one."""
     index = as_index(index)
-    return OpenSize(index) if index.terms else index.const
+    return SymInt(index) if index.terms else index.const
 
 
 def is_open(item: Any) -> bool:
-    """Whether it is an open size, or a list or a tuple with one inside."""
+    """Whether it is a dynamic size, or a list or a tuple with one inside."""
     if isinstance(item, tuple | list):
         return any(map(is_open, item))
-    return isinstance(item, Index | OpenSize)
+    return isinstance(item, Index | SymInt)
 
 
 def _arithmetic(function: Callable[[Index, Index], Index], *, swap: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: OpenSize, other: Any) -> Any:
+    def method(self: SymInt, other: Any) -> Any:
         pair = self.as_index(), self._operand(other)
         return as_size(function(*(pair[::-1] if swap else pair)))
 
@@ -94,7 +94,7 @@ class _StandIn:
     __iter__ = _refuse  # A converter that takes a number or a list takes whatever is no `int` for the list.
 
 
-class OpenSize(_StandIn):
+class SymInt(_StandIn):
     __slots__ = ("_index",)
 
     def __init__(self, index: Index) -> None:
@@ -106,7 +106,7 @@ class OpenSize(_StandIn):
     def _operand(self, other: Any) -> Index:
         if isinstance(other, numbers.Integral):
             return as_index(int(other))
-        return as_index(other) if isinstance(other, Index | OpenSize) else self._refuse()  # type: ignore[arg-type]
+        return as_index(other) if isinstance(other, Index | SymInt) else self._refuse()  # type: ignore[arg-type]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if ufunc.__name__ not in _UFUNCS or method != "__call__" or options or any(map(np.ndim, operands)):
@@ -131,7 +131,7 @@ class OpenSize(_StandIn):
         return math.prod([self] * exponent) if type(exponent) is int and 0 <= exponent <= MAX_POWER else self._refuse()
 
     def __neg__(self) -> Any:
-        return OpenSize(-self._index)
+        return SymInt(-self._index)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -149,7 +149,7 @@ class OpenSize(_StandIn):
         return self + 1 <= other
 
     def __eq__(self, other: object) -> Any:
-        if not isinstance(other, numbers.Real | Index | OpenSize):
+        if not isinstance(other, numbers.Real | Index | SymInt):
             return NotImplemented
         return (self >= other) & (self <= other)
 
