@@ -75,11 +75,11 @@ class DynamicExecutable(Executable):
         frame.bind([address(array) for array in outputs], len(self._inputs))
         try:
             self._run_steps(frame, inputs, outputs, times)
+            if self._slots.all:
+                frame.perform("commit")
         except BaseException:  # Also Ctrl-C, which takes effect as the native call returns.
             frame.run("undo")
             raise
-        if self._slots.all:
-            frame.perform("commit")
         return outputs
 
     def state_in(self, frame: Frame) -> list[Array]:
