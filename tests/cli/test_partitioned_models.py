@@ -21,7 +21,7 @@ def staged(folder):
 @pytest.mark.parametrize("line", ["compile {} -o out.twm", "import {} -o out.twir", "opt {}", "profile {}"])
 def test_what_needs_one_graph_names_the_node(command, folder, model, line):
     done = command(line.format(model), 1)
-    assert not done.out and "partitions" in done.err and 'node "find"' in done.err
+    assert not done.out and "is partitioned" in done.err and 'node "find"' in done.err
     assert not list(folder.glob("out.*"))
 
 

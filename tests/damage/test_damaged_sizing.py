@@ -21,9 +21,9 @@ def original(tmp_path_factory):
     return path.read_bytes()
 
 
-def test_the_sound_file_has_version_2_and_loads(original, tmp_path):
+def test_the_sound_file_has_version_3_and_loads(original, tmp_path):
     (path := tmp_path / "m.twm").write_bytes(with_manifest(original, read_manifest(original)))
-    assert original[8:12] == b"\2\0\0\0" and tw.load(path).dims == {"past_length": (0, 6)}
+    assert original[8:12] == b"\3\0\0\0" and tw.load(path).dims == {"past_length": (0, 6)}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
+from tilewright.runtime.sizing import MAX_VALUE
 
 Register = NewType("Register", int)
 
@@ -97,7 +98,8 @@ class Assembler:
         return Register(self._registers - 1)
 
     def constant(self, value: int) -> Register:
-        if value not in self._constants:
+        """One beyond the limit of sizes is clamped, as a result is."""
+        if (value := max(min(value, MAX_VALUE), -MAX_VALUE)) not in self._constants:
             self._constants[value] = self.register()
         return self._constants[value]
 

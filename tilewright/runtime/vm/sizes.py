@@ -95,7 +95,7 @@ class Sizes:
             asm.emit(Op.SET, OVERFLOW, 1)
         for op, left, right in sizing.formulas:
             if op == "number":
-                values.append(asm.constant(max(min(left, MAX_VALUE), -MAX_VALUE)))
+                values.append(asm.constant(left))
             elif op == "dimension":
                 values.append(self.registers[names[left]])
             else:
