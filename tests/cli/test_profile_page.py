@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.cli.test_dynamic_shapes import CACHE, decoder
 from tests.cli.test_npu_commands import FLOATS, MARKUP, mixed_model, tracks_of
-from tests.cli.test_open_sizes import CACHE, decoder
 from tests.frontends.onnx_models import make_model, node
 from tests.pages import Page
 from tests.runtime.cuda.conftest import fresh_driver, stand_in  # noqa: F401

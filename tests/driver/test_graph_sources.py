@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close, floats, onnx_model, saved
+from tests.driver.test_dynamic_shapes import assert_close, floats, onnx_model, saved
 from tests.driver.test_state import DECODER, PAIRS, PICK, Masked, Sliced, decode
 from tilewright.driver.graphs import apply_passes, import_graph
 from tilewright.relay_like import from_text, to_text
@@ -47,7 +47,7 @@ def test_the_text_compiles_to_the_tasks_and_guards_of_its_source(source, options
     assert keys(by_text) == keys(direct) and by_text.inputs == direct.inputs
     first, second = (first_program(model).sizing for model in (direct, by_text))
     assert (first.dimensions, first.samples) == (second.dimensions, second.samples)
-    assert {each.text for each in first.requirements} == {each.text for each in second.requirements}
+    assert {each.text for each in first.guards} == {each.text for each in second.guards}
 
 
 def test_a_cache_grows_in_place_after_the_pipeline_has_run_twice(tmp_path):

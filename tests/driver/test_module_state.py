@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close, saved
+from tests.driver.test_dynamic_shapes import assert_close, saved
 from tilewright.runtime.model import first_program
 
 SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}

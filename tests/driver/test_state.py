@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close, floats, onnx_model, reference, saved
+from tests.driver.test_dynamic_shapes import assert_close, floats, onnx_model, reference, saved
 from tilewright.runtime.memory import address
 from tilewright.runtime.model import first_program
 from tilewright.runtime.vm.frames import Frame

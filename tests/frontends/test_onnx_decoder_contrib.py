@@ -5,9 +5,9 @@ import pytest
 from onnx import numpy_helper
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close, reference, saved
+from tests.driver.test_dynamic_shapes import assert_close, reference, saved
+from tests.frontends.dynamic_models import agrees, one_build
 from tests.frontends.onnx_models import assert_matches_reference, floats, parse
-from tests.frontends.open_models import agrees, one_build
 from tilewright.runtime.model import first_program
 
 ANGLES = floats(20, 8)

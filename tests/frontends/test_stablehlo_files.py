@@ -71,7 +71,7 @@ def test_an_export_for_several_platforms_computes_what_the_cpu_does():
     assert_same(compiled(exported)(X), -X)
 
 
-def test_open_sizes():
+def test_dynamic_sizes():
     def function(x, y):
         flat = x.reshape(-1) + jnp.arange(x.size)
         image = lax.conv_general_dilated(x.T[None], normal(1, 3, 2), (2,), "SAME")
@@ -105,7 +105,7 @@ def test_one_saved_model_serves_every_batch_and_length(tmp_path):
         assert_same(model(x), jax.jit(function)(x))
 
 
-def test_open_sizes_that_must_agree_are_checked(saved):
+def test_dynamic_sizes_that_must_agree_are_checked(saved):
     text = module("%r = stablehlo.add %x, %y : $x", {"r": F}, x=X, y=X).replace("<2x", "<?x")
     model = compiled(saved(text))
     assert [str(port) for port in model.inputs] == ["arg0: float32[arg0_0]", "arg1: float32[arg1_0]"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.driver.test_open_sizes import assert_close, saved
+from tests.driver.test_dynamic_shapes import assert_close, saved
 from tests.frontends.tflite_models import MLPERF, TANH, Net, interpreter, options
 
 TRAINED = MLPERF.parent / "field" / "tflite-micro" / "trained_lstm.tflite"

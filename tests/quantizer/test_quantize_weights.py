@@ -94,7 +94,7 @@ def test_float16_weights():
         assert_close(run_model(source, IDS)[0], expected, 0, 4e-3 * abs(expected).max())
 
 
-def test_what_is_quantised_in_a_graph_of_open_sizes():
+def test_what_is_quantised_in_a_graph_of_dynamic_sizes():
     b = GraphBuilder()
     x, ids = b.input("x", ("length", 32)), b.input("ids", ("length",), "int64")
     large, masked = floats(4096, 256), floats(32, 64).copy()

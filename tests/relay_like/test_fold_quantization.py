@@ -124,7 +124,7 @@ def test_a_bad_scale_is_found_behind_other_operators(op):
         tw.compile(net.finish((net.node("DequantizeLinear", net.nodes[0].output[0], scale), (1, 100)))[0])
 
 
-def test_activations_of_open_sizes():
+def test_activations_of_dynamic_sizes():
     rng, b = np.random.default_rng(0), GraphBuilder()
 
     def real(x):

@@ -102,7 +102,7 @@ def test_it_computes_what_tensorflow_does(tmp_path, name):
     assert_matches(*saved(tmp_path, *CASES[name]))
 
 
-def test_shapes_that_are_computed_from_open_sizes(tmp_path):
+def test_shapes_that_are_computed_from_dynamic_sizes(tmp_path):
     def function(x, y):
         return {
             "rest": tf.slice(x, [tf.shape(y)[0], 1], [-1, tf.shape(y)[0]]),

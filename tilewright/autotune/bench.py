@@ -46,8 +46,8 @@ from tilewright.te.intrinsic import INTRINSICS
 from tilewright.te.nodes import Reduce, walk
 from tilewright.te.tensor import ComputeOp, Tensor, operations
 
-HOPELESS = 2.0  # Times the rival's time. A candidate beyond it is cut short.
-# While its ratio to the rival is under the first number, a candidate gets this many seconds and pairs of runs.
+HOPELESS = 2.0  # Times the baseline's time. A candidate beyond it is cut short.
+# While its ratio to the baseline is under the first number, a candidate gets this many seconds and pairs of runs.
 SCREENING = ((HOPELESS, 0.004, 3), (1.25, 0.012, 4), (1.04, 0.025, 6))
 THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
 MAX_PAIRS = 400
@@ -100,7 +100,7 @@ def prepare(workload: Workload) -> Outcome:
 
 
 def measure(request: Request, candidate: Built, other: Built | None, default: Built | None) -> Outcome:
-    """`other` is the rival, and `default` is given if the output is to be checked."""
+    """`other` is the baseline, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
     runner = bench.runner(candidate)
     if default is not None and (error := bench.compare(runner, request.trace, default)):
@@ -108,21 +108,21 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
     first = runner.time()
     if other is None:
         return Outcome("ok", _alone(runner))
-    rival = bench.rival(other)
-    rival.time()
+    baseline = bench.baseline(other)
+    baseline.time()
     ratios: list[float] = []
     start = time.perf_counter()
     stages = THOROUGH if request.thorough else SCREENING
     while True:
         # Which of the two goes first alternates, since the second finds the caches as the first left them.
-        times = {each: each.time() for each in ((runner, rival) if len(ratios) % 2 else (rival, runner))}
-        ratios.append(times[runner] / times[rival])
+        times = {each: each.time() for each in ((runner, baseline) if len(ratios) % 2 else (baseline, runner))}
+        ratios.append(times[runner] / times[baseline])
         ratio, spent = statistics.median(ratios), time.perf_counter() - start
-        if min(*ratios, first / times[rival]) > HOPELESS and spent > stages[0][1]:
-            return Outcome("cut", ratio * request.rival_seconds)
+        if min(*ratios, first / times[baseline]) > HOPELESS and spent > stages[0][1]:
+            return Outcome("cut", ratio * request.baseline_seconds)
         _, seconds, pairs = next((stage for stage in reversed(stages) if ratio < stage[0]), stages[0])
         if (spent >= seconds and len(ratios) >= pairs) or len(ratios) >= MAX_PAIRS or spent > MAX_SECONDS:
-            return Outcome("ok", ratio * request.rival_seconds)
+            return Outcome("ok", ratio * request.baseline_seconds)
 
 
 def _alone(runner: _Runner | _GpuRunner) -> float:
@@ -132,7 +132,7 @@ def _alone(runner: _Runner | _GpuRunner) -> float:
     return statistics.median(times)
 
 
-def race(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
+def time_models(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
     rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
     calls = made_up_calls(programs[0], rng)
 
@@ -228,7 +228,7 @@ class _Bench:
         self.workload, self.task = workload, _task(workload)
         self.inputs = made_up_inputs(self.task, first_levels(self.task))
         self.outputs = [aligned_like(tensor) for tensor in self.task.outputs]
-        self._rival: tuple[str, _Runner | _GpuRunner] | None = None
+        self._baseline: tuple[str, _Runner | _GpuRunner] | None = None
         self._check: tuple[list[Array], Sequence[Array]] | None = None  # Inputs, and the default's results for them.
         self._cursor = 0
 
@@ -242,10 +242,10 @@ class _Bench:
     def runner(self, built: Built) -> _Runner | _GpuRunner:
         return (_GpuRunner if self.workload.target.device == "cuda" else _Runner)(self, built)
 
-    def rival(self, built: Built) -> _Runner | _GpuRunner:
-        if self._rival is None or self._rival[0] != built.symbol:
-            self._rival = built.symbol, self.runner(built)
-        return self._rival[1]
+    def baseline(self, built: Built) -> _Runner | _GpuRunner:
+        if self._baseline is None or self._baseline[0] != built.symbol:
+            self._baseline = built.symbol, self.runner(built)
+        return self._baseline[1]
 
     def compare(self, runner: _Runner | _GpuRunner, trace: str, default: Built) -> str:
         """How the candidate's output differs from that of the default schedule, if it does."""

@@ -25,22 +25,22 @@ class Workload:
 
 @dataclass(frozen=True)
 class Request:
-    """Time `trace`, in turns with `rival` if there is one, so that a change in the machine's speed hits both.
+    """Time `trace`, in turns with `baseline` if there is one, so that a change in the machine's speed hits both.
 
     A `thorough` request checks the output, and times for longer.
     """
 
     workload: Workload
     trace: str
-    rival: str | None = None
-    rival_seconds: float = 0
+    baseline: str | None = None
+    baseline_seconds: float = 0
     thorough: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: str  # As the log names them.
-    seconds: float | None = None  # With a rival: the measured ratio to it, times `rival_seconds`.
+    seconds: float | None = None  # With a baseline: the measured ratio to it, times `baseline_seconds`.
     error: str = ""
 
 

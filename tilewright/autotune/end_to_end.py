@@ -142,7 +142,7 @@ class EndToEnd:
         return assemble(self._graph, kernels, self._target)
 
     def _time(self, programs: list[Program]) -> list[Array] | None:
-        # A model whose outputs are all empty runs nothing, and one with many requirements may have no sizes to run at.
+        # A model whose outputs are all empty runs nothing, and one with many guards may have no sizes to run at.
         if not self._graph.calls or (programs[0].sizing and not programs[0].sizing.samples):
             return None
         return self._devices.time_models(programs, self._target.threads, self._timing_seconds)

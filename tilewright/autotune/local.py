@@ -24,7 +24,7 @@ MAX_WORKERS = 8
 START_SECONDS = 120
 BUILD_SECONDS = 60
 FIRST_RUN_SECONDS = 120  # For a kernel of which nothing is known yet.
-RUN_SECONDS = 3  # For a candidate, beyond `RUN_FACTOR` times its rival's time.
+RUN_SECONDS = 3  # For a candidate, beyond `RUN_FACTOR` times its baseline's time.
 RUN_FACTOR = 30
 MAX_REMEMBERED_BUILDS = 4096
 
@@ -43,7 +43,7 @@ class LocalDevices(Devices):
     def measure(self, requests: Sequence[Request], deadline: float) -> Iterator[tuple[Request, Outcome]]:
         if len(self._built) > MAX_REMEMBERED_BUILDS:
             self._built.clear()
-        traces = {r: (r.trace, r.rival, r.workload.default_trace if r.thorough else None) for r in requests}
+        traces = {r: (r.trace, r.baseline, r.workload.default_trace if r.thorough else None) for r in requests}
         self._build([(r.workload, trace) for r in requests for trace in traces[r] if trace], deadline)
         for request in requests:
             builds = [self._built.get((request.workload, trace)) if trace else None for trace in traces[request]]
@@ -72,8 +72,8 @@ class LocalDevices(Devices):
         if outcome is not None and outcome.status == "ok":
             worker.prepared = request.workload
             # Checking an output takes time that has nothing to do with the candidate.
-            allowance = RUN_SECONDS if request.rival and not request.thorough else FIRST_RUN_SECONDS
-            worker.start("measure", (request, *builds), allowance + RUN_FACTOR * request.rival_seconds)
+            allowance = RUN_SECONDS if request.baseline and not request.thorough else FIRST_RUN_SECONDS
+            worker.start("measure", (request, *builds), allowance + RUN_FACTOR * request.baseline_seconds)
             outcome = worker.finish(deadline)
         return outcome
 

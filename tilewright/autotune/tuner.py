@@ -47,14 +47,14 @@ class TaskState:
     def is_finished(self) -> bool:
         return self.exhausted or self.stale >= (PATIENCE if self.incumbent else MAX_FAILED_STARTS)
 
-    def request(self, candidate: Candidate, rival: Candidate | None, *, thorough: bool) -> Request:
+    def request(self, candidate: Candidate, baseline: Candidate | None, *, thorough: bool) -> Request:
         """A template may declare intrinsics as it runs, so the workload gains each when a trace first names it."""
-        traces = json.dumps([json.loads(each.trace) for each in (candidate, rival) if each])
+        traces = json.dumps([json.loads(each.trace) for each in (candidate, baseline) if each])
         named = {name: each for name, each in INTRINSICS.declared_by_users().items() if json.dumps(name) in traces}
         if named.keys() - self.intrinsics.keys():
             self.intrinsics |= named
             self.workload = replace(self.workload, intrinsics=wire.dump_expressions(self.intrinsics))
-        return Request(self.workload, candidate.trace, rival.trace if rival else None, self.seconds, thorough)
+        return Request(self.workload, candidate.trace, baseline.trace if baseline else None, self.seconds, thorough)
 
 
 class Tuner:
@@ -136,12 +136,12 @@ class Tuner:
         held: dict[Request, Outcome] = {}
         try:
             for request, outcome in self._devices.measure(list(asked), deadline):
-                if request.rival and outcome.seconds and outcome.seconds < request.rival_seconds * (1 - MIN_GAIN):
+                if request.baseline and outcome.seconds and outcome.seconds < request.baseline_seconds * (1 - MIN_GAIN):
                     held[request] = outcome
                     continue
                 state, candidate, predicted = asked[request]
                 self._record(state, candidate, outcome, predicted)
-                if not request.rival and outcome.seconds:
+                if not request.baseline and outcome.seconds:
                     state.checked[candidate.trace] = True
                     self.set_winner(state, candidate, outcome.seconds)
             for request in sorted(held, key=lambda each: held[each].seconds or 0)[:MAX_RETIMED]:

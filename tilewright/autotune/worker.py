@@ -15,7 +15,7 @@ from tilewright.autotune.devices import Outcome
 from tilewright.errors import TilewrightError
 from tilewright.runtime.cuda.device import DeviceFault
 
-_FUNCTIONS = {"build": bench.build, "prepare": bench.prepare, "measure": bench.measure, "time_models": bench.race}
+_FUNCTIONS = {each.__name__: each for each in (bench.build, bench.prepare, bench.measure, bench.time_models)}
 
 
 def main(requests: int, replies: int) -> None:

@@ -130,7 +130,7 @@ class Compiler:
         threads, later = self.target.threads, partial(self.later_partition, source)
         if first and first.program and not first.question and len(first.program.state) == len(source.state):
             # Unless some sizes are left to be compiled for by themselves, this lets go of the source's weights.
-            leaves = first.program.sizing and first.program.sizing.requirements and not source.state
+            leaves = first.program.sizing and first.program.sizing.guards and not source.state
             return Model.of(first.program, threads, first.report, source.convention, later if leaves else None)
         ranges = list(source.ranges.values())
         state = State(source.state, inputs, ranges) if source.state else None
@@ -174,7 +174,7 @@ def build_program(
     tuned = sum(choices[call.task.key].record is not None for call in graph.calls)
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes
     on_cpu = tuple((node, step.reason) for step in program.steps if step.reason for node in step.sources or [step.name])
-    needs = tuple(dict.fromkeys(graph.sizes.requirements.values())) if graph.sizes else ()
+    needs = tuple(dict.fromkeys(graph.sizes.guards.values())) if graph.sizes else ()
     return program, CompileReport(
         len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu, needs
     )

@@ -111,7 +111,7 @@ class IrSource(ImportedSource):
 
     def __init__(self, graph: Graph) -> None:
         self.symbolic, port = graph, _PortMaker()
-        self._open = sizes = graph.sizes or DynamicShapes(())
+        self._dynamic = sizes = graph.sizes or DynamicShapes(())
         if graph.sizes:
             symbols = {dimension.name: symbol for symbol, dimension in sizes.dimensions.items()}
             shapes = {p.name: [symbols[d] if isinstance(d, str) else d for d in p.shape or ()] for p in sizes.ports}
@@ -131,7 +131,7 @@ class IrSource(ImportedSource):
 
     def dynamic_partition(self, facts: SizeFacts) -> Partition:
         """Dimensions that follow from others must be known as such before the inputs get their types."""
-        if forms := self._open.forms:
+        if forms := self._dynamic.forms:
             sizes = self._solve({port.name: facts.shape(port) for port in facts.ports}, facts.element)
             for symbol, form in forms.items():
                 if sizes[symbol].terms and form.free <= sizes.keys():
@@ -141,16 +141,16 @@ class IrSource(ImportedSource):
     def _solve(self, shapes: Mapping[str, Sequence[Dim]], element: Callable[[int, int], Index]) -> dict[Var, Index]:
         """The value of each symbol, under the graph's guards. `element` reads a number from the input at a position."""
         sizes, names = _sizes(self._dims, shapes), list(shapes)
-        for symbol, dimension in self._open.dimensions.items():
+        for symbol, dimension in self._dynamic.dimensions.items():
             if dimension.element:
                 position, number = dimension.element
                 sizes[symbol] = element(names.index(self.symbolic.inputs[position].name), number)
                 for slack in (sizes[symbol] - dimension.least, dimension.most - sizes[symbol]):
                     _guard(slack, f"{symbol.name} must be at least {dimension.least} and at most {dimension.most}")
-        for index, message in self._open.requirements.items():
+        for index, message in self._dynamic.guards.items():
             _guard(index.substitute(sizes), message)
         # At its limit a measured size skips nothing, which is right whatever the graph has measured.
-        return sizes | {symbol: as_index(limit) for symbol, limit in self._open.measured.items()}
+        return sizes | {symbol: as_index(limit) for symbol, limit in self._dynamic.measured.items()}
 
     def _with_sizes(self, sizes: Mapping[Var, Index]) -> Graph:
         graph = self.symbolic

@@ -18,7 +18,7 @@ from tilewright.export.routines import ROUTINES, exported_bytecode
 from tilewright.runtime import abi
 from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
-from tilewright.runtime.mapping import LARGEST_COPIED, guard_source
+from tilewright.runtime.mapping import LARGEST_COPIED, monitor_source
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.vm import bytecode, support
@@ -52,7 +52,7 @@ STATUSES = {  # In the order of their numbers.
 _CAUSES = {
     Cause.MISUSE: "TW_BAD_ARGUMENT",
     Cause.SIZE: "TW_BAD_SIZE",
-    Cause.REQUIREMENT: "TW_BAD_SIZE",
+    Cause.GUARD: "TW_BAD_SIZE",
     Cause.UNPREPARED: "TW_NOT_PREPARED",
     Cause.MEMORY: "TW_OUT_OF_MEMORY",
 }
@@ -67,7 +67,7 @@ def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], f
     """`variants` are for one architecture, with the best first. `starts` says where their weights lie in the file."""
     machine = variants[0].machine
     oldest = Cpu(_OLDEST_CPUS[machine.architecture], machine.triple, frozenset())
-    modules = _module(name, variants, starts, file_bytes), guard_source(machine.architecture)
+    modules = _module(name, variants, starts, file_bytes), monitor_source(machine.architecture)
     objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
     for number, program in enumerate(variants):
         objects += [(_prefix(number), code) for code in (support.support_for(program), *program.kernels.values())]

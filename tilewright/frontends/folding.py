@@ -15,7 +15,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.partitioning import Function, Partition, Partitioner, Unanswered
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume, is_open
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume, is_symbolic
 from tilewright.frontends.symbolic.shape_arithmetic import compute_sizes, fits
 from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like import GraphBuilder, TensorType, Value
@@ -80,10 +80,10 @@ class FoldingBuilder(GraphBuilder):
 
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
         dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Value)), None)  # As a number would take.
-        result = super().call(op, *[self.constant(x, dtype) if is_open(x) else x for x in inputs], **attrs)
+        result = super().call(op, *[self.constant(x, dtype) if is_symbolic(x) else x for x in inputs], **attrs)
         node = self.nodes[-1]
         self._note(node)
-        if self.facts and any(is_open(x) for x in (*node.attrs.values(), *(x.shape for x in node.inputs))):
+        if self.facts and any(is_symbolic(x) for x in (*node.attrs.values(), *(x.shape for x in node.inputs))):
             return result
         if any(x in self._sizes for x in node.inputs) and (sizes := self._shape_arithmetic(node)) is not None:
             return self.constant(sizes.tolist(), result.dtype) if sizes.size else result
@@ -113,11 +113,11 @@ class FoldingBuilder(GraphBuilder):
 
     def constant(self, data: Any, dtype: Any = None, name: str = "") -> Value:
         """Among its numbers may be dynamic sizes. The result is then no constant, but converters can still read it."""
-        if not is_open(data):
+        if not is_symbolic(data):
             return super().constant(data, dtype, name)
         sizes = np.array(data, object)
         sizes.flat[:] = [as_size(size) for size in sizes.flat]
-        if not is_open(sizes.ravel().tolist()):
+        if not is_symbolic(sizes.ravel().tolist()):
             return super().constant(sizes.tolist(), dtype, name)
         value = self._node("sizes", values=list(sizes.flat))
         value = value if sizes.ndim == 1 else self._node("reshape", value, shape=sizes.shape)
@@ -150,7 +150,7 @@ class FoldingBuilder(GraphBuilder):
             return compute_sizes(node, cast(list[Array], operands))
         return None
 
-    def open_sizes(self, value: Value) -> Array | None:
+    def dynamic_sizes(self, value: Value) -> Array | None:
         """Its contents, if those are known to be dynamic sizes."""
         return self._sizes.get(value)
 
@@ -200,7 +200,7 @@ class FoldingBuilder(GraphBuilder):
 
     def positions(self, count: int, trailing_axes: int = 0) -> Value:
         """The int64 constant 0, 1, ..., `count - 1`, followed by axes of size 1."""
-        if is_open(count):
+        if is_symbolic(count):
             return cast(Value, self.reshape(self.arange(count=count), shape=(count, *[1] * trailing_axes)))
         if count > LARGEST:
             raise UnsupportedError(f"it needs a table of {count} positions; the limit is {LARGEST}")

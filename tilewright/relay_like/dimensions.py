@@ -15,7 +15,7 @@ MIDDLE = 0.7
 
 
 class CheckedSize(Var):
-    """A size symbol of a model that checks requirements at each call. Operators add theirs through it."""
+    """A size symbol of a model that checks guards at each call. Operators add theirs through it."""
 
     __slots__ = ()
 
@@ -28,31 +28,31 @@ class CheckedSize(Var):
 class DynamicShapes:
     ports: tuple[Port, ...]  # The graph's inputs, with each dynamic dimension by its name.
     dimensions: Mapping[Var, Dimension] = field(default_factory=dict)
-    requirements: Mapping[Index, str] = field(default_factory=dict)  # Each must be at least 0, and says why.
-    usual: Mapping[Var, Dimension] = field(default_factory=dict)  # The ranges, as far as the requirements allow.
+    guards: Mapping[Index, str] = field(default_factory=dict)  # Each must be at least 0, and says why.
+    usual: Mapping[Var, Dimension] = field(default_factory=dict)  # The ranges, as far as the guards allow.
     forms: Mapping[Var, Index] = field(default_factory=dict)  # Of the dimensions that follow from others.
     # Sizes that a kernel works out as the model runs, each with its limit. They are the last outputs of the graph.
     measured: Mapping[Var, int] = field(default_factory=dict)
 
     @property
-    def is_open(self) -> bool:
+    def is_symbolic(self) -> bool:
         return bool(self.dimensions or self.measured)
 
     @property
     def is_unconstrained(self) -> bool:
         """Whether every symbol is a dimension of an input, and may have any value."""
         free = all((d.least, d.most, d.element) == (0, MAX_SIZE, None) for d in self.dimensions.values())
-        return free and not (self.requirements or self.forms or self.measured)
+        return free and not (self.guards or self.forms or self.measured)
 
     def samples(self) -> tuple[dict[str, int], ...]:
-        """Sizes by name, from small to large, that meet the requirements."""
+        """Sizes by name, from small to large, that meet the guards."""
         found: list[dict[str, int]] = []
         for position in (0, *POSITIONS):
             free = {s: as_index(0 if d.element else typical_value(d, position)) for s, d in self.usual.items()}
             values = {symbol: self.forms.get(symbol, as_index(symbol)).substitute(free) for symbol in self.dimensions}
             sizes = {symbol.name: value.const for symbol, value in values.items()}
             in_range = all(each.least <= sizes[each.name] <= each.most for each in self.dimensions.values())
-            if in_range and sizes not in found and all(x.substitute(values).const >= 0 for x in self.requirements):
+            if in_range and sizes not in found and all(x.substitute(values).const >= 0 for x in self.guards):
                 found.append(sizes)
         return tuple(found)
 

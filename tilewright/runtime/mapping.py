@@ -1,7 +1,7 @@
 """Mapping a file that others may write into, as `cp` does, without wrong results or a crash.
 
 A mapping shares its pages with all who map the file, but it also shows whatever is written there. So its reader looks
-at the file's size and times before and after the work, and `guard.ll` catches a read of pages that have been cut off.
+at the file's size and times before and after the work, and `monitor.ll` catches a read of pages that have been cut off.
 Once the contents have changed, the old ones are gone, and all further work is refused.
 """
 
@@ -37,29 +37,29 @@ _LOST, _DETACHED = 0, 1
 Result = TypeVar("Result")
 
 
-def guard_source(architecture: str) -> str:
-    text = Path(__file__).with_name("guard.ll").read_text(encoding="utf-8")
+def monitor_source(architecture: str) -> str:
+    text = Path(__file__).with_name("monitor.ll").read_text(encoding="utf-8")
     return Template(text).substitute(FSTAT=_FSTAT[architecture])
 
 
-class _Guards:
+class _Monitors:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_default_triple().create_target_machine(opt=0, reloc="pic", codemodel="small")
-        code = machine.emit_object(llvm.parse_assembly(guard_source(platform.machine()), llvm.create_context()))
-        library = Library([code], ["tw_guard", "tw_unguard", "tw_stamp", "tw_detach", "tw_lose"])
+        code = machine.emit_object(llvm.parse_assembly(monitor_source(platform.machine()), llvm.create_context()))
+        library = Library([code], ["tw_monitor", "tw_unmonitor", "tw_stamp", "tw_detach", "tw_lose"])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # It holds a signal handler, and must never be unloaded.
         pointer, word = ctypes.c_void_p, ctypes.c_uint64
-        self.guard = ctypes.CFUNCTYPE(pointer, word, word, ctypes.c_int)(library["tw_guard"])
-        self.unguard, self.detach, self.lose = (
-            ctypes.CFUNCTYPE(None, pointer)(library[f"tw_{name}"]) for name in ("unguard", "detach", "lose")
+        self.monitor = ctypes.CFUNCTYPE(pointer, word, word, ctypes.c_int)(library["tw_monitor"])
+        self.unmonitor, self.detach, self.lose = (
+            ctypes.CFUNCTYPE(None, pointer)(library[f"tw_{name}"]) for name in ("unmonitor", "detach", "lose")
         )
         # This one keeps the GIL, since getting that back from a busy thread takes far longer than the call.
         self.stamp = ctypes.PYFUNCTYPE(word, pointer)(library["tw_stamp"])
 
 
-_guards = cache(_Guards)
+_monitors = cache(_Monitors)
 
 
 class MappedFile:
@@ -75,13 +75,13 @@ class MappedFile:
             file.seek(0)
             self.contents = pages[: file.readinto(pages)].toreadonly()  # type: ignore[attr-defined]
             return
-        self._native, mapping = _guards(), mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        self._native, mapping = _monitors(), mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         self.contents = memoryview(mapping)
-        self._guard = self._native.guard(address(np.frombuffer(mapping, np.uint8)), size, os.dup(file.fileno()))
-        if not self._guard:
+        self._monitor = self._native.monitor(address(np.frombuffer(mapping, np.uint8)), size, os.dup(file.fileno()))
+        if not self._monitor:
             raise MemoryError
-        weakref.finalize(mapping, self._native.unguard, self._guard).atexit = False
-        self._trusted = self._native.stamp(self._guard)
+        weakref.finalize(mapping, self._native.unmonitor, self._monitor).atexit = False
+        self._trusted = self._native.stamp(self._monitor)
 
     def expect(self, start: int, crc: int) -> None:
         """With the CRC-32 of what is used, which lies from `start` on, a file that is only touched stays usable."""
@@ -89,7 +89,7 @@ class MappedFile:
 
     def check(self) -> int:
         """Raises unless the contents are as they were. If two calls give one number, they were so in between too."""
-        if self.is_shared and self._native.stamp(self._guard) != self._trusted:
+        if self.is_shared and self._native.stamp(self._monitor) != self._trusted:
             with self._lock:
                 self._examine()
         return self._trusted >> 32
@@ -110,22 +110,22 @@ class MappedFile:
             result = function(argument)
         finally:
             if (is_doubtful := self.check() != before) and not repeatable:
-                self._native.lose(self._guard)
+                self._native.lose(self._monitor)
                 raise self._error()
         return self.compute(function, argument, repeatable=False) if is_doubtful else result
 
     def _examine(self) -> None:
-        stamp = self._native.stamp(self._guard)
+        stamp = self._native.stamp(self._monitor)
         if stamp == self._trusted:
             return
         was_written = stamp >> 32 != self._trusted >> 32
         is_intact = stamp != _LOST and (self._matches() if self._checksum else not was_written)
         if is_intact and was_written:
             # A write may still be under way, and would leave no further trace.
-            self._native.detach(self._guard)
+            self._native.detach(self._monitor)
             is_intact, stamp = self._matches(), _DETACHED
-        if not is_intact or self._native.stamp(self._guard) == _LOST:
-            self._native.lose(self._guard)
+        if not is_intact or self._native.stamp(self._monitor) == _LOST:
+            self._native.lose(self._monitor)
             raise self._error()
         self._trusted = stamp
 

@@ -46,9 +46,7 @@ class CompileReport:
     weight_bytes: int
     misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
     on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
-    requirements: tuple[
-        str, ...
-    ] = ()  # What a model with dynamic dimensions needs of their sizes, beyond their ranges.
+    requirements: tuple[str, ...] = ()  # The guards: what dynamic sizes must meet, beyond their ranges.
 
     def __str__(self) -> str:
         return (
@@ -139,7 +137,7 @@ class Model:
     ) -> Model:
         """The model that runs one program. It is linked on first use, so one for another CPU can still be saved.
 
-        `compile_for` serves the sizes that do not meet the program's requirements.
+        `compile_for` serves the sizes that do not meet the program's guards.
         """
         dimensions = program.sizing.dimensions if program.sizing else ()
         state = FrameState(program.state, program.inputs, dimensions) if program.state else None

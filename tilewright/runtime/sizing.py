@@ -45,7 +45,7 @@ class Formula(NamedTuple):
     right: int = 0
 
 
-class Requirement(NamedTuple):
+class Guard(NamedTuple):
     formula: int  # It must be at least 0.
     text: str
     dimensions: tuple[int, ...]  # Those that it is about.
@@ -55,7 +55,7 @@ class Requirement(NamedTuple):
 class Sizing:
     dimensions: tuple[Dimension, ...]
     formulas: tuple[Formula, ...]  # The first is the number 0.
-    requirements: tuple[Requirement, ...]
+    guards: tuple[Guard, ...]
     outputs: tuple[tuple[int, ...], ...]  # The shapes. These and `memory` are formulas.
     memory: tuple[int, int, int]  # The bytes of the arena, of scratch memory, and of each thread's.
     measured: int = 0  # How many sizes its kernels work out for later ones.

@@ -73,7 +73,7 @@ class Recorder(Dump):
 
 
 def _offsets(graph: KernelGraph) -> Mapping[Value, int]:
-    if graph.sizes and graph.sizes.is_open:
+    if graph.sizes and graph.sizes.is_symbolic:
         return {value: offset.typical for value, offset in plan_dynamic_memory(graph)[0].items()}
     return plan_memory(graph).offsets
 

@@ -20,7 +20,7 @@
   [$REGISTERS x i64],  ; The frame.
   ptr, [$MESSAGE_BYTES x i8],  ; 1: the variant, 2: the message of a fault
   i32, i32, ptr,  ; 3: the process that has the threads, 4: whether a call is running, 5: why the last one failed
-  i32, ptr, i64  ; 6: the status of the last call, 7: the guard of the weights, 8: its stamp when they were last checked
+  i32, ptr, i64  ; 6: the status of the last call, 7: the monitor of the weights, 8: its stamp when they were last checked
 }
 
 declare ptr @calloc(i64, i64)

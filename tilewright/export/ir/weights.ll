@@ -1,10 +1,10 @@
-; The mapped weights. Runs keep watch over their file as runtime/mapping.py does, with the same guard.ll.
+; The mapped weights. Runs keep watch over their file as runtime/mapping.py does, with the same monitor.ll.
 
 declare i32 @open(ptr, i32, ...)
 declare i32 @close(i32)
 declare i64 @lseek(i32, i64, i32)
-declare hidden ptr @tw_guard(ptr, i64, i32)
-declare hidden void @tw_unguard(ptr)
+declare hidden ptr @tw_monitor(ptr, i64, i32)
+declare hidden void @tw_unmonitor(ptr)
 declare hidden i64 @tw_stamp(ptr)
 declare hidden void @tw_detach(ptr)
 declare hidden void @tw_lose(ptr)
@@ -34,19 +34,19 @@ give.up:
 keep:
   %weights.at = getelementptr i64, ptr %handle, i64 $WEIGHTS_BASE
   store ptr %weights, ptr %weights.at
-  %guard = call ptr @tw_guard(ptr %weights, i64 %bytes, i32 %file)
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
-  store ptr %guard, ptr %guard.at
-  %no.guard = icmp eq ptr %guard, null
-  br i1 %no.guard, label %no.memory, label %choose
+  %monitor = call ptr @tw_monitor(ptr %weights, i64 %bytes, i32 %file)
+  %monitor.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
+  store ptr %monitor, ptr %monitor.at
+  %no.monitor = icmp eq ptr %monitor, null
+  br i1 %no.monitor, label %no.memory, label %choose
 choose:
   %small = icmp ule i64 %bytes, $LARGEST_COPIED
   br i1 %small, label %copy, label %check
 copy:
-  call void @tw_detach(ptr %guard)
+  call void @tw_detach(ptr %monitor)
   br label %check
 check:
-  %stamp = call i64 @tw_stamp(ptr %guard)
+  %stamp = call i64 @tw_stamp(ptr %monitor)
   %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 8
   store i64 %stamp, ptr %trusted.at
   %right = call i1 @weights_match(ptr %handle)
@@ -110,9 +110,9 @@ doubt:
   store ptr null, ptr %why.at
   br i1 $REPEATABLE, label %try, label %refuse
 refuse:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
-  %guard = load ptr, ptr %guard.at
-  call void @tw_lose(ptr %guard)
+  %monitor.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
+  %monitor = load ptr, ptr %monitor.at
+  call void @tw_lose(ptr %monitor)
   ret i32 $TW_WRONG_WEIGHTS
 done:
   ret i32 %status
@@ -121,11 +121,11 @@ done:
 ; Returns the stamp under which the weights are right, or 0 if they are gone.
 define internal i64 @check_weights(ptr %handle) nounwind {
 entry:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
+  %monitor.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
   %trusted.at = getelementptr %Handle, ptr %handle, i64 0, i32 8
-  %guard = load ptr, ptr %guard.at
+  %monitor = load ptr, ptr %monitor.at
   %trusted = load i64, ptr %trusted.at
-  %found = call i64 @tw_stamp(ptr %guard)
+  %found = call i64 @tw_stamp(ptr %monitor)
   %same = icmp eq i64 %found, %trusted
   br i1 %same, label %done, label %look
 look:
@@ -141,8 +141,8 @@ classify:
   %unwritten = icmp ult i64 %difference, u0x100000000
   br i1 %unwritten, label %trust, label %detach
 detach:  ; A write may still be under way, and would leave no further trace.
-  call void @tw_detach(ptr %guard)
-  %detached = call i64 @tw_stamp(ptr %guard)
+  call void @tw_detach(ptr %monitor)
+  %detached = call i64 @tw_stamp(ptr %monitor)
   br label %look
 trust:
   store i64 %stamp, ptr %trusted.at
@@ -154,12 +154,12 @@ done:
 
 define internal void @unmap_weights(ptr %handle) nounwind {
 entry:
-  %guard.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
-  %guard = load ptr, ptr %guard.at
-  %none = icmp eq ptr %guard, null
-  br i1 %none, label %unmap, label %unguard
-unguard:
-  call void @tw_unguard(ptr %guard)
+  %monitor.at = getelementptr %Handle, ptr %handle, i64 0, i32 7
+  %monitor = load ptr, ptr %monitor.at
+  %none = icmp eq ptr %monitor, null
+  br i1 %none, label %unmap, label %unmonitor
+unmonitor:
+  call void @tw_unmonitor(ptr %monitor)
   br label %unmap
 unmap:
   %variant = call ptr @variant(ptr %handle)

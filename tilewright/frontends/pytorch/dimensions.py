@@ -29,7 +29,7 @@ class Dimensions:
             for axis, size in enumerate(expected.shape or ()):
                 if isinstance(size, sympy.Symbol):
                     self._names.setdefault(size, sympy.Symbol(f"{name}_{axis}"))
-        self.is_open = any(not isinstance(size, int) for each in inputs.values() for size in _sizes(each))
+        self.is_symbolic = any(not isinstance(size, int) for each in inputs.values() for size in _sizes(each))
 
     def port(self, name: str, expected: Expected) -> Port:
         return Port(name, tuple(map(self._show, expected.shape or ())), expected.dtype)

@@ -13,7 +13,7 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.frontends.symbolic.integers import Condition, SymInt, assume, is_open, least, most, negated
+from tilewright.frontends.symbolic.integers import Condition, SymInt, assume, is_symbolic, least, most, negated
 from tilewright.frontends.symbolic.size_fractions import on_numbers
 
 # The shape of each tensor and the value of each other input, by the keys that lead to it from `L`.
@@ -26,7 +26,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: partial(on_numbers, "div", operator.truediv),
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: lambda x, y: x**y if is_open(x) else math.pow(x, y),
+    ast.Pow: lambda x, y: x**y if is_symbolic(x) else math.pow(x, y),
     ast.USub: operator.neg,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,

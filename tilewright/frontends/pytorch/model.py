@@ -90,7 +90,7 @@ class TorchModel:
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         varying = [leaf for leaf in self.call.arguments if not leaf.is_constant]
         values = {x.name: b.number(value, x.name) if x.number else value for x, value in zip(varying, inputs)}
-        if self._dimensions.is_open:
+        if self._dimensions.is_symbolic:
             self._dimensions.check(list(values.values()))
             with blame(self.name):
                 check_guards(self._guards, _by_path(self.call.arguments, values))

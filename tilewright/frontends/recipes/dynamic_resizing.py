@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_open, least, most
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_symbolic, least, most
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 
@@ -65,7 +65,7 @@ def _nearest(b: FoldingBuilder, x: Value, axis: int, new: int, line: _Line, roun
         rounding = "ceil" if slope > divisor else "floor"
     half = line.divisor
     offset += {"floor": 0, "ceil": divisor - 1, "round_prefer_ceil": half, "round_prefer_floor": half - 1}[rounding]
-    repeats = not is_open((slope, offset, divisor)) and 0 <= offset < slope and divisor % slope == 0
+    repeats = not is_symbolic((slope, offset, divisor)) and 0 <= offset < slope and divisor % slope == 0
     if repeats and as_index(new) == as_index(shape_of(x)[axis] * (divisor // slope)):
         return repeated(b, x, axis, divisor // slope)
     # Division rounds a negative position up, but that is clamped to 0 either way.

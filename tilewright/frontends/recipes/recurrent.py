@@ -19,7 +19,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.loops import Iteration, repeat
 from tilewright.frontends.recipes.selection import checked_lengths
-from tilewright.frontends.symbolic.integers import is_open
+from tilewright.frontends.symbolic.integers import is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same
 from tilewright.te.index import as_index
@@ -212,7 +212,7 @@ def _run(
         _check(x, "an initial state", state, shape)
     zeros = (
         b.broadcast_to(b.constant(0, rows.dtype), shape=shape)
-        if is_open(shape)
+        if is_symbolic(shape)
         else b.constant(np.zeros(shape), rows.dtype)
     )
     # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.

@@ -19,7 +19,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
 from tilewright.frontends.recipes.dynamic_resizing import MAX_DENOMINATOR, resize_dynamic_axis
 from tilewright.frontends.recipes.repeating import repeated
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_open
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced
@@ -139,7 +139,7 @@ def resize(
     if not all(sizes is not None if factor is None else 0 < factor < math.inf for factor in factors):
         raise ModelError(f"the scales {list(factors)} must be positive and finite")
     wanted: Sequence[Any] = (None,) * len(axes) if sizes is None else to_tuple("sizes", tuple(sizes), len(axes))
-    fixed = [not is_open((x.shape[axis], new)) for axis, new in zip(axes, wanted)]
+    fixed = [not is_symbolic((x.shape[axis], new)) for axis, new in zip(axes, wanted)]
     for axis, new, by, region, is_fixed in zip(axes, wanted, factors, ends, fixed):
         changes = by not in (None, 1) or (new is not None and as_index(new) != x.shape[axis])
         is_plain = mode == "nearest" or (x.dtype in ("float32", "float64") and not (antialias or exclude_outside))

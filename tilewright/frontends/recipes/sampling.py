@@ -16,7 +16,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.symbolic.integers import assume, is_open, most
+from tilewright.frontends.symbolic.integers import assume, is_symbolic, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_choice, check_same
 
@@ -41,7 +41,7 @@ def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps])
     if not all(assume(size > 0) for size in sizes):
         raise ModelError(f"the images of {x.type} have no pixels to sample")
     rows = count * math.prod(sizes)
-    dtype = "int32" if not is_open(rows) and rows < 1 << 31 else "int64"
+    dtype = "int32" if not is_symbolic(rows) and rows < 1 << 31 else "int64"
     table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(rows, channels))
     row = b.convert(image, dtype)
     for taps, size in zip(axes, sizes, strict=True):

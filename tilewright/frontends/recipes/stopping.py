@@ -28,7 +28,7 @@ def divisor(b: FoldingBuilder, y: Value) -> Value:
 
 
 def _is_never_zero(b: FoldingBuilder, y: Value) -> bool:
-    if (sizes := b.open_sizes(y)) is not None:
+    if (sizes := b.dynamic_sizes(y)) is not None:
         return all(assume(size > 0 if as_index(size).typical >= 0 else size < 0) for size in sizes.flat)
     return bool(b.array(y, "the divisor").all()) if b.is_constant(y) else _is_positive(b, y)
 

@@ -145,9 +145,9 @@ class _Reader:
             return None
         values = [*last.operands, *(x for each in body for x in each.results)]
         inner = [region for each in operations for region in each.regions]
-        is_open = any(None in read_type(x.type).shape for x in values) or any(each.has_dynamic_shapes for each in inner)
+        dynamic = any(None in read_type(x.type).shape for x in values) or any(each.has_dynamic_shapes for each in inner)
         types = tuple(read_type(x.type) for x in source.arguments)
-        block = Block(self._named(source.arguments), types, tuple(operations), self._named(last.operands), is_open)
+        block = Block(self._named(source.arguments), types, tuple(operations), self._named(last.operands), dynamic)
         if block.depth > MAX_DEPTH:
             raise UnsupportedError(_TOO_DEEP)
         if block.size > MAX_OPERATIONS:

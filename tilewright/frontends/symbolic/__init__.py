@@ -1,1 +1,1 @@
-"""Reasoning about sizes that are known only when the model runs. Start at `open_sizes.py`."""
+"""Reasoning about sizes that are known only when the model runs. Start at `integers.py`."""

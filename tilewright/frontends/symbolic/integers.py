@@ -49,10 +49,10 @@ def as_size(index: Index | int) -> Any:
     return SymInt(index) if index.terms else index.const
 
 
-def is_open(item: Any) -> bool:
+def is_symbolic(item: Any) -> bool:
     """Whether it is a dynamic size, or a list or a tuple with one inside."""
     if isinstance(item, tuple | list):
-        return any(map(is_open, item))
+        return any(map(is_symbolic, item))
     return isinstance(item, Index | SymInt)
 
 

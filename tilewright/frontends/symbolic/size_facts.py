@@ -1,6 +1,6 @@
 """What an import knows of a model's dynamic dimensions, and what it has had to assume.
 
-Each assumption becomes a requirement, which the compiled model checks before it runs. Most are learnt from failure:
+Each assumption becomes a guard, which the compiled model checks before it runs. Most are learnt from failure:
 when an operator needs two sizes to be equal, `learn` finds what would make them so, and the import starts again.
 """
 
@@ -44,7 +44,7 @@ class _Guess:
 
     index: Index
     place: str
-    requirements: dict[Index, str]
+    guards: dict[Index, str]
     forms: dict[Var, Index]
     known: dict[Var, tuple[int, int]]
 
@@ -58,9 +58,9 @@ class SizeFacts:
         self._symbols: dict[str, Var] = {}
         self._dimensions: dict[Var, Dimension] = {}
         self._forms: dict[Var, Index] = {}  # Of the dimensions that follow from others.
-        self._requirements: dict[Index, str] = {}
+        self._guards: dict[Index, str] = {}
         self._proved: dict[tuple[Index, frozenset[Var]], bool] = {}
-        self._known: dict[Var, tuple[int, int]] = {}  # Each range, as requirements have narrowed it.
+        self._known: dict[Var, tuple[int, int]] = {}  # Each range, as guards have narrowed it.
         self._known_at_start: tuple[set[Index], dict[Var, Index]] = set(), {}  # Of the present import.
         self._guesses: list[_Guess] = []
         shapes = [port.shape or () for port in ports]
@@ -85,7 +85,7 @@ class SizeFacts:
         if name not in self._symbols:
             self._add(name, "history", (position, number))
             # A negative number may mean something to the model, and is then compiled for by itself.
-            self._requirements[as_index(self._symbols[name])] = f"{name} must be at least 0"
+            self._guards[as_index(self._symbols[name])] = f"{name} must be at least 0"
         return self.size(name)
 
     def _add(self, name: str, role: str, element: tuple[int, int] | None = None) -> None:
@@ -105,11 +105,11 @@ class SizeFacts:
         names = {s.name: form.const if not form.free else str(form) for s, form in same.items() if s not in form.free}
         ports = [replace(p, shape=tuple(names.get(str(dim), dim) for dim in p.shape or ())) for p in self.ports]
         gone = {symbol: form for symbol, form in same.items() if symbol.name in names}
-        requirements = {index.substitute(gone): text for index, text in self._requirements.items()}
+        guards = {index.substitute(gone): text for index, text in self._guards.items()}
         return DynamicShapes(
             tuple(ports),
             {symbol: dimension for symbol, dimension in self._dimensions.items() if symbol not in gone},
-            {index: text for index, text in requirements.items() if index != 0},
+            {index: text for index, text in guards.items() if index != 0},
             {s: replace(self._dimensions[s], least=low, most=high) for s, (low, high) in self._known.items()},
             dict(self._forms),
         )
@@ -137,7 +137,7 @@ class SizeFacts:
             for symbol, (low, high) in self._known.items():
                 low = max(low, symbol in filled)
                 values[symbol] = as_index(Var(symbol.name, max(high - low, 0) + 1)) + low
-            claims = [index, *(index - fact for fact in self._requirements if fact.free & index.free)]
+            claims = [index, *(index - fact for fact in self._guards if fact.free & index.free)]
             found = any(
                 form.substitute(values).lo >= 0 for claim in claims for form in (claim, without_divisions(claim))
             )
@@ -159,8 +159,8 @@ class SizeFacts:
                 self.require(side, claim, message)
         else:
             # A message should give the bound that counts, and not a lower one that was found before.
-            self._requirements = {old: text for old, text in self._requirements.items() if (old - index).terms}
-            self._requirements[index] = message or f"{self.place or 'the model'} needs that {claim or describe(index)}"
+            self._guards = {old: text for old, text in self._guards.items() if (old - index).terms}
+            self._guards[index] = message or f"{self.place or 'the model'} needs that {claim or describe(index)}"
             self._proved.clear()
             for symbol in index.free:
                 if (step := index.stride(symbol)) and step.value and (rest := index - step * symbol).value is not None:
@@ -169,14 +169,14 @@ class SizeFacts:
 
     def guess(self, index: Index) -> None:
         """As `require`, where the import could have gone on with the opposite too."""
-        self._guesses.append(_Guess(index, self.place, dict(self._requirements), self._forms, dict(self._known)))
+        self._guesses.append(_Guess(index, self.place, dict(self._guards), self._forms, dict(self._known)))
         self.require(index)
 
     def reconsider(self, symbols: Collection[Var]) -> bool:
         """Forget all since the last guess about these dimensions, and require its opposite. False if there is none."""
         while self._guesses:
             if not (guess := self._guesses.pop()).index.free.isdisjoint(symbols):
-                self.place, self._requirements, self._forms = guess.place, guess.requirements, guess.forms
+                self.place, self._guards, self._forms = guess.place, guess.guards, guess.forms
                 self._known = guess.known
                 self._symbols = {name: symbol for name, symbol in self._symbols.items() if symbol in guess.known}
                 self._dimensions = {symbol: self._dimensions[symbol] for symbol in guess.known}
@@ -196,7 +196,7 @@ class SizeFacts:
     def learn(self, first: Index, second: Index) -> bool:
         """Assume what makes two sizes equal. False if an import that starts again would know no more than this one."""
         for way in (self._settle_choices, self._find_multiple, self._identify):
-            if way(first, second) and (known := (set(self._requirements), self._forms)) != self._known_at_start:
+            if way(first, second) and (known := (set(self._guards), self._forms)) != self._known_at_start:
                 self._known_at_start = known
                 return True
         return False

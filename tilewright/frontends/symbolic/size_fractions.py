@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_open, most
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, assume, is_symbolic, most
 
 LIMITS = {"float32": 1 << 23, "float64": 1 << 52}  # Of a numerator and a denominator. Their sum is still exact.
 MAX_CONSTANT_DENOMINATOR = 1 << 10  # With more digits, as 0.1 has, only the smallest sizes would be within the limit.
@@ -65,7 +65,7 @@ def on_numbers(op: str, function: Callable[..., Any], *operands: Any) -> Any:
     makes_float = op in ("div", "cast") or any(isinstance(x, float) for x in operands)
     return (
         on_floats(op, list(operands), "float64")
-        if has_ratio or (makes_float and is_open(operands))
+        if has_ratio or (makes_float and is_symbolic(operands))
         else function(*operands)
     )
 

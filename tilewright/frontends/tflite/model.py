@@ -61,7 +61,7 @@ class TfliteModel:
     def default_shapes(self) -> dict[str, tuple[int, ...]]:
         """Converters leave every batch open, and LiteRT runs the stored size of it unless it is told otherwise."""
         tensors = {name: self.graph.tensors[index] for name, index in self.graph.inputs}
-        return {name: x.shape for name, x in tensors.items() if x.open_axes == (0,) and len(x.shape) > 1}
+        return {name: x.shape for name, x in tensors.items() if x.dynamic_axes == (0,) and len(x.shape) > 1}
 
     def returning(self, outputs: Sequence[tuple[str, int]]) -> Function:
         """The model with these tensors as its outputs, under these names."""
@@ -102,7 +102,7 @@ def _initial(variable: Tensor) -> Array | None:
 def _variable_port(name: str, index: int, graph: Subgraph) -> Port:
     """The state of a recurrent layer has a row for each sequence, so a dynamic batch is its size too."""
     variable = graph.tensors[index]
-    port = _port(name, replace(variable, open_axes=()))
+    port = _port(name, replace(variable, dynamic_axes=()))
     node = next((each for each in graph.nodes if index in each.updates.values()), None)
     if node is None or len(variable.shape) != 2:
         return port
@@ -111,10 +111,10 @@ def _variable_port(name: str, index: int, graph: Subgraph) -> Port:
     if node.inputs[0] in inputs:
         choices = [(*inputs[node.inputs[0]], batch)]
     else:
-        is_open = batch in graph.tensors[node.inputs[0]].open_axes
-        choices = [(*each, axis) for axis in (0, 1) for each in inputs.values() if is_open]
+        is_symbolic = batch in graph.tensors[node.inputs[0]].dynamic_axes
+        choices = [(*each, axis) for axis in (0, 1) for each in inputs.values() if is_symbolic]
     for label, x, axis in choices:
-        if axis in x.open_axes and x.shape[axis] == variable.shape[0]:
+        if axis in x.dynamic_axes and x.shape[axis] == variable.shape[0]:
             return replace(port, shape=(f"{label}_{axis}", variable.shape[1]))
     return port
 
@@ -122,5 +122,5 @@ def _variable_port(name: str, index: int, graph: Subgraph) -> Port:
 def _port(name: str, tensor: Tensor) -> Port:
     if tensor.dtype == COMPLEX:
         raise UnsupportedError(f'"{name}" is {COMPLEX}, and inputs and outputs must be real')
-    dims = (f"{name}_{axis}" if axis in tensor.open_axes else size for axis, size in enumerate(tensor.shape))
+    dims = (f"{name}_{axis}" if axis in tensor.dynamic_axes else size for axis, size in enumerate(tensor.shape))
     return Port(name, tuple(dims), tensor.dtype)

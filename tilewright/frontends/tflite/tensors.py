@@ -37,7 +37,7 @@ class Quantization:
 class Tensor:
     name: str
     shape: tuple[int, ...]
-    open_axes: tuple[int, ...]
+    dynamic_axes: tuple[int, ...]
     dtype: str
     quantization: Quantization | None
     is_state: bool
@@ -67,8 +67,8 @@ def read_tensor(table: Any, name: str, model: Any, content: bytes) -> Tensor:
         data = _elements(raw, stored if raw.size else dtype, math.prod(shape)).reshape(shape)
     if data is not None:
         data.flags.writeable = False  # Otherwise each graph would copy it.
-    open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
-    return Tensor(name, shape, open_axes, dtype, _quantization(table, name, shape, dtype), table.IsVariable(), data)
+    dynamic_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
+    return Tensor(name, shape, dynamic_axes, dtype, _quantization(table, name, shape, dtype), table.IsVariable(), data)
 
 
 def _buffer(index: int, model: Any, content: bytes) -> Array:

@@ -31,4 +31,4 @@ def guard_state(graph: Graph) -> Graph:
                 )
             if (least := allowed.least) and growth.lo < 0:
                 full.setdefault(size - least, f"{state} needs that {size}, its next {dim}, is at least {least}")
-    return replace(graph, sizes=replace(sizes, requirements={**full, **sizes.requirements}))
+    return replace(graph, sizes=replace(sizes, guards={**full, **sizes.guards}))

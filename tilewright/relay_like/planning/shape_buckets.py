@@ -73,7 +73,7 @@ def _buckets(task: Task, sizes: DynamicShapes) -> list[tuple[Task, list[int], tu
 def _can_be_one(symbols: Sequence[Var], sizes: DynamicShapes) -> bool:
     ones = dict.fromkeys(symbols, ONE)
     in_range = all(sizes.dimensions[symbol].least <= 1 <= sizes.dimensions[symbol].most for symbol in symbols)
-    return in_range and all(index.substitute(ones).hi >= 0 for index in sizes.requirements)
+    return in_range and all(index.substitute(ones).hi >= 0 for index in sizes.guards)
 
 
 def _for_sizes(

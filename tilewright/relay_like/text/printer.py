@@ -86,7 +86,7 @@ class _Printer:
         return text
 
     def guards(self) -> Iterator[str]:
-        for index, message in self.sizes.requirements.items() if self.sizes else ():
+        for index, message in self.sizes.guards.items() if self.sizes else ():
             yield f"guard ({self._attribute(index)} >= 0) {quote(message)}"
 
     def graph(self, graph: Graph, indent: str) -> Iterator[str]:

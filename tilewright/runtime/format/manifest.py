@@ -16,10 +16,11 @@ from tilewright.runtime.memory import address
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Machine, Program, Step
-from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Requirement, Sizing
+from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Guard, Sizing
 from tilewright.runtime.state import StateSlot
 
 PAGE = 1 << 16  # The weights start at a multiple of this, which is a page boundary on every system.
+_STORED_AS = {"guards": "requirements"}
 _OF_SIZED_STEPS = ("added", "when", "undoes", "failure")
 
 
@@ -33,8 +34,8 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
 
     sized: dict[str, Any] = {}
     if program.sizing:
-        sized = {"sizing": asdict(program.sizing), "state": list(map(slot, program.state))}
-        del sized["sizing"]["samples"]
+        sizing = {_STORED_AS.get(key, key): value for key, value in asdict(program.sizing).items() if key != "samples"}
+        sized = {"sizing": sizing, "state": list(map(slot, program.state))}
     return {
         "machine": {**asdict(program.machine), "features": sorted(program.machine.features)},
         "inputs": [asdict(port) for port in program.inputs],
@@ -149,8 +150,8 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
             start = np.ndarray(tuple(map(_count, shape)), dtypes.to_numpy(port.dtype), program.weights, _count(start))
         return StateSlot(start, each["in_place"], _count(each["axis"], max(len(shape), 1)))
 
-    requirements = tuple(
-        Requirement(_count(formula, len(formulas)), _name(text), tuple(_count(n, len(dimensions)) for n in about))
+    guards = tuple(
+        Guard(_count(formula, len(formulas)), _name(text), tuple(_count(n, len(dimensions)) for n in about))
         for formula, text, about in entry["requirements"]
     )
     outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))
@@ -162,7 +163,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     return replace(
         program,
         steps=tuple(map(step, program.steps, manifest["steps"])),
-        sizing=Sizing(dimensions, formulas, requirements, outputs, (arena, scratch, thread_scratch), measured),
+        sizing=Sizing(dimensions, formulas, guards, outputs, (arena, scratch, thread_scratch), measured),
         state=tuple(map(slot, manifest["state"], *(ports[-count:] for ports in (program.inputs, program.outputs)))),
     )
 

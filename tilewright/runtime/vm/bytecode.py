@@ -61,7 +61,7 @@ def base(number: int) -> Register:
 class Cause(Enum):
     MISUSE = auto()
     SIZE = auto()
-    REQUIREMENT = auto()
+    GUARD = auto()
     UNPREPARED = auto()
     MEMORY = auto()
 

@@ -20,7 +20,7 @@ from tilewright.runtime.vm import bytecode
 from tilewright.runtime.vm.bytecode import BASES, CLOCK, STEP, STEP_FAILED, Bytecode, Cause, Register
 from tilewright.runtime.vm.native import Support, ThreadPool, shared_pool
 
-_ERRORS = {Cause.SIZE: InputError, Cause.REQUIREMENT: UnmetRequirement}
+_ERRORS = {Cause.SIZE: InputError, Cause.GUARD: UnmetRequirement}
 
 
 class Code:

@@ -1,4 +1,4 @@
-"""Bytecode for the sizes of a call: its dimensions, and the formulas and requirements on them."""
+"""Bytecode for the sizes of a call: its dimensions, and the formulas and guards on them."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Sizes:
             asm.require_order(asm.constant(1), data, Cause.MISUSE, f"{reads}, but the pointer to that input is null")
             size = asm.load(data, number * width, -width if dtypes.to_numpy(port.dtype).kind == "i" else width)
             asm.emit(Op.MOVE, self.registers[dimension.name], size)
-            with asm.if_less(asm.constant(-1), size):  # A requirement refuses a negative one, in its own words.
+            with asm.if_less(asm.constant(-1), size):  # A guard refuses a negative one, in its own words.
                 self.check_range(dimension, size)
 
     def evaluate(self) -> None:
@@ -101,6 +101,6 @@ class Sizes:
             else:
                 values.append(asm.compute(_OPERATIONS[op], values[left], values[right]))
         self.check_overflow(names)
-        for formula, text, about in sizing.requirements:
+        for formula, text, about in sizing.guards:
             sizes = self.spelled(", but", [names[n] for n in about])
-            asm.require_order(ZERO, values[formula], Cause.REQUIREMENT, text, *sizes)
+            asm.require_order(ZERO, values[formula], Cause.GUARD, text, *sizes)

@@ -98,7 +98,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
 
 def _places(graph: KernelGraph) -> tuple[dict[Value, _Place], Index]:
     """Of the values that have memory of their own, and the size of the arena."""
-    if graph.sizes and graph.sizes.is_open:
+    if graph.sizes and graph.sizes.is_symbolic:
         offsets, nbytes = plan_dynamic_memory(graph)
     else:
         plan = plan_memory(graph)

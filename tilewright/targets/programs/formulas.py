@@ -7,7 +7,7 @@ from functools import reduce
 
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Value
-from tilewright.runtime.sizing import Formula, Requirement, Sizing
+from tilewright.runtime.sizing import Formula, Guard, Sizing
 from tilewright.te.index import Atom, Compound, Index, Var, as_index
 
 
@@ -31,16 +31,16 @@ class Formulas:
     def sizing(self, outputs: Sequence[Value], memory: tuple[Index, Index, Index]) -> Sizing | None:
         if not self._is_needed:
             return None
-        requirements = tuple(
-            Requirement(self.number(index), text, tuple(sorted(map(self._symbols.index, index.free))))
-            for index, text in self._sizes.requirements.items()
+        guards = tuple(
+            Guard(self.number(index), text, tuple(sorted(map(self._symbols.index, index.free))))
+            for index, text in self._sizes.guards.items()
         )
         shapes = tuple(tuple(self.number(as_index(dim)) for dim in value.shape) for value in outputs)
         arena, scratch, thread_scratch = map(self.number, memory)
         return Sizing(
             tuple(self._sizes.dimensions.values()),
             tuple(self._formulas),
-            requirements,
+            guards,
             shapes,
             (arena, scratch, thread_scratch),
             len(self._sizes.measured),

@@ -98,7 +98,7 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
 def why_specialised(model: Model, inputs: Mapping[str, Array]) -> str:
     """What makes the model compile for the shapes of these inputs by themselves, if anything does."""
     program = first_program(model)
-    if program and not program.state and model.report and program.sizing and program.sizing.requirements:
+    if program and not program.state and model.report and program.sizing and program.sizing.guards:
         executable, arrays = bind(model, inputs)
         try:
             executable.run(arrays)

@@ -38,7 +38,7 @@ class Caller:
     model: Model
     source: Source
     ports: Sequence[Port]  # The source's inputs as they were compiled, with those of the state.
-    open_sizes: DynamicShapes | None
+    dynamic_sizes: DynamicShapes | None
     reference: Reference  # It takes the state as inputs, and returns the next as outputs.
 
     def calls(self, given: Arrays, seed: int) -> list[Call]:
@@ -88,7 +88,7 @@ class Caller:
     def _choices(self, given: Arrays, state: Arrays) -> list[dict[str, int]]:
         """Sizes from small to large, for the dimensions that neither the given inputs nor the state have settled."""
         known = check_shapes(self.ports, {name: array.shape for name, array in given.items()})
-        if (sizes := self.open_sizes) is None:
+        if (sizes := self.dynamic_sizes) is None:
             return [{}]
         histories = [each for each in sizes.dimensions.values() if each.role == "history" and not each.element]
         known = {each.name: each.least for each in histories} | self._sizes(state) | known

@@ -59,11 +59,11 @@ def verify(
     source = with_options(subject.source, options.dims, options.state, options.weights)
     ports = source.with_shapes(options.shapes)
     given = read_inputs(ports[: len(ports) - len(source.state)])
-    model, open_sizes = compiler.model(source, ports), None
+    model, dynamic_sizes = compiler.model(source, ports), None
     if (program := first_program(model)) and program.sizing:
-        # As a .twm file has it, with no compiler behind it for the sizes that miss its requirements.
-        model, open_sizes = Model.of(program, model.threads), recorder.latest.sizes
-    calls = Caller(model, source, ports, open_sizes, subject).calls(given, seed)
+        # As a .twm file has it, with no compiler behind it for the sizes that miss its guards.
+        model, dynamic_sizes = Model.of(program, model.threads), recorder.latest.sizes
+    calls = Caller(model, source, ports, dynamic_sizes, subject).calls(given, seed)
     names, compared = [port.name for port in source.outputs], []
     for call in calls:
         compared.append([compare(*each, tolerance) for each in zip(names, call.actual, call.expected, strict=True)])

@@ -13,7 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
-from tilewright.frontends.symbolic.integers import is_open, most
+from tilewright.frontends.symbolic.integers import is_symbolic, most
 from tilewright.relay_like import Value
 
 
@@ -73,7 +73,7 @@ def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value, *, stash
         steps = -((first - end) // step)
     else:
         steps = _integer_steps(b, *(b.convert(each, "int64") for each in (start, limit, delta)))
-    if not (is_open(steps) or math.isfinite(steps)):
+    if not (is_symbolic(steps) or math.isfinite(steps)):
         raise ModelError("the range has no end: its delta is 0, or an operand is not finite")
     return b.add(b.mul(b.convert(b.positions(most(math.trunc(steps), 0)), start.dtype), delta), start)
 

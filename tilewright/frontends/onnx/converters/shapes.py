@@ -14,7 +14,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
-from tilewright.frontends.symbolic.integers import assume, is_open, most
+from tilewright.frontends.symbolic.integers import assume, is_symbolic, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
@@ -36,11 +36,11 @@ def reshape(b: FoldingBuilder, x: Value, shape: Value, *, allowzero: int = 0) ->
         raise ModelError(f"a 0 in the shape {list(asked)} copies a dimension that {x.type} lacks")
     sizes = list(asked)
     for axis, size in enumerate(() if allowzero else asked[: x.type.rank]):
-        if as_index(size) == x.shape[axis] or not assume(size > 0 if is_open(size) else size != 0):
+        if as_index(size) == x.shape[axis] or not assume(size > 0 if is_symbolic(size) else size != 0):
             sizes[axis] = shape_of(x)[axis]
     if free := [axis for axis, size in enumerate(sizes) if as_index(size) == -1]:
         known = -math.prod(sizes)
-        if free[1:] or not assume(known > 0) or (not is_open((size_of(x), known)) and size_of(x) % known):
+        if free[1:] or not assume(known > 0) or (not is_symbolic((size_of(x), known)) and size_of(x) % known):
             raise ModelError(f"{x.type} cannot take the shape {list(asked)}")
         sizes[free[0]] = size_of(x) // known
     return b.reshape(x, shape=sizes)
@@ -86,7 +86,7 @@ def expand(b: FoldingBuilder, x: Value, shape: Value) -> Any:
 @converter("Tile")
 def tile(b: FoldingBuilder, x: Value, repeats: Value) -> Any:
     counts = to_tuple("repeats", b.integers(repeats, "the repeats"), x.type.rank)
-    to_integers("repeats", tuple(count for count in counts if not is_open(count)), least=0)
+    to_integers("repeats", tuple(count for count in counts if not is_symbolic(count)), least=0)
     for axis, count in enumerate(counts):
         if as_index(count) != 1:
             sizes = shape_of(x)
@@ -235,7 +235,9 @@ def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mo
         return x if is_whole else b.slice(x, starts=[most(n, 0) - n for n, _ in pairs], sizes=sizes)
 
     def extend(x: Value) -> Any:
-        return b.pad(x, pads=margins, mode=mode, value=value) if is_open(amounts) or max(amounts, default=0) > 0 else x
+        return (
+            b.pad(x, pads=margins, mode=mode, value=value) if is_symbolic(amounts) or max(amounts, default=0) > 0 else x
+        )
 
     # A negative pad crops. It may reach into a constant border, but the other modes repeat only what it leaves.
     return crop(extend(x)) if mode == "constant" else extend(crop(x))

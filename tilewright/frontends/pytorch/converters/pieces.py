@@ -23,7 +23,7 @@ from tilewright.frontends.pytorch.converters.operands import (
 from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
-from tilewright.frontends.symbolic.integers import assume, is_open, least, likely, most
+from tilewright.frontends.symbolic.integers import assume, is_symbolic, least, likely, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
@@ -76,7 +76,7 @@ def split(b: FoldingBuilder, x: Value, sizes: Integers | int, dim: int) -> Any:
 @converter(*aten("chunk", "unsafe_chunk"))
 def chunk(b: FoldingBuilder, x: Value, count: int, dim: int) -> Any:
     each = -(-(length := shape_of(x)[dim]) // count)
-    if is_open(length) and likely((rest := length - each * (count - 1)) > 0):
+    if is_symbolic(length) and likely((rest := length - each * (count - 1)) > 0):
         return split(b, x, [each] * (count - 1) + [rest], dim)
     return split(b, x, each or [0] * count, dim)
 
@@ -136,7 +136,7 @@ def diagonal_scatter(b: FoldingBuilder, x: Value, new: Value, offset: int, first
     *outer, rows, columns = shape_of(matrices)
     start, step = max(-offset, 0) * columns + max(offset, 0), columns + 1
     flat = b.reshape(matrices, shape=(*outer, rows * columns))
-    if is_open((rows, columns)):  # The step of a slice is a number.
+    if is_symbolic((rows, columns)):  # The step of a slice is a number.
         places = b.add(b.mul(b.positions(shape_of(new)[-1], trailing_axes=1), step), start)
         flat = b.scatter_nd(flat, places, b.convert(new, x.dtype), axis=len(outer))
     else:
@@ -159,7 +159,7 @@ def pad(b: FoldingBuilder, x: Value, amounts: Integers, mode: str, value: float 
     def extend(x: Value) -> Any:
         margins = [(most(before, 0), most(after, 0)) for before, after in pairs]
         fill = b.number(as_dtype(b, value or 0, x.dtype), "the value")
-        grows = is_open(amounts) or max(amounts, default=0) > 0
+        grows = is_symbolic(amounts) or max(amounts, default=0) > 0
         return b.pad(x, pads=margins, mode=_PAD_MODES[mode], value=fill) if grows else x
 
     # Only the circular mode repeats what a crop leaves, and not what was there before.

@@ -15,7 +15,7 @@ from tilewright.frontends.pytorch.converters.operands import Integers, aten, per
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import clamped_gather
-from tilewright.frontends.symbolic.integers import assume, is_open
+from tilewright.frontends.symbolic.integers import assume, is_symbolic
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 
@@ -78,7 +78,7 @@ def _adaptive_average_pool(rank: int, b: FoldingBuilder, x: Value, size: Integer
     axes = range(x.type.rank - rank, x.type.rank)
     if all(as_index(new) == 1 for new in news):
         return b.reduce_mean(x, axes=tuple(axes), keepdims=True)
-    if is_open((olds, news)):
+    if is_symbolic((olds, news)):
         return reduce(partial(_open_average, b), zip(axes, news), x)
     if all(new and old and old % new == 0 for old, new in zip(olds, news)):
         kernel = [old // new for old, new in zip(olds, news)]
@@ -110,7 +110,7 @@ def _open_average(b: FoldingBuilder, x: Value, change: tuple[int, int]) -> Any:
 
 def _adaptive_max_pool(rank: int, b: FoldingBuilder, x: Value, size: Integers) -> Any:
     outer, olds, news = shape_of(x)[:-rank], shape_of(x)[-rank:], per_axis(size, rank)
-    if is_open(olds) and all(new == 1 for new in news):
+    if is_symbolic(olds) and all(new == 1 for new in news):
         rows, axis = reshaped(b, x, (*outer, math.prod(olds))), len(outer)
         found = b.reduce_max(rows, axes=(axis,)), position_of(b, "reduce_max", rows, axis=axis, keepdims=False)
         return [reshaped(b, each, (*outer, *news)) for each in found]

@@ -15,7 +15,7 @@ from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_open
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_symbolic
 from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
@@ -31,14 +31,16 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
     scales = given[0] if isinstance(given[0], list) else [given[0]] * len(olds) if len(given) == 1 else given
     for old, scale in zip(olds, scales):
         # PyTorch treats an axis in another way if its size happens to stay or to double, as with these it can.
-        if is_open(old) and scale and (1 < scale < 1.5 or 2 < scale < 2.5):
+        if is_symbolic(old) and scale and (1 < scale < 1.5 or 2 < scale < 2.5):
             raise NeedsFixedSizes(f"it enlarges a dynamic dimension by {scale}")
     return sizes or list(map(_scaled, olds, scales)), scales
 
 
 def _scaled(old: int, scale: float) -> Any:
     return (
-        on_floats("floor", [on_floats("mul", [old, scale], "float64")], "float64") if is_open(old) else int(old * scale)
+        on_floats("floor", [on_floats("mul", [old, scale], "float64")], "float64")
+        if is_symbolic(old)
+        else int(old * scale)
     )
 
 
@@ -48,7 +50,7 @@ def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None,
     sizes, scales = _sizes_and_scales(x, sizes, given)
     for axis, (new, scale) in enumerate(zip(sizes, scales), 2):
         old = shape_of(x)[axis]
-        if is_open((old, new)):
+        if is_symbolic((old, new)):
             x = _open_nearest(offset, b, x, axis, new, scale)
             continue
         if scale and new in (old, 2 * old) and scale * old != new and _is_small(offset, sizes):

@@ -13,7 +13,7 @@ from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, permuted, reshaped, stretched
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.repeating import repeated
-from tilewright.frontends.symbolic.integers import assume, is_open, least, most
+from tilewright.frontends.symbolic.integers import assume, is_symbolic, least, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
@@ -157,7 +157,7 @@ def diagonal(b: FoldingBuilder, x: Value, offset: int, first: int, second: int) 
     row, column = max(-offset, 0), max(offset, 0)
     length = most(least(rows - row, columns - column), 0)
     flat, start, step = b.reshape(x, shape=(*outer, rows * columns)), row * columns + column, columns + 1
-    if is_open((rows, columns)):  # The step of a slice is a number.
+    if is_symbolic((rows, columns)):  # The step of a slice is a number.
         return b.gather(flat, b.add(b.mul(b.positions(length), step), start), axis=len(outer))
     starts, steps = (*[0] * len(outer), start * bool(length)), (*[1] * len(outer), step)
     return b.slice(flat, starts=starts, sizes=(*outer, length), steps=steps)

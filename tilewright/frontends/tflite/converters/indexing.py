@@ -12,7 +12,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.selection import never_negative, nonzero, one_hot
 from tilewright.frontends.recipes.slicing import clamped, clamped_run
-from tilewright.frontends.symbolic.integers import assume, is_open, likely
+from tilewright.frontends.symbolic.integers import assume, is_symbolic, likely
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value
@@ -26,12 +26,12 @@ def slice_(b: FoldingBuilder, x: Value, begin: Value, size: Value) -> Any:
     starts = to_tuple("the starts", b.integers(begin, "the starts"), x.type.rank)
     sizes = to_tuple("the sizes", b.integers(size, "the sizes"), x.type.rank)
     for name, numbers, least in (("the starts", starts, 0), ("the sizes", sizes, -1)):
-        to_integers(name, tuple(n for n in numbers if not is_open(n)), least=least)
+        to_integers(name, tuple(n for n in numbers if not is_symbolic(n)), least=least)
     counts = [
         whole - start if as_index(count) == -1 else count for whole, start, count in zip(shape_of(x), starts, sizes)
     ]
     for whole, start, count in zip(shape_of(x), starts, counts):
-        if is_open((whole, start, count)) and not (assume(start >= 0) and assume(start + count <= whole)):
+        if is_symbolic((whole, start, count)) and not (assume(start >= 0) and assume(start + count <= whole)):
             raise ModelError(f"{x.type} does not hold {list(counts)} elements from {list(starts)} on")
     return b.slice(x, starts=starts, sizes=counts)
 

@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import tilewright as tw
-from tests.frontends.open_models import one_build
+from tests.frontends.dynamic_models import one_build
 from tests.frontends.torch_models import Function, assert_same, normal
 
 IMAGES = [(2, 4, 12, 10), (1, 4, 1, 1), (3, 4, 7, 2), (1, 4, 2, 19)]

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from tests.frontends.dynamic_models import agrees, one_build, opened, resized
 from tests.frontends.onnx_models import assert_close
-from tests.frontends.open_models import agrees, one_build, opened, resized
 from tests.frontends.test_onnx_conformance import EXACT, REFUSED, as_array, cases, every_case  # noqa: F401
 from tests.random_onnx.models import random_sample
 

@@ -1,17 +1,17 @@
 ; Keeps watch over mapped files, for `mapping.py` and for an export to C. It is for Linux on x86-64 and AArch64, whose
 ; structures agree in the fields that it uses.
 ;
-; Reading a page that has been cut from its file raises SIGBUS. For a guarded mapping the handler puts zeros in its
+; Reading a page that has been cut from its file raises SIGBUS. For a monitored mapping the handler puts zeros in its
 ; place and marks it as lost, so that the call ends and its result can be refused. Any other SIGBUS goes where it would
-; have gone. A guard is never freed, only used again, so the handler can walk the list without a lock.
+; have gone. A monitor is never freed, only used again, so the handler can walk the list without a lock.
 
-%Guard = type {
-  ptr, i64, i64,  ; 0: the next guard, 1: the mapping's address or 0, 2: its size
-  i32, i32, i32, i32  ; 3: the file's descriptor, 4: whether the guard is in use, 5: lost, 6: detached
+%Monitor = type {
+  ptr, i64, i64,  ; 0: the next monitor, 1: the mapping's address or 0, 2: its size
+  i32, i32, i32, i32  ; 3: the file's descriptor, 4: whether the monitor is in use, 5: lost, 6: detached
 }
 %SignalAction = type { ptr, [16 x i64], i32, ptr }  ; handler, mask, flags, restorer
 
-@guards = internal global ptr null
+@monitors = internal global ptr null
 @handler.once = internal global i32 0
 @earlier.action = internal global %SignalAction zeroinitializer
 
@@ -27,12 +27,12 @@ declare i32 @sigaction(i32, ptr, ptr)
 declare i64 @syscall(i64, ...)
 
 ; Takes over the descriptor. Returns null if there is no memory.
-define ptr @tw_guard(ptr %start, i64 %bytes, i32 %file) nounwind {
+define ptr @tw_monitor(ptr %start, i64 %bytes, i32 %file) nounwind {
 entry:
   call i32 @pthread_once(ptr @handler.once, ptr @install_handler)
   br label %next
 next:
-  %link = phi ptr [@guards, %entry], [%found, %claim], [%link, %append]
+  %link = phi ptr [@monitors, %entry], [%found, %claim], [%link, %append]
   %found = load atomic ptr, ptr %link acquire, align 8
   %at.end = icmp eq ptr %found, null
   br i1 %at.end, label %allocate, label %claim
@@ -40,7 +40,7 @@ allocate:
   %new = call ptr @calloc(i64 1, i64 40)
   %refused = icmp eq ptr %new, null
   br i1 %refused, label %failed, label %append
-append:  ; If another thread has been quicker, the new guard goes behind that one's.
+append:  ; If another thread has been quicker, the new monitor goes behind that one's.
   %tail = phi ptr [%link, %allocate], [%other, %later]
   %exchange = cmpxchg ptr %tail, ptr null, ptr %new acq_rel acquire
   %other = extractvalue { ptr, i1 } %exchange, 0
@@ -49,16 +49,16 @@ append:  ; If another thread has been quicker, the new guard goes behind that on
 later:
   br label %append
 claim:
-  %used.at = getelementptr %Guard, ptr %found, i64 0, i32 4
+  %used.at = getelementptr %Monitor, ptr %found, i64 0, i32 4
   %used = atomicrmw xchg ptr %used.at, i32 1 acquire
   %taken = icmp ne i32 %used, 0
   br i1 %taken, label %next, label %fill
 fill:
-  %start.at = getelementptr %Guard, ptr %found, i64 0, i32 1
-  %bytes.at = getelementptr %Guard, ptr %found, i64 0, i32 2
-  %file.at = getelementptr %Guard, ptr %found, i64 0, i32 3
-  %lost.at = getelementptr %Guard, ptr %found, i64 0, i32 5
-  %detached.at = getelementptr %Guard, ptr %found, i64 0, i32 6
+  %start.at = getelementptr %Monitor, ptr %found, i64 0, i32 1
+  %bytes.at = getelementptr %Monitor, ptr %found, i64 0, i32 2
+  %file.at = getelementptr %Monitor, ptr %found, i64 0, i32 3
+  %lost.at = getelementptr %Monitor, ptr %found, i64 0, i32 5
+  %detached.at = getelementptr %Monitor, ptr %found, i64 0, i32 6
   store i64 %bytes, ptr %bytes.at
   store i32 %file, ptr %file.at
   store i32 0, ptr %lost.at
@@ -71,10 +71,10 @@ failed:
 }
 
 ; Before the mapping goes.
-define void @tw_unguard(ptr %guard) nounwind {
-  %start.at = getelementptr %Guard, ptr %guard, i64 0, i32 1
-  %file.at = getelementptr %Guard, ptr %guard, i64 0, i32 3
-  %used.at = getelementptr %Guard, ptr %guard, i64 0, i32 4
+define void @tw_unmonitor(ptr %monitor) nounwind {
+  %start.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 1
+  %file.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 3
+  %used.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 4
   store atomic i64 0, ptr %start.at seq_cst, align 8
   %file = load i32, ptr %file.at
   call i32 @close(i32 %file)
@@ -84,12 +84,12 @@ define void @tw_unguard(ptr %guard) nounwind {
 
 ; 0 if the mapping is lost, and 1 if it is detached. Otherwise the upper half changes when the file is written, and the
 ; lower half also when it is renamed, deleted, or given another mode or its old time.
-define i64 @tw_stamp(ptr %guard) nounwind {
+define i64 @tw_stamp(ptr %monitor) nounwind {
 entry:
   %status = alloca [18 x i64]
-  %lost.at = getelementptr %Guard, ptr %guard, i64 0, i32 5
+  %lost.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 5
   %lost = load atomic i32, ptr %lost.at seq_cst, align 4
-  %detached.at = getelementptr %Guard, ptr %guard, i64 0, i32 6
+  %detached.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 6
   %detached = load atomic i32, ptr %detached.at seq_cst, align 4
   %either = or i32 %lost, %detached
   %apart = icmp ne i32 %either, 0
@@ -99,7 +99,7 @@ constant:
   %known = zext i1 %whole to i64
   ret i64 %known
 ask:  ; Older C libraries export no fstat.
-  %file.at = getelementptr %Guard, ptr %guard, i64 0, i32 3
+  %file.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 3
   %file = load i32, ptr %file.at
   %wide = sext i32 %file to i64
   %result = call i64 (i64, ...) @syscall(i64 $FSTAT, i64 %wide, ptr %status)
@@ -135,10 +135,10 @@ define internal i64 @hash_time(ptr %time, i64 %size) nounwind {
 }
 
 ; Puts a private copy in the place of the mapping, in one step for the threads that are reading it. Or else loses it.
-define void @tw_detach(ptr %guard) nounwind {
+define void @tw_detach(ptr %monitor) nounwind {
 entry:
-  %start.at = getelementptr %Guard, ptr %guard, i64 0, i32 1
-  %bytes.at = getelementptr %Guard, ptr %guard, i64 0, i32 2
+  %start.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 1
+  %bytes.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 2
   %start = load ptr, ptr %start.at
   %bytes = load i64, ptr %bytes.at
   %copy = call ptr @mmap(ptr null, i64 %bytes, i32 3, i32 34, i32 -1, i64 0)  ; Read and write; private, anonymous
@@ -153,16 +153,16 @@ discard:
   call i32 @munmap(ptr %copy, i64 %bytes)
   br label %failed
 failed:
-  call void @tw_lose(ptr %guard)
+  call void @tw_lose(ptr %monitor)
   ret void
 done:
-  %detached.at = getelementptr %Guard, ptr %guard, i64 0, i32 6
+  %detached.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 6
   store atomic i32 1, ptr %detached.at seq_cst, align 4
   ret void
 }
 
-define void @tw_lose(ptr %guard) nounwind {
-  %lost.at = getelementptr %Guard, ptr %guard, i64 0, i32 5
+define void @tw_lose(ptr %monitor) nounwind {
+  %lost.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 5
   store atomic i32 1, ptr %lost.at seq_cst, align 4
   ret void
 }
@@ -184,13 +184,13 @@ entry:
   %is.fault = icmp sgt i32 %code, 0  ; Otherwise somebody has sent it.
   br i1 %is.fault, label %next, label %pass.on
 next:
-  %link = phi ptr [@guards, %entry], [%guard, %compare]
-  %guard = load atomic ptr, ptr %link acquire, align 8
-  %at.end = icmp eq ptr %guard, null
+  %link = phi ptr [@monitors, %entry], [%monitor, %compare]
+  %monitor = load atomic ptr, ptr %link acquire, align 8
+  %at.end = icmp eq ptr %monitor, null
   br i1 %at.end, label %pass.on, label %compare
 compare:
-  %start.at = getelementptr %Guard, ptr %guard, i64 0, i32 1
-  %bytes.at = getelementptr %Guard, ptr %guard, i64 0, i32 2
+  %start.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 1
+  %bytes.at = getelementptr %Monitor, ptr %monitor, i64 0, i32 2
   %start = load atomic i64, ptr %start.at acquire, align 8
   %bytes = load i64, ptr %bytes.at
   %offset = sub i64 %address, %start
@@ -199,7 +199,7 @@ compare:
   %ours = and i1 %within, %active
   br i1 %ours, label %blank, label %next
 blank:
-  call void @tw_lose(ptr %guard)
+  call void @tw_lose(ptr %monitor)
   %place = inttoptr i64 %start to ptr
   %zeros = call ptr @mmap(ptr %place, i64 %bytes, i32 1, i32 50, i32 -1, i64 0)  ; Read; private, fixed, anonymous
   %mended = icmp eq ptr %zeros, %place

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.frontends.dynamic_models import agrees, one_build
 from tests.frontends.onnx_models import floats, parse
-from tests.frontends.open_models import agrees, one_build
 from tilewright.frontends.onnx.table import CONVERTERS
 
 IMAGE, ROWS = "float[n, 4, h, w] x", "float[n, t, 8] x"
@@ -139,7 +139,7 @@ def test_one_build_serves_all_sizes(name, tmp_path):
         ("y, y2 = Split<axis = 2>(x)", "h is a multiple of 2, but h is 3"),
     ],
 )
-def test_what_an_operator_checks_of_numbers_is_required_of_open_sizes(body, message, tmp_path):
+def test_what_an_operator_checks_of_numbers_is_required_of_dynamic_sizes(body, message, tmp_path):
     model = model_of(IMAGE, body, opset=13)
     compiled = one_build(model, tmp_path)
     assert agrees(compiled, model, {"x": floats(1, 4, 4, 2)})

@@ -3,8 +3,8 @@
 import numpy as np
 
 import tilewright as tw
+from tests.frontends.dynamic_models import one_build
 from tests.frontends.onnx_models import assert_close
-from tests.frontends.open_models import one_build
 from tests.frontends.tflite_models import Net, interpreter, invoke, options, schema
 
 
