@@ -25,7 +25,7 @@ def main(requests: int, replies: int) -> None:
         while True:
             name, arguments = wire.receive(requests)
             try:
-                reply = _FUNCTIONS[name](*arguments)  # type: ignore[operator]
+                reply = _FUNCTIONS[name](*arguments)
             except DeviceFault as error:
                 sys.exit(str(error))  # The tuner reports these last words, and starts another worker.
             except Exception as error:
