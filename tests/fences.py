@@ -12,7 +12,7 @@ from tilewright import dtypes
 from tilewright.driver import kernel
 from tilewright.runtime import abi
 from tilewright.runtime.vm.bytecode import THREADS
-from tilewright.runtime.vm.frames import Frame
+from tilewright.runtime.vm.lone import LoneFrame
 from tilewright.te import loops, nodes
 from tilewright.te.index import Var, as_index
 
@@ -45,7 +45,7 @@ def fenced_copy(array, *, at_end):
 def fenced_scratch(*, at_end):
     """Kernels get poisoned, fenced scratch memory in place of their frame's own."""
 
-    class Fenced(Frame):
+    class Fenced(LoneFrame):
         def perform(self, routine):
             super().perform(routine)
             if routine == "size":
@@ -57,7 +57,7 @@ def fenced_scratch(*, at_end):
                 registers[abi.SCRATCH] = self.scratch.ctypes.data
                 registers[abi.THREAD_SCRATCH] = registers[abi.SCRATCH] + shared
 
-    with mock.patch.object(kernel, "Frame", Fenced):
+    with mock.patch.object(kernel, "LoneFrame", Fenced):
         yield
 
 

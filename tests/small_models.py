@@ -1,12 +1,15 @@
 """Small models whose results are plain to see, and a way to run Python in a new process."""
 
+import copy
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+import tilewright as tw
 from tilewright.relay_like import GraphBuilder
 
 WEIGHTS = np.arange(12, dtype="float32").reshape(3, 4) - 5
@@ -47,3 +50,23 @@ def compiler_modules(printed):
     """The parts of the compiler in a printed list of module names."""
     prefixes = (*(f"tilewright.{folder}." for folder in COMPILER), "onnx.", "xgboost.", "sklearn.")
     return [name for name in printed.split() if f"{name}.".startswith(prefixes)]
+
+
+def check_state_on_a_device(target, tmp_path):
+    """A running sum of rows that are looked up. A call that fails must leave it as it was."""
+    b = GraphBuilder()
+    total, at = b.input("total", (2, 3)), b.input("at", (2,), "int64")
+    after = b.add(total, b.gather(b.constant(X), at, axis=0))
+    model = tw.compile(b.finish({"y": b.relu(after), "next": after}), target, state={"total": "next"}, log=False)
+    model.save(tmp_path / "m.twm")
+    for each in (model, tw.load(tmp_path / "m.twm")):
+        for calls in (1, 2, 3):
+            np.testing.assert_array_equal(each(np.int64([0, 1])), np.maximum(calls * X, 0), strict=True)
+        with pytest.raises(tw.ExecutionError, match="out of range"):
+            each(np.int64([0, 2]))
+        twin = copy.deepcopy(each)
+        twin(np.int64([1, 0]))
+        np.testing.assert_array_equal(each.state["total"], 3 * X, strict=True)
+        np.testing.assert_array_equal(twin.state["total"], 3 * X + X[::-1], strict=True)
+        each.reset()
+        np.testing.assert_array_equal(each(np.int64([0, 1])), np.maximum(X, 0), strict=True)

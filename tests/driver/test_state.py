@@ -10,7 +10,6 @@ from torch import nn
 
 import tilewright as tw
 from tests.driver.test_dynamic_shapes import assert_close, floats, onnx_model, reference, saved
-from tilewright.runtime.memory import address
 from tilewright.runtime.model import first_program
 from tilewright.runtime.vm.frames import Frame
 
@@ -33,7 +32,8 @@ PICK = np.array([3])
 
 
 def addresses(model):
-    return [address(array) for array in model._state.values()]
+    executable, frame = model._state._home
+    return [frame.registers[slot.block.address] for slot in executable._slots.all]
 
 
 def assert_same(first, second):

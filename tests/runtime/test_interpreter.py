@@ -11,14 +11,13 @@ from tests.slices import seeds
 from tilewright import te
 from tilewright.export import export
 from tilewright.export.elf import join
-from tilewright.runtime import abi
 from tilewright.runtime.format import twm
-from tilewright.runtime.linking import Library
-from tilewright.runtime.memory import address
+from tilewright.runtime.memory import address, view
 from tilewright.runtime.sizing import MAX_VALUE
 from tilewright.runtime.vm.blocks import Block
 from tilewright.runtime.vm.bytecode import OVERFLOW, ZERO, Assembler, Cause, Op
 from tilewright.runtime.vm.frames import Code, Frame
+from tilewright.runtime.vm.kernels import Kernels
 from tilewright.runtime.vm.native import load_support
 from tilewright.runtime.vm.support import support_for
 from tilewright.targets import parse_target
@@ -37,13 +36,13 @@ MEANINGS = {
 def frame_of(asm):
     with asm.routine("release"):
         pass
-    return Frame(Code(asm.finish(), load_support(support_code(parse_target("cpu"))), Library([], []), 1))
+    return Frame(Code(asm.finish(), Kernels([], {}, "cpu", support_code(parse_target("cpu")), 1)))
 
 
 @pytest.mark.parametrize("op", MEANINGS)
 @pytest.mark.parametrize("seed", seeds(1, 20))
 def test_arithmetic_is_exact_or_says_that_it_overflowed(op, seed):
-    asm, pick = Assembler(abi.FIRST_PORT), random.Random(seed)
+    asm, pick = Assembler(0), random.Random(seed)
     left, right = asm.register(), asm.register()
     with asm.routine("compute"):
         asm.emit(Op.SET, OVERFLOW, 0)
@@ -60,7 +59,7 @@ def test_arithmetic_is_exact_or_says_that_it_overflowed(op, seed):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"])
 def test_loads_of_every_width_from_odd_addresses(dtype):
-    asm, raw, kind = Assembler(abi.FIRST_PORT), np.arange(200, 216, dtype="uint8"), np.dtype(dtype)
+    asm, raw, kind = Assembler(0), np.arange(200, 216, dtype="uint8"), np.dtype(dtype)
     with asm.routine("load"):
         result = asm.load(asm.constant(address(raw)), 3, -kind.itemsize if kind.kind == "i" else kind.itemsize)
     (frame := frame_of(asm)).perform("load")
@@ -68,7 +67,7 @@ def test_loads_of_every_width_from_odd_addresses(dtype):
 
 
 def test_a_fault_stops_the_routine_and_spells_its_registers():
-    asm = Assembler(abi.FIRST_PORT)
+    asm = Assembler(0)
     size, passed = asm.register(), asm.register()
     with asm.routine("check"):
         asm.require_equal(size, asm.constant(5), Cause.SIZE, "100% of ", size, " is not 5")
@@ -84,7 +83,7 @@ def test_a_fault_stops_the_routine_and_spells_its_registers():
 
 
 def test_a_block_keeps_its_bytes_when_it_grows_and_when_it_cannot():
-    asm = Assembler(abi.FIRST_PORT)
+    asm = Assembler(0)
     block, needed = Block(asm, ()), asm.register()
     with asm.routine("grow"):
         block.fit(needed, needed, keep=block.nbytes)
@@ -93,13 +92,13 @@ def test_a_block_keeps_its_bytes_when_it_grows_and_when_it_cannot():
     frame = frame_of(asm)
     frame.registers[needed] = 10
     frame.perform("grow")
-    frame.view(block.address, 10)[:] = range(10)
+    view(frame.registers[block.address], 10)[:] = range(10)
     frame.registers[needed] = 1 << 60
     with pytest.raises(tw.ExecutionError, match=f"out of memory: cannot allocate {1 << 60} bytes"):
         frame.perform("grow")
     frame.registers[needed] = 1 << 20
     frame.perform("grow")
-    assert frame.view(block.address, 12).tolist() == [*range(10), 0, 0]
+    assert view(frame.registers[block.address], 12).tolist() == [*range(10), 0, 0]
     frame.perform("free")
     assert frame.registers[block.address] == frame.registers[ZERO] == 0
 
@@ -111,5 +110,5 @@ def test_an_export_links_the_object_code_that_python_runs(tmp_path, monkeypatch)
     export(path, tmp_path / "out")
     program, model = twm.read(path), tw.load(path)
     assert model(np.float32([1, 2, 3, 4])).tolist() == [2, 3, 4, 5]
-    assert support_for(program) is program.support and program.support in [code for _, code in joined]
-    assert model._whole._code.support is load_support(program.support)
+    assert support_for(program.support) is program.support and program.support in [code for _, code in joined]
+    assert model._whole.kernels.support is load_support(program.support)

@@ -72,7 +72,7 @@ def test_loading_and_running_import_only_numpy_llvmlite_and_the_runtime(saved):
     packages = {name for name, *_ in modules if not name.startswith("_")} - sys.stdlib_module_names
     assert packages == {"llvmlite", "numpy", "tilewright"}
     own = {parts[1] for parts in modules if parts[0] == "tilewright" and parts[1:]}
-    assert own == {"dtypes", "errors", "extras", "files", "runtime", "version"}
+    assert own == {"dtypes", "errors", "files", "runtime", "version"}
 
 
 def is_mapped(address):

@@ -20,25 +20,21 @@ from tilewright.autotune.samples import (
     first_levels,
     made_up_calls,
     made_up_inputs,
-    sample,
 )
 from tilewright.autotune.saturation import Run, unsaturated_levels
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, TargetError
+from tilewright.errors import ExecutionError
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime import abi
-from tilewright.runtime.arrays import to_native
-from tilewright.runtime.cuda.driver import open_gpu
-from tilewright.runtime.cuda.launcher import Launcher
-from tilewright.runtime.linking import Library
+from tilewright.runtime.devices import open_device
 from tilewright.runtime.memory import address, allocate
 from tilewright.runtime.model import link
-from tilewright.runtime.program import Program, Step
-from tilewright.runtime.vm.executable import Linked
-from tilewright.runtime.vm.frames import Code, Frame
-from tilewright.runtime.vm.native import Support, load_support
-from tilewright.runtime.vm.translation import translate_calls
+from tilewright.runtime.program import Program
+from tilewright.runtime.vm.executable import Executable
+from tilewright.runtime.vm.lone import LoneFrame, LoneKernel
+from tilewright.runtime.vm.native import load_support
+from tilewright.runtime.vm.support import support_for
 from tilewright.schedule.constants import is_constant, kernel_inputs
 from tilewright.targets import Target
 from tilewright.targets.lowered import lower_task, new_schedule
@@ -90,19 +86,16 @@ def build(workload: Workload, trace: str) -> Built:
 
 def prepare(workload: Workload) -> Outcome:
     """Make what all of a task's candidates need, so that none of them is charged with the time that takes."""
-    bench = _bench(workload)
-    if workload.target.device == "cuda":
-        open_gpu()
-    else:
-        _support(workload.target)
-        bench.cold_weights(0)
+    _bench(workload).cold_weights(0)
+    load_support(support_for(_support(workload.target)))
+    open_device(workload.target.device)
     return Outcome("ok")
 
 
 def measure(request: Request, candidate: Built, other: Built | None, default: Built | None) -> Outcome:
     """`other` is the baseline, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
-    runner = bench.runner(candidate)
+    runner = _Runner(bench, candidate)
     if default is not None and (error := bench.compare(runner, request.trace, default)):
         return Outcome("wrong", error=error)
     first = runner.time()
@@ -125,7 +118,7 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
             return Outcome("ok", ratio * request.baseline_seconds)
 
 
-def _alone(runner: _Runner | _GpuRunner) -> float:
+def _alone(runner: _Runner) -> float:
     times, start = [runner.time()], time.perf_counter()
     while (spent := time.perf_counter() - start) < 0.02 or (len(times) < 7 and spent < MAX_SECONDS):
         times.append(runner.time())
@@ -136,7 +129,7 @@ def time_models(programs: Sequence[Program], threads: int, seconds: float) -> li
     rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
     calls = made_up_calls(programs[0], rng)
 
-    def time_steps(model: Linked) -> Array:
+    def time_steps(model: Executable) -> Array:
         return np.asarray(sum(model.time_steps(inputs) for inputs in calls))
 
     rounds: list[list[Array]] = []
@@ -162,8 +155,8 @@ def _task(workload: Workload) -> Task:
 
 
 @lru_cache(maxsize=4)
-def _support(target: Target) -> Support:
-    return load_support(target.compile(target.support()))
+def _support(target: Target) -> bytes:
+    return target.compile(target.support())
 
 
 class _StandIns:
@@ -175,7 +168,10 @@ class _StandIns:
     def at_least(self, nbytes: int) -> Array:
         if not self._blocks or self._blocks[-1].nbytes < nbytes:
             self._blocks.append(allocate(abi.aligned(nbytes + nbytes // 4 + 1)))
-            self._blocks[-1].view(np.float32)[:] = 0.01
+            # These bits are ordinary numbers in every type of float. A GPU that multiplied equal ones would draw less
+            # power, and so run at a higher clock than it will in use.
+            pattern = np.random.default_rng(0).integers(0x3800, 0x3C00, abi.ALIGNMENT // 2, np.uint16)
+            self._blocks[-1].view(np.uint16).reshape(-1, pattern.size)[:] = pattern
         return self._blocks[-1]
 
 
@@ -191,7 +187,7 @@ def _bench(workload: Workload) -> _Bench:
 def _levels(workload: Workload, default: Built) -> Levels:
     """They outlast the bench, which is dropped whenever another task has a turn."""
     bench = _bench(workload)
-    return unsaturated_levels(bench.task, bench.computing(bench.runner(default), workload.default_trace, poison=0x55))
+    return unsaturated_levels(bench.task, bench.computing(_Runner(bench, default), workload.default_trace, poison=0x55))
 
 
 def difference(
@@ -228,7 +224,7 @@ class _Bench:
         self.workload, self.task = workload, _task(workload)
         self.inputs = made_up_inputs(self.task, first_levels(self.task))
         self.outputs = [aligned_like(tensor) for tensor in self.task.outputs]
-        self._baseline: tuple[str, _Runner | _GpuRunner] | None = None
+        self._baseline: tuple[str, _Runner] | None = None
         self._check: tuple[list[Array], Sequence[Array]] | None = None  # Inputs, and the default's results for them.
         self._cursor = 0
 
@@ -239,26 +235,26 @@ class _Bench:
         self._cursor = start + abi.aligned(nbytes)
         return address(_STAND_INS.at_least(max(period, nbytes))) + start
 
-    def runner(self, built: Built) -> _Runner | _GpuRunner:
-        return (_GpuRunner if self.workload.target.device == "cuda" else _Runner)(self, built)
-
-    def baseline(self, built: Built) -> _Runner | _GpuRunner:
+    def baseline(self, built: Built) -> _Runner:
         if self._baseline is None or self._baseline[0] != built.symbol:
-            self._baseline = built.symbol, self.runner(built)
+            self._baseline = built.symbol, _Runner(self, built)
         return self._baseline[1]
 
-    def compare(self, runner: _Runner | _GpuRunner, trace: str, default: Built) -> str:
+    def compare(self, runner: _Runner, trace: str, default: Built) -> str:
         """How the candidate's output differs from that of the default schedule, if it does."""
         if self._check is None:
             levels = _levels(self.workload, default)
             inputs = self.inputs if levels == first_levels(self.task) else made_up_inputs(self.task, levels)
-            self._check = inputs, self.computing(self.runner(default), self.workload.default_trace, poison=0x55)(inputs)
+            self._check = (
+                inputs,
+                self.computing(_Runner(self, default), self.workload.default_trace, poison=0x55)(inputs),
+            )
         inputs, expected = self._check
         found = self.computing(runner, trace, poison=0xAA)(inputs)
-        rounding = runner.rounding(default) if isinstance(runner, _GpuRunner) else 0
-        return difference(self.task.outputs, found, expected, rounding)
+        narrow = [each for x in (runner.built, default) for each in self.workload.target.rounds_to(self.task, x.code)]
+        return difference(self.task.outputs, found, expected, max(map(TOLERANCES.__getitem__, narrow), default=0))
 
-    def computing(self, runner: _Runner | _GpuRunner, trace: str, poison: int) -> Run:
+    def computing(self, runner: _Runner, trace: str, poison: int) -> Run:
         arguments = Arguments(self.task, kernel_inputs(new_schedule(self.task).replay(trace)))
 
         def run(inputs: Sequence[Array]) -> list[Array]:
@@ -273,71 +269,25 @@ class _Bench:
 
 class _Runner:
     def __init__(self, bench: _Bench, built: Built) -> None:
-        self._bench, self._built, target = bench, built, bench.workload.target
-        count = len(built.inputs) + len(bench.outputs)
-        arguments = [(abi.FIRST_PORT + n, 0) for n in range(count)] + [(abi.NOTHING, size) for size in built.sizes]
-        step = Step(built.symbol, tuple(arguments), built.symbol, ())
-        bytecode = translate_calls([step], count, built.scratch, built.thread_scratch)
-        self._frame = Frame.sized(
-            Code(bytecode, _support(target), Library([built.code], [built.symbol]), target.threads)
-        )
-        self._outputs = [address(array) for array in bench.outputs]
+        self._bench, self.built, target = bench, built, bench.workload.target
+        nbytes = [*(size for _, size, _ in built.inputs), *(output.nbytes for output in bench.outputs)]
+        kernel = LoneKernel(built.symbol, built.code, nbytes, target.device, _support(target), target.threads)
+        written = range(len(built.inputs), len(nbytes))
+        self._frame = LoneFrame(kernel, written, built.sizes, built.scratch, built.thread_scratch)
+        self._frame.bind(bench.outputs, len(built.inputs))
         # Packed integers are zeros here. A kernel's time does not depend on its data.
-        self._held = [
+        self._warm = [
             None if cold else allocate(size) if at is None else bench.inputs[at] for at, size, cold in built.inputs
         ]
-        self._warm = [0 if array is None else address(array) for array in self._held]
-        self._clock = np.zeros(1, np.int64)
-        self._frame.time_into(self._clock)
 
     def compute(self, inputs: Sequence[Array]) -> None:
-        self._run([address(array) for array in inputs])
-
-    def _run(self, inputs: list[int]) -> float:
-        self._frame.bind([*inputs, *self._outputs])
-        if self._frame.run() is not None:
+        self._frame.bind(inputs)
+        if self._frame.run():
             raise ExecutionError(_OUT_OF_RANGE)
-        return int(self._clock[0]) * 1e-9
 
     def time(self) -> float:
         cold = self._bench.cold_weights
-        return self._run([warm or cold(size) for warm, (_, size, _) in zip(self._warm, self._built.inputs)])
-
-
-class _GpuRunner:
-    def __init__(self, bench: _Bench, built: Built) -> None:
-        self._bench, self._built = bench, built
-        sizes = [*(size for _, size, _ in built.inputs), *(output.nbytes for output in bench.outputs)]
-        self._launcher = Launcher.of_kernel(built.code, sizes, threads=1, scratch_bytes=built.scratch)
-        if self._launcher.emulated:
-            raise TargetError("the emulator's timings say nothing of a GPU, so it cannot be tuned on")
-        self._ports: list[Array] | None = None
-
-    def compute(self, inputs: Sequence[Array]) -> None:
-        self._run([to_native(array) for array in inputs], download=True)
-
-    def time(self) -> float:
-        if self._ports is None:
-            self._run([self._made_up(*each) for each in self._built.inputs], download=False)
-        return self._launcher.time(self._ports or (), read=())
-
-    def rounding(self, default: Built) -> float:
-        """Tensor cores round their operands, and TF32 has the precision of float16."""
-        narrow = [tensor.dtype for tensor in self._bench.task.inputs if tensor.dtype in ("float16", "bfloat16")]
-        narrow += ["float16" for built in (self._built, default) if b".tf32" in built.code]
-        return max((TOLERANCES[dtype] for dtype in narrow), default=0)
-
-    def _made_up(self, position: int | None, nbytes: int, is_float: bool) -> Array:
-        if position is not None:
-            return self._bench.inputs[position]
-        if not is_float:
-            return np.zeros(nbytes, np.uint8)
-        # A GPU that multiplies zeros draws less power, and so runs at a higher clock than it will in use.
-        return sample(np.random.default_rng(0), (nbytes // 2,), "float16", 1)
-
-    def _run(self, inputs: list[Array], *, download: bool) -> None:
-        self._ports = [*inputs, *self._bench.outputs]
-        # Outputs go to the device too, since they hold the poison that shows what a candidate leaves unwritten.
-        outputs = range(len(inputs), len(self._ports)) if download else ()
-        if self._launcher.run(self._ports, [*range(len(inputs)), *outputs], outputs) is not None:
+        self._frame.bind([cold(size) if x is None else x for x, (_, size, _) in zip(self._warm, self.built.inputs)])
+        if (seconds := self._frame.time()) is None:
             raise ExecutionError(_OUT_OF_RANGE)
+        return seconds

@@ -13,7 +13,7 @@ from pathlib import Path
 from tilewright.autotune import bench, wire
 from tilewright.autotune.devices import Outcome
 from tilewright.errors import TilewrightError
-from tilewright.runtime.cuda.device import DeviceFault
+from tilewright.runtime.device import DeviceFault
 
 _FUNCTIONS = {each.__name__: each for each in (bench.build, bench.prepare, bench.measure, bench.time_models)}
 

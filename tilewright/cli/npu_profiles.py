@@ -9,7 +9,7 @@ from tilewright.cli.printing import show, show_json, show_on_cpu, table
 from tilewright.reports.npu_table import HEADINGS, cells, latency_line, summary
 
 if TYPE_CHECKING:
-    from tilewright.tools.profile.npu import LayerProfile, NpuProfile
+    from tilewright.runtime.cycles import LayerProfile, NpuProfile
 
 
 def show_simulated_latency(profile: NpuProfile, call: Mapping[str, Any], *, as_json: bool) -> None:

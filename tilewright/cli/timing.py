@@ -164,11 +164,13 @@ def _build(path: Path, inputs: Sequence[str], flags: CompileOptions) -> tuple[tw
 
 def _call(model: tw.Model, path: Path, inputs: Sequence[str], flags: CompileOptions) -> _Call:
     from tilewright.cli.inputs import parse_inputs
+    from tilewright.runtime.model import first_program
     from tilewright.tools.profile.bench import complete_inputs, narrowed_inputs
-    from tilewright.tools.profile.npu import blank_inputs, is_for_npu
+    from tilewright.tools.profile.npu import blank_inputs
 
     if is_compiled(path):
-        ports, simulated = narrowed_inputs(model, flags.shapes or {}, flags.sizes), is_for_npu(model)
+        ports, program = narrowed_inputs(model, flags.shapes or {}, flags.sizes), first_program(model)
+        simulated = bool(program and program.is_simulated)
     else:
         from tilewright.targets import parse_target
 

@@ -16,6 +16,8 @@ from tilewright.errors import LogError, TargetError
 from tilewright.files import PathLike, current_job, job
 from tilewright.frontends.partitioning import Partition
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
+from tilewright.relay_like.dimensions import DynamicShapes
+from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.runtime.model import (
@@ -30,7 +32,6 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
 from tilewright.runtime.state import State
 from tilewright.targets import Target, parse_target
-from tilewright.targets.cpu import CpuTarget
 from tilewright.targets.programs.assemble import assemble
 
 MAX_LISTED_MISSES = 20
@@ -71,15 +72,15 @@ def compile(
     """
     names: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
     targets = list(dict.fromkeys(parse_target(name, threads) for name in names))
-    if len(targets) != 1 and not (targets and all(isinstance(each, CpuTarget) for each in targets)):
+    if len(targets) != 1 and not (targets and all(each.has_variants for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
     compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     inputs = model.with_shapes(shapes)
-    return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_shape_buckets(compilers, model, inputs)
+    return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
 
 
-def _with_shape_buckets(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
+def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
     reports: dict[Program, CompileReport] = {}
     partition, cause = first_partition(source, inputs, compilers[0].target)
     if partition is None:
@@ -98,9 +99,15 @@ def _with_shape_buckets(compilers: Sequence[Compiler], source: Source, inputs: S
 def first_partition(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Partition | None, str]:
     """What serves every call, if anything does. If it could not have dynamic sizes or its state in place: why not."""
     fixed, cause = static_shapes(inputs), ""
+    if fixed is not None and not target.takes_sizes:
+        partition = source.partition(fixed)
+        if source.state and partition.graph and not partition.question:
+            graph = replace(partition.graph, sizes=DynamicShapes(tuple(inputs)), state=source.state)
+            return Partition(guard_state(graph)), ""
+        return partition, "it is partitioned" * bool(source.state)
     if fixed is None or source.state:
         if not target.takes_sizes:
-            cause = "only kernels for the CPU take their sizes as they run, and keep state"
+            cause = "only kernels for the CPU take their sizes as they run"
         elif unranked := [port.name for port in inputs if port.shape is None]:
             cause = f"the input {unranked[0]!r} has no known number of dimensions"
         else:

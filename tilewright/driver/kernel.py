@@ -19,17 +19,10 @@ from tilewright.driver.intrinsic_trial import IntrinsicTrial
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
 from tilewright.relay_like.planning.provenance import expression_checks
-from tilewright.runtime import abi
-from tilewright.runtime.arrays import is_native, to_array, to_native
-from tilewright.runtime.cuda.dlpack import DeviceArray, borrow, is_on_gpu
-from tilewright.runtime.cuda.launcher import AnyArray, Launcher
+from tilewright.runtime.arrays import to_array, to_native
+from tilewright.runtime.device import AnyArray, DeviceArray
 from tilewright.runtime.failures import Stray, explain
-from tilewright.runtime.linking import Library
-from tilewright.runtime.memory import address
-from tilewright.runtime.program import Step
-from tilewright.runtime.vm.frames import Code, Frame
-from tilewright.runtime.vm.native import load_support
-from tilewright.runtime.vm.translation import translate_calls
+from tilewright.runtime.vm.lone import LoneFrame, LoneKernel
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
 from tilewright.targets.programs.code_cache import support_code
@@ -53,11 +46,11 @@ def build(
 ) -> Kernel:
     """Compile a schedule. The result is called with an array for each of `args`, and writes the computed ones."""
     machine = parse_target(target, threads)
-    kind = SimulatedKernel if machine.simulation else CudaKernel if machine.device == "cuda" else Kernel
+    kind = SimulatedKernel if machine.simulation else Kernel
     kernel = kind(lower(schedule, args, name), schedule, args, machine)
     used = dict.fromkeys(stage.tensorized[1] for stage in schedule.stages if stage.tensorized)
     for intrinsic in (each for each in used if each.name in INTRINSICS.declared_by_users()):
-        _try_intrinsic(intrinsic, machine if kind is Kernel and not machine.machine.objection() else None)
+        _try_intrinsic(intrinsic, machine if machine.takes_sizes and not machine.machine.objection() else None)
     return kernel
 
 
@@ -90,7 +83,7 @@ class Kernel:
         self._source = target.generate(function)
         self._code = target.compile(self._source)
         # A deque's append and pop are atomic, so calls from several threads never share a frame.
-        self._idle: deque[tuple[list[tuple[int, ...]], Frame]] = deque(maxlen=MAX_IDLE_FRAMES)
+        self._idle: deque[tuple[list[tuple[int, ...]], LoneFrame]] = deque(maxlen=MAX_IDLE_FRAMES)
 
     @property
     def loops(self) -> str:
@@ -106,47 +99,49 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         arrays, shapes = self._check(arguments)
-        native = [to_native(array) for array in arrays]
+        native = _native(arrays)
         self._execute(shapes, native)
         for array, copy, written in zip(arrays, native, self._written):
-            if written and not is_native(array):
+            if written and copy is not array:
                 array[...] = copy
 
     def time(self, *arguments: Any, seconds: float = 0.2) -> float:
-        """The median seconds of one call with these arguments, over calls that take about `seconds` in all."""
+        """The median seconds of one call with these arguments, over calls that take about `seconds` in all.
+
+        A GPU's are by its own clock, without any copies.
+        """
         _check_seconds(seconds)
         self(*arguments)
+        if self._loaded.clock == "emulator":
+            warnings.warn(f"{self.name} is timed on the emulator, which says nothing of a GPU's speed", stacklevel=2)
         arrays, shapes = self._check(arguments)
-        native = [to_native(array) for array in arrays]
-        frame, clock = self._frame(shapes, native), np.zeros(1, np.int64)
-        frame.time_into(clock)
-        times: list[int] = []
-        end = time.perf_counter() + seconds
-        while not times or time.perf_counter() < end:
-            self._run(frame)
-            times.append(int(clock[0]))
-        return statistics.median(times) * 1e-9
+        native, times, end = _native(arrays), list[float](), time.perf_counter() + seconds
+        with self._loaded.turn:
+            frame = self._frame(shapes, native)
+            while not times or time.perf_counter() < end:
+                times.append(frame.time() or 0)
+        return statistics.median(times)
 
     @cached_property
-    def _library(self) -> Library:
-        self._target.machine.check_host()
-        return Library([self._code], [self._source.symbol])
+    def _loaded(self) -> LoneKernel:
+        target, nbytes = self._target, [tensor.nbytes for tensor in self._tensors]
+        target.machine.check_host()
+        threads = target.threads if self._source.is_parallel else 1
+        return LoneKernel(self._source.symbol, self._code, nbytes, target.device, support_code(target), threads)
 
-    def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
-        frame = self._frame(shapes, arrays)
-        self._run(frame)
-        self._idle.append((shapes, frame))
-
-    def _run(self, frame: Frame) -> None:
-        if frame.run() is not None:
-            raise self._out_of_range(frame.stray)
+    def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Any]) -> None:
+        with self._loaded.turn:
+            frame = self._frame(shapes, arrays)
+            if stop := frame.run():
+                raise self._out_of_range(stop.stray)
+            self._idle.append((shapes, frame))
 
     def _out_of_range(self, stray: Stray) -> ExecutionError:
         checks = expression_checks([tensor for tensor, written in zip(self._tensors, self._written) if written])
         return ExecutionError(f"{self.name}: {explain(checks, self.name, stray, {})}. The outputs are incomplete")
 
     def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
-        return to_array(value, f"argument {tensor.name}", tensor.dtype)
+        return self._loaded.argument(value, f"argument {tensor.name}", tensor.dtype, written=written)
 
     def _check(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, ...]]]:
         if len(arguments) != len(self._args):
@@ -179,14 +174,14 @@ class Kernel:
                         )
         return arrays, shapes
 
-    def _frame(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> Frame:
+    def _frame(self, shapes: list[tuple[int, ...]], arrays: Sequence[AnyArray]) -> LoneFrame:
         try:
             previous, frame = self._idle.pop()
         except IndexError:
             previous = None
         if previous != shapes:
             frame = self._new_frame(self._sizes(shapes))
-        frame.bind([address(array) for array in arrays])
+        frame.bind(arrays)
         return frame
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int]:
@@ -209,14 +204,10 @@ class Kernel:
                 )
         return sizes
 
-    def _new_frame(self, sizes: Mapping[Var, int]) -> Frame:
-        source, count = self._source, len(self._tensors)
-        arguments = [(abi.FIRST_PORT + position, 0) for position in range(count)]
-        arguments += [(abi.NOTHING, sizes[size]) for size in self._function.sizes]
-        memory = evaluate_size(source.scratch, sizes), evaluate_size(source.thread_scratch, sizes)
-        bytecode = translate_calls([Step(source.symbol, tuple(arguments), self.name, ())], count, *memory)
-        threads = self._target.threads if source.is_parallel else 1
-        return Frame.sized(Code(bytecode, load_support(support_code(self._target)), self._library, threads))
+    def _new_frame(self, sizes: Mapping[Var, int]) -> LoneFrame:
+        written = [position for position, is_written in enumerate(self._written) if is_written]
+        memory = evaluate_size(self._source.scratch, sizes), evaluate_size(self._source.thread_scratch, sizes)
+        return LoneFrame(self._loaded, written, [sizes[size] for size in self._function.sizes], *memory)
 
 
 class SimulatedKernel(Kernel):
@@ -230,52 +221,17 @@ class SimulatedKernel(Kernel):
         assert self._target.simulation and self.cycles is not None
         return self.cycles / self._target.simulation.hertz
 
+    def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
+        return to_array(value, f"argument {tensor.name}", tensor.dtype)
+
     def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Array]) -> None:
         assert self._target.simulation
         self._sizes(shapes)
         self.cycles = self._target.simulation.run(self._function, arrays)
 
 
-class CudaKernel(Kernel):
-    """A kernel for a GPU, or for the emulator. Tensors on the GPU are used where they lie, and others are copied."""
-
-    def __call__(self, *arguments: Any) -> None:
-        arrays, native = self._ports(arguments)
-        written = [position for position, is_written in enumerate(self._written) if is_written]
-        # Outputs are copied in too: as on the CPU, what the kernel does not write keeps its value.
-        if (failed := self._launcher.run(native, range(len(native)), written)) is not None:
-            raise self._out_of_range(failed[1])
-        for position in written:
-            if native[position] is not arrays[position]:
-                arrays[position][...] = native[position]
-
-    def time(self, *arguments: Any, seconds: float = 0.2) -> float:
-        """The median seconds that the GPU takes for one call, by its own clock and without any copies."""
-        _check_seconds(seconds)
-        self(*arguments)
-        if self._launcher.emulated:
-            warnings.warn(f"{self.name} is timed on the emulator, which says nothing of a GPU's speed", stacklevel=2)
-        ports, end = self._ports(arguments)[1], time.perf_counter() + seconds
-        times = [self._launcher.time(ports, range(len(ports)))]
-        while time.perf_counter() < end:
-            times.append(self._launcher.time(ports, ()))
-        return statistics.median(times)
-
-    @cached_property
-    def _launcher(self) -> Launcher:
-        self._target.machine.check_host()
-        sizes, scratch = [tensor.nbytes for tensor in self._tensors], self._source.scratch.const
-        return Launcher.of_kernel(self._code, sizes, threads=self._target.threads, scratch_bytes=scratch)
-
-    def _ports(self, arguments: Sequence[Any]) -> tuple[list[Any], list[AnyArray]]:
-        arrays, shapes = self._check(arguments)
-        self._sizes(shapes)
-        return arrays, [array if isinstance(array, DeviceArray) else to_native(array) for array in arrays]
-
-    def _to_array(self, value: Any, tensor: Tensor, written: bool) -> Any:
-        if is_on_gpu(value):
-            return borrow(value, f"argument {tensor.name}", tensor.dtype, self._launcher.device, written=written)
-        return super()._to_array(value, tensor, written)
+def _native(arrays: Sequence[AnyArray]) -> list[AnyArray]:
+    return [array if isinstance(array, DeviceArray) else to_native(array) for array in arrays]
 
 
 def _check_seconds(seconds: Any) -> None:

@@ -87,7 +87,7 @@ def _identifier(name: str | None, model: Path) -> str:
 
 
 def _exportable(variants: Sequence[Program], architecture: str | None) -> list[Program]:
-    if any(program.is_for_gpu or any(step.device != "cpu" for step in program.steps) for program in variants):
+    if any(not program.is_native for program in variants):
         raise UnsupportedError("only a model for the CPU can be exported to C, and this one is for a GPU or the NPU")
     present = sorted({program.machine.architecture for program in variants})
     if architecture not in present and (architecture or len(present) > 1):

@@ -70,7 +70,8 @@ def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], f
     modules = _module(name, variants, starts, file_bytes), monitor_source(machine.architecture)
     objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
     for number, program in enumerate(variants):
-        objects += [(_prefix(number), code) for code in (support.support_for(program), *program.kernels.values())]
+        interpreter = support.support_for(program.support, program.machine.triple)
+        objects += [(_prefix(number), code) for code in (interpreter, *program.kernels.values())]
     return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
 
 

@@ -9,7 +9,7 @@ from tilewright.reports.kernel_table import shortened
 from tilewright.reports.units import milliseconds
 
 if TYPE_CHECKING:
-    from tilewright.tools.profile.npu import Figures, LayerProfile, NpuProfile
+    from tilewright.runtime.cycles import Figures, LayerProfile, NpuProfile
 
 HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. kB", "largest stall", "nodes"]
 

@@ -12,6 +12,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 
 HUGE_PAGE = 2 << 20
+ARRAY_DATA = object.__basicsize__  # NumPy's C interface fixes the pointer as an array's first field.
 _SMALL = 1 << 16
 _ALIGNMENT = 128
 
@@ -35,5 +36,10 @@ def allocate(nbytes: int) -> Array:
 
 
 def address(array: Array) -> int:
-    """NumPy's C interface fixes the pointer as an array's first field. Asking for it takes twenty times as long."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    """Asking NumPy for it takes twenty times as long."""
+    return ctypes.c_size_t.from_address(id(array) + ARRAY_DATA).value
+
+
+def view(start: int, nbytes: int) -> Array:
+    """Of memory that something else keeps alive."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(start)), np.uint8)

@@ -14,9 +14,8 @@ from tilewright.errors import InputError, ModelError, OptionError, UnsupportedEr
 from tilewright.files import PathLike, current_job, job
 from tilewright.runtime import forks
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
-from tilewright.runtime.cuda.device import Device
-from tilewright.runtime.cuda.dlpack import is_on_gpu
-from tilewright.runtime.cuda.executable import GpuExecutable
+from tilewright.runtime.cuda.dlpack import is_on_gpu, new_output
+from tilewright.runtime.device import AnyArray, DeviceArray
 from tilewright.runtime.format import twm
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.partitions import Question
@@ -26,7 +25,7 @@ from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.state import State
 from tilewright.runtime.tensors import like_inputs
 from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
-from tilewright.runtime.vm.executable import Executable, Linked
+from tilewright.runtime.vm.executable import Executable
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -73,7 +72,7 @@ class CompiledPartition:
 @dataclass(eq=False)
 class _Ready:
     partition: CompiledPartition
-    executable: Linked | None
+    executable: Executable | None
     last_used: float = 0
 
 
@@ -120,10 +119,11 @@ class Model:
         self._compile_for, self._convention, self._dimensions = compile_for, convention, tuple(dimensions)
         self._names = frozenset(port.name for port in self.inputs)
         self._first, self._sources = first, dict(current_job().inputs)
-        self._file = first.program.file if first and first.program else None
+        file = first.program.file if first and first.program else None
+        self._file = file if file and file.is_shared else None  # That others may write into.
         self._is_dynamic = bool(first and first.program and first.program.sizing)
         self._partitions: dict[_Key, _Ready] = {}
-        self._whole: Linked | None = None  # Once it is linked, if the model is one program for fixed shapes.
+        self._whole: Executable | None = None  # Once it is linked, if the model is one program for fixed shapes.
         self._compiling = forks.Lock()  # Held to change `_partitions`, and never to run.
 
     @classmethod
@@ -226,23 +226,33 @@ class Model:
         return self._file.compute(self._dispatch, values, repeatable=not self._state)
 
     def _dispatch(self, values: Sequence[Any]) -> list[Any]:
-        if (whole := self._whole) is not None and whole.takes(values):
-            return whole.run(values)
-        if any(map(is_on_gpu, values)) and (on_gpu := self._gpu_executable(values)):
-            return on_gpu.run_on_device(values)
+        if (whole := self._whole) is not None and (outputs := whole.try_run(values)) is not None:
+            return outputs
+        if any(map(is_on_gpu, values)) and not (self._state or self._is_dynamic):
+            return self._run_on_device(values)
         return like_inputs(self._run(values), values)
 
-    def _gpu_executable(self, values: Sequence[Any]) -> GpuExecutable | None:
-        if self._state or self._is_dynamic:
-            return None
-        # DLPack does not promise a `shape`. Without one, the executable checks what the capsule says.
+    def _run_on_device(self, values: Sequence[Any]) -> list[Any]:
+        """Some of the values are on the GPU, and the outputs stay there."""
+        # DLPack does not promise a `shape`. Without one, what the capsule says is checked below.
         shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
         ready = self._ready(self._key(tuple(map(tuple, shapes))))
-        if not isinstance(ready.executable, GpuExecutable):
-            return None
-        if ready.partition.question:
+        if (executable := ready.executable) is None or ready.partition.question:
             raise partitioned_error(ready.partition.question, "take tensors that are on the GPU")
-        return ready.executable
+
+        def argument(value: Any, port: Port, role: str) -> AnyArray:
+            name = f"{role} {port.name!r}"
+            array = executable.kernels.argument(value, name, port.dtype, written=role == "output")
+            if array.shape != port.shape:
+                raise InputError(f"{name} has shape {array.shape}, but the model takes {port}")
+            return array if isinstance(array, DeviceArray) else to_native(array)
+
+        program, device = executable.program, executable.kernels.device
+        inputs = [argument(value, port, "input") for value, port in zip(values, program.inputs)]
+        assert device is not None, "only a device can have taken those inputs"
+        outputs = [new_output(port, device, values) for port in program.outputs]
+        executable.run_into(inputs, [argument(x, port, "output") for x, port in zip(outputs, program.outputs)])
+        return outputs
 
     def _run(self, values: Sequence[Any]) -> list[Array]:
         arrays = self._arrays(values)
@@ -254,7 +264,7 @@ class Model:
         if not self._is_dynamic:
             return self._run_partitions(arrays)
         try:
-            return cast(Linked, self._ready(_ANY_SHAPES).executable).run(arrays)
+            return cast(Executable, self._ready(_ANY_SHAPES).executable).run(arrays)
         except UnmetRequirement as unmet:
             if self._compile_for is None:
                 raise
@@ -313,12 +323,12 @@ class Model:
             return ready
 
 
-def link(program: Program, threads: int) -> Linked:
-    kind = DynamicExecutable if program.sizing else GpuExecutable if program.is_for_gpu else Executable
+def link(program: Program, threads: int) -> Executable:
+    kind = DynamicExecutable if program.sizing else Executable
     return kind(program, threads)
 
 
-def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
+def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
     """The executable that `model.run(inputs)` calls, and the arrays that it hands to it."""
     check_names(model.inputs, list(inputs))
     arrays = model._arrays([inputs[port.name] for port in model.inputs])
@@ -329,10 +339,10 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Linked, list[Array]]:
     return ready.executable, arrays
 
 
-def gpu_of(model: Model) -> Device | None:
-    """The GPU, or the emulator, that the model has run on."""
+def clock_of(model: Model) -> str | None:
+    """The name of the device that the model has run on, if that times its own work."""
     executables = [ready.executable for ready in list(model._partitions.values())]
-    return next((each.device for each in executables if isinstance(each, GpuExecutable)), None)
+    return next((each.kernels.clock for each in executables if each and each.kernels.clock), None)
 
 
 def first_program(model: Model) -> Program | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from tilewright.dtypes import Array
 from tilewright.errors import TargetError
@@ -15,6 +16,8 @@ from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension, Sizing
 from tilewright.runtime.state import StateSlot
+
+CPU = "cpu"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Machine:
     def architecture(self) -> str:
         return _platform(self.triple)[0]
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
     def check_host(self) -> None:
         """Refuse to run where an instruction would be illegal."""
         if objection := self.objection():
@@ -36,7 +43,7 @@ class Machine:
 
     def objection(self) -> str:
         """Why this machine cannot run the code, if it cannot."""
-        if self.triple.startswith("nvptx"):
+        if self.is_gpu:
             return ""  # Any host can launch PTX. The GPU is checked when the code is loaded onto it.
         host = host_cpu()
         if _platform(self.triple) != _platform(host.triple):
@@ -62,10 +69,10 @@ class Step:
     flops: int | None = None
     nbytes: int | None = None  # Read and written.
     weight_bytes: int | None = None  # The part of `nbytes` that is weights.
-    device: str = "cpu"  # On the "npu", `kernel` is a whole program of layers, and takes the bases as they are.
+    device: str = CPU  # On the "npu", `kernel` is a whole program of layers, and takes the bases as they are.
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
-    sizes: tuple[int, ...] = ()  # On "cuda": the bytes of each argument.
+    sizes: tuple[int, ...] = ()  # On a GPU: the bytes of each argument.
     checks: tuple[Check, ...] = ()  # What can stop it. If there are any, its kernel reports as `abi` says.
     operations: int | None = None  # On the CPU in a model for the NPU: what its simulated cycles are counted from.
     # In a program that has a `Sizing`:
@@ -73,6 +80,14 @@ class Step:
     when: int = 0  # It runs if this formula is at least 0.
     undoes: int | None = None  # It runs only if a step fails after that one, and takes back its writes to the state.
     failure: str = ""  # What it means if an index is out of range.
+
+
+def segments(steps: Sequence[Step]) -> Iterator[tuple[int, Sequence[Step]]]:
+    """Each run of steps on one device, with the position of its first."""
+    first = 0
+    for _, group in groupby(steps, lambda step: step.device):
+        yield first, (run := list(group))
+        first += len(run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +130,20 @@ class Program:
         return given, [each for each in every if each not in given]
 
     @property
-    def is_for_gpu(self) -> bool:
-        """One whose outputs are all empty has no steps to say so, but it lacks the CPU's support code."""
-        return any(step.device == "cuda" for step in self.steps) or not (self.steps or self.support)
+    def device(self) -> str:
+        """That has its memory, and runs every step that is not the CPU's."""
+        unstated = "cuda" if self.machine.is_gpu else CPU  # A program whose outputs are all empty has no steps.
+        return next((step.device for step in self.steps if step.device != CPU), unstated)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the interpreter runs all of it, with no Python."""
+        return self.device == CPU and bool(self.support)
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether it was compiled for the NPU, even if that took none of it."""
+        return self.device == "npu" or (bool(self.steps) and all(step.reason for step in self.steps))
 
     def explain(self, step: Step, stray: Stray | None = None, inputs: Mapping[str, Array] | None = None) -> str:
         """Why a step stopped, as far as its report and the call's inputs are given."""

@@ -34,7 +34,7 @@ class StateSlot:
 
 
 class State:
-    """As arrays, for a model that is compiled for each shape or runs on a device. Any other has a `FrameState`."""
+    """As arrays, for a model of many programs: one that is specialised or partitioned. Any other has a `FrameState`."""
 
     def __init__(self, slots: Sequence[StateSlot], inputs: Sequence[Port], ranges: Sequence[Dimension]) -> None:
         self.slots, self._ranges = tuple(slots), ranges
@@ -52,14 +52,13 @@ class State:
             return {port.name: (np.moveaxis(x, 0, slot.axis) if slot.axis else x).copy() for port, slot, x in arrays}
 
     def values(self) -> list[Array]:
-        """The state itself, or nothing until a call has succeeded."""
+        """Nothing until a call has succeeded."""
         return self._arrays
 
     def duplicate(self) -> State:
         twin = type(self)(self.slots, [*self._others, *self._ports], self._ranges)
         with self._turn:
-            if self.values():
-                twin._take_copy(self)
+            twin._take_copy(self)
         return twin
 
     def _take_copy(self, other: State) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -17,7 +17,7 @@ from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
 from tilewright.relay_like.planning.state import update_in_place
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
-from tilewright.runtime.program import Machine, Program
+from tilewright.runtime.program import CPU, Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.te.index import ZERO, Index, as_index
 from tilewright.te.loops import Function
@@ -66,7 +66,8 @@ class Target(ABC):
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
-    device = "cpu"  # Or "cuda": the runtime that takes what `compile` returns.
+    has_variants = False  # Whether one file can hold a model for several targets of its kind.
+    device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.
 
     @property
     @abstractmethod
@@ -116,7 +117,9 @@ class Target(ABC):
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
         kernels = extract_kernels(graph, opt_level, self.alignment)
-        return with_shape_buckets(update_in_place(measure_first(kernels))) if graph.sizes else kernels
+        return (
+            with_shape_buckets(update_in_place(measure_first(kernels))) if graph.sizes and self.takes_sizes else kernels
+        )
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""
@@ -128,6 +131,10 @@ class Target(ABC):
     def link(self, program: Program, graph: KernelGraph) -> Program:
         """Finish a program that has a step for each kernel."""
         return program
+
+    def rounds_to(self, task: Task, code: bytes) -> Collection[str]:
+        """The narrow floats whose precision a kernel's products may have, whatever the type of its result."""
+        return ()
 
     @abstractmethod
     def check_measurable(self) -> None:

@@ -189,14 +189,12 @@ class StandIn:
         assert self.memory.pop(address, None), "not the start of an allocation"
         self.emulator.free(address)
 
-    def cuMemcpyHtoDAsync(self, address, host, nbytes, stream):
-        assert 0 < nbytes <= self._room(address), "past the end"
-        self.uploaded.append(nbytes)
-        self._get(stream, "CUstream").queue.append(lambda: self.emulator.upload(address, _host(host, nbytes)))
-
-    def cuMemcpyDtoHAsync(self, host, address, nbytes, stream):
-        assert 0 < nbytes <= self._room(address), "past the end"
-        self._get(stream, "CUstream").queue.append(lambda: self.emulator.download(_host(host, nbytes), address))
+    def cuMemcpyAsync(self, target, source, nbytes, stream):
+        blocks = list(self.memory.items())
+        ours = [end for end in (target, source) if any(0 <= end - start < size for start, size in blocks)]
+        assert ours and all(0 < nbytes <= self._room(end) for end in ours), "past the end"
+        self.uploaded += [nbytes] * (source not in ours)
+        self._get(stream, "CUstream").queue.append(lambda: self.emulator.copy(target, source, nbytes))
 
     def cuModuleLoadDataEx(self, image, count, options, values):
         assert image.endswith(b"\0") and count == len(options) == len(values)
@@ -215,7 +213,7 @@ class StandIn:
                 os.remove(os.environ[FAULT_FILE])
                 faulty = True
         kernel = GpuKernel.from_bytes(base64.b64decode(twin))
-        twins = {launch.entry: function for launch, function in zip(kernel.launches, self.emulator.load(kernel))}
+        twins = {launch.entry: function for launch, function in zip(kernel.launches, self.emulator.functions(kernel))}
         return self._new("CUmodule", ptx=ptx.decode(), twins=twins, faulty=faulty, functions=[])
 
     def cuModuleUnload(self, handle):
@@ -313,12 +311,8 @@ class StandIn:
         try:
             if module.faulty:
                 raise ExecutionError("on purpose")
-            self._clock += sum(self.emulator.time([call]))
+            self._clock += sum(self.emulator.stopwatch([[call]])())
         except ExecutionError as error:
             self.misuses += [f"a kernel faults: {error}"] * (not module.faulty)
             self.lost = "CUDA_ERROR_ILLEGAL_ADDRESS"
             raise Status(self.lost) from None
-
-
-def _host(address, nbytes):
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)

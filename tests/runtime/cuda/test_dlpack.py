@@ -14,8 +14,8 @@ from tests.runtime.cuda.programs import scale, two_layers
 from tests.small_models import X, Y, dense
 from tilewright.dtypes import to_numpy
 from tilewright.relay_like import GraphBuilder
-from tilewright.runtime.cuda.device import Memory
 from tilewright.runtime.cuda.driver import open_gpu
+from tilewright.runtime.device import Memory
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -10,8 +10,8 @@ import tilewright as tw
 from tests.runtime.cuda.programs import scale, tiled_product, two_layers
 from tests.runtime.cuda.stand_in import HAS_DRIVER, NAME
 from tests.small_models import X, Y, compiler_modules, dense, run_python
-from tilewright.runtime.cuda.device import DeviceFault
 from tilewright.runtime.cuda.driver import DeviceInfo, describe_device
+from tilewright.runtime.device import DeviceFault
 from tilewright.tools.profile.kernels import profile
 
 
@@ -114,7 +114,7 @@ def test_a_later_call_only_copies_and_replays(stand_in):
     stand_in.uploaded.clear()
     model(x)
     work = [name for name in stand_in.calls if not name.startswith(("cuCtx", "cuStream"))]
-    assert work == ["cuMemcpyHtoDAsync", "cuGraphLaunch", "cuMemcpyDtoHAsync", "cuMemcpyDtoHAsync"]
+    assert work == ["cuMemcpyAsync", "cuGraphLaunch", "cuMemcpyAsync", "cuMemcpyAsync"]
     assert stand_in.uploaded == [x.nbytes]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.runtime.cuda.programs import lookup, scale, tiled_product, two_layers
-from tests.small_models import WEIGHTS, X, Y, dense
+from tests.small_models import WEIGHTS, X, Y, check_state_on_a_device, dense
 from tilewright import te
 from tilewright.dtypes import to_numpy
 from tilewright.relay_like import GraphBuilder
@@ -40,6 +40,10 @@ def test_open_dimensions_are_compiled_for_each_call(target):
     model = tw.compile(dense("rows"), target, log=False)
     for rows in (2, 1, 0):
         np.testing.assert_array_equal(model(X[:rows]), Y[:rows], strict=True)
+
+
+def test_state_stays_on_the_device_and_is_saved(target, tmp_path):
+    check_state_on_a_device(target, tmp_path)
 
 
 def test_an_input_that_is_an_output_is_copied(target):

@@ -52,7 +52,7 @@ def prepare(device, body, arrays, *, grid=1, block=32, shared=0, architecture=80
     """A call whose tensors lie side by side, as in an arena. A shape instead of an array is fresh int32 memory."""
     launch = Launch("kernel", dim3(grid), dim3(block), shared)
     code = compile_for_host(module(body, len(arrays)), [launch])
-    [function] = device.load(GpuKernel.from_bytes(GpuKernel(architecture, True, (launch,), code).to_bytes()))
+    [function] = device.functions(GpuKernel.from_bytes(GpuKernel(architecture, True, (launch,), code).to_bytes()))
     arrays = [np.zeros(1, np.int32), (0,), *arrays]
     sizes = [4 * math.prod(array) if isinstance(array, tuple) else array.nbytes for array in arrays]
     starts = np.cumsum([0, *(-(-size // 16) * 16 for size in sizes)]).tolist()
@@ -155,7 +155,7 @@ def test_the_order_varies_with_the_seed_and_from_run_to_run(index, geometry):
     def last_writers(seed):
         device = Emulator(seed=seed)
         call = prepare(device, f"store i32 %{index}, {G} %a0, align 4", [(1,)], **geometry)
-        return [(device.time([call]), fetch(device, call.pointers[-1], ()).item())[1] for _ in range(20)]
+        return [(device.replay([call]), fetch(device, call.pointers[-1], ()).item())[1] for _ in range(20)]
 
     first = last_writers(0)
     assert min(first) < 32 <= max(first)
@@ -476,7 +476,7 @@ def test_calls_and_memory_are_checked():
         device.replay([call._replace(pointers=call.pointers[:2], sizes=call.sizes[:2])])
     with pytest.raises(ExecutionError, match=r"parameter 2 of kernel has 17 bytes .* in no allocation"):
         device.replay([call._replace(sizes=(4, 0, 17))])
-    with pytest.raises(ExecutionError, match="an upload has 20 bytes"):
+    with pytest.raises(ExecutionError, match="a copy has 20 bytes"):
         device.upload(call.pointers[-1], counting(5))
     device.free(call.pointers[0])
     with pytest.raises(ExecutionError, match="in no allocation"):
@@ -484,7 +484,7 @@ def test_calls_and_memory_are_checked():
     with pytest.raises(ExecutionError, match="no allocation starts there"):
         device.free(call.pointers[0])
     with pytest.raises(TargetError, match="emulate=true"):
-        device.load(GpuKernel(80, False, (call.launch,), b".version 8.0"))
+        device.functions(GpuKernel(80, False, (call.launch,), b".version 8.0"))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.small_models import check_state_on_a_device
 from tests.targets.npu.chips import assert_outputs, chip, cycles, on_cpu, setting
 from tests.targets.npu.networks import window_network
 from tilewright import te
@@ -176,3 +177,7 @@ def test_bad_targets(items, message):
 def test_impossible_hardware_names_its_field(field, value, tmp_path):
     with pytest.raises(tw.TargetError, match=f"chip.toml.*{field}"):
         tw.compile(two_layers()[0], chip(tmp_path, **{field: value}))
+
+
+def test_state_stays_on_the_device_and_is_saved(tmp_path):
+    check_state_on_a_device("npu", tmp_path)

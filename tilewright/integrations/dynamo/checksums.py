@@ -11,11 +11,10 @@ import numpy as np
 from tilewright import te
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
-from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Step
 from tilewright.runtime.vm.frames import Code, Frame
-from tilewright.runtime.vm.native import load_support
+from tilewright.runtime.vm.kernels import Kernels
 from tilewright.runtime.vm.translation import translate_calls
 from tilewright.schedule import create_schedule, lower
 from tilewright.targets import Target
@@ -38,7 +37,6 @@ class Checksums:
 
     def __init__(self, runs: Sequence[tuple[int, int]], target: Target) -> None:
         sources = [target.generate(function) for function in (_sum_pages(), _copy_bytes())]
-        library = Library(map(target.compile, sources), [source.symbol for source in sources])
         sum_pages, copy_bytes = (source.symbol for source in sources)
         steps: list[Step] = []
         self._ends, used = [0], 0
@@ -55,8 +53,10 @@ class Checksums:
                     steps.append(Step(kernel, arguments, kernel, ()))
                     used += abi.aligned(written)
             self._ends.append(used)
-        support = load_support(support_code(target))
-        self._frame = Frame.sized(Code(translate_calls(steps, ports=1), support, library, target.threads))
+        code = {source.symbol: target.compile(source) for source in sources}
+        kernels = Kernels(steps, code, target.device, support_code(target), target.threads)
+        self._frame = Frame(Code(translate_calls(steps, [used], [0]), kernels))
+        self._frame.perform("size")
         self._lock = threading.Lock()
         self._first, self._latest = (np.zeros(used // _WORD_BYTES, np.uint64) for _ in range(2))
         self._measure(self._first)
@@ -71,7 +71,7 @@ class Checksums:
         return [position for position, (start, end) in enumerate(spans) if differs[start:end].any()]
 
     def _measure(self, sums: Array) -> None:
-        self._frame.bind([address(sums)])
+        self._frame.bind([sums])
         self._frame.run()
 
 

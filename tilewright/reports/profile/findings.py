@@ -11,8 +11,8 @@ from tilewright.reports.units import duration
 from tilewright.runtime.program import Program
 
 if TYPE_CHECKING:
+    from tilewright.runtime.cycles import LayerProfile, NpuProfile
     from tilewright.tools.profile.kernels import KernelProfile, Profile
-    from tilewright.tools.profile.npu import LayerProfile, NpuProfile
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tilewright.reports.profile.plots import SHADES, tooltip
 from tilewright.runtime.npu.counters import QUEUES
 
 if TYPE_CHECKING:
-    from tilewright.tools.profile.npu import NpuProfile
+    from tilewright.runtime.cycles import NpuProfile
 
 LEFT, COLUMNS, MARGIN = 100, 960, 40
 PITCH, TRACK = 22, 17

@@ -1,57 +1,53 @@
-"""What the runtime needs of a GPU. The CUDA driver provides it, and so does the emulator."""
+"""A GPU as a device: a segment is one CUDA graph. The driver provides the graphs, and so does the emulator."""
 
 from __future__ import annotations
 
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import islice
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError, TilewrightError
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.runtime import abi
+from tilewright.runtime.cuda import dlpack
 from tilewright.runtime.cuda.kernels import GpuKernel, Launch
+from tilewright.runtime.device import Device, DeviceArray, Memory, Region, Segment, Stop
+from tilewright.runtime.failures import Stray
+from tilewright.runtime.program import Step
+
+# A short run is repeated between two events until it takes this long, since an event itself takes microseconds.
+TIMED_SECONDS = 3e-4
+MAX_TIMED_LAUNCHES = 64
 
 Stopwatch: TypeAlias = Callable[[], list[float]]
 
 
-class DeviceFault(ExecutionError):
-    """A kernel has ruined the CUDA context. Only a new process can use the GPU again."""
-
-
 class Call(NamedTuple):
-    function: Any  # From `Device.load`.
+    function: Any  # From `CudaDevice.functions`.
     launch: Launch
     pointers: tuple[int, ...]
     # The bytes that the kernel may touch from each pointer on. Only the emulator can hold it to that.
     sizes: tuple[int, ...]
 
 
-class Device(ABC):
-    """One queue of work on one device. Its operations take effect in the order in which they are called."""
-
-    name = "emulator"
+class CudaDevice(Device):
     stream: int | None = None  # The queue, as DLPack names it to other libraries. None if they cannot reach it.
 
-    @abstractmethod
-    def allocate(self, nbytes: int) -> int:
-        """The address of memory with arbitrary contents, aligned to 256 bytes."""
+    def load(self, steps: Sequence[Step], code: Mapping[str, bytes]) -> Segment:
+        return _Graph(self, steps, {step.kernel: GpuKernel.from_bytes(code[step.kernel]) for step in steps})
+
+    def borrow(self, value: Any, name: str, dtype: str, *, written: bool = False) -> DeviceArray | None:
+        if not dlpack.is_on_gpu(value):
+            return None
+        if self.stream is None:
+            raise InputError(f"{name} is on a GPU, but this code is for the emulator, which takes arrays on the CPU")
+        return dlpack.borrow(value, name, dtype, self, self.stream, written=written)
 
     @abstractmethod
-    def free(self, address: int) -> None: ...
-
-    @abstractmethod
-    def upload(self, address: int, array: Array) -> None:
-        """The array is contiguous, and may be changed once this returns."""
-
-    @abstractmethod
-    def download(self, array: Array, address: int) -> None:
-        """Waits for all earlier work."""
-
-    @abstractmethod
-    def load(self, kernel: GpuKernel) -> Sequence[Any]:
-        """A function for each launch. The code stays loaded while one of them is referred to."""
+    def functions(self, kernel: GpuKernel) -> Sequence[Any]:
+        """One for each launch. The code stays loaded while one of them is referred to."""
 
     @abstractmethod
     def record(self, calls: Sequence[Call]) -> Any:
@@ -61,31 +57,72 @@ class Device(ABC):
     def replay(self, graph: Any) -> None: ...
 
     @abstractmethod
-    def time(self, calls: Sequence[Call]) -> list[float]:
-        """Run them, and return the seconds that each took."""
+    def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
+        """A function that runs all the calls, and returns the seconds that each group took."""
 
     def repoint(self, graph: Any, calls: Sequence[Call]) -> Any:
         """A graph to use in place of `graph`, whose calls differ from these only in their pointers."""
         return self.record(calls)
 
-    def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
-        """A function that runs all the calls, and returns the seconds that each group took."""
 
-        def measure() -> list[float]:
-            times = iter(self.time([call for group in groups for call in group]))
-            return [sum(islice(times, len(group))) for group in groups]
+class _Graph(Segment):
+    def __init__(self, device: CudaDevice, steps: Sequence[Step], kernels: Mapping[str, GpuKernel]) -> None:
+        functions = {symbol: device.functions(kernel) for symbol, kernel in kernels.items()}
+        self._device, self._steps = device, steps
+        self._launches = [list(zip(functions[step.kernel], kernels[step.kernel].launches)) for step in steps]
+        # Each step has a report of its own, so that an error can name the step.
+        self._reports = np.zeros((len(steps), abi.REPORT_BYTES // 8), np.int64)
+        self._status, self._reports_are_clear = Memory(device, self._reports.nbytes), False
+        self._regions: Sequence[Region] = ()  # That the graph points into.
+        self._calls: list[list[Call]] = [[] for _ in steps]
+        self._graph: object = None
+        self._stopwatches: dict[int | None, Stopwatch] = {}
+        self._repeats: int | None = None
 
-        return measure
+    def launch(self, regions: Sequence[Region]) -> None:
+        if regions != self._regions:
+            self._point_into(regions)
+        if not self._reports_are_clear:
+            self._device.upload(self._status.address, np.zeros_like(self._reports))
+        self._reports_are_clear = False
+        self._device.replay(self._graph)
 
+    def wait(self) -> Stop | None:
+        self._device.download(self._reports, self._status.address)
+        self._reports_are_clear = not self._reports.any()
+        if self._reports_are_clear:
+            return None
+        step = int(np.argmax(self._reports[:, 0] != 0))
+        return Stop(step, Stray.of(self._reports[step]))
 
-class Memory:
-    """An allocation that is freed once nothing refers to this."""
+    def time(self, *, each_step: bool) -> list[float]:
+        if each_step:
+            return self._stopwatch(None)()
+        if self._repeats is None:
+            wanted = math.ceil(TIMED_SECONDS / max(self._stopwatch(1)()[0], 1e-9))
+            self._repeats = max(min(wanted, MAX_TIMED_LAUNCHES // max(len(self._all_calls), 1)), 1)
+        return [max(self._stopwatch(self._repeats)()[0] / self._repeats, 1e-9)]
 
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self.address, self.nbytes = device.allocate(nbytes), nbytes
-        weakref.finalize(self, _free, device, self.address).atexit = False
+    @property
+    def _all_calls(self) -> list[Call]:
+        return [call for calls in self._calls for call in calls]
 
+    def _point_into(self, regions: Sequence[Region]) -> None:
+        moved = {n for n, region in enumerate(regions) if not self._regions or region != self._regions[n]}
+        self._regions, device, (scratch, scratch_bytes) = (), self._device, regions[0]
+        for position, (step, launches) in enumerate(zip(self._steps, self._launches)):
+            if 0 in moved or any(base in moved for base, _ in step.arguments):
+                report = self._status.address + position * abi.REPORT_BYTES
+                pointers = report, scratch, *(regions[base][0] + offset for base, offset in step.arguments)
+                sizes = abi.REPORT_BYTES, scratch_bytes, *step.sizes
+                self._calls[position] = [Call(function, launch, pointers, sizes) for function, launch in launches]
+        self._stopwatches.clear()
+        calls = self._all_calls
+        self._graph = device.record(calls) if self._graph is None else device.repoint(self._graph, calls)
+        self._regions = regions
 
-def _free(device: Device, address: int) -> None:
-    with suppress(TilewrightError):  # After a fault nothing can be freed, and the fault has been reported.
-        device.free(address)
+    def _stopwatch(self, repeats: int | None) -> Stopwatch:
+        """For that many runs together, or with None for each step of one."""
+        if repeats not in self._stopwatches:
+            self._stopwatches[repeats] = self._device.stopwatch([self._all_calls * repeats] if repeats else self._calls)
+        return self._stopwatches[repeats]

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import Array
 from tilewright.errors import InputError
-from tilewright.runtime.cuda.device import Device
-from tilewright.runtime.cuda.driver import ORDINAL
-from tilewright.runtime.cuda.kernels import ALIGNMENT
-from tilewright.runtime.tensors import is_tensor, plain_on_gpu
+from tilewright.runtime.cuda.kernels import ALIGNMENT, ORDINAL
+from tilewright.runtime.device import Device, DeviceArray, Memory
+from tilewright.runtime.ports import Port
+from tilewright.runtime.tensors import empty_like_on_gpu, is_tensor, plain_on_gpu
 
 CUDA, CUDA_MANAGED = 2, 13  # Of `DLDeviceType`.
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}  # `DLDataTypeCode`.
@@ -59,25 +58,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 )
 
 
-@dataclass(frozen=True, eq=False)
-class DeviceArray:
-    """A contiguous array on the GPU. Any library's `from_dlpack` takes it, and `numpy()` copies it to the host."""
-
-    address: int = field(repr=False)
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    _device: Device = field(repr=False)
-    _owner: object = field(repr=False)  # Keeps the memory allocated.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def numpy(self) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        if array.nbytes:
-            self._device.download(array, self.address)
-        return array
+class GpuArray(DeviceArray):
+    """Any library's `from_dlpack` takes it."""
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, ORDINAL
@@ -106,10 +88,8 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
 
 
-def borrow(value: Any, name: str, dtype: str, device: Device, *, written: bool = False) -> DeviceArray:
-    """The memory of another library's tensor. Work that is queued on `device` from now on follows what wrote it."""
-    if device.stream is None:
-        raise InputError(f"{name} is on a GPU, but this code is for the emulator, which takes arrays on the CPU")
+def borrow(value: Any, name: str, dtype: str, device: Device, stream: int, *, written: bool) -> GpuArray:
+    """The memory of another library's tensor. Work that is queued on the stream from now on follows what wrote it."""
     if (ordinal := value.__dlpack_device__()[1]) != ORDINAL:
         raise InputError(
             f"{name} is on GPU {ordinal}, but Tilewright runs on GPU {ORDINAL}, which CUDA_VISIBLE_DEVICES chooses"
@@ -117,7 +97,7 @@ def borrow(value: Any, name: str, dtype: str, device: Device, *, written: bool =
     try:
         if is_tensor(value):
             value = value.detach() if written else plain_on_gpu(value, ALIGNMENT)
-        capsule = _export(value, device.stream)
+        capsule = _export(value, stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array on the GPU: {error}") from None
     tensor, flags = _open(capsule)
@@ -125,12 +105,22 @@ def borrow(value: Any, name: str, dtype: str, device: Device, *, written: bool =
         raise InputError(f"{name} has dtype {found}, but must be {dtype}")
     # The capsule is never marked as used, so dropping it gives the tensor back.
     shape = tuple(tensor.shape[: tensor.ndim])
-    array = DeviceArray(tensor.data + tensor.byte_offset, shape, dtypes.to_numpy(dtype), device, capsule)
+    array = GpuArray(tensor.data + tensor.byte_offset, shape, dtypes.to_numpy(dtype), device, capsule)
     if array.nbytes and not (_is_contiguous(tensor) and array.address % ALIGNMENT == 0):
         raise InputError(f"{name} must be contiguous on the GPU, and start at a multiple of {ALIGNMENT} bytes; copy it")
     if written and flags & (_READ_ONLY | _COPIED):
         raise InputError(f"{name} is an output, but its array is read-only")
     return array
+
+
+def new_output(port: Port, device: Device, inputs: Sequence[Any]) -> Any:
+    """A tensor of PyTorch's if an input on the GPU is one, since its allocator is far quicker than the driver's."""
+    shape, dtype = tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)
+    for value in inputs:
+        if is_tensor(value) and is_on_gpu(value):
+            return empty_like_on_gpu(value, shape, dtype.name)
+    memory = Memory(device, math.prod(shape) * dtype.itemsize)
+    return GpuArray(memory.address, shape, dtype, device, memory)
 
 
 def _export(value: Any, stream: int) -> Any:

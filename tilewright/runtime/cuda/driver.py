@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError, TilewrightError
 from tilewright.extras import install_command
-from tilewright.runtime.cuda.device import Call, Device, DeviceFault, Stopwatch
-from tilewright.runtime.cuda.kernels import GpuKernel
+from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
+from tilewright.runtime.cuda.kernels import ORDINAL, GpuKernel
+from tilewright.runtime.device import DeviceFault
 
-ORDINAL = 0  # The first of the devices that CUDA_VISIBLE_DEVICES leaves visible.
 FREELY_SHARED_BYTES = 48 << 10  # A kernel has to ask for more.
 JIT_LOG_BYTES = 8192
 
@@ -122,12 +121,12 @@ class _Graph:
     events: list[_Owned]
 
 
-class Gpu(Device):
+class Gpu(CudaDevice):
     """The primary context is the one that PyTorch, CuPy and JAX use, so their pointers are good here."""
 
     def __init__(self, driver: _Driver) -> None:
         self.info, self._cu, self._call = driver.info, driver.bindings, driver.call
-        self.name = driver.info.name
+        self.name = self.clock = driver.info.name
         try:
             self._context = self._call("cuDevicePrimaryCtxRetain", driver.handle)
         except _Refusal as error:
@@ -146,17 +145,13 @@ class Gpu(Device):
             self._call("cuCtxSynchronize")
             self._call("cuMemFree", address)
 
-    def upload(self, address: int, array: Array) -> None:
+    def copy(self, target: int, source: int, nbytes: int) -> None:
         with self._current():
-            self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
+            # Addressing is unified, so the driver tells from each pointer whose memory it is.
+            self._call("cuMemcpyAsync", target, source, nbytes, self._stream)
             self._call("cuStreamSynchronize", self._stream)
 
-    def download(self, array: Array, address: int) -> None:
-        with self._current():
-            self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
-            self._call("cuStreamSynchronize", self._stream)
-
-    def load(self, kernel: GpuKernel) -> list[_Function]:
+    def functions(self, kernel: GpuKernel) -> list[_Function]:
         self._check_fits(kernel)
         limit = self._cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._current():
@@ -183,9 +178,6 @@ class Gpu(Device):
     def replay(self, graph: _Graph) -> None:
         with self._current():
             self._call("cuGraphLaunch", graph.instance.handle, self._stream)
-
-    def time(self, calls: Sequence[Call]) -> list[float]:
-        return self.stopwatch([[call] for call in calls])()
 
     def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
         """The events are nodes of the graph, so the time that Python takes to launch it is not counted."""

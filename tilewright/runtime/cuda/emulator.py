@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.runtime import memory
-from tilewright.runtime.cuda.device import Call, Device
+from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
 from tilewright.runtime.cuda.emulator_abi import MOST_THREADS, POISON, HostCode, entry_symbol
 from tilewright.runtime.cuda.emulator_blocks import MOST_SHARED_BYTES, BlockRunner, Function
 from tilewright.runtime.cuda.kernels import GpuKernel, Launch
@@ -30,7 +30,9 @@ _MOST_BLOCKS = 2**26  # The emulator's own limit, since it lists them.
 _WORTH_A_HOST_THREAD = 2048  # GPU threads.
 
 
-class Emulator(Device):
+class Emulator(CudaDevice):
+    clock = "emulator"
+
     def __init__(self, threads: int = 1, seed: int = 0) -> None:
         """With one host thread, the same seed and the same calls give the same order of execution."""
         self._threads = threads
@@ -49,13 +51,14 @@ class Emulator(Device):
         if self._allocations.pop(address, None) is None:
             raise ExecutionError(f"GPU emulator: {address:#x} is freed, but no allocation starts there")
 
-    def upload(self, address: int, array: Array) -> None:
-        self._bytes_at(address, array.nbytes, "an upload")[:] = array.reshape(-1).view(np.uint8)
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        blocks = self._allocations.copy().items()
+        ours = [end for end in (target, source) if any(0 <= end - start < block.size for start, block in blocks)]
+        for end in ours or [target]:
+            self._bytes_at(end, nbytes, "a copy")
+        ctypes.memmove(target, source, nbytes)
 
-    def download(self, array: Array, address: int) -> None:
-        array[...] = self._bytes_at(address, array.nbytes, "a download").view(array.dtype).reshape(array.shape)
-
-    def load(self, kernel: GpuKernel) -> Sequence[Function]:
+    def functions(self, kernel: GpuKernel) -> Sequence[Function]:
         if not kernel.emulated:
             raise TargetError("this kernel is PTX, which the emulator cannot run. Compile it with emulate=true.")
         code = HostCode.from_bytes(kernel.code)
@@ -75,13 +78,13 @@ class Emulator(Device):
         for call in graph:
             self._launch(call)
 
-    def time(self, calls: Sequence[Call]) -> list[float]:
-        seconds = []
-        for call in calls:
+    def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
+        def seconds(calls: Sequence[Call]) -> float:
             start = time.perf_counter()
-            self._launch(call)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+            self.replay(calls)
+            return time.perf_counter() - start
+
+        return lambda: list(map(seconds, groups))
 
     def _launch(self, call: Call) -> None:
         launch = call.launch

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+ORDINAL = 0  # Of the GPU that is used: the first that CUDA_VISIBLE_DEVICES leaves visible.
 ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need that.
 
 

@@ -15,7 +15,7 @@ from tilewright.runtime.failures import Check
 from tilewright.runtime.memory import address
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
-from tilewright.runtime.program import Machine, Program, Step
+from tilewright.runtime.program import CPU, Machine, Program, Step
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Guard, Sizing
 from tilewright.runtime.state import StateSlot
 
@@ -88,6 +88,9 @@ def from_manifest(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
     bases += 1 + program.sizing.measured if program.sizing else 0
     if any(s.kernel not in kernels or any(b >= bases for b, _ in s.arguments) for s in program.steps):
         raise ValueError("the steps do not fit the code")
+    # The CPU can work in the NPU's memory, but not in a GPU's.
+    if {step.device for step in program.steps} - {program.device, *[CPU] * program.is_simulated}:
+        raise ValueError("its steps are for devices that share no memory")
     return program
 
 
@@ -158,7 +161,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     arena, scratch, thread_scratch = known(entry["memory"])
     measured = _count(entry["measured"], len(program.steps) + 1)
     count = _count(len(manifest["state"]), min(len(program.inputs), len(program.outputs)) + 1)
-    if formulas[0] != Formula("number", 0) or any(each.device != "cpu" for each in program.steps):
+    if formulas[0] != Formula("number", 0) or (program.device != CPU and (dimensions or measured)):
         raise ValueError("the sizes do not fit the steps")
     return replace(
         program,

@@ -18,25 +18,28 @@ class Block:
         self._asm, self._occasion = asm, occasion
         self.address, self.nbytes = asm.register(), asm.register()
 
-    def replace(self, nbytes: Register, *, keep: Register = ZERO, huge: bool = False) -> None:
-        """By a block of zeros, but for the first `keep` bytes of the old one. If there is none, the old one stays."""
+    def replace(self, nbytes: Register, *, keep: Register = ZERO, working: bool = False) -> None:
+        """By one that starts with `keep` bytes of the old, and unless it is for `working` in, has zeros behind them.
+
+        If there is no memory, the old one stays.
+        """
         asm, new = self._asm, self._asm.register()
         nbytes = asm.compute(Op.MAX, nbytes, asm.constant(1))
-        asm.emit(Op.ALLOCATE, new, nbytes, huge)
+        asm.ask(Op.ALLOCATE, new, nbytes, working)
         message = "out of memory", *self._occasion, ": cannot allocate ", nbytes, " bytes"
         asm.require_order(asm.constant(1), new, Cause.MEMORY, *message)
-        asm.emit(Op.COPY, new, self.address, keep)
-        asm.emit(Op.RELEASE, self.address, self.nbytes)
+        asm.ask(Op.COPY, new, self.address, keep)
+        asm.ask(Op.RELEASE, self.address, self.nbytes)
         asm.emit(Op.MOVE, self.address, new)
         asm.emit(Op.MOVE, self.nbytes, nbytes)
 
-    def fit(self, needed: Register, room: Register, *, keep: Register = ZERO, huge: bool = False) -> None:
+    def fit(self, needed: Register, room: Register, *, keep: Register = ZERO, working: bool = False) -> None:
         """If it is too small, make it as large as `room`."""
         with self._asm.if_less(self.nbytes, self._asm.compute(Op.MAX, needed, self._asm.constant(1))):
-            self.replace(room, keep=keep, huge=huge)
+            self.replace(room, keep=keep, working=working)
 
     def release(self) -> None:
-        self._asm.emit(Op.RELEASE, self.address, self.nbytes)
+        self._asm.ask(Op.RELEASE, self.address, self.nbytes)
         self._asm.emit(Op.SET, self.address, 0)
         self._asm.emit(Op.SET, self.nbytes, 0)
 
@@ -66,7 +69,7 @@ def fit_working_memory(asm: Assembler, block: Block, needs: Sequence[Register], 
     with asm.if_less(asm.constant(HUGE_PAGE // 2), total):
         asm.emit(Op.SET, alignment, HUGE_PAGE)
     padded = add(total, add(alignment, alignment))  # So that both ends lie in whole pages.
-    block.fit(padded, ample(asm, padded) if may_grow else padded, huge=True)
+    block.fit(padded, ample(asm, padded) if may_grow else padded, working=True)
     asm.emit(Op.MOVE, base(abi.ARENA), rounded_up(block.address, alignment))
     asm.emit(Op.ADD, abi.SCRATCH, base(abi.ARENA), arena)
     asm.emit(Op.ADD, abi.THREAD_SCRATCH, abi.SCRATCH, scratch)

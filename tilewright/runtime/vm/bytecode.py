@@ -37,19 +37,25 @@ class Op(IntEnum):
     MIN = auto()
     MAX = auto()
     BRANCH = auto()  # If [a] >= [b], go on c words from here.
-    ALLOCATE = auto()  # [a] = the address of [b] bytes of zeros, or 0 if there are none. If c, in huge pages.
+    # The rest are the functions of a device. They are the CPU's, or if the number is negated, the program's device's.
+    ALLOCATE = (
+        auto()
+    )  # [a] = the address of [b] bytes, or 0. They are zeros, unless c says that they are for working in.
     RELEASE = auto()  # Give back the [b] bytes at [a], unless that is 0.
     COPY = auto()  # [c] bytes from the address [b] to [a].
-    # Step b calls kernel a with c arguments. For each, three words follow: it is [first] + second + [third].
-    CALL = auto()
+    # Start step b with c arguments. For each, three words follow: it is [first] + second + [third].
+    # The CPU calls kernel a. Any other device is given the whole segment that starts at that step.
+    LAUNCH = auto()
+    WAIT = auto()  # For the segment that starts at step b.
 
 
 STEP_FAILED = -1  # What the interpreter returns if a kernel fails. STEP then says which.
+FOR_DEVICE = -2  # And at an instruction for the program's device, whose address is in ASKED. The host carries it out.
 
 # A frame starts with the context that kernels are given. The host sets the next five registers.
 FRAME, KERNELS, THREADS, CLOCK, ARGUMENT = map(Register, range(abi.CONTEXT_FIELDS, abi.CONTEXT_FIELDS + 5))
 # Where a call's arguments are gathered; the step that is running, or after the last their number; and see `Op.ADD`.
-GATHERED, STEP, OVERFLOW = map(Register, range(ARGUMENT + 1, ARGUMENT + 4))
+GATHERED, STEP, OVERFLOW, ASKED = map(Register, range(ARGUMENT + 1, ARGUMENT + 5))
 BASES = 16  # The first of the bases, as `abi` numbers them.
 ZERO = Register(BASES + abi.NOTHING)
 
@@ -80,17 +86,20 @@ class Bytecode:
     registers: int
     kernels: tuple[str, ...]  # The symbols whose addresses the table at KERNELS has.
     faults: tuple[Fault, ...]  # The first has the number 1.
+    is_lent: Sequence[Register]  # With a device, the host sets each port's to say that its base is on that already.
 
 
 class Assembler:
-    def __init__(self, bases: int) -> None:
+    def __init__(self, ports: int, further_bases: int = 0, *, has_device: bool = False) -> None:
+        """With a device, all memory is the device's."""
         self._words: list[int] = []
         self._routines: dict[str, int] = {}
-        self._registers, self._most_arguments = BASES + bases, 0
+        self._registers, self._most_arguments = BASES + abi.FIRST_PORT + ports + further_bases, 0
         self._constants = {0: ZERO}
         self._addresses: dict[Register, Register] = {}
         self._kernels: dict[str, int] = {}
         self._faults: list[Fault] = []
+        self.has_device, self.is_lent = has_device, [self.register() for _ in range(ports) if has_device]
 
     def register(self) -> Register:
         """One that starts as 0. Those that are asked for in a row lie in a row."""
@@ -110,6 +119,10 @@ class Assembler:
     def emit(self, op: Op, a: int = 0, b: int = 0, c: int = 0) -> None:
         self._words += op, a, b, c
 
+    def ask(self, op: Op, a: int = 0, b: int = 0, c: int = 0) -> None:
+        """Of the program's device, or of the CPU if it has no other."""
+        self._words += -op if self.has_device else op, a, b, c
+
     def compute(self, op: Op, left: Register, right: Register) -> Register:
         self.emit(op, result := self.register(), left, right)
         return result
@@ -121,8 +134,12 @@ class Assembler:
         self.emit(Op.LOAD, result := self.register(), self.compute(Op.ADD, address, self.constant(offset)), width)
         return result
 
-    def call(self, kernel: str, step: int, arguments: Sequence[tuple[Register, int, Register]]) -> None:
-        self.emit(Op.CALL, self._kernels.setdefault(kernel, len(self._kernels)), step, len(arguments))
+    def launch(self, kernel: str | None, step: int, arguments: Sequence[tuple[Register, int, Register]]) -> None:
+        """A kernel of the CPU's, or with None a segment of the device's."""
+        if kernel is None:
+            self.ask(Op.LAUNCH, 0, step, len(arguments))
+        else:
+            self.emit(Op.LAUNCH, self._kernels.setdefault(kernel, len(self._kernels)), step, len(arguments))
         self._words += [word for argument in arguments for word in argument]
         self._most_arguments = max(self._most_arguments, len(arguments))
 
@@ -161,4 +178,4 @@ class Assembler:
             for holder, distance in distances.items():
                 self.emit(Op.ADD, holder, FRAME, distance)
         words = np.array(self._words, np.int64)
-        return Bytecode(words, self._routines, self._registers, tuple(self._kernels), tuple(self._faults))
+        return Bytecode(words, self._routines, self._registers, tuple(self._kernels), tuple(self._faults), self.is_lent)

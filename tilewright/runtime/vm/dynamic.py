@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
-from tilewright.runtime.arrays import check_shapes
+from tilewright.runtime.arrays import check_shapes, to_native
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Program
 from tilewright.runtime.state import State
@@ -31,29 +31,24 @@ class DynamicExecutable(Executable):
         self._results = [(shape, dtype) for shape, (_, dtype) in zip(self._translation.output_shapes, self._outputs)]
         self._met: dict[tuple[object, ...], list[tuple[int, int]]] = {}
 
-    def new_frame(self) -> Frame:
-        return Frame(self._code, address(self.program.weights))
-
-    def takes(self, values: Sequence[object]) -> bool:
+    def try_run(self, values: Sequence[Any]) -> list[Array] | None:
         """Only in shapes that have been met, and so are known to be allowed."""
         shapes = tuple([getattr(x, "shape", None) for x in values])
-        return not self._reads_numbers and are_plain(values, zip(shapes, self._dtypes)) and shapes in self._met
+        fit = not self._reads_numbers and are_plain(values, zip(shapes, self._dtypes)) and shapes in self._met
+        return self.run(values) if fit else None
 
     def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
         """If there is state, the inputs end with its value, and the outputs with its next."""
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self.new_frame()
-        try:
-            if not self._slots.all:
-                return self.advance(frame, inputs, times)
-            frame.registers[self._slots.is_trial] = 1
-            self.adopt(frame, inputs[len(self._ports) :])
-            outputs = self.advance(frame, inputs[: len(self._ports)], times)
-            return outputs + [array.copy() for array in self.state_in(frame)]
-        finally:
-            self._idle.append(frame)
+        with self.kernels.turn:
+            frame = self._take_frame()
+            try:
+                if not self._slots.all:
+                    return self.advance(frame, inputs, times)
+                frame.registers[self._slots.is_trial] = 1
+                self.adopt(frame, inputs[len(self._ports) :])
+                return self.advance(frame, inputs[: len(self._ports)], times) + self.state_in(frame)
+            finally:
+                self._idle.append(frame)
 
     def advance(self, frame: Frame, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
         """One call, on the state that the frame has."""
@@ -63,7 +58,7 @@ class DynamicExecutable(Executable):
             sizes = [(register, found[name]) for name, register in self._given.items()]
         for register, size in sizes:
             registers[register] = size
-        frame.bind([address(array) for array in inputs])
+        frame.bind(inputs)
         frame.perform("size")
         if len(self._met) >= MAX_REMEMBERED:
             self._met.clear()
@@ -72,9 +67,9 @@ class DynamicExecutable(Executable):
             outputs = [np.empty([registers[axis] for axis in shape], dtype) for shape, dtype in self._results]
         except (MemoryError, ValueError) as error:
             raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
-        frame.bind([address(array) for array in outputs], len(self._inputs))
+        frame.bind(outputs, len(self._inputs))
         try:
-            self._run_steps(frame, inputs, outputs, times)
+            self._run_steps(frame, inputs, times)
             if self._slots.all:
                 frame.perform("commit")
         except BaseException:  # Also Ctrl-C, which takes effect as the native call returns.
@@ -83,12 +78,12 @@ class DynamicExecutable(Executable):
         return outputs
 
     def state_in(self, frame: Frame) -> list[Array]:
-        """Views of it, or none until a call has succeeded."""
-        views = []
-        for slot in self._slots.all if frame.registers[self._slots.started] else ():
-            shape, dtype = [frame.registers[axis] for axis in slot.shape], dtypes.to_numpy(slot.port.dtype)
-            views.append(np.ndarray(shape, dtype, frame.view(slot.block.address, math.prod(shape) * dtype.itemsize)))
-        return views
+        """A copy of it, or nothing until a call has succeeded."""
+        arrays, registers = [], frame.registers
+        for slot in self._slots.all if registers[self._slots.started] else ():
+            arrays.append(array := np.empty([registers[axis] for axis in slot.shape], dtypes.to_numpy(slot.port.dtype)))
+            frame.copy(address(array), registers[slot.block.address], array.nbytes)
+        return arrays
 
     def adopt(self, frame: Frame, arrays: Sequence[Array]) -> None:
         for slot, array in zip(self._slots.all, arrays):
@@ -96,8 +91,8 @@ class DynamicExecutable(Executable):
                 if isinstance(dim, str):
                     frame.registers[axis] = size
         frame.perform("adopt")
-        for view, array in zip(self.state_in(frame), arrays):
-            view[...] = array
+        for slot, array in zip(self._slots.all, map(to_native, arrays)):
+            frame.copy(frame.registers[slot.block.address], address(array), array.nbytes)
 
 
 class FrameState(State):
@@ -106,7 +101,7 @@ class FrameState(State):
     _home: tuple[DynamicExecutable, Frame] | None = None
 
     def call(self, executable: DynamicExecutable, inputs: Sequence[Array]) -> list[Array]:
-        with self._turn:
+        with self._turn, executable.kernels.turn:
             self._home = self._home or (executable, executable.new_frame())
             return executable.advance(self._home[1], inputs)
 
@@ -119,7 +114,7 @@ class FrameState(State):
         return self._home[0].state_in(self._home[1]) if self._home else []
 
     def _take_copy(self, other: State) -> None:
-        if isinstance(other, FrameState) and other._home:
+        if isinstance(other, FrameState) and other._home and (values := other.values()):
             executable = other._home[0]
             self._home = executable, executable.new_frame()
-            executable.adopt(self._home[1], other.values())
+            executable.adopt(self._home[1], values)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import cast
+from itertools import starmap
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,16 +12,13 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, TilewrightError
 from tilewright.runtime import abi
-from tilewright.runtime.failures import Stray
-from tilewright.runtime.linking import Library
+from tilewright.runtime.device import AnyArray, DeviceArray, Memory, Stop
 from tilewright.runtime.memory import address
-from tilewright.runtime.npu.simulator import Simulator
-from tilewright.runtime.program import Program, Step
+from tilewright.runtime.program import Program
 from tilewright.runtime.vm.bytecode import BASES
 from tilewright.runtime.vm.frames import Code, Frame
-from tilewright.runtime.vm.native import load_support
-from tilewright.runtime.vm.support import support_for
-from tilewright.runtime.vm.translation import Translation, resumption
+from tilewright.runtime.vm.kernels import Kernels
+from tilewright.runtime.vm.translation import Translation
 
 _FIRST_PORT = BASES + abi.FIRST_PORT
 _PLAIN = 0x101  # NumPy's flags for C order and for alignment.
@@ -34,97 +31,83 @@ def are_plain(values: Sequence[object], types: Iterable[tuple[object, object]]) 
     return True
 
 
-class Linked(ABC):
-    """What a model needs of a program that is ready to run, on whichever device."""
+class Executable:
+    """With fixed shapes on the CPU, a call is one native call."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, threads: int) -> None:
         program.machine.check_host()
-        self.program = program
+        self.program, self._translation = program, Translation(program)
+        self.kernels = Kernels(program.steps, program.kernels, program.device, program.support, threads)
+        self._code = Code(self._translation.asm.finish(), self.kernels)
         self._inputs, self._outputs = (
             [(cast(tuple[int, ...], port.shape), dtypes.to_numpy(port.dtype)) for port in ports]
             for ports in (program.inputs, program.outputs)
         )
-
-    def takes(self, values: Sequence[object]) -> bool:
-        """Whether these are arrays that `run` can use as they are. It is the quick test for the usual case."""
-        return are_plain(values, self._inputs)
-
-    @abstractmethod
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """The inputs have been checked, and are contiguous."""
-
-    @abstractmethod
-    def time_steps(self, inputs: Sequence[Array]) -> Array:
-        """Run once, and return the seconds that each step took."""
-
-    def _explain(self, step: Step, stray: Stray, inputs: Sequence[Array]) -> str:
-        named = {port.name: array for port, array in zip(self.program.inputs, inputs)}
-        return self.program.explain(step, stray, named)
-
-    def _new_outputs(self) -> list[Array]:
-        try:
-            return [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        except MemoryError as error:
-            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
-
-
-class Executable(Linked):
-    """Runs on the interpreter. With fixed shapes, a call is one native call."""
-
-    def __init__(self, program: Program, threads: int) -> None:
-        super().__init__(program)
-        self._translation = Translation(program)
-        bytecode = self._translation.asm.finish()
-        library = Library([program.kernels[symbol] for symbol in bytecode.kernels], bytecode.kernels)
-        self._code = Code(bytecode, load_support(support_for(program)), library, threads)
-        on_npu = [(n, step) for n, step in enumerate(program.steps) if step.device == "npu"]
-        self._offloaded = {resumption(n): Simulator(program.kernels[step.kernel]) for n, step in on_npu}
+        self._ports_at = slice(_FIRST_PORT, _FIRST_PORT + len(self._inputs) + len(self._outputs))
         self._idle: list[Frame] = []
+        self._weights: Memory | None = None
+        if device := self.kernels.device:
+            self._weights = Memory(device, program.weights.nbytes)
+            device.upload(self._weights.address, program.weights)
 
-    @property
-    def simulators(self) -> list[Simulator]:
-        return list(self._offloaded.values())
-
-    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
-        outputs = self._new_outputs()
+    def try_run(self, values: Sequence[Any]) -> list[Array] | None:
+        """`run` for the usual case, in as few steps of Python's as can be. None unless the arrays fit as they are."""
+        if not (self._idle and self._weights is None and are_plain(values, self._inputs)):
+            return None
         try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = Frame.sized(self._code, address(self.program.weights))
-        registers = frame.registers
-        for position, array in enumerate((*inputs, *outputs), _FIRST_PORT):
-            registers[position] = address(array)
-        if times is not None or self._offloaded:
-            self._run_steps(frame, inputs, outputs, times)
-        elif (failed := frame.run()) is not None:  # The usual case, in as few calls of Python's as can be.
-            raise self._failure(failed, frame, inputs)
+            outputs, frame = list(starmap(np.empty, self._outputs)), self._idle.pop()
+        except (MemoryError, IndexError):
+            return None
+        frame.registers[self._ports_at] = [*map(id, values), *map(id, outputs)]
+        if stop := frame.run("run_arrays"):
+            raise self._failure(stop, values)
         self._idle.append(frame)
         return outputs
 
+    def new_frame(self) -> Frame:
+        return Frame(self._code, self._weights.address if self._weights else address(self.program.weights))
+
+    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+        """The inputs have been checked, and are contiguous."""
+        try:
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+        self.run_into(inputs, outputs, times)
+        return outputs
+
+    def run_into(self, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], times: Array | None = None) -> None:
+        with self.kernels.turn:
+            frame = self._take_frame()
+            try:
+                frame.bind([*inputs, *outputs])
+                self._run_steps(frame, inputs, times)
+            finally:
+                self._idle.append(frame)
+
     def time_steps(self, inputs: Sequence[Array]) -> Array:
-        """A step that these sizes do not need takes no time."""
+        """Run once, and return the seconds that each step took. One that these sizes do not need takes none."""
         self.run(inputs, times := np.zeros(len(self.program.steps), np.int64))
         return times * 1e-9
 
-    def _run_steps(self, frame: Frame, inputs: Sequence[Array], outputs: Sequence[Array], times: Array | None) -> None:
+    def _take_frame(self) -> Frame:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            frame = self.new_frame()
+        if not self.program.sizing:
+            frame.perform("size")
+        return frame
+
+    def _run_steps(self, frame: Frame, inputs: Sequence[AnyArray], times: Array | None) -> None:
         frame.time_into(times)
         try:
-            failed = frame.run()
-            for routine, simulator in self._offloaded.items():
-                if failed is None:
-                    simulator.run(self._regions(frame, [*inputs, *outputs]))
-                    failed = frame.run(routine)
+            if stop := frame.run():
+                raise self._failure(stop, inputs)
         finally:
             frame.time_into(None)
-        if failed is not None:
-            raise self._failure(failed, frame, inputs)
 
-    def _failure(self, position: int, frame: Frame, inputs: Sequence[Array]) -> TilewrightError:
-        step = self.program.steps[position]
-        return (InputError if step.failure else ExecutionError)(self._explain(step, frame.stray, inputs))
-
-    def _regions(self, frame: Frame, ports: Sequence[Array]) -> list[Array]:
-        """The NPU's DRAM."""
-        scratch = frame.view(abi.SCRATCH, abi.aligned(self.program.scratch_bytes))
-        arena = frame.view(BASES + abi.ARENA, abi.aligned(self.program.arena_bytes))
-        return [scratch, arena, self.program.weights, *(x.reshape(-1).view(np.uint8) for x in ports)]
+    def _failure(self, stop: Stop, inputs: Sequence[AnyArray]) -> TilewrightError:
+        step, arrays = self.program.steps[stop.step], (x.numpy() if isinstance(x, DeviceArray) else x for x in inputs)
+        named = {port.name: array for port, array in zip(self.program.inputs, arrays)}
+        return (InputError if step.failure else ExecutionError)(self.program.explain(step, stop.stray, named))

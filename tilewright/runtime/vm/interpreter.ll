@@ -9,7 +9,7 @@ declare ptr @memcpy(ptr, ptr, i64)
 declare i128 @llvm.smin.i128(i128, i128)
 declare i128 @llvm.smax.i128(i128, i128)
 
-; Runs a routine. Returns 0, the number of a fault, or STEP_FAILED.
+; Runs a routine. Returns 0, the number of a fault, STEP_FAILED or FOR_DEVICE.
 define i64 @$INTERPRET(ptr %frame, ptr %routine) nounwind {
 entry:
   br label %fetch
@@ -26,10 +26,17 @@ fetch:
   %ra = getelementptr i64, ptr %frame, i64 %a
   %rb = getelementptr i64, ptr %frame, i64 %b
   %rc = getelementptr i64, ptr %frame, i64 %c
+  %is.ours = icmp sge i64 %op, 0
+  br i1 %is.ours, label %decode, label %ask
+ask:
+  %asked.at = getelementptr i64, ptr %frame, i64 $ASKED
+  store ptr %at, ptr %asked.at
+  ret i64 $FOR_DEVICE
+decode:
   switch i64 %op, label %compute [
     i64 $STOP, label %stop  i64 $SET, label %write  i64 $MOVE, label %move  i64 $LOAD, label %load
     i64 $BRANCH, label %branch  i64 $ALLOCATE, label %allocate  i64 $RELEASE, label %release
-    i64 $COPY, label %copy  i64 $CALL, label %call
+    i64 $COPY, label %copy  i64 $LAUNCH, label %call  i64 $WAIT, label %advance
   ]
 stop:
   ret i64 %a
@@ -50,7 +57,7 @@ allocate:
   %allocated = call i64 @allocate(i64 %wanted, i64 %c)
   br label %write
 write:
-  %value = phi i64 [%b, %fetch], [%moved, %move], [%loaded, %load], [%computed, %compute], [%allocated, %allocate]
+  %value = phi i64 [%b, %decode], [%moved, %move], [%loaded, %load], [%computed, %compute], [%allocated, %allocate]
   store i64 %value, ptr %ra
   br label %advance
 branch:
@@ -205,7 +212,7 @@ define internal i64 @load(ptr %address, i64 %width) nounwind {
   ret i64 %value
 }
 
-; Huge pages spare the TLB. Without them, a block takes memory only where it is written.
+; Working memory is in huge pages, which spare the TLB. Without them, a block takes memory only where it is written.
 define internal i64 @allocate(i64 %bytes, i64 %huge) nounwind {
 entry:
   %block = call ptr @mmap(ptr null, i64 %bytes, i32 3, i32 $PRIVATE_AND_ANONYMOUS, i32 -1, i64 0)  ; Read and write

@@ -60,7 +60,7 @@ class Slots:
                 slot.block.replace(nbytes)
                 if slot.initial:
                     offset, nbytes = map(asm.constant, slot.initial)
-                    asm.emit(Op.COPY, slot.block.address, asm.compute(Op.ADD, base(abi.WEIGHTS), offset), nbytes)
+                    asm.ask(Op.COPY, slot.block.address, asm.compute(Op.ADD, base(abi.WEIGHTS), offset), nbytes)
         named = [(dim, port.name) for port in reversed(self._callers) for dim in port.shape or ()]
         known = {dim: (sizes.registers[dim], where) for dim, where in named if isinstance(dim, str)}
         for slot in self.all:

@@ -14,7 +14,7 @@ from string import Template
 
 import llvmlite.binding as llvm
 
-from tilewright.runtime.program import Program
+from tilewright.runtime.host import host_cpu
 from tilewright.runtime.sizing import MAX_VALUE
 from tilewright.runtime.vm import bytecode
 
@@ -86,8 +86,9 @@ def support_module(triple: str) -> str:
     return common + (_X86 if triple.startswith("x86_64") else _ARM)
 
 
-def support_for(program: Program) -> bytes:
-    return program.support if INTERPRET.encode() in program.support else _compiled(program.machine.triple)
+def support_for(carried: bytes, triple: str = "") -> bytes:
+    """What a program carries, if that is current. Otherwise it is compiled: for the triple, or for this machine."""
+    return carried if INTERPRET.encode() in carried else _compiled(triple or host_cpu().triple)
 
 
 @cache

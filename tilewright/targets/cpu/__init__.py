@@ -24,7 +24,7 @@ class CpuTarget(Target):
     cpu: Cpu
     threads: int
     rule = rules.VERSION
-    takes_sizes = True
+    takes_sizes = has_variants = True
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CpuTarget:

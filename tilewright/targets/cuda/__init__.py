@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
 from tilewright.errors import TargetError
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime.cuda.kernels import ALIGNMENT, GpuKernel
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.program import Machine
@@ -78,6 +79,11 @@ class CudaTarget(Target):
             raise TargetError("the emulator's timings say nothing of a GPU's, so it cannot be tuned on")
         if (here := _this_gpu()).architecture != self.gpu.architecture:
             raise TargetError(f"the target is {self._name}, but this machine's {here.name} is sm_{here.architecture}")
+
+    def rounds_to(self, task: Task, code: bytes) -> Collection[str]:
+        """Tensor cores round their operands, and TF32 has the precision of float16."""
+        used = {tensor.dtype for tensor in task.inputs} | ({"float16"} if b".tf32" in code else set())
+        return used & {"float16", "bfloat16"}
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.gpu)

@@ -60,7 +60,7 @@ def number_in(memory: Array, view: View) -> Immediate:
 
 def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
     """`program` has a step for each kernel. The regions of DRAM are the bases of `abi`, with scratch memory first."""
-    planned = graph if isinstance(graph, NpuKernels) else NpuKernels(*[getattr(graph, name) for name in _FIELDS])
+    planned = graph if isinstance(graph, NpuKernels) else NpuKernels(**vars(replace(graph)))
     linker, steps, kernels, done = _Linker(program, planned, npu), [], {}, 0
     for on_cpu, pairs in itertools.groupby(zip(program.steps, graph.calls), lambda pair: pair[1].task.notes == ON_CPU):
         run = list(pairs)
@@ -78,9 +78,6 @@ def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
             kernels[symbol] = code
         done += len(run)
     return replace(program, steps=tuple(steps), kernels=kernels, npu=npu)
-
-
-_FIELDS = "inputs", "calls", "outputs", "output_names", "places"
 
 
 class _Linker:

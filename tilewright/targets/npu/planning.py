@@ -80,8 +80,8 @@ def _with_notes(layers: _Layers, npu: Npu, *, pipelined: bool) -> NpuKernels:
         notes = ON_CPU if placement.reason else Notes(free, pipelined and not placement.single_buffers, near).items()
         task = replace(call.task, notes=notes)
         calls.append(replace(call, task=tasks.setdefault(task.key, task)))
-    ports = kernels.inputs, tuple(calls), kernels.outputs, kernels.output_names, kernels.places
-    return NpuKernels(*ports, {x: each.reason for x, each in layers.placements.items()}, layers.macs, on_chip)
+    reasons = {x: each.reason for x, each in layers.placements.items()}
+    return NpuKernels(**vars(replace(kernels, calls=tuple(calls))), reasons=reasons, macs=layers.macs, on_chip=on_chip)
 
 
 def _grouped(layers: _Layers, partition: Partition, npu: Npu) -> _Layers:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.dtypes import Array
-from tilewright.runtime.host_cycles import host_cycles
-from tilewright.runtime.npu.encoding import decode, encode
+from tilewright.runtime.cycles import profile_program
+from tilewright.runtime.npu.encoding import encode
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.npu.isa import SHARED, Immediate, Layer, NpuProgram, View
 from tilewright.runtime.npu.simulator import Simulator
@@ -54,13 +54,7 @@ class NpuSimulation(Simulation):
         return simulator.timing.cycles
 
     def cycles_by_kernel(self, program: Program) -> list[int]:
-        found: list[int] = []
-        for step, on_host in zip(program.steps, host_cycles(program.steps, self.npu)):
-            if step.device == "npu":
-                found += [each.cycles for each in count_cycles(decode(program.kernels[step.kernel])).layers]
-            else:
-                found.append(on_host)
-        return found
+        return [layer.figures.cycles for layer in profile_program(program).layers]
 
 
 def _linked(kernel: NpuProgram, places: Sequence[View], number: Number) -> NpuProgram:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -12,8 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, UnsupportedError
 from tilewright.runtime.arrays import check_names, check_shapes
-from tilewright.runtime.cuda.executable import GpuExecutable
-from tilewright.runtime.model import Model, bind, dynamic_shapes_error, first_program, gpu_of
+from tilewright.runtime.model import Model, bind, clock_of, dynamic_shapes_error, first_program
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import UnmetRequirement
 
@@ -33,7 +31,7 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class GpuLatency(Latency):
+class DeviceLatency(Latency):
     """By the device's own clock, without the copies to it and back."""
 
     device: str  # The GPU's name, or "emulator", whose times say nothing of a GPU.
@@ -72,11 +70,11 @@ def measure_latency(model: Model, inputs: Mapping[str, Array], seconds: float, r
     _time_runs(time_once, min(seconds, WARM_UP_SECONDS), at_least=2)
     times = _time_runs(time_once, 0 if runs else seconds, at_least=runs or MIN_RUNS)
     figures = float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times)
-    return GpuLatency(*figures, device) if device else Latency(*figures)
+    return DeviceLatency(*figures, device) if device else Latency(*figures)
 
 
 def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], float], str | None]:
-    """A function that returns the seconds of one inference, and the name of the GPU if the model is for one."""
+    """A function that returns the seconds of one inference, and the name of the device if its clock is used."""
 
     def by_the_wall() -> float:
         model.reset()  # Or a cache would grow from run to run, until it is full.
@@ -85,14 +83,14 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
         return time.perf_counter() - start
 
     by_the_wall()
-    if (device := gpu_of(model)) is None:
+    if (device := clock_of(model)) is None:
         return by_the_wall, None
     try:
         executable, arrays = bind(model, inputs)
     except UnsupportedError:  # It is partitioned, and the host's work between them counts.
-        return by_the_wall, device.name
-    assert isinstance(executable, GpuExecutable)
-    return partial(executable.time, arrays), device.name
+        return by_the_wall, device
+    executable.run(arrays)
+    return executable.kernels.time_on_device, device
 
 
 def why_specialised(model: Model, inputs: Mapping[str, Array]) -> str:

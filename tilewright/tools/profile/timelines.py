@@ -10,8 +10,8 @@ from tilewright.files import PathLike, write_atomically
 from tilewright.runtime.npu.timeline import trace_events
 
 if TYPE_CHECKING:
+    from tilewright.runtime.cycles import NpuProfile
     from tilewright.tools.profile.kernels import Profile
-    from tilewright.tools.profile.npu import NpuProfile
 
 Event: TypeAlias = dict[str, Any]
 
