@@ -100,6 +100,20 @@ def operator(define: Any = None, /, *, traits: Trait = Trait.NONE) -> Any:
     return define
 
 
+def attributes_of(helper: Callable[..., Any]) -> Callable[[F], F]:
+    """For an operator that hands its `**attributes` on: they are the helper's keyword-only parameters."""
+
+    def declare(define: F) -> F:
+        *own, _ = inspect.signature(define).parameters.values()
+        inputs = [each for each in own if each.kind != each.KEYWORD_ONLY]
+        parameters = *inspect.signature(helper).parameters.values(), *own
+        attributes = {each.name: each for each in parameters if each.kind == each.KEYWORD_ONLY}
+        vars(define)["__signature__"] = inspect.Signature([*inputs, *attributes.values()])
+        return define
+
+    return declare
+
+
 def find_operator(name: str) -> Operator:
     if name not in OPERATORS:
         close = difflib.get_close_matches(name, OPERATORS, n=3)

@@ -3,7 +3,7 @@
 An operator's name and attributes are part of the stored graph format: add to them, but never change a meaning.
 """
 
-from tilewright.relay_like.ops import (
+from tilewright.relay_like.ops import (  # noqa: F401
     assertions,
     bitwise,
     determinant,
@@ -25,26 +25,3 @@ from tilewright.relay_like.ops import (
     suppression,
     windows,
 )
-
-__all__ = [
-    "assertions",
-    "bitwise",
-    "determinant",
-    "elementwise",
-    "indexing",
-    "integer_products",
-    "matmul",
-    "movement",
-    "normalization",
-    "packed_weights",
-    "quantized",
-    "quantized_softmax",
-    "reductions",
-    "scans",
-    "scatter",
-    "sizes",
-    "sorting",
-    "spreading",
-    "suppression",
-    "windows",
-]

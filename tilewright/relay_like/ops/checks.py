@@ -85,6 +85,11 @@ def to_integers(name: str, values: Any, length: int | None = None, *, least: int
     return tuple(values)
 
 
+def to_steps(name: str, values: Any, length: int) -> tuple[int, ...]:
+    """Strides or dilations, which are ones by default."""
+    return to_integers(name, (1,) * length if values is None else values, length, least=1)
+
+
 def to_sizes(name: str, values: Any, length: int | None = None) -> tuple[Index, ...]:
     """Non-negative integers or symbolic sizes."""
     return tuple(to_size(value, name) for value in to_tuple(name, values, length))

@@ -20,142 +20,75 @@ def _apply(name: str, kind: Kind, function: Callable[..., Any], *operands: te.Te
     return map_elements(name, function, *operands)
 
 
-@operator(traits=Trait.ELEMENTWISE)
-def neg(x: te.Tensor) -> te.Tensor:
-    return _apply("neg", "numbers", lambda value: -value, x)
+def _unary(name: str, kind: Kind, function: Callable[[te.Expr], Any], traits: Trait = Trait.NONE) -> None:
+    def define(x: te.Tensor) -> te.Tensor:
+        return _apply(name, kind, function, x)
+
+    define.__name__ = name
+    operator(traits=Trait.ELEMENTWISE | traits)(define)
 
 
-@operator(traits=Trait.ELEMENTWISE)
-def abs_(x: te.Tensor) -> te.Tensor:
-    return _apply("abs", "numbers", te.abs, x)
+def _binary(name: str, kind: Kind, function: Callable[[te.Expr, te.Expr], Any], traits: Trait = Trait.NONE) -> None:
+    def define(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+        return _apply(name, kind, function, a, b)
+
+    define.__name__ = name
+    operator(traits=Trait.ELEMENTWISE | traits)(define)
 
 
-@operator(traits=Trait.ELEMENTWISE)
-def exp(x: te.Tensor) -> te.Tensor:
-    return _apply("exp", "floats", te.exp, x)
+def _in_float32(function: Callable[..., te.Expr]) -> Callable[..., te.Expr]:
+    return lambda *values: function(*map(widen, values)).astype(values[0].dtype)
 
 
-@operator(traits=Trait.ELEMENTWISE)
-def log(x: te.Tensor) -> te.Tensor:
-    return _apply("log", "floats", te.log, x)
+def _sign(x: te.Expr) -> te.Expr:
+    """-1, 0 or 1. A NaN stays one."""
+    return te.select(x > 0, 1, x if x.dtype.startswith("uint") else te.select(x < 0, -1, x))
 
 
-@operator(traits=Trait.ELEMENTWISE)
-def sqrt(x: te.Tensor) -> te.Tensor:
-    return _apply("sqrt", "floats", te.sqrt, x)
+# The operators without attributes: each with the dtypes that it takes, and its formula for one element.
+_unary("neg", "numbers", lambda x: -x)
+_unary("abs", "numbers", te.abs)
+_unary("relu", "numbers", lambda x: te.max(x, 0))
+_unary("exp", "floats", te.exp)
+_unary("log", "floats", te.log)
+_unary("sqrt", "floats", te.sqrt)
+_unary("erf", "floats", te.erf)
+_unary("tanh", "floats", te.tanh)
+_unary("sin", "floats", te.sin)
+_unary("cos", "floats", te.cos)
+_unary("sigmoid", "floats", _in_float32(te.sigmoid))
+_unary("asin", "floats", _in_float32(inverses.asin))
+_unary("acos", "floats", _in_float32(inverses.acos))
+_unary("atan", "floats", _in_float32(inverses.atan))
+_unary("asinh", "floats", _in_float32(inverses.asinh))
+_unary("acosh", "floats", _in_float32(inverses.acosh))
+_unary("atanh", "floats", _in_float32(inverses.atanh))
+_unary("floor", "numbers", te.floor, Trait.DISCONTINUOUS)
+_unary("ceil", "numbers", te.ceil, Trait.DISCONTINUOUS)
+_unary("round", "numbers", te.round, Trait.DISCONTINUOUS)  # To the nearest integer, and halves to the even one.
+_unary("sign", "numbers", _sign, Trait.DISCONTINUOUS)
+_unary("is_nan", "floats", te.isnan, Trait.IGNORES_ROUNDING)
+_unary("is_inf", "floats", te.isinf, Trait.IGNORES_ROUNDING)
+_unary("logical_not", "bools", lambda x: ~x)
 
-
-@operator(traits=Trait.ELEMENTWISE)
-def erf(x: te.Tensor) -> te.Tensor:
-    return _apply("erf", "floats", te.erf, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def tanh(x: te.Tensor) -> te.Tensor:
-    return _apply("tanh", "floats", te.tanh, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def sin(x: te.Tensor) -> te.Tensor:
-    return _apply("sin", "floats", te.sin, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def cos(x: te.Tensor) -> te.Tensor:
-    return _apply("cos", "floats", te.cos, x)
-
-
-def _in_float32(function: Callable[..., te.Expr], *operands: te.Tensor) -> te.Tensor:
-    dtype = operands[0].dtype
-    return _apply(function.__name__, "floats", lambda *x: function(*map(widen, x)).astype(dtype), *operands)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def asin(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.asin, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def acos(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.acos, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def atan(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.atan, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def asinh(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.asinh, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def acosh(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.acosh, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def atanh(x: te.Tensor) -> te.Tensor:
-    return _in_float32(inverses.atanh, x)
+_binary("add", "numbers", lambda a, b: a + b)
+_binary("sub", "numbers", lambda a, b: a - b)
+_binary("mul", "numbers", lambda a, b: a * b)
+_binary("div", "numbers", te.div)  # The quotient of integers is rounded towards zero.
+_binary("minimum", "numbers", te.min)  # NaN if either is, as for the maximum.
+_binary("maximum", "numbers", te.max)
+_binary("equal", "anything", lambda a, b: a == b, Trait.COMPARISON)
+_binary("less", "numbers", lambda a, b: a < b, Trait.COMPARISON)
+_binary("less_equal", "numbers", lambda a, b: a <= b, Trait.COMPARISON)
+_binary("logical_and", "bools", lambda a, b: a & b)
+_binary("logical_or", "bools", lambda a, b: a | b)
+_binary("logical_xor", "bools", lambda a, b: a ^ b)
 
 
 @operator(traits=Trait.ELEMENTWISE)
 def atan2(y: te.Tensor, x: te.Tensor) -> te.Tensor:
     """The angle of the point (x, y), from -pi to pi."""
-    return _in_float32(inverses.atan2, y, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def sigmoid(x: te.Tensor) -> te.Tensor:
-    return _apply("sigmoid", "floats", lambda value: te.sigmoid(widen(value)).astype(x.dtype), x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.DISCONTINUOUS)
-def floor(x: te.Tensor) -> te.Tensor:
-    return _apply("floor", "numbers", te.floor, x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.DISCONTINUOUS)
-def ceil(x: te.Tensor) -> te.Tensor:
-    return _apply("ceil", "numbers", te.ceil, x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.DISCONTINUOUS)
-def round_(x: te.Tensor) -> te.Tensor:
-    """To the nearest integer, and halves to the even one."""
-    return _apply("round", "numbers", te.round, x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.DISCONTINUOUS)
-def sign(x: te.Tensor) -> te.Tensor:
-    """-1, 0 or 1. A NaN stays one."""
-
-    def element(value: te.Expr) -> te.Expr:
-        otherwise = value if x.dtype.startswith("uint") else te.select(value < 0, -1, value)
-        return te.select(value > 0, 1, otherwise)
-
-    return _apply("sign", "numbers", element, x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.IGNORES_ROUNDING)
-def is_nan(x: te.Tensor) -> te.Tensor:
-    return _apply("is_nan", "floats", te.isnan, x)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.IGNORES_ROUNDING)
-def is_inf(x: te.Tensor) -> te.Tensor:
-    return _apply("is_inf", "floats", te.isinf, x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def relu(x: te.Tensor) -> te.Tensor:
-    return _apply("relu", "numbers", lambda value: te.max(value, 0), x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def logical_not(x: te.Tensor) -> te.Tensor:
-    return _apply("logical_not", "bools", lambda value: ~value, x)
+    return _apply("atan2", "floats", _in_float32(inverses.atan2), y, x)
 
 
 @operator(traits=Trait.ELEMENTWISE)
@@ -163,41 +96,19 @@ def gelu(x: te.Tensor, *, approximate: str = "none") -> te.Tensor:
     check_choice("approximate", approximate, ("none", "tanh"))
 
     def element(value: te.Expr) -> te.Expr:
-        value = widen(value)
         if approximate == "tanh":
             curve = te.tanh(math.sqrt(2 / math.pi) * (value + 0.044715 * value**3))
         else:
             curve = te.erf(value * math.sqrt(0.5))
-        return (0.5 * value * (1 + curve)).astype(x.dtype)
+        return 0.5 * value * (1 + curve)
 
-    return _apply("gelu", "floats", element, x)
+    return _apply("gelu", "floats", _in_float32(element), x)
 
 
 @operator(traits=Trait.ELEMENTWISE)
 def cast(x: te.Tensor, *, dtype: str) -> te.Tensor:
     """Floats become integers by rounding towards zero and saturating; integers wrap; all but zero is true."""
     return map_elements("cast", lambda value: value.astype(dtype), x)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def add(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("add", "numbers", lambda x, y: x + y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def sub(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("sub", "numbers", lambda x, y: x - y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def mul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("mul", "numbers", lambda x, y: x * y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def div(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    """The quotient of integers is rounded towards zero."""
-    return _apply("div", "numbers", te.div, a, b)
 
 
 @operator(traits=Trait.ELEMENTWISE | Trait.DISCONTINUOUS)
@@ -221,48 +132,6 @@ def _integer_power(base: te.Expr, exponent: te.Expr) -> te.Expr:
     k = te.reduce_axis((0, bits + 1), "k")
     power = te.prod(te.select(k.astype(base.dtype) < factors, base, 1), axis=k)
     return te.select((exponent < 0) & (te.abs(base) != 1), 0, power)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def minimum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    """NaN if either is."""
-    return _apply("minimum", "numbers", te.min, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def maximum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    """NaN if either is."""
-    return _apply("maximum", "numbers", te.max, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.COMPARISON)
-def equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("equal", "anything", lambda x, y: x == y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.COMPARISON)
-def less(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("less", "numbers", lambda x, y: x < y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE | Trait.COMPARISON)
-def less_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("less_equal", "numbers", lambda x, y: x <= y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def logical_and(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("logical_and", "bools", lambda x, y: x & y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def logical_or(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("logical_or", "bools", lambda x, y: x | y, a, b)
-
-
-@operator(traits=Trait.ELEMENTWISE)
-def logical_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    return _apply("logical_xor", "bools", lambda x, y: x ^ y, a, b)
 
 
 @operator(traits=Trait.ELEMENTWISE)

@@ -44,6 +44,5 @@ def _split(scale: te.Expr) -> tuple[te.Expr, te.Expr]:
     # Rounding the bits as one number carries from the fraction into the exponent.
     bits = (te.reinterpret(scale, "int64") + (1 << 21)) >> 22
     multiplier, exponent = (bits & (1 << 30) - 1) | 1 << 30, (bits >> 30) - 1022
-    return te.select(exponent < -31, 0, multiplier).astype("int32"), te.select(exponent < -31, 0, exponent).astype(
-        "int32"
-    )
+    vanishes = exponent < -31
+    return te.select(vanishes, 0, multiplier).astype("int32"), te.select(vanishes, 0, exponent).astype("int32")

@@ -32,10 +32,15 @@ def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Te
     axis = to_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ModelError(f"the indices have {indices.ndim} dimensions, and need the input's {x.ndim}")
+    check_other_axes(x, indices, axis)
+    return stage("gather_elements", indices.dims, lambda *i: x[replaced(i, axis, from_front(indices[i], x.dims[axis]))])
+
+
+def check_other_axes(x: te.Tensor, indices: te.Tensor, axis: int) -> None:
+    """Along those, each index stands for the element of `x` at its own position."""
     for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
         if other != axis:
             check_at_least(size, wanted, f"along axis {other} there are {wanted} indices for {size} elements")
-    return stage("gather_elements", indices.dims, lambda *i: x[replaced(i, axis, from_front(indices[i], x.dims[axis]))])
 
 
 def from_front(index: te.Expr, size: Index) -> te.Expr:

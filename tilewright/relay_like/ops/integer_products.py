@@ -6,6 +6,7 @@ multiplies bytes needs `byte_conv` and `byte_matmul`, and the pass `fit_integer_
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import te
@@ -17,27 +18,20 @@ from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.ops.reductions import Axes, reduce_axes
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.ops.windows import Pads, Steps, Window, correlate
-from tilewright.relay_like.registry import Trait, operator
+from tilewright.relay_like.registry import Trait, attributes_of, operator
 from tilewright.te.expr import Size
 from tilewright.te.index import ONE, maximum, product
 
 
 @operator(traits=Trait.QUANTIZED)
+@attributes_of(correlate)
 def integer_conv(
-    x: te.Tensor,
-    weights: te.Tensor,
-    x_zero: te.Tensor,
-    weights_zero: te.Tensor | None = None,
-    *,
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    groups: int = 1,
+    x: te.Tensor, weights: te.Tensor, x_zero: te.Tensor, weights_zero: te.Tensor | None = None, **attributes: Any
 ) -> te.Tensor:
     """`conv(x - x_zero, weights - weights_zero)`. The image has one zero point, and each filter may have its own."""
     image = _centred(x, x_zero, (1,) * x.ndim)
     filters = _centred(weights, weights_zero, (*weights.dims[:1], *[1] * (weights.ndim - 1)))
-    return correlate(image, filters, te.const(0, "int16"), "int32", strides, pads, dilations, groups)
+    return correlate(image, filters, te.const(0, "int16"), "int32", **attributes)
 
 
 @operator(traits=Trait.QUANTIZED)
@@ -48,34 +42,19 @@ def integer_matmul(a: te.Tensor, b: te.Tensor, a_zero: te.Tensor, b_zero: te.Ten
 
 
 @operator(traits=Trait.QUANTIZED)
-def byte_conv(
-    x: te.Tensor,
-    weights: te.Tensor,
-    fill: te.Tensor,
-    *,
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    groups: int = 1,
-) -> te.Tensor:
+@attributes_of(correlate)
+def byte_conv(x: te.Tensor, weights: te.Tensor, fill: te.Tensor, **attributes: Any) -> te.Tensor:
     """`conv` of the bytes as they are, with the one number `fill` as padding."""
     check_one_of(BYTES, x=x, weights=weights)
     check_dtypes("integers", x, fill)
     check_stretches("the padding", fill.dims, (1,) * x.ndim)
-    return correlate(x, weights, fill[(0,) * fill.ndim], "int32", strides, pads, dilations, groups)
+    return correlate(x, weights, fill[(0,) * fill.ndim], "int32", **attributes)
 
 
 @operator(traits=Trait.QUANTIZED)
+@attributes_of(correlate)
 def merged_byte_conv(
-    x: te.Tensor,
-    weights: te.Tensor,
-    fill: te.Tensor,
-    *,
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    groups: int,
-    merge: int,
+    x: te.Tensor, weights: te.Tensor, fill: te.Tensor, *, groups: int, merge: int, **attributes: Any
 ) -> te.Tensor:
     """`byte_conv`, with each `merge` groups computed as one that has zeros between them, to fill a wide array."""
     to_integers("groups and merge", (groups, merge), least=1)
@@ -88,7 +67,7 @@ def merged_byte_conv(
         return te.select(own, weights[(o, c % depth, *taps)], te.const(0, weights.dtype))
 
     banded = stage("banded", (filters, depth * merge, *window), element)
-    return byte_conv(x, banded, fill, strides=strides, pads=pads, dilations=dilations, groups=groups // merge)
+    return byte_conv(x, banded, fill, groups=groups // merge, **attributes)
 
 
 @operator(traits=Trait.QUANTIZED)
@@ -104,23 +83,12 @@ def byte_sum(x: te.Tensor, *, axes: Axes = None, keepdims: bool = False) -> te.T
 
 
 @operator(traits=Trait.QUANTIZED)
-def byte_sum_pool(
-    x: te.Tensor,
-    *,
-    kernel: tuple[Size, ...],
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    ceil_mode: bool = False,
-) -> te.Tensor:
+@attributes_of(Window)
+def byte_sum_pool(x: te.Tensor, **attributes: Any) -> te.Tensor:
     """The sum of the bytes in each window, as they are. Padding adds nothing."""
     check_one_of(BYTES, x=x)
-    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
-
-    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
-        return te.sum(window.read(n, c, at).astype("int32"), axis=window.taps)
-
-    return stage("sum_pool", (*x.dims[:2], *window.counts), element)
+    window = Window(x, te.const(0, x.dtype), **attributes)
+    return window.pool("sum_pool", lambda value, _: te.sum(value.astype("int32"), axis=window.taps))
 
 
 @operator(traits=Trait.QUANTIZED)
@@ -129,15 +97,15 @@ def quantized_average_pool(
 ) -> te.Tensor:
     """The mean of the bytes in each window, as they are, with halves rounded away from 0. Padding does not count."""
     check_one_of(BYTES, x=x)
-    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, None, False)
+    window = Window(x, te.const(0, x.dtype), kernel=kernel, strides=strides, pads=pads)
 
-    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
-        total = te.sum(window.read(n, c, at).astype("int32"), axis=window.taps)
+    def mean(value: te.Expr, at: Sequence[te.Expr]) -> Any:
+        total = te.sum(value.astype("int32"), axis=window.taps)
         taps = product(s.taps_between(i, s.before, s.before + s.size) for s, i in zip(window.slides, at))
         count = te.cast(maximum(taps, ONE), "int32")
         return te.div(total + te.select(total < 0, -(count >> 1), count >> 1), count).astype(x.dtype)
 
-    return stage("average_pool", (*x.dims[:2], *window.counts), element)
+    return window.pool("average_pool", mean)
 
 
 def _centred(x: te.Tensor, zero: te.Tensor | None, most: tuple[Any, ...]) -> te.Tensor:

@@ -56,11 +56,7 @@ def _peak(x: te.Tensor, axis: int) -> tuple[list[int], te.Tensor]:
 @operator
 def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> te.Tensor:
     """Normalise over `axis` and all axes after it. `scale` and `bias` broadcast to the shape of `x`."""
-    check_dtypes("floats", x, scale, bias)
-    check_number("epsilon", epsilon)
-    check_stretches("the scale", scale.dims, x.dims)
-    check_stretches("the bias", bias.dims, x.dims)
-    axes = range(to_axis(axis, x.ndim), x.ndim)
+    axes = _normalised_axes(x, axis, epsilon, scale=scale, bias=bias)
     mean = reduce_over("mean", x.dims, axes, True, lambda i, k: mean_of(x[i], k))
 
     def inverse_deviation(i: tuple[te.Expr, ...], k: list[te.Axis]) -> te.Expr:
@@ -78,10 +74,7 @@ def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor, *, axis: int = -
 @operator
 def rms_norm(x: te.Tensor, scale: te.Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> te.Tensor:
     """Divide by the root mean square over `axis` and all axes after it. `scale` broadcasts to the shape of `x`."""
-    check_dtypes("floats", x, scale)
-    check_number("epsilon", epsilon)
-    check_stretches("the scale", scale.dims, x.dims)
-    axes = range(to_axis(axis, x.ndim), x.ndim)
+    axes = _normalised_axes(x, axis, epsilon, scale=scale)
 
     def inverse_root(i: tuple[te.Expr, ...], k: list[te.Axis]) -> te.Expr:
         return te.rsqrt(mean_of(widen(x[i]) * widen(x[i]), k) + epsilon)
@@ -90,6 +83,14 @@ def rms_norm(x: te.Tensor, scale: te.Tensor, *, axis: int = -1, epsilon: float =
         return (widen(value) * factor * gain).astype(x.dtype)
 
     return map_elements("rms_norm", element, x, reduce_over("inverse_root", x.dims, axes, True, inverse_root), scale)
+
+
+def _normalised_axes(x: te.Tensor, axis: int, epsilon: float, **parameters: te.Tensor) -> range:
+    check_dtypes("floats", x, *parameters.values())
+    check_number("epsilon", epsilon)
+    for name, parameter in parameters.items():
+        check_stretches(f"the {name}", parameter.dims, x.dims)
+    return range(to_axis(axis, x.ndim), x.ndim)
 
 
 @operator

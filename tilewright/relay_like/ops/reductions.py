@@ -32,9 +32,14 @@ def mean_of(value: te.Expr, loops: Sequence[te.Axis]) -> te.Expr:
     return te.div(total, te.cast(product(loop.extent for loop in loops), total.dtype))
 
 
+def reduced_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Counted from the front, and in order."""
+    return tuple(range(rank) if axes is None else sorted(to_axes(axes, rank)))
+
+
 def reduce_axes(name: str, x: te.Tensor, axes: Axes, keepdims: bool, body: Reduction) -> te.Tensor:
     check_flag("keepdims", keepdims)
-    return reduce_over(name, x.dims, range(x.ndim) if axes is None else to_axes(axes, x.ndim), keepdims, body)
+    return reduce_over(name, x.dims, reduced_axes(axes, x.ndim), keepdims, body)
 
 
 @operator

@@ -6,15 +6,15 @@ counts from the back, and one out of range stops the kernel with an error.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_at_least, check_choice, check_dtypes, check_same, to_axis
-from tilewright.relay_like.ops.indexing import from_front
+from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_same, to_axis
+from tilewright.relay_like.ops.indexing import check_other_axes, from_front
 from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
 from tilewright.relay_like.ops.stages import FEW_TERMS, replaced, running_dtype
 from tilewright.relay_like.registry import operator
@@ -41,9 +41,7 @@ def scatter_elements(
     check_same(indices.dims, updates.dims, complaint)
     if indices.ndim != x.ndim:
         raise ModelError(complaint)
-    for other, (wanted, size) in enumerate(zip(indices.dims, x.dims)):
-        if other != axis:
-            check_at_least(size, wanted, f"along axis {other} there are {wanted} indices for {size} elements")
+    check_other_axes(x, indices, axis)
     return _scattered("scatter_elements", x, indices, updates, axis, reduction)
 
 
@@ -84,13 +82,22 @@ def clear_slices(x: te.Tensor, keep: te.Tensor) -> te.Tensor:
         raise ModelError(f"the mask must be bool, not {keep.dtype}")
     check_same(keep.dims, x.dims[: keep.ndim], "the mask needs the first dimensions of what it masks")
 
-    def copy_and_clear(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
+    def clear(builder: te.LoopBuilder, mask: View, result: View) -> None:
+        with each_cleared(builder, mask, result) as at:
+            result[at] = te.const(0, x.dtype)
+
+    return _changed_copy("clear_slices", x, [keep], clear)
+
+
+def _changed_copy(name: str, x: te.Tensor, operands: Sequence[te.Tensor], change: Callable[..., None]) -> te.Tensor:
+    """`change` gets the builder, the operands and the copy."""
+
+    def loops(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
         with in_vectors(builder, x.dims) as at:
             outs[0][at] = ins[0][at]
-        with each_cleared(builder, ins[1], outs[0]) as at:
-            outs[0][at] = te.const(0, x.dtype)
+        change(builder, *ins[1:], outs[0])
 
-    result: te.Tensor = te.extern(x.dims, [x, keep], copy_and_clear, "clear_slices", x.dtype)
+    result: te.Tensor = te.extern(x.dims, [x, *operands], loops, name, x.dtype)
     return result
 
 
@@ -167,12 +174,4 @@ def _scattered(op: str, x: te.Tensor, indices: te.Tensor, updates: te.Tensor, ax
     check_dtypes("anything", x, updates)
     check_dtypes("integers", indices)
     check_choice("reduction", reduction, tuple(REDUCTIONS))
-
-    def copy_and_update(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
-        [old, where, what], [result] = ins, outs
-        with in_vectors(builder, x.dims) as at:
-            result[at] = old[at]
-        apply_updates(op, builder, where, what, result, axis, reduction)
-
-    result: te.Tensor = te.extern(x.dims, [x, indices, updates], copy_and_update, op, x.dtype)
-    return result
+    return _changed_copy(op, x, [indices, updates], partial(apply_updates, op, axis=axis, reduction=reduction))

@@ -14,7 +14,7 @@ from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, check_same, to_integers, to_tuple
+from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, check_same, to_integers, to_steps, to_tuple
 from tilewright.relay_like.ops.movement import surround
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.ops.windows import Steps
@@ -78,8 +78,8 @@ def _spreads(
     columns = zip(
         sizes,
         to_integers("the kernel", kernel, rank, least=1),
-        to_integers("strides", (1,) * rank if strides is None else strides, rank, least=1),
-        to_integers("dilations", (1,) * rank if dilations is None else dilations, rank, least=1),
+        to_steps("strides", strides, rank),
+        to_steps("dilations", dilations, rank),
         [to_integers("an entry of pads", pair, 2) for pair in to_tuple("pads", pads or ((0, 0),) * rank, rank)],
         to_integers("output_padding", (0,) * rank if extra is None else extra, rank, least=0),
     )

@@ -6,7 +6,7 @@ pads, which are a pair (before, after) for each spatial axis, to zeros.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,10 +20,11 @@ from tilewright.relay_like.ops.checks import (
     to_integers,
     to_pads,
     to_sizes,
+    to_steps,
 )
 from tilewright.relay_like.ops.movement import surround
 from tilewright.relay_like.ops.stages import stage, widen
-from tilewright.relay_like.registry import operator
+from tilewright.relay_like.registry import attributes_of, operator
 from tilewright.te.expr import Size, to_index
 from tilewright.te.index import ZERO, Index, as_index, ceil_div, maximum, minimum, product
 
@@ -79,7 +80,15 @@ class Window:
     """A window on `x`, which is surrounded by `fill`."""
 
     def __init__(
-        self, x: te.Tensor, fill: te.Expr, kernel: Any, strides: Steps, pads: Pads, dilations: Steps, ceil_mode: bool
+        self,
+        x: te.Tensor,
+        fill: te.Expr,
+        *,
+        kernel: tuple[Size, ...],
+        strides: Steps = None,
+        pads: Pads = None,
+        dilations: Steps = None,
+        ceil_mode: bool = False,
     ) -> None:
         rank = x.ndim - 2
         if not 1 <= rank <= 3:
@@ -88,8 +97,8 @@ class Window:
         columns = zip(
             x.dims[2:],
             to_sizes("the kernel", kernel, rank),
-            to_integers("strides", (1,) * rank if strides is None else strides, rank, least=1),
-            to_integers("dilations", (1,) * rank if dilations is None else dilations, rank, least=1),
+            to_steps("strides", strides, rank),
+            to_steps("dilations", dilations, rank),
             to_pads(((0, 0),) * rank if pads is None else pads, rank),
         )
         self.slides = [
@@ -110,20 +119,9 @@ class Window:
         at = [i * slide.stride + k * slide.dilation for i, k, slide in zip(window, self.taps, self.slides)]
         return self._padded[(n, channel, *at)]
 
-
-@operator
-def conv(
-    x: te.Tensor,
-    weights: te.Tensor,
-    *,
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    groups: int = 1,
-) -> te.Tensor:
-    """Cross-correlate `x`, laid out as (N, C, ...), with `weights`, laid out as (O, C / groups, ...)."""
-    check_dtypes("numbers", x, weights)
-    return correlate(x, weights, te.const(0, x.dtype), x.dtype, strides, pads, dilations, groups)
+    def pool(self, name: str, reduce: Callable[[te.Expr, Sequence[te.Expr]], Any]) -> te.Tensor:
+        """A stage with a result for each window of each channel. `reduce` gets what `read` gives, and the window."""
+        return stage(name, (*self._padded.dims[:2], *self.counts), lambda n, c, *at: reduce(self.read(n, c, at), at))
 
 
 def correlate(
@@ -131,16 +129,17 @@ def correlate(
     weights: te.Tensor,
     fill: te.Expr,
     dtype: str,
-    strides: Steps,
-    pads: Pads,
-    dilations: Steps,
-    groups: int,
+    *,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
 ) -> te.Tensor:
     """A convolution whose result is a `dtype`, of an image that is surrounded by `fill`."""
     to_integers("groups", (groups,), least=1)
     if weights.ndim != x.ndim:
         raise ModelError(f"the weights have {weights.ndim} dimensions, and need the input's {x.ndim}")
-    window = Window(x, fill, weights.dims[2:], strides, pads, dilations, False)
+    window = Window(x, fill, kernel=weights.shape[2:], strides=strides, pads=pads, dilations=dilations)
     filters, depth = weights.dims[:2]
     check_same(
         x.dims[1:2], [depth * groups], f"the input has {x.dims[1]} channels, and the weights expect {depth * groups}"
@@ -158,78 +157,52 @@ def correlate(
 
 
 @operator
-def max_pool(
-    x: te.Tensor,
-    *,
-    kernel: tuple[Size, ...],
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    ceil_mode: bool = False,
-) -> te.Tensor:
-    """The largest element in each window. Padding never wins."""
-    check_dtypes("numbers", x)
-    window = Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
-    return stage(
-        "max_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.max(window.read(n, c, at), axis=window.taps)
-    )
+@attributes_of(correlate)
+def conv(x: te.Tensor, weights: te.Tensor, **attributes: Any) -> te.Tensor:
+    """Cross-correlate `x`, laid out as (N, C, ...), with `weights`, laid out as (O, C / groups, ...)."""
+    check_dtypes("numbers", x, weights)
+    return correlate(x, weights, te.const(0, x.dtype), x.dtype, **attributes)
 
 
 @operator
-def average_pool(
-    x: te.Tensor,
-    *,
-    kernel: tuple[Size, ...],
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> te.Tensor:
+@attributes_of(Window)
+def max_pool(x: te.Tensor, **attributes: Any) -> te.Tensor:
+    """The largest element in each window. Padding never wins."""
+    check_dtypes("numbers", x)
+    window = Window(x, te.min_value(x.dtype), **attributes)
+    return window.pool("max_pool", lambda value, _: te.max(value, axis=window.taps))
+
+
+@operator
+@attributes_of(Window)
+def average_pool(x: te.Tensor, *, count_include_pad: bool = False, **attributes: Any) -> te.Tensor:
     """The mean of each window. What hangs over the padding under `ceil_mode` never counts."""
     check_dtypes("floats", x)
     check_flag("count_include_pad", count_include_pad)
-    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    window = Window(x, te.const(0, x.dtype), **attributes)
     counted = [(ZERO, s.padded_size) if count_include_pad else (s.before, s.before + s.size) for s in window.slides]
 
-    def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
-        total = te.sum(widen(window.read(n, c, at)), axis=window.taps)
+    def mean(value: te.Expr, at: Sequence[te.Expr]) -> Any:
+        total = te.sum(widen(value), axis=window.taps)
         count = product(slide.taps_between(i, *ends) for slide, i, ends in zip(window.slides, at, counted))
         return (total / te.cast(count, total.dtype)).astype(x.dtype)
 
-    return stage("average_pool", (*x.dims[:2], *window.counts), element)
+    return window.pool("average_pool", mean)
 
 
 @operator
-def sum_pool(
-    x: te.Tensor,
-    *,
-    kernel: tuple[Size, ...],
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    ceil_mode: bool = False,
-) -> te.Tensor:
+@attributes_of(Window)
+def sum_pool(x: te.Tensor, **attributes: Any) -> te.Tensor:
     check_dtypes("numbers", x)
-    window = Window(x, te.const(0, x.dtype), kernel, strides, pads, dilations, ceil_mode)
-    return stage(
-        "sum_pool", (*x.dims[:2], *window.counts), lambda n, c, *at: te.sum(window.read(n, c, at), axis=window.taps)
-    )
+    window = Window(x, te.const(0, x.dtype), **attributes)
+    return window.pool("sum_pool", lambda value, _: te.sum(value, axis=window.taps))
 
 
 @operator
-def max_pool_indices(
-    x: te.Tensor,
-    *,
-    kernel: tuple[Size, ...],
-    strides: Steps = None,
-    pads: Pads = None,
-    dilations: Steps = None,
-    ceil_mode: bool = False,
-) -> te.Tensor:
+@attributes_of(Window)
+def max_pool_indices(x: te.Tensor, **attributes: Any) -> te.Tensor:
     """Where in its channel's flattened image `max_pool` first finds each result; -1 for a window of only padding."""
-    peaks = max_pool(x, kernel=kernel, strides=strides, pads=pads, dilations=dilations, ceil_mode=ceil_mode)
-    window = Window(x, te.min_value(x.dtype), kernel, strides, pads, dilations, ceil_mode)
+    peaks, window = max_pool(x, **attributes), Window(x, te.min_value(x.dtype), **attributes)
 
     def element(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
         flat, inside = te.const(0, "int64"), []
