@@ -1,7 +1,8 @@
 """Attention over a cache of fixed length reads only as far as its mask lets any query see.
 
 How far that is depends on values, so it is a *measured* size: a kernel works it out from the mask, and those after it
-are given it. What lies beyond has a weight of exactly zero. It makes a difference only if it is NaN or infinite.
+are given it. What lies beyond has a weight of exactly zero, whether or not it was ever written. It would make a
+difference only if it were NaN or infinite, or had a score that outweighs a finite mask.
 """
 
 from __future__ import annotations
