@@ -9,8 +9,8 @@ from tests.frontends.onnx_models import assert_close, floats, make_model, node, 
 from tests.graphs import run_graph
 from tilewright.driver.graphs import import_graph
 from tilewright.relay_like import GraphBuilder
-from tilewright.relay_like.passes.quantize_weights import check_kind, quantize_weights
-from tilewright.relay_like.weight_rounding import round_matrix
+from tilewright.relay_like.passes.quantize_weights import quantize_weights
+from tilewright.relay_like.weight_rounding import check_kind, round_matrix
 
 IDS = {"ids": np.array([[3, 0, 49], [7, 7, 2]])}
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,20 @@ class Node:
     def output(self) -> Value:
         [value] = self.outputs
         return value
+
+    def substitute(self, values: Mapping[Value, Value]) -> Node:
+        """With those of its inputs and outputs replaced that are among `values`."""
+        inputs, outputs = (tuple(values.get(x, x) for x in side) for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)
+
+    def members(self) -> Iterator[Node]:
+        """The node itself or, if it is fused, those of its body on the values around it."""
+        if self.body is None:
+            yield self
+            return
+        outer = dict(zip((*self.body.inputs, *self.body.outputs), (*self.inputs, *self.outputs)))
+        for member in self.body.nodes:
+            yield from member.substitute(outer).members()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.ops.packed_weights import WIDTHS
-from tilewright.relay_like.types import TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,4 +89,4 @@ def _width(low: int, high: int, *, signed: bool) -> int | None:
 def _constant(array: Array, name: str) -> Value:
     view = array.view()
     view.flags.writeable = False
-    return Value(name, TensorType(view.shape, dtypes.dtype_name(view.dtype)), view)
+    return GraphBuilder().constant(view, name=name)

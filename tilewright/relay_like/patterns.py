@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from enum import Enum, auto
 
 from tilewright.relay_like.graph import FUSED, Node, Value
@@ -69,13 +68,10 @@ def reuses_elements(op: ComputeOp) -> bool:
     return any(not read.free >= spatial or any(slides(op, read)) for read in reduced_reads(op))
 
 
-def convolves(node: Node, constants: Collection[Value] = ()) -> bool:
-    """Whether a window slides over the trailing dimensions, or weights mix dimension 1 alike for all of those.
-
-    `constants` are inputs that are constant though they have no data, as those of a fused node's body are.
-    """
+def convolves(node: Node) -> bool:
+    """Whether a window slides over the trailing dimensions, or weights mix dimension 1 alike for all of those."""
     inputs, [result] = expression(node)
-    weights = {tensor for tensor, x in zip(inputs, node.inputs) if x.data is not None or x in constants}
+    weights = {tensor for tensor, x in zip(inputs, node.inputs) if x.data is not None}
     for op in operations([result.op]):
         if op.inputs and weights.issuperset(op.inputs):
             weights.update(op.outputs)

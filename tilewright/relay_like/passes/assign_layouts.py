@@ -10,7 +10,7 @@ still to be read, so of all plans that agree on those, only the cheapest is kept
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
@@ -115,21 +115,13 @@ def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
     for value in reversed(free):
         assert best is not None
         new[value], best = replace(value, type=replace(value.type, layout=best.layout)), best.before
-    nodes = [
-        replace(n, inputs=tuple(new.get(x, x) for x in n.inputs), outputs=tuple(new.get(x, x) for x in n.outputs))
-        for n in graph.nodes
-    ]
-    return replace(graph, nodes=tuple(nodes))
+    return replace(graph, nodes=tuple(node.substitute(new) for node in graph.nodes))
 
 
 def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, None]]:
     """The nodes that touch images, and the images whose layouts are to be chosen, in order."""
     # The caller's arrays are row-major, and hand-written loops may count on that too.
-    opaque = {
-        node
-        for node in graph.nodes
-        if len(node.outputs) > 1 or any(classify(inner) is Pattern.OPAQUE for inner, _ in _members(node))
-    }
+    opaque = {node for node in graph.nodes if len(node.outputs) > 1 or _members(node, Pattern.OPAQUE)}
     fixed = {*graph.outputs, *(value for node in opaque for value in (*node.inputs, *node.outputs))}
     images: dict[Value, None] = {}
     found = {}
@@ -145,24 +137,16 @@ def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, Non
     return found, {value: None for value in images if value not in fixed}
 
 
+def _members(node: Node, pattern: Pattern) -> list[Node]:
+    return [member for member in node.members() if classify(member) is pattern]
+
+
 def _feeds_dot_products(graph: Graph, node: Node) -> bool:
     """Bytes for a convolution are best written with their channels together, since it sums several at once."""
-    if node.output.dtype not in BYTES or any(classify(inner) is Pattern.CONTRACTION for inner, _ in _members(node)):
+    if node.output.dtype not in BYTES or _members(node, Pattern.CONTRACTION):
         return False
-    readers = [member for user in graph.users[node.output] for member in _members(user)]
-    readers = [(inner, own) for inner, own in readers if classify(inner) is Pattern.CONTRACTION]
-    return any(inner.inputs[0].shape == node.output.shape and convolves(inner, own) for inner, own in readers)
-
-
-def _members(node: Node) -> Iterator[tuple[Node, set[Value]]]:
-    """The plain nodes that `node` stands for, each with the values around it that are constant."""
-    if node.body is None:
-        yield node, {value for value in node.inputs if value.data is not None}
-        return
-    constants = {inner for inner, outer in zip(node.body.inputs, node.inputs) if outer.data is not None}
-    for member in node.body.nodes:
-        for inner, own in _members(member):
-            yield inner, own | constants
+    readers = [member for user in graph.users[node.output] for member in _members(user, Pattern.CONTRACTION)]
+    return any(reader.inputs[0].shape == node.output.shape and convolves(reader) for reader in readers)
 
 
 def _operands(node: Node) -> list[Value]:
@@ -177,14 +161,13 @@ def _describe(node: Node, images: Container[Value]) -> ImageKernel:
     channels, rows = advancing(node, 1), advancing(node, result.rank - 1)
     operands = tuple(Operand(x.type, channels.get(x), rows.get(x)) for x in _operands(node))
     kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result, operands)
-    for member, constants in _members(node):
-        if classify(member) is Pattern.CONTRACTION:
-            if result.rank < 3 or not convolves(member, constants):
-                return replace(kernel, use=Use.READS)
-            op = expression(member)[1][0].op
-            steps = (product(axis.extent for axis in op.reduce_axis) if isinstance(op, ComputeOp) else ONE).value or 1
-            if is_channelwise(member):
-                kernel = replace(kernel, use=Use.MIXES if kernel.use is Use.MIXES else Use.KEEPS, taps=steps)
-            else:
-                kernel = replace(kernel, use=Use.MIXES, steps=steps, groups=member.attrs.get("groups", 1))
+    for member in _members(node, Pattern.CONTRACTION):
+        if result.rank < 3 or not convolves(member):
+            return replace(kernel, use=Use.READS)
+        op = expression(member)[1][0].op
+        steps = (product(axis.extent for axis in op.reduce_axis) if isinstance(op, ComputeOp) else ONE).value or 1
+        if is_channelwise(member):
+            kernel = replace(kernel, use=Use.MIXES if kernel.use is Use.MIXES else Use.KEEPS, taps=steps)
+        else:
+            kernel = replace(kernel, use=Use.MIXES, steps=steps, groups=member.attrs.get("groups", 1))
     return kernel

@@ -32,12 +32,8 @@ def _merge_constants(graph: Graph) -> Graph:
     # A few elements tell nearly all weights apart, so only those that look alike are read in full.
     alike = _repeated(graph.constants, _sample)
     original = {value: same[0] for group in alike for same in _repeated(group, _digest) for value in same}
-
-    def merged(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple(original.get(value, value) for value in values)
-
-    nodes = tuple(node if node.op == FUSED else replace(node, inputs=merged(node.inputs)) for node in graph.nodes)
-    return replace(graph, nodes=nodes, outputs=merged(graph.outputs))
+    nodes = tuple(node if node.op == FUSED else node.substitute(original) for node in graph.nodes)
+    return replace(graph, nodes=nodes, outputs=tuple(original.get(x, x) for x in graph.outputs))
 
 
 def _repeated(constants: Iterable[Value], key: Callable[[Array], bytes]) -> list[list[Value]]:

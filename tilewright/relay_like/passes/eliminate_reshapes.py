@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.passes.rewrite import ELEMENTWISE, Pattern, Replacement, Rewriter, Rule, rewrite
+from tilewright.relay_like.passes.rewrite import (
+    ELEMENTWISE,
+    Pattern,
+    Replacement,
+    Rewriter,
+    Rule,
+    rewrite,
+    same_type,
+    skip_inner,
+)
 from tilewright.relay_like.types import Dim
 from tilewright.te.index import ONE, Index
 
@@ -14,19 +23,11 @@ from tilewright.te.index import ONE, Index
 def eliminate_reshapes(graph: Graph) -> Graph:
     """Merge reshapes, drop those that change nothing, and move them behind the epilogues of products."""
     rules: list[Rule] = [
-        (Pattern("reshape", of="reshape"), _merge),
-        (Pattern("reshape"), _same_shape),
+        (Pattern("reshape", of="reshape"), skip_inner),
+        (Pattern("reshape"), same_type),
         (ELEMENTWISE, _Epilogues().reshape_last),
     ]
     return rewrite(graph, rules)
-
-
-def _merge(b: Rewriter, outer: Node, inner: Node) -> Replacement:
-    return b.redo(outer, *inner.inputs)
-
-
-def _same_shape(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
 
 class _Epilogues:

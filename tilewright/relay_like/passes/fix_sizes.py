@@ -16,12 +16,10 @@ def fix_sizes(graph: Graph, sizes: Mapping[Var, Index]) -> Graph:
     def fixed(item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(fixed, item))
-        if isinstance(item, Index) and (unknown := item.free - sizes.keys()):
-            raise ModelError(
-                f"the size {min(symbol.name for symbol in unknown)} does not follow from the inputs' shapes"
-            )
         if not isinstance(item, Index):
             return item
+        if unknown := [symbol.name for symbol in item.free - sizes.keys()]:
+            raise ModelError(f"the size {min(unknown)} does not follow from the inputs' shapes")
         size = item.substitute(sizes)
         return size if size.terms else size.const
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.ops.checks import to_axes
 from tilewright.relay_like.ops.quantized import BYTES, limits
+from tilewright.relay_like.ops.reductions import reduced_axes
 from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.rewrite import VIEWS, Pattern, Replacement, Rewriter, Rule, is_all, rewrite, scalar_of
 from tilewright.relay_like.types import Dim
@@ -202,8 +202,7 @@ def _average_pool(b: Rewriter, node: Node) -> Replacement:
 def _reduce_mean(b: Rewriter, node: Node) -> Replacement:
     if (q := _source(b, node.inputs[0])) is None or not q.is_uniform:
         return None
-    axes, rank = node.attrs["axes"], q.data.type.rank
-    sizes = [q.data.shape[axis] for axis in (range(rank) if axes is None else to_axes(axes, rank))]
+    sizes = [q.data.shape[axis] for axis in reduced_axes(node.attrs["axes"], q.data.type.rank)]
     if _fixed(sizes) != sizes or not 0 < (count := math.prod(_fixed(sizes))) * LARGEST_ADDEND <= MAX_SUM:
         return None
     return _mean(b, b.byte_sum(q.data, **node.attrs), q, count)

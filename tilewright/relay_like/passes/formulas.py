@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from tilewright.relay_like.graph import Node
-from tilewright.relay_like.ops.checks import to_axes
+from tilewright.relay_like.ops.reductions import reduced_axes
 from tilewright.relay_like.passes.rewrite import Match, Operand, Pattern, Rewriter, match_operands
 
 
@@ -62,8 +62,8 @@ class _Reduced(Pattern):
         reduction = b.producer(node.inputs[0]) if node.op == "reshape" else node
         if reduction is None or reduction.op == "reshape" or not self.accepts(reduction):
             return
-        [x], axes = reduction.inputs, reduction.attrs["axes"]
-        axes = tuple(range(x.type.rank) if axes is None else sorted(to_axes(axes, x.type.rank)))
+        [x] = reduction.inputs
+        axes = reduced_axes(reduction.attrs["axes"], x.type.rank)
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         if (1,) * (x.type.rank - node.output.type.rank) + node.output.shape == kept:
             for match in replace(so_far, inner=so_far.inner | {reduction}).bind("space", (x.shape, axes)):

@@ -176,10 +176,7 @@ def as_one_node(members: list[Node]) -> Node:
     made = {node.output for node in members}
     needed = [x for node in members for x in node.inputs if x not in made and not is_literal(node, x)]
     inner = {value: Value(value.name, replace(value.type, layout=None)) for value in dict.fromkeys([*needed, *made])}
-    nodes = [
-        replace(node, inputs=tuple(inner.get(x, x) for x in node.inputs), outputs=(inner[node.output],))
-        for node in members
-    ]
+    nodes = [node.substitute(inner) for node in members]
     inputs, result = tuple(dict.fromkeys(needed)), members[-1].output
     body = Graph(tuple(inner[value] for value in inputs), tuple(nodes), (inner[result],), ("output",))
     sources = tuple(dict.fromkeys(name for node in members for name in node.sources))

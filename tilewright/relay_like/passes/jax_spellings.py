@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.relay_like.graph import Node, Value
-from tilewright.relay_like.ops.checks import to_axes
+from tilewright.relay_like.ops.reductions import reduced_axes
 from tilewright.relay_like.passes.formulas import call, times
 from tilewright.relay_like.passes.rewrite import Operand, Pattern, Replacement, Rewriter, Rule
 
@@ -55,7 +55,7 @@ def _variance(b: Rewriter, node: Node) -> Replacement:
         return None
     if _squared(b, squares.inputs[0]) is not (x := mean.inputs[0]) or not dtypes.is_float(x.dtype):
         return None
-    axes = range(x.type.rank) if mean.attrs["axes"] is None else to_axes(mean.attrs["axes"], x.type.rank)
+    axes = reduced_axes(mean.attrs["axes"], x.type.rank)
     centred = b.sub(x, b.reshape(mean.output, shape=[1 if n in axes else size for n, size in enumerate(x.shape)]))
     variance = b.redo(squares, b.mul(centred, centred))
     return variance if variance.shape == first.shape else b.reshape(variance, shape=first.shape)

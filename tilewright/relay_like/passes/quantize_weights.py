@@ -10,8 +10,6 @@ from tilewright.relay_like.passes.fold_constants import fold_constants
 from tilewright.relay_like.passes.keep_weights_packed import is_matrix, use_packed
 from tilewright.relay_like.weight_rounding import check_kind, round_matrices
 
-__all__ = ["check_kind", "quantize_weights"]
-
 
 def quantize_weights(graph: Graph, kind: str) -> Graph:
     """The constant right operands of matmuls, and large tables, as "int8", "int4", or with groups as in "int4:64"."""

@@ -116,6 +116,16 @@ ANY_NODE = Pattern(lambda _: True)
 ELEMENTWISE = Pattern(is_elementwise)
 
 
+def same_type(_: Rewriter, node: Node) -> Replacement:
+    """The rule for an operator that does nothing unless it changes the shape or the dtype."""
+    return node.inputs[0] if node.inputs[0].type == node.output.type else None
+
+
+def skip_inner(b: Rewriter, outer: Node, inner: Node) -> Replacement:
+    """The rule for two nodes of which the second leaves no trace of the first."""
+    return b.redo(outer, *inner.inputs)
+
+
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Apply the first rule that fits to each node, and drop the nodes that are then unused.
 

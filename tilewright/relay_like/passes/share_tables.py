@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.relay_like.builder import GraphBuilder
-from tilewright.relay_like.graph import Graph, Node
+from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import is_plain
 
@@ -35,11 +35,8 @@ def share_tables(graph: Graph, width: int) -> Graph:
             padded = b.reshape(panels, shape=(depth, -(-columns // width) * width))
             views[matrix] = b.slice(padded, starts=(0, 0), sizes=data.shape)
             views |= {table: b.transpose(views[matrix], perm=(1, 0)) for table in tied}
-
-    def reading_views(node: Node) -> Node:
-        return replace(node, inputs=tuple(views.get(x, x) for x in node.inputs)) if is_plain(node) else node
-
-    return eliminate_dead_code(replace(graph, nodes=(*b.nodes, *map(reading_views, graph.nodes)))) if views else graph
+    nodes = (node.substitute(views) if is_plain(node) else node for node in graph.nodes)
+    return eliminate_dead_code(replace(graph, nodes=(*b.nodes, *nodes))) if views else graph
 
 
 def _same_bits(first: Array, second: Array) -> bool:

@@ -5,6 +5,8 @@ Every rule keeps NaNs, infinities and the sign of zero. That rules out `x * 0`, 
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from tilewright import dtypes
@@ -18,7 +20,9 @@ from tilewright.relay_like.passes.rewrite import (
     Rule,
     is_all,
     rewrite,
+    same_type,
     scalar_of,
+    skip_inner,
 )
 
 
@@ -43,12 +47,8 @@ def _plus_zero(b: Rewriter, node: Node) -> Replacement:
     return None
 
 
-def _minus_zero(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if is_all(node.inputs[1], 0.0) else None
-
-
-def _right_operand_one(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if is_all(node.inputs[1], 1) else None
+def _right_identity(number: float, _: Rewriter, node: Node) -> Replacement:
+    return node.inputs[0] if is_all(node.inputs[1], number) else None
 
 
 def _square(b: Rewriter, node: Node) -> Replacement:
@@ -80,10 +80,6 @@ def _done_already(_: Rewriter, _outer: Node, inner: Node) -> Replacement:
     return inner.output
 
 
-def _unless_type_changes(_: Rewriter, node: Node) -> Replacement:
-    return node.inputs[0] if node.inputs[0].type == node.output.type else None
-
-
 def _holds_all(wide: str, narrow: str) -> bool:
     """Whether every value of the dtype `narrow` is one of `wide`."""
     if dtypes.is_float(narrow):
@@ -103,9 +99,9 @@ def _cast_once(b: Rewriter, outer: Node, inner: Node) -> Replacement:
     return b.redo(outer, x)
 
 
-def _whole_slice(b: Rewriter, node: Node) -> Replacement:
+def _whole_slice(_: Rewriter, node: Node) -> Replacement:
     in_order = all(start == 0 for start in node.attrs["starts"]) and all(s == 1 for s in node.attrs["steps"] or ())
-    return _unless_type_changes(b, node) if in_order else None
+    return node.inputs[0] if in_order else None
 
 
 def _concat_without_empties(b: Rewriter, node: Node) -> Replacement:
@@ -113,10 +109,6 @@ def _concat_without_empties(b: Rewriter, node: Node) -> Replacement:
     if len(parts) == 1:
         return parts[0]
     return b.redo(node, *parts) if len(parts) < len(node.inputs) else None
-
-
-def _broadcast_once(b: Rewriter, outer: Node, inner: Node) -> Replacement:
-    return b.redo(outer, *inner.inputs)
 
 
 def _broadcast_last(b: Rewriter, node: Node) -> Replacement:
@@ -145,19 +137,19 @@ RULES: list[Rule] = [
     (ELEMENTWISE, _broadcast_last),
     (Pattern("mul"), _times_one),
     (Pattern("add"), _plus_zero),
-    (Pattern("sub"), _minus_zero),
-    (Pattern("div"), _right_operand_one),
+    (Pattern("sub"), partial(_right_identity, 0.0)),
+    (Pattern("div"), partial(_right_identity, 1)),
     (Pattern("div"), _over_power_of_two),
-    (Pattern("pow"), _right_operand_one),
+    (Pattern("pow"), partial(_right_identity, 1)),
     (Pattern("pow"), _square),
     *[(Pattern(op), _same_operands) for op in ("minimum", "maximum", "logical_and", "logical_or")],
     *[(Pattern(op, of=op), _undone) for op in ("neg", "logical_not")],
     *[(Pattern(op, of=op), _done_already) for op in ("relu", "abs", "floor", "ceil", "round", "sign")],
-    *[(Pattern(op), _unless_type_changes) for op in ("cast", "pad", "broadcast_to")],
+    *[(Pattern(op), same_type) for op in ("cast", "pad", "broadcast_to")],
     (Pattern("cast", of="cast"), _cast_once),
     (Pattern("slice"), _whole_slice),
     (Pattern("concat"), _concat_without_empties),
-    (Pattern("broadcast_to", of="broadcast_to"), _broadcast_once),
+    (Pattern("broadcast_to", of="broadcast_to"), skip_inner),
     (Pattern("where"), _decided_where),
     (Pattern("conv", of="pad"), _pad_within_conv),
 ]

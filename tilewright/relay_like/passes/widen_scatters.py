@@ -63,7 +63,7 @@ class _Widener(GraphBuilder):
 
     def add_node(self, node: Node) -> None:
         self.sources = node.sources
-        node = replace(node, inputs=tuple(self.wholes.get(x, x) for x in node.inputs))
+        node = node.substitute(self.wholes)
         box = self._box(node) if node.inputs and node.inputs[0] in self._boxes else None
         if box is None or box.axes(node.output.shape) is None:
             self.append(node)

@@ -34,7 +34,7 @@ class Provenance:
         self._inputs = graph.inputs
         self._origins = {x: _Origin(frozenset([x]), verbatim=True, unbounded=True) for x in graph.inputs}
         self._producers: dict[Value, Node] = {}
-        self._members = {node: list(_members(node)) for node in graph.nodes}
+        self._members = {node: list(node.members()) for node in graph.nodes}
         for members in self._members.values():
             for member in members:
                 self._producers |= dict.fromkeys(member.outputs, member)
@@ -117,17 +117,6 @@ def expression_checks(outputs: Sequence[Tensor], names: Mapping[Tensor, str] | N
         return Check(lookup.stage, inputs, "", lookup.axis, lookup.size.value, lookup.wraps)
 
     return tuple(map(check, find_lookups(outputs)))
-
-
-def _members(node: Node) -> Iterator[Node]:
-    """The node itself or, if it is fused, those of its body on the values around it."""
-    if node.body is None:
-        yield node
-        return
-    outer = dict(zip((*node.body.inputs, *node.body.outputs), (*node.inputs, *node.outputs)))
-    for member in node.body.nodes:
-        inputs, outputs = (tuple(outer.get(x, x) for x in values) for values in (member.inputs, member.outputs))
-        yield from _members(replace(member, inputs=inputs, outputs=outputs))
 
 
 def _lie_within(indices: Value, size: int) -> bool:

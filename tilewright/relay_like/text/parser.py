@@ -258,7 +258,7 @@ def _infer(call: _Call) -> tuple[_Call, tuple[TensorType, ...]]:
     except Exception as error:
         # An operator is ordinary Python, which fails in any number of ways on a string where it wants an axis.
         arguments = [*(value.type for value in call.inputs), *(f"{name}={value!r}" for name, value in attrs.items())]
-        raise ModelError(f"{call.op} cannot take ({_listed(arguments)}): {error}") from None
+        raise ModelError(f"{call.op} cannot take ({', '.join(map(str, arguments))}): {error}") from None
 
 
 def _shaped(elements: Array, type_: TensorType) -> Array:
@@ -272,7 +272,3 @@ def _shaped(elements: Array, type_: TensorType) -> Array:
         raise ModelError(f"{type_} is too large for an array, even an empty one") from None
     array.flags.writeable = False
     return array
-
-
-def _listed(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items))

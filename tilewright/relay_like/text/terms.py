@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +13,13 @@ from tilewright.relay_like.text.numbers import from_bits, parse_bits
 from tilewright.relay_like.text.tokens import MAX_NESTING, Label, Line, unquote
 from tilewright.relay_like.types import Blocked, Dim, TensorType
 from tilewright.te.index import ONE, OPERATIONS, Compound, Index, Var, as_index
+from tilewright.te.sizes import evaluate_size
 
 # Sizes are multiplied out, so without limits a short line could take hours to read.
 MAX_SIZE_ATOMS = 256
 MAX_SIZE_OPERATIONS = 512
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
+_OPERATIONS = {"+": Index.__add__, "-": Index.__sub__, "*": Index.__mul__, **OPERATIONS}
 _WORDS = {"none": None, "true": True, "false": False}
 
 
@@ -102,14 +102,7 @@ class TermParser:
             raise ModelError(f"a size has more than {MAX_SIZE_OPERATIONS} operations")
         if op in ("//", "%") and (right.lo < 0 or right.hi <= 0):
             raise ModelError(f"the divisor {right} is not known to be positive")
-        match op:
-            case "+":
-                return _checked(left + right)
-            case "-":
-                return _checked(left - right)
-            case "*":
-                return _checked(left * right)
-        return _checked(OPERATIONS[op](left, right))
+        return _checked(_OPERATIONS[op](left, right))
 
 
 def agrees(declared: TensorType, inferred: TensorType) -> bool:
@@ -127,9 +120,9 @@ def _same_size(first: Dim, second: Dim) -> bool:
     symbols = sorted(sizes[0].free | sizes[1].free, key=lambda var: var.order)
     rng = random.Random(0)
     for bits in range(1, 49):
-        point: dict[Any, int] = {symbol: rng.randint(1, 1 << rng.randint(1, bits)) for symbol in symbols}
+        point = {symbol: rng.randint(1, 1 << rng.randint(1, bits)) for symbol in symbols}
         with suppress(ZeroDivisionError):
-            if len({size.evaluate(point.__getitem__, _ON_INTEGERS) for size in sizes}) > 1:
+            if len({evaluate_size(size, point) for size in sizes}) > 1:
                 return False
     return True
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright import dtypes
@@ -24,10 +24,6 @@ _CONVOLUTIONS = ("conv", "integer_conv", "byte_conv", "merged_byte_conv")
 _MATMULS = ("matmul", "integer_matmul", "byte_matmul")
 
 
-def members(node: Node) -> Iterator[Node]:
-    return iter([node]) if node.body is None else (inner for each in node.body.nodes for inner in members(each))
-
-
 def multiply_adds(node: Node) -> int:
     """The model's own, in its convolutions and matrix products."""
 
@@ -40,11 +36,11 @@ def multiply_adds(node: Node) -> int:
             sizes = each.outputs[0].shape + each.inputs[0].shape[-1:] if each.op in _MATMULS else (0,)
         return math.prod(as_index(size).const for size in sizes)
 
-    return sum(map(of, members(node)))
+    return sum(map(of, node.members()))
 
 
 def check_quantized(graph: Graph) -> None:
-    products = [each for node in graph.nodes for each in members(node) if multiply_adds(each)]
+    products = [each for node in graph.nodes for each in node.members() if multiply_adds(each)]
     if products and all(dtypes.is_float(node.inputs[0].dtype) for node in products):
         raise UnsupportedError(
             f"the NPU multiplies int8 and uint8, and none of the model's {len(products)} products is quantised.\n"

@@ -37,7 +37,7 @@ def copy_at_ends(graph: Graph) -> Graph:
 
     first = {x: copy(x) for x in graph.inputs if x.type.rank >= 3}
     inside = {x: node.output for x, node in first.items()}
-    nodes = [replace(node, inputs=tuple(inside.get(x, x) for x in node.inputs)) for node in graph.nodes]
+    nodes = [node.substitute(inside) for node in graph.nodes]
     last = {x: copy(x) for x in graph.outputs if x.type.rank >= 3 and x in graph.producers}
     outputs = tuple(last[x].output if x in last else x for x in graph.outputs)
     return replace(graph, nodes=(*first.values(), *nodes, *last.values()), outputs=outputs)

@@ -22,36 +22,29 @@ def height(value: Value) -> int:
     return as_index(value.shape[2]).const
 
 
-def _plain(node: Node) -> list[Node]:
-    """The node's operators, on the outer graph's values where they read its inputs."""
-    if node.body is None:
-        return [node]
-    outer = dict(zip(node.body.inputs, node.inputs))
-    return [replace(each, inputs=tuple(outer.get(x, x) for x in each.inputs)) for each in node.body.nodes]
-
-
 def _is_image(value: Value) -> bool:
     return (
         value.type.rank == 4 and value.shape[0] == 1 and value.type.layout == Blocked(1, as_index(value.shape[1]).const)
     )
 
 
-def _window(node: Node) -> tuple[int, int, int]:
-    """Its stride, the lines that it covers, and the padding above."""
-    attrs, taps = node.attrs, node.attrs["kernel"][0] if "kernel" in node.attrs else height(node.inputs[1])
+def _covered(window: Node, lines: range) -> range:
+    """The lines of its input under these lines of a window's result. Those outside the image are padding."""
+    attrs, taps = window.attrs, window.attrs["kernel"][0] if "kernel" in window.attrs else height(window.inputs[1])
     reach = (taps - 1) * (attrs.get("dilations") or (1,))[0] + 1
-    return (attrs["strides"] or (1,))[0], reach, (attrs["pads"] or ((0, 0),))[0][0]
+    stride, above = (attrs["strides"] or (1,))[0], (attrs["pads"] or ((0, 0),))[0][0]
+    return range(lines.start * stride - above, (lines.stop - 1) * stride + reach - above)
 
 
 def can_be_cut(node: Node) -> bool:
     """Whether it is at most one window on an image, and then elementwise work on images of the result's size."""
     if len(node.outputs) > 1 or not all(_is_image(x) for x in (*node.inputs, node.output) if x.data is None):
         return False
-    for position, each in enumerate(_plain(node)):
+    for position, each in enumerate(node.members()):
         if position == 0 and each.op in _WINDOWS:
             margins = (each.attrs["pads"] or ((0, 0),))[0]
             fixed = all(x.data is not None for x in each.inputs[1:]) and each.inputs[0].data is None
-            if each.attrs.get("ceil_mode") or max(margins) >= _window(each)[1] or not fixed:
+            if each.attrs.get("ceil_mode") or max(margins) >= len(_covered(each, range(1))) or not fixed:
                 return False
         elif (
             not is_elementwise(each)
@@ -68,11 +61,10 @@ def can_be_cut(node: Node) -> bool:
 def lines_read(node: Node, lines: range) -> list[tuple[Value, range]]:
     """The lines of each input that these lines of the result need. An input that is read in two ways comes twice."""
     found = []
-    for each in _plain(node):
+    for each in node.members():
         if each.op in _WINDOWS:
-            (stride, reach, above), x = _window(each), each.inputs[0]
-            start, stop = lines.start * stride - above, (lines.stop - 1) * stride + reach - above
-            found.append((x, range(max(start, 0), min(stop, height(x)))))
+            x, covered = each.inputs[0], _covered(each, lines)
+            found.append((x, range(max(covered.start, 0), min(covered.stop, height(x)))))
         else:
             found += [(x, lines) for x in each.inputs if x in node.inputs and x.data is None]
     return found
@@ -125,15 +117,13 @@ def _strip(node: Node, lines: range, parts: list[tuple[Value, Value]]) -> Node:
     """`parts` are what it reads, in the order of `lines_read`."""
     inner: dict[Value, Value] = {}
     members, waiting = [], iter(parts)
-    operators = _plain(node)
-    for each in operators:
+    for each in node.members():
         attrs = dict(each.attrs)
         if each.op in _WINDOWS:
-            stride, reach, above = _window(each)
-            start, stop = lines.start * stride - above, (lines.stop - 1) * stride + reach - above
-            margins = max(-start, 0), max(stop - height(each.inputs[0]), 0)
+            covered = _covered(each, lines)
+            margins = max(-covered.start, 0), max(covered.stop - height(each.inputs[0]), 0)
             attrs["pads"] = margins, (attrs["pads"] or ((0, 0),) * 2)[1]
         inputs = [x if x.data is not None else inner[x] if x in inner else next(waiting)[1] for x in each.inputs]
-        inner[each.output] = _with_height(node.output if each is operators[-1] else each.output, len(lines))
+        inner[each.output] = _with_height(each.output, len(lines))
         members.append(replace(each, inputs=tuple(inputs), attrs=attrs, outputs=(inner[each.output],)))
     return as_one_node(members)
