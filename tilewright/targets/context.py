@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.schedule import Schedule, Stage
+from tilewright.schedule.constants import is_constant
 from tilewright.schedule.lowering.nests import Nest, infer_nests
 from tilewright.schedule.sampling import nearest
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Compound, Index, Var, as_index
-from tilewright.te.nodes import Load
+from tilewright.te.nodes import Load, Storage
 from tilewright.te.tensor import ComputeOp, Tensor
 
 P = TypeVar("P", bound=NamedTuple)
@@ -50,6 +51,18 @@ def tile_counts(total: int) -> list[int]:
     """Sizes for blocks of `total` things: those that cut it into nearly equal parts, and some small ones."""
     parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
     return sorted({-(-total // count) for count in parts} | {size for size in (1, 2, 3, 4, 8, 16) if size <= total})
+
+
+def stages_to_schedule(schedule: Schedule) -> Iterator[Stage]:
+    """Those that have loops to run, also the ones that the rules add meanwhile.
+
+    Readers come first, because a rule may place the stages that feed it in its own loops.
+    """
+    done = set()
+    while pending := [s for s in schedule.stages if isinstance(s.op, ComputeOp) and s not in done]:
+        done.add(stage := pending[-1])
+        if not (stage.inlined or is_constant(stage) or any(axis.extent == 0 for axis in stage.leaves)):
+            yield stage
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,9 @@ class StageContext:
             return self.accesses(self.op.reads)
         reads = self.accesses(nodes.loads(self.op.reduction.sources))
         return [read for read in reads if any(map(read.moves_with, self.reducing))]
+
+    def reads_once(self, source: Storage) -> bool:
+        return sum(read.source is source for read in self.op.reads) == 1
 
     def nest(self) -> Nest:
         """The part of the stage that is computed where it is attached, and the loops that this leaves."""

@@ -5,22 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TypeAlias
 
-from tilewright.runtime.npu.isa import (
-    DRAM,
-    ITEMSIZES,
-    SCRATCHPAD,
-    SHARED,
-    Barrier,
-    Instruction,
-    InstructionError,
-    Load,
-    Matmul,
-    NpuProgram,
-    Reduce,
-    Store,
-    Vector,
-    View,
-)
+from tilewright.runtime.npu import isa
+from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, SCRATCHPAD, SHARED, Instruction, InstructionError, View
 from tilewright.runtime.npu.operations import TABLE_ENTRIES
 
 Extents: TypeAlias = tuple[int, ...]
@@ -32,28 +18,28 @@ Piece: TypeAlias = tuple[Bank, int, int]  # From one address of a bank up to ano
 def accesses(instruction: Instruction) -> list[Access]:
     """The reads, and then the write."""
     match instruction:
-        case Matmul():
+        case isa.Matmul():
             target, rows, weights, (y, x, t, k, n), accumulate = instruction
             found: list[Access] = [(rows, (y, x, t, k), False), (weights, (t, k, n), False), (target, (y, x, n), True)]
             return [(target, (y, x, n), False), *found] if accumulate else found
-        case Vector():
+        case isa.Vector():
             op, target, operands, extents = instruction
             found = [(operand, extents, False) for operand in operands if isinstance(operand, View)]
             if op == "lookup":
                 found[0] = (whole_table(found[0][0]), (TABLE_ENTRIES,), False)
             return [*found, (target, extents, True)]
-        case Load():
+        case isa.Load():
             inner, write = source_extents(instruction), (instruction.target, instruction.extents, True)
             return [(instruction.source, inner, False), write] if all(inner) else [write]
-        case Store(target, source, extents):
+        case isa.Store(target, source, extents):
             return [(source, extents, False), (target, extents, True)]
-        case Reduce(_, target, source, extents):
+        case isa.Reduce(_, target, source, extents):
             results = distinct(target.strides, extents)
             return [(source, extents, False), (target, results, False), (target, results, True)]
     return []
 
 
-def source_extents(load: Load) -> Extents:
+def source_extents(load: isa.Load) -> Extents:
     if not load.pads:
         return load.extents
     return tuple(extent - before - after for extent, (before, after) in zip(load.extents, load.pads))
@@ -89,10 +75,10 @@ def pieces(core: int, view: View, extents: Extents) -> list[Piece]:
     ]
 
 
-def phases(program: NpuProgram) -> list[tuple[range, ...]]:
+def phases(program: isa.NpuProgram) -> list[tuple[range, ...]]:
     """For each stretch between two barriers, the numbers of each core's instructions in it."""
     streams = program.streams
-    barriers = [[n for n, each in enumerate(stream) if isinstance(each, Barrier)] for stream in streams]
+    barriers = [[n for n, each in enumerate(stream) if isinstance(each, isa.Barrier)] for stream in streams]
     leader = max(range(len(streams)), key=lambda core: len(barriers[core]))
     for position, n in enumerate(barriers[leader]):
         for core, own in enumerate(barriers):

@@ -10,33 +10,14 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from tilewright import dtypes
+from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.accesses import Extents
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import (
-    ACCUMULATOR,
-    DRAM,
-    ITEMSIZES,
-    SCRATCHPAD,
-    SHARED,
-    Barrier,
-    Immediate,
-    Instruction,
-    InstructionError,
-    Layer,
-    Load,
-    Mark,
-    Matmul,
-    NpuProgram,
-    Operand,
-    Reduce,
-    Store,
-    Vector,
-    View,
-)
+from tilewright.runtime.npu.isa import ITEMSIZES, Immediate, Instruction, InstructionError, NpuProgram, Operand, View
 from tilewright.runtime.npu.operations import REDUCE_OPS, VECTOR_OPS
 
 MAX_LINE = 4096  # Characters of one instruction.
-_SPACES = {"dram": DRAM, "spad": SCRATCHPAD, "acc": ACCUMULATOR, "shared": SHARED}
+_SPACES = {"dram": isa.DRAM, "spad": isa.SCRATCHPAD, "acc": isa.ACCUMULATOR, "shared": isa.SHARED}
 _SPACE_NAMES = {space: name for name, space in _SPACES.items()}
 _VIEW = re.compile(r"(\w+)(?:\(([^,()]+)(?:,([^,()]+))?\))?@([^:]+):(\w+)(?:\[(.*)\])?")
 _SPACE_AFTER_COMMA = re.compile(r",\s+")
@@ -54,21 +35,21 @@ def disassemble(program: NpuProgram) -> str:
 
 def instruction_text(instruction: Instruction) -> str:
     match instruction:
-        case Matmul(target, rows, weights, extents, accumulate):
+        case isa.Matmul(target, rows, weights, extents, accumulate):
             return _line("matmul.add" if accumulate else "matmul", extents, target, (rows, weights))
-        case Vector(op, target, operands, extents):
+        case isa.Vector(op, target, operands, extents):
             return _line(f"vector.{op}", extents, target, operands)
-        case Load(target, source, extents, pads, fill):
+        case isa.Load(target, source, extents, pads, fill):
             text = _line("load", extents, target, (source,))
             text += f" pad={','.join(f'{before}:{after}' for before, after in pads)}" if pads else ""
             return text if fill is None else f"{text} fill={_operand_text(fill)}"
-        case Store(target, source, extents):
+        case isa.Store(target, source, extents):
             return _line("store", extents, target, (source,))
-        case Reduce(op, target, source, extents):
+        case isa.Reduce(op, target, source, extents):
             return _line(f"reduce.{op}", extents, target, (source,))
-        case Barrier(number):
+        case isa.Barrier(number):
             return f"barrier {number}"
-        case Mark(layer):
+        case isa.Mark(layer):
             return f"mark {layer}"
 
 
@@ -91,7 +72,7 @@ def _joined(separator: str, numbers: tuple[int, ...]) -> str:
 def _operand_text(operand: Operand) -> str:
     if isinstance(operand, View):
         space, dtype, offset, strides, base, stripe = operand
-        place = f"({base},{stripe})" if stripe else f"({base})" if base or space == DRAM else ""
+        place = f"({base},{stripe})" if stripe else f"({base})" if base or space == isa.DRAM else ""
         return f"{_SPACE_NAMES[space]}{place}@{offset}:{dtype}[{_joined(',', strides)}]"
     if not dtypes.is_float(operand.dtype):
         return f"{int(operand.value)}:{operand.dtype}"
@@ -131,14 +112,14 @@ def assemble(text: str, hardware: Npu) -> NpuProgram:
     return NpuProgram(hardware, tuple(map(tuple, streams)), tuple(layers), tuple(given), tuple(constants))
 
 
-def _layer(text: str) -> Layer:
+def _layer(text: str) -> isa.Layer:
     try:
         fields, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         fields, end = None, 0
     match fields, text[end:].lstrip()[:1]:
         case [str(name), int(macs), *sources], "" | "#" if all(isinstance(source, str) for source in sources):
-            return Layer(name, tuple(sources), macs)
+            return isa.Layer(name, tuple(sources), macs)
     raise InstructionError('a layer is written .layer ["name", multiply-adds, "source", ...]')
 
 
@@ -148,29 +129,29 @@ def _instruction(mnemonic: str, words: list[str]) -> Instruction:
         case [tile, target, "<-", *sources]:
             extents = _extents(tile)
         case [] | [_] if mnemonic == "barrier":
-            return Barrier(*map(_integer, words))
+            return isa.Barrier(*map(_integer, words))
         case [layer] if mnemonic == "mark":
-            return Mark(_integer(layer))
+            return isa.Mark(_integer(layer))
         case _:
             raise InstructionError("expected MNEMONIC EXTENTS TARGET <- OPERANDS, or barrier N, or mark N")
     if kind in ("vector", "reduce") and op not in (known := VECTOR_OPS if kind == "vector" else REDUCE_OPS):
         raise InstructionError(f"{op!r} is not one of the operations of {kind}: {', '.join(known)}")
     match sources:
         case _ if kind == "vector":
-            return Vector(op, _view(target, extents), tuple([_operand(word, extents) for word in sources]), extents)
+            return isa.Vector(op, _view(target, extents), tuple([_operand(word, extents) for word in sources]), extents)
         case [rows, weights] if mnemonic in ("matmul", "matmul.add"):
             views = _view(target, extents[:2] + extents[4:]), _view(rows, extents[:4]), _view(weights, extents[2:])
-            return Matmul(*views, extents, bool(op))
+            return isa.Matmul(*views, extents, bool(op))
         case [source, *options] if mnemonic == "load":
             return _load(target, source, extents, options)
         case [source] if mnemonic == "store":
-            return Store(_view(target, extents), _view(source, extents), extents)
+            return isa.Store(_view(target, extents), _view(source, extents), extents)
         case [source] if kind == "reduce":
-            return Reduce(op, _view(target, extents), _view(source, extents), extents)
+            return isa.Reduce(op, _view(target, extents), _view(source, extents), extents)
     raise InstructionError(f"there is no {mnemonic!r} with {len(sources)} operands; the mnemonics are {_MNEMONICS}")
 
 
-def _load(target: str, source: str, extents: Extents, options: list[str]) -> Load:
+def _load(target: str, source: str, extents: Extents, options: list[str]) -> isa.Load:
     pads: tuple[tuple[int, int], ...] = ()
     fill = None
     for option in options:
@@ -183,7 +164,7 @@ def _load(target: str, source: str, extents: Extents, options: list[str]) -> Loa
             case _:
                 raise InstructionError(f"a load takes pad=BEFORE:AFTER,... and fill=VALUE once each, not {option!r}")
     inner = tuple(extent - sum(pair) for extent, pair in zip(extents, pads)) if pads else extents
-    return Load(_view(target, extents), _view(source, inner), extents, pads, fill)
+    return isa.Load(_view(target, extents), _view(source, inner), extents, pads, fill)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -8,31 +8,14 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import TargetError
+from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.hardware import CHIP_LIMITS, Npu
-from tilewright.runtime.npu.isa import (
-    ITEMSIZES,
-    MAX_INSTRUCTIONS,
-    SPACES,
-    Barrier,
-    Immediate,
-    Instruction,
-    InstructionError,
-    Layer,
-    Load,
-    Mark,
-    Matmul,
-    NpuProgram,
-    Operand,
-    Reduce,
-    Store,
-    Vector,
-    View,
-)
+from tilewright.runtime.npu.isa import ITEMSIZES, Immediate, Instruction, InstructionError, NpuProgram, Operand, View
 from tilewright.runtime.npu.operations import REDUCE_OPS, VECTOR_OPS
 
 MAGIC, VERSION = b"TWNP", 1
 _LOAD, _STORE, _MATMUL, _VECTOR, _REDUCE, _BARRIER, _MARK = range(1, 8)
-_IMMEDIATE = len(SPACES)  # In place of a space.
+_IMMEDIATE = len(isa.SPACES)  # In place of a space.
 _DTYPES, _VECTOR_OPS, _REDUCE_OPS = tuple(ITEMSIZES), tuple(VECTOR_OPS), tuple(REDUCE_OPS)
 # A float is kept as the double that the instruction holds, so that no bit of it changes.
 _VALUE_FORMATS = {dtype: "d" if dtypes.is_float(dtype) else "Q" if dtype == "uint64" else "q" for dtype in _DTYPES}
@@ -60,8 +43,8 @@ def encode(program: NpuProgram) -> bytes:
 
 
 def _check_count(count: int) -> None:
-    if count > MAX_INSTRUCTIONS:
-        raise InstructionError(f"a program has at most {MAX_INSTRUCTIONS} instructions, not {count}")
+    if count > isa.MAX_INSTRUCTIONS:
+        raise InstructionError(f"a program has at most {isa.MAX_INSTRUCTIONS} instructions, not {count}")
 
 
 def _header(program: NpuProgram) -> bytes:
@@ -80,20 +63,20 @@ def _header(program: NpuProgram) -> bytes:
 def _fields(instruction: Instruction) -> tuple[int, int, Sequence[int], Sequence[Operand]]:
     """The opcode, the mode, the numbers and the operands."""
     match instruction:
-        case Matmul(target, rows, weights, extents, accumulate):
+        case isa.Matmul(target, rows, weights, extents, accumulate):
             return _MATMUL, int(accumulate), extents, (target, rows, weights)
-        case Vector(op, target, operands, extents):
+        case isa.Vector(op, target, operands, extents):
             return _VECTOR, _number("operation", _VECTOR_OPS, op), extents, (target, *operands)
-        case Load(target, source, extents, pads, fill):
+        case isa.Load(target, source, extents, pads, fill):
             numbers = [*extents, *(pad for pair in pads for pad in pair)]
             return _LOAD, len(pads), numbers, (target, source) if fill is None else (target, source, fill)
-        case Store(target, source, extents):
+        case isa.Store(target, source, extents):
             return _STORE, 0, extents, (target, source)
-        case Reduce(op, target, source, extents):
+        case isa.Reduce(op, target, source, extents):
             return _REDUCE, _number("reduction", _REDUCE_OPS, op), extents, (target, source)
-        case Barrier(number):
+        case isa.Barrier(number):
             return _BARRIER, 0, (number,), ()
-        case Mark(layer):
+        case isa.Mark(layer):
             return _MARK, 0, (layer,), ()
 
 
@@ -104,7 +87,7 @@ def _operand(operand: Operand, views: dict[View, bytes]) -> bytes:
     data = views.get(operand)
     if data is None:
         space, dtype, offset, strides, base, stripe = operand
-        tag = _number("space", SPACES, space) << 4 | _number("dtype", _DTYPES, dtype)
+        tag = _number("space", isa.SPACES, space) << 4 | _number("dtype", _DTYPES, dtype)
         data = views[operand] = struct.pack(f"<BBqii{len(strides)}i", tag, len(strides), offset, base, stripe, *strides)
     return data
 
@@ -156,10 +139,10 @@ class _Reader:
     def count(self) -> int:
         return int(self.take("<I")[0])
 
-    def layer(self) -> Layer:
+    def layer(self) -> isa.Layer:
         macs, count = self.take("<QI")
         name, *sources = (self.take(f"{self.count()}s")[0].decode(errors="surrogatepass") for _ in range(count + 1))
-        return Layer(name, tuple(sources), macs)
+        return isa.Layer(name, tuple(sources), macs)
 
     def instruction(self) -> Instruction:
         data, at, known = self.data, self.position, self.operands
@@ -181,7 +164,7 @@ def _read_operand(data: bytes) -> Operand:
     space, dtype, rank = data[0] >> 4, _named("dtype", _DTYPES, data[0] & 15), data[1]
     if space == _IMMEDIATE and not rank:
         return Immediate(dtype, *struct.unpack_from(f"<{_VALUE_FORMATS[dtype]}", data, 2))
-    name = _named("space", SPACES, space)
+    name = _named("space", isa.SPACES, space)
     fields = struct.unpack_from(f"<qii{rank}i", data, 2)
     return View(name, dtype, fields[0], fields[3:], fields[1], fields[2])
 
@@ -189,19 +172,19 @@ def _read_operand(data: bytes) -> Operand:
 def _instruction(opcode: int, mode: int, numbers: tuple[int, ...], operands: list[Operand]) -> Instruction:
     match operands:
         case [View() as target, *rest] if opcode == _VECTOR:
-            return Vector(_named("operation", _VECTOR_OPS, mode), target, tuple(rest), numbers)
+            return isa.Vector(_named("operation", _VECTOR_OPS, mode), target, tuple(rest), numbers)
         case [View() as target, View() as rows, View() as weights] if opcode == _MATMUL and mode < 2:
-            return Matmul(target, rows, weights, numbers, bool(mode))
+            return isa.Matmul(target, rows, weights, numbers, bool(mode))
         case [View() as target, View() as source, *fill] if opcode == _LOAD and len(fill) < 2:
             if (rank := len(numbers) - 2 * mode) >= 0:
                 pads = tuple(zip(numbers[rank::2], numbers[rank + 1 :: 2]))
-                return Load(target, source, numbers[:rank], pads, *fill)
+                return isa.Load(target, source, numbers[:rank], pads, *fill)
         case [View() as target, View() as source] if opcode == _STORE and not mode:
-            return Store(target, source, numbers)
+            return isa.Store(target, source, numbers)
         case [View() as target, View() as source] if opcode == _REDUCE:
-            return Reduce(_named("reduction", _REDUCE_OPS, mode), target, source, numbers)
+            return isa.Reduce(_named("reduction", _REDUCE_OPS, mode), target, source, numbers)
         case [] if opcode in (_BARRIER, _MARK) and not mode and len(numbers) == 1:
-            return Barrier(numbers[0]) if opcode == _BARRIER else Mark(numbers[0])
+            return isa.Barrier(numbers[0]) if opcode == _BARRIER else isa.Mark(numbers[0])
     raise InstructionError(
         f"no instruction has opcode {opcode}, mode {mode}, {len(numbers)} numbers and these {len(operands)} operands"
     )

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.runtime.npu import isa
 from tilewright.runtime.npu.accesses import Extents, accesses, phases, reach, source_extents
 from tilewright.runtime.npu.assembly import fault
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import (
-    ACCUMULATOR,
-    DRAM,
-    ITEMSIZES,
-    MAX_RANK,
-    MAX_TILE_ELEMENTS,
-    SCRATCHPAD,
-    SHARED,
-    Immediate,
-    Instruction,
-    InstructionError,
-    Load,
-    Mark,
-    Matmul,
-    NpuProgram,
-    Reduce,
-    Store,
-    Vector,
-    View,
-)
+from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, SCRATCHPAD, SHARED, InstructionError, NpuProgram, View
 from tilewright.runtime.npu.operations import check_types
 
-_ON_CHIP, _OUTSIDE = (SCRATCHPAD, ACCUMULATOR), (DRAM, SHARED)
+_ON_CHIP, _OUTSIDE = (SCRATCHPAD, isa.ACCUMULATOR), (DRAM, SHARED)
 _RANGES = {dtype: dtypes.integer_range(dtype) for dtype in ITEMSIZES if not dtypes.is_float(dtype)}
 
 
@@ -49,32 +32,30 @@ def check_program(program: NpuProgram) -> None:
     phases(program)
 
 
-def _check_form(instruction: Instruction, program: NpuProgram) -> None:
+def _check_form(instruction: isa.Instruction, program: NpuProgram) -> None:
     match instruction:
-        case Matmul():
+        case isa.Matmul():
             _check_matmul(instruction, program.hardware)
-        case Vector():
+        case isa.Vector():
             _check_vector(instruction)
-        case Load():
+        case isa.Load():
             _check_load(instruction)
-        case Store():
+        case isa.Store():
             _check_transfer(instruction, _OUTSIDE, _ON_CHIP)
-        case Reduce(op, target, source, extents):
-            _check_extents(extents)
-            _check_view("the target", target, _ON_CHIP, len(extents))
-            _check_view("the source", source, _ON_CHIP, len(extents))
+        case isa.Reduce(op, target, source):
+            _check_ends(instruction, _ON_CHIP, _ON_CHIP)
             integers = dtypes.is_integer(source.dtype) and dtypes.is_integer(target.dtype)
             widens = integers and ITEMSIZES[source.dtype] < ITEMSIZES[target.dtype]
             check_types(op, (target.dtype, target.dtype, target.dtype if widens else source.dtype))
-        case Mark(layer) if layer >= len(program.layers):
+        case isa.Mark(layer) if layer >= len(program.layers):
             raise InstructionError(f"the program has {len(program.layers)} layers")
 
 
-def _check_matmul(matmul: Matmul, hardware: Npu) -> None:
+def _check_matmul(matmul: isa.Matmul, hardware: Npu) -> None:
     target, rows, weights, extents, _ = matmul
     if len(extents) != 5 or min(extents) < 1:
         raise InstructionError("a matmul has five extents of at least 1: y, x, t, k and n")
-    _check_view("the target", target, (ACCUMULATOR,), 3)
+    _check_view("the target", target, (isa.ACCUMULATOR,), 3)
     _check_view("the tile of rows", rows, (SCRATCHPAD,), 4)
     _check_view("the tile of weights", weights, (SCRATCHPAD,), 3)
     if target.dtype != "int32" or not {rows.dtype, weights.dtype} <= {"int8", "uint8"}:
@@ -86,7 +67,7 @@ def _check_matmul(matmul: Matmul, hardware: Npu) -> None:
         raise InstructionError("the target must be contiguous along n, and the rows along k")
 
 
-def _check_vector(vector: Vector) -> None:
+def _check_vector(vector: isa.Vector) -> None:
     op, target, operands, extents = vector
     _check_extents(extents)
     check_types(op, (target.dtype, *[operand.dtype for operand in operands]))
@@ -102,38 +83,41 @@ def _check_vector(vector: Vector) -> None:
             _check_immediate(operand)
 
 
-def _check_load(load: Load) -> None:
+def _check_load(load: isa.Load) -> None:
     _check_transfer(load, (SCRATCHPAD,), _OUTSIDE)
     if load.pads and (len(load.pads) != len(load.extents) or min(source_extents(load)) < 0):
         raise InstructionError("each extent needs one pair of pads, which together are no larger than it")
     if load.fill is not None or any(map(any, load.pads)):
-        if not isinstance(load.fill, Immediate) or load.fill.dtype != load.target.dtype:
+        if not isinstance(load.fill, isa.Immediate) or load.fill.dtype != load.target.dtype:
             raise InstructionError(f"the fill must be an immediate {load.target.dtype}")
         _check_immediate(load.fill)
 
 
-def _check_transfer(transfer: Load | Store, targets: tuple[str, ...], sources: tuple[str, ...]) -> None:
-    target, source, extents = transfer.target, transfer.source, transfer.extents
-    _check_extents(extents)
-    _check_view("the target", target, targets, len(extents))
-    _check_view("the source", source, sources, len(extents))
-    if target.dtype != source.dtype:
-        raise InstructionError(f"a transfer cannot convert {source.dtype} to {target.dtype}")
+def _check_transfer(transfer: isa.Load | isa.Store, targets: Sequence[str], sources: Sequence[str]) -> None:
+    _check_ends(transfer, targets, sources)
+    if transfer.target.dtype != transfer.source.dtype:
+        raise InstructionError(f"a transfer cannot convert {transfer.source.dtype} to {transfer.target.dtype}")
+
+
+def _check_ends(instruction: isa.Load | isa.Store | isa.Reduce, targets: Sequence[str], sources: Sequence[str]) -> None:
+    _check_extents(instruction.extents)
+    _check_view("the target", instruction.target, targets, len(instruction.extents))
+    _check_view("the source", instruction.source, sources, len(instruction.extents))
 
 
 def _check_extents(extents: Extents) -> None:
-    if len(extents) > MAX_RANK or min(extents, default=1) < 1:
-        raise InstructionError(f"a tile has at most {MAX_RANK} extents, each at least 1")
+    if len(extents) > isa.MAX_RANK or min(extents, default=1) < 1:
+        raise InstructionError(f"a tile has at most {isa.MAX_RANK} extents, each at least 1")
 
 
-def _check_view(role: str, view: View, spaces: tuple[str, ...], rank: int) -> None:
+def _check_view(role: str, view: View, spaces: Sequence[str], rank: int) -> None:
     if view.space not in spaces:
         raise InstructionError(f"{role} lies in {view.space}, and must lie in {' or '.join(spaces)}")
     if len(view.strides) != rank:
         raise InstructionError(f"{role} has {len(view.strides)} strides for {rank} extents")
 
 
-def _check_immediate(operand: Immediate) -> None:
+def _check_immediate(operand: isa.Immediate) -> None:
     if operand.dtype in _RANGES:
         least, most = _RANGES[operand.dtype]
         if not least <= operand.value <= most:
@@ -164,8 +148,8 @@ def _check_tile(view: View, extents: Extents, writes: bool, program: NpuProgram)
 
 @lru_cache(maxsize=1 << 14)
 def _checked_reach(dtype: str, strides: tuple[int, ...], extents: Extents, writes: bool) -> tuple[int, int]:
-    if math.prod(extents) > MAX_TILE_ELEMENTS:
-        raise InstructionError(f"a tile has at most {MAX_TILE_ELEMENTS} elements, not {math.prod(extents)}")
+    if math.prod(extents) > isa.MAX_TILE_ELEMENTS:
+        raise InstructionError(f"a tile has at most {isa.MAX_TILE_ELEMENTS} elements, not {math.prod(extents)}")
     if writes and _overlaps_itself(ITEMSIZES[dtype], strides, extents):
         raise InstructionError("the target overlaps itself")
     return reach(dtype, strides, extents)

@@ -11,9 +11,11 @@ import math
 from collections.abc import Sequence
 
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout, Operand, Use
-from tilewright.relay_like.types import Blocked, Dim, TensorType
+from tilewright.relay_like.types import Blocked, TensorType
+from tilewright.targets.context import estimate
 from tilewright.targets.cpu.cycles import multiply_add_cycles
 from tilewright.targets.cpu.hardware import Cpu
+from tilewright.te.index import as_index
 
 LANE_CYCLES = 1.0  # To load or store one lane of a vector by itself.
 GATHER_CYCLES = 4.0  # To find a lane's pixel by division first.
@@ -55,7 +57,7 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
 
     # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
     first = images[0] if images else result
-    work, filters = multiply_add_cycles(cpu, kernel.steps), max(_extent(result.shape[1]) // kernel.groups, 1)
+    work, filters = multiply_add_cycles(cpu, kernel.steps), max(estimate(as_index(result.shape[1])) // kernel.groups, 1)
     # Groups that fill no register also store, and pad, in parts of vectors. Half of 16 lanes is a register too.
     narrow = NARROW_GROUPS if filters < lanes and filters != 8 and kernel.groups > 1 else 1
     by_filters = vectors(filters) * work * narrow * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
@@ -81,12 +83,8 @@ def _is_contiguous(operand: Operand, by_channels: bool, lanes: int) -> bool:
 
 
 def _run(image: TensorType) -> int:
-    return max(math.prod(map(_extent, image.physical_shape[-1:])), 1)
+    return max(math.prod(estimate(as_index(dim)) for dim in image.physical_shape[-1:]), 1)
 
 
 def _size(image: TensorType) -> int:
-    return math.prod(map(_extent, image.shape))
-
-
-def _extent(dim: Dim) -> int:
-    return dim if isinstance(dim, int) else max(dim.typical, 1)
+    return math.prod(estimate(as_index(dim)) for dim in image.shape)

@@ -17,26 +17,26 @@ _INLINE_ASSEMBLY = re.compile(r'(?m)^[^;\n]*\basm\s+(?:[a-z]+\s+)*"[^"]')
 
 
 def to_object(text: str, libraries: Sequence[str], cpu: Cpu) -> bytes:
-    return bytes(_machine(cpu).emit_object(_module(text, libraries, cpu)))
+    return bytes(machine_for(cpu).emit_object(_module(text, libraries, cpu)))
 
 
 def to_assembly(text: str, libraries: Sequence[str], cpu: Cpu) -> str:
-    return str(_machine(cpu).emit_assembly(_module(text, libraries, cpu)))
+    return str(machine_for(cpu).emit_assembly(_module(text, libraries, cpu)))
 
 
 @cache
-def _machine(cpu: Cpu) -> Any:
+def machine_for(cpu: Cpu, opt_level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in sorted(cpu.missing)]
     target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(cpu.name, ",".join(features), opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu.name, ",".join(features), opt=opt_level, reloc="pic", codemodel="small")
 
 
 def _module(text: str, libraries: Sequence[str], cpu: Cpu) -> Any:
     """The vectors and the unrolling are explicit already. What is left for LLVM is to put accumulators in registers."""
-    machine, context = _machine(cpu), llvm.create_context()
+    machine, context = machine_for(cpu), llvm.create_context()
     module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = cpu.triple, str(machine.target_data)
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())

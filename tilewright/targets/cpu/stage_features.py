@@ -52,6 +52,8 @@ class StageFeatures:
             self.body.append(axis)
         self.outside = [axis for axis in self.loops if axis not in self.body]
         self.vectors = -(-trips(self.vector) // self.lanes)
+        self.rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]
+        self.unrolled = trips([axis for axis in self.body if axis.is_reduction and axis not in self.vector])
 
     def problem(self) -> list[float]:
         """What the kernel computes, which lets one model serve many tasks."""
@@ -69,8 +71,7 @@ class StageFeatures:
     def registers(self) -> list[float]:
         stage, cpu, width = self.stage, self.cpu, trips(self.vector)
         latency = cpu.fma_latency if stage.op.reduction else 0
-        rows = trips([axis for axis in self.body if not axis.is_reduction and axis not in self.vector])
-        unrolled = trips([axis for axis in self.body if axis.is_reduction and axis not in self.vector])
+        rows, unrolled = trips(self.rows), self.unrolled
         accumulators, operations = rows * self.vectors, rows * self.vectors * unrolled
         in_body, in_vector = coverage(stage, self.body), coverage(stage, self.vector)
         loads = scattered = 0.0
@@ -192,12 +193,9 @@ class StageFeatures:
             size, total = trips(loops), math.prod(parents.get(axis, axis.extent.typical) for axis in loops)
             return [(part, count / total) for part, count in tile_sizes(total, size)]
 
-        rows = [axis for axis in self.body if not axis.is_reduction and axis not in self.vector]
-        steps = trips(self._innermost_reduction()) * trips(
-            [a for a in self.body if a.is_reduction and a not in self.vector]
-        )
+        steps = trips(self._innermost_reduction()) * self.unrolled
         arithmetic = around = 0.0
-        for (height, down), (width, across) in itertools.product(tiles(rows), tiles(self.vector)):
+        for (height, down), (width, across) in itertools.product(tiles(self.rows), tiles(self.vector)):
             vectors, share = -(-width // self.lanes), down * across * self.lanes
             latency = self.cpu.fma_latency + 0.5 if self.stage.op.reduction else 0
             arithmetic += share * multiply_add_cycles(self.cpu, height * vectors, height + vectors, latency)

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tilewright.errors import ScheduleError
-from tilewright.targets.cuda.launches import Grid
+from tilewright.targets.cuda.launches import Grid, allocated
 from tilewright.te import loops, nodes
 from tilewright.te.loops import Allocate, Block, For, If, Native, Stmt, Store
 from tilewright.te.nodes import Call, Storage
@@ -44,10 +44,7 @@ def insert_barriers(grid: Grid) -> Grid:
 class _Inserter:
     def __init__(self, grid: Grid) -> None:
         self._threads, self._pipelined = grid.threads, grid.pipelined
-        allocations = [stmt for stmt in loops.statements(grid.body) if isinstance(stmt, Allocate)]
-        self._shared = (
-            frozenset(b for each in allocations for b in each.buffers if b.scope == "shared") - self._pipelined
-        )
+        self._shared = frozenset(each for each in allocated(grid.body) if each.scope == "shared") - self._pipelined
         self._accesses = cache(accesses)
 
     def block(self, block: Block, pending: Touched) -> tuple[Block, Touched]:

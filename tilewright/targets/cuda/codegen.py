@@ -75,16 +75,9 @@ def _to_threads(stmt: Stmt) -> Grid:
 def _index_dtype(block: Block) -> str:
     """32 bits, which a GPU computes with much faster, unless some index may need more."""
     for node in nodes.walk(node for stmt in loops.statements(block) for node in loops.expressions(stmt)):
-        indices = list(
-            node.indices if isinstance(node, Load) else [node.index] if isinstance(node, Holds | IndexValue) else ()
-        )
-        indices += [
-            side
-            for i in indices
-            for atom in i.atoms()
-            if isinstance(atom, Compound)
-            for side in (atom.left, atom.right)
-        ]
+        own = node.indices if isinstance(node, Load) else [node.index] if isinstance(node, Holds | IndexValue) else ()
+        compounds = [atom for index in own for atom in index.atoms() if isinstance(atom, Compound)]
+        indices = [*own, *(side for atom in compounds for side in (atom.left, atom.right))]
         if any(max(-index.lo, index.hi, abs(index.const)) >= 1 << 30 for index in indices):
             return "int64"
     return "int32"

@@ -11,13 +11,13 @@ The other loops over the accumulators, which start them and apply the epilogue, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
-from tilewright.targets.cuda.launches import Grid, tensor_core_sums
+from tilewright.targets.cuda.launches import Grid, allocated, tensor_core_sums
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
@@ -29,8 +29,7 @@ Place = Callable[[Index, Index], Load]  # The element of a factor at a row or co
 def use_tensor_cores(grid: Grid) -> Grid:
     body = grid.body
     _check_tiles(body)
-    allocated = [buffer for stmt in loops.statements(body) if isinstance(stmt, Allocate) for buffer in stmt.buffers]
-    private = {buffer for buffer in allocated if buffer.scope != "shared"}
+    private = {buffer for buffer in allocated(body) if buffer.scope != "shared"}
     for buffer in tensor_core_sums(body):
         assert isinstance(buffer, Buffer)
         body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private, _totals_of(buffer, body)).block(body)
@@ -62,10 +61,6 @@ def _nest(variables: Sequence[Var], body: Block, innermost: LoopKind = "unrolled
     for var in reversed(variables):
         body = loops.loop(var, body, innermost if var is variables[-1] else "unrolled")
     return body
-
-
-def _substituted(block: Block, values: Mapping[Var, Index]) -> Block:
-    return loops.map_all_nodes(block, lambda roots: nodes.substitute(roots, values))
 
 
 class _Warp:
@@ -129,7 +124,8 @@ class _Warp:
 
         body = loops.map_all_nodes(inside(nest), lambda roots: nodes.rewrite(roots, own))
         row, column = as_index(m) * 16 + as_index(half) * 8 + self.lane // 4, as_index(n) * 8 + self.lane % 4 * 2 + pair
-        return _nest([m, half, n, pair], _substituted(body, {i: row, j: column}), "vectorized")
+        body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {i: row, j: column}))
+        return _nest([m, half, n, pair], body, "vectorized")
 
     def _product(self, nest: For, access: Load) -> Block:
         statements = list(loops.statements((nest,)))

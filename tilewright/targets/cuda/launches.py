@@ -55,6 +55,10 @@ def _is_in_registers(allocation: Allocate) -> bool:
     return local and (not is_scheduled(allocation) or allocation.buffers[0] in tensor_core_sums(allocation.body))
 
 
+def allocated(block: Block) -> list[Buffer]:
+    return [buffer for stmt in loops.statements(block) if isinstance(stmt, Allocate) for buffer in stmt.buffers]
+
+
 def tensor_core_sums(block: Block) -> list[Storage]:
     updates = [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind == "tensorized"]
     return list({s.targets[0].source: None for s in loops.statements(tuple(updates)) if isinstance(s, Store)})
@@ -140,7 +144,7 @@ def spread(stmt: Stmt) -> Grid:
         nest.append(loop)
         body = loop.body
     count = product(loop.stop for loop in nest)
-    private = sum(b.nbytes.const for s in loops.statements(body) if isinstance(s, Allocate) for b in s.buffers)
+    private = sum(buffer.nbytes.const for buffer in allocated(body))
     threads = minimum(count, as_index(SPREAD_THREADS))
     most = min(max(MAX_SPREAD_BYTES // max(private * SPREAD_THREADS, 1), 1), MAX_GRID[0])
     blocks = minimum(ceil_div(count, threads), as_index(most))
@@ -155,19 +159,15 @@ def spread(stmt: Stmt) -> Grid:
 
 def with_single_writers(grid: Grid) -> Grid:
     """Where the threads along an axis would all write one element of memory that they share, only the first does."""
-    private = {
-        b for s in loops.statements(grid.body) if isinstance(s, Allocate) for b in s.buffers if b.scope != "shared"
-    }
+    private = {buffer for buffer in allocated(grid.body) if buffer.scope != "shared"}
 
     def visit(stmt: Stmt) -> Block:
         if not isinstance(stmt, Store):
             return loops.map_blocks(stmt, lambda inner: loops.join(map(visit, inner)))
         target = stmt.targets[0]
-        idle = [
-            grid.indices[tag]
-            for tag in THREADS
-            if grid.indices[tag] not in target.free and target.source not in private
-        ]
+        if target.source in private:
+            return (stmt,)
+        idle = [grid.indices[tag] for tag in THREADS if grid.indices[tag] not in target.free]
         return loops.branch(nodes.all_of(nodes.holds(ZERO - var) for var in idle), (stmt,))
 
     return replace(grid, body=loops.join(map(visit, grid.body)))
@@ -175,8 +175,5 @@ def with_single_writers(grid: Grid) -> Grid:
 
 def is_scheduled(stmt: Stmt) -> bool:
     """Whether it says itself which threads do what, or which memory they share."""
-    return any(
-        (isinstance(each, For) and each.kind in (*GPU_THREADS, "tensorized"))
-        or (isinstance(each, Allocate) and any(buffer.scope == "shared" for buffer in each.buffers))
-        for each in loops.statements((stmt,))
-    )
+    kinds = {each.kind for each in loops.statements((stmt,)) if isinstance(each, For)}
+    return bool(kinds & {*GPU_THREADS, "tensorized"}) or any(each.scope == "shared" for each in allocated((stmt,)))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.runtime.npu import isa
-from tilewright.runtime.npu.isa import SCRATCHPAD, Instruction, View
+from tilewright.runtime.npu.accesses import accesses, reach
+from tilewright.runtime.npu.isa import SCRATCHPAD, Instruction
 
 MAX_KERNEL_INSTRUCTIONS = 200_000
 
@@ -41,30 +41,15 @@ class Streams:
 
     def barrier(self) -> None:
         self.flush()
-        if (
-            len(self.lists) > 1
-            and any(self.lists)
-            and not all(s and isinstance(s[-1], isa.Barrier) for s in self.lists)
-        ):
+        have_met = all(stream and isinstance(stream[-1], isa.Barrier) for stream in self.lists)
+        if len(self.lists) > 1 and any(self.lists) and not have_met:
             for stream in self.lists:
                 stream.append(isa.Barrier())
 
 
 def _touched(instruction: Instruction) -> Iterator[range]:
     """Bounds on the scratchpad's bytes that it reads or writes."""
-    operands: Sequence[tuple[isa.Operand, Sequence[int]]] = ()
-    match instruction:
-        case isa.Matmul(_, rows, weights, extents):
-            operands = (rows, extents[:4]), (weights, extents[2:])
-        case isa.Vector("lookup", target, (View() as table, index), extents):
-            yield range(table.offset, table.offset + 256 * dtypes.itemsize(table.dtype))
-            operands = (target, extents), (index, extents)
-        case isa.Vector(_, target, sources, extents):
-            operands = [(each, extents) for each in (target, *sources)]
-        case isa.Load() | isa.Store() | isa.Reduce():
-            operands = (instruction.target, instruction.extents), (instruction.source, instruction.extents)
-    for view, shape in operands:
-        if isinstance(view, View) and view.space == SCRATCHPAD:
-            reach = [stride * (extent - 1) for stride, extent in zip(view.strides, shape)]
-            back, forth = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
-            yield range(view.offset + back, view.offset + forth + dtypes.itemsize(view.dtype))
+    for view, extents, _ in accesses(instruction):
+        if view.space == SCRATCHPAD:
+            lo, hi = reach(view.dtype, view.strides, extents)
+            yield range(view.offset + lo, view.offset + hi)

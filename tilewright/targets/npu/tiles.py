@@ -8,22 +8,19 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tilewright.runtime.npu.isa import View
 from tilewright.te import loops, nodes
-from tilewright.te.index import Atom, Compound, Index, Var
+from tilewright.te.index import ON_INTEGERS, Atom, Compound, Index, Var
 from tilewright.te.loops import For, If, Stmt, Store
 from tilewright.te.nodes import Holds, IndexValue, Load
 
 Values: TypeAlias = dict[Var, int]
 Box: TypeAlias = dict[Var, range]
-
-_COMPOUNDS: dict[str, Any] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
 
 
 def value_of(index: Index, values: Values) -> int:
@@ -37,7 +34,7 @@ def value_of(index: Index, values: Values) -> int:
 
 def _compound(atom: Atom, values: Values) -> int:
     assert isinstance(atom, Compound)
-    result: int = _COMPOUNDS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
+    result: int = ON_INTEGERS[atom.op](value_of(atom.left, values), value_of(atom.right, values))
     return result
 
 

@@ -7,29 +7,20 @@ from __future__ import annotations
 
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule
-from tilewright.schedule.constants import is_constant
+from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.cpu.rules import contraction, gemm_view, rows, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
-from tilewright.te.tensor import ComputeOp
 
 VERSION = "cpu@3"
 
 
 def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
-    # Readers come first, because a rule may place the stages that feed it in its own loops.
-    done = set()
-    while pending := [s for s in schedule.stages if isinstance(s.op, ComputeOp) and s not in done]:
-        stage = pending[-1]
-        done.add(stage)
-        if stage.inlined or stage.kinds or is_constant(stage):
-            continue
-        if any(axis.extent == 0 for axis in stage.leaves):
+    for stage in stages_to_schedule(schedule):
+        if stage.kinds or (stage.attachment and not reuses_elements(stage.op)):
             continue
         context = Context(schedule, stage, cpu, threads)
-        if stage.attachment and not reuses_elements(stage.op):
-            continue
         if not stage.attachment and (tile := winograd.choose_tile(context)):
             winograd.apply(context, tile)
             continue

@@ -343,9 +343,9 @@ def _pack_b(c: Context, gemm: GemmView, tile: _Tile, nest: _Nest) -> Tensor | No
         pays = volume(nest.row_blocks + nest.row_tiles) > 2 and _nbytes(b.tensor) > c.cpu.l1 // 2
         if not c.choose("pack", (False, True), pays):
             return None
-    reads = [read for read in c.op.reads if read.source is b.tensor]
-    if len(reads) == 1:
+    if c.reads_once(b.tensor):
         return c.schedule.pack(b.tensor, c.stage)
+    reads = [read for read in c.op.reads if read.source is b.tensor]
     return c.schedule.pack(b.tensor, c.stage, read=reads.index(b.original))
 
 

@@ -18,8 +18,8 @@ def factors(c: Context, gemm: GemmView) -> list[Load]:
     """The two reads, B's last, if the stage sums their product in float32, or in int32 if they are small."""
     if (found := find_plain_contraction(c.op)) is None:
         return []
-    reads, sources = [found.left, found.right], [read.source for read in c.op.reads]
-    if any(read.dtype not in ("float32", *DOT_OPERANDS[2]) or sources.count(read.source) > 1 for read in reads):
+    reads = [found.left, found.right]
+    if any(read.dtype not in ("float32", *DOT_OPERANDS[2]) or not c.reads_once(read.source) for read in reads):
         return []
     return [] if found.left is found.right else sorted(reads, key=lambda read: read.source is gemm.b.tensor)
 

@@ -18,7 +18,7 @@ from tilewright.te.index import Compound
 
 def are_wanted(c: Context, gemm: GemmView) -> bool:
     reads = [operand.original for operand in (gemm.b, *gemm.b_scales)]
-    plain = all(not read.children and [r.source for r in c.op.reads].count(read.source) == 1 for read in reads)
+    plain = all(not read.children and c.reads_once(read.source) for read in reads)
     if not (gemm.has_weights and plain and c.op.reduction):
         return False
     unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(gemm.b.tensor.dtype)

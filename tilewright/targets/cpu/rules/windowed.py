@@ -83,7 +83,7 @@ def apply(c: Context) -> None:
         inner[-2:] = reversed(inner[-2:])
     c.order(*outer, *inner, *taps, tile_windows, tile_lanes)
     for operand in c.operands():
-        plain = not operand.original.children and sum(read.source is operand.tensor for read in c.op.reads) == 1
+        plain = not operand.original.children and c.reads_once(operand.tensor)
         if plain and operand.stride(tile_lanes) > 1 and is_constant(c.schedule[operand.tensor]):
             c.schedule.pack(operand.tensor, stage)
     task = c.share(outer, work + (c.of(source).cost() if source else 0))

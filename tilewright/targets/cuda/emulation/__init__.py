@@ -15,6 +15,7 @@ from tilewright.runtime.cuda.emulator_abi import HostCode
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import Machine
 from tilewright.targets.cpu.hardware import host
+from tilewright.targets.cpu.llvm import machine_for
 from tilewright.targets.cuda.emulation.rewrite import rewrite
 from tilewright.targets.cuda.emulation.support import scheduler_module, shared_module
 from tilewright.targets.cuda.emulation.warps import warp_module
@@ -44,17 +45,6 @@ def _check_launches(text: str, launches: Sequence[Launch]) -> None:
             raise ExecutionError(f"{launch.entry} is compiled for {most} threads, but its block is {launch.block}")
 
 
-@cache
-def _machine(level: int) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    cpu = host()
-    features = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in sorted(cpu.missing)]
-    target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(cpu.name, ",".join(features), opt=level, reloc="pic", codemodel="small")
-
-
 def _parse(text: str, machine: Any) -> Any:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = host().triple, str(machine.target_data)
@@ -63,7 +53,7 @@ def _parse(text: str, machine: Any) -> Any:
 
 @cache
 def _routine_object(text: str) -> bytes:
-    machine = _machine(2)
+    machine = machine_for(host())
     module = _parse(text, machine)
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
@@ -73,7 +63,7 @@ def _routine_object(text: str) -> bytes:
 
 def _kernel_object(text: str) -> bytes:
     """Most of a kernel's time goes to the routines, so optimising it would only make it slower to compile."""
-    machine = _machine(1)
+    machine = machine_for(host(), opt_level=1)
     module = _parse(text, machine)
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
     passes = llvm.create_new_module_pass_manager()

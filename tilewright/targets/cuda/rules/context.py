@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright import dtypes, te
 from tilewright.targets.context import StageContext, volume
 from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
 from tilewright.te.expr import Axis
-from tilewright.te.nodes import Load
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,9 @@ class Context(StageContext):
     def bind(self, axis: Axis, tag: str) -> None:
         self.stage.bind(axis, te.thread_axis(tag))
 
-    def vector_width(self, axis: Axis, reads: Sequence[Load]) -> int:
+    def vector_width(self, axis: Axis) -> int:
         """The most lanes that divide the loop and fit one load or store of each access that moves along it."""
-        moving = [access for access in self.accesses(reads) if access.stride(axis) == 1]
+        moving = [access for access in (self.output(), *self.accesses(self.op.reads)) if access.stride(axis) == 1]
         width = VECTOR_BYTES // max((dtypes.itemsize(access.tensor.dtype) for access in moving), default=VECTOR_BYTES)
         while volume([axis]) % width:
             width //= 2

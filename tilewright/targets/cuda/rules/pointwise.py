@@ -11,8 +11,6 @@ from tilewright.targets import chains
 from tilewright.targets.context import volume
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.te import nodes
-from tilewright.te.index import as_index
-from tilewright.te.tensor import Tensor
 
 MAX_UNROLLED_TAPS = 27
 MAX_INLINED_NODES = 24  # In a stage that is computed again for each use.
@@ -24,9 +22,7 @@ def apply(c: Context) -> None:
     spatial, inner = c.spatial, []
     total = volume(spatial)
     if spatial:
-        widest = c.vector_width(
-            spatial[-1], [nodes.load(c.op.outputs[0], [as_index(a.var) for a in c.op.axis]), *c.op.reads]
-        )
+        widest = c.vector_width(spatial[-1])
         widths = [n for n in (1, 2, 4, 8) if n <= widest]
         if (width := c.choose("vector", widths, max(total // c.busy_threads, 1))) > 1:
             spatial[-1], lanes = stage.split(spatial[-1], width)
@@ -50,9 +46,9 @@ def apply(c: Context) -> None:
         c.bind(thread, "threadIdx.x")
 
 
-def inline_light_operands(c: Context, tensors: list[Tensor] | None = None) -> None:
+def inline_light_operands(c: Context) -> None:
     """Padding and a little arithmetic cost less where they are read than a launch and a trip through memory do."""
-    for number, producer in enumerate(c.schedule[tensor] for tensor in tensors or c.op.inputs):
+    for number, producer in enumerate(c.schedule[tensor] for tensor in c.op.inputs):
         if chains.is_unplaced(producer) and producer.op.reduction is None and len(producer.op.outputs) == 1:
             light = chains.only_pads(producer) or len(list(nodes.walk(producer.op.body))) <= MAX_INLINED_NODES
             if (

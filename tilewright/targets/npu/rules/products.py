@@ -52,7 +52,7 @@ def match(c: Context) -> Contraction[Load] | None:
         return None
     found = found.oriented()
     left, right = found.left, found.right
-    if left.dtype not in BYTES or right.dtype not in BYTES or _is_read_twice(c, right):
+    if left.dtype not in BYTES or right.dtype not in BYTES or not c.reads_once(right.source):
         return None
     only_padding = all(s.op.outputs[0] is left.source and is_transfer(s) for s in computed(c.schedule)[:-1])
     return found if only_padding and left.source is not right.source else None
@@ -73,10 +73,6 @@ def scratchpad_wanted(c: Context, product: Contraction[Load]) -> int:
     return min(each.scratchpad for each in estimates if each.cycles <= NEARLY * best)
 
 
-def _is_read_twice(c: Context, operand: Load) -> bool:
-    return sum(read.source is operand.source for read in c.op.reads) > 1
-
-
 def _steps(c: Context, left: Load) -> list[Axis]:
     """The sum runs in the order of the left operand's memory."""
     return sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
@@ -88,7 +84,7 @@ def _describe(c: Context, product: Contraction[Load]) -> Problem:
     npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
     group = _group(left, last)
     # The sum is cut along its first axis, unless the epilogue needs the left operand's tile too, as in x + conv(x).
-    first = 1 if _is_read_twice(c, left) else volume(steps[:1])
+    first = volume(steps[:1]) if c.reads_once(left.source) else 1
     blocks = sorted(n for n in divisors(first) if n <= 4 or n & (n - 1) == 0 or n == first)[:MAX_DEPTHS]
     left = nodes.loads([left.substitute({last.var: ZERO})])[0]
     cuts = [whole | {axis: volume([axis]) // n for axis in steps[:1]} for n in blocks]
