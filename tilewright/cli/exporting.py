@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tilewright.cli import options
-from tilewright.cli.printing import show, show_json
+from tilewright.cli.printing import show_result
 
 
 def export_model(
@@ -23,7 +23,4 @@ def export_model(
     from tilewright.export import export
 
     written = [str(path) for path in export(model, output, form, name, architecture)]
-    if as_json:
-        show_json({"output": str(output), "files": written})
-    else:
-        show("\n".join(f"wrote {path}" for path in written))
+    show_result("\n".join(f"wrote {path}" for path in written), as_json, output=output, files=written)

@@ -9,7 +9,7 @@ import typer
 
 from tilewright.cli import options
 from tilewright.cli.options import Json, Log
-from tilewright.cli.printing import show, show_json, table
+from tilewright.cli.printing import show, show_json, show_result, table
 from tilewright.errors import OptionError
 from tilewright.files import claim_output, default_log
 from tilewright.reports.units import counted, duration, rate
@@ -89,7 +89,7 @@ def export(
         claim_output(output)
         records = exchange.export_jsonl(source, output)
         message = f"wrote {output}: {counted(records, 'record')}"
-        _print_result(message, as_json, output=output, records=records, text=None)
+        show_result(message, as_json, output=output, records=records, text=None)
     elif as_json:
         records = exchange.write_jsonl(source, lines := io.BytesIO())
         show_json({"output": None, "records": records, "text": lines.getvalue().decode()})
@@ -124,7 +124,7 @@ def prune(
         raise OptionError(f"--keep is a whole number from 0, not {keep}")
     source = _chosen_log(path, log)
     deleted = exchange.prune(source, keep=keep)
-    _print_result(f"deleted {counted(deleted, 'trial')} from {source}", as_json, log=source, deleted=deleted)
+    show_result(f"deleted {counted(deleted, 'trial')} from {source}", as_json, log=source, deleted=deleted)
 
 
 @app.command()
@@ -141,7 +141,7 @@ def report(
     summaries = write_report(_chosen_log(path, log), output)
     tasks, trials = len({each.task.key for each in summaries}), sum(each.trials for each in summaries)
     message = f"wrote {output}: {counted(tasks, 'task')}, {counted(trials, 'trial')}"
-    _print_result(message, as_json, output=output, tasks=tasks, trials=trials)
+    show_result(message, as_json, output=output, tasks=tasks, trials=trials)
 
 
 def _chosen_log(argument: Path | None, option: Path | None) -> Path:
@@ -150,19 +150,12 @@ def _chosen_log(argument: Path | None, option: Path | None) -> Path:
     return argument or option or default_log()
 
 
-def _print_result(message: str, as_json: bool, **fields: object) -> None:
-    if as_json:
-        show_json(fields)
-    else:
-        show(message)
-
-
 def _print_changes(changes: Changes, log: Path, as_json: bool) -> None:
     added = (
         f"{counted(changes.tasks, 'task')}, {counted(changes.trials, 'trial')} and {counted(changes.winners, 'winner')}"
     )
     retired = f", and retired {counted(changes.retired, 'winner')}" if changes.retired else ""
-    _print_result(f"added {added} to {log}{retired}", as_json, output=log, log=log, **vars(changes))
+    show_result(f"added {added} to {log}{retired}", as_json, output=log, log=log, **vars(changes))
 
 
 def _row(summary: Summary) -> list[str]:

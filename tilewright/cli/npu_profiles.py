@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.printing import show, show_json, show_on_cpu, table
+from tilewright.cli.printing import show, show_json, show_on_cpu, show_result, table
 from tilewright.reports.npu_table import HEADINGS, cells, latency_line, summary
 
 if TYPE_CHECKING:
@@ -13,10 +13,7 @@ if TYPE_CHECKING:
 
 
 def show_simulated_latency(profile: NpuProfile, call: Mapping[str, Any], *, as_json: bool) -> None:
-    if as_json:
-        show_json({**_latency_fields(profile), **call})
-    else:
-        show(latency_line(profile))
+    show_result(latency_line(profile), as_json, **{**_latency_fields(profile), **call})
 
 
 def show_npu_profile(profile: NpuProfile, call: Mapping[str, Any], *, slowest_first: bool, as_json: bool) -> None:

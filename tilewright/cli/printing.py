@@ -27,6 +27,13 @@ def show_json(result: Any) -> None:
     print(json.dumps(_plain(result), indent=2, allow_nan=False), flush=True)
 
 
+def show_result(message: str, as_json: bool, **fields: object) -> None:
+    if as_json:
+        show_json(fields)
+    else:
+        show(message)
+
+
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so those become strings."""
     match value:

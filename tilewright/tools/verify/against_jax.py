@@ -14,11 +14,10 @@ from jaxlib.mlir.dialects import stablehlo
 
 from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
-from tilewright.errors import ModelError
 from tilewright.frontends.stablehlo.exports import ExportedCall, deserialized
 from tilewright.frontends.stablehlo.parsing import BYTECODE, parse_module
 from tilewright.runtime.arrays import to_native
-from tilewright.tools.verify.search import Arrays, Reference, cause_of
+from tilewright.tools.verify.search import Arrays, Reference, running
 
 
 class JaxReference(Reference):
@@ -33,13 +32,10 @@ class JaxReference(Reference):
         if isinstance(call := self.source.convention, ExportedCall) and call.platform is not None:
             arrays.insert(0, np.array(call.platform, np.int32))
         module, device = parse_module(self._content, ()), jax.devices("cpu")[0]
-        try:
-            with module.context, jax.enable_x64():
-                code = _with_shapes(module, _make_main(module, self._entry), arrays)
-                program = device.client.compile_and_load(code, [device], backend.get_compile_options(1, 1))
-                return list(map(np.asarray, program.execute([jax.device_put(x, device) for x in arrays])))
-        except (ir.MLIRError, RuntimeError, ValueError) as error:
-            raise ModelError(f"XLA cannot run {self._path}: {cause_of(error)}") from None
+        with running("XLA", self._path, ir.MLIRError, RuntimeError, ValueError), module.context, jax.enable_x64():
+            code = _with_shapes(module, _make_main(module, self._entry), arrays)
+            program = device.client.compile_and_load(code, [device], backend.get_compile_options(1, 1))
+            return list(map(np.asarray, program.execute([jax.device_put(x, device) for x in arrays])))
 
 
 def _make_main(module: Any, entry: str | None) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import external_bytes
 from tilewright.frontends.partitioning import Function
 from tilewright.runtime.arrays import to_native
-from tilewright.tools.verify.search import Arrays, Step, Subject, cause_of
+from tilewright.tools.verify.search import Arrays, Step, Subject, running
 
 
 class OnnxSubject(Subject):
@@ -101,13 +101,9 @@ class OnnxSubject(Subject):
             results = evaluator.run(list(names), {name: to_native(array) for name, array in inputs.items()})
         return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Neither library has a base class for its errors.
-            who = "ONNX Runtime" if self._runtime else "onnx.reference"
-            raise ModelError(f"{who} cannot run {self._path}: {cause_of(error)}") from None
+    def _failures(self) -> AbstractContextManager[None]:
+        """Neither library has a base class for its errors."""
+        return running("ONNX Runtime" if self._runtime else "onnx.reference", self._path, Exception)
 
     def _with_data(self) -> onnx.ModelProto:
         """Our reader is used for the weights, because onnx's refuses the links of Hugging Face's cache."""

@@ -11,10 +11,10 @@ from tilewright import dtypes
 from tilewright.driver.opening import TfliteSource
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.dtypes import Array
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import UnsupportedError
 from tilewright.extras import pip_command
 from tilewright.runtime.arrays import to_native
-from tilewright.tools.verify.search import Arrays, Step, Subject, cause_of
+from tilewright.tools.verify.search import Arrays, Step, Subject, running
 
 
 class TfliteSubject(Subject):
@@ -53,7 +53,7 @@ class TfliteSubject(Subject):
 
     def _run(self, inputs: Arrays, names: Sequence[str], *, keep_all: bool) -> list[Array]:
         """Each run has an interpreter of its own, and the values of the variables are among the inputs."""
-        try:
+        with running("LiteRT", self._model.name, RuntimeError, ValueError):
             interpreter = self._litert.Interpreter(
                 self._model.name,
                 experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
@@ -69,5 +69,3 @@ class TfliteSubject(Subject):
                 native.SetTensor(index, array, number)
             native.Invoke(number)
             return [interpreter.get_tensor(self._indices[name], self._graph.number) for name in names]
-        except (RuntimeError, ValueError) as error:
-            raise ModelError(f"LiteRT cannot run {self._model.name}: {cause_of(error)}") from None

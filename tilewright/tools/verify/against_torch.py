@@ -14,13 +14,12 @@ from torch.fx import Node
 from tilewright.driver.sources import Source
 from tilewright.driver.torch_graphs import bind_inputs, calls_of, part_source, without_writes
 from tilewright.dtypes import Array
-from tilewright.errors import ModelError
 from tilewright.frontends.pytorch.archive import read_archive
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.table import operator_name
 from tilewright.frontends.pytorch.writes import CHANGES, inputs_of
 from tilewright.runtime.tensors import from_tensor, to_tensor
-from tilewright.tools.verify.search import Arrays, Step, Subject, cause_of
+from tilewright.tools.verify.search import Arrays, Step, Subject, running
 
 _VARYING = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)  # Any other input or output is compiled in.
 
@@ -87,11 +86,8 @@ class TorchSubject(Subject):
 
     def _run(self, program: Any, bound: Mapping[Node, Any], names: Collection[str]) -> dict[str, Any]:
         recorder = _Recorder(program.graph_module, names)
-        try:
-            with torch.no_grad():
-                recorder.run(*bound.values(), enable_io_processing=False)
-        except Exception as error:  # An operator can raise anything.
-            raise ModelError(f"PyTorch cannot run {self._path}: {cause_of(error)}") from None
+        with running("PyTorch", self._path, Exception), torch.no_grad():  # An operator can raise anything.
+            recorder.run(*bound.values(), enable_io_processing=False)
         return recorder.found
 
 

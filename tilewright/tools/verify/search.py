@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
+from tilewright.errors import ModelError
 from tilewright.tools.verify.errors import Comparison, compare
 
 Arrays = Mapping[str, Array]
@@ -102,6 +104,11 @@ def first_divergence(
     return Divergence(steps[position].name, steps[position].operator, wrong_after(position)[-1], hidden=True)
 
 
-def cause_of(error: Exception) -> str:
-    """The first line of a framework's error. The rest is mostly its own stack."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+@contextmanager
+def running(framework: str, model: object, *errors: type[Exception]) -> Iterator[None]:
+    """Of one of these errors it reports the first line. The rest is mostly the framework's own stack."""
+    try:
+        yield
+    except errors as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"{framework} cannot run {model}: {cause}") from None
