@@ -6,14 +6,21 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound="BaseConverter")
 
 HALVES = ("float16", "bfloat16")
+
+
+class AttributeGroup:
+    """A dataclass of attributes that several operators share. A parameter of this type stands for all its fields."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,18 @@ class BaseConverter:
         return None if any(each.kind == each.VAR_POSITIONAL for each in self.inputs) else len(self.inputs)
 
     @cached_property
+    def groups(self) -> Mapping[str, Mapping[str, inspect.Parameter]]:
+        """The fields of each parameter that is an `AttributeGroup`."""
+        kinds = {name: each.annotation for name, each in self.signature.parameters.items()}
+        groups = {name: kind for name, kind in kinds.items() if AttributeGroup in getattr(kind, "__mro__", ())}
+        return {name: inspect.signature(kind, eval_str=True).parameters for name, kind in groups.items()}
+
+    @cached_property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
-        return {name: each for name, each in self.signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
+        named = {name: each for name, each in self.signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
+        return {
+            key: field for name, each in named.items() for key, field in self.groups.get(name, {name: each}).items()
+        }
 
     def accepted(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Those that the function has a keyword for."""
@@ -60,9 +77,28 @@ class BaseConverter:
         if self.in_float32:
             inputs = tuple(widened(b, x) for x in inputs)
             keywords = {name: widened(b, x) for name, x in keywords.items()}
+        for name, fields in self.groups.items():
+            given = {field: keywords.pop(field) for field in fields if field in keywords}
+            keywords[name] = self.signature.parameters[name].annotation(**given)
         if self.symbolic_sizes:
             return self.function(b, *inputs, **keywords)
         return b.apply(self.function, *inputs, **keywords)
+
+
+def registering(table: dict[str, C], names: Collection[str], make: Callable[..., C], **traits: Any) -> Callable[[F], F]:
+    """A decorator that enters a function, as a converter with these traits, under each of the names."""
+
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(names, make(function, **traits)))
+        return function
+
+    return register
+
+
+def import_families(package: str) -> None:
+    """Import every module of a package of converters, which registers them."""
+    for module in iter_modules(import_module(package).__path__):
+        import_module(f"{package}.{module.name}")
 
 
 def widened(b: FoldingBuilder, x: Any) -> Any:
@@ -70,6 +106,10 @@ def widened(b: FoldingBuilder, x: Any) -> Any:
     if isinstance(x, list):
         return [widened(b, each) for each in x]
     return b.convert(x, "float32") if isinstance(x, Value) and x.dtype in HALVES else x
+
+
+def at_least_float32(b: FoldingBuilder, x: Value) -> Value:
+    return b.convert(x, "float64" if x.dtype == "float64" else "float32")
 
 
 def narrowed(b: FoldingBuilder, x: Any, dtype: str | None) -> Any:

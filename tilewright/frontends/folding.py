@@ -15,10 +15,11 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.partitioning import Function, Partition, Partitioner, Unanswered
+from tilewright.frontends.shorthands import ShorthandBuilder
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume, is_symbolic
 from tilewright.frontends.symbolic.shape_arithmetic import compute_sizes, fits
 from tilewright.frontends.symbolic.size_facts import SizeFacts
-from tilewright.relay_like import GraphBuilder, TensorType, Value
+from tilewright.relay_like import TensorType, Value
 from tilewright.relay_like.graph import Node
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.patterns import expression
@@ -49,6 +50,13 @@ def _check_size(value: Value, what: str) -> None:
         raise ModelError(f"{what} is {value.type}, which has a negative size")
 
 
+def check_table(count: int, of: str = "positions") -> int:
+    """`count`, if the importer may work out a table of so many entries."""
+    if count > LARGEST:
+        raise UnsupportedError(f"it needs a table of {count} {of}; the limit is {LARGEST}")
+    return count
+
+
 def is_short_list(value: Value) -> bool:
     """Whether it is a number, or a vector of a fixed and modest length."""
     return value.type.is_static and value.type.rank <= 1 and size_of(value) <= MAX_ASKED
@@ -66,7 +74,7 @@ def _has_expression(node: Node) -> bool:
     return not any(isinstance(op, ExternOp) for op in operations(tensor.op for tensor in expression(node)[1]))
 
 
-class FoldingBuilder(GraphBuilder):
+class FoldingBuilder(ShorthandBuilder):
     """Large constant subgraphs are computed only if a converter asks; otherwise they are left to constant folding."""
 
     def __init__(self, answers: Sequence[Hashable] = (), facts: SizeFacts | None = None) -> None:
@@ -93,9 +101,7 @@ class FoldingBuilder(GraphBuilder):
         self._known.update(node.outputs)
         if all(map(self.is_constant, node.inputs)):
             self._from_constants.update(node.outputs)
-        large = any(x.data is None or size_of(x) > SMALL for x in node.inputs) or any(
-            size_of(x) > SMALL for x in node.outputs
-        )
+        large = any(x.data is None for x in node.inputs) or not all(map(_is_small, (*node.inputs, *node.outputs)))
         if large or op == "dequantize":  # Quantised weights must still be bytes when their product is folded.
             return result
         constants = tuple(map(self.constant, self._evaluate(node)))
@@ -193,18 +199,11 @@ class FoldingBuilder(GraphBuilder):
         """Whether `value` depends on the contents of no input."""
         return value.data is not None or value in self._from_constants
 
-    def convert(self, x: Value, dtype: str) -> Value:
-        """`x` as `dtype`, with no node if it is that already."""
-        result: Value = x if x.dtype == dtype else self.call("cast", x, dtype=dtype)
-        return result
-
     def positions(self, count: int, trailing_axes: int = 0) -> Value:
         """The int64 constant 0, 1, ..., `count - 1`, followed by axes of size 1."""
         if is_symbolic(count):
             return cast(Value, self.reshape(self.arange(count=count), shape=(count, *[1] * trailing_axes)))
-        if count > LARGEST:
-            raise UnsupportedError(f"it needs a table of {count} positions; the limit is {LARGEST}")
-        table = np.arange(count, dtype=np.int64).reshape(count, *[1] * trailing_axes)
+        table = np.arange(check_table(count), dtype=np.int64).reshape(count, *[1] * trailing_axes)
         table.flags.writeable = False  # Otherwise it would be copied.
         return self.constant(table)
 
@@ -251,9 +250,7 @@ class FoldingBuilder(GraphBuilder):
         at, size = index.data.item(), shape_of(x)[axis]
         if not assume(size > at if at >= 0 else size >= -at):
             raise ModelError(f"the index {at} is out of range for axis {axis} of {x.type}")
-        row = self.slice(
-            x, starts=replaced((0,) * x.type.rank, axis, at + size * (at < 0)), sizes=replaced(x.shape, axis, 1)
-        )
+        row = self.slice_along(x, axis, at + size * (at < 0), 1)
         return cast(Value, self.reshape(row, shape=replaced(x.shape, axis, *index.shape)))
 
     def origin(self, why: str) -> str:

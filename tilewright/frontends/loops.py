@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.partitioning import Function, WouldPartition
 from tilewright.frontends.problems import blame
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
@@ -30,45 +30,34 @@ class Iteration(NamedTuple):
 Step: TypeAlias = Callable[[FoldingBuilder, Value, Value, Sequence[Any], Sequence[Any]], Iteration]
 
 
-class _Loop(NamedTuple):
-    step: Step
-    limit: Value | None
-    condition: Value | None
+class Loop(NamedTuple):
+    step: Step  # It may be given another builder, so it must use no value but its arguments.
+    limit: Value | None  # Of the number of iterations.
+    condition: Value | None  # Without one, that of an iteration is ignored.
     carried: Sequence[Any]
     invariant: Sequence[Any]
-    empty: Sequence[tuple[tuple[int, ...], str]]
+    empty: Sequence[tuple[tuple[int, ...], str]] = ()  # The shape and dtype of each stacked element, if there are none.
 
 
-def repeat(
-    b: FoldingBuilder,
-    step: Step,
-    count: Value | None,
-    condition: Value | None,
-    carried: Sequence[Any],
-    invariant: Sequence[Any],
-    empty: Sequence[tuple[tuple[int, ...], str]],
-    max_nodes: int = MAX_UNROLLED_NODES,
-) -> list[Any]:
-    """The carried values at the end, and then the stacked results, whose elements are as `empty` if there are none.
-
-    `step` may be given another builder, so it must use no value but its arguments. Without a `condition`, that of
-    an iteration is ignored.
-    """
+def repeat(b: FoldingBuilder, loop: Loop, max_nodes: int = MAX_UNROLLED_NODES) -> list[Any]:
+    """The carried values at the end, and then the stacked results."""
+    count, condition = loop.limit, loop.condition
     for limit, what, is_right in ((count, "count", dtypes.is_integer), (condition, "condition", "bool".__eq__)):
         if limit is not None and (limit.type.size != 1 or not is_right(limit.dtype)):
             raise ModelError(f"the loop's {what} cannot be a {limit.type}")
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
-    loop, checks = _Loop(step, count, condition, carried, invariant, empty), len(b.partitioner.checks)
+    checks = len(b.partitioner.checks)
     unrolled = _unroll(b, loop, max_nodes)
-    if unrolled is None:
-        del b.partitioner.checks[checks:]
-    if unrolled is None and b.facts:
+    if unrolled is not None:
+        return unrolled
+    del b.partitioner.checks[checks:]
+    if b.facts:
         raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
-    return _as_partition(b, loop) if unrolled is None else unrolled
+    return _as_partition(b, loop)
 
 
-def _unroll(b: FoldingBuilder, loop: _Loop, max_nodes: int) -> list[Any] | None:
+def _unroll(b: FoldingBuilder, loop: Loop, max_nodes: int) -> list[Any] | None:
     """None if that turns out to be impossible. The nodes that were built until then are never used."""
     step, count, condition, carried, invariant, empty = loop
     # Only tensors can pass between partitions, so a loop over anything else is unrolled for each length that it has.
@@ -100,17 +89,11 @@ def _unroll(b: FoldingBuilder, loop: _Loop, max_nodes: int) -> list[Any] | None:
         carried, going = result.carried, result.condition or going
         rows.append(result.stacked)
     if not rows:
-        return [*carried, *[b.broadcast_to(b.constant(0, dtype), shape=(0, *shape)) for shape, dtype in empty]]
-    return [*carried, *[stack(b, column) for column in zip(*rows)]]
+        return [*carried, *[b.zeros((0, *shape), dtype) for shape, dtype in empty]]
+    return [*carried, *[b.stack(column) for column in zip(*rows)]]
 
 
-def stack(b: FoldingBuilder, values: Sequence[Value]) -> Value:
-    """Along a new first axis."""
-    result: Value = b.concat(*[b.reshape(value, shape=(1, *shape_of(value))) for value in values], axis=0)
-    return result
-
-
-def _as_partition(b: FoldingBuilder, loop: _Loop) -> list[Value]:
+def _as_partition(b: FoldingBuilder, loop: Loop) -> list[Value]:
     step, count, condition, carried, invariant, empty = loop
     # Weights stay constants of the body, where they can be packed.
     weights = {
@@ -127,9 +110,8 @@ def _as_partition(b: FoldingBuilder, loop: _Loop) -> list[Value]:
         outputs = [result.condition or going, *result.carried, *result.stacked]
         if not all(isinstance(value, Value) for value in outputs):
             raise UnsupportedError("a loop whose length is not known in advance can return only tensors")
-        if (found := [x.dtype for x in outputs[: len(carried) + 1]]) != (
-            wanted := [x.dtype for x in (going, *carried)]
-        ):
+        found, wanted = ([x.dtype for x in group] for group in (outputs[: len(carried) + 1], (going, *carried)))
+        if found != wanted:
             raise ModelError(f"the loop's body takes {', '.join(wanted)}, and returns {', '.join(found)}")
         return outputs
 
@@ -140,10 +122,8 @@ def _as_partition(b: FoldingBuilder, loop: _Loop) -> list[Value]:
 
     def question() -> Repeat:
         first, second = (None if limit is None else slots[limit] for limit in limits)
-        groups = (tuple(slots[value] for value in group) for group in (carried, passed))
-        return Repeat(
-            b.origin("its loop runs as long as values say"), first, second, next(groups), next(groups), tuple(empty)
-        )
+        own, outer = (tuple(slots[value] for value in group) for group in (carried, passed))
+        return Repeat(b.origin("its loop runs as long as values say"), first, second, own, outer, tuple(empty))
 
     types = b.partitioner.ask([*filter(None, limits), *carried, *passed], question, body)
     return [b.outside_value(TensorType(shape, dtype)) for shape, dtype in types]

@@ -25,16 +25,12 @@ def check_attributes(node: onnx.NodeProto) -> None:
 
 def attribute_value(attribute: AttributeProto, files: ExternalData) -> Any:
     match attribute.type:
-        case AttributeProto.INT:
-            return attribute.i
-        case AttributeProto.FLOAT:
-            return attribute.f
+        case AttributeProto.INT | AttributeProto.FLOAT:
+            return onnx.helper.get_attribute_value(attribute)
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
-        case AttributeProto.INTS:
-            return tuple(attribute.ints)
-        case AttributeProto.FLOATS:
-            return tuple(attribute.floats)
+        case AttributeProto.INTS | AttributeProto.FLOATS:
+            return tuple(onnx.helper.get_attribute_value(attribute))
         case AttributeProto.STRINGS:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
         case AttributeProto.TENSOR:

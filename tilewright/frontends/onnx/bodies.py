@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 from onnx import TensorProto, helper
@@ -25,12 +25,8 @@ if TYPE_CHECKING:
 _CHOICES = {"reduction": (b"none", b"sum", b"mean")}
 
 
-def _schema(op: str, opset: int) -> Any:
-    return find_schema(op, opset)  # Its type stubs omit the functions.
-
-
 def has_body(op: str, opset: int) -> bool:
-    schema = _schema(op, opset)
+    schema: Any = find_schema(op, opset)  # Its type stubs omit the functions.
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
@@ -40,7 +36,7 @@ class StandardBody:
     def __init__(
         self, node: onnx.NodeProto, opset: int, read: Callable[[onnx.GraphProto, Mapping[str, int]], SourceGraph]
     ) -> None:
-        self._schema = _schema(node.op_type, opset)
+        self._schema = cast(Any, find_schema(node.op_type, opset))
         self._defaults, self._read = check_node(node, self._schema), read
         for attribute in node.attribute:
             if attribute.name in _CHOICES and attribute.s not in _CHOICES[attribute.name]:

@@ -5,7 +5,6 @@ These hold nothing of the protobuf, which would keep all of that in memory.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import Converter
 from tilewright.frontends.problems import Refusals, blame
+from tilewright.frontends.walking import walk
 from tilewright.relay_like import Value
 
 
@@ -26,6 +26,10 @@ class SourceNode:
     outputs: tuple[str, ...]
     keywords: Mapping[str, Any]
     captures: tuple[str, ...] = ()  # The outer values that its graphs read.
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (*self.inputs, *self.captures) if name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,23 +49,14 @@ class SourceGraph:
         if len(inputs) != len(self.inputs):
             raise ModelError(f"its graph takes {len(self.inputs)} inputs, and is given {len(inputs)}")
         values = {**{each: captured[each] for each in self.captures}, **self.weights, **dict(zip(self.inputs, inputs))}
-        unread, refusals, caller = Counter(self.reads), Refusals(), b.sources
-        b.partitioner.scopes.append(values)
+        refusals, caller = Refusals(), b.sources
         try:
-            for node in self.nodes:
-                read = [each for each in (*node.inputs, *node.captures) if each]
-                # Nothing is known about what follows a refused node, so that is passed over.
-                if all(each in values for each in read):
+            with walk(b, self.nodes, values, self.reads) as nodes:
+                for node in nodes:
                     b.sources = caller if self.inlined else (*caller[:1], node.name)
                     with blame(name), refusals.watch(node.name, node.operator):
                         self._convert(node, b, values)
-                unread.subtract(read)
-                for each in read:
-                    if not unread[each]:
-                        values.pop(each, None)
         finally:
-            b.partitioner.scopes.pop()
-            b.sources = caller
             # Also if the import stops at a question, so that the user need not run a partition to hear of these.
             if name:
                 refusals.raise_if_any(name)

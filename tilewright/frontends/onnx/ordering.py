@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
+from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
@@ -70,12 +71,9 @@ def _producers(graph: onnx.GraphProto, names: list[str]) -> dict[str, int | None
     producers: dict[str, int | None] = {}
     # An input may also have an initialiser, which is how older models list their weights.
     for kind, values in (("inputs", [value.name for value in graph.input]), ("initialisers", weight_names(graph))):
-        seen = set()
-        for name in values:
-            if name in seen:
-                raise ModelError(f'"{name}" is defined twice: two {kind} have that name')
-            seen.add(name)
-        producers.update(dict.fromkeys(seen - {""}))
+        if twice := [name for name, count in Counter(values).items() if count > 1]:
+            raise ModelError(f'"{twice[0]}" is defined twice: two {kind} have that name')
+        producers.update(dict.fromkeys(filter(None, values)))
     for position, node in enumerate(graph.node):
         for name in filter(None, node.output):
             if name in producers:
@@ -98,25 +96,17 @@ def read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _sorted(reads: list[set[int]], names: list[str]) -> list[int]:
-    """Kahn's algorithm. Always taking the earliest ready node leaves a sorted graph as it is."""
-    waiting = [len(producers) for producers in reads]
-    users = defaultdict(list)
-    for position, producers in enumerate(reads):
-        for producer in producers:
-            users[producer].append(position)
-    ready = [position for position, count in enumerate(waiting) if count == 0]
-    order = []
-    while ready:
+    """Always taking the earliest ready node leaves a sorted graph as it is."""
+    sorter, ready, order = TopologicalSorter(dict(enumerate(reads))), list[int](), []
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise ModelError(
+            f'the graph has a cycle: node "{names[min(error.args[1])]}" depends on its own result'
+        ) from None
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
         order.append(heapq.heappop(ready))
-        for user in users[order[-1]]:
-            waiting[user] -= 1
-            if waiting[user] == 0:
-                heapq.heappush(ready, user)
-    if len(order) < len(reads):
-        # Every node that is left waits for another such node, so walking backwards must come round.
-        position, visited = waiting.index(max(waiting)), set()
-        while position not in visited:
-            visited.add(position)
-            position = min(producer for producer in reads[position] if waiting[producer])
-        raise ModelError(f'the graph has a cycle: node "{names[position]}" depends on its own result')
+        sorter.done(order[-1])
     return order

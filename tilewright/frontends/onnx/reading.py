@@ -57,7 +57,7 @@ class Reader:
             with self.refusals.watch(name, operator):
                 nodes.append(inner._read_node(name, operator, node))
         outputs = tuple(value.name for value in graph.output)
-        reads = Counter([name for node in nodes for name in (*node.inputs, *node.captures) if name] + list(outputs))
+        reads = Counter([name for node in nodes for name in node.reads] + list(outputs))
         # An input that has an initialiser is a weight, which is how older models list those.
         weights = dict(zip(weight_names(graph), (*graph.initializer, *graph.sparse_initializer)))
         return SourceGraph(

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from tilewright.errors import ModelError, OptionError, UnsupportedError
 from tilewright.frontends.converter import BaseConverter, F
@@ -16,6 +16,10 @@ from tilewright.frontends.onnx.values import KINDS, NarrowValue
 from tilewright.relay_like import Value
 
 _FORM = "write it as f(b, x, y, *, attribute=default)"
+
+# For the annotations of attributes.
+Flag: TypeAlias = Literal[0, 1]
+Integers: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)

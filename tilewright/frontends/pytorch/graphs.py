@@ -16,6 +16,7 @@ from tilewright.frontends.pytorch.decomposing import find_converter
 from tilewright.frontends.pytorch.expectations import Expected, Symbols, expected_of
 from tilewright.frontends.pytorch.table import Converter, attribute, check_tensors, dtype_of, operator_name
 from tilewright.frontends.pytorch.weights import Weights
+from tilewright.frontends.walking import walk
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,14 @@ class SourceGraph:
         for (each, expected), value in zip(self.inputs, inputs, strict=True):
             symbols.learn(expected, value)
             values[each] = value
-        unread, refusals, caller = Counter(self.reads), Refusals(), b.sources
-        b.partitioner.scopes.append(values)
+        refusals, caller = Refusals(), b.sources
         try:
-            for node in self.nodes:
-                # Nothing is known about what follows a refused node, so that is passed over.
-                if all(each in values for each in node.reads):
+            with walk(b, self.nodes, values, self.reads) as nodes:
+                for node in nodes:
                     b.sources = (*caller[:1], node.name)
                     with blame(name), refusals.watch(node.name, node.operator):
                         values[node.name] = _convert(node, b, values, symbols)
-                unread.subtract(node.reads)
-                for each in node.reads:
-                    if not unread[each]:
-                        values.pop(each, None)
         finally:
-            b.partitioner.scopes.pop()
-            b.sources = caller
             refusals.raise_if_any(name or "its body")
         return list(_filled(self.outputs, values))
 

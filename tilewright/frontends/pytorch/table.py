@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import OptionError, UnsupportedError
-from tilewright.frontends.converter import HALVES, BaseConverter, F, narrowed
+from tilewright.frontends.converter import HALVES, BaseConverter, F, narrowed, registering
 from tilewright.frontends.folding import FoldingBuilder
 
 Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]
@@ -73,13 +73,9 @@ def torch_converter(
     names = [name for each in operators for name in _names(each)]
     if not names:
         raise OptionError('name the operator to convert, as in @tw.torch_converter("mylib::warp")')
-
-    def register(function: F) -> F:
-        made = Converter(function, unless, in_float32=in_float32, symbolic_sizes=symbolic_sizes)
-        CONVERTERS.update(dict.fromkeys(names, made))
-        return function
-
-    return register
+    return registering(
+        CONVERTERS, names, Converter, unless=unless, in_float32=in_float32, symbolic_sizes=symbolic_sizes
+    )
 
 
 converter = partial(torch_converter, symbolic_sizes=True)  # For the built-in ones.
@@ -124,10 +120,7 @@ def subgraphs(node: Any) -> list[Any]:
 
 def attribute(node: Any) -> Any:
     """What a `get_attr` node stands for."""
-    value = node.graph.owning_module
-    for name in node.target.split("."):
-        value = getattr(value, name, None)
-    return value
+    return reduce(lambda owner, name: getattr(owner, name, None), node.target.split("."), node.graph.owning_module)
 
 
 def dtype_of(dtype: Any) -> str:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.errors import ModelError
 from tilewright.frontends.converter import widened
@@ -100,7 +100,7 @@ def _diagonals(b: FoldingBuilder, term: _Term) -> _Term:
 
 def _without_broadcasts(b: FoldingBuilder, term: _Term, sizes: Mapping[str, Dim]) -> _Term:
     labels = "".join(label for label, size in zip(term.labels, term.value.shape) if size == sizes[label])
-    return _Term(_reshaped(b, term.value, [sizes[label] for label in labels]), labels)
+    return _Term(b.reshaped(term.value, [sizes[label] for label in labels]), labels)
 
 
 def _summed(b: FoldingBuilder, term: _Term, needed: Collection[str]) -> _Term:
@@ -128,19 +128,14 @@ def _product(
     a = _arranged(b, left, [*batch, *(rows or [""]), depth], sizes)
     c = _arranged(b, right, [*batch, *[""] * (len(rows) - 1 if batch else 0), depth, columns], sizes)
     labels = batch + rows + columns
-    return _Term(_reshaped(b, b.matmul(a, c), [sizes[label] for label in labels]), labels)
+    return _Term(b.reshaped(b.matmul(a, c), [sizes[label] for label in labels]), labels)
 
 
 def _arranged(b: FoldingBuilder, term: _Term, groups: Sequence[str], sizes: Mapping[str, Dim]) -> Value:
     """The term with one axis for each group of labels. An empty group is an axis of size 1."""
     perm = [term.labels.index(label) for group in groups for label in group]
-    x = term.value if perm == sorted(perm) else b.transpose(term.value, perm=perm)
-    return _reshaped(b, x, [product(as_index(sizes[label]) for label in group) for group in groups])
-
-
-def _reshaped(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Value:
-    result: Value = x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
-    return result
+    x = b.transposed(term.value, perm)
+    return b.reshaped(x, [product(as_index(sizes[label]) for label in group) for group in groups])
 
 
 def _among(labels: str, allowed: Collection[str]) -> str:

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.relay_like import Value
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+Formula: TypeAlias = Callable[..., Any]  # Of the builder, and then of its operands.
+
+
+def unary(op: str, **attrs: Any) -> Formula:
+    """One of the graph's operators as a formula."""
+    return lambda b, x: b.call(op, x, **attrs)
+
+
+def binary(op: str, **attrs: Any) -> Formula:
+    return lambda b, x, y: b.call(op, x, y, **attrs)
 
 
 def cosh(b: FoldingBuilder, x: Value) -> Any:
@@ -43,7 +56,7 @@ def erfc(b: FoldingBuilder, x: Value) -> Any:
     return b.where(b.less(1.5, x), b.mul(b.exp(b.neg(square)), fraction), b.sub(1.0, b.erf(x)))
 
 
-def floor_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
+def floor_div(b: FoldingBuilder, x: Value, y: Value | int) -> Any:
     if dtypes.is_float(x.dtype):
         return b.floor(b.div(x, y))
     return b.div(b.sub(x, b.mod(x, y)), y)
@@ -58,6 +71,51 @@ def hypot(b: FoldingBuilder, x: Value, y: Value) -> Any:
 
 def softplus(b: FoldingBuilder, x: Value) -> Any:
     return b.add(b.relu(x), log1p(b, b.exp(b.neg(b.abs(x)))))  # log(1 + exp(x)) would overflow.
+
+
+def mish(b: FoldingBuilder, x: Value) -> Any:
+    return b.mul(x, b.tanh(softplus(b, x)))
+
+
+def prelu(b: FoldingBuilder, x: Value, slope: Value | float) -> Any:
+    return b.where(b.less(x, 0), b.mul(x, slope), x)
+
+
+def hard_sigmoid(b: FoldingBuilder, x: Value, *, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+    return b.clamp(b.add(b.mul(x, alpha), beta), 0.0, 1.0)
+
+
+def hard_swish(b: FoldingBuilder, x: Value) -> Any:
+    return b.mul(x, hard_sigmoid(b, x))
+
+
+UNARY: dict[str, Formula] = {
+    **{op: unary(op) for op in ("abs", "neg", "exp", "log", "sqrt", "erf", "tanh", "sigmoid", "sin", "cos")},
+    **{op: unary(op) for op in ("floor", "ceil", "round", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{formula.__name__: formula for formula in (sinh, cosh, expm1, log1p, erfc)},
+    "tan": lambda b, x: b.div(b.sin(x), b.cos(x)),
+    "reciprocal": lambda b, x: b.div(1.0, x),
+    "rsqrt": lambda b, x: b.div(1.0, b.sqrt(x)),
+    "square": lambda b, x: b.mul(x, x),
+    "trunc": lambda b, x: b.where(b.less(x, 0), b.ceil(x), b.floor(x)) if dtypes.is_float(x.dtype) else x,
+}
+COMPARISONS: dict[str, Formula] = {
+    "eq": binary("equal"),
+    "ne": lambda b, x, y: b.logical_not(b.equal(x, y)),
+    "lt": binary("less"),
+    "le": binary("less_equal"),
+    "gt": lambda b, x, y: b.less(y, x),
+    "ge": lambda b, x, y: b.less_equal(y, x),
+}
+
+
+def root_mean_square(b: FoldingBuilder, x: Value, axes: Sequence[int], epsilon: float) -> Any:
+    return b.sqrt(b.add(b.reduce_mean(b.mul(x, x), axes=axes, keepdims=True), epsilon))
+
+
+def mean_and_inverse_deviation(b: FoldingBuilder, x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
+    mean = b.reduce_mean(x, axes=axes, keepdims=True)
+    return [mean, b.div(1.0, root_mean_square(b, b.sub(x, mean), axes, epsilon))]
 
 
 def log_sum_exp(b: FoldingBuilder, x: Value, *, axes: Sequence[int], keepdims: bool) -> Any:

@@ -17,7 +17,6 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-from tilewright.relay_like.ops.stages import replaced
 
 
 def dft(
@@ -33,7 +32,7 @@ def dft(
     used = min(size, length // 2 + 1 if to_real else length)
     table = dft_table(length, used, parts, x.dtype, inverse=inverse, onesided=onesided)
     others = [other for other in range(rank - 1) if other != axis]
-    x = b.slice(x, starts=(0,) * rank, sizes=replaced(x.shape, axis, used))
+    x = b.slice_along(x, axis, 0, used)
     batch, perm = [shape_of(x)[other] for other in others], [*others, axis, rank - 1]
     rows = b.reshape(b.transpose(x, perm=perm), shape=(math.prod(batch), used * parts))
     result = b.matmul(rows, b.constant(table.reshape(used * parts, math.prod(table.shape[2:]))))

@@ -16,8 +16,11 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import at_least_float32
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.loops import Iteration, repeat
+from tilewright.frontends.loops import Iteration, Loop, repeat
+from tilewright.frontends.recipes.formulas import unary
+from tilewright.frontends.recipes.indexing import flipped
 from tilewright.frontends.recipes.selection import checked_lengths
 from tilewright.frontends.symbolic.integers import is_symbolic
 from tilewright.relay_like import Value
@@ -40,53 +43,41 @@ class Weights(NamedTuple):
     state_bias: Value | None = None
 
 
-def sigmoid(b: FoldingBuilder, x: Value) -> Any:
-    return b.sigmoid(x)
+class Layer(NamedTuple):
+    """One direction of a layer, and the sequence that it reads."""
+
+    x: Value
+    weights: Weights
+    reverse: bool = False
+    lengths: Value | None = None
 
 
-def tanh(b: FoldingBuilder, x: Value) -> Any:
-    return b.tanh(x)
+sigmoid, tanh, relu = unary("sigmoid"), unary("tanh"), unary("relu")
 
 
-def relu(b: FoldingBuilder, x: Value) -> Any:
-    return b.relu(x)
-
-
-def rnn(
-    b: FoldingBuilder,
-    x: Value,
-    weights: Weights,
-    hidden: Value | None = None,
-    *,
-    reverse: bool = False,
-    lengths: Value | None = None,
-    activation: Activation = tanh,
-) -> list[Value]:
+def rnn(b: FoldingBuilder, layer: Layer, hidden: Value | None = None, *, activation: Activation = tanh) -> list[Value]:
     """The output of every step, and the last state."""
-    w = _prepared(b, x, weights, gates=1)
+    w = _prepared(b, layer, gates=1)
 
     def step(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
         return [activation(b, b.add(b.matmul(states[0], own[0]), row))]
 
-    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
-    return _run(b, step, x, rows, [hidden], [w.state], reverse, lengths)
+    rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
+    return _run(b, step, layer, rows, [hidden], [w.state])
 
 
 def gru(
     b: FoldingBuilder,
-    x: Value,
-    weights: Weights,
+    layer: Layer,
     hidden: Value | None = None,
     *,
     order: str = "zrh",
-    reverse: bool = False,
-    lengths: Value | None = None,
     activations: Sequence[Activation] = (sigmoid, tanh),
     linear_before_reset: bool = False,
 ) -> list[Value]:
     """The output of every step, and the last state. PyTorch has the `order` "rzh", and `linear_before_reset`."""
     assert order in ("zrh", "rzh")
-    w, (gate, candidate) = _prepared(b, x, weights, gates=3), activations
+    w, (gate, candidate) = _prepared(b, layer, gates=3), activations
     size = shape_of(w.state)[0]
 
     def blend(b: FoldingBuilder, update: Value, old: Value, new: Value) -> list[Value]:
@@ -106,22 +97,19 @@ def gru(
     if linear_before_reset:
         # The reset gate scales the state's bias too, so that cannot join the input's.
         own = [w.state] if w.state_bias is None else [w.state, w.state_bias]
-        return _run(b, reset_after, x, _project(b, x, w.input, w.input_bias), [hidden], own, reverse, lengths)
-    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
+        return _run(b, reset_after, layer, _project(b, layer.x, w.input, w.input_bias), [hidden], own)
+    rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
     own = [_columns(b, w.state, 0, 2 * size), _columns(b, w.state, 2 * size, size)]
-    return _run(b, reset_before, x, rows, [hidden], own, reverse, lengths)
+    return _run(b, reset_before, layer, rows, [hidden], own)
 
 
 def lstm(
     b: FoldingBuilder,
-    x: Value,
-    weights: Weights,
+    layer: Layer,
     hidden: Value | None = None,
     cell: Value | None = None,
     *,
     order: str = "iofc",
-    reverse: bool = False,
-    lengths: Value | None = None,
     activations: Sequence[Activation] = (sigmoid, tanh, tanh),
     peepholes: Value | None = None,
     coupled: bool = False,
@@ -132,11 +120,11 @@ def lstm(
     The activations are those of the gates, of the candidate and of the cell. `peepholes` are for the gates i, o and f.
     If `coupled`, the forget gate is one less the input gate. The cell is clipped to `cell_limit` each way.
     """
-    w, (gate, candidate, squash) = _prepared(b, x, weights, gates=4), activations
+    w, (gate, candidate, squash) = _prepared(b, layer, gates=4), activations
     own = [w.state]
     if peepholes is not None:
-        _check(x, "the peepholes", peepholes, (3 * shape_of(w.state)[0],))
-        own += _gates(b, _widened(b, peepholes), "iof").values()
+        _check(layer.x, "the peepholes", peepholes, (3 * shape_of(w.state)[0],))
+        own += _gates(b, at_least_float32(b, peepholes), "iof").values()
 
     def step(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
         hidden, old = states
@@ -148,15 +136,16 @@ def lstm(
         admit = opening("i", old)
         keep = b.sub(1.0, admit) if coupled else opening("f", old)
         new = b.add(b.mul(keep, old), b.mul(admit, candidate(b, totals["c"])))
-        new = new if cell_limit is None else b.minimum(b.maximum(new, -cell_limit), cell_limit)
+        new = new if cell_limit is None else b.clamp(new, -cell_limit, cell_limit)
         return [b.mul(opening("o", new), squash(b, new)), new]
 
-    rows = _project(b, x, w.input, w.input_bias, w.state_bias)
-    return _run(b, step, x, rows, [hidden, cell], own, reverse, lengths)
+    rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
+    return _run(b, step, layer, rows, [hidden, cell], own)
 
 
-def _prepared(b: FoldingBuilder, x: Value, weights: Weights, gates: int) -> Weights:
+def _prepared(b: FoldingBuilder, layer: Layer, gates: int) -> Weights:
     """The weights checked, widened, and with the gates along their last axis."""
+    x, weights, _, _ = layer
     if x.type.rank != 3 or not dtypes.is_float(x.dtype) or weights.state.type.rank != 2:
         raise ModelError(f"it needs a batch of sequences of floats and a matrix, not {x.type} and {weights.state.type}")
     size = shape_of(weights.state)[1]
@@ -164,8 +153,8 @@ def _prepared(b: FoldingBuilder, x: Value, weights: Weights, gates: int) -> Weig
     _check(x, "the input's weights", weights.input, (gates * size, shape_of(x)[2]))
     for bias in filter(None, weights[2:]):
         _check(x, "a bias", bias, (gates * size,))
-    first, second = (b.transpose(_widened(b, each), perm=(1, 0)) for each in (weights.input, weights.state))
-    return Weights(first, second, *[bias and _widened(b, bias) for bias in weights[2:]])
+    first, second = (b.transpose(at_least_float32(b, each), perm=(1, 0)) for each in (weights.input, weights.state))
+    return Weights(first, second, *[bias and at_least_float32(b, bias) for bias in weights[2:]])
 
 
 def _check(x: Value, what: str, value: Value, shape: tuple[int, ...]) -> None:
@@ -175,19 +164,15 @@ def _check(x: Value, what: str, value: Value, shape: tuple[int, ...]) -> None:
     check_same(value.shape, list(map(as_index, shape)), complaint)
 
 
-def _widened(b: FoldingBuilder, x: Value) -> Value:
-    return x if x.dtype == "float64" else b.convert(x, "float32")
-
-
 def _project(b: FoldingBuilder, x: Value, matrix: Value, *biases: Value | None) -> Any:
-    product, given = b.matmul(_widened(b, x), matrix), list(filter(None, biases))
+    product, given = b.matmul(at_least_float32(b, x), matrix), list(filter(None, biases))
     if not given:
         return product
     return b.add(product, b.add(*given) if given[1:] else given[0])
 
 
 def _columns(b: FoldingBuilder, x: Value, start: int, count: int) -> Any:
-    return b.slice(x, starts=(*[0] * (x.type.rank - 1), start), sizes=(*x.shape[:-1], count))
+    return b.slice_along(x, x.type.rank - 1, start, count)
 
 
 def _gates(b: FoldingBuilder, x: Value, names: str) -> dict[str, Value]:
@@ -196,27 +181,16 @@ def _gates(b: FoldingBuilder, x: Value, names: str) -> dict[str, Value]:
 
 
 def _run(
-    b: FoldingBuilder,
-    cell: _Cell,
-    x: Value,
-    rows: Value,
-    initial: Sequence[Value | None],
-    own: Sequence[Value],
-    reverse: bool,
-    lengths: Value | None,
+    b: FoldingBuilder, cell: _Cell, layer: Layer, rows: Value, initial: Sequence[Value | None], own: Sequence[Value]
 ) -> list[Value]:
     """`rows` are the projected inputs, and `own[0]` has a row for each element of the state."""
-    steps, batch, _ = shape_of(x)
+    (x, _, reverse, lengths), (steps, batch, _) = layer, shape_of(layer.x)
     shape = (batch, shape_of(own[0])[0])
     for state in filter(None, initial):
         _check(x, "an initial state", state, shape)
-    zeros = (
-        b.broadcast_to(b.constant(0, rows.dtype), shape=shape)
-        if is_symbolic(shape)
-        else b.constant(np.zeros(shape), rows.dtype)
-    )
+    zeros = b.zeros(shape, rows.dtype) if is_symbolic(shape) else b.constant(np.zeros(shape), rows.dtype)
     # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.
-    states = [b.reshape(_widened(b, state or zeros), shape=(1, *shape)) for state in initial]
+    states = [b.reshape(at_least_float32(b, state or zeros), shape=(1, *shape)) for state in initial]
     masks = _masks(b, lengths, steps, batch)
 
     def step(b: FoldingBuilder, number: Value, going: Value, old: Sequence[Value], outer: Sequence[Value]) -> Iteration:
@@ -228,9 +202,9 @@ def _run(
         return Iteration(new, [b.reshape(new[0], shape=shape)])
 
     count, invariant = b.constant(steps, "int64"), [*own, rows, *masks]
-    *states, y = repeat(b, step, count, None, states, invariant, [(shape, rows.dtype)], MAX_UNROLLED_NODES)
+    *states, y = repeat(b, Loop(step, count, None, states, invariant, [(shape, rows.dtype)]), MAX_UNROLLED_NODES)
     if reverse and steps:
-        y = b.slice(y, starts=(steps - 1, 0, 0), sizes=y.shape, steps=(-1, 1, 1))
+        y = flipped(b, y, [0])
     if masks:
         y = b.where(masks[0], y, 0.0)
     return [b.convert(result, x.dtype) for result in (y, *[b.reshape(state, shape=shape) for state in states])]

@@ -16,13 +16,12 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
+from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
 from tilewright.frontends.recipes.dynamic_resizing import MAX_DENOMINATOR, resize_dynamic_axis
 from tilewright.frontends.recipes.repeating import repeated
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
 Transformation: TypeAlias = Literal[
@@ -92,7 +91,7 @@ class _Filter:
         """For each element of the result, a row of positions in the input and a row of their weights."""
         squeeze = min(stretch.scale, 1) if self.antialias else 1
         reach = math.ceil(self.radius / squeeze)
-        _check_table(2 * reach * stretch.new)
+        check_table(2 * reach * stretch.new)
         positions = np.floor(coordinates.round(DECIMALS))[:, None] + np.arange(1 - reach, reach + 1)
         weights = self.weight(np.abs(positions - coordinates[:, None]) * squeeze)
         if self.exclude_outside:
@@ -202,19 +201,14 @@ def _in_order(x: Value, stretches: Sequence[_Stretch]) -> list[_Stretch]:
     for each in stretches:
         if each.new < 0 or (each.new and not each.old):
             raise ModelError(f"axis {each.axis} of {x.type} cannot be resized to {each.new} elements")
-        _check_table(each.new)
+        check_table(each.new)
     changes = [each for each in stretches if (each.new, each.scale, each.region) != (each.old, 1, WHOLE_AXIS)]
     return sorted((each for each in changes if each.old), key=lambda each: (each.new / each.old, -each.axis))
 
 
-def _check_table(entries: int) -> None:
-    if entries > LARGEST:
-        raise UnsupportedError(f"it needs a table of {entries} positions; the limit is {LARGEST}")
-
-
 def _nearest(b: FoldingBuilder, x: Value, stretch: _Stretch, transformation: Transformation, rounding: str) -> Any:
     if stretch.new == 0:
-        return _emptied(b, x, stretch.axis)
+        return b.slice_along(x, stretch.axis, 0, 0)
     if rounding == "floor_unless_shrinking":
         rounding = "ceil" if stretch.scale < 1 else "floor"
     positions = _ROUNDINGS[rounding](stretch.coordinates(transformation).round(DECIMALS))
@@ -233,7 +227,7 @@ def _interpolate(
     x = b.convert(x, "float32" if dtype == "float32" or dtypes.BITS[dtype] <= 16 else "float64")
     for stretch in stretches:
         if stretch.new == 0:
-            x = _emptied(b, x, stretch.axis)
+            x = b.slice_along(x, stretch.axis, 0, 0)
         else:
             positions, weights = kernel.tables(stretch, stretch.coordinates(transformation))
             x = blend(b, x, stretch.axis, positions, weights, ragged=kernel.antialias)
@@ -273,17 +267,11 @@ def pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
     step = int(distinct[1]) - first if count > 1 else 1
     if step == 0 or not np.array_equal(positions, np.repeat(first + step * np.arange(count), repeats)):
         return b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    shape, rank = shape_of(x), x.type.rank
     if (first, count) != (0, x.shape[axis]):
-        starts, steps = replaced((0,) * rank, axis, first), replaced((1,) * rank, axis, step)
-        x = b.slice(x, starts=starts, sizes=replaced(shape, axis, count), steps=steps)
+        x = b.slice_along(x, axis, first, count, step)
     return x if repeats == 1 else repeated(b, x, axis, repeats)
 
 
 def _along(b: FoldingBuilder, x: Value, axis: int, table: Array, dtype: str) -> Value:
     """`table` as a constant that broadcasts over the axes of `x` that follow `axis`."""
     return b.constant(table.reshape(*table.shape, *[1] * (x.type.rank - 1 - axis)), dtype)
-
-
-def _emptied(b: FoldingBuilder, x: Value, axis: int) -> Any:
-    return b.slice(x, starts=(0,) * x.type.rank, sizes=replaced(x.shape, axis, 0))

@@ -45,7 +45,7 @@ def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps])
     table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(rows, channels))
     row = b.convert(image, dtype)
     for taps, size in zip(axes, sizes, strict=True):
-        row = b.add(b.mul(row, size), b.minimum(b.maximum(b.convert(taps.at, dtype), 0), size - 1))
+        row = b.add(b.mul(row, size), b.clamp(b.convert(taps.at, dtype), 0, size - 1))
     if tests := [taps.inside for taps in axes if taps.inside is not None]:
         table, row = b.pad(table, pads=((0, 1), (0, 0))), b.where(reduce(b.logical_and, tests), row, rows)
     if not assume(size_of(row) <= MAX_READS):
@@ -73,7 +73,7 @@ def interpolate(
     axes = []
     for axis, (at, size) in enumerate(zip(coordinates, shape_of(x)[2:], strict=True)):
         if padding != "reflection":
-            at = b.minimum(b.maximum(at, -3), size + 2)  # No tap reaches the image from further away.
+            at = b.clamp(at, -3, size + 2)  # No tap reaches the image from further away.
         taps = _neighbours(b, at, mode, at.type.rank + len(coordinates) - 1 - axis)
         if padding == "zeros":
             taps = taps._replace(inside=b.logical_and(b.less_equal(0, taps.at), b.less(taps.at, size)))
@@ -93,7 +93,7 @@ def grid_sample(
     padding: Padding = "zeros",
     align_corners: bool = False,
     round_first: bool = False,
-) -> Value:
+) -> Any:
     """As PyTorch's `grid_sample`, for any number of spatial axes.
 
     With `round_first`, the nearest pixel is found before it is reflected, as in ONNX. That shows only in ties.
@@ -122,8 +122,7 @@ def grid_sample(
     pixels = b.convert(
         interpolate(b, source, b.positions(count, 1), coordinates, mode, padding, align_corners), x.dtype
     )
-    result: Value = b.reshape(b.transpose(pixels, perm=(0, 2, 1)), shape=(count, channels, *outputs))
-    return result
+    return b.reshape(b.transpose(pixels, perm=(0, 2, 1)), shape=(count, channels, *outputs))
 
 
 def _neighbours(b: FoldingBuilder, at: Value, mode: Mode, trailing_axes: int) -> Taps:

@@ -12,7 +12,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import check_same, to_axis, to_integers
+from tilewright.relay_like.ops.checks import check_same
 from tilewright.te.index import as_index
 
 
@@ -23,29 +23,24 @@ class Distinct(NamedTuple):
     counts: Value
 
 
-def flat_nonzero(b: FoldingBuilder, x: Value) -> Value:
+def flat_nonzero(b: FoldingBuilder, x: Value) -> Any:
     """As `numpy.flatnonzero`: int64[count]."""
     mask = b.reshape(b.convert(x, "bool"), shape=(size_of(x),))
     if b.is_constant(mask) or not size_of(mask):
         return b.constant(np.flatnonzero(b.array(mask, "the mask")), "int64")
     positions, count = b.true_positions(mask)
-    return _leading(b, positions, b.number(count, "the number of selected elements"))
+    return b.slice_along(positions, 0, 0, b.number(count, "the number of selected elements"))
 
 
-def nonzero(b: FoldingBuilder, x: Value) -> Value:
+def nonzero(b: FoldingBuilder, x: Value) -> Any:
     """The indices of the elements that are not zero, in row-major order: int64[rank, count]."""
-    return unravel(b, flat_nonzero(b, x), shape_of(x))
-
-
-def unravel(b: FoldingBuilder, flat: Value, shape: tuple[int, ...]) -> Value:
-    """Positions in a flattened tensor of this shape, as indices: int64[rank, count]."""
+    flat, shape = flat_nonzero(b, x), shape_of(x)
     if not shape or not size_of(flat):
         return b.constant(np.empty((len(shape), size_of(flat)), np.int64))
     # A divisor that is one number becomes a literal, and its division a multiplication.
     row = b.reshape(flat, shape=(1, size_of(flat)))
     digits = [b.mod(b.div(row, math.prod(shape[axis + 1 :])), size, fmod=True) for axis, size in enumerate(shape)]
-    result: Value = b.concat(*digits, axis=0)
-    return result
+    return b.concat(*digits, axis=0)
 
 
 def unique(b: FoldingBuilder, x: Value, *, axis: int | None, ascending: bool) -> Distinct:
@@ -59,17 +54,8 @@ def unique(b: FoldingBuilder, x: Value, *, axis: int | None, ascending: bool) ->
     rows = b.reshape(b.transpose(x, perm=(axis, *others)), shape=(shape[axis], size_of(x) // shape[axis]))
     firsts, inverse, counts, total = b.distinct_rows(rows, ascending=ascending)
     count = b.number(total, "the number of distinct elements")
-    firsts = _leading(b, firsts, count)
-    return Distinct(b.gather(x, firsts, axis=axis), firsts, inverse, _leading(b, counts, count))
-
-
-def one_hot(b: FoldingBuilder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1) -> Any:
-    """As in TensorFlow, where a negative index leaves its row cold."""
-    axis = to_axis(axis, indices.type.rank + 1)
-    (count,) = to_integers("the depth", (b.number(depth, "the depth"),), least=0)
-    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
-    hot = b.equal(indices, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
-    return b.where(hot, b.reshape(on, shape=()), b.reshape(off, shape=()))
+    firsts = b.slice_along(firsts, 0, 0, count)
+    return Distinct(b.gather(x, firsts, axis=axis), firsts, inverse, b.slice_along(counts, 0, 0, count))
 
 
 def checked_lengths(b: FoldingBuilder, lengths: Value, batch: int, longest: int) -> Any:
@@ -89,8 +75,3 @@ def checked_lengths(b: FoldingBuilder, lengths: Value, batch: int, longest: int)
 def never_negative(b: FoldingBuilder, indices: Value, size: int) -> Any:
     """Indices into `size` elements, of which a negative one is out of range instead of counting from the back."""
     return b.where(b.less(indices, 0), size, indices)
-
-
-def _leading(b: FoldingBuilder, x: Value, count: int) -> Value:
-    result: Value = b.slice(x, starts=(0,), sizes=(count,))
-    return result

@@ -27,6 +27,12 @@ def divisor(b: FoldingBuilder, y: Value) -> Value:
     return y
 
 
+def checked_power(b: FoldingBuilder, x: Value, exponent: Value) -> Any:
+    if dtypes.is_integer(exponent.dtype) and dtypes.is_signed(exponent.dtype):
+        require(b, b.less_equal(0, exponent), "an integer is raised to a negative power")
+    return b.pow(x, exponent)
+
+
 def _is_never_zero(b: FoldingBuilder, y: Value) -> bool:
     if (sizes := b.dynamic_sizes(y)) is not None:
         return all(assume(size > 0 if as_index(size).typical >= 0 else size < 0) for size in sizes.flat)

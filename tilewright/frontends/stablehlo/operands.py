@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-from tilewright.errors import SizeMismatch
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.relay_like import TensorType, Value
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.types import Dim
 
 
@@ -41,12 +39,6 @@ def is_always(size: Any, other: Any) -> bool:
     return as_dims([size]) == as_dims([other])
 
 
-def check_same_sizes(first: Sequence[Any], second: Sequence[Any], problem: str) -> None:
-    for own, other in zip(as_dims(first), as_dims(second)):
-        if own != other:
-            raise SizeMismatch(problem, (own, other))
-
-
 def stretched(value: Value, shape: Sequence[Any]) -> Operand:
     return value if value.shape == (dims := as_dims(shape)) else Stretched(value, dims)
 
@@ -67,8 +59,7 @@ def is_all_of(x: Value, shape: Sequence[Any]) -> bool:
 def whole(b: FoldingBuilder, x: Operand) -> Value:
     if isinstance(x, Value):
         return x
-    result: Value = b.call("reshape" if is_all_of(x.value, x.shape) else "broadcast_to", x.value, shape=x.shape)
-    return result
+    return b.reshaped(x.value, x.shape) if is_all_of(x.value, x.shape) else b.expanded(x.value, x.shape)
 
 
 def number_in(x: Operand) -> Any:
@@ -77,25 +68,8 @@ def number_in(x: Operand) -> Any:
     return data.item() if data is not None and data.size == 1 else None
 
 
-def reshaped(b: FoldingBuilder, x: Value, shape: Sequence[int]) -> Value:
-    result: Value = x if x.shape == as_dims(shape) else b.reshape(x, shape=shape)
-    return result
-
-
-def transposed(b: FoldingBuilder, x: Value, perm: Sequence[int]) -> Value:
-    result: Value = x if list(perm) == sorted(perm) else b.transpose(x, perm=perm)
-    return result
-
-
-def in_order(b: FoldingBuilder, x: Value, places: Sequence[Any]) -> Value:
-    """`x` with its axes sorted by their `places`."""
-    return transposed(b, x, sorted(range(len(places)), key=places.__getitem__))
-
-
 def part(b: FoldingBuilder, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
     """`count` elements along one axis."""
     if step == 1 and is_always(start, 0) and is_always(count, x.shape[axis]):
         return x
-    starts, steps = (replaced((rest,) * x.type.rank, axis, own) for rest, own in ((0, start), (1, step)))
-    result: Value = b.slice(x, starts=starts, sizes=replaced(x.shape, axis, count), steps=steps)
-    return result
+    return cast(Value, b.slice_along(x, axis, start, count, step))

@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.converter import BaseConverter, F, narrowed
+from tilewright.frontends.converter import BaseConverter, F, narrowed, registering
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.stablehlo.blocks import Body, Operation
-from tilewright.frontends.stablehlo.operands import Operand, check_same_sizes, compact, stretched, whole
+from tilewright.frontends.stablehlo.operands import Operand, compact, stretched, whole
+from tilewright.relay_like.ops.checks import check_same
 
 # What a converter is given for an operand that is a broadcast:
 #   "whole"        the broadcast's result
@@ -24,14 +25,8 @@ Takes: TypeAlias = Literal["whole", "elementwise", "lazy"]
 HINTS = {
     *("precision_config", "indices_are_sorted", "unique_indices", "is_stable", "no_inline", "sharding"),
     *("known_expanding_dimensions", "known_nonexpanding_dimensions", "arg_attrs", "res_attrs"),
-    *(
-        "api_version",
-        "backend_config",
-        "has_side_effect",
-        "operand_layouts",
-        "result_layouts",
-        "output_operand_aliases",
-    ),
+    *("api_version", "backend_config", "has_side_effect"),
+    *("operand_layouts", "result_layouts", "output_operand_aliases"),
 }
 _SUPPLIED = ("dtype", "shape", "bodies")
 
@@ -80,7 +75,7 @@ class Converter(BaseConverter):
     def _run_elementwise(self, b: FoldingBuilder, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Operand:
         shape, *others = dict.fromkeys(x.shape for x in operands if x.shape) or [()]
         for other in others:
-            check_same_sizes(shape, other, f"its operands have the shapes {list(shape)} and {list(other)}")
+            check_same(shape, other, f"its operands have the shapes {list(shape)} and {list(other)}")
         result = self.call(b, *map(compact, operands), **keywords)
         return stretched(narrowed(b, result, operands[0].dtype) if self.in_float32 else result, shape)
 
@@ -96,17 +91,9 @@ def converter(*kinds: str, lazy: bool = False, check: Callable[[Operation], obje
     the first result, and `bodies` the regions or the functions that it calls. `check` may refuse an operation when
     the module is read.
     """
-    return _register(kinds, "lazy" if lazy else "whole", check=check)
+    return registering(CONVERTERS, kinds, Converter, takes="lazy" if lazy else "whole", check=check)
 
 
 def elementwise(*kinds: str, in_float32: bool = False) -> Callable[[F], F]:
     """The same for a function whose operands broadcast. With `in_float32`, 16-bit floats are rounded only once."""
-    return _register(kinds, "elementwise", in_float32=in_float32)
-
-
-def _register(kinds: Sequence[str], takes: Takes, **options: Any) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        CONVERTERS.update(dict.fromkeys(kinds, Converter(function, takes, **options)))
-        return function
-
-    return register
+    return registering(CONVERTERS, kinds, Converter, takes="elementwise", in_float32=in_float32)

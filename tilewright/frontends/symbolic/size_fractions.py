@@ -63,11 +63,8 @@ def on_numbers(op: str, function: Callable[..., Any], *operands: Any) -> Any:
     """Python's `function`, which is `op`, on numbers among which may be dynamic sizes and ratios."""
     has_ratio = any(isinstance(x, Ratio) for x in operands)
     makes_float = op in ("div", "cast") or any(isinstance(x, float) for x in operands)
-    return (
-        on_floats(op, list(operands), "float64")
-        if has_ratio or (makes_float and is_symbolic(operands))
-        else function(*operands)
-    )
+    is_open = has_ratio or (makes_float and is_symbolic(operands))
+    return on_floats(op, list(operands), "float64") if is_open else function(*operands)
 
 
 def _ratio(x: Any, dtype: str) -> Ratio:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from itertools import accumulate
 from typing import Any, Literal
 
 import ml_dtypes
@@ -13,14 +12,15 @@ import onnx
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx import table
-from tilewright.frontends.onnx.converters import activations, constants, shapes
+from tilewright.frontends.onnx.converters import activations, shapes
 from tilewright.frontends.recipes import formulas
-from tilewright.frontends.recipes.selection import checked_lengths, never_negative, one_hot
+from tilewright.frontends.recipes.formulas import UNARY, binary, unary
+from tilewright.frontends.recipes.indexing import diagonal_numbers, one_hot, select_rows
+from tilewright.frontends.recipes.selection import checked_lengths, never_negative
 from tilewright.frontends.recipes.stopping import divisor, require
 from tilewright.frontends.symbolic.integers import most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
 DOMAIN = "tensorflow"
@@ -39,11 +39,11 @@ converter("Log1p", in_float32=True)(formulas.log1p)
 @converter("Selu", in_float32=True)
 def selu(b: FoldingBuilder, x: Value) -> Any:
     """The constants of ONNX's operator are attributes, which are float32."""
-    return activations.selu(b, x, alpha=1.6732632423543772, gamma=1.0507009873554805)
+    return b.mul(activations.elu(b, x, alpha=formulas.SELU_ALPHA), formulas.SELU_SCALE)
 
 
 # It computes these in float32, whatever their type.
-converter("Log")(lambda b, x: b.log(x))
+converter("Log")(unary("log"))
 
 
 @converter("Less")
@@ -62,7 +62,7 @@ def top_k(b: FoldingBuilder, x: Value, k: Value, *, index_type: int) -> Any:
 
 
 # It takes -0 for 0, which puts the angle on the other side of the cut.
-converter("Atan2")(lambda b, y, x: b.atan2(y, x))
+converter("Atan2")(binary("atan2"))
 
 
 @converter("SparseSoftmaxCrossEntropyWithLogits")
@@ -78,19 +78,17 @@ def sparse_cross_entropy(b: FoldingBuilder, logits: Value, labels: Value) -> Any
 
 # It selects by multiplying, which lets a NaN through from the side that was not chosen.
 converter("SelectV2")(lambda b, condition, x, y: b.where(condition, x, y))
-
-
-@converter("Select")
-def select(b: FoldingBuilder, condition: Value, x: Value, y: Value) -> Any:
-    """A vector of conditions chooses whole rows."""
-    shape = (*condition.shape, *(1,) * (x.type.rank - condition.type.rank))
-    return b.where(b.reshape(condition, shape=shape), x, y)
+converter("Select")(select_rows)
 
 
 @converter("MatrixBandPart")
 def band_part(b: FoldingBuilder, x: Value, below: Value, above: Value) -> Any:
     """A negative number of diagonals means all."""
-    diagonals, below, above = constants.diagonal_numbers(b, x), b.convert(below, "int64"), b.convert(above, "int64")
+    diagonals, below, above = (
+        diagonal_numbers(b, *shape_of(x)[-2:]),
+        b.convert(below, "int64"),
+        b.convert(above, "int64"),
+    )
     lower = b.logical_or(b.less(below, 0), b.less_equal(b.neg(below), diagonals))
     upper = b.logical_or(b.less(above, 0), b.less_equal(diagonals, above))
     return b.where(b.logical_and(lower, upper), x, b.constant(0, x.dtype))
@@ -99,12 +97,7 @@ def band_part(b: FoldingBuilder, x: Value, below: Value, above: Value) -> Any:
 # It rounds every quotient of integers towards zero, and that of floats not at all for TruncateDiv.
 converter("FloorMod")(lambda b, x, y: b.mod(x, divisor(b, y)))
 converter("FloorDiv")(lambda b, x, y: formulas.floor_div(b, x, divisor(b, y)))
-
-
-@converter("TruncateDiv")
-def truncate_div(b: FoldingBuilder, x: Value, y: Value) -> Any:
-    quotient = b.div(x, divisor(b, y))
-    return b.where(b.less(quotient, 0), b.ceil(quotient), b.floor(quotient)) if dtypes.is_float(x.dtype) else quotient
+converter("TruncateDiv")(lambda b, x, y: UNARY["trunc"](b, b.div(x, divisor(b, y))))
 
 
 # It counts a negative index from the back.
@@ -115,7 +108,7 @@ converter("OneHot")(one_hot)
 def scatter_nd(b: FoldingBuilder, indices: Value, updates: Value, shape: Value) -> Any:
     """Updates of one element add up, where tf2onnx keeps the last."""
     sizes = b.integers(shape, "the shape")
-    zeros = b.broadcast_to(b.constant(0, updates.dtype), shape=sizes)
+    zeros = b.zeros(sizes, updates.dtype)
     beyond_all = max(sizes, default=0)
     return b.scatter_nd(zeros, never_negative(b, indices, beyond_all), updates, reduction="add")
 
@@ -128,7 +121,7 @@ def dynamic_stitch(b: FoldingBuilder, *operands: Value) -> Any:
     places = b.concat(*[b.reshape(at, shape=(size_of(at), 1)) for at in indices], axis=0)
     rows = b.concat(*[b.reshape(x, shape=(size_of(at), *inner)) for at, x in zip(indices, pieces)], axis=0)
     count = b.number(b.maximum(b.reduce_max(places, axes=(0, 1)), -1), "the number of rows") + 1
-    zeros = b.broadcast_to(b.constant(0, rows.dtype), shape=(count, *inner))
+    zeros = b.zeros((count, *inner), rows.dtype)
     return b.scatter_nd(zeros, never_negative(b, places, count), rows, reduction="none")
 
 
@@ -139,7 +132,7 @@ def _unsorted_segments(reduction: str, b: FoldingBuilder, x: Value, segments: Va
     identity = b.constant({"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[reduction], x.dtype)
     indices = b.reshape(b.maximum(b.add(b.convert(segments, "int64"), 1), 0), shape=(*segments.shape, 1))
     reduced = b.scatter_nd(b.broadcast_to(identity, shape=(rows + 1, *inner)), indices, x, reduction=reduction)
-    return b.slice(reduced, starts=(1, *(0 for _ in inner)), sizes=(rows, *inner))
+    return b.slice_along(reduced, 0, 1, rows)
 
 
 for _name, _reduction in {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}.items():
@@ -180,11 +173,7 @@ def split(b: FoldingBuilder, x: Value, sizes: Value, axis: Value) -> Any:
     """A size of -1 means the rest, which tf2onnx works out only for fixed shapes."""
     along, given = to_axis(b.number(axis, "the axis"), x.type.rank), b.integers(sizes, "the sizes")
     rest = shape_of(x)[along] - sum(given) - 1
-    lengths = [rest if as_index(length) == -1 else length for length in given]
-    return [
-        b.slice(x, starts=replaced((0,) * x.type.rank, along, start), sizes=replaced(x.shape, along, length))
-        for start, length in zip(accumulate(lengths, initial=0), lengths)
-    ]
+    return b.split(x, along, [rest if as_index(length) == -1 else length for length in given])
 
 
 @converter("ResizeBicubic")

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tilewright import dtypes
 from tilewright.errors import ExecutionError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters import indexing
-from tilewright.frontends.recipes.stopping import require, unsigned
+from tilewright.frontends.recipes.indexing import gather_in_batches
+from tilewright.frontends.recipes.stopping import checked_power, require, unsigned
 from tilewright.frontends.symbolic.integers import assume, most
 from tilewright.frontends.tensorflow.converters import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-from tilewright.relay_like.ops.stages import replaced
 
 check = partial(converter, stops=True)
 
@@ -55,30 +54,16 @@ def ensure_shape(b: FoldingBuilder, x: Value, *, sizes: Sequence[int] = ()) -> A
     return x
 
 
-@converter("Pow")
-def power(b: FoldingBuilder, x: Value, exponent: Value) -> Any:
-    if dtypes.is_signed(exponent.dtype) and dtypes.is_integer(exponent.dtype):
-        require(b, b.less_equal(0, exponent), "an integer is raised to a negative power")
-    return b.pow(x, exponent)
+converter("Pow")(checked_power)
+converter("GatherNd")(lambda b, x, indices: indexing.gather_nd(b, x, unsigned(b, indices)))
 
 
 @converter("Gather")
 @converter("GatherV2")
 def gather(b: FoldingBuilder, x: Value, indices: Value, axis: Value | None = None, *, batch_dims: int = 0) -> Any:
     along = 0 if axis is None else to_axis(b.number(axis, "the axis"), x.type.rank)
-    shared, indices = batch_dims + indices.type.rank * (batch_dims < 0), unsigned(b, indices)
-    if not shared:
-        return b.take(x, indices, along)
-    sizes, own = shape_of(x), shape_of(indices)[shared:]
-    along, count = max(along, shared), math.prod(own)
-    row = b.reshape(indices, shape=replaced((*sizes[:shared], *[1] * (x.type.rank - shared)), along, count))
-    picked = b.gather_elements(x, b.broadcast_to(row, shape=replaced(sizes, along, count)), axis=along)
-    return b.reshape(picked, shape=replaced(sizes, along, *own))
-
-
-@converter("GatherNd")
-def gather_nd(b: FoldingBuilder, x: Value, indices: Value) -> Any:
-    return indexing.gather_nd(b, x, unsigned(b, indices))
+    shared = batch_dims + indices.type.rank * (batch_dims < 0)
+    return gather_in_batches(b, x, unsigned(b, indices), max(along, shared), shared)
 
 
 def _tensor_scatter(reduction: str, b: FoldingBuilder, x: Value, indices: Value, updates: Value) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.converter import BaseConverter, F
+from tilewright.frontends.converter import BaseConverter, F, registering
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, clipped, dequantized, quantized
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
@@ -122,13 +122,8 @@ def converter(
     With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts.
     The new values of the inputs that it `updates` follow its results.
     """
-
-    def register(function: F) -> F:
-        made = Converter(function, quantized, takes_operands, quantized != "real", updates=updates)
-        CONVERTERS.update(dict.fromkeys(operators, made))
-        return function
-
-    return register
+    traits = {"quantized": quantized, "takes_operands": takes_operands, "exact": quantized != "real"}
+    return registering(CONVERTERS, operators, Converter, updates=updates, **traits)
 
 
 def quantized_converter(
@@ -138,13 +133,8 @@ def quantized_converter(
 
     With `hybrid` it also takes float32 activations with int8 weights, and `output` then is None.
     """
-
-    def register(function: F) -> F:
-        made = Converter(function, "weights" if hybrid else "refused", True, exact, dtypes)
-        QUANTIZED_CONVERTERS.update(dict.fromkeys(operators, made))
-        return function
-
-    return register
+    traits = {"quantized": "weights" if hybrid else "refused", "takes_operands": True, "exact": exact}
+    return registering(QUANTIZED_CONVERTERS, operators, Converter, dtypes=dtypes, **traits)
 
 
 def find_converter(operator: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Converter:

@@ -16,6 +16,7 @@ from tilewright.frontends.folding import MAX_ELEMENTS
 from tilewright.frontends.tflite.schema import entry, names_of, numbers, vector
 from tilewright.frontends.tflite.sparsity import densify
 from tilewright.relay_like.ops.quantized import QUANTIZED
+from tilewright.relay_like.packed_matrix import unpack_fields
 
 MAX_RANK = 16
 COMPLEX = "complex64"  # The graph has no such dtype, so these are two tensors of float32.
@@ -88,7 +89,7 @@ def _elements(raw: Array, stored: str, count: int) -> Array:
     if raw.size != needed:
         raise ModelError(f"its {count} elements of {stored} need {needed} bytes, and it has {raw.size}")
     if stored == "int4":
-        return (np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4).reshape(-1)[:count]
+        return unpack_fields(raw.view(np.int8), 4)[:count]
     return raw != 0 if stored == "bool" else np.frombuffer(raw, dtypes.to_numpy(stored))
 
 

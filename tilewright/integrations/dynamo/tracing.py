@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilewright.driver.torch_graphs import calls_of, without_writes
@@ -42,7 +43,8 @@ class Trace:
 def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
     positions = tuple(n for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and n not in capture.floats)
     count, results = len(arguments) - len(capture.attributes), list[Any]()
-    fixed = [_Box(x.item()) if n in capture.floats else x for n, x in enumerate(arguments)]
+    # As an array and no tensor, a number still has `item()`, and is compiled in.
+    fixed = [np.array(x.item()) if n in capture.floats else x for n, x in enumerate(arguments)]
 
     def forward(*tensors: Any) -> tuple[Any, ...]:
         traced = dict(zip(positions, tensors))
@@ -51,12 +53,13 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
         results[:] = [... if isinstance(x, torch.Tensor) else x for x in outputs]
         return tuple(x for x in outputs if isinstance(x, torch.Tensor))
 
-    given = [arguments[n] for n in positions]
+    given, module = [arguments[n] for n in positions], torch.nn.Module()
+    module.forward = forward
     with _EXPORTING, torch.inference_mode(False), torch.no_grad():
         # Nothing reads these, so they cost addresses and no memory.
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in given]
         with torch_failures("torch.export cannot trace it"):
-            exported = torch.export.export(_Module(forward), tuple(examples), strict=False)
+            exported = torch.export.export(module, tuple(examples), strict=False)
         if not all(x is ... or isinstance(x, int | float | None) for x in results):
             raise UnsupportedError("it returns a Python value that depends on the contents of a tensor")
         if any("as_strided" in operator_name(node.target) for node in calls_of(exported)):
@@ -95,13 +98,6 @@ def _decomposed(exported: Any) -> Any:
     return program
 
 
-class _Module(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, *tensors: Any) -> Any:
-        return self._function(*tensors)
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -117,11 +113,3 @@ class _Interpreter(torch.fx.Interpreter):
         return self._attributes[target] if target in self._attributes else super().fetch_attr(target)
 
 
-@dataclass(frozen=True)
-class _Box:
-    """Stands for a tensor that holds a Python number, so that the number is compiled in."""
-
-    number: float
-
-    def item(self) -> float:
-        return self.number

@@ -8,14 +8,20 @@ from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
-from tilewright.frontends.recipes.formulas import softplus
+from tilewright.frontends.recipes import formulas
+from tilewright.frontends.recipes.formulas import Formula
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
 
-@converter("Clip", in_float32=True)
-def clip_by_attributes(b: FoldingBuilder, x: Value, *, min: float, max: float) -> Any:
-    return b.minimum(b.maximum(x, min), max)
+@converter("LeakyRelu")
+def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
+    return formulas.prelu(b, x, alpha)
+
+
+@converter("Softsign", in_float32=True)
+def softsign(b: FoldingBuilder, x: Value) -> Any:
+    return b.div(x, b.add(b.abs(x), 1.0))
 
 
 @converter("Clip", since=11)
@@ -41,41 +47,16 @@ def swish(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
     return b.mul(x, b.sigmoid(x if alpha == 1 else b.mul(x, alpha)))
 
 
-@converter("SwiGLU", in_float32=True)
-def swiglu(b: FoldingBuilder, gate: Value, x: Value, *, alpha: float) -> Any:
-    return _gated(b, swish(b, gate, alpha=alpha), x)
-
-
 def _gated(b: FoldingBuilder, gate: Value, x: Value) -> Any:
     if gate.shape != x.shape:
         raise ModelError(f"the gate is {gate.type}, and needs the shape of {x.type}")
     return b.mul(gate, x)
 
 
-@converter("HardSigmoid", in_float32=True)
-def hard_sigmoid(b: FoldingBuilder, x: Value, *, alpha: float, beta: float) -> Any:
-    return b.minimum(b.maximum(b.add(b.mul(x, alpha), beta), 0.0), 1.0)
-
-
-@converter("HardSwish", in_float32=True)
-def hard_swish(b: FoldingBuilder, x: Value) -> Any:
-    return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6, beta=0.5))
-
-
-@converter("LeakyRelu")
-def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
-    return b.where(b.less(x, 0.0), b.mul(x, alpha), x)
-
-
 @converter("PRelu")
 def prelu(b: FoldingBuilder, x: Value, slope: Value) -> Any:
     check_stretches("the slope", slope.shape, x.shape)
-    return b.where(b.less(x, 0), b.mul(x, slope), x)
-
-
-@converter("ThresholdedRelu", in_float32=True)
-def thresholded_relu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
-    return b.where(b.less(alpha, x), x, 0.0)
+    return formulas.prelu(b, x, slope)
 
 
 @converter("Shrink", in_float32=True)
@@ -87,29 +68,6 @@ def shrink(b: FoldingBuilder, x: Value, *, bias: float, lambd: float) -> Any:
 @converter("Elu", in_float32=True)
 def elu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
     return b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(x), 1.0), alpha), x)
-
-
-@converter("Selu", in_float32=True)
-def selu(b: FoldingBuilder, x: Value, *, alpha: float, gamma: float) -> Any:
-    return b.mul(elu(b, x, alpha=alpha), gamma)
-
-
-@converter("Celu", in_float32=True)
-def celu(b: FoldingBuilder, x: Value, *, alpha: float) -> Any:
-    return b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(b.div(x, alpha)), 1.0), alpha), x)
-
-
-converter("Softplus", in_float32=True)(softplus)
-
-
-@converter("Mish", in_float32=True)
-def mish(b: FoldingBuilder, x: Value) -> Any:
-    return b.mul(x, b.tanh(softplus(b, x)))
-
-
-@converter("Softsign", in_float32=True)
-def softsign(b: FoldingBuilder, x: Value) -> Any:
-    return b.div(x, b.add(b.abs(x), 1.0))
 
 
 @converter("Dropout")
@@ -126,3 +84,18 @@ def dropout(
     if training and (ratio is None or b.number(ratio, "the ratio") != 0):
         raise UnsupportedError("training mode is not supported; export the model for inference")
     return x, b.broadcast_to(True, shape=x.shape)
+
+
+_FORMULAS: dict[str, Formula] = {
+    "Celu": lambda b, x, *, alpha: b.where(b.less(x, 0.0), b.mul(b.sub(b.exp(b.div(x, alpha)), 1.0), alpha), x),
+    "Clip": lambda b, x, *, min, max: b.clamp(x, min, max),
+    "HardSigmoid": formulas.hard_sigmoid,
+    "HardSwish": formulas.hard_swish,
+    "Mish": formulas.mish,
+    "Selu": lambda b, x, *, alpha, gamma: b.mul(elu(b, x, alpha=alpha), gamma),
+    "Softplus": formulas.softplus,
+    "SwiGLU": lambda b, gate, x, *, alpha: _gated(b, swish(b, gate, alpha=alpha), x),
+    "ThresholdedRelu": lambda b, x, *, alpha: b.where(b.less(alpha, x), x, 0.0),
+}
+for _op, _formula in _FORMULAS.items():
+    converter(_op, in_float32=True)(_formula)

@@ -4,52 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.einsum import einsum
-from tilewright.frontends.recipes.formulas import cosh, expm1, log1p, sinh
+from tilewright.frontends.recipes.formulas import COMPARISONS, UNARY, binary, unary
 from tilewright.frontends.recipes.stopping import divisor
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
-_SAME_MEANING = {
-    **{op: op.lower() for op in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "Relu")},
-    **{op: op.lower() for op in ("Floor", "Ceil", "Round", "Sign", "Add", "Sub", "Mul", "Equal", "Less")},
-    **{op: f"logical_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
-    **{op: op.lower() for op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
-    **{f"Bitwise{op}": f"bit_{op.lower()}" for op in ("Not", "And", "Or", "Xor")},
-    "IsNaN": "is_nan",
-    "LessOrEqual": "less_equal",
-    "MatMul": "matmul",
-    "Where": "where",
-}
-
-
-def _direct(op: str, b: FoldingBuilder, *inputs: Value) -> Any:
-    return b.call(op, *inputs)
-
-
-def _swapped(op: str, b: FoldingBuilder, x: Value, y: Value) -> Any:
-    return b.call(op, y, x)
-
-
-def _variadic(op: str, b: FoldingBuilder, *inputs: Value) -> Any:
-    return reduce(partial(b.call, op), inputs)
-
-
-for _onnx_op, _op in _SAME_MEANING.items():
-    converter(_onnx_op)(partial(_direct, _op))
-converter("Greater")(partial(_swapped, "less"))
-converter("GreaterOrEqual")(partial(_swapped, "less_equal"))
-converter("Min")(partial(_variadic, "minimum"))
-converter("Max")(partial(_variadic, "maximum"))
+for _op in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "Floor", "Ceil", "Round"):
+    converter(_op)(unary(_op.lower()))
+for _op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh", "Relu", "Sign", "Det"):
+    converter(_op)(unary(_op.lower()))
+for _op in ("Tan", "Cosh", "Sinh", "Expm1", "Log1p"):
+    converter(_op, in_float32=True)(UNARY[_op.lower()])
+for _op in ("Add", "Sub", "Mul", "MatMul"):
+    converter(_op)(binary(_op.lower()))
+for _op, _arity in {"Not": unary, "And": binary, "Or": binary, "Xor": binary}.items():
+    converter(_op)(_arity(f"logical_{_op.lower()}"))
+    converter(f"Bitwise{_op}")(_arity(f"bit_{_op.lower()}"))
+for _op, _test in {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}.items():
+    converter(_op)(COMPARISONS[_test])
+converter("IsNaN")(unary("is_nan"))
+converter("Reciprocal")(UNARY["reciprocal"])
+converter("Where")(lambda b, condition, x, y: b.where(condition, x, y))
+converter("Min")(lambda b, *inputs: reduce(b.minimum, inputs))
+converter("Max")(lambda b, *inputs: reduce(b.maximum, inputs))
+converter("BitCast")(lambda b, x, *, to: b.bit_cast(x, dtype=to_dtype(to)))
+converter("Einsum")(lambda b, *inputs, equation: einsum(b, equation, inputs))
 
 
 def _wide_sum(b: FoldingBuilder, inputs: Sequence[Value]) -> Any:
@@ -67,11 +56,6 @@ def mean(b: FoldingBuilder, *inputs: Value) -> Any:
     return b.convert(b.div(_wide_sum(b, inputs), len(inputs)), inputs[0].dtype)
 
 
-@converter("Reciprocal")
-def reciprocal(b: FoldingBuilder, x: Value) -> Any:
-    return b.div(1.0, x)
-
-
 @converter("Div")
 def div(b: FoldingBuilder, x: Value, y: Value) -> Any:
     """The standard leaves integer division by zero open. ONNX Runtime stops."""
@@ -79,7 +63,7 @@ def div(b: FoldingBuilder, x: Value, y: Value) -> Any:
 
 
 @converter("Mod")
-def mod(b: FoldingBuilder, x: Value, y: Value, *, fmod: Literal[0, 1]) -> Any:
+def mod(b: FoldingBuilder, x: Value, y: Value, *, fmod: Flag) -> Any:
     return b.mod(x, divisor(b, y), fmod=bool(fmod))
 
 
@@ -109,15 +93,6 @@ def is_inf(b: FoldingBuilder, x: Value, *, detect_negative: int, detect_positive
     return b.broadcast_to(False, shape=x.shape)
 
 
-@converter("Tan", in_float32=True)
-def tan(b: FoldingBuilder, x: Value) -> Any:
-    return b.div(b.sin(x), b.cos(x))
-
-
-for _op, _formula in {"Cosh": cosh, "Sinh": sinh, "Expm1": expm1, "Log1p": log1p}.items():
-    converter(_op, in_float32=True)(_formula)
-
-
 @converter("Cast")
 def cast(b: FoldingBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """`saturate` and `round_mode` concern only 8-bit floats, which `to_dtype` refuses."""
@@ -127,16 +102,6 @@ def cast(b: FoldingBuilder, x: Value, *, to: int, saturate: int = 1, round_mode:
 @converter("CastLike")
 def cast_like(b: FoldingBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Any:
     return b.convert(x, like.dtype)
-
-
-@converter("BitCast")
-def bit_cast(b: FoldingBuilder, x: Value, *, to: int) -> Any:
-    return b.bit_cast(x, dtype=to_dtype(to))
-
-
-@converter("Einsum")
-def einsum_(b: FoldingBuilder, *inputs: Value, equation: str) -> Any:
-    return einsum(b, equation, inputs)
 
 
 @converter("Gemm")
@@ -153,8 +118,8 @@ def gemm(
 ) -> Any:
     if x.type.rank == 0 or weights.type.rank != 2:
         raise ModelError(f"{x.type} and {weights.type} are not two matrices")
-    if transA and (rank := x.type.rank) > 1:
-        x = b.transpose(x, perm=(*range(rank - 2), rank - 1, rank - 2))
+    if transA and x.type.rank > 1:
+        x = b.transpose_matrices(x)
     product = _scaled(b, b.matmul(x, b.transpose(weights, perm=(1, 0)) if transB else weights), alpha)
     if bias is None or beta == 0:
         return product

@@ -13,6 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
+from tilewright.frontends.recipes.indexing import diagonal_numbers
 from tilewright.frontends.symbolic.integers import is_symbolic, most
 from tilewright.relay_like import Value
 
@@ -44,14 +45,8 @@ def constant_of_shape(b: FoldingBuilder, shape: Value, *, value: Array | None = 
     return b.broadcast_to(b.constant(fill), shape=b.integers(shape, "the shape"))
 
 
-@converter("Shape")
-def shape(b: FoldingBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Any:
-    return b.constant(x.shape[start:end], "int64")
-
-
-@converter("Size")
-def size(b: FoldingBuilder, x: Value) -> Any:
-    return b.constant(size_of(x), "int64")
+converter("Shape")(lambda b, x, *, start=0, end=None: b.constant(x.shape[start:end], "int64"))
+converter("Size")(lambda b, x: b.constant(size_of(x), "int64"))
 
 
 @converter("Range", in_float32=True)
@@ -90,10 +85,4 @@ def _integer_steps(b: FoldingBuilder, start: Value, limit: Value, delta: Value) 
 def eye_like(b: FoldingBuilder, x: Value, *, k: int, dtype: int | None = None) -> Any:
     if x.type.rank != 2:
         raise ModelError(f"{x.type} is not a matrix")
-    return b.convert(b.equal(diagonal_numbers(b, x), k), x.dtype if dtype is None else to_dtype(dtype))
-
-
-def diagonal_numbers(b: FoldingBuilder, x: Value) -> Any:
-    """Column minus row, over the last two axes of `x`."""
-    rows, columns = shape_of(x)[-2:]
-    return b.sub(b.positions(columns), b.positions(rows, trailing_axes=1))
+    return b.convert(b.equal(diagonal_numbers(b, *shape_of(x)), k), x.dtype if dtype is None else to_dtype(dtype))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.loops import Iteration, repeat, stack
+from tilewright.frontends.loops import Iteration, Loop, repeat
 from tilewright.frontends.onnx.graphs import SourceGraph
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.values import KINDS, Operand
+from tilewright.frontends.recipes.indexing import flipped
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.stages import replaced
 
 
 @converter("If")
@@ -46,12 +49,12 @@ def loop(
 
     def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
         going, *results = body.build(b, [number, going, *values], dict(zip(captured, outer)))
-        _check_tensors([going, *results[len(carried) :]])
+        check_tensors([going, *results[len(carried) :]])
         if going.dtype != "bool":
             raise ModelError(f"its body's condition is {going.dtype}, not bool")
         return Iteration(results[: len(carried)], results[len(carried) :], going)
 
-    return repeat(b, step, count, condition, carried, list(captured.values()), body.declared[1 + len(carried) :])
+    return repeat(b, Loop(step, count, condition, carried, [*captured.values()], body.declared[1 + len(carried) :]))
 
 
 @converter("Scan", since=9)
@@ -77,11 +80,11 @@ def scan(
     def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
         elements = [b.take(x, number) for x in outer[: len(scanned)]]
         results = body.build(b, [*values, *elements], dict(zip(captured, outer[len(scanned) :])))
-        _check_tensors(results)
+        check_tensors(results)
         return Iteration(results[:states], results[states:])
 
     count, invariant = b.constant(lengths.pop(), "int64"), [*scanned, *captured.values()]
-    results = repeat(b, step, count, None, operands[:states], invariant, body.declared[states:])
+    results = repeat(b, Loop(step, count, None, operands[:states], invariant, body.declared[states:]))
     walks = _walks(results[states:], scan_output_axes, scan_output_directions)
     return results[:states] + [
         _move_axis(b, _reversed(b, x, back), 0, to_axis(to, x.type.rank)) for x, to, back in walks
@@ -107,18 +110,17 @@ def batched_scan(
     counts = (longest,) * batch if lengths is None else b.integers(lengths, "the sequence lengths")
     if len(counts) != batch or not batch:
         raise ModelError(f"it has {len(counts)} sequence lengths for a batch of {batch}")
-    rows = []
+    rows, scan_row = [], partial(scan, body=body, captured=captured, num_scan_inputs=num_scan_inputs)
     for row, count in enumerate(counts):
         inputs = [b.take(x, b.constant(row)) for x in operands]
-        inputs[states:] = [b.slice(x, starts=(0,) * x.type.rank, sizes=(count, *x.shape[1:])) for x in inputs[states:]]
-        options: dict[str, Any] = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-        results = scan(b, *inputs, body=body, captured=captured, **options)
+        inputs[states:] = [b.slice_along(x, 0, 0, count) for x in inputs[states:]]
+        results = scan_row(b, *inputs, scan_input_directions=directions)
         padded = [b.pad(x, pads=((0, longest - count), *[(0, 0)] * (x.type.rank - 1))) for x in results[states:]]
         rows.append(results[:states] + padded)
-    return [stack(b, column) for column in zip(*rows)]
+    return [b.stack(column) for column in zip(*rows)]
 
 
-def _check_tensors(results: Sequence[Operand]) -> None:
+def check_tensors(results: Sequence[Operand]) -> None:
     for each in results:
         if not isinstance(each, Value):
             raise ModelError(f"its body returns {KINDS[type(each)]} in place of a tensor")
@@ -131,15 +133,9 @@ def _walks(values: Sequence[Value], axes: Sequence[int], directions: Sequence[in
 
 
 def _move_axis(b: FoldingBuilder, x: Value, source: int, destination: int) -> Value:
-    perm = [axis for axis in range(x.type.rank) if axis != source]
-    perm.insert(destination, source)
-    moved: Value = x if source == destination else b.transpose(x, perm=perm)
-    return moved
+    others = replaced(range(x.type.rank), source)
+    return b.transposed(x, (*others[:destination], source, *others[destination:]))
 
 
-def _reversed(b: FoldingBuilder, x: Value, backwards: int) -> Value:
-    length, *rest = shape_of(x)
-    if not (backwards and length):
-        return x
-    result: Value = b.slice(x, starts=(length - 1, *[0] * len(rest)), sizes=x.shape, steps=(-1, *[1] * len(rest)))
-    return result
+def _reversed(b: FoldingBuilder, x: Value, backwards: int) -> Any:
+    return flipped(b, x, [0]) if backwards and shape_of(x)[0] else x

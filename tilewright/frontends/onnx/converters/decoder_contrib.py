@@ -9,8 +9,8 @@ from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.converter import widened
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.quantized_contrib import Flag, Input, contrib, given
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.converters.quantized_contrib import Input, contrib, given
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes.selection import never_negative
 from tilewright.frontends.symbolic.integers import assume, most
 from tilewright.relay_like import Value
@@ -111,7 +111,7 @@ def group_query_attention(
     keys, values = (b.reshape(x, shape=(batch, kv_num_heads, 1, room, depth)) for x in (k, v))
     q = b.reshape(q, shape=(batch, kv_num_heads, shared, length, depth))
     q, keys, values = (widened(b, x) for x in (q, keys, values))
-    scores = b.mul(b.matmul(q, b.transpose(keys, perm=(0, 1, 2, 4, 3))), scale or 1 / math.sqrt(max(depth, 1)))
+    scores = b.mul(b.matmul(q, b.transpose_matrices(keys)), scale or 1 / math.sqrt(max(depth, 1)))
     if softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
     ages = b.sub(b.reshape(b.minimum(positions, last), shape=(batch, 1, 1, length, 1)), b.positions(room))
@@ -131,11 +131,7 @@ def _projections(b: FoldingBuilder, query: Value, key: Input, value: Input, head
         for x in found[1:]:
             check_same((x.shape[0], *x.shape[2:]), (query.shape[0], *found[0].shape[2:]), "the heads differ in shape")
         return found
-    packed = _heads(b, query, heads + 2 * groups)
-    return [
-        b.slice(packed, starts=(0, start, 0, 0), sizes=(packed.shape[0], count, *packed.shape[2:]))
-        for start, count in ((0, heads), (heads, groups), (heads + groups, groups))
-    ]
+    return b.split(_heads(b, query, heads + 2 * groups), 1, (heads, groups, groups))
 
 
 def _heads(b: FoldingBuilder, x: Value, count: int) -> Any:
@@ -158,18 +154,14 @@ def _rotated(b: FoldingBuilder, heads: Value, positions: Value, cos: Value, sin:
     limit, pairs = shape_of(cos)
     rows = b.reshape(b.convert(positions, "int64"), shape=(positions.shape[0], 1, positions.shape[1]))
     cosine, sine = (b.gather(table, never_negative(b, rows, limit)) for table in (cos, sin))
-
-    def part(start: int, count: int, step: int = 1) -> Any:
-        return b.slice(heads, starts=(0, 0, 0, start), sizes=(*outer, count), steps=(1, 1, 1, step))
-
     if not assume(2 * pairs <= depth):
         raise ModelError(f"the table {cos.type} has more angles than a head of {depth} elements has pairs")
-    x, y = (part(0, pairs, 2), part(1, pairs, 2)) if interleaved else (part(0, pairs), part(pairs, pairs))
+    step, second = (2, 1) if interleaved else (1, pairs)
+    x, y = (b.slice_along(heads, 3, start, pairs, step) for start in (0, second))
     turned = [b.sub(b.mul(x, cosine), b.mul(y, sine)), b.add(b.mul(y, cosine), b.mul(x, sine))]
     if interleaved:
-        both = b.concat(*[b.reshape(each, shape=(*outer, pairs, 1)) for each in turned], axis=4)
-        turned = [b.reshape(both, shape=(*outer, 2 * pairs))]
-    return b.concat(*turned, part(2 * pairs, depth - 2 * pairs), axis=3)
+        turned = [b.reshape(b.stack(turned, 4), shape=(*outer, 2 * pairs))]
+    return b.concat(*turned, b.slice_along(heads, 3, 2 * pairs, depth - 2 * pairs, 1), axis=3)
 
 
 def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: int) -> Any:

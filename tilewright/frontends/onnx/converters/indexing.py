@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.constants import diagonal_numbers
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.recipes.indexing import triangle
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_axis
@@ -20,9 +20,7 @@ def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
     return b.take(x, indices, to_axis(axis, x.type.rank))
 
 
-@converter("GatherElements")
-def gather_elements(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
-    return b.gather_elements(x, indices, axis=to_axis(axis, x.type.rank))
+converter("GatherElements")(lambda b, x, at, *, axis: b.gather_elements(x, at, axis=to_axis(axis, x.type.rank)))
 
 
 @converter("GatherND")
@@ -39,7 +37,7 @@ def gather_nd(b: FoldingBuilder, x: Value, indices: Value, *, batch_dims: int = 
     batch = sizes[:batch_dims]
     row = b.reshape(b.positions(math.prod(batch)), shape=batch + (1,) * (len(tuples) - batch_dims))
     for component, size in enumerate(sizes[batch_dims:stop]):
-        index = gather(b, indices, b.constant(component), axis=-1)
+        index = b.take(indices, b.constant(component), len(tuples))
         # Looking the index up wraps and checks it. In the flat index, one out of range would reach another row.
         row = b.add(b.mul(row, size), b.gather(b.positions(size), index))
     return b.gather(b.reshape(x, shape=(math.prod(sizes[:stop]), *sizes[stop:])), row)
@@ -49,18 +47,17 @@ def gather_nd(b: FoldingBuilder, x: Value, indices: Value, *, batch_dims: int = 
 def trilu(b: FoldingBuilder, x: Value, k: Value | None = None, *, upper: int) -> Any:
     if x.type.rank < 2:
         raise ModelError(f"{x.type} is not a matrix")
-    diagonals, edge = diagonal_numbers(b, x), 0 if k is None else b.reshape(k, shape=())
-    return b.where(b.less_equal(edge, diagonals) if upper else b.less_equal(diagonals, edge), x, 0)
+    return triangle(b, x, 0 if k is None else b.reshape(k, shape=()), upper=bool(upper))
 
 
 def _one_hot(wraps: bool, b: FoldingBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
     axis, count = to_axis(axis, indices.type.rank + 1), b.number(b.convert(depth, "int64"), "the depth")
     if not assume(count > 0) or values.shape != (2,):
         raise ModelError(f"it needs a positive depth and two values, not {count} and {values.type}")
-    indices = b.reshape(b.convert(indices, "int64"), shape=(*indices.shape[:axis], 1, *indices.shape[axis:]))
+    indices = b.unsqueeze(b.convert(indices, "int64"), axis)
     wrapped = b.where(b.less(indices, 0), b.add(indices, count), indices) if wraps else indices
     hot = b.equal(wrapped, b.positions(count, trailing_axes=indices.type.rank - 1 - axis))
-    off, on = (gather(b, values, b.constant(position), axis=0) for position in (0, 1))
+    off, on = (b.take(values, b.constant(position)) for position in (0, 1))
     return b.where(hot, on, off)
 
 

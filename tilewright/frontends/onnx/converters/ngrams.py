@@ -66,7 +66,7 @@ def _pools(items: tuple[int, ...], starts: tuple[int, ...]) -> list[Array]:
 def _count(b: FoldingBuilder, rows: Value, pool: Array, widest_step: int) -> Any:
     """How often each n-gram of the pool occurs in each row, with its items up to `widest_step` apart."""
     (batch, _, size), length = shape_of(rows), pool.shape[1]
-    counts = b.broadcast_to(b.constant(0, "float32"), shape=(batch, len(pool)))
+    counts = b.zeros((batch, len(pool)), "float32")
     for step in range(1, min(widest_step, (size - 1) // (length - 1) if length > 1 else 1) + 1):
         places, found = size - (length - 1) * step, b.constant(True)
         for n in range(length):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import at_least_float32
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.reductions import position_of
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.converters.reductions import channels_of, position_of
+from tilewright.frontends.onnx.table import Flag, converter
+from tilewright.frontends.recipes.formulas import Formula, mean_and_inverse_deviation, root_mean_square
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 from tilewright.relay_like.ops.checks import to_axes, to_axis
@@ -22,15 +24,14 @@ def _hardmax(b: FoldingBuilder, x: Value, axis: int) -> Any:
     return b.convert(b.equal(b.positions(shape_of(x)[axis], x.type.rank - 1 - axis), winner), x.dtype)
 
 
-Normalizer: TypeAlias = Callable[[FoldingBuilder, Value, int], Any]
-_NORMALIZERS: dict[str, Normalizer] = {
+_NORMALIZERS: dict[str, Formula] = {
     "Softmax": lambda b, x, axis: b.softmax(x, axis=axis),
     "LogSoftmax": lambda b, x, axis: b.log_softmax(x, axis=axis),
     "Hardmax": _hardmax,
 }
 
 
-def _over_trailing_axes(normalize: Normalizer, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
+def _over_trailing_axes(normalize: Formula, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
     """Before opset 13, `axis` and all axes after it are normalised as one."""
     axis = to_axis(axis, x.type.rank)
     if axis == x.type.rank - 1:
@@ -39,7 +40,7 @@ def _over_trailing_axes(normalize: Normalizer, b: FoldingBuilder, x: Value, *, a
     return b.reshape(normalize(b, rows, axis), shape=x.shape)
 
 
-def _over_one_axis(normalize: Normalizer, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
+def _over_one_axis(normalize: Formula, b: FoldingBuilder, x: Value, *, axis: int) -> Any:
     return normalize(b, x, to_axis(axis, x.type.rank))
 
 
@@ -50,46 +51,36 @@ for _op, _normalizer in _NORMALIZERS.items():
 
 @converter("BatchNormalization")
 def batch_norm_by_outputs(
-    b: FoldingBuilder,
-    x: Value,
-    *parameters: Value,
-    epsilon: float,
-    momentum: float,
-    spatial: Literal[0, 1] = 1,
-    output_count: int,
+    b: FoldingBuilder, *inputs: Value, epsilon: float, momentum: float, spatial: Flag = 1, output_count: int
 ) -> Any:
     """In these opsets, asking for the statistics is what selects training, even if nothing reads them."""
     if output_count > 1:
         raise UnsupportedError("training mode has outputs that are undefined before opset 14; export for inference")
+    x, *parameters = inputs
     if spatial:
         return _batch_norm(b, x, parameters, epsilon)
-    features = _channels(x) * math.prod(shape_of(x)[2:])
+    features = channels_of(x) * math.prod(shape_of(x)[2:])
     vectors = [b.reshape(each, shape=(features,)) for each in parameters]
     return b.reshape(_batch_norm(b, b.reshape(x, shape=(x.shape[0], features)), vectors, epsilon), shape=x.shape)
 
 
 @converter("BatchNormalization", since=14)
 def batch_norm(
-    b: FoldingBuilder,
-    x: Value,
-    *parameters: Value,
-    epsilon: float,
-    momentum: float,
-    training_mode: Literal[0, 1],
-    output_count: int,
+    b: FoldingBuilder, *inputs: Value, epsilon: float, momentum: float, training_mode: Flag, output_count: int
 ) -> Any:
+    x, *parameters = inputs
     if not training_mode:
         if output_count > 1:
             raise ModelError("it has the running statistics as outputs, which only training mode computes")
         return _batch_norm(b, x, parameters, epsilon)
-    wide, axes = b.convert(x, "float64" if x.dtype == "float64" else "float32"), (0, *range(2, x.type.rank))
+    wide, axes = at_least_float32(b, x), (0, *range(2, x.type.rank))
     mean = b.reduce_mean(wide, axes=axes)
-    centred = b.sub(wide, b.reshape(mean, shape=(_channels(x), *[1] * (x.type.rank - 2))))
+    centred = b.sub(wide, b.reshape(mean, shape=(channels_of(x), *[1] * (x.type.rank - 2))))
     current = mean, b.reduce_mean(b.mul(centred, centred), axes=axes)
     results = [_batch_norm(b, x, (*parameters[:2], *current), epsilon)]
     for old, new in zip(parameters[2:], current):
         if old.shape != new.shape:
-            raise ModelError(f"the statistics are {old.type}, and the input has {_channels(x)} channels")
+            raise ModelError(f"the statistics are {old.type}, and the input has {channels_of(x)} channels")
         running = b.add(b.mul(b.convert(old, new.dtype), momentum), b.mul(new, 1 - momentum))
         results.append(b.convert(running, old.dtype))
     return results
@@ -121,61 +112,44 @@ def layer_norm(
     result = b.layer_norm(x, scale, bias or 0.0, axis=axis, epsilon=epsilon)
     if output_count == 1:
         return result
-    wide, axes = b.convert(x, "float32"), tuple(range(axis, x.type.rank))
-    mean = b.reduce_mean(wide, axes=axes, keepdims=True)
-    return result, mean, b.div(1.0, _root_mean_square(b, b.sub(wide, mean), axes, epsilon))
+    return result, *mean_and_inverse_deviation(b, b.convert(x, "float32"), tuple(range(axis, x.type.rank)), epsilon)
 
 
 @converter("RMSNormalization")
 def rms_norm(b: FoldingBuilder, x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: Literal[1]) -> Any:
     check_stretches("the scale", scale.shape, x.shape)
     axes = tuple(range(to_axis(axis, x.type.rank), x.type.rank))
-    wide = b.convert(x, "float64" if x.dtype == "float64" else "float32")
-    return b.mul(b.convert(b.div(wide, _root_mean_square(b, wide, axes, epsilon)), scale.dtype), scale)
+    wide = at_least_float32(b, x)
+    return b.mul(b.convert(b.div(wide, root_mean_square(b, wide, axes, epsilon)), scale.dtype), scale)
 
 
 @converter("MeanVarianceNormalization", in_float32=True)
 def mean_variance_norm(b: FoldingBuilder, x: Value, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Any:
     axes = to_axes(axes, x.type.rank) or tuple(range(x.type.rank))
     centred = b.sub(x, b.reduce_mean(x, axes=axes, keepdims=True))
-    return b.div(centred, b.add(_root_mean_square(b, centred, axes, 0.0), epsilon))
-
-
-def _root_mean_square(b: FoldingBuilder, x: Value, axes: Sequence[int], epsilon: float) -> Any:
-    return b.sqrt(b.add(b.reduce_mean(b.mul(x, x), axes=axes, keepdims=True), epsilon))
+    return b.div(centred, b.add(root_mean_square(b, centred, axes, 0.0), epsilon))
 
 
 @converter("InstanceNormalization")
 def instance_norm(b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
-    shape = (_channels(x), *[1] * (x.type.rank - 2))
+    shape = (channels_of(x), *[1] * (x.type.rank - 2))
     return b.layer_norm(x, b.reshape(scale, shape=shape), b.reshape(bias, shape=shape), axis=2, epsilon=epsilon)
 
 
-@converter("GroupNormalization", since=18)
-def group_norm_scaled_by_group(
-    b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float
-) -> Any:
-    return _group_norm(b, x, scale, bias, num_groups, epsilon, by_channel=False)
-
-
-@converter("GroupNormalization", since=21)
-def group_norm(
-    b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: Literal[1]
-) -> Any:
-    return _group_norm(b, x, scale, bias, num_groups, epsilon, by_channel=True)
-
-
 def _group_norm(
-    b: FoldingBuilder, x: Value, scale: Value, bias: Value, groups: int, epsilon: float, *, by_channel: bool
+    by_channel: bool, b: FoldingBuilder, *inputs: Value, num_groups: int, epsilon: float, stash_type: Literal[1] = 1
 ) -> Any:
-    channels = _channels(x)
-    if groups < 1 or channels % groups:
-        raise ModelError(f"{channels} channels cannot be divided into {groups} groups")
-    grouped = b.reshape(x, shape=(x.shape[0], groups, channels // groups, math.prod(shape_of(x)[2:])))
-    scale, bias = (
-        b.reshape(each, shape=(groups, channels // groups if by_channel else 1, 1)) for each in (scale, bias)
-    )
-    return b.reshape(b.layer_norm(grouped, scale, bias, axis=2, epsilon=epsilon), shape=x.shape)
+    x, *affine = inputs
+    channels = channels_of(x)
+    if num_groups < 1 or channels % num_groups:
+        raise ModelError(f"{channels} channels cannot be divided into {num_groups} groups")
+    grouped = b.reshape(x, shape=(x.shape[0], num_groups, channels // num_groups, math.prod(shape_of(x)[2:])))
+    affine = [b.reshape(each, shape=(num_groups, grouped.shape[2] if by_channel else 1, 1)) for each in affine]
+    return b.reshape(b.layer_norm(grouped, *affine, axis=2, epsilon=epsilon), shape=x.shape)
+
+
+converter("GroupNormalization", since=18)(partial(_group_norm, False))
+converter("GroupNormalization", since=21)(partial(_group_norm, True))
 
 
 @converter("LpNormalization", in_float32=True)
@@ -187,14 +161,8 @@ def lp_norm(b: FoldingBuilder, x: Value, *, axis: int, p: Literal[1, 2]) -> Any:
 @converter("LRN", in_float32=True)
 def local_response_norm(b: FoldingBuilder, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Any:
     # With the channels as a spatial axis, the mean over neighbouring channels is a pool.
-    channels = _channels(x)
+    channels = channels_of(x)
     squares = b.reshape(b.mul(x, x), shape=(x.shape[0], 1, channels, math.prod(shape_of(x)[2:])))
     pads = (((size - 1) // 2, size // 2), (0, 0))
     mean = b.reshape(b.average_pool(squares, kernel=(size, 1), pads=pads, count_include_pad=True), shape=x.shape)
     return b.div(x, b.pow(b.add(b.mul(mean, alpha), bias), beta))
-
-
-def _channels(x: Value) -> int:
-    if x.type.rank < 2:
-        raise ModelError(f"{x.type} lacks a batch axis and a channel axis")
-    return shape_of(x)[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,11 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_kernel, read_window, with_bias
+from tilewright.frontends.onnx.converters.windows import Window, with_bias
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.onnx.values import NarrowValue
+from tilewright.frontends.recipes.formulas import Formula
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 from tilewright.relay_like.ops.checks import to_axis
@@ -80,17 +80,8 @@ def matmul_integer(
 
 
 @converter("QLinearMatMul")
-def quantized_matmul(
-    b: FoldingBuilder,
-    left: Value,
-    left_scale: Value,
-    left_zero: Value,
-    right: Value,
-    right_scale: Value,
-    right_zero: Value,
-    scale: Value,
-    zero: Value,
-) -> Any:
+def quantized_matmul(b: FoldingBuilder, *inputs: Value) -> Any:
+    left, left_scale, left_zero, right, right_scale, right_zero, scale, zero = inputs
     total = matmul_integer(b, left, right, left_zero, right_zero)
     return _requantized(b, total, *product_scales(b, left, left_scale, right, right_scale), scale, zero)
 
@@ -107,61 +98,23 @@ def product_scales(
 
 
 @converter("ConvInteger")
-def conv_integer(
-    b: FoldingBuilder,
-    x: Value,
-    weights: Value,
-    x_zero: Value | None = None,
-    weights_zero: Value | None = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Integers = (),
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
-) -> Any:
-    window = read_window(x.shape, read_kernel(weights, kernel_shape), auto_pad, strides, pads, dilations)
-    zeros = [_stretched(b, x_zero, x) if x_zero else b.constant(0, x.dtype)]
-    zeros += [_stretched(b, weights_zero, weights, 0)] if weights_zero else []
-    return b.integer_conv(x, weights, *zeros, **window, groups=group)
+def conv_integer(b: FoldingBuilder, x: Value, weights: Value, *zeros: Value | None, window: Window, group: int) -> Any:
+    attrs, (x_zero, weights_zero, *_) = window.for_weights(x, weights), (*zeros, None, None)
+    offsets = [_stretched(b, x_zero, x) if x_zero else b.constant(0, x.dtype)]
+    offsets += [_stretched(b, weights_zero, weights, 0)] if weights_zero else []
+    return b.integer_conv(x, weights, *offsets, **attrs, groups=group)
 
 
 @converter("QLinearConv")
-def quantized_conv(
-    b: FoldingBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    weights: Value,
-    weights_scale: Value,
-    weights_zero: Value,
-    scale: Value,
-    zero: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Integers = (),
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
-) -> Any:
-    window = {"kernel_shape": kernel_shape, "strides": strides, "pads": pads, "dilations": dilations}
-    total = with_bias(
-        b, conv_integer(b, x, weights, x_zero, weights_zero, auto_pad=auto_pad, group=group, **window), bias
-    )
+def quantized_conv(b: FoldingBuilder, *inputs: Value, window: Window, group: int) -> Any:
+    x, x_scale, x_zero, weights, weights_scale, weights_zero, scale, zero, *bias = inputs
+    total = with_bias(b, conv_integer(b, x, weights, x_zero, weights_zero, window=window, group=group), *bias)
     _check_scales(b, x_scale, weights_scale)
     return _requantized(b, total, _stretched(b, x_scale, x), _stretched(b, weights_scale, total, 1), scale, zero)
 
 
 def _with_parameters(
-    b: FoldingBuilder,
-    function: Callable[..., Any],
-    x: Value,
-    parameters: tuple[Value, Value],
-    axis: int | None,
-    block: int,
+    b: FoldingBuilder, function: Formula, x: Value, parameters: tuple[Value, Value], axis: int | None, block: int
 ) -> Any:
     """`function` of `x`, its scale and its zero point. Blocks get an axis of their own, along which those broadcast."""
     is_single = [each.type.size == 1 and each.type.rank < max(x.type.rank, 1) for each in parameters]
@@ -181,7 +134,7 @@ def _with_parameters(
     ]
     blocks = function(b.reshape(x, shape=replaced(shape, axis, count, block)), *spread)
     result = b.reshape(blocks, shape=x.shape)
-    return b.slice(result, starts=(0,) * len(shape), sizes=shape) if spare else result
+    return b.slice_along(result, axis, 0, shape[axis]) if spare else result
 
 
 def _stretched(b: FoldingBuilder, parameter: Value, x: Value, axis: int | None = None) -> Any:

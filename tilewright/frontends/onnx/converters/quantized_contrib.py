@@ -9,21 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.onnx.converters.activations import leaky_relu
 from tilewright.frontends.onnx.converters.quantization import dequantize, matmul_integer, product_scales, quantize
 from tilewright.frontends.onnx.converters.reductions import global_average_pool
 from tilewright.frontends.onnx.converters.shapes import concat
-from tilewright.frontends.onnx.converters.windows import AutoPad, Integers, read_window
-from tilewright.frontends.onnx.table import converter, find_converter
+from tilewright.frontends.onnx.converters.windows import Window
+from tilewright.frontends.onnx.table import Flag, converter, find_converter
 from tilewright.frontends.onnx.values import NarrowValue
+from tilewright.frontends.recipes.formulas import prelu
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
-Flag: TypeAlias = Literal[0, 1]
 Input: TypeAlias = Value | None
 
 contrib = partial(converter, domain="com.microsoft")
@@ -41,29 +40,11 @@ def dequantize_linear(
     return dequantize(b, given(x), given(scale), zero, axis=axis)
 
 
-@contrib("QLinearAdd")
-def add(b: FoldingBuilder, *inputs: Input) -> Any:
-    return _in_floats(b, b.add, 2, *inputs)
-
-
-@contrib("QLinearMul")
-def mul(b: FoldingBuilder, *inputs: Input) -> Any:
-    return _in_floats(b, b.mul, 2, *inputs)
-
-
-@contrib("QLinearWhere")
-def where(b: FoldingBuilder, condition: Input, *inputs: Input) -> Any:
-    return _in_floats(b, partial(b.where, given(condition)), 2, *inputs)
-
-
-@contrib("QLinearSigmoid")
-def sigmoid(b: FoldingBuilder, *inputs: Input) -> Any:
-    return _in_floats(b, b.sigmoid, 1, *inputs)
-
-
-@contrib("QLinearLeakyRelu")
-def leaky(b: FoldingBuilder, *inputs: Input, alpha: float = 0.01) -> Any:
-    return _in_floats(b, partial(leaky_relu, b, alpha=alpha), 1, *inputs)
+contrib("QLinearAdd")(lambda b, *inputs: _in_floats(b, b.add, 2, *inputs))
+contrib("QLinearMul")(lambda b, *inputs: _in_floats(b, b.mul, 2, *inputs))
+contrib("QLinearWhere")(lambda b, condition, *inputs: _in_floats(b, partial(b.where, given(condition)), 2, *inputs))
+contrib("QLinearSigmoid")(lambda b, *inputs: _in_floats(b, b.sigmoid, 1, *inputs))
+contrib("QLinearLeakyRelu")(lambda b, *inputs, alpha=0.01: _in_floats(b, partial(prelu, b, slope=alpha), 1, *inputs))
 
 
 @contrib("QLinearSoftmax")
@@ -87,23 +68,18 @@ def global_pool(b: FoldingBuilder, *inputs: Input, channels_last: Flag = 0) -> A
 
 
 @contrib("QLinearAveragePool")
-def pool(
+def average_pool(
     b: FoldingBuilder,
     *inputs: Input,
-    kernel_shape: Integers,
-    auto_pad: AutoPad = "NOTSET",
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
+    pool: Window,
     ceil_mode: Flag = 0,
     count_include_pad: Flag = 0,
     channels_last: Flag = 0,
 ) -> Any:
     def average(b: FoldingBuilder, x: Value) -> Any:
-        window = read_window(x.shape, kernel_shape, auto_pad, strides, pads, dilations)
-        window |= {"kernel": kernel_shape, "ceil_mode": bool(ceil_mode)}
+        window = pool.for_pool(x, ceil_mode) | {"ceil_mode": bool(ceil_mode)}
         if ceil_mode and count_include_pad:  # Unlike AveragePool, this counts what hangs over the end as padding.
-            return b.div(b.sum_pool(x, **window), math.prod(kernel_shape))
+            return b.div(b.sum_pool(x, **window), math.prod(pool.kernel_shape))
         return b.average_pool(x, **window, count_include_pad=bool(count_include_pad))
 
     return _in_floats(b, partial(_pooled, b, average, channels_last), 1, *inputs)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.activations import elu, hard_sigmoid, leaky_relu, softsign
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.converters.activations import elu, leaky_relu, softsign
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes import recurrent
-from tilewright.frontends.recipes.formulas import softplus
+from tilewright.frontends.recipes.formulas import Formula, hard_sigmoid, softplus
 from tilewright.frontends.recipes.recurrent import Activation, Weights
 from tilewright.relay_like import Value
-
-Direction = Literal["forward", "reverse", "bidirectional"]
 
 # Each activation, and the parameters that it takes with their defaults.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], dict[str, float | None]]] = {
@@ -33,112 +33,52 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], dict[str, float | None]]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Layer(AttributeGroup):
+    direction: Literal["forward", "reverse", "bidirectional"]
+    layout: Flag = 0
+    hidden_size: int | None = None
+    activations: tuple[str, ...] = ()
+    activation_alpha: tuple[float, ...] = ()
+    activation_beta: tuple[float, ...] = ()
+    clip: float | None = None
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.direction == "bidirectional" else 1
+
+
 @converter("RNN")
-def rnn(
-    b: FoldingBuilder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    *,
-    direction: Direction,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    activations: tuple[str, ...] = (),
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    clip: float | None = None,
-) -> Any:
+def rnn(b: FoldingBuilder, *inputs: Value | None, layer: _Layer) -> Any:
     # The standard's default names two activations, even for one direction.
-    names = activations[:1] if direction != "bidirectional" and len(set(activations)) == 1 else activations
-    functions = _activations(names, ("Tanh",), direction, activation_alpha, activation_beta)
-
-    def layer(n: int, *operands: Any, **options: Any) -> list[Value]:
-        return recurrent.rnn(b, *operands, activation=_clipped(functions[n][0], clip), **options)
-
-    return _directions(b, layer, x, w, r, bias, lengths, [hidden], direction, layout, hidden_size)
+    if layer.directions == 1 and len(set(layer.activations)) == 1:
+        layer = replace(layer, activations=layer.activations[:1])
+    recipes = [partial(recurrent.rnn, activation=_clipped(f, layer.clip)) for [f] in _activations(layer, "Tanh")]
+    return _directions(b, layer, recipes, inputs)
 
 
 @converter("GRU")
-def gru(
-    b: FoldingBuilder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    *,
-    direction: Direction,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    activations: tuple[str, ...] = (),
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    clip: float | None = None,
-    linear_before_reset: int,
-) -> Any:
-    functions = _activations(activations, ("Sigmoid", "Tanh"), direction, activation_alpha, activation_beta)
-
-    def layer(n: int, *operands: Any, **options: Any) -> list[Value]:
-        chosen = [_clipped(function, clip) for function in functions[n]]
-        return recurrent.gru(b, *operands, activations=chosen, linear_before_reset=bool(linear_before_reset), **options)
-
-    return _directions(b, layer, x, w, r, bias, lengths, [hidden], direction, layout, hidden_size)
+def gru(b: FoldingBuilder, *inputs: Value | None, layer: _Layer, linear_before_reset: int) -> Any:
+    recipe = partial(recurrent.gru, linear_before_reset=bool(linear_before_reset))
+    chosen = [[_clipped(f, layer.clip) for f in functions] for functions in _activations(layer, "Sigmoid", "Tanh")]
+    return _directions(b, layer, [partial(recipe, activations=functions) for functions in chosen], inputs)
 
 
 @converter("LSTM")
-def lstm(
-    b: FoldingBuilder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    cell: Value | None = None,
-    peepholes: Value | None = None,
-    *,
-    direction: Direction,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    activations: tuple[str, ...] = (),
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    clip: float | None = None,
-    input_forget: Literal[0, 1],
-) -> Any:
+def lstm(b: FoldingBuilder, *inputs: Value | None, layer: _Layer, input_forget: Flag) -> Any:
     """`clip` bounds the four gates before their activations, and not the cell before its own."""
-    functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), direction, activation_alpha, activation_beta)
-    holes = _per_direction(b, "P", peepholes, 2, len(functions))
-
-    def layer(n: int, *operands: Any, **options: Any) -> list[Value]:
-        gate, candidate, squash = functions[n]
-        chosen = _clipped(gate, clip), _clipped(candidate, clip), squash
-        return recurrent.lstm(
-            b, *operands, activations=chosen, peepholes=holes[n], coupled=bool(input_forget), **options
-        )
-
-    return _directions(b, layer, x, w, r, bias, lengths, [hidden, cell], direction, layout, hidden_size)
+    functions, recipes = _activations(layer, "Sigmoid", "Tanh", "Tanh"), []
+    peepholes = _per_direction(b, "P", inputs[7] if len(inputs) > 7 else None, 2, layer.directions)
+    for (gate, candidate, squash), holes in zip(functions, peepholes):
+        chosen = _clipped(gate, layer.clip), _clipped(candidate, layer.clip), squash
+        recipes.append(partial(recurrent.lstm, activations=chosen, peepholes=holes, coupled=bool(input_forget)))
+    return _directions(b, layer, recipes, inputs[:7])
 
 
-def _directions(
-    b: FoldingBuilder,
-    layer: Callable[..., list[Value]],
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None,
-    lengths: Value | None,
-    initial: Sequence[Value | None],
-    direction: Direction,
-    layout: int,
-    hidden_size: int | None,
-) -> list[Value]:
-    """Y and the last states. `layer` takes the number of a direction, and then the arguments of its recipe."""
-    count = 2 if direction == "bidirectional" else 1
+def _directions(b: FoldingBuilder, layer: _Layer, recipes: Sequence[Formula], operands: Sequence[Any]) -> list[Value]:
+    """Y and the last states, by one recipe for each direction."""
+    x, w, r, bias, lengths, *initial = list(operands) + [None] * (5 - len(operands))
+    count, layout, hidden_size = layer.directions, layer.layout, layer.hidden_size
     if x.type.rank != 3:
         raise ModelError(f"X must have 3 dimensions, not {x.type}")
     inputs, matrices = _per_direction(b, "W", w, 3, count), _per_direction(b, "R", r, 3, count)
@@ -151,16 +91,17 @@ def _directions(
     x = b.transpose(x, perm=(1, 0, 2)) if layout else x
 
     results = []
-    for n in range(count):
+    for n, recipe in enumerate(recipes):
         weights = Weights(inputs[n], matrices[n], *biases[2 * n : 2 * n + 2])
-        reverse = direction == "reverse" or n == 1
-        y, *last = layer(n, x, weights, *[state[n] for state in states], reverse=reverse, lengths=lengths)
+        reverse = layer.direction == "reverse" or n == 1
+        y, *last = recipe(b, recurrent.Layer(x, weights, reverse, lengths), *[state[n] for state in states])
         if lengths is not None and any(initial):
             # The standard does not say what the last state of an empty sequence is. ONNX Runtime makes it zero.
             empty = b.equal(b.reshape(lengths, shape=(x.shape[1], 1)), 0)
             last = [b.where(empty, 0.0, state) for state in last]
         results.append([b.transpose(y, perm=(1, 0, 2)) if layout else y, *last])
-    return [_stack(b, column, layout + (n == 0)) for n, column in enumerate(zip(*results))]
+    columns = [(column, layout + (n == 0)) for n, column in enumerate(zip(*results))]
+    return [b.stack(column, axis) if count > 1 else b.unsqueeze(column[0], axis) for column, axis in columns]
 
 
 def _per_direction(b: FoldingBuilder, name: str, x: Value | None, rank: int, count: int, axis: int = 0) -> list[Any]:
@@ -169,20 +110,13 @@ def _per_direction(b: FoldingBuilder, name: str, x: Value | None, rank: int, cou
     return [x and b.take(x, b.constant(n), axis) for n in range(count)]
 
 
-def _stack(b: FoldingBuilder, values: Sequence[Value], axis: int) -> Value:
-    parts = [b.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:])) for x in values]
-    result: Value = b.concat(*parts, axis=axis) if parts[1:] else parts[0]
-    return result
-
-
-def _activations(
-    names: Sequence[str], defaults: Sequence[str], direction: Direction, alphas: Sequence[float], betas: Sequence[float]
-) -> list[list[Activation]]:
+def _activations(layer: _Layer, *defaults: str) -> list[list[Activation]]:
     """Those of each direction. An activation that has an alpha or a beta takes the next one that is given."""
-    count, known = len(defaults) * (1 + (direction == "bidirectional")), {name.lower(): name for name in _ACTIVATIONS}
+    names, count = layer.activations, len(defaults) * layer.directions
+    known = {name.lower(): name for name in _ACTIVATIONS}
     if len(names) not in (0, count):
         raise ModelError(f"it has {len(names)} activations, and needs {count}")
-    given = {"alpha": list(alphas), "beta": list(betas)}
+    given = {"alpha": list(layer.activation_alpha), "beta": list(layer.activation_beta)}
     functions: list[Activation] = []
     for name in names or [*defaults, *defaults][:count]:
         if name.lower() not in known:
@@ -203,4 +137,4 @@ def _clipped(function: Activation, clip: float | None) -> Activation:
         return function
     if not clip >= 0:
         raise ModelError(f"clip is {clip}, and must be 0 or more")
-    return lambda b, x: function(b, b.minimum(b.maximum(x, -clip), clip))
+    return lambda b, x: function(b, b.clamp(x, -clip, clip))

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes import formulas
+from tilewright.frontends.recipes.formulas import Formula
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-
-# Takes the builder, a tensor, and the attributes of a reduce_* operator as keywords.
-Formula: TypeAlias = Callable[..., Any]
-
-
-def _l2(b: FoldingBuilder, x: Value, **over: Any) -> Any:
-    x = _as_float(b, x)
-    return b.sqrt(b.reduce_sum(b.mul(x, x), **over))
-
-
-def _log_sum_exp(b: FoldingBuilder, x: Value, *, axes: Sequence[int], keepdims: bool) -> Any:
-    return formulas.log_sum_exp(b, _as_float(b, x), axes=axes, keepdims=keepdims)
 
 
 def _as_float(b: FoldingBuilder, x: Value) -> Value:
     return x if dtypes.is_float(x.dtype) else b.convert(x, "float64")
 
 
+# Each takes the attributes of a reduce_* operator as keywords.
 _SIMPLE: dict[str, Formula] = {
     "ReduceSum": lambda b, x, **over: b.reduce_sum(x, **over),
     "ReduceProd": lambda b, x, **over: b.reduce_prod(x, **over),
@@ -42,8 +31,8 @@ _SIMPLE: dict[str, Formula] = {
 _COMPOSITE: dict[str, Formula] = {
     "ReduceSumSquare": lambda b, x, **over: b.reduce_sum(b.mul(x, x), **over),
     "ReduceLogSum": lambda b, x, **over: b.log(b.reduce_sum(_as_float(b, x), **over)),
-    "ReduceL2": _l2,
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": lambda b, x, **over: p_norm(b, _as_float(b, x), 2, "reduce_sum", **over),
+    "ReduceLogSumExp": lambda b, x, **over: formulas.log_sum_exp(b, _as_float(b, x), **over),
 }
 
 
@@ -69,19 +58,18 @@ for _op, _formula in (_SIMPLE | _COMPOSITE).items():
     converter(_op, in_float32=_op in _COMPOSITE)(partial(_reduction, _formula))
 
 
-@converter("GlobalAveragePool")
-def global_average_pool(b: FoldingBuilder, x: Value) -> Any:
-    return b.reduce_mean(x, axes=_spatial_axes(x), keepdims=True)
+def global_pool(formula: Formula, b: FoldingBuilder, x: Value) -> Any:
+    channels_of(x)
+    return formula(b, x, axes=tuple(range(2, x.type.rank)), keepdims=True)
 
 
-@converter("GlobalMaxPool")
-def global_max_pool(b: FoldingBuilder, x: Value) -> Any:
-    return b.reduce_max(x, axes=_spatial_axes(x), keepdims=True)
+global_average_pool = converter("GlobalAveragePool")(partial(global_pool, _SIMPLE["ReduceMean"]))
+converter("GlobalMaxPool")(partial(global_pool, _SIMPLE["ReduceMax"]))
 
 
 @converter("GlobalLpPool", in_float32=True)
 def global_lp_pool(b: FoldingBuilder, x: Value, *, p: int) -> Any:
-    return p_norm(b, x, p, "reduce_sum", axes=_spatial_axes(x), keepdims=True)
+    return global_pool(partial(p_norm, p=p, summation="reduce_sum"), b, x)
 
 
 def p_norm(b: FoldingBuilder, x: Value, p: int, summation: str, **attrs: Any) -> Any:
@@ -92,10 +80,10 @@ def p_norm(b: FoldingBuilder, x: Value, p: int, summation: str, **attrs: Any) ->
     return total if p == 1 else b.sqrt(total) if p == 2 else b.pow(total, 1 / p)
 
 
-def _spatial_axes(x: Value) -> tuple[int, ...]:
+def channels_of(x: Value) -> int:
     if x.type.rank < 2:
         raise ModelError(f"{x.type} lacks a batch axis and a channel axis")
-    return tuple(range(2, x.type.rank))
+    return shape_of(x)[1]
 
 
 def position_of(

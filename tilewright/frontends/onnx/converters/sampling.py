@@ -11,35 +11,26 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.windows import Integers, count_windows, read_kernel, read_window, with_bias
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.converters.windows import Window, count_windows, with_bias
+from tilewright.frontends.onnx.table import Flag, Integers, converter
 from tilewright.frontends.recipes.sampling import Mode, Padding, Taps, grid_sample, interpolate, read_pixels
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
 
 Pooling: TypeAlias = Literal["avg", "max"]
 
+_OldMode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 _OLD_MODES: dict[str, Mode] = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
 
 
-@converter("GridSample", since=16)
-def grid_sample_in_the_plane(
-    b: FoldingBuilder,
-    x: Value,
-    grid: Value,
-    *,
-    mode: Literal["nearest", "bilinear", "bicubic"],
-    padding_mode: Padding,
-    align_corners: Literal[0, 1],
-) -> Any:
-    return grid_sample_(b, x, grid, mode=_OLD_MODES[mode], padding_mode=padding_mode, align_corners=align_corners)
-
-
 @converter("GridSample", since=20)
-def grid_sample_(
-    b: FoldingBuilder, x: Value, grid: Value, *, mode: Mode, padding_mode: Padding, align_corners: Literal[0, 1]
-) -> Any:
+def sample(b: FoldingBuilder, x: Value, grid: Value, *, mode: Mode, padding_mode: Padding, align_corners: Flag) -> Any:
     return grid_sample(b, x, grid, mode=mode, padding=padding_mode, align_corners=bool(align_corners), round_first=True)
+
+
+@converter("GridSample", since=16)
+def sample_plane(b: FoldingBuilder, *inputs: Value, mode: _OldMode, padding_mode: Padding, align_corners: Flag) -> Any:
+    return sample(b, *inputs, mode=_OLD_MODES[mode], padding_mode=padding_mode, align_corners=align_corners)
 
 
 @converter("DeformConv", in_float32=True)
@@ -53,14 +44,10 @@ def deform_conv(
     *,
     group: int = 1,
     offset_group: int = 1,
-    kernel_shape: Integers = (),
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
+    placement: Window,
 ) -> Any:
     """The samples under each tap become channels, which a convolution of one tap then mixes."""
-    kernel = read_kernel(weights, kernel_shape)
-    window = read_window(x.shape, kernel, "NOTSET", strides, pads, dilations)
+    kernel, window = shape_of(weights)[2:], placement.for_weights(x, weights)
     count, channels, *sizes = shape_of(x)
     outputs = [windows for windows, _ in count_windows(tuple(sizes), kernel, window)]
     rank, taps, points, images = len(kernel), math.prod(kernel), math.prod(outputs), count * offset_group
@@ -122,7 +109,7 @@ def roi_align(
         at = b.add(start, b.mul(_counting(b, bins[axis], 1 - axis, boxes.dtype), length))
         at = b.add(at, b.div(b.mul(b.add(samples, 0.5), length), divisor))
         inside = b.logical_and(b.less(samples, count), b.logical_and(b.less_equal(-1, at), b.less_equal(at, size)))
-        at, corners = b.minimum(b.maximum(at, 0), size - 1), _counting(b, 2, 6 - 2 * axis, boxes.dtype)
+        at, corners = b.clamp(at, 0, size - 1), _counting(b, 2, 6 - 2 * axis, boxes.dtype)
         if mode == "avg" and sampling_ratio <= 0:
             axes.append(_merged(b, at, inside, divisor, most))
             continue
@@ -148,7 +135,7 @@ def max_roi_pool(b: FoldingBuilder, x: Value, boxes: Value, *, pooled_shape: Int
         start, number = corner(2 - axis), _counting(b, bins[axis], 1 - axis, boxes.dtype)
         length = b.div(b.maximum(b.add(b.sub(corner(4 - axis), start), 1), 1), bins[axis])
         ends = b.floor(b.mul(number, length)), b.ceil(b.mul(b.add(number, 1), length))
-        first, stop = (b.minimum(b.maximum(b.add(start, end), 0), size) for end in ends)
+        first, stop = (b.clamp(b.add(start, end), 0, size) for end in ends)
         firsts.append(first)
         counts.append(b.sub(stop, first))
     most, axes = _bound(b, counts), []

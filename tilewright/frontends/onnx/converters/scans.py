@@ -1,21 +1,19 @@
-"""Operators that work through one axis in order, and the determinant, which works through two."""
+"""Operators that work through one axis in order."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes.selection import checked_lengths
 from tilewright.relay_like import Value
 
 
-def _cumulative(
-    kind: str, b: FoldingBuilder, x: Value, axis: Value, *, exclusive: Literal[0, 1], reverse: Literal[0, 1]
-) -> Any:
+def _cumulative(kind: str, b: FoldingBuilder, x: Value, axis: Value, *, exclusive: Flag, reverse: Flag) -> Any:
     if not dtypes.is_integer(axis.dtype):
         raise ModelError(f"the axis must be an integer, not {axis.type}")
     return b.cumulative(x, axis=b.number(axis, "the axis"), kind=kind, exclusive=bool(exclusive), reverse=bool(reverse))
@@ -37,8 +35,3 @@ def reverse_sequence(b: FoldingBuilder, x: Value, lengths: Value, *, batch_axis:
     time = index[time_axis]
     index[time_axis] = b.where(b.less(time, lengths), b.sub(b.sub(lengths, 1), time), time)
     return b.gather(b.reshape(x, shape=(shape[0] * shape[1], *shape[2:])), b.add(b.mul(index[0], shape[1]), index[1]))
-
-
-@converter("Det")
-def det(b: FoldingBuilder, x: Value) -> Any:
-    return b.det(x)

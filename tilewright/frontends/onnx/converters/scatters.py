@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.onnx.converters.windows import Window
 from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.recipes.formulas import floor_div
 from tilewright.frontends.recipes.selection import never_negative
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
@@ -22,32 +25,25 @@ HALF_WORD = 1 << 32
 
 @converter("Scatter")
 @converter("ScatterElements")
-def scatter_elements(
-    b: FoldingBuilder, x: Value, indices: Value, updates: Value, *, axis: int, reduction: Reduction = "none"
-) -> Any:
-    if reduction == "mean":
-        return _mean(b, x, updates, lambda old, new: b.scatter_elements(old, indices, new, axis=axis, reduction="add"))
-    return b.scatter_elements(x, indices, updates, axis=axis, reduction=reduction)
+def scatter_elements(b: FoldingBuilder, *inputs: Value, axis: int, reduction: Reduction = "none") -> Any:
+    return _scattered(b, partial(b.scatter_elements, axis=axis), reduction, *inputs)
 
 
 @converter("ScatterND")
-def scatter_nd(b: FoldingBuilder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Any:
-    if reduction == "mean":
-        return _mean(b, x, updates, lambda old, new: b.scatter_nd(old, indices, new, reduction="add"))
-    return b.scatter_nd(x, indices, updates, reduction=reduction)
+def scatter_nd(b: FoldingBuilder, *inputs: Value, reduction: Reduction = "none") -> Any:
+    return _scattered(b, b.scatter_nd, reduction, *inputs)
 
 
-def _mean(b: FoldingBuilder, x: Value, updates: Value, add: Callable[[Value, Value], Value]) -> Any:
-    """The mean of each element and its updates, which `add` sums. That of integers is rounded down."""
+def _scattered(b: FoldingBuilder, scatter: Any, reduction: str, x: Value, indices: Value, updates: Value) -> Any:
+    """The graph's scatters lack only the mean, of each element and its updates. That of integers is rounded down."""
+    if reduction != "mean":
+        return scatter(x, indices, updates, reduction=reduction)
     if x.dtype == "bool" or x.dtype != updates.dtype:
         raise ModelError(f"a mean needs numbers of one dtype, not {x.dtype} and {updates.dtype}")
     wide = "float64" if dtypes.is_float(x.dtype) else "uint64" if x.dtype == "uint64" else "int64"
 
-    def total(part: Callable[[Value], Value]) -> Value:
-        return add(part(b.convert(x, wide)), part(b.convert(updates, wide)))
-
-    def floor_div(a: Value, divisor: Value | int) -> Any:
-        return b.div(b.sub(a, b.mod(a, divisor)), divisor)
+    def total(part: Callable[[Value], Value]) -> Any:
+        return scatter(part(b.convert(x, wide)), indices, part(b.convert(updates, wide)), reduction="add")
 
     count = total(lambda each: b.broadcast_to(b.constant(1, wide), shape=each.shape))
     if wide == "float64":
@@ -57,12 +53,12 @@ def _mean(b: FoldingBuilder, x: Value, updates: Value, add: Callable[[Value, Val
             scaled = b.mul(b.div(total(lambda each: b.mul(each, 1 / HALF_WORD)), count), float(HALF_WORD))
             mean = b.where(b.less(b.abs(mean), math.inf), mean, scaled)
     elif dtypes.BITS[x.dtype] < 64:
-        mean = floor_div(total(lambda each: each), count)
+        mean = floor_div(b, total(lambda each: each), count)
     else:
         # The sum may not fit, but the sums of the upper and of the lower halves do. The rest is long division.
-        upper, lower = total(lambda each: floor_div(each, HALF_WORD)), total(lambda each: b.mod(each, HALF_WORD))
+        upper, lower = total(lambda each: floor_div(b, each, HALF_WORD)), total(lambda each: b.mod(each, HALF_WORD))
         rest = b.add(b.mul(b.mod(upper, count), HALF_WORD), lower)
-        mean = b.add(b.mul(floor_div(upper, count), HALF_WORD), b.div(rest, count))
+        mean = b.add(b.mul(floor_div(b, upper, count), HALF_WORD), b.div(rest, count))
     return b.convert(mean, x.dtype)
 
 
@@ -98,19 +94,10 @@ def tensor_scatter(
 
 
 @converter("MaxUnpool")
-def max_unpool(
-    b: FoldingBuilder,
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: tuple[int, ...],
-    strides: tuple[int, ...] = (),
-    pads: tuple[int, ...] = (),
-) -> Any:
+def max_unpool(b: FoldingBuilder, x: Value, indices: Value, output_shape: Value | None = None, *, pool: Window) -> Any:
     """The indices count through the whole result, batch and channels included."""
-    rank = len(kernel_shape)
-    strides, pads = strides or (1,) * rank, pads or (0,) * (2 * rank)
+    kernel_shape, rank = pool.kernel_shape, len(pool.kernel_shape)
+    strides, pads = pool.strides or (1,) * rank, pool.pads or (0,) * (2 * rank)
     if (x.type.rank, len(strides), len(pads)) != (rank + 2, rank, 2 * rank):
         raise ModelError(f"the kernel, the strides and the pads do not all fit {x.type}")
     if min((*kernel_shape, *strides), default=1) < 1 or min(pads, default=0) < 0:
@@ -126,5 +113,5 @@ def max_unpool(
         raise ModelError(f"{x.type} cannot be unpooled to the shape {list(shape)}")
     size = math.prod(shape)
     where, what = (b.reshape(each, shape=(size_of(x),)) for each in (never_negative(b, indices, size), x))
-    zeros = b.broadcast_to(b.constant(0, x.dtype), shape=(size,))
+    zeros = b.zeros((size,), x.dtype)
     return b.reshape(b.scatter_elements(zeros, where, what), shape=shape)

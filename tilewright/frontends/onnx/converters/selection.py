@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes import selection
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 
 
-@converter("TopK")
-def top_k_by_attribute(b: FoldingBuilder, x: Value, *, k: int, axis: int) -> Any:
-    return top_k(b, x, b.constant(k, "int64"), axis=axis)
-
-
 @converter("TopK", since=10)
-def top_k(
-    b: FoldingBuilder, x: Value, k: Value, *, axis: int, largest: Literal[0, 1] = 1, sorted: Literal[0, 1] = 1
-) -> Any:
+def top_k(b: FoldingBuilder, x: Value, k: Value, *, axis: int, largest: Flag = 1, sorted: Flag = 1) -> Any:
     """Without `sorted` any order will do, and so the sorted one does."""
     if not dtypes.is_integer(k.dtype):
         raise ModelError(f"k must be an integer, not {k.type}")
@@ -33,9 +26,8 @@ def top_k(
     return b.top_k(x, k=count, axis=axis, largest=bool(largest))
 
 
-@converter("NonZero")
-def nonzero(b: FoldingBuilder, x: Value) -> Any:
-    return selection.nonzero(b, x)
+converter("NonZero")(selection.nonzero)
+converter("TopK")(lambda b, x, *, k, axis: top_k(b, x, b.constant(k, "int64"), axis=axis))
 
 
 @converter("Compress")
@@ -51,7 +43,7 @@ def compress(b: FoldingBuilder, x: Value, condition: Value, *, axis: int | None 
 
 
 @converter("Unique")
-def unique(b: FoldingBuilder, x: Value, *, axis: int | None = None, sorted: Literal[0, 1]) -> Any:
+def unique(b: FoldingBuilder, x: Value, *, axis: int | None = None, sorted: Flag) -> Any:
     return selection.unique(b, x, axis=None if axis is None else to_axis(axis, x.type.rank), ascending=bool(sorted))
 
 
@@ -64,7 +56,7 @@ def non_max_suppression(
     iou_threshold: Value | None = None,
     score_threshold: Value | None = None,
     *,
-    center_point_box: Literal[0, 1],
+    center_point_box: Flag,
 ) -> Any:
     if scores.type.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ModelError(f"{boxes.type} and {scores.type} are not [batch, boxes, 4] and [batch, classes, boxes]")
@@ -75,7 +67,7 @@ def non_max_suppression(
     if not batch * classes * capacity:
         return b.constant(np.empty((0, 3), np.int64))
 
-    first, second = (b.slice(boxes, starts=(0, 0, start), sizes=(*boxes.shape[:2], 2)) for start in (0, 2))
+    first, second = (b.slice_along(boxes, 2, start, 2) for start in (0, 2))
     if center_point_box:
         low, high = b.sub(first, b.mul(second, 0.5)), b.add(first, b.mul(second, 0.5))
     else:
@@ -90,11 +82,10 @@ def non_max_suppression(
     return b.concat(image, kind, b.gather(b.reshape(kept, shape=(size_of(kept),)), places), axis=1)
 
 
-def _scalar(b: FoldingBuilder, x: Value | None, name: str) -> Value | None:
+def _scalar(b: FoldingBuilder, x: Value | None, name: str) -> Any:
     """An empty tensor is an input that is left out."""
     if x is None or not size_of(x):
         return None
     if size_of(x) != 1:
         raise ModelError(f"{name} must be one number, not {x.type}")
-    result: Value = b.reshape(x, shape=())
-    return result
+    return b.reshape(x, shape=())

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any, Literal
+from typing import Any
 
 import onnx
 
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.loops import stack
+from tilewright.frontends.onnx.converters.control_flow import check_tensors
 from tilewright.frontends.onnx.graphs import SourceGraph
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.onnx.tensors import to_dtype
-from tilewright.frontends.onnx.values import KINDS, Operand, OptionalValue, SequenceValue
+from tilewright.frontends.onnx.values import Operand, OptionalValue, SequenceValue
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
@@ -23,19 +22,13 @@ from tilewright.relay_like.ops.stages import replaced
 MAX_PARTS = 1 << 14  # Each is a node.
 
 
-@converter("Identity", since=11)
+@converter("Identity")
 def identity(b: FoldingBuilder, x: Operand) -> Any:
     return x
 
 
-@converter("SequenceEmpty")
-def sequence_empty(b: FoldingBuilder, *, dtype: int = onnx.TensorProto.FLOAT) -> Any:
-    return SequenceValue(to_dtype(dtype))
-
-
-@converter("SequenceConstruct")
-def sequence_construct(b: FoldingBuilder, *tensors: Value) -> Any:
-    return _sequence(tensors[0].dtype, tensors)
+converter("SequenceEmpty")(lambda b, *, dtype=onnx.TensorProto.FLOAT: SequenceValue(to_dtype(dtype)))
+converter("SequenceConstruct")(lambda b, *tensors: _sequence(tensors[0].dtype, tensors))
 
 
 @converter("SequenceLength")
@@ -48,7 +41,7 @@ def sequence_at(b: FoldingBuilder, sequence: SequenceValue, position: Value) -> 
     tensors = sequence.tensors
     if not b.is_constant(position) and len({x.type for x in tensors}) == 1:
         # The result's shape is the same at any position, so the model need not be partitioned.
-        return b.take(stack(b, tensors), b.reshape(_checked(position), shape=()))
+        return b.take(b.stack(tensors), b.reshape(_checked(position), shape=()))
     return tensors[_position(b, position, len(tensors), len(tensors) - 1)]
 
 
@@ -81,24 +74,19 @@ def split_to_sequence(b: FoldingBuilder, x: Value, split: Value | None = None, *
         sizes = tuple(min(sizes[0], length - start) for start in range(0, length, sizes[0]))
     if sum(sizes) != length or min(sizes, default=0) < 0:
         raise ModelError(f"{length} elements cannot be split as {list(sizes)}")
-    parts = [
-        b.slice(x, starts=replaced((0,) * x.type.rank, axis, start), sizes=replaced(x.shape, axis, size))
-        for start, size in zip(accumulate(sizes, initial=0), sizes)
-    ]
+    parts = b.split(x, axis, sizes)
     if split is None and not keepdims:
         parts = [b.reshape(part, shape=replaced(x.shape, axis)) for part in parts]
     return SequenceValue(x.dtype, tuple(parts))
 
 
 @converter("ConcatFromSequence")
-def concat_from_sequence(b: FoldingBuilder, sequence: SequenceValue, *, axis: int, new_axis: Literal[0, 1]) -> Any:
+def concat_from_sequence(b: FoldingBuilder, sequence: SequenceValue, *, axis: int, new_axis: Flag) -> Any:
     tensors: Sequence[Value] = sequence.tensors
     if not tensors:
         raise ModelError("the sequence is empty")
     axis = to_axis(axis, tensors[0].type.rank + new_axis)
-    if new_axis:
-        tensors = [b.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors]
-    return b.concat(*tensors, axis=axis)
+    return b.stack(tensors, axis) if new_axis else b.concat(*tensors, axis=axis)
 
 
 @converter("SequenceMap")
@@ -116,8 +104,7 @@ def sequence_map(
     if not length:
         return [SequenceValue(dtype) for _, dtype in body.declared]
     rows = [body.build(b, row, captured) for row in zip(*columns)]
-    if strays := [each for row in rows for each in row if not isinstance(each, Value)]:
-        raise ModelError(f"its body returns {KINDS[type(strays[0])]} in place of a tensor")
+    check_tensors([each for row in rows for each in row])
     return [_sequence(column[0].dtype, column) for column in zip(*rows)]
 
 

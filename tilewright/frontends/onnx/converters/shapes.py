@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.table import Integers, converter
+from tilewright.frontends.recipes.repeating import repeated
 from tilewright.frontends.recipes.slicing import clamped_run
 from tilewright.frontends.symbolic.integers import assume, is_symbolic, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
-
-Integers: TypeAlias = tuple[int, ...]
-
-
-@converter("Identity")
-def identity(b: FoldingBuilder, x: Value) -> Any:
-    return x
 
 
 @converter("Reshape")
@@ -89,10 +81,7 @@ def tile(b: FoldingBuilder, x: Value, repeats: Value) -> Any:
     to_integers("repeats", tuple(count for count in counts if not is_symbolic(count)), least=0)
     for axis, count in enumerate(counts):
         if as_index(count) != 1:
-            sizes = shape_of(x)
-            x = b.reshape(x, shape=replaced(sizes, axis, 1, sizes[axis]))
-            x = b.broadcast_to(x, shape=replaced(sizes, axis, count, sizes[axis]))
-            x = b.reshape(x, shape=replaced(sizes, axis, count * sizes[axis]))
+            x = repeated(b, x, axis, count, as_a_whole=True)
     return x
 
 
@@ -124,18 +113,10 @@ def split_(
         split = (each,) * (output_count - 1) + (length - each * (output_count - 1) if num_outputs else each,)
     if len(split) != output_count or not (assume(sum(split) == length) and all(assume(n >= 0) for n in split)):
         raise ModelError(f"{length} elements cannot be split as {list(split)} among {output_count} outputs")
-    origin = (0,) * x.type.rank
-    return [
-        b.slice(x, starts=replaced(origin, axis, start), sizes=replaced(x.shape, axis, size))
-        for start, size in zip(accumulate(split, initial=0), split)
-    ]
+    return b.split(x, axis, split)
 
 
-@converter("Slice")
-def slice_by_attributes(
-    b: FoldingBuilder, x: Value, *, starts: Integers, ends: Integers, axes: Integers | None = None
-) -> Any:
-    return _slice(b, x, starts, ends, axes, None)
+converter("Slice")(lambda b, x, *, starts, ends, axes=None: _slice(b, x, starts, ends, axes, None))
 
 
 @converter("Slice", since=10)
@@ -159,7 +140,7 @@ def _moving_slice(b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes:
 
     def clamped(ends: Value, lowest: Any) -> Any:
         at = b.reshape(b.convert(ends, "int64"), shape=(len(axes),))
-        return b.minimum(b.maximum(b.where(b.less(at, 0), b.add(at, sizes), at), lowest), sizes - backward)
+        return b.clamp(b.where(b.less(at, 0), b.add(at, sizes), at), lowest, sizes - backward)
 
     firsts = clamped(starts, 0)
     distances = b.add(b.sub(clamped(ends, -backward), firsts), strides - np.sign(strides))
@@ -253,8 +234,7 @@ def depth_to_space(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal
         blocks, perm = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
     else:
         blocks, perm = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
-    x = b.transpose(b.reshape(x, shape=(n, *blocks, height, width)), perm=perm)
-    return b.reshape(x, shape=(n, depth, height * blocksize, width * blocksize))
+    return b.regroup(x, (n, *blocks, height, width), perm, (n, depth, height * blocksize, width * blocksize))
 
 
 @converter("SpaceToDepth")
@@ -263,9 +243,8 @@ def space_to_depth(b: FoldingBuilder, x: Value, *, blocksize: int, mode: Literal
     if not (assume(height % blocksize == 0) and assume(width % blocksize == 0)):
         raise ModelError(f"blocks of {blocksize} do not divide an image of {height} by {width}")
     rows, columns = height // blocksize, width // blocksize
-    x = b.reshape(x, shape=(n, channels, rows, blocksize, columns, blocksize))
-    x = b.transpose(x, perm=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return b.reshape(x, shape=(n, channels * blocksize**2, rows, columns))
+    parts, shape = (n, channels, rows, blocksize, columns, blocksize), (n, channels * blocksize**2, rows, columns)
+    return b.regroup(x, parts, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4), shape)
 
 
 def _image_shape(x: Value, blocksize: int) -> Integers:

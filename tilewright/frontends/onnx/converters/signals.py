@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.onnx.table import converter
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
+from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.fourier import count_parts, dft, dft_table
 from tilewright.relay_like import Value
@@ -22,8 +22,8 @@ def transform(
     length_input: Value | None = None,
     axis_input: Value | None = None,
     *,
-    inverse: Literal[0, 1],
-    onesided: Literal[0, 1],
+    inverse: Flag,
+    onesided: Flag,
     axis: int = -2,
 ) -> Any:
     axis = axis if axis_input is None else b.number(axis_input, "the axis")
@@ -39,7 +39,7 @@ def stft(
     window: Value | None = None,
     length_input: Value | None = None,
     *,
-    onesided: Literal[0, 1],
+    onesided: Flag,
 ) -> Any:
     """A convolution, whose filters are the windowed waves."""
     parts, step = count_parts(x), b.number(step_input, "the frame step")
@@ -74,8 +74,7 @@ def mel_weights(
             f"there are no {count} bands from {edges[0]} to {edges[1]} Hz in {points} points at {hertz} Hz"
         )
     bins = points // 2 + 1
-    if bins * count > LARGEST:
-        raise UnsupportedError(f"it needs a table of {bins * count}; the limit is {LARGEST}")
+    check_table(bins * count, "weights")
     # The mel scale is a multiple of this logarithm.
     pitches = np.linspace(math.log1p(edges[0] / 700), math.log1p(edges[1] / 700), count + 2, endpoint=False)
     corners = (points + 1) * 700 * np.expm1(pitches) // hertz

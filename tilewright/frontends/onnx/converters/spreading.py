@@ -7,15 +7,8 @@ from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.onnx.converters.windows import (
-    AutoPad,
-    Integers,
-    count_windows,
-    read_kernel,
-    read_window,
-    with_bias,
-)
-from tilewright.frontends.onnx.table import converter
+from tilewright.frontends.onnx.converters.windows import Window, count_windows, with_bias
+from tilewright.frontends.onnx.table import Integers, converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
 
@@ -27,18 +20,14 @@ def conv_transpose(
     weights: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad,
+    placement: Window,
     group: int,
-    kernel_shape: Integers = (),
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
     output_padding: Integers = (),
     output_shape: Integers = (),
 ) -> Any:
     """Before opset 11 the formula for the pads swaps their sides, against the text on `auto_pad`. The text holds."""
-    kernel, sizes = read_kernel(weights, kernel_shape), shape_of(x)[2:]
-    window = read_window(x.shape, kernel, auto_pad, strides, pads, dilations)
+    kernel, sizes, auto_pad = shape_of(weights)[2:], shape_of(x)[2:], placement.auto_pad
+    window = placement.for_weights(x, weights)
     extra = to_integers("output_padding", output_padding or (0,) * len(sizes), len(sizes), least=0)
     if output_shape or auto_pad.startswith("SAME"):
         if len(output_shape) == x.type.rank:  # Some exporters put the batch and the channels first.
@@ -54,18 +43,9 @@ def conv_transpose(
 
 
 @converter("Col2Im")
-def col_to_im(
-    b: FoldingBuilder,
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    strides: Integers = (),
-    pads: Integers = (),
-    dilations: Integers = (),
-) -> Any:
+def col_to_im(b: FoldingBuilder, x: Value, image_shape: Value, block_shape: Value, *, placement: Window) -> Any:
     sizes, kernel = b.integers(image_shape, "the image's shape"), b.integers(block_shape, "the block's shape")
-    window = read_window((1, 1, *sizes), kernel, "NOTSET", strides, pads, dilations)
+    window = placement.on((1, 1, *sizes), kernel)
     counts, rests = zip(*count_windows(sizes, kernel, window))
     if x.type.rank != 3 or shape_of(x)[1] % math.prod(kernel) or x.shape[2] != math.prod(counts):
         raise ModelError(f"{x.type} does not hold {math.prod(counts)} blocks of shape {list(kernel)} for each channel")

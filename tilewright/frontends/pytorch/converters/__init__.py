@@ -1,47 +1,5 @@
-"""The converters, by family. Importing a family registers it."""
+"""The converters, by family."""
 
-from tilewright.frontends.pytorch.converters import (
-    activations,
-    arithmetic,
-    attention,
-    comparisons,
-    control_flow,
-    convolutions,
-    creation,
-    indexing,
-    matrices,
-    normalization,
-    pieces,
-    pools,
-    ranks,
-    recurrent,
-    reductions,
-    resizing,
-    scattering,
-    shapes,
-    sizes,
-    training,
-)
+from tilewright.frontends.converter import import_families
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "comparisons",
-    "control_flow",
-    "convolutions",
-    "creation",
-    "indexing",
-    "matrices",
-    "normalization",
-    "pieces",
-    "pools",
-    "ranks",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "scattering",
-    "shapes",
-    "sizes",
-    "training",
-]
+import_families(__name__)

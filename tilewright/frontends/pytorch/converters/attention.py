@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
 from tilewright.frontends.pytorch.converters.operands import aten, with_an_axis
 from tilewright.frontends.pytorch.converters.training import drops_out
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.indexing import diagonal_numbers
+from tilewright.frontends.recipes.repeating import repeated
 from tilewright.relay_like import Value
 
 
+@dataclass(frozen=True)
+class _Options(AttributeGroup):
+    attn_mask: Value | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+
+
 @converter(*aten("scaled_dot_product_attention"), in_float32=True, unless=drops_out)
-def attention(
-    b: FoldingBuilder,
-    query: Value,
-    key: Value,
-    value: Value,
-    *,
-    attn_mask: Value | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Any:
+def attention(b: FoldingBuilder, query: Value, key: Value, value: Value, *, options: _Options, enable_gqa: bool) -> Any:
+    attn_mask, scale = options.attn_mask, options.scale
     if enable_gqa:
         key, value = (_for_each_head(b, x, shape_of(query)[-3]) for x in (key, value))
-    rank, depth = key.type.rank, shape_of(query)[-1]
-    scores = b.matmul(query, b.transpose(key, perm=(*range(rank - 2), rank - 1, rank - 2)))
+    scores, depth = b.matmul(query, b.transpose_matrices(key)), shape_of(query)[-1]
     scores = b.mul(scores, max(depth, 1) ** -0.5 if scale is None else float(scale))
     zero, never = (b.constant(x, scores.dtype) for x in (0, -math.inf))
     bias = attn_mask and with_an_axis(b, attn_mask)
     if bias is not None:
         bias = b.where(bias, zero, never) if bias.dtype == "bool" else b.convert(bias, scores.dtype)
-    if is_causal:
+    if options.is_causal:
         bias = b.where(b.less_equal(diagonal_numbers(b, *scores.shape[-2:]), 0), bias or zero, never)
     result = b.matmul(b.softmax(scores if bias is None else b.add(scores, bias), axis=scores.type.rank - 1), value)
     if attn_mask is None:
@@ -46,29 +46,15 @@ def attention(
 
 
 @converter(*aten("_scaled_dot_product_flash_attention_for_cpu"), in_float32=True, unless=drops_out)
-def flash_attention(
-    b: FoldingBuilder,
-    query: Value,
-    key: Value,
-    value: Value,
-    *,
-    attn_mask: Value | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Any:
+def flash_attention(b: FoldingBuilder, query: Value, key: Value, value: Value, *, options: _Options) -> Any:
     """The second result serves the backward pass."""
-    options: dict[str, Any] = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
-    return attention(b, query, key, value, **options, enable_gqa=True), None
+    return attention(b, query, key, value, options=options, enable_gqa=True), None
 
 
 def _for_each_head(b: FoldingBuilder, x: Value, heads: int) -> Any:
     """Keys or values that groups of heads share, as a view with one for each."""
-    *batch, groups, length, depth = shape_of(x)
-    if groups in (1, heads):
+    if (groups := shape_of(x)[-3]) in (1, heads):
         return x
     if groups == 0 or heads % groups:
         raise ModelError(f"{heads} heads cannot share {groups} keys and values")
-    x = b.reshape(x, shape=(*batch, groups, 1, length, depth))
-    x = b.broadcast_to(x, shape=(*batch, groups, heads // groups, length, depth))
-    return b.reshape(x, shape=(*batch, heads, length, depth))
+    return repeated(b, x, x.type.rank - 3, heads // groups)

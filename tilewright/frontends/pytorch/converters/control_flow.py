@@ -7,25 +7,18 @@ from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.loops import Iteration, repeat
+from tilewright.frontends.loops import Iteration, Loop, repeat
 from tilewright.frontends.pytorch.table import converter
 from tilewright.relay_like import Value
-
-
-@converter("higher_order.wrap_with_set_grad_enabled")
-def with_gradients_switched(b: FoldingBuilder, enabled: bool, body: Any, *operands: Any) -> Any:
-    return body.build(b, operands)
 
 
 def _casts(given: Mapping[str, Any]) -> str | None:
     return "autocast must be decomposed first" if given["2"] else None
 
 
-@converter("higher_order.wrap_with_autocast", unless=_casts)
-def without_autocast(
-    b: FoldingBuilder, device: str, dtype: Any, enabled: bool, cache: Any, body: Any, *operands: Any
-) -> Any:
-    return body.build(b, operands)
+# These switch a mode around their body. Autocast has four arguments of its own.
+converter("higher_order.wrap_with_set_grad_enabled")(lambda b, enabled, body, *operands: body.build(b, operands))
+converter("higher_order.wrap_with_autocast", unless=_casts)(lambda b, *given: given[4].build(b, given[5:]))
 
 
 @converter("higher_order.cond")
@@ -48,7 +41,7 @@ def while_loop(b: FoldingBuilder, test: Any, body: Any, carried: Sequence[Any], 
         results = body.build(b, [*values, *_restored(others, outer)])
         return Iteration(results, condition=holds(b, [*results, *_restored(others, outer)]))
 
-    return repeat(b, step, None, holds(b, [*carried, *others]), carried, _tensors(others), ())
+    return repeat(b, Loop(step, None, holds(b, [*carried, *others]), carried, _tensors(others)))
 
 
 @converter("higher_order.map_impl")
@@ -61,7 +54,7 @@ def map_rows(b: FoldingBuilder, body: Any, mapped: Sequence[Value], others: Sequ
         raise UnsupportedError("it maps over an empty axis")
     # No result is ever empty, so only their number matters.
     empty = [((), "float32")] * len(body.outputs)
-    return repeat(b, step, b.constant(count, "int64"), None, (), [*mapped, *_tensors(others)], empty)
+    return repeat(b, Loop(step, b.constant(count, "int64"), None, (), [*mapped, *_tensors(others)], empty))
 
 
 def _tensors(operands: Sequence[Any]) -> list[Value]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis, reshaped
+from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis
 from tilewright.frontends.pytorch.table import converter
 from tilewright.relay_like import Value
 
@@ -31,21 +31,12 @@ def convolution(
     kernel = shape_of(weights)[2:]
     rank, is_batched = len(kernel), x.type.rank == weights.type.rank
     window = {"strides": per_axis(stride, rank), "dilations": per_axis(dilation, rank), "groups": groups}
-    images, pads = (
-        x if is_batched else b.reshape(x, shape=(1, *x.shape)),
-        _pads(padding, kernel, per_axis(dilation, rank)),
-    )
+    images, pads = x if is_batched else b.unsqueeze(x, 0), _pads(padding, kernel, per_axis(dilation, rank))
     if transposed:
         result = b.conv_transpose(images, weights, pads=pads, output_padding=per_axis(output_padding, rank), **window)
     else:
         result = b.conv(images, weights, pads=pads, **window)
-    if bias is not None:
-        # The passes fold only a bias that is a constant itself, and not a view of one.
-        shape = (*shape_of(bias), *[1] * rank)
-        shaped = (
-            b.reshape(bias, shape=shape) if bias.data is None else b.constant(bias.data.reshape(shape), name=bias.name)
-        )
-        result = b.add(result, shaped)
+    result = result if bias is None else b.add_bias(result, bias)
     return result if is_batched else b.reshape(result, shape=result.shape[1:])
 
 
@@ -65,29 +56,20 @@ def _pads(padding: Integers | str, kernel: Integers, dilations: Integers) -> lis
 
 
 @converter(*aten("col2im"))
-def fold(
-    b: FoldingBuilder,
-    x: Value,
-    size: Integers,
-    kernel: Integers,
-    dilation: Integers,
-    padding: Integers,
-    stride: Integers,
-) -> Any:
+def fold(b: FoldingBuilder, x: Value, *window: Integers) -> Any:
     """Adding up overlapping patches is a scatter onto the padded image."""
-    *batch, depth, _ = shape_of(x)
-    axes = list(zip(*[per_axis(each, 2) for each in (size, kernel, dilation, padding, stride)]))
+    (*batch, depth, _), (size, kernel, dilation, padding, stride) = shape_of(x), [per_axis(each, 2) for each in window]
+    axes = list(zip(size, kernel, dilation, padding, stride))
     rows, columns = (
         np.arange(taps)[:, None] * apart + np.arange(0, length + 2 * margin - (taps - 1) * apart, step)
         for length, taps, apart, margin, step in axes
     )
     height, width = (length + 2 * margin for length, _, _, margin, _ in axes)
     targets = (rows[:, None, :, None] * width + columns[None, :, None, :]).reshape(-1)
-    outer = (*batch, depth // math.prod(per_axis(kernel, 2)))
-    patches = reshaped(b, x, (*outer, targets.size))
-    image = b.broadcast_to(b.constant(0, x.dtype), shape=(*outer, height * width))
+    outer = (*batch, depth // math.prod(kernel))
+    patches = b.reshaped(x, (*outer, targets.size))
+    image = b.zeros((*outer, height * width), x.dtype)
     indices = b.broadcast_to(b.constant(targets), shape=patches.shape)
-    image = b.reshape(
-        b.scatter_elements(image, indices, patches, axis=len(outer), reduction="add"), shape=(*outer, height, width)
-    )
-    return b.slice(image, starts=(*[0] * len(outer), *per_axis(padding, 2)), sizes=(*outer, *per_axis(size, 2)))
+    image = b.scatter_elements(image, indices, patches, axis=len(outer), reduction="add")
+    image = b.reshape(image, shape=(*outer, height, width))
+    return b.slice(image, starts=(*[0] * len(outer), *padding), sizes=(*outer, *size))

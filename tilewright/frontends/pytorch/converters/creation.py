@@ -9,54 +9,38 @@ from typing import Any
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.comparisons import diagonal_numbers
-from tilewright.frontends.pytorch.converters.operands import Integers, OpenFloat, Operand, as_dtype, aten, stretched
+from tilewright.errors import ModelError
+from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
+from tilewright.frontends.pytorch.converters.operands import Integers, OpenFloat, as_dtype, aten
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.indexing import diagonal_numbers
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, SymInt, most
 from tilewright.frontends.symbolic.size_fractions import on_floats
 from tilewright.relay_like import Value
 
 
-@converter(*aten("full"))
-def full(b: FoldingBuilder, shape: Integers, value: Operand, *, dtype: Any = None, result_dtype: str) -> Any:
-    return stretched(b, as_dtype(b, value, result_dtype), shape)
-
-
-@converter(*aten("full_like", "fill.Scalar|Tensor"))
-def full_like(b: FoldingBuilder, x: Value, value: Operand, *, dtype: Any = None, result_dtype: str) -> Any:
-    return full(b, shape_of(x), value, result_dtype=result_dtype)
-
-
-@converter(*aten("new_full"))
-def new_full(b: FoldingBuilder, x: Value, shape: Integers, value: Operand, *, dtype: Any, result_dtype: str) -> Any:
-    return full(b, shape, value, result_dtype=result_dtype)
-
-
-@converter(*aten("scalar_tensor"))
-def scalar_tensor(b: FoldingBuilder, value: Operand, *, dtype: Any, result_dtype: str) -> Any:
-    return as_dtype(b, value, result_dtype)
+def _full(b: FoldingBuilder, *operands: Any, dtype: Any = None, result_dtype: str) -> Any:
+    """The operands end in the shape, or a tensor that has it, and the value."""
+    *_, shape, value = operands
+    return b.expanded(as_dtype(b, value, result_dtype), shape_of(shape) if isinstance(shape, Value) else shape)
 
 
 def _all(
     value: int, b: FoldingBuilder, *operands: Any, dtype: Any = None, stride: Any = None, result_dtype: str
 ) -> Any:
-    """The last operand is the shape, or a tensor that has it."""
-    shape = shape_of(operands[-1]) if isinstance(operands[-1], Value) else operands[-1]
-    return full(b, shape, value, result_dtype=result_dtype)
-
-
-converter(*aten("zeros", "zeros_like", "new_zeros", "zero"))(partial(_all, 0))
-converter(*aten("empty.memory_format", "empty_like", "new_empty", "empty_strided", "new_empty_strided"))(
-    partial(_all, 0)
-)
-converter(*aten("ones", "ones_like", "new_ones"))(partial(_all, 1))
+    return _full(b, *operands, value, result_dtype=result_dtype)
 
 
 @converter(*aten("empty_permuted"))
 def empty_permuted(b: FoldingBuilder, shape: Integers, order: Integers, *, dtype: Any, result_dtype: str) -> Any:
-    return full(b, shape, 0, result_dtype=result_dtype)
+    return _full(b, shape, 0, result_dtype=result_dtype)
+
+
+converter(*aten("full", "full_like", "new_full", "fill.Scalar|Tensor"))(_full)
+converter(*aten("scalar_tensor"))(lambda b, value, *, dtype, result_dtype: as_dtype(b, value, result_dtype))
+converter(*aten("zeros", "zeros_like", "new_zeros", "zero", "empty.memory_format", "empty_like"))(partial(_all, 0))
+converter(*aten("new_empty", "empty_strided", "new_empty_strided"))(partial(_all, 0))
+converter(*aten("ones", "ones_like", "new_ones"))(partial(_all, 1))
 
 
 @converter(*aten("arange.default|start|start_step"))
@@ -71,7 +55,7 @@ def arange(b: FoldingBuilder, *, start: Any = 0, end: Any, step: Any = 1, dtype:
     count = max(-((start - end) // step) if is_whole else math.ceil((end - start) / step), 0)
     if not dtypes.is_float(result_dtype):
         start, step = int(start), int(step)
-    return b.constant(dtypes.convert(start + step * np.arange(_checked(count)), result_dtype))
+    return b.constant(dtypes.convert(start + step * np.arange(check_table(count, "numbers")), result_dtype))
 
 
 def _open_range(b: FoldingBuilder, start: Any, end: Any, step: Any, result_dtype: str) -> Value:
@@ -94,7 +78,7 @@ def _open_range(b: FoldingBuilder, start: Any, end: Any, step: Any, result_dtype
 def linspace(b: FoldingBuilder, start: Any, end: Any, count: int, *, dtype: Any, result_dtype: str) -> Any:
     if not dtypes.is_float(result_dtype):
         start, end = int(start), int(end)
-    return b.constant(dtypes.convert(np.linspace(start, end, _checked(count)), result_dtype))
+    return b.constant(dtypes.convert(np.linspace(start, end, check_table(count, "numbers")), result_dtype))
 
 
 @converter(*aten("eye.default|m"))
@@ -105,15 +89,9 @@ def eye(b: FoldingBuilder, rows: int, *, m: int | None = None, dtype: Any, resul
 def _triangle(
     find: Any, b: FoldingBuilder, rows: int, columns: int, offset: int, *, dtype: Any, result_dtype: str
 ) -> Any:
-    _checked(rows * columns)
+    check_table(rows * columns, "numbers")
     return b.constant(np.stack(find(rows, offset, columns)), result_dtype)
 
 
 converter(*aten("tril_indices"))(partial(_triangle, np.tril_indices))
 converter(*aten("triu_indices"))(partial(_triangle, np.triu_indices))
-
-
-def _checked(count: int) -> int:
-    if count > LARGEST:
-        raise UnsupportedError(f"it needs a table of {count} numbers; the limit is {LARGEST}")
-    return count

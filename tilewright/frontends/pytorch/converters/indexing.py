@@ -10,7 +10,7 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.pytorch.converters.operands import aten, axis_of, permuted, reshaped, stretched, with_an_axis
+from tilewright.frontends.pytorch.converters.operands import aten, axis_of, with_an_axis
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.selection import nonzero
 from tilewright.relay_like import Value
@@ -34,25 +34,20 @@ def embedding(b: FoldingBuilder, table: Value, indices: Value, *for_gradients: A
 def index_select(b: FoldingBuilder, x: Value, dim: int, indices: Value) -> Any:
     rows, axis = with_an_axis(b, x), axis_of(x, dim)
     result = b.take(rows, from_the_front(b, with_an_axis(b, indices), rows.shape[axis]), axis)
-    return result if x.shape else reshaped(b, result, ())
+    return result if x.shape else b.reshaped(result, ())
 
 
 @converter(*aten("gather"))
 def gather(b: FoldingBuilder, x: Value, dim: int, indices: Value, sparse_grad: bool) -> Any:
     rows, axis = with_an_axis(b, x), axis_of(x, dim)
     result = b.gather_elements(rows, from_the_front(b, with_an_axis(b, indices), rows.shape[axis]), axis=axis)
-    return reshaped(b, result, indices.shape)
+    return b.reshaped(result, indices.shape)
 
 
 @converter(*aten("one_hot"), unless=lambda given: "it needs num_classes" if given["num_classes"] == -1 else None)
 def one_hot(b: FoldingBuilder, x: Value, classes: int) -> Any:
     checked = b.gather(b.positions(classes), from_the_front(b, x, classes))
     return b.convert(b.equal(b.reshape(checked, shape=(*x.shape, 1)), b.positions(classes)), "int64")
-
-
-@converter(*aten("nonzero"))
-def positions_of_nonzeros(b: FoldingBuilder, x: Value) -> Any:
-    return b.transpose(nonzero(b, x), perm=(1, 0))
 
 
 @converter(*aten("nonzero_numpy", "where"))
@@ -64,7 +59,7 @@ def coordinates_of_nonzeros(b: FoldingBuilder, x: Value) -> list[Value]:
 @converter(*aten("masked_select"))
 def masked_select(b: FoldingBuilder, x: Value, mask: Value) -> Any:
     shape = broadcast_dims(x.shape, mask.shape)
-    x, mask = (reshaped(b, stretched(b, each, shape), (product(shape),)) for each in (x, mask))
+    x, mask = (b.reshaped(b.expanded(each, shape), (product(shape),)) for each in (x, mask))
     return index(b, x, [mask])
 
 
@@ -93,10 +88,8 @@ class Subscript:
         axes, others = list(found), [axis for axis in range(x.type.rank) if axis not in found]
         start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
         order = [*others[:start], *axes, *others[start:]]
-        arranged, sizes = permuted(b, x, order), [shape_of(x)[axis] for axis in axes]
-        merged = reshaped(
-            b, arranged, (*arranged.shape[:start], math.prod(sizes), *arranged.shape[start + len(axes) :])
-        )
+        arranged, sizes = b.transposed(x, order), [shape_of(x)[axis] for axis in axes]
+        merged = b.reshaped(arranged, (*arranged.shape[:start], math.prod(sizes), *arranged.shape[start + len(axes) :]))
         rows = found[axes[0]]
         if len(axes) > 1:
             # Looking an index up wraps and checks it. In the merged axis, one out of range would reach another row.
@@ -112,6 +105,5 @@ def index(b: FoldingBuilder, x: Value, indices: Sequence[Value | None]) -> Any:
     return b.take(subscript.merged, subscript.rows, subscript.axis)
 
 
-@converter(*aten("take"))
-def take(b: FoldingBuilder, x: Value, indices: Value) -> Any:
-    return b.take(reshaped(b, x, (size_of(x),)), indices)
+converter(*aten("take"))(lambda b, x, indices: b.take(b.reshaped(x, (size_of(x),)), indices))
+converter(*aten("nonzero"))(lambda b, x: b.transpose(nonzero(b, x), perm=(1, 0)))

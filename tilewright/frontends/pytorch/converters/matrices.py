@@ -12,13 +12,10 @@ from tilewright.frontends.pytorch.converters.operands import as_dtype, aten
 from tilewright.frontends.pytorch.converters.reductions import vector_norm
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.einsum import einsum
+from tilewright.frontends.recipes.formulas import binary
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.stages import replaced
 
-
-@converter(*aten("matmul", "mm", "bmm", "mv", "dot"))
-def matmul(b: FoldingBuilder, x: Value, y: Value) -> Any:
-    return b.matmul(x, y)
+converter(*aten("matmul", "mm", "bmm", "mv", "dot"))(binary("matmul"))
 
 
 @converter(*aten("linear"))
@@ -53,8 +50,7 @@ def einstein_sum(b: FoldingBuilder, equation: str, operands: Sequence[Value], pa
 @converter(*aten("cdist", "_cdist_forward"), in_float32=True)
 def distances(b: FoldingBuilder, x: Value, y: Value, p: float, compute_mode: int | None) -> Any:
     """`compute_mode` permits a less accurate formula, which is not used."""
-    rows = b.reshape(x, shape=replaced(x.shape, x.type.rank - 1, 1, x.shape[-1]))
-    columns = b.reshape(y, shape=replaced(y.shape, y.type.rank - 2, 1, y.shape[-2]))
+    rows, columns = b.unsqueeze(x, x.type.rank - 1), b.unsqueeze(y, y.type.rank - 2)
     return vector_norm(b, b.sub(rows, columns), p, [-1], result_dtype=x.dtype)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,15 +10,16 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, reshaped, with_an_axis
+from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of, with_an_axis
 from tilewright.frontends.pytorch.converters.training import updates_statistics
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.formulas import mean_and_inverse_deviation
 from tilewright.relay_like import Value
 
 
 def _softmax(op: str, b: FoldingBuilder, x: Value, dim: int, widening: Any, *, result_dtype: str) -> Any:
     """`widening` is a dtype, or a flag for float32, and shows in `result_dtype`."""
-    return reshaped(b, b.call(op, with_an_axis(b, b.convert(x, result_dtype)), axis=axis_of(x, dim)), x.shape)
+    return b.reshaped(b.call(op, with_an_axis(b, b.convert(x, result_dtype)), axis=axis_of(x, dim)), x.shape)
 
 
 for _op in ("softmax", "log_softmax"):
@@ -37,15 +37,8 @@ def _affine(b: FoldingBuilder, x: Value, scale: Value | None, bias: Value | None
     """The scale and the bias in the given shape, or numbers that change nothing."""
     pairs = ((scale, 1.0), (bias, 0.0))
     return [
-        b.constant(n, x.dtype) if each is None else reshaped(b, b.convert(each, x.dtype), shape) for each, n in pairs
+        b.constant(n, x.dtype) if each is None else b.reshaped(b.convert(each, x.dtype), shape) for each, n in pairs
     ]
-
-
-def _statistics(b: FoldingBuilder, x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
-    """The mean and the inverse deviation, which the `native` operators also return."""
-    mean = b.reduce_mean(x, axes=axes, keepdims=True)
-    centred = b.sub(x, mean)
-    return [mean, b.div(1.0, b.sqrt(b.add(b.reduce_mean(b.mul(centred, centred), axes=axes, keepdims=True), epsilon)))]
 
 
 @converter(*aten("layer_norm"), in_float32=True)
@@ -57,7 +50,9 @@ def layer_norm(
 
 @converter(*aten("native_layer_norm"), in_float32=True)
 def native_layer_norm(b: FoldingBuilder, x: Value, shape: Integers, scale: Any, bias: Any, eps: float) -> Any:
-    return layer_norm(b, x, shape, scale, bias, eps), *_statistics(b, x, tuple(range(-len(shape), 0)), eps)
+    return layer_norm(b, x, shape, scale, bias, eps), *mean_and_inverse_deviation(
+        b, x, tuple(range(-len(shape), 0)), eps
+    )
 
 
 @converter(*aten("rms_norm"), in_float32=True)
@@ -66,9 +61,7 @@ def rms_norm(b: FoldingBuilder, x: Value, shape: Integers, scale: Value | None, 
     return b.rms_norm(x, _affine(b, x, scale, None, shape)[0], axis=x.type.rank - len(shape), epsilon=epsilon)
 
 
-@converter(*aten("_fused_rms_norm"), in_float32=True)
-def fused_rms_norm(b: FoldingBuilder, x: Value, shape: Integers, scale: Value | None, eps: float | None) -> Any:
-    return rms_norm(b, x, shape, scale, eps), None
+converter(*aten("_fused_rms_norm"), in_float32=True)(lambda b, *operands: (rms_norm(b, *operands), None))
 
 
 @converter(*aten("group_norm"), in_float32=True)
@@ -77,25 +70,24 @@ def group_norm(
 ) -> Any:
     grouped = _grouped(b, x, groups)
     affine = _affine(b, x, scale, bias, (*shape_of(grouped)[1:3], 1))
-    return reshaped(b, b.layer_norm(grouped, *affine, axis=2, epsilon=eps), x.shape)
+    return b.reshaped(b.layer_norm(grouped, *affine, axis=2, epsilon=eps), x.shape)
 
 
 @converter(*aten("native_group_norm"), in_float32=True)
 def native_group_norm(
     b: FoldingBuilder, x: Value, scale: Any, bias: Any, count: int, channels: int, pixels: int, groups: int, eps: float
 ) -> Any:
-    images = reshaped(b, x, (count, channels, pixels)) if x.shape[:2] != (count, channels) else x
-    statistics = [
-        b.reshape(each, shape=(count, groups)) for each in _statistics(b, _grouped(b, images, groups), (2, 3), eps)
-    ]
-    return reshaped(b, group_norm(b, images, groups, scale, bias, eps), x.shape), *statistics
+    images = b.reshaped(x, (count, channels, pixels)) if x.shape[:2] != (count, channels) else x
+    measured = mean_and_inverse_deviation(b, _grouped(b, images, groups), (2, 3), eps)
+    statistics = [b.reshape(each, shape=(count, groups)) for each in measured]
+    return b.reshaped(group_norm(b, images, groups, scale, bias, eps), x.shape), *statistics
 
 
 def _grouped(b: FoldingBuilder, x: Value, groups: int) -> Any:
     count, channels, *sizes = shape_of(x)
     if groups < 1 or channels % groups:
         raise ModelError(f"{channels} channels cannot be divided into {groups} groups")
-    return reshaped(b, x, (count, groups, channels // groups, math.prod(sizes)))
+    return b.reshaped(x, (count, groups, channels // groups, math.prod(sizes)))
 
 
 @converter(
@@ -118,27 +110,23 @@ def native_batch_norm(
     """A layer that keeps no statistics measures the batch, even in inference."""
     channels = shape_of(x)[1]
     if running_mean is None or running_var is None:
-        mean, inverse = _statistics(b, x, (0, *range(2, x.type.rank)), eps)
+        mean, inverse = mean_and_inverse_deviation(b, x, (0, *range(2, x.type.rank)), eps)
         gain, shift = _affine(b, x, scale, bias, shape_of(mean)[1:])
         result = b.add(b.mul(b.mul(b.sub(x, mean), inverse), gain), shift)
-        return result, reshaped(b, mean, (channels,)), reshaped(b, inverse, (channels,))
+        return result, b.reshaped(mean, (channels,)), b.reshaped(inverse, (channels,))
     scale, bias = scale or b.constant(np.ones(channels), x.dtype), bias or b.constant(np.zeros(channels), x.dtype)
     nothing = b.constant([], x.dtype)
     return b.batch_norm(x, scale, bias, running_mean, running_var, epsilon=eps), nothing, nothing
 
 
 @converter(*aten("batch_norm"), in_float32=True, unless=updates_statistics)
-def batch_norm(
-    b: FoldingBuilder, x: Value, scale: Any, bias: Any, mean: Any, variance: Any, *rest: Any, eps: float
-) -> Any:
+def batch_norm(b: FoldingBuilder, x: Value, scale: Any, bias: Any, mean: Any, var: Any, *rest: Any, eps: float) -> Any:
     """The rest are the mode, which the statistics imply, the momentum, and a switch for cuDNN."""
-    return native_batch_norm(b, x, scale, bias, running_mean=mean, running_var=variance, momentum=0, eps=eps)[0]
+    return native_batch_norm(b, x, scale, bias, running_mean=mean, running_var=var, momentum=0, eps=eps)[0]
 
 
 @converter(*aten("instance_norm"), in_float32=True, unless=updates_statistics)
-def instance_norm(
-    b: FoldingBuilder, x: Value, scale: Any, bias: Any, mean: Any, variance: Any, *rest: Any, eps: float
-) -> Any:
+def instance_norm(b: FoldingBuilder, x: Value, scale: Any, bias: Any, mean: Any, *rest: Any, eps: float) -> Any:
     if mean is not None:
-        return batch_norm(b, x, scale, bias, mean, variance, eps=eps)
+        return batch_norm(b, x, scale, bias, mean, *rest, eps=eps)
     return group_norm(b, x, shape_of(x)[1], scale, bias, eps)

@@ -15,7 +15,6 @@ from tilewright.frontends.symbolic.integers import NeedsFixedSizes, SymInt
 from tilewright.frontends.symbolic.size_fractions import Ratio
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
-from tilewright.te.index import as_index
 
 Operand: TypeAlias = Value | bool | int | float
 Integers: TypeAlias = Sequence[int]
@@ -103,17 +102,5 @@ def per_axis(values: Integers | int, rank: int) -> tuple[int, ...]:
     return found * rank if len(found) == 1 else found
 
 
-def reshaped(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Any:
-    return x if x.shape == tuple(map(as_index, shape)) else b.reshape(x, shape=shape)
-
-
-def stretched(b: FoldingBuilder, x: Value, shape: Sequence[Any]) -> Any:
-    return x if x.shape == tuple(map(as_index, shape)) else b.broadcast_to(x, shape=shape)
-
-
-def permuted(b: FoldingBuilder, x: Value, order: Integers) -> Any:
-    return x if list(order) == sorted(order) else b.transpose(x, perm=order)
-
-
 def with_an_axis(b: FoldingBuilder, x: Value) -> Any:
-    return reshaped(b, x, x.shape or (1,))
+    return b.reshaped(x, x.shape or (1,))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,15 +10,7 @@ import numpy as np
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.operands import (
-    Integers,
-    as_dtype,
-    aten,
-    axis_of,
-    permuted,
-    reshaped,
-    stretched,
-)
+from tilewright.frontends.pytorch.converters.operands import Integers, as_dtype, aten, axis_of
 from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
@@ -33,12 +24,9 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 
 @converter(*aten("slice.Tensor", "slice_copy.Tensor"))
 def slice_(b: FoldingBuilder, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Any:
-    axis, rank = axis_of(x, dim), x.type.rank
+    axis = axis_of(x, dim)
     first, count, step = _run(shape_of(x)[axis], start, end, step)
-    if as_index(count) == x.shape[axis]:
-        return x
-    starts, steps = replaced((0,) * rank, axis, first), replaced((1,) * rank, axis, step)
-    return b.slice(x, starts=starts, sizes=replaced(x.shape, axis, count), steps=steps)
+    return x if as_index(count) == x.shape[axis] else b.slice_along(x, axis, first, count, step)
 
 
 def _run(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int, int]:
@@ -100,15 +88,15 @@ def slice_scatter(
     axis = axis_of(x, dim)
     first, count, stride = _run(length := shape_of(x)[axis], start, end, step)
     if as_index(count) == x.shape[axis]:
-        return stretched(b, b.convert(new, x.dtype), x.shape)
+        return b.expanded(b.convert(new, x.dtype), x.shape)
     if not all(isinstance(size, int) for size in (first, count, length)):
         # As a scatter, a write to a cache can be done in place.
         rows = b.add(b.mul(b.positions(count, trailing_axes=1), stride), first)
-        return b.scatter_nd(x, rows, stretched(b, b.convert(new, x.dtype), replaced(x.shape, axis, count)), axis=axis)
+        return b.scatter_nd(x, rows, b.expanded(b.convert(new, x.dtype), replaced(x.shape, axis, count)), axis=axis)
     written = range(length)[start:end:step]
     if not written:
         return x
-    new = stretched(b, b.convert(new, x.dtype), replaced(x.shape, axis, len(written)))
+    new = b.expanded(b.convert(new, x.dtype), replaced(x.shape, axis, len(written)))
     if step == 1 or len(written) == 1:
         parts = [slice_(b, x, axis, 0, written[0]), new, slice_(b, x, axis, written[-1] + 1, length)]
         return concatenate(b, [each for each in parts if each.shape[axis]], axis, result_dtype=x.dtype)
@@ -125,14 +113,14 @@ def select_scatter(b: FoldingBuilder, x: Value, new: Value, dim: int, index: int
     at = index + length * likely(index < 0)
     if not (assume(at >= 0) and assume(at < length)):
         raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
-    row = reshaped(b, stretched(b, new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))
+    row = b.reshaped(b.expanded(new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))
     return slice_scatter(b, x, row, axis, at, at + 1, 1)
 
 
 @converter(*aten("diagonal_scatter"))
 def diagonal_scatter(b: FoldingBuilder, x: Value, new: Value, offset: int, first: int, second: int) -> Any:
     order = with_last(x, first, second)
-    matrices = permuted(b, x, order)
+    matrices = b.transposed(x, order)
     *outer, rows, columns = shape_of(matrices)
     start, step = max(-offset, 0) * columns + max(offset, 0), columns + 1
     flat = b.reshape(matrices, shape=(*outer, rows * columns))
@@ -141,7 +129,7 @@ def diagonal_scatter(b: FoldingBuilder, x: Value, new: Value, offset: int, first
         flat = b.scatter_nd(flat, places, b.convert(new, x.dtype), axis=len(outer))
     else:
         flat = slice_scatter(b, flat, new, -1, start, start + step * shape_of(new)[-1], step)
-    return permuted(b, b.reshape(flat, shape=matrices.shape), np.argsort(order).tolist())
+    return b.reordered(b.reshape(flat, shape=matrices.shape), order)
 
 
 @converter(*aten("pad"))
@@ -166,14 +154,7 @@ def pad(b: FoldingBuilder, x: Value, amounts: Integers, mode: str, value: float 
     return extend(crop(x)) if mode == "circular" else crop(extend(x))
 
 
-@converter(*aten("constant_pad_nd"))
-def constant_pad(b: FoldingBuilder, x: Value, amounts: Integers, value: float) -> Any:
-    return pad(b, x, amounts, "constant", value)
-
-
-def _pad_with(mode: str, b: FoldingBuilder, x: Value, amounts: Integers) -> Any:
-    return pad(b, x, amounts, mode)
-
-
-for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
-    converter(*aten(*[f"{_name}_pad{rank}d" for rank in (1, 2, 3)]))(partial(_pad_with, _mode))
+converter(*aten("constant_pad_nd"))(lambda b, x, amounts, value: pad(b, x, amounts, "constant", value))
+for _rank in (1, 2, 3):
+    converter(*aten(f"reflection_pad{_rank}d"))(lambda b, x, amounts: pad(b, x, amounts, "reflect"))
+    converter(*aten(f"replication_pad{_rank}d"))(lambda b, x, amounts: pad(b, x, amounts, "replicate"))

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis, reshaped
+from tilewright.frontends.pytorch.converters.operands import Integers, aten, per_axis
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import clamped_gather
@@ -23,36 +23,22 @@ from tilewright.te.index import as_index
 def _pool(
     op: str, rank: int, b: FoldingBuilder, x: Value, kernel: Integers, stride: Integers, padding: Integers, **attrs: Any
 ) -> Any:
-    images = x if x.type.rank == rank + 2 else b.reshape(x, shape=(1, *x.shape))
-    pads = [(n, n) for n in per_axis(padding, rank)]
-    result = b.call(
-        op, images, kernel=per_axis(kernel, rank), strides=per_axis(stride or kernel, rank), pads=pads, **attrs
-    )
-    return reshaped(b, result, result.shape[-x.type.rank :])
+    images = x if x.type.rank == rank + 2 else b.unsqueeze(x, 0)
+    strides, pads = per_axis(stride or kernel, rank), [(n, n) for n in per_axis(padding, rank)]
+    result = b.call(op, images, kernel=per_axis(kernel, rank), strides=strides, pads=pads, **attrs)
+    return b.reshaped(result, result.shape[-x.type.rank :])
 
 
-def _max_pool(rank: int, b: FoldingBuilder, x: Value, *window: Integers, dilation: Integers, ceil_mode: bool) -> Any:
-    return _pool("max_pool", rank, b, x, *window, dilations=per_axis(dilation, rank), ceil_mode=ceil_mode)
-
-
-def _max_pool_with_indices(
-    rank: int, b: FoldingBuilder, x: Value, *window: Integers, dilation: Integers, ceil_mode: bool
+def _max_pool(
+    rank: int, with_indices: bool, b: FoldingBuilder, x: Value, *window: Integers, dilation: Integers, ceil_mode: bool
 ) -> Any:
-    attrs: dict[str, Any] = {"dilations": per_axis(dilation, rank), "ceil_mode": ceil_mode}
-    return [_pool(op, rank, b, x, *window, **attrs) for op in ("max_pool", "max_pool_indices")]
+    pool = partial(_pool, dilations=per_axis(dilation, rank), ceil_mode=ceil_mode)
+    peaks = pool("max_pool", rank, b, x, *window)
+    return (peaks, pool("max_pool_indices", rank, b, x, *window)) if with_indices else peaks
 
 
-def _average_pool(
-    rank: int,
-    b: FoldingBuilder,
-    x: Value,
-    kernel: Integers,
-    stride: Integers,
-    padding: Integers,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None = None,
-) -> Any:
+def _average_pool(rank: int, b: FoldingBuilder, x: Value, *operands: Any, divisor_override: int | None = None) -> Any:
+    (kernel, stride, padding, ceil_mode, count_include_pad), divisor = operands, divisor_override
     window, counts_pads = (kernel, stride, padding), count_include_pad or divisor is not None
     result = _pool("average_pool", rank, b, x, *window, ceil_mode=ceil_mode, count_include_pad=counts_pads)
     if divisor is None:
@@ -111,23 +97,23 @@ def _open_average(b: FoldingBuilder, x: Value, change: tuple[int, int]) -> Any:
 def _adaptive_max_pool(rank: int, b: FoldingBuilder, x: Value, size: Integers) -> Any:
     outer, olds, news = shape_of(x)[:-rank], shape_of(x)[-rank:], per_axis(size, rank)
     if is_symbolic(olds) and all(new == 1 for new in news):
-        rows, axis = reshaped(b, x, (*outer, math.prod(olds))), len(outer)
+        rows, axis = b.reshaped(x, (*outer, math.prod(olds))), len(outer)
         found = b.reduce_max(rows, axes=(axis,)), position_of(b, "reduce_max", rows, axis=axis, keepdims=False)
-        return [reshaped(b, each, (*outer, *news)) for each in found]
+        return [b.reshaped(each, (*outer, *news)) for each in found]
     flat = np.zeros((), np.int64)
     for old, new in zip(olds, news):
         flat = flat[..., None, None] * old + _adaptive_windows(old, new)[0]
     order = [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)]
     positions = b.constant(flat.transpose(order).reshape(math.prod(news), math.prod(flat.shape[1::2])))
-    windows = b.gather(reshaped(b, x, (*outer, math.prod(olds))), positions, axis=len(outer))
+    windows = b.gather(b.reshaped(x, (*outer, math.prod(olds))), positions, axis=len(outer))
     winners = position_of(b, "reduce_max", windows, axis=len(outer) + 1, keepdims=True)
     indices = b.gather_elements(b.broadcast_to(positions, shape=windows.shape), winners, axis=len(outer) + 1)
-    return [reshaped(b, each, (*outer, *news)) for each in (b.reduce_max(windows, axes=(-1,)), indices)]
+    return [b.reshaped(each, (*outer, *news)) for each in (b.reduce_max(windows, axes=(-1,)), indices)]
 
 
 for _rank in (1, 2, 3):
-    converter(*aten(f"max_pool{_rank}d"))(partial(_max_pool, _rank))
-    converter(*aten(f"max_pool{_rank}d_with_indices"))(partial(_max_pool_with_indices, _rank))
+    converter(*aten(f"max_pool{_rank}d"))(partial(_max_pool, _rank, False))
+    converter(*aten(f"max_pool{_rank}d_with_indices"))(partial(_max_pool, _rank, True))
     converter(*aten(f"avg_pool{_rank}d"), in_float32=True)(partial(_average_pool, _rank))
     converter(*aten(f"adaptive_avg_pool{_rank}d"), in_float32=True)(partial(_adaptive_average_pool, _rank))
     converter(*aten(f"adaptive_max_pool{_rank}d"))(partial(_adaptive_max_pool, _rank))

@@ -14,12 +14,10 @@ from tilewright.frontends.pytorch.converters.operands import (
     aten,
     axis_of,
     common_dtype,
-    reshaped,
-    stretched,
     with_an_axis,
 )
 from tilewright.frontends.pytorch.converters.reductions import sort
-from tilewright.frontends.pytorch.converters.scattering import scatter_add
+from tilewright.frontends.pytorch.converters.scattering import scatter
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes import selection
 from tilewright.frontends.recipes.stopping import require
@@ -42,7 +40,7 @@ def search_sorted(
     dtype, length = common_dtype(table, x), shape_of(table)[-1]
     table, x = b.convert(table, dtype), as_dtype(b, x, dtype)
     is_before = b.less if right or side == "right" else b.less_equal
-    low, high = (stretched(b, b.constant(n, "int64"), x.shape) for n in (0, length))
+    low, high = (b.expanded(b.constant(n, "int64"), x.shape) for n in (0, length))
     for _ in range(length.bit_length()):
         middle = b.shift_right(b.add(low, high), 1)
         at = b.minimum(middle, length - 1)
@@ -69,11 +67,6 @@ def repeated_positions(b: FoldingBuilder, counts: Value, total: int | None, *, r
     return search_sorted(b, ends, b.positions(total), False, True, result_dtype=result_dtype)
 
 
-@converter(*aten("kthvalue"))
-def kth_value(b: FoldingBuilder, x: Value, k: int, dim: int, keepdim: bool) -> Any:
-    return _in_sorted_order(b, x, b.constant(k - 1, "int64"), dim, keepdim)
-
-
 @converter(*aten("median.dim"))
 def median(b: FoldingBuilder, x: Value, dim: int, keepdim: bool) -> Any:
     """The lower of two middle elements; or the first NaN, which sorts after all numbers."""
@@ -83,20 +76,15 @@ def median(b: FoldingBuilder, x: Value, dim: int, keepdim: bool) -> Any:
     return _in_sorted_order(b, x, b.where(b.less(numbers, length), numbers, (length - 1) // 2), dim, keepdim)
 
 
-@converter(*aten("median"))
-def median_of_all(b: FoldingBuilder, x: Value) -> Any:
-    return median(b, reshaped(b, x, (size_of(x),)), 0, False)[0]
-
-
 def _in_sorted_order(b: FoldingBuilder, x: Value, place: Value, dim: int, keepdim: bool) -> list[Value]:
     """The elements that sorting would put at `place`, and their positions."""
     rows, axis = with_an_axis(b, x), axis_of(x, dim)
     if not shape_of(rows)[axis]:
         raise ModelError(f"axis {axis} of {x.type} is empty")
-    places = stretched(b, place, replaced(rows.shape, axis, 1))
+    places = b.expanded(place, replaced(rows.shape, axis, 1))
     shape = places.shape if keepdim and x.shape else replaced(rows.shape, axis)
     columns = sort(b, rows, dim=axis, descending=False)
-    return [reshaped(b, b.gather_elements(each, places, axis=axis), shape) for each in columns]
+    return [b.reshaped(b.gather_elements(each, places, axis=axis), shape) for each in columns]
 
 
 def _may_hold_nans(given: Mapping[str, Any]) -> str | None:
@@ -106,7 +94,7 @@ def _may_hold_nans(given: Mapping[str, Any]) -> str | None:
 @converter(*aten("_unique2"), unless=_may_hold_nans)
 def unique(b: FoldingBuilder, x: Value, is_sorted: bool, with_inverse: bool, with_counts: bool) -> Any:
     found, nothing = selection.unique(b, x, axis=None, ascending=True), b.positions(0)
-    inverse = reshaped(b, found.inverse, x.shape) if with_inverse else nothing
+    inverse = b.reshaped(found.inverse, x.shape) if with_inverse else nothing
     return found.values, inverse, found.counts if with_counts else nothing
 
 
@@ -126,12 +114,16 @@ def histogram(b: FoldingBuilder, x: Value, bins: int, low: float, high: float) -
     """The last bin includes its upper edge. Whatever lies outside goes to one more, which is dropped."""
     if not low < high or not dtypes.is_float(x.dtype):
         raise ModelError(f"{x.type} cannot be counted in bins from {low} to {high}")
-    x, start, stop = reshaped(b, x, (size_of(x),)), as_dtype(b, low, x.dtype), as_dtype(b, high, x.dtype)
+    x, start, stop = b.reshaped(x, (size_of(x),)), as_dtype(b, low, x.dtype), as_dtype(b, high, x.dtype)
     places = b.minimum(b.convert(b.div(b.mul(b.sub(x, start), bins), b.sub(stop, start)), "int64"), bins - 1)
     places = b.where(b.logical_and(b.less_equal(start, x), b.less_equal(x, stop)), places, bins)
     counts = _tally(b, places, bins + 1, b.constant(1, "int64"))
-    return b.convert(b.slice(counts, starts=(0,), sizes=(bins,)), x.dtype)
+    return b.convert(b.slice_along(counts, 0, 0, bins), x.dtype)
 
 
 def _tally(b: FoldingBuilder, places: Value, bins: int, weights: Value) -> Any:
-    return scatter_add(b, stretched(b, b.constant(0, weights.dtype), (bins,)), 0, places, weights)
+    return scatter(b, b.expanded(b.constant(0, weights.dtype), (bins,)), 0, places, weights, "add")
+
+
+converter(*aten("kthvalue"))(lambda b, x, k, *where: _in_sorted_order(b, x, b.constant(k - 1, "int64"), *where))
+converter(*aten("median"))(lambda b, x: median(b, b.reshaped(x, (size_of(x),)), 0, False)[0])

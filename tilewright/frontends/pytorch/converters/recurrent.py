@@ -8,7 +8,6 @@ from typing import Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.loops import stack
 from tilewright.frontends.pytorch.converters.operands import aten
 from tilewright.frontends.pytorch.converters.training import drops_out
 from tilewright.frontends.pytorch.table import converter
@@ -48,18 +47,17 @@ def _layers(
     if len(parameters) != num_layers * directions * each:
         raise ModelError(f"{len(parameters)} weights do not make {num_layers} layers")
     x, finals = b.transpose(x, perm=(1, 0, 2)) if batch_first else x, []
+    starts = [initial] if isinstance(initial, Value) else initial
     for layer in range(num_layers):
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
             weights = recurrent.Weights(*parameters[number * each : (number + 1) * each])
-            states = [
-                b.take(state, b.constant(number)) for state in ([initial] if isinstance(initial, Value) else initial)
-            ]
-            output, *last = recipe(b, x, weights, *states, reverse=bool(number % directions))
+            states = [b.take(state, b.constant(number)) for state in starts]
+            output, *last = recipe(b, recurrent.Layer(x, weights, reverse=bool(number % directions)), *states)
             outputs.append(output)
             finals.append(last)
         x = b.concat(*outputs, axis=2) if bidirectional else outputs[0]
-    return b.transpose(x, perm=(1, 0, 2)) if batch_first else x, *[stack(b, column) for column in zip(*finals)]
+    return b.transpose(x, perm=(1, 0, 2)) if batch_first else x, *[b.stack(column) for column in zip(*finals)]
 
 
 for _name, _recipe in _RECIPES.items():

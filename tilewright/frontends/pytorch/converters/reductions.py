@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
-from tilewright.frontends.pytorch.converters.operands import (
-    Integers,
-    aten,
-    axes_of,
-    axis_of,
-    countable,
-    reshaped,
-    with_an_axis,
-)
+from tilewright.frontends.pytorch.converters.operands import Integers, aten, axes_of, axis_of, countable, with_an_axis
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes import formulas
 from tilewright.relay_like import Value
@@ -31,35 +25,30 @@ _REDUCTIONS = {
 }
 
 
-def _reduce(
-    op: str,
-    b: FoldingBuilder,
-    x: Value,
-    *,
-    dim: Dims = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-    result_dtype: str,
-) -> Any:
+@dataclass(frozen=True)
+class _Over(AttributeGroup):
+    dim: Dims = None
+    keepdim: bool = False
+
+
+def _reduce(op: str, b: FoldingBuilder, x: Value, *, over: _Over, dtype: Any = None, result_dtype: str) -> Any:
     """`dtype` shows in `result_dtype`, as does the rule that integers are summed as int64."""
     if result_dtype == "bool":
         op = {"reduce_sum": "reduce_max", "reduce_prod": "reduce_min"}.get(op, op)
-    return b.call(op, b.convert(x, result_dtype), axes=axes_of(x, dim), keepdims=keepdim)
+    return b.call(op, b.convert(x, result_dtype), axes=axes_of(x, over.dim), keepdims=over.keepdim)
 
 
-def _quantify(
-    op: str, b: FoldingBuilder, x: Value, dim: Dims = None, keepdim: bool = False, *, result_dtype: str
-) -> Any:
+def _quantify(op: str, b: FoldingBuilder, x: Value, *, over: _Over, result_dtype: str) -> Any:
     """Unlike other reductions, these take an empty list of axes to mean none."""
-    axes = () if dim == [] else axes_of(x, dim)
-    return b.convert(b.call(op, b.convert(x, "bool"), axes=axes, keepdims=keepdim), result_dtype)
+    axes = () if over.dim == [] else axes_of(x, over.dim)
+    return b.convert(b.call(op, b.convert(x, "bool"), axes=axes, keepdims=over.keepdim), result_dtype)
 
 
 def _position(op: str, b: FoldingBuilder, x: Value, dim: int | None, keepdim: bool) -> Any:
     if dim is not None and x.shape:
         return formulas.position_of(b, op, x, axis=axis_of(x, dim), keepdims=keepdim)
-    flat = formulas.position_of(b, op, reshaped(b, x, (size_of(x),)), axis=0, keepdims=False)
-    return reshaped(b, flat, (1,) * x.type.rank * keepdim)
+    flat = formulas.position_of(b, op, b.reshaped(x, (size_of(x),)), axis=0, keepdims=False)
+    return b.reshaped(flat, (1,) * x.type.rank * keepdim)
 
 
 def _extreme(op: str, b: FoldingBuilder, x: Value, dim: int, keepdim: bool) -> Any:
@@ -75,23 +64,16 @@ for _op, _extremum, _quantifier in (("reduce_max", "max", "any"), ("reduce_min",
 
 
 def _spread(
-    name: str,
-    b: FoldingBuilder,
-    x: Value,
-    *,
-    dim: Dims = None,
-    unbiased: bool = True,
-    correction: float | None = None,
-    keepdim: bool = False,
+    name: str, b: FoldingBuilder, x: Value, *, over: _Over, unbiased: bool = True, correction: float | None = None
 ) -> Any:
-    axes = axes_of(x, dim)
+    axes, keepdim = axes_of(x, over.dim), over.keepdim
     mean = b.reduce_mean(x, axes=axes, keepdims=True)
     centred = b.sub(x, mean)
     count = b.constant(math.prod(shape_of(x)[axis] for axis in axes), "float64")
     freedom = b.maximum(b.sub(count, float(unbiased if correction is None else correction)), 0.0)
     variance = b.div(b.reduce_sum(b.mul(centred, centred), axes=axes, keepdims=keepdim), b.convert(freedom, x.dtype))
     result = b.sqrt(variance) if name.startswith("std") else variance
-    return (result, reshaped(b, mean, result.shape)) if name.endswith("mean") else result
+    return (result, b.reshaped(mean, result.shape)) if name.endswith("mean") else result
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
@@ -119,7 +101,7 @@ def vector_norm(
 
 def _running(kind: str, b: FoldingBuilder, x: Value, dim: int, dtype: Any, *, result_dtype: str) -> Any:
     terms = with_an_axis(b, b.convert(x, result_dtype))
-    return reshaped(b, b.cumulative(terms, axis=axis_of(x, dim), kind=kind, exclusive=False, reverse=False), x.shape)
+    return b.reshaped(b.cumulative(terms, axis=axis_of(x, dim), kind=kind, exclusive=False, reverse=False), x.shape)
 
 
 for _kind in ("sum", "prod"):
@@ -131,7 +113,7 @@ def top_k(b: FoldingBuilder, x: Value, k: int, dim: int, largest: bool, is_sorte
     """The results are always sorted, and equal elements keep their order."""
     keys = with_an_axis(b, b.convert(x, countable(x.dtype)))
     values, indices = b.top_k(keys, k=k, axis=axis_of(x, dim), largest=largest)
-    return [reshaped(b, each, each.shape if x.shape else ()) for each in (b.convert(values, x.dtype), indices)]
+    return [b.reshaped(each, each.shape if x.shape else ()) for each in (b.convert(values, x.dtype), indices)]
 
 
 @converter(*aten("sort.default|stable"))

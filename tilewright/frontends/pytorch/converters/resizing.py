@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from tilewright.frontends.recipes.repeating import clamped_gather, repeated
 from tilewright.frontends.recipes.resizing import resize
 from tilewright.frontends.recipes.sampling import Mode, Padding, grid_sample
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_symbolic
-from tilewright.frontends.symbolic.size_fractions import on_floats
+from tilewright.frontends.symbolic.size_fractions import on_numbers
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 
@@ -37,11 +39,7 @@ def _sizes_and_scales(x: Value, sizes: Integers | None, given: Sequence[Any]) ->
 
 
 def _scaled(old: int, scale: float) -> Any:
-    return (
-        on_floats("floor", [on_floats("mul", [old, scale], "float64")], "float64")
-        if is_symbolic(old)
-        else int(old * scale)
-    )
+    return on_numbers("floor", math.floor, on_numbers("mul", operator.mul, old, scale))
 
 
 def _nearest(offset: float, b: FoldingBuilder, x: Value, sizes: Integers | None, *given: Any) -> Any:
@@ -79,13 +77,7 @@ def _open_nearest(offset: float, b: FoldingBuilder, x: Value, axis: int, new: in
 
 
 def _interpolate(
-    mode: Literal["linear", "cubic"],
-    antialias: bool,
-    b: FoldingBuilder,
-    x: Value,
-    sizes: Integers | None,
-    align_corners: bool,
-    *given: Any,
+    mode: Mode, antialias: bool, b: FoldingBuilder, x: Value, sizes: Integers | None, align_corners: bool, *given: Any
 ) -> Any:
     sizes, scales = _sizes_and_scales(x, sizes, given)
     # Linear interpolation copies an axis that keeps its size, whatever the scale.

@@ -82,24 +82,10 @@ def get_item(b: FoldingBuilder, results: Sequence[Any], index: int, *, result_dt
     return results[index]
 
 
-@converter(*aten("sym_size.int"))
-def size(b: FoldingBuilder, x: Value, dim: int) -> Any:
-    return shape_of(x)[dim]
-
-
-@converter(*aten("sym_numel"))
-def element_count(b: FoldingBuilder, x: Value) -> Any:
-    return size_of(x)
-
-
-@converter(*aten("item", "_local_scalar_dense"))
-def item(b: FoldingBuilder, x: Value) -> Any:
-    return b.number(x, "the item")
-
-
-@converter(*aten("is_nonzero"))
-def truth(b: FoldingBuilder, x: Value) -> Any:
-    return b.number(b.convert(x, "bool"), "the condition")
+converter(*aten("sym_size.int"))(lambda b, x, dim: shape_of(x)[dim])
+converter(*aten("sym_numel"))(lambda b, x: size_of(x))
+converter(*aten("item", "_local_scalar_dense"))(lambda b, x: b.number(x, "the item"))
+converter(*aten("is_nonzero"))(lambda b, x: b.number(b.convert(x, "bool"), "the condition"))
 
 
 @converter(*aten("_assert_scalar", "_assert_async.default|msg"))

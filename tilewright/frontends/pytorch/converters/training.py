@@ -28,6 +28,4 @@ def dropout(b: FoldingBuilder, x: Value, p: float, train: bool) -> Any:
     return x
 
 
-@converter(*aten("native_dropout"), unless=drops_out)
-def dropout_with_mask(b: FoldingBuilder, x: Value, p: float, train: bool | None) -> Any:
-    return x, b.broadcast_to(True, shape=x.shape)
+converter(*aten("native_dropout"), unless=drops_out)(lambda b, x, p, train: (x, b.broadcast_to(True, shape=x.shape)))

@@ -1,27 +1,5 @@
-"""The converters, by family. Importing a family registers it."""
+"""The converters, by family."""
 
-from tilewright.frontends.stablehlo.converters import (
-    arithmetic,
-    bits,
-    control_flow,
-    convolutions,
-    indexing,
-    products,
-    reductions,
-    shapes,
-    sorting,
-    windows,
-)
+from tilewright.frontends.converter import import_families
 
-__all__ = [
-    "arithmetic",
-    "bits",
-    "control_flow",
-    "convolutions",
-    "indexing",
-    "products",
-    "reductions",
-    "shapes",
-    "sorting",
-    "windows",
-]
+import_families(__name__)

@@ -68,9 +68,7 @@ def count_leading_zeros(b: FoldingBuilder, x: Value) -> Any:
     return _viewed(b, count_ones(b, b.bit_not(filled)), x.dtype)
 
 
-@elementwise("bitcast_convert")
-def bitcast(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
-    return _viewed(b, x, dtype)
+elementwise("bitcast_convert")(lambda b, x, *, dtype: _viewed(b, x, dtype))
 
 
 @converter("bitcast_convert to another width")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.loops import Iteration, repeat
+from tilewright.frontends.loops import Iteration, Loop, repeat
 from tilewright.frontends.stablehlo.blocks import Body
 from tilewright.frontends.stablehlo.operands import Operand, compact, number_in, sizes, stretched, whole
 from tilewright.frontends.stablehlo.regions import spelled
@@ -18,16 +18,6 @@ MAX_SELECTED_OPERATIONS = 200  # Of all branches together.
 
 # A branch that is not taken must not run these: they are costly, may not end, or hold only if it is taken.
 _ONLY_IF_TAKEN = ("while", "dot", "convolution", "dynamic_conv", "sort", "chlo.top_k", "@", "real_dynamic_slice")
-
-
-@converter("call", lazy=True)
-def call(b: FoldingBuilder, *operands: Operand, bodies: Sequence[Body]) -> list[Operand]:
-    return bodies[0].run(b, operands)
-
-
-@converter("if")
-def if_(b: FoldingBuilder, condition: Value, *, bodies: Sequence[Body]) -> Sequence[Operand]:
-    return case(b, b.convert(condition, "int32"), bodies=bodies[::-1])
 
 
 @converter("case")
@@ -57,28 +47,21 @@ def while_(b: FoldingBuilder, *operands: Operand, bodies: Sequence[Body]) -> lis
     """What the body returns unchanged is not carried, so that weights stay constants."""
     test, body = bodies
     changing = [n for n, (old, new) in enumerate(zip(body.block.arguments, body.block.results)) if old != new]
-    fixed: Mapping[Any, Operand] = {n: x for n, x in enumerate(operands) if n not in changing} | {
-        **test.captured,
-        **body.captured,
-    }
+    fixed: dict[Any, Operand] = {n: x for n, x in enumerate(operands) if n not in changing}
+    fixed |= {**test.captured, **body.captured}
     count = _count(b, test, body, operands, changing)
 
-    def step(
-        b: FoldingBuilder, number: Value, going: Value, carried: Sequence[Value], outer: Sequence[Value]
-    ) -> Iteration:
-        known = {key: stretched(value, sizes(x)) for (key, x), value in zip(fixed.items(), outer)} | dict(
-            zip(changing, carried)
-        )
+    def step(b: FoldingBuilder, number: Value, going: Value, carried: Sequence[Any], outer: Sequence[Any]) -> Iteration:
+        known = {key: stretched(value, sizes(x)) for (key, x), value in zip(fixed.items(), outer)}
+        known.update(zip(changing, carried))
         named = {key: x for key, x in known.items() if isinstance(key, str)}
         results = Body(body.block, named).run(b, [known[n] for n in range(len(operands))])
         condition = None if count else whole(b, Body(test.block, named).run(b, results)[0])
         return Iteration([whole(b, results[n]) for n in changing], condition=condition)
 
     going = None if count else whole(b, test.run(b, operands)[0])
-    ends = repeat(
-        b, step, count, going, [whole(b, operands[n]) for n in changing], list(map(compact, fixed.values())), ()
-    )
-    final = dict(zip(changing, ends))
+    loop = Loop(step, count, going, [whole(b, operands[n]) for n in changing], list(map(compact, fixed.values())))
+    final = dict(zip(changing, repeat(b, loop)))
     return [_stacked(b, final[n]) if n in final else x for n, x in enumerate(operands)]
 
 
@@ -113,3 +96,7 @@ def _stacked(b: FoldingBuilder, x: Value) -> Any:
             break
         rows.setdefault(at, row)
     return b.concat(*[rows[at] for at in sorted(rows)], axis=0) if rows and len(rows) == shape_of(x)[0] else x
+
+
+converter("call", lazy=True)(lambda b, *operands, bodies: bodies[0].run(b, operands))
+converter("if")(lambda b, condition, *, bodies: case(b, b.convert(condition, "int32"), bodies=bodies[::-1]))

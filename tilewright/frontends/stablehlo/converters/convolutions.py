@@ -13,7 +13,6 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.stablehlo.blocks import Operation
 from tilewright.frontends.stablehlo.converters.products import multiplied
 from tilewright.frontends.stablehlo.converters.shapes import padded, reverse
-from tilewright.frontends.stablehlo.operands import in_order, reshaped, transposed
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
 
@@ -48,9 +47,9 @@ def convolution(
     window_reversal: Sequence[bool] = (),
     dtype: str,
 ) -> Value:
-    x = transposed(b, x, (input_batch_dimension, input_feature_dimension, *input_spatial_dimensions))
-    weights = transposed(
-        b, weights, (kernel_output_feature_dimension, kernel_input_feature_dimension, *kernel_spatial_dimensions)
+    x = b.transposed(x, (input_batch_dimension, input_feature_dimension, *input_spatial_dimensions))
+    weights = b.transposed(
+        weights, (kernel_output_feature_dimension, kernel_input_feature_dimension, *kernel_spatial_dimensions)
     )
     weights = reverse(b, weights, dimensions=[axis for axis, flag in enumerate(window_reversal, 2) if flag])
     if batch_group_count > 1:
@@ -61,47 +60,32 @@ def convolution(
     padding = b.array(dynamic_padding, "the padding") if dynamic_padding else padding
     pads = (padding if padding is not None and padding.size else np.zeros((rank, 2), int)).tolist()
     strides, spacings, dilations = (each or (1,) * rank for each in (window_strides, lhs_dilation, rhs_dilation))
-    result = _correlate(
-        b, x, weights, strides, pads, spacings, dilations, feature_group_count * batch_group_count, dtype
-    )
+    groups = feature_group_count * batch_group_count
+    result = _correlate(b, x, weights, spacings, dtype, strides=strides, pads=pads, dilations=dilations, groups=groups)
     places = (output_batch_dimension, output_feature_dimension, *output_spatial_dimensions)
-    return in_order(b, reshaped(b, result, shape_of(result)[: len(places)]), places)
+    return b.reordered(b.reshaped(result, shape_of(result)[: len(places)]), places)
 
 
 def _batch_as_groups(b: FoldingBuilder, x: Value, groups: int) -> Any:
     batch, channels, *image = shape_of(x)
     if batch % groups:
         raise ModelError(f"a batch of {batch} cannot be divided into {groups} groups")
-    x = b.transpose(
-        b.reshape(x, shape=(groups, batch // groups, channels, *image)), perm=(1, 0, *range(2, x.type.rank + 1))
-    )
-    return b.reshape(x, shape=(batch // groups, groups * channels, *image))
+    parts, perm = (groups, batch // groups, channels, *image), (1, 0, *range(2, x.type.rank + 1))
+    return b.regroup(x, parts, perm, (batch // groups, groups * channels, *image))
 
 
-def _correlate(
-    b: FoldingBuilder,
-    x: Value,
-    weights: Value,
-    strides: Sequence[int],
-    pads: Sequence[Sequence[int]],
-    spacings: Sequence[int],
-    dilations: Sequence[int],
-    groups: int,
-    dtype: str,
-) -> Value:
+def _correlate(b: FoldingBuilder, x: Value, weights: Value, spacings: Any, dtype: str, **window: Any) -> Value:
     """`spacings` are the distances between the elements of `x`, with zeros between them."""
-    filters, depth, *kernel = shape_of(weights)
-    if max(spacings) > 1 and max(strides) == 1:
+    (filters, depth, *kernel), pads, groups = shape_of(weights), window["pads"], window["groups"]
+    if max(spacings) > 1 and max(window["strides"]) == 1:
         # That is how JAX writes a transposed convolution, which has no need to multiply the zeros.
         weights = reverse(b, weights, dimensions=range(2, x.type.rank))
-        by_group = b.reshape(weights, shape=(groups, filters // groups, depth, *kernel))
-        by_group = b.transpose(by_group, perm=(0, 2, 1, *range(3, x.type.rank + 1)))
-        weights = b.reshape(by_group, shape=(groups * depth, filters // groups, *kernel))
-        crops = [[(taps - 1) * step - pad for pad in pair] for taps, step, pair in zip(kernel, dilations, pads)]
-        return multiplied(
-            b, "conv_transpose", x, weights, dtype, strides=spacings, pads=crops, dilations=dilations, groups=groups
-        )
+        parts, perm = (groups, filters // groups, depth, *kernel), (0, 2, 1, *range(3, x.type.rank + 1))
+        weights = b.regroup(weights, parts, perm, (groups * depth, filters // groups, *kernel))
+        axes = zip(kernel, window["dilations"], pads)
+        crops = [[(taps - 1) * step - pad for pad in pair] for taps, step, pair in axes]
+        return multiplied(b, "conv_transpose", x, weights, dtype, **window | {"strides": spacings, "pads": crops})
     if max(spacings) > 1 or min(map(min, pads)) < 0:
         x = padded(b, x, b.constant(0, x.dtype), [(0, 0), (0, 0), *pads], [0, 0, *[each - 1 for each in spacings]])
-        pads = [(0, 0)] * len(pads)
-    return multiplied(b, "conv", x, weights, dtype, strides=strides, pads=pads, dilations=dilations, groups=groups)
+        window["pads"] = [(0, 0)] * len(pads)
+    return multiplied(b, "conv", x, weights, dtype, **window)

@@ -15,21 +15,12 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.stablehlo.blocks import Body, Operation
 from tilewright.frontends.stablehlo.converters.shapes import sizes_in
-from tilewright.frontends.stablehlo.operands import (
-    check_same_sizes,
-    in_order,
-    is_always,
-    number_in,
-    part,
-    reshaped,
-    stretched,
-    transposed,
-    whole,
-)
+from tilewright.frontends.stablehlo.operands import is_always, number_in, part, stretched, whole
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_same
 from tilewright.relay_like.ops.stages import replaced
 
 _COMBINERS = {"new": "none", "add": "add", "subtract": "add", "multiply": "mul", "minimum": "min", "maximum": "max"}
@@ -74,14 +65,14 @@ class _Windows:
         """`x` with its moving axes merged into one, which follows the `first` others."""
         shape, others = [self.shape[axis] for axis in self.others], self.others
         shape.insert(first, math.prod(self.shape[axis] for axis in self.moving))
-        return reshaped(b, transposed(b, x, [*others[:first], *self.moving, *others[first:]]), shape)
+        return b.reshaped(b.transposed(x, [*others[:first], *self.moving, *others[first:]]), shape)
 
     def row_numbers(self, b: FoldingBuilder, stray: int | None = None) -> Value:
         """Laid out as the batch, and then the window's moving axes. A window that leaves the tensor is all `stray`."""
         moving, row, inside = self.moving, b.constant(0, "int64"), []
         for position, axis in enumerate(moving):
             start = self.starts.get(axis) or b.constant(0, "int64")
-            at = start = reshaped(b, start, (*shape_of(start), *[1] * len(moving)))
+            at = start = b.reshaped(start, (*shape_of(start), *[1] * len(moving)))
             if not is_always(self.window[axis], 1):
                 at = b.add(at, b.positions(self.window[axis], len(moving) - 1 - position))
             row = b.add(b.mul(row, self.shape[axis]), at) if position else at
@@ -94,7 +85,7 @@ class _Windows:
         """Laid out as the batch, and then the window."""
         first = min(self.moving, default=0)
         picked = b.gather(self.rows_of(b, x, first), self.row_numbers(b, stray), axis=first)
-        return in_order(b, picked, [*range(first), *range(-len(self.batch), 0), *self.moving, *self.others[first:]])
+        return b.reordered(picked, [*range(first), *range(-len(self.batch), 0), *self.moving, *self.others[first:]])
 
     def write(self, b: FoldingBuilder, x: Value, updates: Value, reduction: str, *, may_stray: bool) -> Value:
         """`updates` are laid out as `read` returns them. Stray ones go to an extra row."""
@@ -103,9 +94,9 @@ class _Windows:
         numbers = self.row_numbers(b, count if may_stray else None)
         if may_stray and not (b.is_constant(numbers) and (b.array(numbers, "the indices") < count).all()):
             rows = b.pad(rows, pads=replaced([(0, 0)] * rows.type.rank, 0, (0, 1)))
-        updates = transposed(b, updates, [*range(first), *[first + axis for axis in order]])
+        updates = b.transposed(updates, [*range(first), *[first + axis for axis in order]])
         rows = b.scatter_nd(rows, b.reshape(numbers, shape=(*numbers.shape, 1)), updates, reduction=reduction)
-        return in_order(b, reshaped(b, part(b, rows, 0, 0, count), [self.shape[axis] for axis in order]), order)
+        return b.reordered(b.reshaped(part(b, rows, 0, 0, count), [self.shape[axis] for axis in order]), order)
 
 
 def _as_index(b: FoldingBuilder, x: Value) -> Value:
@@ -127,9 +118,9 @@ def _indexed(
     if vector_axis == indices.type.rank:
         indices = b.reshape(indices, shape=(*indices.shape, 1))
     batch, indices = replaced(shape_of(indices), vector_axis), _as_index(b, indices)
-    starts = {axis: reshaped(b, part(b, indices, vector_axis, n, 1), batch) for n, axis in enumerate(axes)}
+    starts = {axis: b.reshaped(part(b, indices, vector_axis, n, 1), batch) for n, axis in enumerate(axes)}
     for axis, other in paired.items():
-        check_same_sizes([x.shape[axis]], [indices.shape[other]], f"axis {axis} of {x.type} and the indices differ")
+        check_same([x.shape[axis]], [indices.shape[other]], f"axis {axis} of {x.type} and the indices differ")
         starts[axis] = b.positions(shape_of(x)[axis], len(batch) - 1 - (other - (other > vector_axis)))
     return _Windows(shape_of(x), window, batch, starts)
 
@@ -154,8 +145,8 @@ def gather(
     paired = dict(zip(operand_batching_dims, start_indices_batching_dims))
     windows = _indexed(b, x, window, indices, index_vector_dim, start_index_map, paired).clamped(b)
     kept = [size for axis, size in enumerate(window) if axis not in (*collapsed_slice_dims, *paired)]
-    picked = reshaped(b, windows.read(b, x), [*windows.batch, *kept])
-    return in_order(b, picked, [*(axis for axis in range(picked.type.rank) if axis not in offset_dims), *offset_dims])
+    picked = b.reshaped(windows.read(b, x), [*windows.batch, *kept])
+    return b.reordered(picked, [*(axis for axis in range(picked.type.rank) if axis not in offset_dims), *offset_dims])
 
 
 def _one_window(b: FoldingBuilder, x: Value, window: Sequence[int], starts: Sequence[Value]) -> _Windows:
@@ -207,7 +198,7 @@ def scatter(
         return values
     windows = _indexed(b, values[0], window, operands[count], index_vector_dim, scattered_dims_to_operand_dims, paired)
     order = [*(axis for axis in range(updates[0].type.rank) if axis not in update_window_dims), *update_window_dims]
-    updates = [reshaped(b, transposed(b, each, order), [*windows.batch, *window]) for each in updates]
+    updates = [b.reshaped(b.transposed(each, order), [*windows.batch, *window]) for each in updates]
     kinds = [combiner(body.block, position) for position in range(count)]
     if not set(kinds) <= {*_COMBINERS, "old"}:
         # No element is updated twice, so all can be read first. Whatever a stray update reads is dropped with it.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.stablehlo.operands import check_same_sizes, in_order, is_always, reshaped, transposed
+from tilewright.frontends.stablehlo.operands import is_always
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_same
 from tilewright.relay_like.ops.quantized import BYTES
 
 
@@ -27,8 +28,7 @@ class _Factor(NamedTuple):
 def multiplied(b: FoldingBuilder, op: str, x: Value, y: Value, dtype: str, **attrs: Any) -> Value:
     """A `matmul` or `conv` whose result is a `dtype`. It is computed in that, unless an operand is wider."""
     if dtype == "int32" and x.dtype in BYTES and y.dtype in BYTES and op != "conv_transpose":
-        exact: Value = b.call(f"integer_{op}", x, y, b.constant(0, x.dtype), **attrs)
-        return exact
+        return cast(Value, b.call(f"integer_{op}", x, y, b.constant(0, x.dtype), **attrs))
     widest = max(dtype, x.dtype, y.dtype, key=lambda each: (dtypes.is_float(each), dtypes.BITS[each]))
     if len({dtype, x.dtype, y.dtype} & {"float16", "bfloat16"}) == 2 and widest != "float64":
         widest = "float32"
@@ -52,15 +52,13 @@ def dot_general(
     left = _factor(x, lhs_batching_dimensions, lhs_contracting_dimensions, len(lhs_batching_dimensions))
     right = _factor(y, rhs_batching_dimensions, rhs_contracting_dimensions, len(left.places))
     for own, other in zip((*lhs_batching_dimensions, *left.summed), (*rhs_batching_dimensions, *right.summed)):
-        check_same_sizes([x.shape[own]], [y.shape[other]], f"axis {own} of {x.type} and {other} of {y.type} differ")
+        check_same([x.shape[own]], [y.shape[other]], f"axis {own} of {x.type} and {other} of {y.type} differ")
     # JAX orders the operands of an einsum as it likes. Weights belong on the right, and attention's scores on the left.
     left, right = sorted((left, right), key=lambda each: (b.is_constant(each.value), not each.sums_last_axis))
     return _product(b, left, right, dtype)
 
 
-@converter("dot")
-def dot(b: FoldingBuilder, x: Value, y: Value, *, dtype: str) -> Value:
-    return multiplied(b, "matmul", x, y, dtype)
+converter("dot")(lambda b, x, y, *, dtype: multiplied(b, "matmul", x, y, dtype))
 
 
 def _factor(x: Value, batch: Sequence[int], summed: Sequence[int], first: int) -> _Factor:
@@ -77,17 +75,12 @@ def _product(b: FoldingBuilder, left: _Factor, right: _Factor, dtype: str) -> Va
     rows = ([place for place in own if not is_always(size[place], 1)] or own)[-1:]
     outer = [place for place in on_left if place not in rows]
     shared = [place for place in outer if place in on_right]
-
-    def arranged(factor: _Factor, perm: Sequence[int], shape: Sequence[int]) -> Value:
-        return reshaped(b, transposed(b, factor.value, perm), shape)
-
     height, width = (math.prod(size[place] for place in group) for group in (rows, columns))
     depth = math.prod(shape_of(left.value)[axis] for axis in left.summed)
-    a = arranged(
-        left, [*map(on_left.__getitem__, outer + rows), *left.summed], [*map(size.__getitem__, outer), height, depth]
-    )
+    a = b.transposed(left.value, [on_left[place] for place in outer + rows] + [*left.summed])
+    a = b.reshaped(a, [*(size[place] for place in outer), height, depth])
     batch = [size[place] if place in shared else 1 for place in outer] if shared else []
     perm = [*map(on_right.__getitem__, shared), *right.summed, *map(on_right.__getitem__, columns)]
-    result = multiplied(b, "matmul", a, arranged(right, perm, [*batch, depth, width]), dtype)
+    result = multiplied(b, "matmul", a, b.reshaped(b.transposed(right.value, perm), [*batch, depth, width]), dtype)
     places = outer + rows + columns
-    return in_order(b, reshaped(b, result, [size[place] for place in places]), places)
+    return b.reordered(b.reshaped(result, [size[place] for place in places]), places)

@@ -13,17 +13,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.stablehlo.blocks import Body
 from tilewright.frontends.stablehlo.images import channels_first
-from tilewright.frontends.stablehlo.operands import (
-    Operand,
-    compact,
-    number_in,
-    part,
-    reshaped,
-    sizes,
-    stretched,
-    transposed,
-    whole,
-)
+from tilewright.frontends.stablehlo.operands import Operand, compact, number_in, part, sizes, stretched, whole
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, extreme_of, promoted
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
@@ -61,7 +51,7 @@ def reduce(
 def _reduced(b: FoldingBuilder, op: str, x: Value, axes: Sequence[int]) -> Any:
     order = channels_first(b, x)
     if axes and sorted(order[2:]) == axes and order[0] < order[1]:  # A global pool.
-        return b.call(op, transposed(b, x, order), axes=tuple(range(2, len(order))))
+        return b.call(op, b.transposed(x, order), axes=tuple(range(2, len(order))))
     return b.call(op, x, axes=axes)
 
 
@@ -79,13 +69,13 @@ def _in_pairs(b: FoldingBuilder, body: Body, values: Sequence[Value], axes: Sequ
     shape = shape_of(values[0])
     others = [axis for axis in range(len(shape)) if axis not in axes]
     kept, length = [shape[axis] for axis in others], math.prod(shape[axis] for axis in axes)
-    rows: list[Any] = [reshaped(b, transposed(b, x, [*axes, *others]), [length, *kept]) for x in values]
+    rows: list[Any] = [b.reshaped(b.transposed(x, [*axes, *others]), [length, *kept]) for x in values]
     while length > 1:
         pairs, odd = divmod(length, 2)
         combined = applied(b, body, [part(b, x, 0, first, pairs, 2) for first in (0, 1) for x in rows])
         rows = [b.concat(new, part(b, x, 0, length - 1, 1), axis=0) if odd else new for new, x in zip(combined, rows)]
         length = pairs + odd
-    return [reshaped(b, x, kept) for x in rows]
+    return [b.reshaped(x, kept) for x in rows]
 
 
 @converter("map", check=check_scalar_regions)

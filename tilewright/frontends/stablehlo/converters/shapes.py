@@ -15,22 +15,19 @@ from tilewright.frontends.stablehlo.images import channels_first
 from tilewright.frontends.stablehlo.operands import (
     Operand,
     as_dims,
-    check_same_sizes,
     compact,
-    in_order,
     is_all_of,
     is_always,
     number_in,
     part,
-    reshaped,
     sizes,
     stretched,
-    transposed,
     whole,
 )
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import check_same
 from tilewright.relay_like.ops.stages import replaced
 
 _COMPARISONS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
@@ -88,14 +85,14 @@ def broadcast_in_dim(
     b: FoldingBuilder, x: Operand, *, broadcast_dimensions: Sequence[int], shape: Sequence[int]
 ) -> Operand:
     wanted = [1 if size == 1 else shape[axis] for size, axis in zip(x.shape, broadcast_dimensions)]
-    check_same_sizes(x.shape, wanted, f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
+    check_same(x.shape, as_dims(wanted), f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
     value = compact(x)
     axes = broadcast_dimensions[len(broadcast_dimensions) - value.type.rank :]
     placed = dict(zip(axes, shape_of(value)))
     # What is only given more axes gets them at once, so that every reader sees one value.
     keeps_size = is_all_of(value, shape) and not b.is_constant(value)
     first = 0 if keeps_size else min(axes, default=len(shape))
-    lined_up = reshaped(b, in_order(b, value, axes), [placed.get(axis, 1) for axis in range(first, len(shape))])
+    lined_up = b.reshaped(b.reordered(value, axes), [placed.get(axis, 1) for axis in range(first, len(shape))])
     return stretched(lined_up, shape)
 
 
@@ -106,26 +103,16 @@ def dynamic_broadcast(
     return broadcast_in_dim(b, x, broadcast_dimensions=broadcast_dimensions, shape=sizes_in(b, wanted, "the shape"))
 
 
-@converter("broadcast", lazy=True)
-def broadcast(b: FoldingBuilder, x: Operand, *, broadcast_sizes: Sequence[int]) -> Operand:
-    return stretched(compact(x), (*broadcast_sizes, *sizes(x)))
-
-
 @converter("reshape", lazy=True)
 def reshape(b: FoldingBuilder, x: Operand, *, shape: Sequence[int]) -> Operand:
     if not compact(x).shape and x.shape and is_always(math.prod(sizes(x)), math.prod(shape)):
         return stretched(compact(x), shape)
-    return reshaped(b, whole(b, x), shape)
+    return b.reshaped(whole(b, x), shape)
 
 
-@converter("dynamic_reshape", lazy=True)
-def dynamic_reshape(b: FoldingBuilder, x: Operand, wanted: Operand) -> Operand:
-    return reshape(b, x, shape=sizes_in(b, wanted, "the shape"))
-
-
-@converter("transpose")
-def transpose(b: FoldingBuilder, x: Value, *, permutation: Sequence[int]) -> Value:
-    return transposed(b, x, permutation)
+converter("transpose")(lambda b, x, *, permutation: b.transposed(x, permutation))
+converter("broadcast", lazy=True)(lambda b, x, *, broadcast_sizes: stretched(compact(x), (*broadcast_sizes, *sizes(x))))
+converter("dynamic_reshape", lazy=True)(lambda b, x, wanted: reshape(b, x, shape=sizes_in(b, wanted, "the shape")))
 
 
 @converter("reverse")
@@ -139,7 +126,7 @@ def reverse(b: FoldingBuilder, x: Value, *, dimensions: Sequence[int]) -> Value:
 @converter("concatenate")
 def concatenate(b: FoldingBuilder, *pieces: Value, dimension: int) -> Any:
     order = channels_first(b, pieces[0])
-    return in_order(b, b.concat(*[transposed(b, x, order) for x in pieces], axis=order.index(dimension)), order)
+    return b.reordered(b.concat(*[b.transposed(x, order) for x in pieces], axis=order.index(dimension)), order)
 
 
 @converter("slice")
@@ -170,9 +157,7 @@ def pad(
 ) -> Any:
     order = channels_first(b, x)
     pads = [(edge_padding_low[axis], edge_padding_high[axis]) for axis in order]
-    return in_order(
-        b, padded(b, transposed(b, x, order), fill, pads, [interior_padding[axis] for axis in order]), order
-    )
+    return b.reordered(padded(b, b.transposed(x, order), fill, pads, [interior_padding[axis] for axis in order]), order)
 
 
 @converter("dynamic_pad")

@@ -36,6 +36,4 @@ def top_k(b: FoldingBuilder, x: Value, *, k: int, largest: bool = True) -> Any:
     return b.gather_elements(x, order, axis=-1), b.convert(order, "int32")
 
 
-@converter("@stablehlo.dynamic_top_k")
-def dynamic_top_k(b: FoldingBuilder, x: Value, k: Value) -> Any:
-    return top_k(b, x, k=b.number(k, "k"))
+converter("@stablehlo.dynamic_top_k")(lambda b, x, k: top_k(b, x, k=b.number(k, "k")))

@@ -13,7 +13,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.stablehlo.blocks import Body
 from tilewright.frontends.stablehlo.converters.reductions import is_identity
 from tilewright.frontends.stablehlo.converters.shapes import padded, sizes_in
-from tilewright.frontends.stablehlo.operands import as_dims, in_order, part, reshaped, transposed
+from tilewright.frontends.stablehlo.operands import as_dims, part
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.frontends.symbolic.integers import most
@@ -115,12 +115,12 @@ def _pooled(b: FoldingBuilder, x: Value, kind: str | None, windows: Sequence[_Wi
     if kind not in _POOLS or not 1 <= len(spatial) <= 3 or any(max(each.pads) > MAX_POOL_PAD for each in windows):
         return None
     order = [still[0], still[-1], *spatial]
-    image = transposed(b, reshaped(b, x, (*[1] * extra, *shape_of(x))), order)
+    image = b.transposed(b.reshaped(x, (*[1] * extra, *shape_of(x))), order)
     kernel, strides, dilations, pads = zip(*[windows[axis] for axis in spatial])
-    result = in_order(
-        b, b.call(_POOLS[kind], image, kernel=kernel, strides=strides, dilations=dilations, pads=pads), order
+    result = b.reordered(
+        b.call(_POOLS[kind], image, kernel=kernel, strides=strides, dilations=dilations, pads=pads), order
     )
-    return reshaped(b, result, shape_of(result)[extra:])
+    return b.reshaped(result, shape_of(result)[extra:])
 
 
 def _by_doubling(b: FoldingBuilder, body: Body, values: list[Value], axis: int, window: _Window) -> list[Value]:

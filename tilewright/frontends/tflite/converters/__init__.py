@@ -1,31 +1,5 @@
-"""The converters, by family. Importing a family registers it."""
+"""The converters, by family."""
 
-from tilewright.frontends.tflite.converters import (
-    activations,
-    arithmetic,
-    indexing,
-    products,
-    quantization,
-    recurrent,
-    reductions,
-    resizing,
-    shapes,
-    signals,
-    tabulated,
-    windows,
-)
+from tilewright.frontends.converter import import_families
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "indexing",
-    "products",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "shapes",
-    "signals",
-    "tabulated",
-    "windows",
-]
+import_families(__name__)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.recipes.formulas import expm1
+from tilewright.frontends.recipes.formulas import expm1, prelu, unary
 from tilewright.frontends.tflite.fixed_point import exponentials
 from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, Range, centred, clipped, requantized
 from tilewright.frontends.tflite.table import converter, quantized_converter
@@ -36,39 +36,15 @@ for _name in ACTIVATIONS.keys() - {"NONE"}:
     quantized_converter(_name)(partial(_quantized_clip, ACTIVATIONS[_name]))
 
 
-@converter("LOGISTIC")
-def logistic(b: FoldingBuilder, x: Value) -> Any:
-    return b.sigmoid(x)
-
-
-@converter("TANH")
-def tanh(b: FoldingBuilder, x: Value) -> Any:
-    return b.tanh(x)
-
-
-@converter("ELU")
-def elu(b: FoldingBuilder, x: Value) -> Any:
-    return b.where(b.less(x, 0), expm1(b, x), x)
-
-
-@converter("GELU")
-def gelu(b: FoldingBuilder, x: Value, *, approximate: bool = False) -> Any:
-    return b.gelu(x, approximate="tanh" if approximate else "none")
-
-
-@converter("HARD_SWISH")
-def hard_swish(b: FoldingBuilder, x: Value) -> Any:
-    return b.mul(b.mul(x, clipped(b, b.add(x, 3.0), (0, 6))), 1 / 6)
-
-
-@converter("PRELU")
-def prelu(b: FoldingBuilder, x: Value, alpha: Value) -> Any:
-    return b.where(b.less(x, 0), b.mul(x, alpha), x)
-
-
-@converter("LEAKY_RELU")
-def leaky_relu(b: FoldingBuilder, x: Value, *, alpha: float = 0.0) -> Any:
-    return b.where(b.less(x, 0), b.mul(x, alpha), x)
+converter("LOGISTIC")(unary("sigmoid"))
+converter("TANH")(unary("tanh"))
+converter("ELU")(lambda b, x: b.where(b.less(x, 0), expm1(b, x), x))
+converter("GELU")(lambda b, x, *, approximate=False: b.gelu(x, approximate="tanh" if approximate else "none"))
+converter("HARD_SWISH")(lambda b, x: b.mul(b.mul(x, clipped(b, b.add(x, 3.0), (0, 6))), 1 / 6))
+converter("PRELU")(prelu)
+converter("LEAKY_RELU")(lambda b, x, *, alpha=0.0: prelu(b, x, alpha))
+converter("SOFTMAX")(lambda b, x, *, beta: b.softmax(x if beta == 1 else b.mul(x, beta)))
+converter("LOG_SOFTMAX", quantized="real")(unary("log_softmax"))
 
 
 def _two_slopes(b: FoldingBuilder, x: Operand, factor: Any, scale: np.float32, output: Grid) -> Any:
@@ -88,11 +64,6 @@ def quantized_leaky_relu(b: FoldingBuilder, x: Operand, *, output: Grid, alpha: 
     return _two_slopes(b, x, -1 if alpha < 0 else 1, np.float32(abs(alpha)), output)
 
 
-@converter("SOFTMAX")
-def softmax(b: FoldingBuilder, x: Value, *, beta: float) -> Any:
-    return b.softmax(x if beta == 1 else b.mul(x, beta))
-
-
 @quantized_converter("SOFTMAX")
 def quantized_softmax(b: FoldingBuilder, x: Operand, *, output: Grid, beta: float) -> Any:
     lowest = dtypes.integer_range(output.dtype)[0]
@@ -103,11 +74,6 @@ def quantized_softmax(b: FoldingBuilder, x: Operand, *, output: Grid, beta: floa
     if not 0 < beta < math.inf:
         raise ModelError(f"beta is {beta}, and must be positive")
     return b.quantized_softmax(x.value, exponentials(beta * float(x.grid.scale)), dtype=output.dtype)
-
-
-@converter("LOG_SOFTMAX", quantized="real")
-def log_softmax(b: FoldingBuilder, x: Value) -> Any:
-    return b.log_softmax(x)
 
 
 @converter("L2_NORMALIZATION", quantized="real")

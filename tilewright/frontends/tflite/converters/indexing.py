@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.recipes.selection import never_negative, nonzero, one_hot
+from tilewright.frontends.recipes.indexing import gather_in_batches, one_hot
+from tilewright.frontends.recipes.selection import never_negative, nonzero
 from tilewright.frontends.recipes.slicing import clamped, clamped_run
 from tilewright.frontends.symbolic.integers import assume, is_symbolic, likely
 from tilewright.frontends.tflite.converters.reductions import read_axis
@@ -92,10 +92,7 @@ def strided_slice(
 def _pieces(b: FoldingBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Any]:
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise ModelError(f"axis {axis} of {x.type} cannot be cut into pieces of {list(sizes)}")
-    return [
-        b.slice(x, starts=replaced((0,) * x.type.rank, axis, start), sizes=replaced(x.shape, axis, size))
-        for start, size in zip(accumulate(sizes, initial=0), sizes)
-    ]
+    return b.split(x, axis, sizes)
 
 
 @converter("SPLIT", quantized="stored")
@@ -135,17 +132,7 @@ def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int = 0, batch_
     indices, shared = _checked(b, indices, sizes[axis]), batch_dims + indices.type.rank * (batch_dims < 0)
     if not 0 <= shared <= min(axis, indices.type.rank) or sizes[:shared] != indices.shape[:shared]:
         raise ModelError(f"{x.type} and {indices.type} do not share {batch_dims} batch dimensions before axis {axis}")
-    if not shared:
-        return b.take(x, indices, axis)
-    own = shape_of(indices)[shared:]
-    row = b.reshape(indices, shape=replaced((*sizes[:shared], *[1] * (len(sizes) - shared)), axis, math.prod(own)))
-    picked = b.gather_elements(x, b.broadcast_to(row, shape=replaced(sizes, axis, math.prod(own))), axis=axis)
-    return b.reshape(picked, shape=replaced(sizes, axis, *own))
-
-
-@converter("EMBEDDING_LOOKUP", quantized="weights")
-def embedding_lookup(b: FoldingBuilder, indices: Value, table: Value) -> Any:
-    return gather(b, table, indices)
+    return gather_in_batches(b, x, indices, axis, shared)
 
 
 @converter("GATHER_ND", quantized="stored")
@@ -162,9 +149,6 @@ def gather_nd(b: FoldingBuilder, x: Value, indices: Value) -> Any:
     return b.gather(b.reshape(x, shape=(math.prod(sizes[:depth]), *sizes[depth:])), row)
 
 
+converter("WHERE")(lambda b, condition: b.transpose(nonzero(b, condition), perm=(1, 0)))
+converter("EMBEDDING_LOOKUP", quantized="weights")(lambda b, indices, table: gather(b, table, indices))
 converter("ONE_HOT")(one_hot)
-
-
-@converter("WHERE")
-def where(b: FoldingBuilder, condition: Value) -> Any:
-    return b.transpose(nonzero(b, condition), perm=(1, 0))

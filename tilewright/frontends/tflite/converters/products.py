@@ -84,9 +84,9 @@ def quantized_fully_connected(
 
 
 def _adjoint(b: FoldingBuilder, x: Value, wanted: bool) -> Any:
-    if (rank := x.type.rank) < 2:
+    if x.type.rank < 2:
         raise ModelError(f"{x.type} is not a matrix")
-    return b.transpose(x, perm=(*range(rank - 2), rank - 1, rank - 2)) if wanted else x
+    return b.transpose_matrices(x) if wanted else x
 
 
 @converter("BATCH_MATMUL")

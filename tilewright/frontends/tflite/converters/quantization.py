@@ -20,7 +20,7 @@ def quantize(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
         return quantized(b, x.value, output)
     if x.grid.scale == output.scale:  # As between uint8 and int8, at the ends of many models.
         steps = b.add(centred(b, x), output.zero)
-        return b.convert(b.minimum(b.maximum(steps, output.low), output.high), output.dtype)
+        return b.convert(b.clamp(steps, output.low, output.high), output.dtype)
     return requantized(b, centred(b, x), [x.grid.scale], output)
 
 
@@ -33,9 +33,7 @@ def widen(b: FoldingBuilder, x: Value) -> Any:
     return b.convert(x, "float32") if x.data is None else b.constant(x.data.astype(np.float32))
 
 
-@converter("CAST", quantized="stored")
-def cast(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
-    return b.convert(x, dtype)
+converter("CAST", quantized="stored")(lambda b, x, *, dtype: b.convert(x, dtype))
 
 
 @converter("DENSIFY", quantized="stored")

@@ -36,9 +36,8 @@ def sequence_lstm(
         raise ModelError(f"{x.type} is not a batch of sequences")
 
     def activation(b: FoldingBuilder, x: Value) -> Any:
-        return (
-            b.tanh(x) if fused_activation_function == "TANH" else clipped(b, x, ACTIVATIONS[fused_activation_function])
-        )
+        ends = ACTIVATIONS.get(fused_activation_function)
+        return b.tanh(x) if ends is None else clipped(b, x, ends)
 
     def joined(admit: Value | None, *others: Value | None, forget: int = 0) -> Any:
         if not all(others) or (admit is None) != (given[0] is None):
@@ -52,8 +51,7 @@ def sequence_lstm(
     states = [old and b.reshape(old, shape=(steps.shape[1], weights.state.shape[-1])) for old in given[17:19]]
     y, *last = recurrent.lstm(
         b,
-        steps,
-        weights,
+        recurrent.Layer(steps, weights),
         *states,
         order="ifco",
         activations=(recurrent.sigmoid, activation, activation),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.resizing import blend, pick
 from tilewright.frontends.tflite.converters.windows import channels_first, channels_last
@@ -28,14 +30,18 @@ def _axes(b: FoldingBuilder, x: Value, size: Value) -> list[tuple[int, int, int]
     return list(zip((2, 3), shape_of(x)[2:], sizes))
 
 
-def _spans(old: int, new: int, align_corners: bool) -> tuple[int, int]:
-    """Lengths in the input and in the result that cover the same part of the image."""
-    return (old - 1, new - 1) if align_corners and new > 1 else (old, new)
+@dataclass(frozen=True)
+class _Alignment(AttributeGroup):
+    align_corners: bool = False
+    half_pixel_centers: bool = False
 
+    def spans(self, old: int, new: int) -> tuple[int, int]:
+        """Lengths in the input and in the result that cover the same part of the image."""
+        return (old - 1, new - 1) if self.align_corners and new > 1 else (old, new)
 
-def _centres(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> Any:
-    step = np.divide(*_spans(old, new, align_corners), dtype=np.float32)
-    return (np.arange(new, dtype=np.float32) + 0.5 * half_pixel_centers) * step
+    def centres(self, old: int, new: int) -> Any:
+        step = np.divide(*self.spans(old, new), dtype=np.float32)
+        return (np.arange(new, dtype=np.float32) + 0.5 * self.half_pixel_centers) * step
 
 
 def _neighbours(at: Array, old: int, unit: int = 1) -> tuple[Array, Array]:
@@ -45,47 +51,37 @@ def _neighbours(at: Array, old: int, unit: int = 1) -> tuple[Array, Array]:
     return np.stack([low, high], axis=1).astype(np.int64), np.stack([unit - share, share], axis=1)
 
 
-def _taps(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> tuple[Array, Array]:
-    if align_corners and half_pixel_centers:
-        raise ModelError("align_corners and half_pixel_centers contradict each other")
-    return _neighbours(_centres(old, new, align_corners, half_pixel_centers) - 0.5 * half_pixel_centers, old)
-
-
 @converter("RESIZE_NEAREST_NEIGHBOR", quantized="stored")
-def resize_nearest(
-    b: FoldingBuilder, x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Any:
+def resize_nearest(b: FoldingBuilder, x: Value, size: Value, *, alignment: _Alignment) -> Any:
     x = channels_first(b, x)
     for axis, old, new in _axes(b, x, size):
-        at = _centres(old, new, align_corners, half_pixel_centers).astype(np.float64)
-        x = pick(b, x, axis, np.floor(at + 0.5 * align_corners).clip(0, old - 1))
+        at = alignment.centres(old, new).astype(np.float64)
+        x = pick(b, x, axis, np.floor(at + 0.5 * alignment.align_corners).clip(0, old - 1))
     return channels_last(b, x)
 
 
 @converter("RESIZE_BILINEAR")
-def resize_bilinear(
-    b: FoldingBuilder, x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Any:
+def resize_bilinear(b: FoldingBuilder, x: Value, size: Value, *, alignment: _Alignment) -> Any:
     check_choice("the dtype of an input with no scale", x.dtype, ("float32",))
+    if alignment.align_corners and alignment.half_pixel_centers:
+        raise ModelError("align_corners and half_pixel_centers contradict each other")
     x = channels_first(b, x)
     for axis, old, new in reversed(_axes(b, x, size)):
-        x = blend(b, x, axis, *_taps(old, new, align_corners, half_pixel_centers))
+        x = blend(b, x, axis, *_neighbours(alignment.centres(old, new) - 0.5 * alignment.half_pixel_centers, old))
     return channels_last(b, x)
 
 
 @quantized_converter("RESIZE_BILINEAR", exact=False)
-def quantized_resize_bilinear(
-    b: FoldingBuilder, x: Operand, size: Operand, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Any:
+def quantized_resize_bilinear(b: FoldingBuilder, x: Operand, size: Operand, *, alignment: _Alignment) -> Any:
     """The kernel for int8 is in fixed point, and is matched exactly. That for uint8 is in float."""
     dtype = x.value.dtype
     if dtype == "uint8":
-        options = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}
-        return b.convert(b.add(resize_bilinear(b, b.convert(x.value, "float32"), size.value, **options), 0.5), dtype)
+        reals = resize_bilinear(b, b.convert(x.value, "float32"), size.value, alignment=alignment)
+        return b.convert(b.add(reals, 0.5), dtype)
     image = b.convert(channels_first(b, x.value), "int32")
     for axis, old, new in reversed(_axes(b, image, size.value)):
-        source, result = _spans(old, new, align_corners)
+        source, result = alignment.spans(old, new)
         step = (UNIT * source + result // 2) // result
-        at = np.arange(new) * step + (step // 2 - UNIT // 2) * half_pixel_centers
+        at = np.arange(new) * step + (step // 2 - UNIT // 2) * alignment.half_pixel_centers
         image = blend(b, image, axis, *_neighbours(at, old, UNIT))
     return channels_last(b, b.requantize(image, np.float64(UNIT**-2), np.zeros((), dtype), rounding="once"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
+from tilewright.frontends.recipes.indexing import flipped
+from tilewright.frontends.recipes.repeating import tiled
 from tilewright.frontends.symbolic.integers import as_size, assume, most
 from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
@@ -23,6 +25,8 @@ from tilewright.relay_like.ops.quantized import QUANTIZED
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
+stored = partial(converter, quantized="stored")
+
 
 def _sizes(b: FoldingBuilder, value: Value, what: str = "the shape") -> tuple[int, ...]:
     if size_of(value) > MAX_RANK:
@@ -30,7 +34,7 @@ def _sizes(b: FoldingBuilder, value: Value, what: str = "the shape") -> tuple[in
     return b.integers(value, what)
 
 
-@converter("RESHAPE", quantized="stored")
+@stored("RESHAPE")
 def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shape: tuple[int, ...] = ()) -> Any:
     sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
     if shape is not None and shape.type.rank == 1:
@@ -41,52 +45,28 @@ def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shap
     return b.reshape(x, shape=sizes)
 
 
-@converter("SQUEEZE", quantized="stored")
+@stored("SQUEEZE")
 def squeeze(b: FoldingBuilder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Any:
-    axes = {to_axis(axis, x.type.rank) for axis in squeeze_dims} or {
-        n for n, size in enumerate(shape_of(x)) if size == 1
-    }
+    ones = {axis for axis, size in enumerate(shape_of(x)) if not squeeze_dims and size == 1}
+    axes = {to_axis(axis, x.type.rank) for axis in squeeze_dims} or ones
     return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-def _with_axis(b: FoldingBuilder, x: Value, axis: int) -> Any:
-    return b.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:]))
+stored("REVERSE_V2")(lambda b, x, axes: flipped(b, x, to_axes(_sizes(b, axes, "the axes"), x.type.rank)))
+stored("EXPAND_DIMS")(lambda b, x, axis: b.unsqueeze(x, read_axis(b, axis, x.type.rank + 1)))
+stored("TRANSPOSE")(lambda b, x, perm: b.transpose(x, perm=_sizes(b, perm, "the permutation")))
+stored("BROADCAST_TO")(lambda b, x, shape: b.broadcast_to(x, shape=_sizes(b, shape)))
+stored("FILL")(lambda b, shape, value: b.broadcast_to(b.reshape(value, shape=()), shape=_sizes(b, shape)))
+converter("ZEROS_LIKE")(lambda b, x: b.zeros(x.shape, x.dtype))
+stored("SHAPE")(lambda b, x, *, dtype: b.convert(b.constant(shape_of(x), "int64"), dtype))
+stored("RANK")(lambda b, x: b.constant(x.type.rank, "int32"))
+converter("CONCATENATION")(lambda b, *xs, axis=0: b.concat(*xs, axis=axis))
+stored("PACK")(lambda b, *xs, axis=0: b.stack(xs, to_axis(axis, xs[0].type.rank + 1)))
 
 
-@converter("EXPAND_DIMS", quantized="stored")
-def expand_dims(b: FoldingBuilder, x: Value, axis: Value) -> Any:
-    return _with_axis(b, x, read_axis(b, axis, x.type.rank + 1))
-
-
-@converter("TRANSPOSE", quantized="stored")
-def transpose(b: FoldingBuilder, x: Value, perm: Value) -> Any:
-    return b.transpose(x, perm=_sizes(b, perm, "the permutation"))
-
-
-@converter("BROADCAST_TO", quantized="stored")
-def broadcast_to(b: FoldingBuilder, x: Value, shape: Value) -> Any:
-    return b.broadcast_to(x, shape=_sizes(b, shape))
-
-
-@converter("TILE", quantized="stored")
+@stored("TILE")
 def tile(b: FoldingBuilder, x: Value, multiples: Value) -> Any:
-    pairs = list(zip(to_integers("multiples", _sizes(b, multiples), x.type.rank, least=0), shape_of(x)))
-    x = b.reshape(x, shape=[dim for _, size in pairs for dim in (1, size)])
-    x = b.broadcast_to(x, shape=[dim for pair in pairs for dim in pair])
-    return b.reshape(x, shape=list(map(math.prod, pairs)))
-
-
-@converter("REVERSE_V2", quantized="stored")
-def reverse(b: FoldingBuilder, x: Value, axes: Value) -> Any:
-    turned = to_axes(_sizes(b, axes, "the axes"), x.type.rank)
-    steps = [-1 if axis in turned and size else 1 for axis, size in enumerate(x.shape)]
-    starts = [size - 1 if step < 0 else 0 for step, size in zip(steps, shape_of(x))]
-    return b.slice(x, starts=starts, sizes=x.shape, steps=steps)
-
-
-@converter("CONCATENATION")
-def concatenation(b: FoldingBuilder, *xs: Value, axis: int = 0) -> Any:
-    return b.concat(*xs, axis=axis)
+    return tiled(b, x, to_integers("multiples", _sizes(b, multiples), x.type.rank, least=0))
 
 
 @quantized_converter("CONCATENATION", dtypes=QUANTIZED)
@@ -102,12 +82,6 @@ def quantized_concatenation(b: FoldingBuilder, *xs: Operand, output: Grid, axis:
         )
 
     return b.concat(*map(rescaled, xs), axis=axis)
-
-
-@converter("PACK", quantized="stored")
-def pack(b: FoldingBuilder, *xs: Value, axis: int = 0) -> Any:
-    axis = to_axis(axis, xs[0].type.rank + 1)
-    return b.concat(*[_with_axis(b, x, axis) for x in xs], axis=axis)
 
 
 def _margins(b: FoldingBuilder, pads: Value, rank: int) -> list[list[int]]:
@@ -127,7 +101,7 @@ def quantized_pad(b: FoldingBuilder, x: Operand, pads: Operand, fill: Operand | 
     return pad(b, x.value, pads.value, fill.value if fill else b.constant(output.zero_point))
 
 
-@converter("MIRROR_PAD", quantized="stored")
+@stored("MIRROR_PAD")
 def mirror_pad(b: FoldingBuilder, x: Value, pads: Value, *, mode: str) -> Any:
     margins = _margins(b, pads, x.type.rank)
     rooms = [most(size - (mode == "REFLECT"), 0) for size in shape_of(x)]
@@ -142,26 +116,22 @@ def mirror_pad(b: FoldingBuilder, x: Value, pads: Value, *, mode: str) -> Any:
     return x
 
 
-def _regrouped(b: FoldingBuilder, x: Value, parts: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Any:
-    return b.reshape(b.transpose(b.reshape(x, shape=parts), perm=perm), shape=shape)
-
-
 def _image(x: Value, block: int) -> tuple[int, ...]:
     if x.type.rank != 4 or block < 1:
         raise ModelError(f"it needs an image and a positive block size, not {x.type} and {block}")
     return shape_of(x)
 
 
-@converter("SPACE_TO_DEPTH", quantized="stored")
+@stored("SPACE_TO_DEPTH")
 def space_to_depth(b: FoldingBuilder, x: Value, *, block_size: int) -> Any:
     (n, h, w, c), k = _image(x, block_size), block_size
-    return _regrouped(b, x, (n, h // k, k, w // k, k, c), (0, 1, 3, 2, 4, 5), (n, h // k, w // k, k * k * c))
+    return b.regroup(x, (n, h // k, k, w // k, k, c), (0, 1, 3, 2, 4, 5), (n, h // k, w // k, k * k * c))
 
 
-@converter("DEPTH_TO_SPACE", quantized="stored")
+@stored("DEPTH_TO_SPACE")
 def depth_to_space(b: FoldingBuilder, x: Value, *, block_size: int) -> Any:
     (n, h, w, c), k = _image(x, block_size), block_size
-    return _regrouped(b, x, (n, h, w, k, k, c // k**2), (0, 1, 3, 2, 4, 5), (n, h * k, w * k, c // k**2))
+    return b.regroup(x, (n, h, w, k, k, c // k**2), (0, 1, 3, 2, 4, 5), (n, h * k, w * k, c // k**2))
 
 
 def _blocks(b: FoldingBuilder, x: Value, block: Value, margins: Value) -> tuple[tuple[int, ...], list[list[int]]]:
@@ -177,9 +147,7 @@ def space_to_batch(b: FoldingBuilder, x: Value, block: Value, pads: Value, *, fi
     n, *sizes, c = shape_of(x)
     counts, last = [size // step for size, step in zip(sizes, steps)], 2 * len(steps) + 1
     parts = (n, *[dim for pair in zip(counts, steps) for dim in pair], c)
-    return _regrouped(
-        b, x, parts, (*range(2, last, 2), 0, *range(1, last, 2), last), (n * math.prod(steps), *counts, c)
-    )
+    return b.regroup(x, parts, (*range(2, last, 2), 0, *range(1, last, 2), last), (n * math.prod(steps), *counts, c))
 
 
 @quantized_converter("SPACE_TO_BATCH_ND", dtypes=QUANTIZED)
@@ -187,24 +155,14 @@ def quantized_space_to_batch(b: FoldingBuilder, x: Operand, block: Operand, pads
     return space_to_batch(b, x.value, block.value, pads.value, fill=output.zero)
 
 
-@converter("BATCH_TO_SPACE_ND", quantized="stored")
+@stored("BATCH_TO_SPACE_ND")
 def batch_to_space(b: FoldingBuilder, x: Value, block: Value, crops: Value) -> Any:
     steps, margins = _blocks(b, x, block, crops)
     (n, *counts, c), rank = shape_of(x), len(steps)
     n //= math.prod(steps)
     perm = (rank, *[axis for each in range(rank) for axis in (rank + 1 + each, each)], 2 * rank + 1)
-    x = _regrouped(b, x, (*steps, n, *counts, c), perm, (n, *map(math.prod, zip(counts, steps)), c))
+    x = b.regroup(x, (*steps, n, *counts, c), perm, (n, *map(math.prod, zip(counts, steps)), c))
     return b.slice(x, starts=[pair[0] for pair in margins], sizes=[n - sum(pair) for n, pair in zip(x.shape, margins)])
-
-
-@converter("SHAPE", quantized="stored")
-def shape_(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
-    return b.convert(b.constant(shape_of(x), "int64"), dtype)
-
-
-@converter("RANK", quantized="stored")
-def rank_(b: FoldingBuilder, x: Value) -> Any:
-    return b.constant(x.type.rank, "int32")
 
 
 @converter("BROADCAST_ARGS")
@@ -212,16 +170,6 @@ def broadcast_args(b: FoldingBuilder, first: Value, second: Value) -> Any:
     return b.convert(
         b.constant(list(map(as_size, broadcast_dims(_sizes(b, first), _sizes(b, second)))), "int64"), first.dtype
     )
-
-
-@converter("FILL", quantized="stored")
-def fill_(b: FoldingBuilder, shape: Value, value: Value) -> Any:
-    return b.broadcast_to(b.reshape(value, shape=()), shape=_sizes(b, shape))
-
-
-@converter("ZEROS_LIKE")
-def zeros_like(b: FoldingBuilder, x: Value) -> Any:
-    return b.broadcast_to(b.constant(0, x.dtype), shape=x.shape)
 
 
 @converter("RANGE")

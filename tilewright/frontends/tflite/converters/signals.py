@@ -30,16 +30,6 @@ def _parts(x: Operand) -> tuple[Value, Value]:
     return x.value, x.imaginary
 
 
-@converter("COMPLEX_ABS", takes_operands=True)
-def complex_abs(b: FoldingBuilder, x: Operand) -> Any:
-    return hypot(b, *_parts(x))
-
-
-@converter("REAL", takes_operands=True)
-def real(b: FoldingBuilder, x: Operand) -> Any:
-    return _parts(x)[0]
-
-
-@converter("IMAG", takes_operands=True)
-def imag(b: FoldingBuilder, x: Operand) -> Any:
-    return _parts(x)[1]
+converter("COMPLEX_ABS", takes_operands=True)(lambda b, x: hypot(b, *_parts(x)))
+converter("REAL", takes_operands=True)(lambda b, x: _parts(x)[0])
+converter("IMAG", takes_operands=True)(lambda b, x: _parts(x)[1])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
+from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.recipes.formulas import Formula
 from tilewright.frontends.recipes.padding import same_padding
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias
@@ -33,53 +36,49 @@ def channels_last(b: FoldingBuilder, x: Value) -> Any:
     return b.transpose(x, perm=(0, 2, 3, 1))
 
 
-def _pads(
-    sizes: Sequence[int], kernel: Sequence[int], padding: str, strides: Sequence[int], dilations: Sequence[int] = (1, 1)
-) -> list[tuple[int, int]]:
-    """SAME gives one window for every `stride` elements, and puts the odd element of padding last."""
-    pads = []
-    for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations):
-        reach = (taps - 1) * dilation + 1
-        if min(taps, stride, dilation) < 1 or max(reach, stride, dilation) > MAX_REACH:
-            raise ModelError(f"a window cannot have {taps} taps, the stride {stride} and the dilation {dilation}")
-        total = same_padding(size, reach, stride) if padding == "SAME" else 0
-        pads.append((total // 2, total - total // 2))
-    return pads
+@dataclass(frozen=True)
+class _Steps(AttributeGroup):
+    padding: str
+    stride_h: int
+    stride_w: int
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        return self.stride_h, self.stride_w
+
+    def pads(self, sizes: Sequence[int], kernel: Sequence[int], dilations: Sequence[int] = (1, 1)) -> list[Any]:
+        """SAME gives one window for every `stride` elements, and puts the odd element of padding last."""
+        pads = []
+        for size, taps, stride, dilation in zip(sizes, kernel, self.strides, dilations):
+            reach = (taps - 1) * dilation + 1
+            if min(taps, stride, dilation) < 1 or max(reach, stride, dilation) > MAX_REACH:
+                raise ModelError(f"a window cannot have {taps} taps, the stride {stride} and the dilation {dilation}")
+            total = same_padding(size, reach, stride) if self.padding == "SAME" else 0
+            pads.append((total // 2, total - total // 2))
+        return pads
 
 
-def _factors(
-    b: FoldingBuilder,
-    x: Value,
-    weights: Value,
-    filter_axis: int,
-    padding: str,
-    strides: tuple[int, int],
-    dilations: tuple[int, int],
-) -> tuple[Value, Value, dict[str, Any]]:
+@dataclass(frozen=True)
+class _DilatedSteps(_Steps):
+    dilation_h_factor: int
+    dilation_w_factor: int
+
+
+def _factors(b: FoldingBuilder, x: Value, weights: Value, filter_axis: int, steps: _DilatedSteps) -> tuple[Any, ...]:
     """The operands and the attributes of a convolution. Depthwise weights have their filters last, others first."""
     x, weights = channels_first(b, x), channels_first(b, weights, (filter_axis, 3 - filter_axis, 1, 2))
     channels, depth = shape_of(x)[1], shape_of(weights)[1]
     if not depth or channels % depth:
         raise ModelError(f"the input has {channels} channels, and each filter takes {depth}")
-    pads = _pads(shape_of(x)[2:], shape_of(weights)[2:], padding, strides, dilations)
-    return x, weights, {"strides": strides, "pads": pads, "dilations": dilations, "groups": channels // depth}
+    dilations = steps.dilation_h_factor, steps.dilation_w_factor
+    pads = steps.pads(shape_of(x)[2:], shape_of(weights)[2:], dilations)
+    return x, weights, {"strides": steps.strides, "pads": pads, "dilations": dilations, "groups": channels // depth}
 
 
 def _conv(
-    filter_axis: int,
-    b: FoldingBuilder,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
+    filter_axis: int, b: FoldingBuilder, x: Value, weights: Value, bias: Value | None = None, *, steps: _DilatedSteps
 ) -> Any:
-    steps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
-    image, filters, window = _factors(b, x, weights, filter_axis, padding, *steps)
+    image, filters, window = _factors(b, x, weights, filter_axis, steps)
     return channels_last(b, with_bias(b, b.conv(image, filters, **window), bias, 2))
 
 
@@ -91,14 +90,9 @@ def _quantized_conv(
     bias: Operand | None = None,
     *,
     output: Grid | None,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
+    steps: _DilatedSteps,
 ) -> Any:
-    steps = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
-    image, filters, window = _factors(b, x.value, weights.value, filter_axis, padding, *steps)
+    image, filters, window = _factors(b, x.value, weights.value, filter_axis, steps)
     scales, zero = per_channel(weights, filter_axis, 2)
     if output is not None:
         sums = b.integer_conv(image, filters, x.grid.zero_point, *zero, **window)
@@ -123,36 +117,23 @@ for _name, _axis in (("CONV_2D", 0), ("DEPTHWISE_CONV_2D", 3)):
     quantized_converter(_name, hybrid=True)(partial(_quantized_conv, _axis))
 
 
-def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, padding: str, strides: tuple[int, int]) -> Any:
+def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, steps: _Steps) -> Any:
     """The padding is that of the convolution which would take the result back to the input."""
     x, weights = channels_first(b, x), channels_first(b, weights, (3, 0, 1, 2))
     wanted, kernel = b.integers(shape, "the output shape"), shape_of(weights)[2:]
-    if (
-        len(wanted) != 4
-        or not all(assume(size > 0) for size in wanted)
-        or wanted[::3] != (x.shape[0], weights.shape[1])
-    ):
-        raise ModelError(
-            f"the shape {list(wanted)} does not fit a batch of {x.shape[0]} and {weights.shape[1]} filters"
-        )
-    axes = zip(_pads(wanted[1:3], kernel, padding, strides), shape_of(x)[2:], strides, kernel, wanted[1:3])
+    batch, filters = x.shape[0], weights.shape[1]
+    if len(wanted) != 4 or not all(assume(size > 0) for size in wanted) or wanted[::3] != (batch, filters):
+        raise ModelError(f"the shape {list(wanted)} does not fit a batch of {batch} and {filters} filters")
+    axes = zip(steps.pads(wanted[1:3], kernel), shape_of(x)[2:], steps.strides, kernel, wanted[1:3])
     pads = [(before, (size - 1) * step + taps - before - new) for (before, _), size, step, taps, new in axes]
-    return b.conv_transpose(x, weights, strides=strides, pads=pads)
+    return b.conv_transpose(x, weights, strides=steps.strides, pads=pads)
 
 
 @converter("TRANSPOSE_CONV")
 def transpose_conv(
-    b: FoldingBuilder,
-    shape: Value,
-    weights: Value,
-    x: Value,
-    bias: Value | None = None,
-    *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
+    b: FoldingBuilder, shape: Value, weights: Value, x: Value, bias: Value | None = None, *, steps: _Steps
 ) -> Any:
-    return channels_last(b, with_bias(b, _spread(b, shape, weights, x, padding, (stride_h, stride_w)), bias, 2))
+    return channels_last(b, with_bias(b, _spread(b, shape, weights, x, steps), bias, 2))
 
 
 @quantized_converter("TRANSPOSE_CONV", hybrid=True)
@@ -164,47 +145,26 @@ def quantized_transpose_conv(
     bias: Operand | None = None,
     *,
     output: Grid | None,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
+    steps: _Steps,
 ) -> Any:
-    strides, scales = (stride_h, stride_w), per_channel(weights, 0, 2)[0]
+    scales = per_channel(weights, 0, 2)[0]
     if output is not None:
-        sums = _spread(b, shape.value, centred(b, weights), centred(b, x), padding, strides)
+        sums = _spread(b, shape.value, centred(b, weights), centred(b, x), steps)
         return _requantized(b, sums, bias, x.grid, scales, output)
     image = to_bytes(b, x.value, (1, 2, 3), asymmetric=True)
-    sums = _spread(b, shape.value, b.convert(weights.value, "float32"), image.steps(b), padding, strides)
+    sums = _spread(b, shape.value, b.convert(weights.value, "float32"), image.steps(b), steps)
     return channels_last(b, with_bias(b, image.scaled(b, sums, scales), bias_of(bias), 2))
 
 
-def _pool(
-    pool: Callable[..., Any],
-    b: FoldingBuilder,
-    x: Value,
-    *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    filter_height: int,
-    filter_width: int,
-) -> Any:
-    x, kernel, strides = channels_first(b, x), (filter_height, filter_width), (stride_h, stride_w)
-    pads = _pads(shape_of(x)[2:], kernel, padding, strides)
-    return channels_last(b, pool(b, x, kernel=kernel, strides=strides, pads=pads))
+def _pool(pool: Formula, b: FoldingBuilder, x: Value, *, steps: _Steps, filter_height: int, filter_width: int) -> Any:
+    x, kernel = channels_first(b, x), (filter_height, filter_width)
+    return channels_last(b, pool(b, x, kernel=kernel, strides=steps.strides, pads=steps.pads(shape_of(x)[2:], kernel)))
 
 
 def _average(b: FoldingBuilder, x: Value, **window: Any) -> Any:
     return b.call("quantized_average_pool" if dtypes.is_integer(x.dtype) else "average_pool", x, **window)
 
 
-def _largest(b: FoldingBuilder, x: Value, **window: Any) -> Any:
-    return b.max_pool(x, **window)
-
-
-def _root_mean_square(b: FoldingBuilder, x: Value, **window: Any) -> Any:
-    return b.sqrt(b.average_pool(b.mul(x, x), **window))
-
-
 converter("AVERAGE_POOL_2D", quantized="stored")(partial(_pool, _average))
-converter("MAX_POOL_2D", quantized="stored")(partial(_pool, _largest))
-converter("L2_POOL_2D")(partial(_pool, _root_mean_square))
+converter("MAX_POOL_2D", quantized="stored")(partial(_pool, lambda b, x, **window: b.max_pool(x, **window)))
+converter("L2_POOL_2D")(partial(_pool, lambda b, x, **window: b.sqrt(b.average_pool(b.mul(x, x), **window))))
