@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import tilewright as tw
-from tests.frontends.torch_models import Function, assert_same, normal
+from tests.frontends.torch_models import Function, assert_same, check, normal
 
 TABLE = normal(5, 4)
 
@@ -69,3 +69,18 @@ def test_it_stops_where_pytorch_does(program, target, opt_level, tmp_path):
         with pytest.raises(tw.ExecutionError, match=f"^{text} in nodes? .* '{model.inputs[NAMES.index(name)].name}'$"):
             model(*bad)
     assert_same(model(*good), everything(*good))
+
+
+def test_binary_cross_entropy_takes_only_probabilities():
+    def losses(x, target):
+        weights = {"none": None, "mean": TABLE[0].abs(), "sum": None}
+        return [functional.binary_cross_entropy(x, target, weight, reduction=how) for how, weight in weights.items()]
+
+    good = {"input": torch.tensor([0, 1e-9, 0.7, 1]), "target": torch.tensor([1, 0, 0.2, 0])}
+    model = check(losses, *good.values())
+    for name, value in [("input", -0.1), ("input", 1.1), ("input", torch.nan), ("target", 2.0)]:
+        bad = (good | {name: torch.tensor([0.5, value, 0.5, 0.5])}).values()
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            losses(*bad)
+        with pytest.raises(tw.ExecutionError, match=f"elements of the {name} must lie between 0 and 1"):
+            model(*bad)

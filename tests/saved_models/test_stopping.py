@@ -27,6 +27,22 @@ def looping(x, i):
     return tf.while_loop(lambda n, y: n < i[0] + 2, lambda n, y: (n + 1, asserting(y, i)), (0, x))[1]
 
 
+def listed(x):
+    return tf.TensorArray(tf.float32, 6, clear_after_read=False).unstack(x)
+
+
+def reading(x, i):
+    rows = listed(x)
+    return tf.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, y + rows.read(i[n])), (0, x[0]))[1]
+
+
+def writing(x, i):
+    def step(n, rows):
+        return n + 1, rows.write(i[n] - 1, x[n])
+
+    return tf.while_loop(lambda n, rows: n < 2, step, (0, tf.TensorArray(tf.float32, 2)))[1].stack()
+
+
 def root(i):
     return tf.sqrt(tf.cast(i, tf.float32))
 
@@ -46,6 +62,8 @@ CASES = {
     "slice": (lambda x, i: tf.slice(x, i, [2, 2]), "does not lie inside"),
     "segments": (lambda x, i: tf.math.segment_sum(x[:2], i + 1), "not sorted"),
     "padding": (lambda x, i: tf.pad(x, [i, i]), "negative"),
+    "reading a list": (reading, "negative"),
+    "writing a list": (writing, "negative"),
     "permutation": (lambda x, i: tf.math.invert_permutation(tf.concat([i, [0]], 0)), "not a permutation"),
 }
 

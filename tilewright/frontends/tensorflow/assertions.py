@@ -19,6 +19,7 @@ _COUNTS = {
     **dict.fromkeys(("Bincount", "DenseBincount", "SparseToDense"), (0,)),
     **dict.fromkeys(("DynamicPartition", "SegmentSum", "SegmentProd", "Pad", "PadV2", "MirrorPad"), (1,)),
     **dict.fromkeys(("SparseSegmentSum", "SparseSegmentSumWithNumSegments"), (1, 2)),
+    **dict.fromkeys(("TensorListGetItem", "TensorListSetItem"), (1,)),
     "CropAndResize": (2,),
 }
 _CALLEES = ("then_branch", "else_branch", "cond", "body")
@@ -45,13 +46,15 @@ def checks_kept() -> Iterator[None]:
                 if guarded := _guarded_assertion(node, functions):
                     guards.add(node)
                     _assert(graph, f"{node.name}/Assert", node.input[0], guarded)
+        loops = [node for graph in (main, *others) for node in graph.get_nodes() if node.type.endswith("While")]
+        counters = {counter for loop in loops for counter in _counters(loop, functions[_callees(loop)[1]])}
         for graph in (main, *others):
             for node in [each for each in graph.get_nodes() if each.type == "Assert"]:
                 condition, texts = _unswitched(node.inputs[0], node.input[0]), node.inputs[1:]
                 graph.remove_node(node.name)
                 _assert(graph, node.name, condition, texts)
             for node in list(graph.get_nodes()):
-                _check_counts(graph, node)
+                _check_counts(graph, node, counters)
         return main, others
 
     def prune_but_checks(graph: Any, outputs: Sequence[str]) -> None:
@@ -88,9 +91,21 @@ def _guarded_assertion(node: Any, functions: dict[str, Any]) -> list[Any] | None
     return None
 
 
-def _check_counts(graph: Any, node: Any) -> None:
+def _counters(loop: Any, body: Any) -> Iterator[Any]:
+    """The body's inputs that only count up. A check on one would keep a loop alive that tf2onnx has made an LSTM."""
+    for start, name, result in zip(loop.inputs, body.input_names, body.outputs):
+        own, following = body.get_node_by_output(name), _source(body.get_node_by_output(result))
+        if following.type == "AddV2" and _source(following.inputs[0]) is own and _is_count(start, following.inputs[1]):
+            yield own
+
+
+def _is_count(*nodes: Any) -> bool:
+    return all(x.is_const() and x.get_tensor_value(as_list=False).min(initial=0) >= 0 for x in map(_source, nodes))
+
+
+def _check_counts(graph: Any, node: Any, counters: set[Any]) -> None:
     for position in _COUNTS.get(node.type, ()):
-        if not node.inputs[position].is_const():
+        if not _is_count(operand := node.inputs[position]) and _source(operand) not in counters:
             limits = {"below": node.get_attr_value("num_partitions")} if node.type == "DynamicPartition" else {}
             limits |= {"rising": 1} if "Segment" in node.type and position == _COUNTS[node.type][-1] else {}
             _add_check(graph, "Counts", f"{node.name}/operand_{position}", node.input[position], limits)
