@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tilewright.errors import ExecutionError, ExpressionError, ModelError, UnsupportedError, within
+from tilewright.errors import ExecutionError, ExpressionError, ModelError, OptionError, UnsupportedError, within
 
 MAX_REASONS = 5  # For each operator.
 
@@ -17,6 +17,16 @@ def blame(place: str) -> Iterator[None]:
         yield
     except (ModelError, ExpressionError, ExecutionError, UnsupportedError) as error:
         raise within(place, error) from None
+
+
+def choose_signature(names: Sequence[str], wanted: str | None, model: object) -> str | None:
+    """None if the model has none, and none is wanted."""
+    listed = ", ".join(map(repr, names))
+    if wanted is None and len(names) > 1:
+        raise OptionError(f"{model} has {len(names)} signatures: {listed}; choose one with signature= or --signature")
+    if wanted is not None and wanted not in names:
+        raise OptionError(f"{model} has no signature {wanted!r}; it has {listed or 'none'}")
+    return next(iter(names), None) if wanted is None else wanted
 
 
 class _RefusedInside(UnsupportedError):

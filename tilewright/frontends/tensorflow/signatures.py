@@ -17,9 +17,9 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ModelError, OptionError, TilewrightError, UnsupportedError
+from tilewright.errors import ModelError, TilewrightError, UnsupportedError
 from tilewright.files.text import decode_text
-from tilewright.frontends.problems import blame
+from tilewright.frontends.problems import blame, choose_signature
 from tilewright.runtime.ports import Port
 
 DEFAULT = "serving_default"
@@ -100,19 +100,12 @@ def _allow_inlining(graph: Any) -> None:
                 marked.attr.pop(mark, None)
 
 
-def _choose(names: Collection[str], wanted: str | None, folder: Path) -> str:
-    listed = ", ".join(map(repr, sorted(names)))
+def _choose(names: Collection[str], wanted: str | None, folder: Path) -> str | None:
     if not names:
         raise ModelError("it has no signature; save it with tf.saved_model.save(module, folder, signatures=function)")
-    if wanted is not None:
-        if wanted not in names:
-            raise OptionError(f"{folder} has no signature {wanted!r}; it has {listed}")
-        return wanted
-    if set(names) == {"serve", DEFAULT}:  # Keras writes its one function under both.
+    if wanted is None and set(names) == {"serve", DEFAULT}:  # Keras writes its one function under both.
         return DEFAULT
-    if len(names) > 1:
-        raise OptionError(f"{folder} has {len(names)} signatures: {listed}; choose one with signature= or --signature")
-    return next(iter(names))
+    return choose_signature(sorted(names), wanted, folder)
 
 
 def _ports(role: str, tensors: Mapping[str, Any]) -> tuple[Port, ...]:

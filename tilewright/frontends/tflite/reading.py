@@ -11,8 +11,8 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 import tilewright.frontends.tflite.converters  # noqa: F401  # Importing them registers them.
-from tilewright.errors import ModelError, OptionError, UnsupportedError
-from tilewright.frontends.problems import Refusals, blame
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.problems import Refusals, blame, choose_signature
 from tilewright.frontends.tflite.schema import MAX_LIST, entry, names_of, numbers, read_options, reading, tables, text
 from tilewright.frontends.tflite.table import CONVERTERS, QUANTIZED_CONVERTERS, Converter, find_converter
 from tilewright.frontends.tflite.tensors import Tensor, read_tensor
@@ -62,7 +62,8 @@ def read_subgraph(content: bytes, signature: str | None, name: str) -> Subgraph:
         model = tflite.Model.GetRootAs(content)
         if model.Version() != SCHEMA_VERSION:
             raise ModelError(f"its schema has the version {model.Version()}, and only {SCHEMA_VERSION} exists")
-        chosen = _choose_signature(model, signature, name)
+        signatures: dict[Any, Any] = {text(x.SignatureKey()): x for x in tables(model, "SignatureDefs", MAX_LIST)}
+        chosen = signatures.get(key := choose_signature(list(signatures), signature, name))
         reader = _Reader(model, content, chosen.SubgraphIndex() if chosen else 0)
         nodes = reader.nodes()
     reader.refusals.raise_if_any(name)
@@ -70,20 +71,9 @@ def read_subgraph(content: bytes, signature: str | None, name: str) -> Subgraph:
         inputs, outputs = (reader.ports(side, chosen) for side in ("Inputs", "Outputs"))
         if not outputs:
             raise ModelError("the graph has no outputs")
-        key = text(chosen.SignatureKey()) if chosen else None
         subgraph = Subgraph(key, reader.number, inputs, outputs, nodes, reader.tensors)
         _check_order(subgraph)
     return subgraph
-
-
-def _choose_signature(model: Any, wanted: str | None, name: str) -> Any:
-    found = {text(each.SignatureKey()): each for each in tables(model, "SignatureDefs", MAX_LIST)}
-    listed = ", ".join(map(repr, found))
-    if wanted is None and len(found) > 1:
-        raise OptionError(f"{name} has {len(found)} signatures: {listed}; choose one with signature= or --signature")
-    if wanted is not None and (not isinstance(wanted, str) or wanted not in found):
-        raise OptionError(f"{name} has no signature {wanted!r}; it has {listed or 'none'}")
-    return next(iter(found.values()), None) if wanted is None else found[wanted]
 
 
 class _Reader:

@@ -98,8 +98,6 @@ def _decomposed(exported: Any) -> Any:
     return program
 
 
-
-
 class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: Any, attributes: dict[str, Any]) -> None:
         super().__init__(module)
@@ -111,5 +109,3 @@ class _Interpreter(torch.fx.Interpreter):
 
     def fetch_attr(self, target: str) -> Any:
         return self._attributes[target] if target in self._attributes else super().fetch_attr(target)
-
-

@@ -20,9 +20,6 @@ def gather(b: FoldingBuilder, x: Value, indices: Value, *, axis: int) -> Any:
     return b.take(x, indices, to_axis(axis, x.type.rank))
 
 
-converter("GatherElements")(lambda b, x, at, *, axis: b.gather_elements(x, at, axis=to_axis(axis, x.type.rank)))
-
-
 @converter("GatherND")
 def gather_nd(b: FoldingBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
     """A gather from `x` with its batch axes and its indexed axes flattened into one."""
@@ -63,3 +60,4 @@ def _one_hot(wraps: bool, b: FoldingBuilder, indices: Value, depth: Value, value
 
 converter("OneHot")(partial(_one_hot, False))
 converter("OneHot", since=11)(partial(_one_hot, True))
+converter("GatherElements")(lambda b, x, at, *, axis: b.gather_elements(x, at, axis=to_axis(axis, x.type.rank)))

@@ -30,9 +30,6 @@ def softplus(b: FoldingBuilder, x: Value, beta: float, threshold: float) -> Any:
     return b.where(b.less(float(threshold), scaled), x, b.div(formulas.softplus(b, scaled), float(beta)))
 
 
-converter(*aten("relu"))(formulas.unary("relu"))
-converter(*aten("relu6"))(lambda b, x: b.clamp(x, 0, 6))
-converter(*aten("gelu"))(lambda b, x, approximate: b.gelu(x, approximate=approximate))
 _FORMULAS: dict[str, Formula] = {
     "hardsigmoid": formulas.hard_sigmoid,
     "hardswish": formulas.hard_swish,
@@ -44,3 +41,6 @@ _FORMULAS: dict[str, Formula] = {
 }
 for _name, _formula in _FORMULAS.items():
     converter(*aten(_name), in_float32=True)(_formula)
+converter(*aten("relu"))(formulas.unary("relu"))
+converter(*aten("relu6"))(lambda b, x: b.clamp(x, 0, 6))
+converter(*aten("gelu"))(lambda b, x, approximate: b.gelu(x, approximate=approximate))

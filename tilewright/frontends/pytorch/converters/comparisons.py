@@ -45,13 +45,11 @@ for _name in ("left", "right"):
 converter(*aten("bitwise_not"))(partial(_bitwise, "bit_not"))
 converter(*aten("isnan"))(partial(_classify, "is_nan"))
 converter(*aten("isinf"))(partial(_classify, "is_inf"))
+converter(*aten("masked_fill.Scalar|Tensor"))(lambda b, x, mask, value: b.where(mask, as_dtype(b, value, x.dtype), x))
+converter(*aten("triu"))(lambda b, x, diagonal: triangle(b, x, diagonal, upper=True))
+converter(*aten("tril"))(lambda b, x, diagonal: triangle(b, x, diagonal, upper=False))
 
 
 @converter(*aten("where.self|ScalarSelf|ScalarOther|Scalar"))
 def where(b: FoldingBuilder, condition: Value, x: Operand, y: Operand, *, result_dtype: str) -> Any:
     return b.where(b.convert(condition, "bool"), as_dtype(b, x, result_dtype), as_dtype(b, y, result_dtype))
-
-
-converter(*aten("masked_fill.Scalar|Tensor"))(lambda b, x, mask, value: b.where(mask, as_dtype(b, value, x.dtype), x))
-converter(*aten("triu"))(lambda b, x, diagonal: triangle(b, x, diagonal, upper=True))
-converter(*aten("tril"))(lambda b, x, diagonal: triangle(b, x, diagonal, upper=False))

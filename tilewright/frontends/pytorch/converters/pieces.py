@@ -11,11 +11,12 @@ import numpy as np
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.pytorch.converters.operands import Integers, as_dtype, aten, axis_of
-from tilewright.frontends.pytorch.converters.shapes import unsqueeze, with_last
+from tilewright.frontends.pytorch.converters.shapes import with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
 from tilewright.frontends.symbolic.integers import assume, is_symbolic, least, likely, most
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
@@ -78,7 +79,8 @@ def concatenate(b: FoldingBuilder, parts: Sequence[Value], dim: int, *, result_d
 
 @converter(*aten("stack"))
 def stack(b: FoldingBuilder, parts: Sequence[Value], dim: int, *, result_dtype: str) -> Any:
-    return concatenate(b, [unsqueeze(b, x, dim) for x in parts], dim, result_dtype=result_dtype)
+    rows = [b.unsqueeze(x, to_axis(dim, x.type.rank + 1)) for x in parts]
+    return concatenate(b, rows, dim, result_dtype=result_dtype)
 
 
 @converter(*aten("slice_scatter"))

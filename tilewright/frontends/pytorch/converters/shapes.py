@@ -37,9 +37,6 @@ def _changes_width(given: Mapping[str, Any]) -> str | None:
     return None if is_same else "a tensor can be viewed only as a dtype of the same width"
 
 
-converter(*aten("view.dtype", "view_copy.dtype"), unless=_changes_width)(lambda b, x, to: b.bit_cast(x, dtype=to))
-
-
 def _completed(shape: Integers, count: int) -> list[int]:
     """With a number in place of -1."""
     known = math.prod(size for size in shape if as_index(size) != -1)
@@ -71,11 +68,6 @@ def squeeze(b: FoldingBuilder, x: Value, dims: Integers | int | None = None) -> 
     return b.reshaped(x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes or assume(size != 1)])
 
 
-@converter(*aten("unsqueeze", "unsqueeze_copy"))
-def unsqueeze(b: FoldingBuilder, x: Value, dim: int) -> Any:
-    return b.unsqueeze(x, to_axis(dim, x.type.rank + 1))
-
-
 @converter(*aten("transpose.int", "transpose_copy.int", "swapaxes", "t", "t_copy"))
 def transpose(b: FoldingBuilder, x: Value, first: int = 0, second: int = -1) -> Any:
     swap = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
@@ -86,9 +78,6 @@ def transpose(b: FoldingBuilder, x: Value, first: int = 0, second: int = -1) -> 
 def expand(b: FoldingBuilder, x: Value, shape: Integers, implicit: bool = False) -> Any:
     own = (1,) * (len(shape) - x.type.rank) + shape_of(x)
     return b.expanded(x, [old if as_index(new) == -1 else new for old, new in zip(own, shape)])
-
-
-converter(*aten("repeat"))(tiled)
 
 
 @converter(*aten("repeat_interleave.self_int"))
@@ -117,8 +106,7 @@ def diagonal(b: FoldingBuilder, x: Value, offset: int, first: int, second: int) 
     flat, start, step = b.reshape(x, shape=(*outer, rows * columns)), row * columns + column, columns + 1
     if is_symbolic((rows, columns)):  # The step of a slice is a number.
         return b.gather(flat, b.add(b.mul(b.positions(length), step), start), axis=len(outer))
-    starts, steps = (*[0] * len(outer), start * bool(length)), (*[1] * len(outer), step)
-    return b.slice(flat, starts=starts, sizes=(*outer, length), steps=steps)
+    return b.slice_along(flat, len(outer), start * bool(length), length, step)
 
 
 @converter(*aten("unfold", "unfold_copy"))
@@ -148,9 +136,12 @@ def as_strided(b: FoldingBuilder, x: Value, shape: Integers, strides: Integers, 
     return b.gather(b.reshaped(x, (size_of(x),)), b.constant(positions))
 
 
+converter(*aten("unsqueeze", "unsqueeze_copy"))(lambda b, x, dim: b.unsqueeze(x, to_axis(dim, x.type.rank + 1)))
 converter(*aten("copy"))(lambda b, x, source: b.expanded(b.convert(source, x.dtype), x.shape))
 converter(*aten("view_as", "reshape_as"))(lambda b, x, other: b.reshaped(x, other.shape))
 converter(*aten("expand_as"))(lambda b, x, other: b.expanded(x, other.shape))
 converter(*aten("permute", "permute_copy"))(lambda b, x, dims: b.transposed(x, [axis_of(x, dim) for dim in dims]))
 converter(*aten("numpy_T"))(lambda b, x: b.transposed(x, list(reversed(range(x.type.rank)))))
 converter(*aten("mT"))(lambda b, x: transpose(b, x, -2, -1) if x.shape else x)
+converter(*aten("view.dtype", "view_copy.dtype"), unless=_changes_width)(lambda b, x, to: b.bit_cast(x, dtype=to))
+converter(*aten("repeat"))(tiled)

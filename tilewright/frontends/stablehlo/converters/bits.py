@@ -44,6 +44,7 @@ for _op in ("and", "or", "xor", "not"):
 elementwise("shift_left")(partial(_shift, "shift_left", "uint"))
 elementwise("shift_right_logical")(partial(_shift, "shift_right", "uint"))
 elementwise("shift_right_arithmetic")(partial(_shift, "shift_right", "int"))
+elementwise("bitcast_convert")(lambda b, x, *, dtype: _viewed(b, x, dtype))
 
 
 def _doublings(dtype: str) -> list[int]:
@@ -66,9 +67,6 @@ def count_leading_zeros(b: FoldingBuilder, x: Value) -> Any:
     for width in _doublings(x.dtype):
         filled = b.bit_or(filled, b.shift_right(filled, width))
     return _viewed(b, count_ones(b, b.bit_not(filled)), x.dtype)
-
-
-elementwise("bitcast_convert")(lambda b, x, *, dtype: _viewed(b, x, dtype))
 
 
 @converter("bitcast_convert to another width")

@@ -66,14 +66,12 @@ converter("MAXIMUM", quantized="stored")(binary("maximum"))
 converter("MINIMUM", quantized="stored")(binary("minimum"))
 quantized_converter("ADD")(partial(_quantized_add, False))
 quantized_converter("SUB")(partial(_quantized_add, True))
+quantized_converter("ABS")(lambda b, x, *, output: requantized(b, b.abs(centred(b, x)), [x.grid.scale], output))
 
 
 @quantized_converter("MUL")
 def quantized_mul(b: FoldingBuilder, x: Operand, y: Operand, *, output: Grid) -> Any:
     return requantized(b, b.mul(centred(b, x), centred(b, y)), [x.grid.scale, y.grid.scale], output)
-
-
-quantized_converter("ABS")(lambda b, x, *, output: requantized(b, b.abs(centred(b, x)), [x.grid.scale], output))
 
 
 @quantized_converter("DIV", exact=False)

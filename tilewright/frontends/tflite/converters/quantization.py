@@ -24,9 +24,6 @@ def quantize(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     return requantized(b, centred(b, x), [x.grid.scale], output)
 
 
-quantized_converter("DEQUANTIZE", dtypes=QUANTIZED)(dequantized)
-
-
 @converter("DEQUANTIZE")
 def widen(b: FoldingBuilder, x: Value) -> Any:
     check_choice("the dtype of an input with no scale", x.dtype, ("float16", "bfloat16"))
@@ -34,6 +31,7 @@ def widen(b: FoldingBuilder, x: Value) -> Any:
 
 
 converter("CAST", quantized="stored")(lambda b, x, *, dtype: b.convert(x, dtype))
+quantized_converter("DEQUANTIZE", dtypes=QUANTIZED)(dequantized)
 
 
 @converter("DENSIFY", quantized="stored")

@@ -61,12 +61,8 @@ converter("ZEROS_LIKE")(lambda b, x: b.zeros(x.shape, x.dtype))
 stored("SHAPE")(lambda b, x, *, dtype: b.convert(b.constant(shape_of(x), "int64"), dtype))
 stored("RANK")(lambda b, x: b.constant(x.type.rank, "int32"))
 converter("CONCATENATION")(lambda b, *xs, axis=0: b.concat(*xs, axis=axis))
+stored("TILE")(lambda b, x, times: tiled(b, x, to_integers("multiples", _sizes(b, times), x.type.rank, least=0)))
 stored("PACK")(lambda b, *xs, axis=0: b.stack(xs, to_axis(axis, xs[0].type.rank + 1)))
-
-
-@stored("TILE")
-def tile(b: FoldingBuilder, x: Value, multiples: Value) -> Any:
-    return tiled(b, x, to_integers("multiples", _sizes(b, multiples), x.type.rank, least=0))
 
 
 @quantized_converter("CONCATENATION", dtypes=QUANTIZED)
