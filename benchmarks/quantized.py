@@ -30,7 +30,7 @@ TINY = Path(__file__).parents[2] / "shared/models/mlperf-tiny"
 
 def quantized_path(name: str, activations: str = "int8") -> Path:
     """The QDQ form of one of the benchmark's models, which is made now if it is not in the cache."""
-    sources = sorted(Path(inspect.getfile(tw.quantize)).parent.glob("*.py"))  # Another quantiser makes another file.
+    sources = sorted(Path(inspect.getfile(tw.quantize)).parent.rglob("*.py"))  # Another quantiser makes another file.
     version = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
     path, case = models_folder() / f"{name}_qdq_{activations}_{version}.onnx", CASES[name]
     if not path.exists():

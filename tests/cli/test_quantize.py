@@ -47,7 +47,16 @@ def test_the_format_is_known_by_its_content(command, folder):
     (folder / "m.onnx").rename("m.tflite")
     (folder / "m.onnx").write_text("module {}")
     command("quantize m.tflite --calibration x.npy")
-    assert "is a StableHLO module: only ONNX" in command("quantize m.onnx --weights int8", status=1).err
+    assert "the module has no functions" in command("quantize m.onnx --weights int8", status=1).err
+
+
+def test_another_format_becomes_text_ir(command, folder):
+    command("import m.onnx -o g.twir")
+    assert "wrote g.int8.twir" in command("quantize g.twir --calibration x.npy").out
+    expected = np.maximum(X @ WEIGHTS, 0)
+    np.testing.assert_allclose(run_model("g.int8.twir", {"x": X})[0], expected, atol=0.03 * expected.max())
+    refusal = command("quantize g.twir --calibration x.npy -o q.onnx", status=1).err
+    assert "only an ONNX model is quantised to ONNX" in refusal and "calibrating" not in refusal
 
 
 def test_weights_alone_need_no_calibration(command):

@@ -193,6 +193,20 @@ def test_subgraphs_stay_in_float_and_functions_do_not():
     assert q.producers["y"].attribute == model.graph.node[1].attribute
 
 
+def test_layers_on_both_sides_of_a_shape_that_depends_on_values():
+    nodes = [
+        node("Gemm", "x w1 b", "before", transA=1),
+        node("NonZero", "keep", "found"),
+        node("Squeeze", "found zero", "rows"),
+        node("Gather", "before rows", "picked"),
+        node("MatMul", "picked w2"),
+    ]
+    data = {"x": floats(4, 8), "keep": floats(8) > 0}
+    model = make_model(nodes, data, {"w1": floats(4, 6), "b": floats(6), "w2": floats(6, 3), "zero": np.array([0])})
+    q = Quantized(model, data)
+    assert [(layer.operator, layer.dtype) for layer in q.result.layers] == [("Gemm", "int8"), ("MatMul", "int8")]
+
+
 def test_a_model_with_external_data_becomes_one_file(tmp_path):
     weights, x = floats(16, 8), floats(8, 16)
     nodes = [node("Constant", "", "c", value=numpy_helper.from_array(floats(8, 8))), node("MatMul", "x w", "p")]
@@ -297,7 +311,7 @@ def test_a_model_that_cannot_be_quantised_is_refused():
     logarithm = build([node("Log", "x", "log"), node("MatMul", "log w")], x.shape, {"w": floats(4, 3)})
     for source, message in [
         (tw.quantize(model, x, progress=False).model, "quantised already"),
-        ([], "cannot quantise a list.*torch.onnx.export"),
+        ([], "nothing to compute"),
         ("absent.onnx", "no such file"),
         (build([node("Relu", "x")], x.shape, {}), "nothing to quantise"),
         (build([node("MatMul", "x w")], x.shape, {"w": floats(5, 3)}), '"y"'),

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import tilewright as tw
 from tilewright import dtypes
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def quantize_model(
-    model: Annotated[Path, Argument(metavar="MODEL", help="The model: a float32 ONNX file.", readable=False)],
+    model: options.SourceFile,
     calibration: Annotated[
         Path | None,
         Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
@@ -28,7 +28,8 @@ def quantize_model(
     output: Annotated[
         Path | None,
         options.output(
-            "The ONNX file to write. By default, the model's name with .int8.onnx or .int4.onnx, in the current folder."
+            "The file to write: .twir, or .onnx for an ONNX model. By default, the model's name with .int8 or .int4 "
+            "and that suffix, in the current folder."
         ),
     ] = None,
     method: Annotated[str, Option(help="How ranges are found: minmax, percentile or mse.")] = "minmax",
@@ -44,18 +45,27 @@ def quantize_model(
     keep_float: Annotated[
         list[str] | None, Option(metavar="LAYER", help="A layer to leave in float. Takes wildcards. Repeatable.")
     ] = None,
+    signature: options.Signature = None,
+    entry: options.Entry = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantise an ONNX model to int8 in QDQ form, or with --weights only those, and print the error of each layer."""
-    output = output or Path(f"{model.stem}.{'int4' if weights and weights.startswith('int4') else 'int8'}.onnx")
+    """Quantise a model to int8, or with --weights only those, and print the error of each layer."""
+    from tilewright.quantizer.result import check_destination
+    from tilewright.quantizer.steps import is_onnx
+
+    bits = 4 if weights and weights.startswith("int4") else 8
+    output = output or Path(f"{model.stem}.int{bits}.{'onnx' if is_onnx(model) else 'twir'}")
     claim_output(output)
+    check_destination(output, is_onnx=is_onnx(model))
     if calibration:
         note_input(calibration, "the calibration data")
     start = time.perf_counter()
     result = tw.quantize(
         model,
         calibration,
+        signature=signature,
+        entry=entry,
         weights=weights,
         method=method,
         percentile=percentile,

@@ -1,4 +1,4 @@
-"""The quantiser: a float ONNX model becomes one in int8 QDQ form, or one with integer weights. Start at `steps.py`."""
+"""The quantiser: a float model becomes one in int8, or one with integer weights. Start at `steps.py`."""
 
 from tilewright.quantizer.result import LayerError, QuantizeResult
 from tilewright.quantizer.steps import quantize

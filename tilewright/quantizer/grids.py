@@ -18,11 +18,10 @@ LARGEST_SUM = 2**30 - 2**10
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The integer `q` stands for `(q - zero) * scale`. Both are scalars, or vectors that lie along `axis`."""
+    """The integer `q` stands for `(q - zero) * scale`. Both are scalars, or broadcast along the channels."""
 
     scale: Array
     zero: Array
-    axis: int | None = None
 
 
 def activation_grid(low: float, high: float, dtype: str) -> Grid:
@@ -47,17 +46,15 @@ def quantize_weights(
     if axis is not None:
         reach = STEPS * sizes.sum(others, np.float64)
         if bias is not None:
-            reach += np.abs(bias, dtype=np.float64) / float(operand.scale)
+            reach += np.abs(bias.reshape(-1), dtype=np.float64) / float(operand.scale)
         scale = np.maximum(scale, reach / LARGEST_SUM)
-    if not per_channel:
-        scale, axis = scale.max(), None
+    scale = np.expand_dims(scale, others) if per_channel and axis is not None else scale.max()
     scale = np.array(np.where(scale, np.maximum(scale, SMALLEST_SCALE), 1 / WEIGHT_PEAK), np.float32)
-    steps = np.rint(weights / (scale if axis is None else np.expand_dims(scale, others)))
-    return steps.astype(np.int8), Grid(scale, np.zeros(scale.shape, np.int8), axis)
+    return np.rint(weights / scale).astype(np.int8), Grid(scale, np.zeros(scale.shape, np.int8))
 
 
 def quantize_bias(bias: Array, operand: Grid, weights: Grid) -> tuple[Array, Grid]:
     """At the scale of the products, so that an integer kernel can start its sum from it."""
-    scale = np.array(operand.scale * weights.scale)
+    scale = np.array(operand.scale * weights.scale).reshape(bias.shape if weights.scale.ndim else ())
     steps = np.rint(bias.astype(np.float64) / scale).astype(np.int32)
-    return steps, Grid(scale, np.zeros(scale.shape, np.int32), None if weights.axis is None else 0)
+    return steps, Grid(scale, np.zeros(scale.shape, np.int32))

@@ -1,9 +1,11 @@
-"""Running networks with our own compiler, to see the ranges of their tensors and how far apart two networks are."""
+"""Running graphs with our own compiler, to see the ranges of their tensors and how far apart two graphs are."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,24 +13,28 @@ from tilewright import dtypes
 from tilewright.driver.compile import compile
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
-from tilewright.quantizer.network import Network
 from tilewright.quantizer.outliers import Outliers
 from tilewright.quantizer.placement import Layer
 from tilewright.quantizer.ranges import Histogram
 from tilewright.quantizer.samples import Batch
 from tilewright.quantizer.writing import Recipe, write_switchable
+from tilewright.relay_like.graph import Graph, Value
+
+Values: TypeAlias = Mapping[Value, Array]
+Write: TypeAlias = Callable[[Graph], Any]  # From a graph to what `compile` takes, which may be that graph.
 
 
 class Probe:
-    """A compiled network that returns some of its inner tensors beside its outputs."""
+    """A compiled graph that returns some of its inner tensors beside its inputs and outputs."""
 
-    def __init__(self, network: Network, tensors: Iterable[str], threads: int | None) -> None:
-        self._names = list(dict.fromkeys([*network.outputs, *(name for name in tensors if name not in network.inputs)]))
+    def __init__(self, graph: Graph, tensors: Iterable[Value], write: Write, threads: int | None) -> None:
+        outputs = tuple(dict.fromkeys([*graph.outputs, *(x for x in tensors if x not in graph.inputs)]))
+        self.graph = replace(graph, outputs=outputs, output_names=tuple(map(str, range(len(outputs)))))
         # With no log, the result does not depend on what has been tuned.
-        self._model = compile(network.to_proto(self._names), threads=threads, log=False)
+        self._model = compile(write(self.graph), threads=threads, log=False)
 
-    def __call__(self, batch: Batch) -> dict[str, Array]:
-        return batch | dict(zip(self._names, self._model.run(batch)))
+    def __call__(self, batch: Batch) -> Values:
+        return {x: batch[x.name] for x in self.graph.inputs} | dict(zip(self.graph.outputs, self._model.run(batch)))
 
 
 class Error:
@@ -80,13 +86,14 @@ def _row_errors(actual: Array, expected: Array) -> Array:
 
 
 def observe(
-    probe: Probe, tensors: Iterable[str], outliers: Outliers, batches: Iterable[Batch], *, counting: bool
-) -> dict[str, Histogram]:
-    histograms = {name: Histogram(counting=counting) for name in tensors}
+    probe: Probe, tensors: Iterable[Value], outliers: Outliers, batches: Iterable[Batch], *, counting: bool
+) -> dict[Value, Histogram]:
+    histograms = {tensor: Histogram(counting=counting) for tensor in tensors}
     for n, batch in enumerate(batches):
         values = probe(batch)
-        for name, histogram in histograms.items():
-            if not histogram.add(values[name]):
+        for tensor, histogram in histograms.items():
+            if not histogram.add(values[tensor]):
+                name = tensor.name or probe.graph.producers[tensor].sources[0]
                 raise InputError(
                     f'the tensor "{name}" holds NaN or infinity on calibration batch {n}, so it has no range; '
                     "check the data, or keep the layers that read and write it in float"
@@ -95,29 +102,29 @@ def observe(
     return histograms
 
 
-def compare(
-    pairs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]], tensors: Iterable[str]
-) -> dict[str, float]:
+def compare(pairs: Iterable[tuple[Values, Values]], tensors: Iterable[Value]) -> dict[Value, float]:
     """The error of each tensor, from the actual and the expected values for each batch."""
-    errors = {name: Error() for name in tensors}
+    errors = {tensor: Error() for tensor in tensors}
     for actual, expected in pairs:
-        for name, error in errors.items():
-            error.add(actual[name], expected[name])
-    return {name: error.value for name, error in errors.items()}
+        for tensor, error in errors.items():
+            error.add(actual[tensor], expected[tensor])
+    return {tensor: error.value for tensor, error in errors.items()}
 
 
 class Mixer:
     """Tries any mixture of integer and float layers on a few batches, without compiling again."""
 
-    def __init__(self, recipe: Recipe, layers: Sequence[Layer], batches: Sequence[Batch], threads: int | None) -> None:
-        network, self._switches = write_switchable(recipe, layers)
-        inner = [name for switch in self._switches.values() for name in (switch.exact, switch.rounded)]
-        self._probe, self._batches, self._outputs = Probe(network, inner, threads), batches, network.outputs
-        self._expected: list[Batch] = []
+    def __init__(
+        self, recipe: Recipe, layers: Sequence[Layer], batches: Sequence[Batch], write: Write, threads: int | None
+    ) -> None:
+        graph, self._switches = write_switchable(recipe, layers)
+        inner = [value for switch in self._switches.values() for value in (switch.exact, switch.rounded)]
+        self._probe, self._batches, self._outputs = Probe(graph, inner, write, threads), batches, graph.outputs
+        self._expected: list[Values] = []
         errors = {layer: Error() for layer in layers}
         for batch in batches:
             values = self._run(batch, ())
-            self._expected.append({name: values[name] for name in self._outputs})
+            self._expected.append({output: values[output] for output in self._outputs})
             for layer, switch in self._switches.items():
                 errors[layer].add(values[switch.rounded], values[switch.exact])
         self.own_errors = {layer: error.value for layer, error in errors.items()}  # Given the float model's operands.
@@ -129,15 +136,14 @@ class Mixer:
 
     def typical_error(self, integer: Collection[Layer]) -> float:
         """Likewise, but of each output's median row. Rows of padding can be far off, and mean nothing."""
-        rows: dict[str, list[Array]] = {name: [] for name in self._outputs}
+        rows: dict[Value, list[Array]] = {output: [] for output in self._outputs}
         for batch, expected in zip(self._batches, self._expected):
             actual = self._run(batch, integer)
-            for name, found in rows.items():
-                found.append(_row_errors(actual[name], expected[name]))
+            for output, found in rows.items():
+                found.append(_row_errors(actual[output], expected[output]))
         errors = map(np.concatenate, rows.values())
         return max((float(np.median(each)) for each in errors if each.size), default=0.0)
 
-    def _run(self, batch: Batch, integer: Collection[Layer]) -> dict[str, Array]:
-        return self._probe(
-            batch | {switch.flag: np.array(layer in integer) for layer, switch in self._switches.items()}
-        )
+    def _run(self, batch: Batch, integer: Collection[Layer]) -> Values:
+        flags = {switch.flag.name: np.array(layer in integer) for layer, switch in self._switches.items()}
+        return self._probe(batch | flags)

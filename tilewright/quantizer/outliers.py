@@ -14,8 +14,8 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.quantizer.grids import Grid, row_grid
-from tilewright.quantizer.network import Network, attribute
 from tilewright.quantizer.placement import Layer
+from tilewright.relay_like.graph import Value
 
 ENOUGH_STEPS = 8  # One scale serves a tensor if a typical element is at least this many steps from zero.
 # A channel's effect is its peak times the norm of its weights. These are the limits that count, over the median's.
@@ -34,31 +34,28 @@ class RowScaling:
 class Outliers:
     """Watches the left operands of products. What it keeps does not depend on the amount of data."""
 
-    def __init__(self, network: Network, layers: Iterable[Layer]) -> None:
-        self._network = network
+    def __init__(self, layers: Iterable[Layer]) -> None:
         readers = defaultdict(list)
         for layer in layers:
-            node = layer.nodes[0]
-            has_rows = layer.operator != "Conv" and node.input[0] in layer.operands and not attribute(node, "transA", 0)
-            if has_rows and not layer.convolutional:
-                readers[node.input[0], layer.axis is not None].append(layer)
+            if layer.node.op == "matmul" and layer.node.inputs[0] in layer.operands and not layer.convolutional:
+                readers[layer.operands[0], layer.axis is not None].append(layer)
         # Products that read one tensor share its integers.
         self._groups = {tuple(group): _Sizes(by_channel) for (_, by_channel), group in readers.items()}
 
     @property
-    def tensors(self) -> list[str]:
-        return [name for group in self._groups for layer in group for name in layer.operands]
+    def tensors(self) -> list[Value]:
+        return [value for group in self._groups for layer in group for value in layer.operands]
 
-    def add(self, values: Mapping[str, Array]) -> None:
+    def add(self, values: Mapping[Value, Array]) -> None:
         for group, sizes in list(self._groups.items()):
-            rights = [layer.nodes[0].input[1] for layer in group]
+            rights = [layer.node.inputs[1] for layer in group]
             # A product with a vector has no axis left for a row's scale.
-            if any((values if name in values else self._network.constants)[name].ndim < 2 for name in rights):
+            if any((values[x] if x.data is None else x.data).ndim < 2 for x in rights):
                 del self._groups[group]
             else:
                 sizes.add(values[group[0].operands[0]])
 
-    def scalings(self, grids: Mapping[str, Grid], dtype: str) -> dict[Layer, RowScaling]:
+    def scalings(self, grids: Mapping[Value, Grid], dtype: str) -> dict[Layer, RowScaling]:
         """For the layers whose left operand would be left too few steps by its grid."""
         found: dict[Layer, RowScaling] = {}
         for group, sizes in self._groups.items():
@@ -76,8 +73,8 @@ class Outliers:
         """For each channel of the operand, the sum of the squares of its weights."""
         if layer.axis is None:
             return np.ones(1)
-        weights = self._network.constants[layer.weights]
-        energies: Array = np.einsum("kn,kn->k" if layer.axis else "nk,nk->k", weights, weights, dtype=np.float64)
+        weights = np.asarray(layer.node.inputs[1].data)
+        energies: Array = np.einsum("kn,kn->k", weights, weights, dtype=np.float64)
         return energies
 
 

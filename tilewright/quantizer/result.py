@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 import onnx
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 
+from tilewright.driver.graphs import import_graph
 from tilewright.errors import FileError
 from tilewright.files import PathLike, current_job, job, write_atomically
+from tilewright.relay_like.graph import Graph
+from tilewright.relay_like.text import SUFFIX, save_text
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,23 @@ class LayerError:
 
 @dataclass(frozen=True, eq=False)
 class QuantizeResult:
-    model: onnx.ModelProto = field(repr=False)
+    model: onnx.ModelProto | Graph = field(repr=False)  # ONNX if the source was. `tw.compile` takes either.
     error: float | None  # Of the worst output. None if there were no samples.
     output_errors: Mapping[str, float]
     layers: tuple[LayerError, ...] = field(repr=False)
     batches: int  # Calls of the model that the calibration data made.
     _sources: Mapping[str, str] = field(default_factory=lambda: dict(current_job().inputs), init=False, repr=False)
 
+    @property
+    def graph(self) -> Graph:
+        return self.model if isinstance(self.model, Graph) else import_graph(self.model)
+
     def save(self, path: PathLike) -> None:
-        """Write the model as one ONNX file."""
+        """Write the model as one file: ONNX if it is that, unless the name ends in .twir, and otherwise text IR."""
+        check_destination(path, is_onnx=not isinstance(self.model, Graph))
+        if isinstance(self.model, Graph) or os.fspath(path).lower().endswith(SUFFIX):
+            with job(self._sources):
+                return save_text(self.graph, path)
         try:
             content = self.model.SerializeToString()
         except (EncodeError, ValueError):
@@ -50,3 +61,11 @@ class QuantizeResult:
             )
         with job(self._sources), write_atomically(path) as file:
             file.write(content)
+
+
+def check_destination(path: PathLike, *, is_onnx: bool) -> None:
+    if not is_onnx and os.fspath(path).lower().endswith(".onnx"):
+        raise FileError(
+            f"cannot write {os.fspath(path)}: only an ONNX model is quantised to ONNX. "
+            f"Name a {SUFFIX} file, which compiles like any model, or export the float model to ONNX first"
+        )

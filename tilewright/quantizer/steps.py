@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
+import onnx
 from tqdm import tqdm
 
+from tilewright.driver.opening import open_source
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import job
-from tilewright.frontends.onnx.ports import read_ports
-from tilewright.quantizer.absorbing import absorb
+from tilewright.frontends.formats import Format, recognize
 from tilewright.quantizer.budget import Layers, fit_budget
 from tilewright.quantizer.grids import ACTIVATION_TYPES, activation_grid
-from tilewright.quantizer.loading import load_network
+from tilewright.quantizer.imported import Imported
 from tilewright.quantizer.measuring import Mixer, Probe, compare, observe
-from tilewright.quantizer.network import Network
+from tilewright.quantizer.onnx.absorbing import absorb
+from tilewright.quantizer.onnx.loading import load_network
+from tilewright.quantizer.onnx.outline import Outline
+from tilewright.quantizer.onnx.weights import BLOCKED_OPSET
 from tilewright.quantizer.outliers import Outliers
 from tilewright.quantizer.placement import Layer, find_layers, make_plan
 from tilewright.quantizer.ranges import METHODS, choose_range
 from tilewright.quantizer.result import LayerError, QuantizeResult
 from tilewright.quantizer.samples import Calibration
-from tilewright.quantizer.weight_only import BLOCKED_OPSET, Use, find_uses, write_weights
+from tilewright.quantizer.weight_only import Rounding, Use, find_uses
 from tilewright.quantizer.writing import Recipe, write_quantized
+from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.weight_rounding import MIN_DEPTH, MIN_ELEMENTS, Scheme, check_kind
 from tilewright.runtime.host import resolve_threads
 
@@ -44,6 +49,10 @@ def quantize(
     source: Any,
     calibration: Any = None,
     *,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    entry: str | None = None,
     weights: str | None = None,
     method: str = "minmax",
     percentile: float | None = None,
@@ -54,8 +63,9 @@ def quantize(
     threads: int | None = None,
     progress: bool = True,
 ) -> QuantizeResult:
-    """Quantise a float32 ONNX model, given as a path or an `onnx.ModelProto`, to int8 in QDQ form.
+    """Quantise a float32 model to int8. An ONNX model stays one, in QDQ form, and any other becomes a graph.
 
+    `source`, `example_inputs`, `example_kwargs`, `signature` and `entry` are as for `compile`.
     `calibration` holds typical inputs, stacked along the first axis: the path of an .npz or .npy file, a dict of
     arrays by input name, one array, or an iterable of such batches. `method` finds the range of each activation:
     "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
@@ -69,55 +79,58 @@ def quantize(
     _check_options(method, percentile, per_channel, activations, error_budget)
     threads = resolve_threads(threads)
     track = partial(tqdm, disable=not progress, leave=False, mininterval=0.5)
-    if weights is not None:
-        if (method, per_channel, activations, error_budget) != ("minmax", True, "int8", None):
-            raise OptionError(
-                "weights= leaves activations in float, and goes with none of "
-                "method, per_channel, activations and error_budget"
-            )
-        return _quantize_weights(source, calibration, check_kind(weights), keep_float, threads, track)
-    if calibration is None:
+    if weights is not None and (method, per_channel, activations, error_budget) != ("minmax", True, "int8", None):
+        raise OptionError(
+            "weights= leaves activations in float, and goes with none of "
+            "method, per_channel, activations and error_budget"
+        )
+    if weights is None and calibration is None:
         raise OptionError(
             "quantising activations needs calibration data (--calibration). To quantise only the weights, "
             'which needs none, give weights="int8" or "int4" (--weights)'
         )
-    network = absorb(load_network(source))
-    if not (layers := find_layers(network)):
-        raise UnsupportedError(
-            "there is nothing to quantise: the model's own graph has no float32 Conv, Gemm or MatMul"
-        )
+    scheme = None if weights is None else check_kind(weights)
+    model = _open(source, (example_inputs, example_kwargs, signature, entry), scheme)
+    if model.graph.state and calibration is not None:
+        raise UnsupportedError("a model with state cannot be calibrated; quantise only its weights, with no samples")
+    if scheme:
+        return _quantize_weights(model, calibration, scheme, keep_float, threads, track)
+    graph = model.graph
+    if not (layers := find_layers(graph)):
+        raise UnsupportedError("there is nothing to quantise: the model has no float32 convolution or matrix product")
     allowed = _without(layers, keep_float)
-    data = Calibration(calibration, read_ports(network.shell)[0])
+    data = Calibration(calibration, model.ports)
 
     # The ranges hold whichever layers the budget leaves in float.
-    origins = make_plan(network, allowed).origins()
+    origins = make_plan(graph, allowed).origins()
     observed, results = dict.fromkeys(origins.values()), [layer.result for layer in layers]
-    outliers = Outliers(network, allowed)
-    reference = Probe(network, [*observed, *outliers.tensors, *results], threads)
+    outliers = Outliers(allowed)
+    reference = Probe(graph, [*observed, *outliers.tensors, *results], model.write, threads)
     histograms = observe(reference, observed, outliers, track(data.first(), "calibrating"), counting=method != "minmax")
-    grids = {
-        name: activation_grid(
-            *choose_range(histograms.pop(name), method, percentile or DEFAULT_PERCENTILE), activations
-        )
-        for name in observed
-    }
-    grids = {name: grids[origin] for name, origin in origins.items()}
-    recipe = Recipe(network, grids, outliers.scalings(grids, activations), per_channel)
+    ranges = {x: choose_range(histograms.pop(x), method, percentile or DEFAULT_PERCENTILE) for x in observed}
+    grids = {x: activation_grid(*ranges[x], activations) for x in observed}
+    grids = {x: grids[origin] for x, origin in origins.items()}
+    recipe = Recipe(graph, grids, outliers.scalings(grids, activations), per_channel)
 
     @lru_cache(maxsize=1)
-    def trial(integer: Layers) -> _Trial:
+    def trial(integer: Layers) -> tuple[Graph, Mapping[Value, float]]:
+        """The quantised graph, and how far its tensors are from the float one's on the calibration data."""
         quantized = write_quantized(recipe, integer)
-        probe = Probe(quantized, results, threads)
+        probe = Probe(quantized, results, model.write, threads)
         pairs = ((probe(batch), reference(batch)) for batch in track(data.again(), "measuring"))
-        return _Trial(quantized, compare(pairs, [*network.outputs, *results]))
+        return quantized, compare(pairs, [*graph.outputs, *results])
 
-    mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], threads)
+    def worst_error(integer: Layers) -> float:
+        _, errors = trial(integer)
+        return max(errors[output] for output in graph.outputs)
+
+    mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], model.write, threads)
     if error_budget is None:
         pinned, budget = tuple(layer for layer in allowed if layer.convolutional), TOLERATED
         estimate = measure = lru_cache(mixer.typical_error)
     else:
         pinned, budget = (), error_budget
-        estimate, measure = lru_cache(mixer.error), lru_cache(lambda integer: trial(integer).error)
+        estimate, measure = lru_cache(mixer.error), lru_cache(worst_error)
     chosen = tuple(layer for layer in allowed if layer not in pinned)
     sensitivities: dict[Layer, float] = {}
     if chosen and (error := measure(chosen)) > budget:
@@ -127,66 +140,67 @@ def quantize(
             raise _over_budget(error_budget, error, sensitivities)
     chosen = (*pinned, *chosen)
 
-    final = trial(chosen)
+    quantized, errors = trial(chosen)
     rows = tuple(
         LayerError(
             layer.name,
-            layer.operator,
+            model.operator(layer.node),
             activations if layer in chosen else "float32",
-            final.errors[layer.result],
+            errors[layer.result],
             mixer.own_errors.get(layer),
             sensitivities.get(layer),
         )
         for layer in layers
     )
-    outputs = {name: final.errors[name] for name in network.outputs}
-    return QuantizeResult(final.network.to_proto(), final.error, outputs, rows, data.count)
+    outputs = {name: errors[output] for name, output in zip(graph.output_names, graph.outputs)}
+    return QuantizeResult(model.write(quantized), max(outputs.values()), outputs, rows, data.count)
+
+
+def is_onnx(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return recognize(source)[0] is Format.ONNX if is_path else isinstance(source, onnx.ModelProto)
+
+
+def _open(source: Any, options: Sequence[Any], scheme: Scheme | None) -> Imported | Outline:
+    """An ONNX model takes none of the `options`, and `open_source` says so."""
+    if not is_onnx(source) or any(option is not None for option in options):
+        return Imported(open_source(source, *options), weights_only=scheme is not None)
+    if scheme is None:
+        return Outline(absorb(load_network(source)))
+    return Outline(load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source))
 
 
 def _quantize_weights(
-    source: Any, samples: Any, scheme: Scheme, keep_float: Any, threads: int, track: Callable[..., Any]
+    model: Imported | Outline, samples: Any, scheme: Scheme, keep_float: Any, threads: int, track: Callable[..., Any]
 ) -> QuantizeResult:
-    network = load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source)
-    data = None if samples is None else Calibration(samples, read_ports(network.shell)[0])
-    uses = find_uses(network)
-    quantized, own_errors = write_weights(network, _without(uses, keep_float), scheme)
-    if not own_errors:
+    graph, data = model.graph, None if samples is None else Calibration(samples, model.ports)
+    uses = find_uses(graph)
+    rounding = Rounding(_without(uses, keep_float), scheme)
+    if not rounding.matrices:
         raise UnsupportedError(
-            "there is nothing to quantise: no MatMul or Gemm in the model's own graph has a finite constant matrix of "
-            f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no Gather has a large table"
+            "there is nothing to quantise: no product in the model's own graph has a finite constant matrix of "
+            f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no look-up has a large table"
         )
-    errors: dict[str, float] = {}
+    write = partial(model.write_weights, rounding=rounding)
+    errors: dict[Value, float] = {}
     if data:
-        results = [use.result for use in uses]
-        probe, reference = Probe(quantized, results, threads), Probe(network, results, threads)
+        results = [use.node.output for use in uses]
+        probe, reference = Probe(graph, results, write, threads), Probe(graph, results, model.write, threads)
         pairs = ((probe(batch), reference(batch)) for batch in track(data.first(), "measuring"))
-        errors = compare(pairs, [*network.outputs, *results])
+        errors = compare(pairs, [*graph.outputs, *results])
     rows = tuple(
         LayerError(
             use.name,
-            use.operator,
-            f"int{scheme.bits}" if use in own_errors else network.constants[use.weights].dtype.name,
-            errors.get(use.result),
-            own_errors.get(use),
+            model.operator(use.node),
+            f"int{scheme.bits}" if use in rounding.errors else use.weights.dtype,
+            errors.get(use.node.output),
+            rounding.errors.get(use),
             None,
         )
         for use in uses
     )
-    outputs = {name: errors[name] for name in network.outputs if data}
-    worst = max(outputs.values(), default=None)
-    return QuantizeResult(quantized.to_proto(), worst, outputs, rows, data.count if data else 0)
-
-
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """A quantised network, and how far its tensors are from the float one's on the calibration data."""
-
-    network: Network
-    errors: Mapping[str, float]
-
-    @property
-    def error(self) -> float:
-        return max(self.errors[name] for name in self.network.outputs)
+    outputs = {name: errors[output] for name, output in zip(graph.output_names, graph.outputs) if data}
+    return QuantizeResult(write(graph), max(outputs.values(), default=None), outputs, rows, data.count if data else 0)
 
 
 def _check_options(method: Any, percentile: Any, per_channel: Any, activations: Any, error_budget: Any) -> None:
@@ -219,7 +233,7 @@ def _without(layers: Sequence[Named], keep_float: Any) -> tuple[Named, ...]:
             nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
             raise OptionError(f"keep_float: no layer is called {pattern!r}; the nearest names are {nearest}")
         kept.update(found)
-    if kept and len(kept) == len(layers):
+    if kept and kept.issuperset(names):
         raise OptionError("keep_float names every layer, which leaves nothing to quantise")
     return tuple(layer for layer in layers if layer.name not in kept)
 

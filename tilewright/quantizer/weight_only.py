@@ -1,4 +1,4 @@
-"""Weight-only quantisation of an ONNX model: each matrix becomes integers behind a DequantizeLinear."""
+"""Weight-only quantisation: the nodes that read a constant matrix, and the integers that replace it."""
 
 from __future__ import annotations
 
@@ -6,70 +6,52 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto, helper
 
 from tilewright.dtypes import Array
 from tilewright.quantizer.measuring import Error
-from tilewright.quantizer.network import Names, Network, attribute, kind, rewired
-from tilewright.relay_like.ops.packed_weights import FLOATS
-from tilewright.relay_like.packed_matrix import pack_fields
+from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.packed_matrix import pack_matrix
+from tilewright.relay_like.passes.keep_weights_packed import is_matrix, use_packed
 from tilewright.relay_like.weight_rounding import Rounded, Scheme, round_matrices
-
-BLOCKED_OPSET = 21  # The first with int4 and with blocks.
 
 
 @dataclass(frozen=True)
 class Use:
     """A node that reads a constant matrix."""
 
-    name: str
-    operator: str
-    result: str
-    weights: str
-    position: int  # Of the weights among the node's inputs.
+    node: Node
+    weights: Value
     axis: int  # Of the weights: the one that a product sums, or that a look-up takes whole.
 
-    def matrix(self, network: Network) -> Array:
+    @property
+    def name(self) -> str:
+        return self.node.sources[0]
+
+    @property
+    def matrix(self) -> Array:
         """As [K, N]."""
-        return network.constants[self.weights].T if self.axis else network.constants[self.weights]
+        return np.moveaxis(np.asarray(self.weights.data), self.axis, 0)
 
 
-def find_uses(network: Network) -> list[Use]:
-    def use(node: NodeProto) -> Use | None:
-        match kind(node):
-            case "MatMul" | "Gemm":
-                position, axis = 1, int(attribute(node, "transB", 0) != 0)
-            case "Gather":
-                position, axis = 0, 1 - attribute(node, "axis", 0) % 2
-            case _:
-                return None
-        weights = network.constants.get(node.input[position])
-        if weights is None or weights.ndim != 2 or weights.dtype.name not in FLOATS:
-            return None
-        return Use(node.name, node.op_type, node.output[0], node.input[position], position, axis)
-
-    return list(filter(None, map(use, network.nodes)))
+def find_uses(graph: Graph) -> list[Use]:
+    uses = []
+    for node in graph.nodes:
+        if node.op == "matmul":
+            uses.append(Use(node, node.inputs[1], 0))
+        elif node.op == "gather":
+            uses.append(Use(node, node.inputs[0], 1 - node.attrs["axis"] % 2))
+    return [use for use in uses if use.weights.data is not None and is_matrix(use.weights)]
 
 
-def write_weights(network: Network, uses: Sequence[Use], scheme: Scheme) -> tuple[Network, dict[Use, float]]:
-    """The network with these weights rounded, and the relative error of each that was worth it."""
-    products = {use: use.matrix(network) for use in uses if use.operator != "Gather"}
-    tables = {use: use.matrix(network) for use in uses if use.operator == "Gather"}
-    writer, nodes = _Writer(network, scheme), {node.name: node for node in network.nodes}
-    errors: dict[Use, float] = {}
-    for sharing, rounded in round_matrices(products, tables, scheme):
-        # The integers lie as the first use has them, which is a table if there is one.
-        first = sharing[0]
-        reals = {first.axis: writer.dequantized(first, rounded)}
-        for use in sharing:
-            if use.axis not in reals:
-                reals[use.axis] = writer.emit("Transpose", [reals[first.axis]], use.weights, perm=[1, 0])
-            inputs = list(nodes[use.name].input)
-            inputs[use.position] = reals[use.axis]
-            nodes[use.name] = rewired(nodes[use.name], inputs, nodes[use.name].output)
-        errors |= dict.fromkeys(sharing, _error(first.matrix(network), rounded, scheme))
-    return replace(network, shell=writer.shell, nodes=(*writer.nodes, *nodes.values())), errors
+class Rounding:
+    """The matrices that are worth rounding, each with the uses that share it, and the relative error for each use."""
+
+    def __init__(self, uses: Sequence[Use], scheme: Scheme) -> None:
+        products, tables = ({use: use.matrix for use in uses if use.node.op == op} for op in ("matmul", "gather"))
+        self.scheme, self.matrices = scheme, list(round_matrices(products, tables, scheme))
+        self.errors: dict[Use, float] = {}
+        for sharing, rounded in self.matrices:
+            self.errors |= dict.fromkeys(sharing, _error(sharing[0].matrix, rounded, scheme))
 
 
 def _error(matrix: Array, rounded: Rounded, scheme: Scheme) -> float:
@@ -80,37 +62,12 @@ def _error(matrix: Array, rounded: Rounded, scheme: Scheme) -> float:
     return error.value
 
 
-class _Writer:
-    """The new tensors go straight into a copy of the shell, since NumPy has no arrays of half bytes."""
-
-    def __init__(self, network: Network, scheme: Scheme) -> None:
-        self._network, self._scheme, self._names = network, scheme, Names.beside(network)
-        self.nodes: list[NodeProto] = []
-        self.shell = onnx.ModelProto()
-        self.shell.CopyFrom(network.shell)
-
-    def emit(self, operator: str, inputs: Sequence[str], stem: str, **attributes: object) -> str:
-        output = self._names.fresh(f"{stem}_{operator}_output")
-        node = helper.make_node(operator, inputs, [output], self._names.fresh(f"{stem}/{operator}"))
-        node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-        self.nodes.append(node)
-        return output
-
-    def dequantized(self, use: Use, rounded: Rounded) -> str:
-        bits, group = self._scheme.bits, self._scheme.group
-        steps, scales = (x.T if use.axis else x for x in (rounded.steps, rounded.scales))
-        integers = TensorProto.INT4 if bits == 4 else TensorProto.INT8
-        inputs = [
-            self._tensor(f"{use.weights}_quantized", integers, steps.shape, pack_fields(steps.ravel(), bits)),
-            self._tensor(f"{use.weights}_scale", TensorProto.FLOAT, scales.shape if group else [scales.size], scales),
-        ]
-        attributes = {"axis": use.axis, "block_size": group} if group else {"axis": 1 - use.axis}
-        reals = self.emit("DequantizeLinear", inputs, use.weights, **attributes)
-        if (dtype := self._network.constants[use.weights].dtype) == np.float32:
-            return reals
-        return self.emit("Cast", [reals], use.weights, to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    def _tensor(self, stem: str, element_type: int, shape: Sequence[int], content: Array) -> str:
-        name = self._names.fresh(stem)
-        self.shell.graph.initializer.add(name=name, data_type=element_type, dims=shape, raw_data=content.tobytes())
-        return name
+def pack_weights(graph: Graph, rounding: Rounding) -> Graph:
+    packed, nodes, zero = {}, {node: node for node in graph.nodes}, np.zeros((), np.int8)
+    for sharing, rounded in rounding.matrices:
+        matrix = pack_matrix(rounded.steps, rounded.scales, zero, rounding.scheme.group, sharing[0].weights.name)
+        for use in sharing:
+            # A copy tells this use from one of the same weights that stays in float.
+            packed[copy := replace(use.weights)] = matrix
+            nodes[use.node] = replace(use.node, inputs=tuple(copy if x is use.weights else x for x in use.node.inputs))
+    return use_packed(replace(graph, nodes=tuple(nodes.values())), lambda _, value, axis: packed.get(value))

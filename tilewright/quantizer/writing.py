@@ -1,4 +1,4 @@
-"""Writing layers in ONNX's QDQ form: float operators between DequantizeLinear and QuantizeLinear."""
+"""Writing layers in QDQ form: float operators between `dequantize` and `quantize`, which the compiler then folds."""
 
 from __future__ import annotations
 
@@ -7,190 +7,165 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import NodeProto, helper
 
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
-from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.quantizer.grids import SMALLEST_SCALE, Grid, quantize_bias, quantize_weights
-from tilewright.quantizer.network import Names, Network, kind, rewired
 from tilewright.quantizer.outliers import RowScaling
 from tilewright.quantizer.placement import Layer, make_plan
-
-AXES_AS_INPUT = 18  # The opset from which ReduceMax takes them so.
+from tilewright.relay_like.builder import GraphBuilder
+from tilewright.relay_like.graph import INTERNAL, Graph, Node, Value
+from tilewright.runtime.ports import Port
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """All that is needed to write any of a network's layers in integers."""
+    """All that is needed to write any of a graph's layers in integers."""
 
-    network: Network
-    grids: Mapping[str, Grid]  # Of the activations.
+    graph: Graph
+    grids: Mapping[Value, Grid]  # Of the activations.
     scalings: Mapping[Layer, RowScaling]  # Of the layers whose left operand has outliers.
     per_channel: bool
 
 
 @dataclass(frozen=True)
 class Switch:
-    """The names around a layer that is computed both ways."""
+    """The values around a layer that is computed both ways."""
 
-    flag: str  # An input, which is true to pass on the integer result.
-    exact: str
-    rounded: str
+    flag: Value  # An input, which is true to pass on the integer result.
+    exact: Value
+    rounded: Value
 
 
-def write_quantized(recipe: Recipe, layers: Sequence[Layer]) -> Network:
-    """A result keeps its name for the value after rounding, so outputs and subgraphs need no change."""
-    plan, writer = make_plan(recipe.network, layers, recipe.scalings), _Writer(recipe)
+def write_quantized(recipe: Recipe, layers: Sequence[Layer]) -> Graph:
+    """A result is the same `Value` after rounding, so its readers need no change, and it is found in both graphs."""
+    plan, b = make_plan(recipe.graph, layers, recipe.scalings), _Writer(recipe)
     # A layer is written where its last node stood, when all that it reads is there.
-    ends = {layer.nodes[-1].name: layer for layer in layers}
-    inside, movers = {node.name for layer in layers for node in layer.nodes}, {node.name for node in plan.movers}
-    for node in recipe.network.nodes:
-        if layer := ends.get(node.name):
-            writer.layer(layer, layer.result)
-        elif node.name in movers:
-            results = [writer.names.fresh(f"{name}_float") for name in node.output]
-            writer.nodes.append(rewired(node, [writer.rounded(node.input[0]), *node.input[1:]], results))
-            for result, name in zip(results, node.output):
-                writer.round_result(result, name, name)
-        elif node.name not in inside:
-            writer.nodes.append(node)
-    return writer.network()
+    ends = {layer.nodes[-1]: layer for layer in layers}
+    inside, movers = {node for layer in layers for node in layer.nodes}, set(plan.movers)
+    for node in recipe.graph.nodes:
+        if layer := ends.get(node):
+            b.define(layer.result, b.layer(layer))
+        elif node in movers:
+            b.sources = node.sources
+            for value, moved in zip(node.outputs, b.copy(node, [b.rounded(node.inputs[0]), *node.inputs[1:]])):
+                b.define(value, b.on_grid(moved, recipe.grids[value]))
+        elif node not in inside:
+            b.append(node)
+    return replace(recipe.graph, nodes=tuple(b.nodes))
 
 
-def write_switchable(recipe: Recipe, layers: Sequence[Layer]) -> tuple[Network, dict[Layer, Switch]]:
-    """A network that computes each layer in float and in integers, and is told at run time which to pass on.
+def write_switchable(recipe: Recipe, layers: Sequence[Layer]) -> tuple[Graph, dict[Layer, Switch]]:
+    """A graph that computes each layer in float and in integers, and is told at run time which to pass on.
 
     One compilation of it stands in for every mixture of precisions. Movers stay in float: they commute with rounding.
     """
-    writer, switches = _Writer(recipe), {}
-    ends = {layer.nodes[-1].name: layer for layer in layers}
-    for node in recipe.network.nodes:
-        if not (layer := ends.get(node.name)):
-            writer.nodes.append(node)
-            continue
-        roles = ("flag", "exact", "rounded")
-        switches[layer] = switch = Switch(*(writer.names.fresh(f"{layer.result}_{role}") for role in roles))
-        writer.nodes.append(rewired(node, node.input, [switch.exact]))
-        writer.layer(layer, switch.rounded)
-        writer.emit("Where", [switch.flag, switch.rounded, switch.exact], layer.result)
-    shell = onnx.ModelProto()
-    shell.CopyFrom(recipe.network.shell)
-    shell.graph.input.extend(
-        helper.make_tensor_value_info(s.flag, onnx.TensorProto.BOOL, ()) for s in switches.values()
-    )
-    return replace(writer.network(), shell=shell), switches
-
-
-class _Writer:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._constants = recipe, dict(recipe.network.constants)
-        self.names = Names.beside(recipe.network)
-        self.nodes: list[NodeProto] = []
-        self._rounded: dict[Hashable, str] = {}
-        self._rows: dict[RowScaling, tuple[str, str]] = {}
-        self._parameters: dict[Grid, list[str]] = {}
-
-    def network(self) -> Network:
-        return replace(self._recipe.network, nodes=tuple(self.nodes), constants=self._constants)
-
-    def emit(self, operator: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
-        name = self.names.fresh(f"{output}/{operator}")
-        self.nodes.append(helper.make_node(operator, inputs, [output], name, **attributes))
-        return output
-
-    def layer(self, layer: Layer, output: str) -> None:
-        """Writes the layer's nodes on rounded operands."""
-        if not all(np.isfinite(self._constants[name]).all() for name in (layer.weights, layer.bias) if name):
-            raise ModelError(f'the weights or the bias of the layer "{layer.name}" hold NaN or infinity')
-        scaling = self._recipe.scalings.get(layer)
-        nodes, renamed = self._by_rows(layer, scaling) if scaling else self._by_grids(layer)
-        for node in nodes:
-            inputs = [renamed.get(name, name) for name in node.input]
-            is_output = node is nodes[-1] and not layer.convolutional
-            renamed[node.output[0]] = output if is_output else self.names.fresh(f"{node.output[0]}_float")
-            self.nodes.append(rewired(node, inputs, [renamed[node.output[0]]]))
-        if layer.convolutional:
-            self.round_result(renamed[layer.result], layer.result, output)
-
-    def rounded(self, name: str) -> str:
-        """The activation as integer layers read it. Readers in float keep the original."""
-        if name not in self._rounded:
-            self._rounded[name] = self._pair(name, self._recipe.grids[name], name)
-        return self._rounded[name]
-
-    def round_result(self, source: str, tensor: str, output: str) -> None:
-        self._rounded[output] = self._pair(source, self._recipe.grids[tensor], tensor, output)
-
-    def _pair(self, source: str, grid: Grid, stem: str, output: str = "") -> str:
-        parameters = self._stored(grid, stem)
-        integers = self.emit("QuantizeLinear", [source, *parameters], self.names.fresh(f"{stem}_quantized"))
-        return self.emit("DequantizeLinear", [integers, *parameters], output or self.names.fresh(f"{stem}_dequantized"))
-
-    def _by_grids(self, layer: Layer) -> tuple[Sequence[NodeProto], dict[str, str]]:
-        """The nodes to write, and what they read in place of the float tensors."""
-        renamed = {name: self.rounded(name) for name in layer.operands}
-        if layer.weights:
-            operand, bias = self._recipe.grids[layer.operands[0]], self._constants.get(layer.bias)
-            renamed[layer.weights], grid = self._weights(layer, operand, bias, None)
-            if bias is not None:
-                renamed[layer.bias] = self._dequantized(layer.bias, *quantize_bias(bias, operand, grid))
-        return layer.nodes, renamed
-
-    def _by_rows(self, layer: Layer, scaling: RowScaling) -> tuple[Sequence[NodeProto], dict[str, str]]:
-        """Likewise. Each row of the product gets its size back before the bias is added, which stays in float."""
-        product, *rest = layer.nodes
-        left, peaks = self._scaled_rows(product.input[0], scaling)
-        if layer.weights:
-            right, _ = self._weights(layer, scaling.grid, None, scaling.gains)
+    b, switches, sizes = _Writer(recipe), dict[Layer, Switch](), recipe.graph.sizes
+    ends = {layer.nodes[-1]: layer for layer in layers}
+    for node in recipe.graph.nodes:
+        if layer := ends.get(node):
+            flag = b.input(f"{INTERNAL}switch {len(switches)}>", (), "bool")
+            [exact], rounded = b.copy(node, node.inputs), b.layer(layer)
+            b.define(layer.result, b.where(flag, rounded, exact))
+            switches[layer] = Switch(flag, exact, rounded)
         else:
-            right = self.rounded(product.input[1])
-        nodes = [rewired(product, [left, right], [self.names.fresh(f"{product.output[0]}_of_scaled_rows")])]
-        steps = [("Mul", peaks), *([("Add", layer.bias)] if layer.bias and kind(product) == "Gemm" else [])]
-        for n, (operator, operand) in enumerate(steps, 1):
-            result = product.output[0] if n == len(steps) else self.names.fresh(f"{product.output[0]}_unbiased")
-            name = self.names.fresh(f"{product.name}/{operator}")
-            nodes.append(helper.make_node(operator, [nodes[-1].output[0], operand], [result], name))
-        return [*nodes, *rest], {}
+            b.append(node)
+    if sizes:
+        sizes = replace(sizes, ports=(*sizes.ports, *(Port(each.flag.name, (), "bool") for each in switches.values())))
+    return replace(recipe.graph, inputs=tuple(b.inputs), nodes=tuple(b.nodes), sizes=sizes), switches
 
-    def _scaled_rows(self, name: str, scaling: RowScaling) -> tuple[str, str]:
+
+class _Writer(GraphBuilder):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe, self.inputs = recipe, list(recipe.graph.inputs)
+        self._rounded: dict[Hashable, Value] = {}
+        self._rows: dict[RowScaling, tuple[Value, Value]] = {}
+        self._parameters: dict[Grid, tuple[Value, Value]] = {}
+
+    def copy(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Adds the node with other inputs, and returns its new results."""
+        self.append(replace(node, inputs=tuple(inputs), outputs=tuple(Value("", x.type) for x in node.outputs)))
+        return self.nodes[-1].outputs
+
+    def define(self, value: Value, result: Value) -> None:
+        """Puts a value of the float graph in the place of the last node's result."""
+        node = self.nodes.pop()
+        assert node.output is result
+        self.append(replace(node, outputs=(value,)))
+        if node.op == "dequantize":
+            self._rounded[value] = value
+
+    def layer(self, layer: Layer) -> Value:
+        """Adds the layer's nodes on rounded operands, and returns its result."""
+        if not all(np.isfinite(np.asarray(x.data)).all() for x in (layer.weights, layer.bias) if x):
+            raise ModelError(f'the weights or the bias of the layer "{layer.name}" hold NaN or infinity')
+        self.sources, scaling = layer.node.sources, self._recipe.scalings.get(layer)
+        new = self._by_rows(layer, scaling) if scaling else self._by_grids(layer)
+        for node in layer.nodes:
+            if node.output not in new:
+                [new[node.output]] = self.copy(node, [new.get(x, x) for x in node.inputs])
+        result = new[layer.result]
+        return self.on_grid(result, self._recipe.grids[layer.result]) if layer.convolutional else result
+
+    def rounded(self, value: Value) -> Value:
+        """An activation on its own grid. All who read it so share one rounding."""
+        if value not in self._rounded:
+            self._rounded[value] = self.on_grid(value, self._recipe.grids[value])
+        return self._rounded[value]
+
+    def on_grid(self, value: Value, grid: Grid) -> Any:
+        parameters = self._stored(grid, value.name or self.sources[0])
+        return self.dequantize(self.quantize(value, *parameters), *parameters)
+
+    def _by_grids(self, layer: Layer) -> dict[Value, Value]:
+        """What stands in for the float values that the layer reads."""
+        new = {value: self.rounded(value) for value in layer.operands}
+        if layer.weights:
+            operand, bias = self._recipe.grids[layer.operands[0]], layer.bias.data if layer.bias else None
+            new[layer.weights], grid = self._weights(layer.weights, layer.axis, operand, bias=bias)
+            if layer.bias and bias is not None:
+                new[layer.bias] = self._dequantized(layer.bias.name, *quantize_bias(bias, operand, grid))
+        return new
+
+    def _by_rows(self, layer: Layer, scaling: RowScaling) -> dict[Value, Value]:
+        """What stands in for the product. Each row gets its size back before the bias, which stays in float."""
+        left, right = layer.node.inputs
+        left, peaks = self._scaled_rows(left, scaling)
+        if layer.weights:
+            right, _ = self._weights(right, layer.axis, scaling.grid, gains=scaling.gains)
+        else:
+            right = self.rounded(right)
+        [product] = self.copy(layer.node, [left, right])
+        return {layer.node.output: self.mul(product, peaks)}
+
+    def _scaled_rows(self, x: Value, scaling: RowScaling) -> tuple[Value, Value]:
         """The tensor with each row over its largest magnitude, and rounded; and those magnitudes."""
-
-        def step(operator: str, *inputs: str, **attributes: Any) -> str:
-            return self.emit(operator, inputs, self.names.fresh(f"{name}_{operator}"), **attributes)
-
         if scaling not in self._rows:
-            x = name if scaling.gains is None else step("Mul", name, self._constant(f"{name}_gains", scaling.gains))
-            if read_opsets(self._recipe.network.shell.opset_import)[""] < AXES_AS_INPUT:
-                peaks = step("ReduceMax", step("Abs", x), axes=[-1])
-            else:
-                peaks = step("ReduceMax", step("Abs", x), self._constant(f"{name}_axes", np.array([-1], np.int64)))
-            # A row may be all zeros.
-            peaks = step("Max", peaks, self._constant(f"{name}_least", np.array(SMALLEST_SCALE, np.float32)))
-            self._rows[scaling] = self._pair(step("Mul", x, step("Reciprocal", peaks)), scaling.grid, name), peaks
+            if scaling.gains is not None:
+                x = self.mul(x, self.constant(scaling.gains, name=f"{self.sources[0]}_gains"))
+            peaks = self.reduce_max(self.abs(x), axes=(-1,), keepdims=True)
+            peaks = self.maximum(peaks, SMALLEST_SCALE)  # A row may be all zeros.
+            self._rows[scaling] = self.on_grid(self.mul(x, self.div(1, peaks)), scaling.grid), peaks
         return self._rows[scaling]
 
-    def _weights(self, layer: Layer, operand: Grid, bias: Array | None, gains: Array | None) -> tuple[str, Grid]:
-        weights = self._constants[layer.weights]
+    def _weights(
+        self, value: Value, axis: int | None, operand: Grid, *, bias: Array | None = None, gains: Array | None = None
+    ) -> tuple[Value, Grid]:
+        weights = np.asarray(value.data)
         if gains is not None:  # A gain is zero where the weights are.
-            weights = weights / np.expand_dims(np.where(gains, gains, np.inf), layer.axis or 0)
-        steps, grid = quantize_weights(weights, layer.axis, bias, operand, per_channel=self._recipe.per_channel)
-        key = layer.weights, grid.axis, grid.scale.tobytes(), None if gains is None else (layer.axis, gains.tobytes())
+            weights = weights / np.where(gains, gains, np.inf)[:, None]
+        steps, grid = quantize_weights(weights, axis, bias, operand, per_channel=self._recipe.per_channel)
+        key = value, grid.scale.shape, grid.scale.tobytes(), None if gains is None else gains.tobytes()
         if key not in self._rounded:  # Layers may share weights.
-            self._rounded[key] = self._dequantized(layer.weights, steps, grid)
+            self._rounded[key] = self._dequantized(value.name, steps, grid)
         return self._rounded[key], grid
 
-    def _dequantized(self, name: str, steps: Array, grid: Grid) -> str:
-        inputs = [self._constant(f"{name}_quantized", steps), *self._stored(grid, name)]
-        return self.emit("DequantizeLinear", inputs, self.names.fresh(f"{name}_dequantized"), axis=grid.axis)
+    def _dequantized(self, name: str, steps: Array, grid: Grid) -> Any:
+        return self.dequantize(self.constant(steps, name=f"{name}_quantized"), *self._stored(grid, name))
 
-    def _stored(self, grid: Grid, name: str) -> list[str]:
+    def _stored(self, grid: Grid, name: str) -> tuple[Value, Value]:
         if grid not in self._parameters:
-            scale, zero = self._constant(f"{name}_scale", grid.scale), self._constant(f"{name}_zero_point", grid.zero)
-            self._parameters[grid] = [scale, zero]
+            scale = self.constant(grid.scale, name=f"{name}_scale")
+            self._parameters[grid] = scale, self.constant(grid.zero, name=f"{name}_zero_point")
         return self._parameters[grid]
-
-    def _constant(self, stem: str, array: Array) -> str:
-        self._constants[name := self.names.fresh(stem)] = array
-        return name

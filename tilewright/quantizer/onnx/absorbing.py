@@ -8,10 +8,10 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from tilewright.dtypes import Array
-from tilewright.quantizer.network import Names, Network, attribute, kind, operand, rewired
+from tilewright.quantizer.onnx.network import Names, Network, attribute, kind, operand, rewired
 
 
-def channel_axis(node: NodeProto, weights: Array) -> int | None:
+def _channel_axis(node: NodeProto, weights: Array) -> int | None:
     """The axis of a product's second operand along which its output channels lie, if there is just one."""
     match kind(node):
         case "Conv":
@@ -24,12 +24,15 @@ def channel_axis(node: NodeProto, weights: Array) -> int | None:
 
 
 def absorb(network: Network) -> Network:
-    """Afterwards a bias is a vector: the third operand of a Conv or a Gemm, or the second of an Add after a MatMul."""
+    """Afterwards products are as in a graph: the left operand has rows, and a constant bias is an Add of its own.
+
+    That of a Conv or a Gemm has the name of its node, into which it is written back.
+    """
     names, constants = Names.beside(network), dict(network.constants)
     replacements: dict[str, list[NodeProto]] = {}
     for node in network.nodes:
         weights = constants.get(operand(node, 1))
-        if weights is None or weights.dtype.name != "float32" or (axis := channel_axis(node, weights)) is None:
+        if weights is None or weights.dtype.name != "float32" or (axis := _channel_axis(node, weights)) is None:
             continue
         if (bias := _own_bias(network, node, weights.shape[axis])) is None:
             continue
@@ -41,29 +44,30 @@ def absorb(network: Network) -> Network:
             gain, bias, last = gain * step[0], bias * step[0] + step[1], reader
             has_bias |= kind(reader) != "Mul"
             replacements[reader.name] = []
-        inputs = list(node.input[:2])
+        inputs, addend = list(node.input[:2]), ""
         with np.errstate(all="ignore"):  # Weights that are not finite are refused when they are quantised.
             if np.any(gain != 1):
                 inputs[1] = names.fresh(f"{inputs[1]}_scaled")
                 others = [n for n in range(weights.ndim) if n != axis]
                 constants[inputs[1]] = (weights * np.expand_dims(gain, others)).astype(np.float32)
             if has_bias:
-                inputs.append(names.fresh(f"{node.name}_bias"))
-                constants[inputs[2]] = bias.astype(np.float32)
-        replacements[node.name] = _rebuilt(node, inputs, last)
-    nodes = tuple(new for node in network.nodes for new in replacements.get(node.name, [node]))
-    return replace(network, nodes=nodes, constants=constants)
+                addend = names.fresh(f"{node.name}_bias")
+                constants[addend] = bias.astype(np.float32).reshape(-1, *[1] * (weights.ndim - 2))
+        result = names.fresh(f"{node.name}_product") if addend else last.output[0]
+        replacements[node.name] = [rewired(node, inputs, [result], without=("alpha", "beta"))]
+        if addend:
+            name = last.name if kind(node) == "MatMul" else node.name
+            replacements[node.name].append(helper.make_node("Add", [result, addend], last.output[:1], name))
+    nodes = (new for node in network.nodes for new in replacements.get(node.name, [node]))
+    return replace(network, nodes=tuple(new for node in nodes for new in _with_rows(node, names)), constants=constants)
 
 
-def _rebuilt(node: NodeProto, inputs: list[str], last: NodeProto) -> list[NodeProto]:
-    result = last.output[0]
-    if kind(node) == "MatMul" and len(inputs) == 3:
-        addition = helper.make_node("Add", [node.output[0], inputs[2]], [result], last.name)
-        return [rewired(node, inputs[:2], node.output), addition]
-    new = rewired(node, inputs, [result])
-    del new.attribute[:]
-    new.attribute.extend(each for each in node.attribute if each.name not in ("alpha", "beta"))
-    return [new]
+def _with_rows(node: NodeProto, names: Names) -> list[NodeProto]:
+    if kind(node) != "Gemm" or not attribute(node, "transA", 0):
+        return [node]
+    rows = names.fresh(f"{node.name}_rows")
+    transpose = helper.make_node("Transpose", node.input[:1], [rows], rows, perm=[1, 0])
+    return [transpose, rewired(node, [rows, *node.input[1:]], node.output, without=("transA",))]
 
 
 def _own_bias(network: Network, node: NodeProto, channels: int) -> Array | None:

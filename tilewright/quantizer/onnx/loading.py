@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.inliner
@@ -15,8 +14,8 @@ from onnx import helper, numpy_helper
 from tilewright.driver.compile import compile
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.files import PathLike
 from tilewright.frontends.folding import SMALL
-from tilewright.frontends.formats import Format, recognize
 from tilewright.frontends.onnx.model import read_graph
 from tilewright.frontends.onnx.ordering import needed_nodes, weight_names
 from tilewright.frontends.onnx.ports import read_ports
@@ -24,14 +23,10 @@ from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import to_array
 from tilewright.frontends.problems import blame
-from tilewright.quantizer.network import Names, Network, kind, reads, subgraphs
+from tilewright.quantizer.onnx.network import Names, Network, kind, reads, subgraphs
 
 OPSET = 13  # The first with a scale for each channel.
 
-_HOW_TO_EXPORT = (
-    "only ONNX models can be quantised, given as a path or an onnx.ModelProto. Export the float model first: "
-    'torch.onnx.export(module.eval(), example_inputs, "model.onnx") from PyTorch, or tf2onnx from TensorFlow and TFLite'
-)
 _QUANTIZED_MARKS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "QGemm", "Integer", "DynamicQuantize", "NBits")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _WEIGHTED = ("Conv", "Gemm", "MatMul", "BatchNormalization")
@@ -39,13 +34,9 @@ _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BF
 _ADJUSTING = ("Add", "Mul", "Clip", "Pad")
 
 
-def load_network(source: Any, least_opset: int = OPSET) -> Network:
+def load_network(source: PathLike | onnx.ModelProto, least_opset: int = OPSET) -> Network:
     if isinstance(source, onnx.ModelProto):
         name, proto, files = "the model", source, ExternalData(None)
-    elif not isinstance(source, str | os.PathLike):
-        raise ModelError(f"cannot quantise a {type(source).__name__}: {_HOW_TO_EXPORT}")
-    elif (found := recognize(source)[0]) is not Format.ONNX:
-        raise ModelError(f"cannot quantise {os.fspath(source)}, which is {found.value}: {_HOW_TO_EXPORT}")
     else:
         name, files = os.fspath(source), ExternalData(Path(source))
         with blame(name):
@@ -55,8 +46,8 @@ def load_network(source: Any, least_opset: int = OPSET) -> Network:
     weights = {key: x.data for key, x in read_graph(proto, files, name).weights.items() if x.data is not None}
     with blame(name):
         read_ports(proto)
-        outline = _modernised(_outline(proto, weights, files), least_opset)
-        return _with_computed_constants(_network(outline, weights))
+        skeleton = _modernised(_skeleton(proto, weights, files), least_opset)
+        return _with_computed_constants(_network(skeleton, weights))
 
 
 def _refuse_quantized(proto: onnx.ModelProto, name: str) -> None:
@@ -69,12 +60,12 @@ def _refuse_quantized(proto: onnx.ModelProto, name: str) -> None:
             )
 
 
-def _outline(proto: onnx.ModelProto, weights: Mapping[str, Array], files: ExternalData) -> onnx.ModelProto:
+def _skeleton(proto: onnx.ModelProto, weights: Mapping[str, Array], files: ExternalData) -> onnx.ModelProto:
     """The model with its large weights as inputs, since ONNX's tools copy what they are given and stop at 2 GiB."""
-    outline = onnx.ModelProto(
+    skeleton = onnx.ModelProto(
         **{field.name: value for field, value in proto.ListFields() if field.name not in ("graph", "training_info")}
     )
-    graph, stored, names = outline.graph, set(weight_names(proto.graph)), Names()
+    graph, stored, names = skeleton.graph, set(weight_names(proto.graph)), Names()
     graph.name = proto.graph.name or "model"
     graph.input.extend(value for value in proto.graph.input if value.name not in stored)
     graph.output.extend(proto.graph.output)
@@ -88,13 +79,13 @@ def _outline(proto: onnx.ModelProto, weights: Mapping[str, Array], files: Extern
     for name, node in needed_nodes(proto.graph, lambda _: False):
         graph.node.append(node)
         graph.node[-1].name = names.fresh(name)
-    _embed_external_data(outline, files)
-    return outline
+    _embed_external_data(skeleton, files)
+    return skeleton
 
 
-def _embed_external_data(outline: onnx.ModelProto, files: ExternalData) -> None:
+def _embed_external_data(skeleton: onnx.ModelProto, files: ExternalData) -> None:
     """That of attributes and subgraphs. The result must stand alone, wherever it is saved."""
-    nodes = [node for holder in (outline.graph, *outline.functions) for node in holder.node]
+    nodes = [node for holder in (skeleton.graph, *skeleton.functions) for node in holder.node]
     graphs = list(subgraphs(nodes))
     nodes += [node for graph in graphs for node in graph.node]
     tensors = [each.t for node in nodes for each in node.attribute if each.HasField("t")]
@@ -103,15 +94,15 @@ def _embed_external_data(outline: onnx.ModelProto, files: ExternalData) -> None:
             tensor.CopyFrom(numpy_helper.from_array(to_array(tensor, files), tensor.name))
 
 
-def _modernised(outline: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    opset = read_opsets(outline.opset_import).get("", least)
-    outline.ir_version = max(outline.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", least)]))
+def _modernised(skeleton: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    opset = read_opsets(skeleton.opset_import).get("", least)
+    skeleton.ir_version = max(skeleton.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", least)]))
     try:
-        if outline.functions:
-            outline = onnx.inliner.inline_local_functions(outline, convert_version=True)
+        if skeleton.functions:
+            skeleton = onnx.inliner.inline_local_functions(skeleton, convert_version=True)
         if opset < least:
-            outline = onnx.version_converter.convert_version(_with_ranks(outline), least)
-        return onnx.shape_inference.infer_shapes(outline)
+            skeleton = onnx.version_converter.convert_version(_with_ranks(skeleton), least)
+        return onnx.shape_inference.infer_shapes(skeleton)
     except Exception as error:  # These tools have no base class for their errors.
         raise UnsupportedError(
             f"onnx cannot bring it to opset {max(opset, least)} with no functions ({str(error).strip()}); "
@@ -119,23 +110,23 @@ def _modernised(outline: onnx.ModelProto, least: int) -> onnx.ModelProto:
         ) from None
 
 
-def _with_ranks(outline: onnx.ModelProto) -> onnx.ModelProto:
+def _with_ranks(skeleton: onnx.ModelProto) -> onnx.ModelProto:
     """Old opsets lose the rank at a Reshape. Without it, the converter wraps each Softmax in two more."""
     while True:
-        outline = onnx.shape_inference.infer_shapes(outline)
-        types, is_done = {value.name: value.type.tensor_type for value in outline.graph.value_info}, True
-        for node in outline.graph.node:
+        skeleton = onnx.shape_inference.infer_shapes(skeleton)
+        types, is_done = {value.name: value.type.tensor_type for value in skeleton.graph.value_info}, True
+        for node in skeleton.graph.node:
             if kind(node) == "Reshape" and node.input[1] in types and node.output[0] in types:
                 sizes, result = types[node.input[1]].shape.dim, types[node.output[0]]
                 if len(sizes) == 1 and sizes[0].dim_value and not result.HasField("shape"):
                     result.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * sizes[0].dim_value)
                     is_done = False
         if is_done:
-            return outline
+            return skeleton
 
 
-def _network(outline: onnx.ModelProto, weights: Mapping[str, Array]) -> Network:
-    graph, files, names = outline.graph, ExternalData(None), Names()
+def _network(skeleton: onnx.ModelProto, weights: Mapping[str, Array]) -> Network:
+    graph, files, names = skeleton.graph, ExternalData(None), Names()
     types = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
     constants, nodes = {**weights, **{tensor.name: to_array(tensor, files) for tensor in graph.initializer}}, []
     for name, node in needed_nodes(graph, lambda _: False):
@@ -144,7 +135,7 @@ def _network(outline: onnx.ModelProto, weights: Mapping[str, Array]) -> Network:
         else:
             node.name = names.fresh(name)
             nodes.append(node)
-    shell = onnx.ModelProto(**{field.name: value for field, value in outline.ListFields() if field.name != "graph"})
+    shell = onnx.ModelProto(**{field.name: value for field, value in skeleton.ListFields() if field.name != "graph"})
     inputs = [value for value in graph.input if value.name not in constants]
     shell.graph.CopyFrom(onnx.GraphProto(name=graph.name, input=inputs, output=graph.output))
     return Network(shell, tuple(nodes), constants, types)

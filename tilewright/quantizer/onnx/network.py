@@ -19,7 +19,7 @@ from tilewright.frontends.onnx.schemas import domain_name
 @dataclass(frozen=True, eq=False)
 class Network:
     shell: onnx.ModelProto  # The opsets, metadata, inputs and outputs, with no nodes and none of `constants`.
-    nodes: tuple[NodeProto, ...]  # Producers first. Each has a name of its own.
+    nodes: tuple[NodeProto, ...]  # Producers first. Each has a name of its own, but see `absorb`.
     constants: Mapping[str, Array]
     types: Mapping[str, onnx.TypeProto.Tensor]  # Those that ONNX can infer.
 
@@ -44,8 +44,6 @@ class Network:
         return self.readers[name][0] if len(self.readers[name]) == 1 and name not in self.outputs else None
 
     def is_float32(self, name: str) -> bool:
-        if name in self.constants:
-            return self.constants[name].dtype.name == "float32"
         return name in self.types and self.types[name].elem_type == onnx.TensorProto.FLOAT
 
     def element_type(self, name: str) -> int:
@@ -112,9 +110,11 @@ def reads(node: NodeProto) -> list[str]:
     return [name for name in (*node.input, *read_by_subgraphs(node)) if name]
 
 
-def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str]) -> NodeProto:
+def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str], without: Sequence[str] = ()) -> NodeProto:
+    """A copy that reads and writes other tensors, less some attributes."""
+    kept = [each for each in node.attribute if each.name not in without]
     return NodeProto(
-        name=node.name, op_type=node.op_type, domain=node.domain, attribute=node.attribute, input=inputs, output=outputs
+        name=node.name, op_type=node.op_type, domain=node.domain, attribute=kept, input=inputs, output=outputs
     )
 
 

@@ -1,0 +1,66 @@
+"""A model of any format as a graph that is ready to be quantised."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.driver.compile import first_partition
+from tilewright.driver.graphs import apply_passes
+from tilewright.driver.sources import ExpressionSource, Source
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.quantizer.weight_only import Rounding, pack_weights
+from tilewright.relay_like.dimensions import DynamicShapes
+from tilewright.relay_like.graph import Graph, Node
+from tilewright.relay_like.registry import Trait, has_trait
+from tilewright.targets import parse_target
+
+# Afterwards weights are constants, and a product is followed directly by its bias and its activation.
+PREPARATION = (
+    "simplify_algebra",
+    "eliminate_common_subexpressions",
+    "fold_constants",
+    "eliminate_transposes",
+    "fold_batch_norm",
+)
+
+
+class Imported:
+    """The quantised graph is itself the result. `onnx.outline.Outline` is the counterpart for an ONNX model."""
+
+    def __init__(self, source: Source, *, weights_only: bool) -> None:
+        if isinstance(source, ExpressionSource):
+            raise ModelError("tensor expressions have no layers to quantise")
+        self.ports, target = source.with_shapes(None), parse_target("cpu")
+        partition, cause = first_partition(source, self.ports, target)
+        if partition is None:
+            raise UnsupportedError(
+                f"the model is not one graph for all sizes: {cause}. Fix them with `tilewright import --shape`, "
+                "and quantise the file that it writes"
+            )
+        imported = partition.whole_graph()
+        if source.state:
+            imported = replace(imported, sizes=imported.sizes or DynamicShapes(self.ports), state=source.state)
+        if any(has_trait(node, Trait.QUANTIZED) or node.op.startswith("packed_") for node in imported.nodes):
+            raise ModelError("the model is quantised already. Compile it as it is, or quantise the float model")
+        passes = ["fold_constants"] if weights_only else PREPARATION
+        self.graph = _named(apply_passes(imported, passes, target), imported)
+
+    def operator(self, node: Node) -> str:
+        return node.op
+
+    def write(self, graph: Graph) -> Graph:
+        return graph
+
+    def write_weights(self, graph: Graph, rounding: Rounding) -> Graph:
+        return pack_weights(graph, rounding)
+
+
+def _named(graph: Graph, imported: Graph) -> Graph:
+    """A layer goes by its first source. That is to be the product's own, and not one that a pass has merged into it."""
+    own = {(node.op, name) for node in imported.nodes for name in node.sources[-1:]}
+
+    def named(position: int, node: Node) -> Node:
+        sources = sorted(node.sources, key=lambda name: (node.op, name) not in own)
+        return replace(node, sources=tuple(sources) or (f"{node.op}_{position}",))
+
+    return replace(graph, nodes=tuple(named(n, node) for n, node in enumerate(graph.nodes)))
