@@ -75,3 +75,20 @@ def test_what_does_not_fit_the_source_is_refused():
         tw.quantize(chain(), x, signature="serving")
     with pytest.raises(tw.ModelError, match="quantised already"):
         tw.quantize(tw.quantize(language_model()[0], weights="int8").graph, weights="int4")
+
+
+@pytest.mark.full
+def test_convolutions_with_their_channels_last_are_in_integers_from_end_to_end():
+    jax = pytest.importorskip("jax")
+
+    def layer(x, w):
+        sums = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return jax.nn.relu(sums + floats(8))
+
+    def network(x):
+        return layer(layer(x, floats(3, 3, 3, 8)), floats(3, 3, 8, 8)).mean((1, 2)) @ floats(8, 5)
+
+    x = floats(2, 6, 6, 3)
+    result = tw.quantize(jax.export.export(jax.jit(network))(x), x, progress=False)
+    assert [layer.operator for layer in result.layers] == ["conv", "conv", "reduce_mean", "matmul"]
+    assert distance(tw.compile(result.graph, log=False)(x), network(x)) < 0.03

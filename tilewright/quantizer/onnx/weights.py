@@ -1,4 +1,4 @@
-"""Weight-only quantisation of an ONNX model: each matrix becomes integers behind a DequantizeLinear."""
+"""Writing rounded weights into an ONNX model: each matrix becomes integers behind a DequantizeLinear."""
 
 from __future__ import annotations
 
