@@ -135,7 +135,8 @@ def test_the_norms():
 
 
 @pytest.mark.parametrize(("tokens", "past"), [(6, 0), (1, 5)])
-def test_a_token_reaches_only_the_queries_whose_window_holds_it(tokens, past):
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80,emulate=true"])
+def test_a_token_reaches_only_the_queries_whose_window_holds_it(target, tokens, past):
     model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v", ", local_window_size = 2")
     feeds = step({"q": 64, "k": 32, "v": 32}, tokens, past, [6])
     expected = reference(model, feeds)[0]
@@ -146,5 +147,5 @@ def test_a_token_reaches_only_the_queries_whose_window_holds_it(tokens, past):
         feeds["k"][0, 0], feeds["v"][0, 3, :3] = np.nan, strays
         # The first two heads of the queries share the first head of the values.
         expected[0, :2], expected[0, 3:5, :3], expected[0, 3:5, 16:19] = np.nan, strays, strays
-    found = tw.compile(model, shapes={name: x.shape for name, x in feeds.items()}, log=False).run(feeds)[0]
+    found = tw.compile(model, target, shapes={name: x.shape for name, x in feeds.items()}, log=False).run(feeds)[0]
     np.testing.assert_allclose(found, expected, 1e-4, 1e-5, strict=True)

@@ -135,3 +135,23 @@ def test_resnet18_on_a_gpu(gpu):
     expected = forward(network, image)
     found = tw.compile(to_graph(network), "cuda", log=False)(image)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+def test_ctrl_c_while_state_is_freed_leaves_no_address_to_free_again(monkeypatch):
+    b = GraphBuilder()
+    total = b.add(b.input("x", (4,)), b.input("kept", (4,)))
+    graph, x = b.finish({"y": b.neg(total), "next": total}), np.ones(4, np.float32)
+    model = tw.compile(graph, "cuda:sm_80,emulate=true", state={"kept": "next"}, log=False)
+    model(x)
+    freed = []
+
+    def interrupted_once(address):
+        freed.append(address)
+        if len(freed) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(model._state._home[0].kernels.device, "free", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        model.reset()
+    assert [model(x)[0], model(x)[0]] == [-1, -2]
+    assert len(freed) == len(set(freed))

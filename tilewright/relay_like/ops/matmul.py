@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.broadcasting import broadcast_dims, broadcast_index
+from tilewright.relay_like.ops.broadcasting import broadcast_dims, broadcast_index, check_stretches
 from tilewright.relay_like.ops.checks import check_dtypes, check_same
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
@@ -19,7 +19,16 @@ def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     return multiply(a, b, a.dtype)
 
 
-def multiply(a: te.Tensor, b: te.Tensor, dtype: str) -> te.Tensor:
+@operator
+def masked_matmul(a: te.Tensor, b: te.Tensor, mask: te.Tensor) -> te.Tensor:
+    """A `matmul` that leaves out the terms of each element of `a` whose `mask` is false, even if they are NaN."""
+    check_dtypes("numbers", a, b)
+    check_dtypes("bools", mask)
+    check_stretches("the mask", mask.dims, a.dims)
+    return multiply(a, b, a.dtype, mask)
+
+
+def multiply(a: te.Tensor, b: te.Tensor, dtype: str, mask: te.Tensor | None = None) -> te.Tensor:
     """A matrix product whose result is a `dtype`."""
     if a.ndim == 0 or b.ndim == 0:
         raise ModelError("a scalar is not a matrix; use mul")
@@ -31,8 +40,9 @@ def multiply(a: te.Tensor, b: te.Tensor, dtype: str) -> te.Tensor:
 
     def element(*index: te.Expr) -> Any:
         outer, inner = index[: len(batch)], index[len(batch) :]
-        left = a[(*broadcast_index(a.dims[:-2], outer), *inner[: len(rows)], k)]
+        at = (*broadcast_index(a.dims[:-2], outer), *inner[: len(rows)], k)
         right = b[(*broadcast_index(b.dims[:-2], outer), k, *inner[len(rows) :])]
-        return te.sum(widen(left.astype(dtype)) * widen(right.astype(dtype)), axis=k).astype(dtype)
+        counts = None if mask is None else mask[broadcast_index(mask.dims, at)]
+        return te.sum(widen(a[at].astype(dtype)) * widen(right.astype(dtype)), axis=k, where=counts).astype(dtype)
 
     return stage("matmul", (*batch, *rows, *columns), element)

@@ -29,9 +29,7 @@ class Block:
         message = "out of memory", *self._occasion, ": cannot allocate ", nbytes, " bytes"
         asm.require_order(asm.constant(1), new, Cause.MEMORY, *message)
         asm.ask(Op.COPY, new, self.address, keep)
-        asm.ask(Op.RELEASE, self.address, self.nbytes)
-        asm.emit(Op.MOVE, self.address, new)
-        asm.emit(Op.MOVE, self.nbytes, nbytes)
+        self._become(new, nbytes)
 
     def fit(self, needed: Register, room: Register, *, keep: Register = ZERO, working: bool = False) -> None:
         """If it is too small, make it as large as `room`."""
@@ -39,15 +37,20 @@ class Block:
             self.replace(room, keep=keep, working=working)
 
     def release(self) -> None:
-        self._asm.ask(Op.RELEASE, self.address, self.nbytes)
-        self._asm.emit(Op.SET, self.address, 0)
-        self._asm.emit(Op.SET, self.nbytes, 0)
+        self._become(ZERO, ZERO)
 
     def swap(self, other: Block) -> None:
         held = self._asm.register()
         for ours, theirs in ((self.address, other.address), (self.nbytes, other.nbytes)):
             for target, source in ((held, ours), (ours, theirs), (theirs, held)):
                 self._asm.emit(Op.MOVE, target, source)
+
+    def _become(self, address: Register, nbytes: Register) -> None:
+        """The old memory is forgotten before it is freed, since Ctrl-C can end a routine at any call of a device."""
+        asm, old = self._asm, (self._asm.register(), self._asm.register())
+        for target, source in zip((*old, self.address, self.nbytes), (self.address, self.nbytes, address, nbytes)):
+            asm.emit(Op.MOVE, target, source)
+        asm.ask(Op.RELEASE, *old)
 
 
 def ample(asm: Assembler, nbytes: Register) -> Register:

@@ -119,18 +119,9 @@ def group_query_attention(
     if local_window_size > 0:
         seen = b.logical_and(seen, b.less(ages, local_window_size))
     weights = b.softmax(b.where(seen, scores, -math.inf))
-    mixed = _mixed_where_seen(b, weights, values, seen) if local_window_size > 0 else b.matmul(weights, values)
+    # The cache keeps what has left the window, and a weight of zero would not hide a NaN there.
+    mixed = b.masked_matmul(weights, values, seen) if local_window_size > 0 else b.matmul(weights, values)
     return _tokens(b, b.reshape(b.convert(mixed, k.dtype), shape=(batch, num_heads, length, depth))), k, v
-
-
-def _mixed_where_seen(b: FoldingBuilder, weights: Value, values: Value, seen: Value) -> Any:
-    """A weight of zero does not hide a NaN or an infinity. So those are left out, and added where a query sees them."""
-    below, above = b.less(values, math.inf), b.less(-math.inf, values)
-    mixed = b.matmul(weights, b.where(b.logical_and(below, above), values, 0.0))
-    for infinity, is_short_of_it in ((math.inf, below), (-math.inf, above)):  # A NaN counts as both, and is their sum.
-        count = b.matmul(b.convert(seen, "float32"), b.convert(b.logical_not(is_short_of_it), "float32"))
-        mixed = b.where(b.less(0.0, count), b.add(mixed, infinity), mixed)
-    return mixed
 
 
 def _projections(b: FoldingBuilder, query: Value, key: Input, value: Input, heads: int, groups: int) -> list[Value]:
