@@ -8,15 +8,18 @@ change, and with --no-measure when only the features do.
 """
 
 import argparse
+import gzip
+import json
 from contextlib import closing
 
 from tqdm import tqdm
 
 from benchmarks.searching import search
 from benchmarks.workloads import kernel, training_set
-from tilewright.autotune.cost_model import STARTING_MODEL, CostModel, save_starting_model
+from tilewright.autotune.cost_model import STARTING_MODEL, CostModel
 from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.preparation import Settings
+from tilewright.files import write_atomically
 from tilewright.targets import parse_target
 from tilewright.targets.cpu import features
 from tilewright.targets.lowered import new_schedule
@@ -32,6 +35,16 @@ def measure(log, target, trials):
         for strategy, count in (("random", trials * 2 // 3), ("guided", trials // 3)):
             for graph in tqdm(graphs, desc=strategy):
                 search(graph, target, devices, log, Settings(strategy=strategy), count)
+
+
+def write_compressed(path, data):
+    with write_atomically(path) as file:
+        file.write(gzip.compress(data, mtime=0))
+
+
+def shipped_entry(info, trial):
+    task = {"task": info.key, "name": info.name, "flops": info.flops, "descriptor": info.descriptor}
+    return task | {"target": trial.target, "rule": trial.rule, "trace": trial.trace, "seconds": trial.seconds}
 
 
 def with_features(log, target):
@@ -50,10 +63,11 @@ def train(log, target):
     trials = list(with_features(log, target))
     for trial, found in trials:
         model.add(f"{trial.task} {trial.target}", found, trial.seconds)
-    save_starting_model(model.train(rounds=400, max_depth=6, eta=0.04, subsample=0.8, min_child_weight=2))
+    trees = model.train(rounds=400, max_depth=6, eta=0.04, subsample=0.8, min_child_weight=2)
+    write_compressed(STARTING_MODEL, bytes(trees.save_raw("json")))
     tasks = {info.key: info for info in log.tasks()}
     winners = [winner for winner in log.standing_winners() if winner.rule == target.rule]
-    shipped.write((tasks[winner.task], winner) for winner in winners)
+    write_compressed(shipped.PATH, json.dumps([shipped_entry(tasks[each.task], each) for each in winners]).encode())
     size = STARTING_MODEL.stat().st_size + shipped.PATH.stat().st_size
     print(f"trained on {len(trials)} trials; {len(winners)} records; {size:,} bytes")
     if size > MAX_SHIPPED_BYTES:

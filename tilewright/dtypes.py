@@ -54,6 +54,16 @@ def convert(values: Any, dtype: str) -> Array:
     return array.astype(to_numpy(dtype))
 
 
+def cast(array: Array, dtype: str) -> Array:
+    """As kernels convert: floats saturate at the ends of an integer dtype, and NaN becomes 0."""
+    if not (is_float(array.dtype.name) and is_integer(dtype)):
+        return convert(array, dtype)
+    lo, hi = integer_range(dtype)
+    wide = array.astype(np.float64)
+    inside = np.where((wide > lo) & (wide < hi), wide, 0).astype(dtype)
+    return np.where(wide >= hi, np.array(hi, dtype), np.where(wide <= lo, np.array(lo, dtype), inside))
+
+
 def itemsize(dtype: str) -> int:
     return BITS[dtype] // 8
 

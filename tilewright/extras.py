@@ -1,7 +1,10 @@
 """The packages that only some uses need, and the command that installs them."""
 
+import importlib
 import shlex
 import sys
+
+from tilewright.errors import UnsupportedError
 
 # By the extra's name in pyproject.toml.
 REQUIREMENTS = {
@@ -12,6 +15,7 @@ REQUIREMENTS = {
     "tflite": ("tflite>=2.18",),
     "torch": ("torch>=2.13",),
 }
+_MODULES = {"jax": ("jax",), "tensorflow": ("tensorflow", "tf2onnx"), "tflite": ("tflite",), "torch": ("torch",)}
 
 
 def pip_command(*requirements: str) -> str:
@@ -22,3 +26,14 @@ def pip_command(*requirements: str) -> str:
 def install_command(extra: str) -> str:
     """It names the extra's packages, since `tilewright[extra]` could make pip ask an index that does not hold ours."""
     return pip_command(*REQUIREMENTS[extra])
+
+
+def require_extra(extra: str, reason: str) -> None:
+    """Import the extra's packages. `reason` starts the message, as in "m.pt2 is a PyTorch program"."""
+    for module in _MODULES[extra]:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UnsupportedError(
+                f"{reason}, and {module} cannot be imported ({error}). Install it with: {install_command(extra)}"
+            ) from None

@@ -64,7 +64,7 @@ class Built:
     inputs: tuple[tuple[int | None, int, bool], ...]
     scratch: int
     thread_scratch: int
-    sizes: tuple[int, ...] = ()  # What its size symbols are timed at.
+    sizes: tuple[int, ...] = ()  # What its symbolic integers are timed at.
 
 
 def build(workload: Workload, trace: str) -> Built:
@@ -105,15 +105,15 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
     baseline.time()
     ratios: list[float] = []
     start = time.perf_counter()
-    stages = THOROUGH if request.thorough else SCREENING
+    budgets = THOROUGH if request.thorough else SCREENING
     while True:
         # Which of the two goes first alternates, since the second finds the caches as the first left them.
         times = {each: each.time() for each in ((runner, baseline) if len(ratios) % 2 else (baseline, runner))}
         ratios.append(times[runner] / times[baseline])
         ratio, spent = statistics.median(ratios), time.perf_counter() - start
-        if min(*ratios, first / times[baseline]) > HOPELESS and spent > stages[0][1]:
+        if min(*ratios, first / times[baseline]) > HOPELESS and spent > budgets[0][1]:
             return Outcome("cut", ratio * request.baseline_seconds)
-        _, seconds, pairs = next((stage for stage in reversed(stages) if ratio < stage[0]), stages[0])
+        _, seconds, pairs = next((each for each in reversed(budgets) if ratio < each[0]), budgets[0])
         if (spent >= seconds and len(ratios) >= pairs) or len(ratios) >= MAX_PAIRS or spent > MAX_SECONDS:
             return Outcome("ok", ratio * request.baseline_seconds)
 

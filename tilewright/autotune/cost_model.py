@@ -18,7 +18,6 @@ import numpy as np
 import xgboost
 
 from tilewright.dtypes import Array
-from tilewright.files import write_atomically
 
 STARTING_MODEL = Path(__file__).with_name("starting_model.json.gz")
 MAX_ROWS = 3000  # The newest are kept.
@@ -89,9 +88,3 @@ def starting_model() -> xgboost.Booster | None:
         return None
     trees.set_param({"nthread": 1})
     return trees
-
-
-def save_starting_model(trees: xgboost.Booster) -> None:
-    with write_atomically(STARTING_MODEL) as file:
-        file.write(gzip.compress(bytes(trees.save_raw("json")), mtime=0))
-    starting_model.cache_clear()

@@ -18,7 +18,7 @@ from tilewright.targets import Target, parse_target
 
 
 def import_graph(model: Any, shapes: Mapping[str, Sequence[int]] | None = None, **options: Any) -> Graph:
-    """A dimension that is left open becomes a size symbol. The options are those of `compile`."""
+    """A dynamic dimension becomes a symbolic integer. The options are those of `compile`."""
     source = CompileOptions(**options).open(model)
     if isinstance(source, ExpressionSource):
         raise ModelError("tensor expressions have no graph")

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ScheduleError
+from tilewright.runtime.memory import allocate
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.tensorize import write_in_windows
 from tilewright.te import loops
@@ -22,7 +23,7 @@ from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Storage
 from tilewright.te.tensor import Tensor, placeholder
 
-ALIGNMENT = 64  # Of a tile in bytes, and of a stride that is left open in elements.
+ALIGNMENT = 64  # Of a stride that is not declared, in elements.
 TOLERANCE = 0.02  # Of the largest float result. An intrinsic may round in its own way.
 
 
@@ -96,9 +97,7 @@ class IntrinsicTrial:
         numbers = rng.integers(0, 2, size) if x.dtype == "bool" else rng.integers(1, 8, size)
         if not x.dtype.startswith(("uint", "bool")):
             numbers *= rng.choice((-1, 1), size)
-        memory = np.empty(size * dtype.itemsize + ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT
-        array: Array = memory[start : start + size * dtype.itemsize].view(dtype)
+        array: Array = allocate(size * dtype.itemsize).view(dtype)
         array[...] = numbers
         return array
 
@@ -114,7 +113,7 @@ class _Layout(NamedTuple):
 
 
 def _layout(x: Tensor, wanted: Sequence[int | None]) -> _Layout:
-    """A stride that is left open gets a gap, which the code must not assume away."""
+    """A stride that is not declared gets a gap, which the code must not assume away."""
     strides: list[Any] = list(wanted)
     reaches = [stride * (size - 1) for stride, size in zip(wanted, x.shape) if stride]
     span = 1 + sum(map(abs, reaches))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import statistics
-import time
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,8 +19,9 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, ScheduleError
 from tilewright.relay_like.planning.provenance import expression_checks
 from tilewright.runtime.arrays import to_array, to_native
-from tilewright.runtime.device import AnyArray, DeviceArray
+from tilewright.runtime.device import EMULATED, AnyArray, DeviceArray
 from tilewright.runtime.failures import Stray, explain
+from tilewright.runtime.host import repeat_for
 from tilewright.runtime.vm.lone import LoneFrame, LoneKernel
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
@@ -110,17 +110,16 @@ class Kernel:
 
         A GPU's are by its own clock, without any copies.
         """
-        _check_seconds(seconds)
+        if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+            raise OptionError(f"seconds must be a positive number, not {seconds!r}")
         self(*arguments)
-        if self._loaded.clock == "emulator":
+        if self._loaded.clock == EMULATED:
             warnings.warn(f"{self.name} is timed on the emulator, which says nothing of a GPU's speed", stacklevel=2)
         arrays, shapes = self._check(arguments)
-        native, times, end = _native(arrays), list[float](), time.perf_counter() + seconds
+        native = _native(arrays)
         with self._loaded.turn:
             frame = self._frame(shapes, native)
-            while not times or time.perf_counter() < end:
-                times.append(frame.time() or 0)
-        return statistics.median(times)
+            return statistics.median(repeat_for(seconds, lambda: frame.time() or 0))
 
     @cached_property
     def _loaded(self) -> LoneKernel:
@@ -232,11 +231,6 @@ class SimulatedKernel(Kernel):
 
 def _native(arrays: Sequence[AnyArray]) -> list[AnyArray]:
     return [array if isinstance(array, DeviceArray) else to_native(array) for array in arrays]
-
-
-def _check_seconds(seconds: Any) -> None:
-    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-        raise OptionError(f"seconds must be a positive number, not {seconds!r}")
 
 
 def _scalar(value: bool | int | float, tensor: Tensor) -> Array:

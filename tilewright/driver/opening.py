@@ -13,7 +13,7 @@ from typing import Any
 
 from tilewright.driver.sources import ExpressionSource, ImportedSource, IrSource, Source
 from tilewright.errors import ModelError, OptionError
-from tilewright.frontends.extras import require_extra
+from tilewright.extras import require_extra
 from tilewright.frontends.formats import Format, recognize
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.text import load_text

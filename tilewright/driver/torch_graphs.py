@@ -13,10 +13,12 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import Refusals
 from tilewright.frontends.pytorch.decomposing import decomposed
+from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.graphs import read_graph
 from tilewright.frontends.pytorch.table import check_tensors, dtype_of
 from tilewright.frontends.pytorch.weights import Weights
+from tilewright.frontends.pytorch.writes import inputs_of
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 
@@ -36,8 +38,7 @@ def without_writes(program: Any) -> Any:
 def bind_inputs(program: Any, arguments: Sequence[Any]) -> dict[Node, Any]:
     """The value of each placeholder. Those that the program does not store take the `arguments`, in order."""
     stored, given = {**program.state_dict, **program.constants}, iter(arguments)
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    return {node: next(given) if spec.kind.name == "USER_INPUT" else stored[spec.target] for node, spec in specs}
+    return {x: next(given) if spec.kind.name == "USER_INPUT" else stored[spec.target] for x, spec in inputs_of(program)}
 
 
 def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mapping[Node, Any]) -> Source:
@@ -65,11 +66,6 @@ def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mappi
         return part.build(b, [values[name] for name in order], "the graph")
 
     return ImportedSource(Function(ports, build, tuple(node.name for node in outputs)))
-
-
-def is_static(example: Any) -> bool:
-    """Whether a node's example value is a tensor, and its sizes are plain numbers."""
-    return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
 
 
 def _port(node: Node) -> Port:

@@ -35,7 +35,7 @@ LARGEST = 1 << 26  # The importer computes no tensor with more elements.
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    """The sizes, to compute with. One that is open is a `SymInt`, which stands in for an integer."""
+    """The sizes, to compute with. One that is dynamic is a `SymInt`, which stands in for an integer."""
     return cast(tuple[int, ...], value.shape if value.type.is_static else tuple(map(as_size, value.shape)))
 
 
@@ -191,9 +191,6 @@ class FoldingBuilder(ShorthandBuilder):
         result = converter(self, *operands, **keywords)
         check()  # It may have read an input's element as a size.
         return result
-
-    def owns(self, value: Value) -> bool:
-        return value.data is not None or value in self.producers or value in self.inputs
 
     def is_constant(self, value: Value) -> bool:
         """Whether `value` depends on the contents of no input."""

@@ -8,9 +8,9 @@ from tilewright.driver.compile import first_partition
 from tilewright.driver.graphs import apply_passes
 from tilewright.driver.sources import ExpressionSource, Source
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.quantizer.weight_only import Rounding, pack_weights
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Graph, Node
+from tilewright.relay_like.passes.quantize_weights import Rounding, pack_weights
 from tilewright.relay_like.registry import Trait, has_trait
 from tilewright.targets import parse_target
 

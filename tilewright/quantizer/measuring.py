@@ -19,6 +19,7 @@ from tilewright.quantizer.ranges import Histogram
 from tilewright.quantizer.samples import Batch
 from tilewright.quantizer.writing import Recipe, write_switchable
 from tilewright.relay_like.graph import Graph, Value
+from tilewright.relay_like.passes.quantize_weights import Rounding, Use
 
 Values: TypeAlias = Mapping[Value, Array]
 Write: TypeAlias = Callable[[Graph], Any]  # From a graph to what `compile` takes, which may be that graph.
@@ -109,6 +110,19 @@ def compare(pairs: Iterable[tuple[Values, Values]], tensors: Iterable[Value]) ->
         for tensor, error in errors.items():
             error.add(actual[tensor], expected[tensor])
     return {tensor: error.value for tensor, error in errors.items()}
+
+
+def rounding_errors(rounding: Rounding) -> dict[Use, float]:
+    """For each use whose weights are rounded, how far that moves them."""
+    errors: dict[Use, float] = {}
+    for sharing, rounded in rounding.matrices:
+        matrix, error = sharing[0].matrix, Error()
+        group = rounding.scheme.group or len(matrix)
+        for start, scales in zip(range(0, len(matrix), group), rounded.scales):
+            rows = slice(start, start + group)
+            error.add(rounded.steps[rows] * scales, np.ascontiguousarray(matrix[rows], np.float32))
+        errors |= dict.fromkeys(sharing, error.value)
+    return errors
 
 
 class Mixer:

@@ -131,7 +131,7 @@ def _by_input(data: Any, ports: Sequence[Port]) -> Sequence[Any]:
 
 
 def _stack(port: Port, value: Any, is_batch: bool) -> _Stack:
-    """`is_batch` says that the user has chosen the size of an open first dimension."""
+    """`is_batch` says that the user has chosen the size of a dynamic first dimension."""
     array = _as_array(port, value)
     rank = len(array.shape if port.shape is None else port.shape)
     if not array.shape or len(array.shape) == rank - 1:  # One sample, without the axis that counts them.

@@ -21,7 +21,7 @@ from tilewright.frontends.formats import Format, recognize
 from tilewright.quantizer.budget import Layers, fit_budget
 from tilewright.quantizer.grids import ACTIVATION_TYPES, activation_grid
 from tilewright.quantizer.imported import Imported
-from tilewright.quantizer.measuring import Mixer, Probe, compare, observe
+from tilewright.quantizer.measuring import Mixer, Probe, compare, observe, rounding_errors
 from tilewright.quantizer.onnx.absorbing import absorb
 from tilewright.quantizer.onnx.loading import load_network
 from tilewright.quantizer.onnx.outline import Outline
@@ -31,9 +31,9 @@ from tilewright.quantizer.placement import Layer, find_layers, make_plan
 from tilewright.quantizer.ranges import METHODS, choose_range
 from tilewright.quantizer.result import LayerError, QuantizeResult
 from tilewright.quantizer.samples import Calibration
-from tilewright.quantizer.weight_only import Rounding, Use, find_uses
 from tilewright.quantizer.writing import Recipe, write_quantized
 from tilewright.relay_like.graph import Graph, Value
+from tilewright.relay_like.passes.quantize_weights import Rounding, Use, find_uses
 from tilewright.relay_like.weight_rounding import MIN_DEPTH, MIN_ELEMENTS, Scheme, check_kind
 from tilewright.runtime.host import resolve_threads
 
@@ -181,7 +181,7 @@ def _quantize_weights(
             "there is nothing to quantise: no product in the model's own graph has a finite constant matrix of "
             f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no look-up has a large table"
         )
-    write = partial(model.write_weights, rounding=rounding)
+    write, own_errors = partial(model.write_weights, rounding=rounding), rounding_errors(rounding)
     errors: dict[Value, float] = {}
     if data:
         results = [use.node.output for use in uses]
@@ -192,9 +192,9 @@ def _quantize_weights(
         LayerError(
             use.name,
             model.operator(use.node),
-            f"int{scheme.bits}" if use in rounding.errors else use.weights.dtype,
+            f"int{scheme.bits}" if use in own_errors else use.weights.dtype,
             errors.get(use.node.output),
-            rounding.errors.get(use),
+            own_errors.get(use),
             None,
         )
         for use in uses

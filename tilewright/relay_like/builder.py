@@ -33,7 +33,7 @@ class GraphBuilder:
         self._symbols: dict[str, Var] = {}
 
     def input(self, name: str, shape: Iterable[Size | str], dtype: Any = "float32") -> Value:
-        """Add an input. A dimension that is a string is a size symbol; equal strings are the same size."""
+        """Add an input. A dimension that is a string is a symbolic integer; equal strings are the same size."""
         if any(value.name == name for value in self.inputs):
             raise ModelError(f"two inputs are called {name!r}")
         dims = [as_index(self._symbols.setdefault(d, Var(d))) if isinstance(d, str) else d for d in shape]
@@ -77,6 +77,9 @@ class GraphBuilder:
             self._check_known(value, f"the output {name!r}")
         return Graph(tuple(self.inputs), tuple(self.nodes), tuple(outputs.values()), tuple(outputs))
 
+    def owns(self, value: Value) -> bool:
+        return value.data is not None or value in self.producers or value in self.inputs
+
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if op not in OPERATORS:
             raise AttributeError(f"there is no operator {op!r}; there are {', '.join(sorted(OPERATORS))}")
@@ -90,7 +93,5 @@ class GraphBuilder:
         return self.constant(x, dtype if type(x) in (int, float) else None)
 
     def _check_known(self, value: Value, what: str) -> None:
-        if not isinstance(value, Value) or not (
-            value.data is not None or value in self.producers or value in self.inputs
-        ):
+        if not isinstance(value, Value) or not self.owns(value):
             raise ModelError(f"{what} is not a value of this graph")

@@ -1,4 +1,4 @@
-"""What a graph's size symbols stand for, and the values that its kernels are scheduled for."""
+"""What a graph's symbolic integers stand for, and the values that its kernels are scheduled for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MIDDLE = 0.7
 
 
 class CheckedSize(Var):
-    """A size symbol of a model that checks guards at each call. Operators add theirs through it."""
+    """A symbolic integer of a model that checks guards at each call. Operators add theirs through it."""
 
     __slots__ = ()
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from graphlib import TopologicalSorter
 from typing import Any
 
 from tilewright.dtypes import Array
@@ -15,7 +17,7 @@ from tilewright.runtime.state import StateSlot
 
 FUSED = "fused"
 CHECK = "check"  # The one operator that does more than compute a result: it may stop the model.
-INTERNAL = "<"  # Starts the name of an input that is not the model's, but a result of an earlier stage.
+INTERNAL = "<"  # Starts the name of an input that is not the model's, but a result of an earlier partition.
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,9 @@ class Graph:
     nodes: tuple[Node, ...] = field(repr=False)
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
-    sizes: DynamicShapes | None = None  # The ranges and guards of its size symbols. A graph with state always has them.
+    sizes: DynamicShapes | None = (
+        None  # The ranges and guards of its symbolic integers. A graph with state always has them.
+    )
     state: tuple[StateSlot, ...] = ()  # One for each of the `state_pairs`.
 
     def __str__(self) -> str:
@@ -115,3 +119,15 @@ class Graph:
     def constants(self) -> tuple[Value, ...]:
         values = [*(value for node in self.nodes for value in node.inputs), *self.outputs]
         return tuple(value for value in dict.fromkeys(values) if value.data is not None)
+
+
+def stable_order(sorter: TopologicalSorter[int]) -> list[int]:
+    """Always taking the earliest ready position leaves what is sorted as it is. It may raise `CycleError`."""
+    ready, order = list[int](), []
+    sorter.prepare()
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return order

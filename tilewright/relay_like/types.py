@@ -11,7 +11,7 @@ from tilewright.errors import ModelError
 from tilewright.te.index import Index, as_index, product
 from tilewright.te.tensor import to_dims
 
-Dim: TypeAlias = int | Index  # An `Index` only if it holds a size symbol.
+Dim: TypeAlias = int | Index  # An `Index` only if it holds a symbolic integer.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.reports.units import milliseconds
+from tilewright.runtime.device import EMULATED
 
 if TYPE_CHECKING:
     from tilewright.tools.profile.kernels import KernelProfile, Profile
@@ -41,7 +42,7 @@ def summary(profile: Profile, threads: int) -> Iterator[str]:
 
 
 def timed_on(device: str | None, threads: int) -> str:
-    if device == "emulator":
+    if device == EMULATED:
         return "emulated, which says nothing of a GPU's speed"
     return f"on the {device}" if device else f"threads: {threads}"
 

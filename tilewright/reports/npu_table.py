@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.reports.kernel_table import shortened
 from tilewright.reports.units import milliseconds
+from tilewright.runtime.npu.counters import ARRAY_STALLS
 
 if TYPE_CHECKING:
     from tilewright.runtime.cycles import Figures, LayerProfile, NpuProfile
@@ -17,7 +18,7 @@ HEADINGS = ["step", "layer", "cycles", "share", "MAC util", "DRAM kB", "activ. k
 def cells(layer: LayerProfile, profile: NpuProfile) -> list[str]:
     figures, numbers = layer.figures, ["CPU", "-", "-", "-"]
     time = f"{figures.cycles:,}", f"{figures.cycles / max(profile.total.cycles, 1):.1%}"
-    if layer.device == "npu":
+    if layer.reason is None:
         cause, stalled = next(iter(_array_stalls(figures).items()))
         numbers = [
             f"{figures.mac_utilization:.1%}" if figures.macs else "-",
@@ -55,6 +56,4 @@ def latency_line(profile: NpuProfile) -> str:
 
 def _array_stalls(figures: Figures) -> dict[str, int]:
     """The largest first."""
-    from tilewright.runtime.npu.counters import ARRAY_STALLS
-
     return dict(sorted(((cause, figures.stalls[cause]) for cause in ARRAY_STALLS), key=lambda item: -item[1]))

@@ -22,6 +22,7 @@ from tilewright.runtime.failures import Stray
 
 if TYPE_CHECKING:
     from tilewright.runtime.program import Step
+EMULATED = "emulator"  # The clock of any device whose times say nothing of the real one's.
 
 Region: TypeAlias = tuple[int, int]  # An address on the device, and the bytes from there on.
 

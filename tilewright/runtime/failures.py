@@ -19,7 +19,7 @@ class Check:
     inputs: tuple[str, ...] = ()  # Those that the index, or the condition, comes from.
     message: str = ""
     axis: int | None = None
-    size: int | None = None  # None if it is open.
+    size: int | None = None  # None if it is dynamic.
     wraps: bool = False  # The size has been added to a negative index.
     hides: bool = False  # A negative index has been replaced by one that is too large.
     verbatim: bool = False  # The indices are elements of the inputs, and nothing is computed from them.

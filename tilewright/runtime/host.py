@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 import operator
 import os
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 import llvmlite.binding as llvm
 
@@ -15,6 +18,8 @@ from tilewright.runtime.cgroups import cpu_quota
 from tilewright.runtime.instruction_sets import arm_features
 
 MAX_THREADS = 1024
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -55,3 +60,11 @@ def resolve_threads(threads: int | None) -> int:
     if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
         raise OptionError(f"threads is a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return operator.index(threads)
+
+
+def repeat_for(seconds: float, function: Callable[[], Result], at_least: int = 1) -> list[Result]:
+    """The results of as many calls as fit in that time."""
+    results, deadline = list[Result](), time.perf_counter() + seconds
+    while len(results) < at_least or time.perf_counter() < deadline:
+        results.append(function())
+    return results

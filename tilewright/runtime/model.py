@@ -163,7 +163,8 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
 
-        If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there.
+        If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there;
+        a model that has state or is partitioned takes none there.
         """
         if not isinstance(inputs, (dict, Mapping)):
             raise InputError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A dynamic dimension is a string, its name; the shape is None if even the rank is open."""
+    """An input or output. A dynamic dimension is a string, its name; the shape is None if the rank is unknown."""
 
     name: str
     shape: tuple[int | str, ...] | None

@@ -31,16 +31,6 @@ def to_tensor(array: Array) -> Any:
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
 
 
-def plain_on_gpu(tensor: Any, alignment: int) -> Any:
-    """The tensor itself if a kernel can read it, and otherwise a copy that PyTorch makes on the GPU."""
-    plain = tensor.detach().resolve_neg().contiguous()
-    return plain.clone() if plain.data_ptr() % alignment else plain
-
-
-def empty_like_on_gpu(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
-    return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-
-
 def like_inputs(outputs: list[Array], inputs: Sequence[Any]) -> list[Any]:
     """The outputs as tensors if any input is one."""
     return list(map(to_tensor, outputs)) if "torch" in sys.modules and any(map(is_tensor, inputs)) else outputs

@@ -96,7 +96,7 @@ class Grid:
                     raise self._stray(node, failed, live)
                 return self.value(a, live)
             case Call("cast", (a,)):
-                return _cast(self.value(a, live), a.dtype, node.dtype)
+                return dtypes.cast(self.value(a, live), node.dtype)
             case Call("bitcast", (a,)):
                 return self.value(a, live).view(dtypes.to_numpy(node.dtype))
             case Call(op, args):
@@ -185,12 +185,3 @@ def _full_range(var: Var) -> range:
     if var.extent is None or var.extent.value is None:
         raise UnsupportedError(f"{var.name} has a symbolic size, so it cannot be computed at compile time")
     return range(var.extent.const)
-
-
-def _cast(array: Array, source: str, dtype: str) -> Array:
-    if not (dtypes.is_float(source) and dtypes.is_integer(dtype)):
-        return dtypes.convert(array, dtype)
-    lo, hi = dtypes.integer_range(dtype)
-    wide = array.astype(np.float64)
-    inside = np.where((wide > lo) & (wide < hi), wide, 0).astype(dtype)
-    return np.where(wide >= hi, np.array(hi, dtype), np.where(wide <= lo, np.array(lo, dtype), inside))

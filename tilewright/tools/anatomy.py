@@ -10,7 +10,7 @@ from tilewright.autotune.records import Choice
 from tilewright.driver.dump import Dump
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import live_ranges, plan_dynamic_memory, plan_memory
+from tilewright.relay_like.planning.memory import live_ranges, plan_memory
 from tilewright.runtime.model import Model, first_program
 from tilewright.runtime.program import Program
 from tilewright.te.index import as_index
@@ -27,7 +27,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Tenant:
+class ArenaTensor:
     """A tensor in the arena. Its offset and its bytes are for the typical sizes of any dynamic dimensions."""
 
     type: str
@@ -41,7 +41,7 @@ class Anatomy:
     # The vertices of the graph are the inputs, the steps and the outputs. Each lists those whose results it reads.
     reads: tuple[tuple[int, ...], ...]
     kernels: tuple[Kernel, ...]
-    tenants: tuple[Tenant, ...]
+    tensors: tuple[ArenaTensor, ...]
 
 
 class Recorder(Dump):
@@ -56,7 +56,7 @@ class Recorder(Dump):
 
     def anatomy(self, model: Model, ran: Sequence[int] | None) -> Anatomy:
         """Of the steps that `ran`, or of all."""
-        graph, offsets = self.latest, _offsets(self.latest)
+        graph, offsets = self.latest, plan_memory(self.latest)[0]
         if ran is not None and graph.sizes and (program := first_program(model)):
             outputs = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)]
             calls = tuple(_call_of(step, graph, program) for step in ran)
@@ -68,18 +68,12 @@ class Recorder(Dump):
         return Anatomy(
             tuple(_reads(graph)),
             tuple(_kernel(self._choices[key], tuple(calls)) for key, calls in steps.items()),
-            tuple(Tenant(str(x.type), life, offsets[x], x.type.room.typical) for x, life in lives.items()),
+            tuple(ArenaTensor(str(x.type), life, offsets[x].typical, x.type.room.typical) for x, life in lives.items()),
         )
 
 
-def _offsets(graph: KernelGraph) -> Mapping[Value, int]:
-    if graph.sizes and graph.sizes.is_symbolic:
-        return {value: offset.typical for value, offset in plan_dynamic_memory(graph)[0].items()}
-    return plan_memory(graph).offsets
-
-
 def _call_of(step: int, graph: KernelGraph, program: Program) -> KernelCall:
-    """A variant that would need its own copy of the weights has the code of a more general one in the program."""
+    """A shape bucket that would need its own copy of the weights has the code of a more general one in the program."""
     wanted = graph.calls[step].outputs, program.steps[step].kernel
     alike = [call for call, each in zip(graph.calls, program.steps) if (call.outputs, each.kernel) == wanted]
     return max(alike, key=lambda call: len(call.sizes))

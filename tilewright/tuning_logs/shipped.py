@@ -1,18 +1,17 @@
 """The records that ship with the package: the winning schedules of common kernels, as gzipped JSON.
 
 Where the task and the target match, `compile` uses one as it stands. Elsewhere they seed the tuner.
+`benchmarks/train_starting_model.py` writes them.
 """
 
 from __future__ import annotations
 
 import gzip
 import json
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tilewright.files import write_atomically
 from tilewright.tuning_logs.records import TaskInfo, Trial
 
 PATH = Path(__file__).with_name("shipped.json.gz")
@@ -25,17 +24,6 @@ def winners(task: str, target: str) -> list[Trial]:
 def records() -> list[tuple[TaskInfo, Trial]]:
     entries = [entry for group in _entries().values() for entry in group]
     return [(TaskInfo(e["task"], e["name"], "", e["flops"], tuple(e["descriptor"])), _trial(e)) for e in entries]
-
-
-def write(chosen: Iterable[tuple[TaskInfo, Trial]]) -> None:
-    entries = [
-        {"task": info.key, "name": info.name, "flops": info.flops, "descriptor": info.descriptor}
-        | {"target": trial.target, "rule": trial.rule, "trace": trial.trace, "seconds": trial.seconds}
-        for info, trial in chosen
-    ]
-    with write_atomically(PATH) as file:
-        file.write(gzip.compress(json.dumps(entries).encode(), mtime=0))
-    _entries.cache_clear()
 
 
 @cache

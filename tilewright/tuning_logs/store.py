@@ -74,8 +74,7 @@ class TuningLog:
 
     def add_task(self, info: TaskInfo) -> None:
         """Store a task, unless its key is already known."""
-        with self._writing():
-            self._insert(info)
+        self.add_all([info])
 
     def add(self, trial: Trial) -> None:
         """Store a trial. It is on the disk when this returns."""
@@ -171,7 +170,10 @@ class TuningLog:
             *filters.values(),
             -1 if limit is None else limit,
         )
-        return self._trials_with_ids([row_id for (row_id,) in reversed(rows)])
+        ids = [row_id for (row_id,) in reversed(rows)]
+        batches = (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))
+        conditions = (f"id IN ({', '.join(map(str, batch))}) ORDER BY created, id" for batch in batches)
+        return (trial for condition in conditions for trial in self.select("trials", condition))
 
     def tasks(self, target: str | None = None) -> list[TaskInfo]:
         """The tasks in the order of their keys: all, or those that have a trial or a winner on `target`."""
@@ -179,7 +181,7 @@ class TuningLog:
             OR EXISTS (SELECT 1 FROM trials WHERE task = key AND target = ?)
             OR EXISTS (SELECT 1 FROM winners WHERE task = key AND target = ?)
             ORDER BY key"""
-        return self._records("tasks", condition, target, target, target)
+        return self.select("tasks", condition, target, target, target)
 
     def targets(self, task: str) -> list[str]:
         """The targets on which a task has trials or winners, sorted."""
@@ -189,9 +191,11 @@ class TuningLog:
         """The number of trials."""
         return int(self.query("SELECT count(*) FROM trials")[0][0])
 
-    def select(self, table: str, condition: str, *parameters: object) -> list[Trial]:
-        """The trials or winners that meet a condition in SQL, which may end with ORDER BY and LIMIT."""
-        return self._records(table, condition, *parameters)
+    def select(self, table: str, condition: str, *parameters: object) -> list[Any]:
+        """The records that meet a condition in SQL, which may end with ORDER BY and LIMIT."""
+        rows = self.query(f"SELECT rowid, {_NAMES[table]} FROM {table} WHERE {condition}", *parameters)
+        with connection.reporting(self.path):
+            return [_record(table, *row) for row in rows]
 
     def query(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         """The rows that a SELECT gives. Unlike records, they are not checked."""
@@ -236,16 +240,6 @@ class TuningLog:
         self._writer.execute(
             f"INSERT INTO {table} ({_NAMES[table]}) VALUES ({marks}) {_IF_KNOWN[table]}", [*row.values()]
         )
-
-    def _records(self, table: str, condition: str, *parameters: object) -> list[Any]:
-        rows = self.query(f"SELECT rowid, {_NAMES[table]} FROM {table} WHERE {condition}", *parameters)
-        with connection.reporting(self.path):
-            return [_record(table, *row) for row in rows]
-
-    def _trials_with_ids(self, ids: list[int]) -> Iterator[Trial]:
-        for start in range(0, len(ids), BATCH):
-            batch = ids[start : start + BATCH]
-            yield from self.select("trials", f"id IN ({', '.join('?' * len(batch))}) ORDER BY created, id", *batch)
 
     def _targets_in(self, table: str, task: str) -> Iterator[str]:
         # SELECT DISTINCT would visit every row of the task; this jumps through the index from target to target.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
 from tilewright.errors import ModelError
+from tilewright.relay_like.graph import stable_order
 
 
 def weight_names(graph: onnx.GraphProto) -> list[str]:
@@ -39,20 +39,29 @@ def needed_nodes(
     for output in graph.output:
         if output.name not in producers and not is_outer(output.name):
             raise ModelError(f'nothing defines the output "{output.name}"')
-    order = _sorted(reads, names)
+    try:
+        order = stable_order(TopologicalSorter(dict(enumerate(reads))))
+    except CycleError as error:
+        first = names[min(error.args[1])]
+        raise ModelError(f'the graph has a cycle: node "{first}" depends on its own result') from None
     needed = {producers.get(output.name) for output in graph.output}
-    needed |= {position for position, node in enumerate(nodes) if any(map(stops, _with_inner(node)))}
+    needed |= {position for position, node in enumerate(nodes) if any(map(stops, with_inner([node])))}
     for position in reversed(order):
         if position in needed:
             needed |= reads[position]
     return [(names[position], nodes[position]) for position in order if position in needed]
 
 
-def _with_inner(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    found = [node]
-    for each in found:
-        found += [inner for attribute in each.attribute if attribute.HasField("g") for inner in attribute.g.node]
+def with_inner(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes, and those of their graphs at any depth."""
+    found = list(nodes)
+    for node in found:
+        found += [inner for graph in subgraphs([node]) for inner in graph.node]
     return found
+
+
+def subgraphs(nodes: Iterable[onnx.NodeProto]) -> list[onnx.GraphProto]:
+    return [attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _node_names(nodes: list[onnx.NodeProto]) -> list[str]:
@@ -87,26 +96,9 @@ def read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
     pending: list[tuple[onnx.NodeProto, frozenset[str]]] = [(node, frozenset())]
     while pending:
         holder, hidden = pending.pop()
-        for graph in (attribute.g for attribute in holder.attribute if attribute.HasField("g")):
+        for graph in subgraphs([holder]):
             # A graph may use a name of an outer one for a value of its own.
             own = hidden | defined_names(graph)
             pending += [(inner, own) for inner in graph.node]
             read = [name for inner in graph.node for name in inner.input] + [output.name for output in graph.output]
             yield from (name for name in read if name not in own)
-
-
-def _sorted(reads: list[set[int]], names: list[str]) -> list[int]:
-    """Always taking the earliest ready node leaves a sorted graph as it is."""
-    sorter, ready, order = TopologicalSorter(dict(enumerate(reads))), list[int](), []
-    try:
-        sorter.prepare()
-    except CycleError as error:
-        raise ModelError(
-            f'the graph has a cycle: node "{names[min(error.args[1])]}" depends on its own result'
-        ) from None
-    while sorter.is_active():
-        for position in sorter.get_ready():
-            heapq.heappush(ready, position)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    return order

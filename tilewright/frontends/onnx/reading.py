@@ -137,11 +137,7 @@ def _call(b: FoldingBuilder, *inputs: Operand | None, body: SourceGraph) -> Any:
     return body.build(b, [x for x in inputs if x is not None], {})
 
 
-def _standard_call(b: FoldingBuilder, *inputs: Value | None, body: StandardBody) -> Any:
-    return body.build(b, inputs)
-
-
-_CALL, _STANDARD_CALL = Converter(_call), Converter(_standard_call)
+_CALL, _STANDARD_CALL = Converter(_call), Converter(lambda b, *inputs, body: body.build(b, inputs))
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[tuple[int, ...], str]:

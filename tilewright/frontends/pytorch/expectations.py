@@ -17,7 +17,7 @@ from tilewright.frontends.symbolic.integers import assume, least, most
 from tilewright.relay_like import Value
 
 NUMBERS = {"bool": (bool, torch.SymBool), "int64": (int, torch.SymInt), "float64": (float, torch.SymFloat)}
-_ON_OPEN_SIZES = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Max": most, "Min": least}
+_ON_SYMBOLS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Max": most, "Min": least}
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,18 @@ def expected_of(example: Any) -> Expected | None:
     return None if kind is None else Expected(kind, None, _size(example) if kind == "int64" else None)
 
 
+def is_static(example: Any) -> bool:
+    """Whether a node's example value is a tensor, and its sizes are plain numbers."""
+    return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
+
+
 def _size(size: Any) -> Any:
     expression = size.node.expr if isinstance(size, torch.SymInt) else size
     return int(expression) if isinstance(expression, sympy.Integer) else expression
 
 
 class Symbols:
-    """The values of size symbols in one import. Each gets its value where it first stands alone."""
+    """The values of symbolic integers in one import. Each gets its value where it first stands alone."""
 
     def __init__(self) -> None:
         self.values: dict[Any, Any] = {}
@@ -70,7 +75,7 @@ class Symbols:
         if all(isinstance(self.values[symbol], int) for symbol in size.free_symbols):
             result = size.xreplace({symbol: sympy.Integer(self.values[symbol]) for symbol in size.free_symbols})
             return int(result) if result.is_Integer else None
-        operands, function = list(map(self.evaluate, size.args)), _ON_OPEN_SIZES.get(type(size).__name__)
+        operands, function = list(map(self.evaluate, size.args)), _ON_SYMBOLS.get(type(size).__name__)
         return None if function is None or any(x is None for x in operands) else reduce(function, operands)
 
     def check(self, expected: Expected | None, result: Any) -> None:

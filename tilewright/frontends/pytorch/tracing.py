@@ -17,6 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.frontends.pytorch.exporting import export_module
 from tilewright.frontends.pytorch.snapshots import Snapshot, contents_kept, place_of
 from tilewright.frontends.pytorch.writes import inputs_of, may_be_written
@@ -185,7 +186,7 @@ class _Call:
         self.created = [name for name in new if name not in self.assigned]
         self.changes = [*self.created, *start.differences(after)]
         self.sharing = _sharing(after.tensors)
-        if not all(_is_fixed(new[name]) for name in self.created):
+        if not all(is_static(new[name]) for name in self.created):
             raise unsettled(type(self._module).__name__, Traced(None, created=self.created))
         outputs = results, [new[name] for name in self.created]
         if not (kept := [name for name in self.assigned if id(self._held.get(name)) in self.registered]):
@@ -211,9 +212,5 @@ def _copy(tensor: Any) -> Any:
     return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
 
 
-def _is_fixed(tensor: Any) -> bool:
-    return all(isinstance(size, int) for size in tensor.shape)
-
-
 def _is_like(old: Any, new: Any) -> bool:
-    return _is_fixed(new) and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return is_static(new) and (old.shape, old.dtype) == (new.shape, new.dtype)

@@ -1,4 +1,4 @@
-"""Resizing an axis whose size is open. The model works out its positions and weights as it runs, in integers."""
+"""Resizing an axis whose size is dynamic. The model works out its positions and weights as it runs, in integers."""
 
 from __future__ import annotations
 

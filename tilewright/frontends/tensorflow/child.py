@@ -16,7 +16,7 @@ from typing import Any
 
 from tilewright import children
 from tilewright.errors import ModelError, TilewrightError
-from tilewright.frontends.extras import require_extra
+from tilewright.extras import require_extra
 
 
 def call_in_child(module: str, function: str, file: Path, *arguments: Any) -> Any:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.ordering import with_inner
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.tensorflow.assertions import checks_kept
 from tilewright.frontends.tensorflow.converters import DOMAIN
@@ -77,12 +78,9 @@ def _refuse_state(graph: Any, model: str) -> None:
 
 def _mark_domain(graph: onnx.GraphProto) -> None:
     """Until now it was part of the type, since tf2onnx forgets the domain when it copies a node into a subgraph."""
-    for node in graph.node:
+    for node in with_inner(graph.node):
         if node.op_type.startswith(f"{DOMAIN}."):
             node.domain, node.op_type = node.op_type.split(".", 1)
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _mark_domain(attribute.g)
 
 
 @contextmanager

@@ -52,12 +52,12 @@ def load_signature(file: Path, name: str | None) -> Signature:
             raise ModelError(f"the signature {name!r} has no outputs")
         _allow_inlining(graph.graph_def)
         # TensorFlow insists on its own name for the file, and reads a path as a URL or a pattern where it can.
-        with tempfile.TemporaryDirectory() as staged, failures("TensorFlow cannot load it", hidden=f"{staged}/"):
-            Path(staged, "saved_model.pb").write_bytes(saved.SerializeToString())
+        with tempfile.TemporaryDirectory() as folder, failures("TensorFlow cannot load it", hidden=f"{folder}/"):
+            Path(folder, "saved_model.pb").write_bytes(saved.SerializeToString())
             for entry in sorted(file.parent.absolute().iterdir()):
                 if entry.name.lower() in ("assets", "variables"):
-                    Path(staged, entry.name.lower()).symlink_to(entry)
-            owner = tf.saved_model.load(staged, tags=list(graph.meta_info_def.tags))
+                    Path(folder, entry.name.lower()).symlink_to(entry)
+            owner = tf.saved_model.load(folder, tags=list(graph.meta_info_def.tags))
             return Signature(inputs, outputs, owner.signatures[name], owner)
 
 

@@ -59,7 +59,7 @@ class TfliteModel:
 
     @property
     def default_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Converters leave every batch open, and LiteRT runs the stored size of it unless it is told otherwise."""
+        """Converters leave every batch dynamic, and LiteRT runs the stored size of it unless it is told otherwise."""
         tensors = {name: self.graph.tensors[index] for name, index in self.graph.inputs}
         return {name: x.shape for name, x in tensors.items() if x.dynamic_axes == (0,) and len(x.shape) > 1}
 

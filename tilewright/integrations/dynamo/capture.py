@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tilewright.driver.torch_graphs import is_static
+from tilewright.frontends.pytorch.expectations import is_static
 
 NEEDS_GRADIENTS = (
     "an input or a parameter requires gradients, and Tilewright computes none; "

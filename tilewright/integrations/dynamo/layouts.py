@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from tilewright.driver.torch_graphs import bind_inputs, is_static
+from tilewright.driver.torch_graphs import bind_inputs
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.pytorch.expectations import is_static
 
 
 def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:

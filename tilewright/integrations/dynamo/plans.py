@@ -14,8 +14,9 @@ from torch.fx.node import map_arg
 
 from tilewright.driver.compile import Compiler
 from tilewright.driver.sources import Source, static_shapes
-from tilewright.driver.torch_graphs import bind_inputs, calls_of, is_static, part_source
+from tilewright.driver.torch_graphs import bind_inputs, calls_of, part_source
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.frontends.pytorch.table import attribute, is_supported, operator_name
 from tilewright.integrations.dynamo.layouts import with_strides
 from tilewright.integrations.dynamo.tracing import Trace

@@ -17,13 +17,13 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.frontends.folding import SMALL
 from tilewright.frontends.onnx.model import read_graph
-from tilewright.frontends.onnx.ordering import needed_nodes, weight_names
+from tilewright.frontends.onnx.ordering import needed_nodes, subgraphs, weight_names, with_inner
 from tilewright.frontends.onnx.ports import read_ports
 from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import to_array
 from tilewright.frontends.problems import blame
-from tilewright.quantizer.onnx.network import Names, Network, kind, reads, subgraphs
+from tilewright.quantizer.onnx.network import Names, Network, kind, reads
 
 OPSET = 13  # The first with a scale for each channel.
 
@@ -51,8 +51,7 @@ def load_network(source: PathLike | onnx.ModelProto, least_opset: int = OPSET) -
 
 
 def _refuse_quantized(proto: onnx.ModelProto, name: str) -> None:
-    nodes = [node for holder in (proto.graph, *proto.functions) for node in holder.node]
-    for node in (*nodes, *(inner for graph in subgraphs(nodes) for inner in graph.node)):
+    for node in with_inner(node for holder in (proto.graph, *proto.functions) for node in holder.node):
         if any(mark in str(node.op_type) for mark in _QUANTIZED_MARKS):
             raise ModelError(
                 f"{name} is quantised already: it has a {node.op_type} node. Compile it as it is, "
@@ -85,11 +84,9 @@ def _skeleton(proto: onnx.ModelProto, weights: Mapping[str, Array], files: Exter
 
 def _embed_external_data(skeleton: onnx.ModelProto, files: ExternalData) -> None:
     """That of attributes and subgraphs. The result must stand alone, wherever it is saved."""
-    nodes = [node for holder in (skeleton.graph, *skeleton.functions) for node in holder.node]
-    graphs = list(subgraphs(nodes))
-    nodes += [node for graph in graphs for node in graph.node]
+    nodes = with_inner(node for holder in (skeleton.graph, *skeleton.functions) for node in holder.node)
     tensors = [each.t for node in nodes for each in node.attribute if each.HasField("t")]
-    for tensor in (*tensors, *(tensor for graph in graphs for tensor in graph.initializer)):
+    for tensor in (*tensors, *(tensor for graph in subgraphs(nodes) for tensor in graph.initializer)):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(to_array(tensor, files), tensor.name))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from tilewright.dtypes import Array
-from tilewright.frontends.onnx.ordering import defined_names, read_by_subgraphs
+from tilewright.frontends.onnx.ordering import defined_names, read_by_subgraphs, subgraphs, with_inner
 from tilewright.frontends.onnx.schemas import domain_name
 
 
@@ -42,9 +42,6 @@ class Network:
     def sole_reader(self, name: str) -> NodeProto | None:
         """The node that reads a tensor, if nothing else can see it."""
         return self.readers[name][0] if len(self.readers[name]) == 1 and name not in self.outputs else None
-
-    def is_float32(self, name: str) -> bool:
-        return name in self.types and self.types[name].elem_type == onnx.TensorProto.FLOAT
 
     def element_type(self, name: str) -> int:
         """Of a tensor that a node computes. One of which nothing is known is taken for float32."""
@@ -80,7 +77,7 @@ class Names:
 
     @classmethod
     def beside(cls, network: Network) -> Names:
-        inner = (name for graph in subgraphs(network.nodes) for name in defined_names(graph))
+        inner = (name for graph in subgraphs(with_inner(network.nodes)) for name in defined_names(graph))
         outer = (name for node in network.nodes for name in (node.name, *node.output))
         return cls([*network.inputs, *network.constants, *outer, *inner])
 
@@ -116,12 +113,3 @@ def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str], with
     return NodeProto(
         name=node.name, op_type=node.op_type, domain=node.domain, attribute=kept, input=inputs, output=outputs
     )
-
-
-def subgraphs(nodes: Iterable[NodeProto]) -> Iterator[onnx.GraphProto]:
-    """At any depth."""
-    for node in nodes:
-        for each in node.attribute:
-            if each.HasField("g"):
-                yield each.g
-                yield from subgraphs(each.g.node)

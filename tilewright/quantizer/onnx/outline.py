@@ -19,8 +19,8 @@ from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.quantizer.onnx.network import Names, Network, attribute, kind, operand, reads, rewired
 from tilewright.quantizer.onnx.weights import write_weights
 from tilewright.quantizer.placement import PRODUCTS
-from tilewright.quantizer.weight_only import Rounding
 from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.passes.quantize_weights import Rounding
 from tilewright.relay_like.types import TensorType
 
 AXES_AS_INPUT = 18  # The opset from which ReduceMax takes them so.
@@ -91,7 +91,8 @@ def _value(network: Network, name: str, *, transposed: bool = False) -> Value:
 def _operator(network: Network, node: NodeProto) -> str:
     match kind(node):
         case "Gemm" | "MatMul":  # The type of some operand must be known.
-            is_alike = any(name in network.constants or network.is_float32(name) for name in node.input)
+            known = [network.types[name].elem_type for name in node.input if name in network.types]
+            is_alike = onnx.TensorProto.FLOAT in known or any(name in network.constants for name in node.input)
         case "MaxPool":
             is_alike = len(node.output) == 1  # Rounding would move the indices.
         case "Resize":

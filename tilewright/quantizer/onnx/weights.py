@@ -11,8 +11,8 @@ from onnx import NodeProto, TensorProto, helper
 
 from tilewright.dtypes import Array
 from tilewright.quantizer.onnx.network import Names, Network, attribute, rewired
-from tilewright.quantizer.weight_only import Rounding
 from tilewright.relay_like.packed_matrix import pack_fields
+from tilewright.relay_like.passes.quantize_weights import Rounding
 from tilewright.relay_like.weight_rounding import Rounded, Scheme
 
 BLOCKED_OPSET = 21  # The first with int4 and with blocks.

@@ -1,4 +1,4 @@
-"""Putting numbers, or other sizes, in place of a graph's size symbols."""
+"""Putting numbers, or other sizes, in place of a graph's symbolic integers."""
 
 from __future__ import annotations
 

@@ -110,14 +110,10 @@ def is_per_channel(product: Node, *operands: Array | None) -> bool:
     axis = 1 - result.rank if product.op != "matmul" else -1 if product.inputs[1].type.rank > 1 else None
     return all(
         operand.ndim <= result.rank
-        and all(size == 1 or (at == axis and size == result.shape[at]) for at, size in _from_back(operand))
+        and all(n == 1 or (at == axis and n == result.shape[at]) for at, n in enumerate(operand.shape, -operand.ndim))
         for operand in operands
         if operand is not None
     )
-
-
-def _from_back(array: Array) -> Iterator[tuple[int, int]]:
-    return enumerate(array.shape, -array.ndim)
 
 
 def _peak(array: Array) -> float:

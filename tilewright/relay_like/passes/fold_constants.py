@@ -9,7 +9,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, UnsupportedError
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.passes.rewrite import ANY_NODE, Replacement, Rewriter, rewrite
-from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.patterns import expression
 from tilewright.te.evaluate import evaluate
 from tilewright.te.index import as_index
 from tilewright.te.tensor import ComputeOp, Tensor, operations
@@ -73,7 +73,7 @@ def _compute(node: Node, operands: Sequence[Array]) -> list[Array] | None:
         return [operands[0].reshape(node.attrs["shape"])]
     if node.op == "transpose":
         return [operands[0].transpose(node.attrs["perm"])]
-    placeholders, results = find_operator(node.op).sample([value.type for value in node.inputs], node.attrs)
+    placeholders, results = expression(node)
     stored = sum(_count(value) for value in node.inputs if value.data is not None)
     if _largest_grid(results) > max(MAX_POINTS, MAX_GROWTH * stored):
         return None

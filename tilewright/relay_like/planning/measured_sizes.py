@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from dataclasses import replace
 from graphlib import TopologicalSorter
 
-from tilewright.relay_like.graph import Value
+from tilewright.relay_like.graph import Value, stable_order
 from tilewright.relay_like.planning.kernels import KernelGraph
 
 
@@ -23,11 +22,4 @@ def measure_first(graph: KernelGraph) -> KernelGraph:
             writers[graph.locate(value)[0]].append(step)
     for step, call in enumerate(graph.calls):
         order.add(step, *(writer for s in call.task.symbols if s in measures for writer in writers[measures[s]]))
-    order.prepare()
-    ready, calls = list[int](), []
-    while order.is_active():
-        for step in order.get_ready():
-            heapq.heappush(ready, step)
-        order.done(step := heapq.heappop(ready))
-        calls.append(graph.calls[step])
-    return replace(graph, calls=tuple(calls))
+    return replace(graph, calls=tuple(graph.calls[step] for step in stable_order(order)))

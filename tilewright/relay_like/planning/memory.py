@@ -5,35 +5,27 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.runtime.abi import ALIGNMENT, aligned
-from tilewright.te.index import ZERO, Index, ceil_div, maximum
+from tilewright.te.index import ZERO, Index, as_index, ceil_div, maximum
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    offsets: Mapping[Value, int]
-    nbytes: int
-
-
-def plan_memory(graph: KernelGraph) -> MemoryPlan:
-    """Place the largest tensors first."""
+def plan_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
+    """Each tensor's offset, and the arena's size. The largest tensors are placed first."""
     lives = live_ranges(graph)
+    if graph.sizes and graph.sizes.is_symbolic:
+        return _in_slots(lives)
     sizes = {value: aligned(value.type.nbytes) for value in sorted(lives, key=lambda x: -aligned(x.type.nbytes))}
     offsets = first_fit(sizes, lives)
-    return MemoryPlan(offsets, max((offsets[value] + sizes[value] for value in lives), default=0))
+    end = max((offsets[value] + sizes[value] for value in lives), default=0)
+    return {value: as_index(offset) for value, offset in offsets.items()}, as_index(end)
 
 
-def plan_dynamic_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
-    """The offsets and the arena's size, for tensors whose sizes are symbolic.
-
-    No gap is known to be large enough, so tensors take turns in slots, each as large as its largest tensor.
-    """
-    lives = live_ranges(graph)
+def _in_slots(lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:
+    """With symbolic sizes no gap is known to be large enough, so tensors share slots, each as large as its largest."""
     slots: list[tuple[set[int], list[Value]]] = []
     for value in sorted(lives, key=lambda x: -x.type.room.typical):
         if (slot := next((slot for slot in slots if slot[0].isdisjoint(lives[value])), None)) is None:

@@ -24,17 +24,8 @@ def save_text(graph: Graph, path: PathLike) -> None:
 
 
 def load_text(path: PathLike) -> Graph:
-    return from_text(_read(path), origin=os.fspath(path))
-
-
-def is_text_ir(first_bytes: bytes) -> bool:
-    """Whether a file that starts so is a graph in text form. Give a few kilobytes: comments may come first."""
-    return next(iter(LineReader(decode_text(first_bytes, errors="replace"))), "").startswith(MAGIC)
-
-
-def _read(path: PathLike) -> str:
     try:
-        return decode_text(Path(path).read_bytes())
+        text = decode_text(Path(path).read_bytes())
     except OSError as error:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
@@ -43,3 +34,9 @@ def _read(path: PathLike) -> str:
             f"{os.fspath(path)}:{number}: this is not {error.encoding.upper()} text; "
             "a graph in text form is saved as UTF-8"
         ) from None
+    return from_text(text, origin=os.fspath(path))
+
+
+def is_text_ir(first_bytes: bytes) -> bool:
+    """Whether a file that starts so is a graph in text form. Give a few kilobytes: comments may come first."""
+    return next(iter(LineReader(decode_text(first_bytes, errors="replace"))), "").startswith(MAGIC)

@@ -24,7 +24,7 @@ _WORDS = {"none": None, "true": True, "false": False}
 
 
 class TermParser:
-    """Reads from `line`, with the size symbols that have been declared."""
+    """Reads from `line`, with the symbolic integers that have been declared."""
 
     def __init__(self, line: Line, symbols: Mapping[Label, Var]) -> None:
         self._line, self._symbols = line, symbols

@@ -54,7 +54,7 @@ def unquote(quoted: str) -> str:
 
 
 class Label(NamedTuple):
-    """How the text refers to a value or size symbol. `copy` tells apart those of one name, and those of none."""
+    """How the text refers to a value or symbolic integer. `copy` tells apart those of one name, and those of none."""
 
     name: str | None
     copy: int = 0

@@ -14,7 +14,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.program import Program
 
 if TYPE_CHECKING:
-    from tilewright.tools.anatomy import Tenant
+    from tilewright.tools.anatomy import ArenaTensor
 
 SHADES = 3
 
@@ -57,10 +57,10 @@ def _slope(plot: Plot, number: int, name: str, gbps: float, peak: float) -> str:
     return plot.line([(start, start * gbps), (peak / gbps, peak)], f"roof {shade}") + label
 
 
-def memory_plan(tenants: Sequence[Tenant], steps: int, arena_bytes: int) -> str:
+def memory_plan(tensors: Sequence[ArenaTensor], steps: int, arena_bytes: int) -> str:
     """A rectangle for each tensor: as wide as its life, and as tall as its bytes."""
     plot, marks = _arena(steps, arena_bytes), []
-    for number, each in enumerate(tenants):
+    for number, each in enumerate(tensors):
         left, right = (plot.x.place(step, LEFT, RIGHT) for step in (each.steps.start, each.steps.stop))
         bottom, top = (plot.y.place(offset, BOTTOM, TOP) for offset in (each.offset, each.offset + each.nbytes))
         about = f"{each.type}: {size(each.nbytes)} at {each.offset:,}, steps {each.steps[0]} to {each.steps[-1]}"

@@ -127,12 +127,12 @@ def _memory(findings: Findings, anatomy: Anatomy | None) -> str:
         # The NPU's programs have their addresses inside their instructions, and dynamic sizes make formulas of them.
         dots = "" if findings.npu or _is_dynamic(program) else plots.arena_offsets(program)
         return _needs_source("The tensors' sizes and lives need", holds) + dots
-    total = plots.size(sum(tenant.nbytes for tenant in anatomy.tenants))
+    total = plots.size(sum(each.nbytes for each in anatomy.tensors))
     on_chip = " One that stays on the chip leaves its place unused." * bool(findings.npu)
     typical = " Bytes and offsets are for typical sizes, and not for this call's." * _is_dynamic(program)
     return (
-        f"<p>{counted(len(anatomy.tenants), 'tensor')} of {total} in all share {plots.size(program.arena_bytes)}."
-        f"{on_chip}{typical}</p>{plots.memory_plan(anatomy.tenants, len(findings.rows), program.arena_bytes)}"
+        f"<p>{counted(len(anatomy.tensors), 'tensor')} of {total} in all share {plots.size(program.arena_bytes)}."
+        f"{on_chip}{typical}</p>{plots.memory_plan(anatomy.tensors, len(findings.rows), program.arena_bytes)}"
     )
 
 

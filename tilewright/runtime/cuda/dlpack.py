@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,7 @@ from tilewright.errors import InputError
 from tilewright.runtime.cuda.kernels import ALIGNMENT, ORDINAL
 from tilewright.runtime.device import Device, DeviceArray, Memory
 from tilewright.runtime.ports import Port
-from tilewright.runtime.tensors import empty_like_on_gpu, is_tensor, plain_on_gpu
+from tilewright.runtime.tensors import is_tensor
 
 CUDA, CUDA_MANAGED = 2, 13  # Of `DLDeviceType`.
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}  # `DLDataTypeCode`.
@@ -96,7 +97,10 @@ def borrow(value: Any, name: str, dtype: str, device: Device, stream: int, *, wr
         )
     try:
         if is_tensor(value):
-            value = value.detach() if written else plain_on_gpu(value, ALIGNMENT)
+            value = value.detach()
+            if not written:  # PyTorch copies it on the GPU if a kernel could not read it as it lies.
+                value = value.resolve_neg().contiguous()
+                value = value.clone() if value.data_ptr() % ALIGNMENT else value
         capsule = _export(value, stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array on the GPU: {error}") from None
@@ -118,7 +122,7 @@ def new_output(port: Port, device: Device, inputs: Sequence[Any]) -> Any:
     shape, dtype = tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)
     for value in inputs:
         if is_tensor(value) and is_on_gpu(value):
-            return empty_like_on_gpu(value, shape, dtype.name)
+            return value.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
     memory = Memory(device, math.prod(shape) * dtype.itemsize)
     return GpuArray(memory.address, shape, dtype, device, memory)
 

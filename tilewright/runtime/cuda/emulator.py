@@ -21,6 +21,7 @@ from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
 from tilewright.runtime.cuda.emulator_abi import MOST_THREADS, POISON, HostCode, entry_symbol
 from tilewright.runtime.cuda.emulator_blocks import MOST_SHARED_BYTES, BlockRunner, Function
 from tilewright.runtime.cuda.kernels import GpuKernel, Launch
+from tilewright.runtime.device import EMULATED
 from tilewright.runtime.linking import Library
 
 _ALIGNMENT = 256
@@ -31,7 +32,7 @@ _WORTH_A_HOST_THREAD = 2048  # GPU threads.
 
 
 class Emulator(CudaDevice):
-    clock = "emulator"
+    clock = EMULATED
 
     def __init__(self, threads: int = 1, seed: int = 0) -> None:
         """With one host thread, the same seed and the same calls give the same order of execution."""

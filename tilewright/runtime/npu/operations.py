@@ -78,16 +78,6 @@ def check_types(name: str, types: tuple[str, ...]) -> None:
         raise InstructionError(f"bitcast needs dtypes of one size, not {types[1]} and {types[0]}")
 
 
-def _convert(x: Array, dtype: str) -> Array:
-    """Floats saturate at the ends of an integer dtype, and NaN becomes 0."""
-    if not (x.dtype.kind == "f" and dtypes.is_integer(dtype)):
-        return x.astype(dtype)
-    lo, hi = dtypes.integer_range(dtype)
-    wide = x.astype(np.float64)
-    inside = np.where((wide > lo) & (wide < hi), wide, 0).astype(dtype)
-    return np.where(wide >= hi, np.array(hi, dtype), np.where(wide <= lo, np.array(lo, dtype), inside))
-
-
 def _rounded(x: Array, least: Array, most: Array, zero: Array, *, away: bool = False) -> Any:
     x = np.where(x > least, x, least)
     x = np.where(x < most, x, most)
@@ -145,7 +135,7 @@ def _fused(compute: Callable[..., Any], *types: tuple[str, ...], alike: tuple[in
 
 _NUMBERS, _BITS = INTEGERS + FLOATS, BOOL + INTEGERS
 VECTOR_OPS = {
-    "copy": VectorOp(_convert, (ANY, ANY)),
+    "copy": VectorOp(dtypes.cast, (ANY, ANY)),
     "bitcast": VectorOp(lambda x, dtype: x.copy().view(dtype), (_NUMBERS, _NUMBERS)),
     "select": VectorOp(np.where, (ANY, BOOL, ANY, ANY), (0, 2, 3)),
     "add": _plain(np.add, 2, _NUMBERS),

@@ -38,9 +38,7 @@ class Op(IntEnum):
     MAX = auto()
     BRANCH = auto()  # If [a] >= [b], go on c words from here.
     # The rest are the functions of a device. They are the CPU's, or if the number is negated, the program's device's.
-    ALLOCATE = (
-        auto()
-    )  # [a] = the address of [b] bytes, or 0. They are zeros, unless c says that they are for working in.
+    ALLOCATE = auto()  # [a] = the address of [b] bytes, or 0. They are zeros, unless c marks them as working memory.
     RELEASE = auto()  # Give back the [b] bytes at [a], unless that is 0.
     COPY = auto()  # [c] bytes from the address [b] to [a].
     # Start step b with c arguments. For each, three words follow: it is [first] + second + [third].

@@ -28,7 +28,7 @@ class LoneFrame(Frame):
     def __init__(
         self, kernel: LoneKernel, written: Collection[int], sizes: Sequence[int], scratch: int, thread_scratch: int
     ) -> None:
-        """For these values of the kernel's size symbols, with that many bytes of scratch memory."""
+        """For these values of the kernel's symbolic integers, with that many bytes of scratch memory."""
         step = replace(kernel.step, arguments=(*kernel.step.arguments, *((abi.NOTHING, size) for size in sizes)))
         super().__init__(Code(translate_calls([step], step.sizes, written, scratch, thread_scratch), kernel))
         self.perform("size")

@@ -83,7 +83,7 @@ def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
 class _Linker:
     def __init__(self, program: Program, graph: NpuKernels, npu: Npu) -> None:
         self._program, self._graph, self._npu = program, graph, npu
-        self._arena = plan_memory(graph).offsets
+        self._arena = plan_memory(graph)[0]
         self._kernel = cache(lambda symbol: decode(program.kernels[symbol]))
 
     def segment(self, run: Sequence[tuple[Step, KernelCall]], first: int) -> NpuProgram:
@@ -107,7 +107,7 @@ class _Linker:
     def _address(self, x: Value) -> tuple[int, int]:
         holder, offset = self._graph.locate(x)
         if holder in self._arena:
-            return abi.ARENA, self._arena[holder] + offset
+            return abi.ARENA, self._arena[holder].const + offset
         return abi.FIRST_PORT + (*self._graph.inputs, *self._graph.outputs).index(holder), offset
 
     def _places(self, step: Step, call: KernelCall) -> list[View]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import plan_dynamic_memory, plan_memory
+from tilewright.relay_like.planning.memory import plan_memory
 from tilewright.runtime import abi
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
@@ -98,11 +98,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
 
 def _places(graph: KernelGraph) -> tuple[dict[Value, _Place], Index]:
     """Of the values that have memory of their own, and the size of the arena."""
-    if graph.sizes and graph.sizes.is_symbolic:
-        offsets, nbytes = plan_dynamic_memory(graph)
-    else:
-        plan = plan_memory(graph)
-        offsets, nbytes = {value: as_index(at) for value, at in plan.offsets.items()}, as_index(plan.nbytes)
+    offsets, nbytes = plan_memory(graph)
     ports = {value: (abi.FIRST_PORT + n, ZERO) for n, value in enumerate((*graph.inputs, *graph.outputs))}
     return {value: (abi.ARENA, offset) for value, offset in offsets.items()} | ports, nbytes
 

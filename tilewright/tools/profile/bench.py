@@ -11,6 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, OptionError, UnsupportedError
 from tilewright.runtime.arrays import check_names, check_shapes
+from tilewright.runtime.host import repeat_for
 from tilewright.runtime.model import Model, bind, clock_of, dynamic_shapes_error, first_program
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import UnmetRequirement
@@ -55,11 +56,11 @@ def complete_inputs(model: Model, ports: Sequence[Port], given: Mapping[str, Arr
     is out of range, they are zeros.
     """
     missing = missing_ports(ports, given, "be timed")
-    inputs = {**given, **_make_up(missing, integer=1)}
+    inputs = {**given, **make_up(missing, integer=1)}
     try:
         model.run(inputs)
     except ExecutionError:
-        return {**given, **_make_up(missing, integer=0)}
+        return {**given, **make_up(missing, integer=0)}
     return inputs
 
 
@@ -67,8 +68,8 @@ def measure_latency(model: Model, inputs: Mapping[str, Array], seconds: float, r
     """Warm up, then time `runs` inferences, or else as many as fit in `seconds`."""
     check_budget(seconds, runs)
     time_once, device = stopwatch(model, inputs)
-    _time_runs(time_once, min(seconds, WARM_UP_SECONDS), at_least=2)
-    times = _time_runs(time_once, 0 if runs else seconds, at_least=runs or MIN_RUNS)
+    repeat_for(min(seconds, WARM_UP_SECONDS), time_once, at_least=2)
+    times = repeat_for(0 if runs else seconds, time_once, at_least=runs or MIN_RUNS)
     figures = float(np.median(times)), min(times), float(np.percentile(times, 90)), len(times)
     return DeviceLatency(*figures, device) if device else Latency(*figures)
 
@@ -110,14 +111,6 @@ def check_budget(seconds: float, runs: int | None) -> None:
         raise OptionError("a benchmark takes a finite time of 0 seconds or more, and at least 1 run")
 
 
-def _time_runs(time_once: Callable[[], float], seconds: float, at_least: int) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(times) < at_least:
-        times.append(time_once())
-    return times
-
-
 def missing_ports(ports: Sequence[Port], given: Mapping[str, Array], purpose: str) -> tuple[Port, ...]:
     """The inputs that are not given, with the dynamic dimensions that they share with those that are."""
     sizes = check_shapes(ports, {name: array.shape for name, array in given.items()})
@@ -137,7 +130,7 @@ def with_sizes(ports: Sequence[Port], sizes: Mapping[str, int]) -> tuple[Port, .
     return tuple(replace(port, shape=port.shape and tuple(map(fixed, port.shape))) for port in ports)
 
 
-def _make_up(ports: Sequence[Port], integer: int) -> dict[str, Array]:
+def make_up(ports: Sequence[Port], integer: int) -> dict[str, Array]:
     rng = np.random.default_rng(0)
 
     def values(port: Port) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,8 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
+from tilewright.runtime.device import EMULATED
+from tilewright.runtime.host import repeat_for
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.program import Program, Step
 from tilewright.tools.profile.bench import WARM_UP_SECONDS, check_budget, stopwatch
@@ -49,7 +50,7 @@ class Profile:
 
     @property
     def emulated(self) -> bool:
-        return self.device == "emulator"
+        return self.device == EMULATED
 
     @property
     def kernel_seconds(self) -> float:
@@ -67,27 +68,21 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
     executable, arrays = bind(model, inputs)
     time_once, device = stopwatch(model, inputs)
 
-    def in_turns(seconds: float, at_least: int) -> tuple[list[float], list[Array]]:
+    def time_both() -> tuple[float, Array]:
         """Taking turns lets a change in the machine's speed touch both kinds of run alike."""
-        latencies: list[float] = []
-        steps: list[Array] = []
-        deadline = time.perf_counter() + seconds
-        while time.perf_counter() < deadline or len(steps) < at_least:
-            latencies.append(time_once())
-            # A run may write to its state, so each is given a new one.
-            steps.append(executable.time_steps(bind(model, inputs)[1] if executable.program.state else arrays))
-        return latencies, steps
+        # A run may write to its state, so each is given a new one.
+        return time_once(), executable.time_steps(bind(model, inputs)[1] if executable.program.state else arrays)
 
     # The roofline is measured on both sides of the model, so that one busy moment cannot lower it.
     if meter := None if device else RooflineMeter(model.threads):
         meter.measure()
-    in_turns(min(seconds, WARM_UP_SECONDS), at_least=1)
-    latencies, steps = in_turns(0 if runs else seconds, at_least=runs or MIN_RUNS)
+    repeat_for(min(seconds, WARM_UP_SECONDS), time_both)
+    latencies, steps = zip(*repeat_for(0 if runs else seconds, time_both, at_least=runs or MIN_RUNS))
     program, ran = executable.program, None
     if program.sizing:
         ran = tuple(np.flatnonzero(np.any(steps, axis=0)).tolist())
         program = replace(program, steps=tuple(_with_true_counts(program.steps[n], program) for n in ran))
-        steps = [each[list(ran)] for each in steps]
+        steps = tuple(each[list(ran)] for each in steps)
     return replace(summarise(program, latencies, steps, meter.measure() if meter else None), device=device, ran=ran)
 
 

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.runtime.cycles import NpuProfile, profile_program
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.ports import Port
-from tilewright.tools.profile.bench import missing_ports
+from tilewright.tools.profile.bench import make_up, missing_ports
 
 
 def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str, Array]:
     """No cycle depends on a value, so inputs are needed only to fix dynamic dimensions."""
-    blanks = {
-        port.name: np.zeros(tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype))
-        for port in missing_ports(ports, given, "be simulated")
-    }
-    return {**given, **blanks}
+    return {**given, **make_up(missing_ports(ports, given, "be simulated"), integer=0)}
 
 
 def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:

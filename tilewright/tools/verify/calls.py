@@ -1,4 +1,4 @@
-"""The calls that `verify` makes of both sides: several if the model has sizes left open, or state to carry along."""
+"""The calls that `verify` makes of both sides: several if the model has dynamic shapes, or state to carry along."""
 
 from __future__ import annotations
 
