@@ -24,9 +24,7 @@ from tilewright.relay_like.graph import Node
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.patterns import expression
 from tilewright.runtime.partitions import Look
-from tilewright.te.builder import ExternOp
-from tilewright.te.evaluate import evaluate
-from tilewright.te.tensor import operations
+from tilewright.te.evaluate import can_evaluate, evaluate
 
 SMALL = 64  # Nodes on constants of up to this many elements are folded at once. That covers shape arithmetic.
 MAX_ASKED = 1 << 16  # Elements of a value for which code is specialised at run time.
@@ -71,7 +69,7 @@ def _could_hold_sizes(value: Value) -> bool:
 
 
 def _has_expression(node: Node) -> bool:
-    return not any(isinstance(op, ExternOp) for op in operations(tensor.op for tensor in expression(node)[1]))
+    return can_evaluate(expression(node)[1])
 
 
 class FoldingBuilder(ShorthandBuilder):

@@ -9,7 +9,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule.relations import invert
 from tilewright.schedule.stage import Stage, check_scope, names
 from tilewright.te import nodes
-from tilewright.te.expr import Axis
+from tilewright.te.expr import Axis, is_unbounded
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.nodes import Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor
@@ -44,21 +44,32 @@ def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: in
             f"or pick one: {choices}"
         )
     read = places[int(which or 0)]
-    if any(index.opaque for index in read.indices):
+    plain = [index for index in read.indices if not index.opaque]
+    steps = {axis.var for axis in stage.op.reduce_axis}
+    picks = [position for position, index in enumerate(read.indices) if index.opaque]
+    is_endless = any(var.extent and is_unbounded(var.extent) for var in read.free)
+    if is_endless or (picks and not plain) or any(read.indices[p].free & steps for p in picks):
         raise ScheduleError(
             f"{stage} reads {tensor.name} at indices that depend on data, so no one order fits; use s.cache_read"
         )
-    in_loops = read.substitute(stage.in_loops()[0])
-    loops = [axis for axis in stage.leaves if axis.var in in_loops.free]
+    at = [index.substitute(stage.in_loops()[0]) for index in read.indices]
+    loops = [axis for axis in stage.leaves if any(axis.var in index.free for index in at if not index.opaque)]
     axes, renamed = _copies(loops, "p")
-    element = in_loops.substitute(renamed)
-    assert isinstance(element, Load)
+    # A dimension that is picked by data stays whole. It goes inside the loops that are outside all that pick.
+    picked = {p: Axis(f"pick{p}", tensor.dims[p]) for p in picks}
+    picking = [n for n, axis in enumerate(stage.leaves) if any(axis.var in at[p].free for p in picks)]
+    outside = sum(stage.leaves.index(axis) < max(picking, default=0) and not axis.is_reduction for axis in loops)
+    outside = min(outside, next((n for n, axis in enumerate(loops) if axis.is_reduction), len(loops)))
+    axes[outside:outside] = picked.values()
+    element = nodes.load(tensor, [picked[p].value if p in picked else i.substitute(renamed) for p, i in enumerate(at)])
     body = nodes.call("select", nodes.in_bounds(element), element, nodes.const(0, tensor.dtype))
     packed = ComputeOp(f"{tensor.name}.packed", axes, [body])
     schedule.add_stage(packed, scope, schedule.stages.index(stage))
     # The new read is in terms of the roots, not the loops, so it stays right however the loops change later.
     position = invert(stage.relations, stage.roots)
-    new_read = nodes.load(packed.outputs[0], [position[axis] for axis in loops])
+    indices = [position[axis] for axis in loops]
+    indices[outside:outside] = [read.indices[p] for p in picks]
+    new_read = nodes.load(packed.outputs[0], indices)
     stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda node: new_read if node is read else node))
     return packed.outputs[0]
 
@@ -80,6 +91,7 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, .
 
 
 def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> tuple[Tensor, ...]:
+    stage.check_computed()
     stage.check_loose(axis)
     op, loops = stage.op, [each for each in stage.leaves if each.is_reduction]
     if not axis.is_reduction:
@@ -92,11 +104,17 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     for each in loops:
         stage.check_loose(each)
     stage.check_regrouping(axis)
+    if is_unbounded(axis.extent):
+        raise ScheduleError(
+            f"the range of {axis} comes from data, so it can be no dimension; factor an inner part of it"
+        )
 
     # The partial results: reduce over the other loops, with the identity where a split runs past the end.
     reduction: Reduce = op.reduction
     values, guards = stage.in_loops()
-    inside = nodes.all_of(nodes.holds(guard.index) for guard in guards if guard.is_reduction)
+    inside = nodes.all_of(
+        nodes.holds(guard.index) for guard in guards if guard.is_reduction and not is_unbounded(guard.index)
+    )
     sources = nodes.substitute(reduction.sources, {var: values[var] for var in reduction.axes})
     sources = [nodes.call("select", inside, *pair) for pair in zip(sources, reduction.combiner.identity)]
     spatial = list(op.axis)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage
+from tilewright.te.evaluate import can_evaluate
 from tilewright.te.sizes import size_symbols
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
 
 def is_constant(stage: Stage) -> bool:
-    if stage.is_output:
+    if stage.is_output or stage.scan:
         return False
     ops = operations([stage.op.outputs[0].op])
     leaves = [op for op in ops if not isinstance(op, ComputeOp)]
     from_weights = bool(leaves) and all(isinstance(op, PlaceholderOp) and op.constant for op in leaves)
-    return from_weights and not size_symbols(stage.op.outputs)
+    return from_weights and can_evaluate(stage.op.outputs) and not size_symbols(stage.op.outputs)
 
 
 def kernel_inputs(schedule: Schedule) -> list[Tensor]:

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, gemm, trace, winograd
+from tilewright.schedule import caches, gemm, online_softmax, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.stage import Stage, names, positive
 from tilewright.schedule.trace import primitive
 from tilewright.te.expr import Axis
-from tilewright.te.tensor import Operation, PlaceholderOp, Tensor, operations
+from tilewright.te.recurrence import ScanOp
+from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
 MAX_TILE_PARTS = 5
 
@@ -29,10 +31,13 @@ class Schedule:
     ) -> None:
         self.notes = dict(notes)  # What a target's planning has to tell its rules.
         self.direct = direct  # Rules must keep to the expressions' own algorithm, and may only reorder sums.
-        self.stages = [Stage(self, op) for op in operations(outputs)]  # Producers first.
+        # Producers first.
+        self.stages = [ScanStage(self, op) if isinstance(op, ScanOp) else Stage(self, op) for op in operations(outputs)]
         self.created = list(self.stages)
         self.written = tuple(self.stages)  # Those that no primitive added.
         self._by_tensor = {tensor: stage for stage in self.stages for tensor in stage.op.outputs}
+        for stage in self.stages:
+            self._link_cell(stage)
         self.output_stages = [self[op] for op in outputs]
         self.steps: list[tuple[str, Stage | None, tuple[Any, ...], dict[str, Any]]] = []
         self.decisions: list[Decision] = []
@@ -50,11 +55,30 @@ class Schedule:
         return self._by_tensor[tensor]
 
     def add_stage(self, op: Operation, scope: str, position: int) -> Stage:
-        stage = Stage(self, op, scope)
+        stage = ScanStage(self, op) if isinstance(op, ScanOp) else Stage(self, op, scope)
         self.stages.insert(position, stage)
         self.created.append(stage)
         self._by_tensor.update(dict.fromkeys(op.outputs, stage))
+        stage.scan = next((scan for tensor in op.inputs if (scan := self[tensor].scan)), None)
+        self._link_cell(stage)
         return stage
+
+    def _link_cell(self, stage: Stage) -> None:
+        if isinstance(stage, ScanStage):
+            self._by_tensor |= {theirs: self[ours] for theirs, ours in stage.op.written.items()}
+            for tensor in stage.op.cell:
+                self[tensor].scan = stage
+
+    def own(self, tensor: Any) -> Any:
+        """A scan has its own copy of each tensor that was written for its cell."""
+        return self[tensor].op.outputs[tensor.position] if isinstance(tensor, Tensor) else tensor
+
+    def drop_unread(self) -> None:
+        """Forget the stages that a primitive has left without a reader. A trace still counts them."""
+        for stage in self.stages[::-1]:
+            holds = any(stage.attached_at(axis) for axis in stage.leaves)
+            if isinstance(stage.op, ComputeOp) and not (stage.is_output or holds or self.readers(stage)):
+                self.stages.remove(stage)
 
     def readers(self, stage: Stage) -> list[Stage]:
         return [other for other in self.stages if any(self._by_tensor[t] is stage for t in other.op.inputs)]
@@ -80,7 +104,7 @@ class Schedule:
     @primitive
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A copy of `tensor` that `readers` read in its place. Computed at one of their loops, it is a compact tile."""
-        return caches.cache_read(self, tensor, scope, _listed(readers))
+        return caches.cache_read(self, self.own(tensor), scope, _listed(readers))
 
     @primitive
     def pack(self, tensor: Tensor, reader: Any, scope: str = "global", read: int | None = None) -> Tensor:
@@ -89,7 +113,7 @@ class Schedule:
         It has a dimension for each loop that the read depends on, and zeros where a tile hangs over the edge.
         If `reader` reads the tensor at several places, `read` says which, counting from 0.
         """
-        return caches.pack(self, tensor, self[reader], scope, read)
+        return caches.pack(self, self.own(tensor), self[reader], scope, read)
 
     @primitive
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
@@ -133,6 +157,14 @@ class Schedule:
         ) != (3, 2):
             raise ScheduleError("multiples is (rows, columns, steps), and steps_last is a bool for each factor")
         return gemm.implicit_gemm(self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last)
+
+    @primitive
+    def online_softmax(self, tensor: Tensor, block: int) -> online_softmax.OnlineSoftmax:
+        """Compute `sum(exp(score - max(score)) * value)`, and the sum that normalises it, in one pass over the scores.
+
+        The pass is a scan that takes `block` of them at each step, and rescales its sums as the maximum rises.
+        """
+        return online_softmax.online_softmax(self, self[tensor], positive(block, "the block"))
 
     # Sampling.
 

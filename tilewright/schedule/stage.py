@@ -15,10 +15,12 @@ from tilewright.te.expr import Axis
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import BLOCKS, THREADS, LoopKind
+from tilewright.te.recurrence import StateOp
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
 from tilewright.te.threads import thread_axis
 
 if TYPE_CHECKING:
+    from tilewright.schedule.scan_stage import ScanStage
     from tilewright.schedule.schedule import Schedule
 
 SCOPES = ("global", "local", "shared", "scratchpad")
@@ -53,7 +55,11 @@ class Stage:
         self.relations: list[Relation] = []
         self.kinds: dict[Axis, LoopKind] = {}
         self.inlined = False
-        self.attachment: tuple[Stage, Axis] | None = None
+        self._attachment: tuple[Stage, Axis] | None = None
+        self.storage: tuple[Stage, Axis | None] | None = (
+            None  # Where `store_at` has put its memory. No axis is the root.
+        )
+        self.scan: ScanStage | None = None  # Of whose cell it is a part.
         self.tensorized: tuple[Axis, TensorIntrin] | None = None
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.prefetches: list[Hint] = []
@@ -68,6 +74,12 @@ class Stage:
     def leaf_iter_vars(self) -> list[Axis]:
         """The stage's loops, outermost first."""
         return list(self.leaves)
+
+    @property
+    def attachment(self) -> tuple[Stage, Axis] | None:
+        """The loop in which it is computed. A stage of a cell gets no further out than a step of its scan."""
+        in_step = (self.scan, self.scan.times[-1]) if self.scan and not self.inlined else None
+        return self._attachment or in_step
 
     @property
     def is_output(self) -> bool:
@@ -244,6 +256,7 @@ class Stage:
         With the outer loop `across`, a part is what one iteration of that loop reads. The part that lies `offset`
         parts further on in memory is then fetched evenly, a slice in each iteration of `var`.
         """
+        self.check_computed()
         self._check_holds_loops(var)
         if across is not None:
             self._check_holds_loops(across)
@@ -271,36 +284,55 @@ class Stage:
     @primitive
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, in each iteration of the loop `scope` of `parent`, just the part that the iteration reads."""
+        self._check_host(parent, scope)
+        self.inlined, self._attachment = False, (parent, scope)
+
+    @primitive
+    def store_at(self, parent: Stage, scope: Axis) -> None:
+        """Keep the tensor's memory through all of an iteration of `scope`, which is outside the loop that computes it.
+
+        Where the part that is read slides along one dimension, only what is new is computed, and the memory for that
+        dimension holds one window.
+        """
+        self._check_host(parent, scope)
+        self._store(parent, scope)
+
+    @primitive
+    def store_root(self) -> None:
+        """As `store_at`, outside all loops."""
         self._check_movable()
-        hosts = [stage for stage in self.schedule.downstream(self) if stage.leaves and not stage.inlined]
-        if not isinstance(parent, Stage) or parent not in hosts:
-            hint = f"pass the stage s[{parent.name}]" if isinstance(parent, Tensor) else f"{parent} cannot hold {self}"
-            raise ScheduleError(f"{hint}.\n  Stages that use {self} and have loops: {names(hosts)}.")
-        parent._check_holds_loops(scope)
-        self.inlined, self.attachment = False, (parent, scope)
+        self._store(self, None)
+
+    def _store(self, parent: Stage, scope: Axis | None) -> None:
+        if self.inlined:
+            raise ScheduleError(f"{self} is inlined, so it has no memory; compute_at gives it some")
+        if self.copies > 1:
+            raise ScheduleError(f"{self} is double-buffered, so each tile has memory of its own")
+        self.storage = parent, scope
 
     @primitive
     def compute_inline(self) -> None:
         """Store nothing: substitute the expression wherever the tensor is read."""
         self._check_movable()
+        self.check_computed()
         if self.op.reduction is not None:
             raise ScheduleError(f"{self} is a reduction, which needs memory; use compute_at to keep that small")
         if attached := [stage for axis in self.leaves for stage in self.attached_at(axis)]:
             raise ScheduleError(
                 f"{attached[0]} is computed in its loops; move that first, with compute_at or compute_root"
             )
-        self.inlined, self.attachment = True, None
+        self.inlined, self._attachment, self.storage = True, None, None
 
     @primitive
     def compute_root(self) -> None:
         """Compute the whole tensor before its readers start. This is how every stage begins."""
-        self.check_computed()
-        self.inlined, self.attachment = False, None
+        self.check_has_loops()
+        self.inlined, self._attachment, self.storage = False, None, None
 
     @primitive
     def set_scope(self, scope: str) -> None:
         """Store the tensor in "global" memory, in "local" memory such as registers, or in "shared" or "scratchpad"."""
-        self.check_computed()
+        self.check_has_loops()
         if check_scope(scope) != "global" and self.is_output:
             raise ScheduleError(f"{self} is an output, so the caller owns its memory; use s.cache_write({self}, ...)")
         self.scope = scope
@@ -309,12 +341,16 @@ class Stage:
     def double_buffer(self) -> None:
         """Give the tile, and its accumulators, two places in turn, so that making one overlaps with using the other."""
         self._check_movable()
+        self.check_computed()
+        if self.storage:
+            raise ScheduleError(f"{self} keeps its memory from one tile to the next, since store_at was called")
         self.copies = 2
 
     @primitive
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the buffer so that the stride of `axis`, in elements, is `offset` modulo `factor`."""
         self._check_movable()
+        self.check_computed()
         if not any(axis is each for each in self.op.axis):
             raise ScheduleError(f"{axis} is not a dimension of {self}.\n  Its dimensions: {names(self.op.axis)}.")
         self.alignments[axis] = positive(factor, "the factor"), positive(offset, "the offset", least=0)
@@ -322,12 +358,18 @@ class Stage:
     # Checks. The `primitive` decorator puts the call itself in front of each message.
 
     def attached_at(self, axis: Axis) -> list[Stage]:
-        stages = self.schedule.stages
-        return [s for s in stages if s.attachment and s.attachment[0] is self and s.attachment[1] is axis]
+        """The stages that are computed or stored at a loop."""
+        places = [(s, place) for s in self.schedule.stages for place in (s._attachment, s.storage) if place]
+        return list(dict.fromkeys(s for s, place in places if place[0] is self and place[1] is axis))
+
+    def check_has_loops(self) -> None:
+        self.check_computed()
 
     def check_computed(self) -> None:
         if isinstance(self.op, PlaceholderOp):
             raise ScheduleError(f"{self} is a placeholder, so nothing computes it; s.cache_read({self}, ...) copies it")
+        if isinstance(self.op, StateOp):
+            raise ScheduleError(f"{self} is a state, which the cell of {self.scan} computes; schedule its update")
         if not isinstance(self.op, ComputeOp):
             raise ScheduleError(f"{self} is written as loops with te.extern, and a schedule leaves those as they are")
 
@@ -364,8 +406,18 @@ class Stage:
                 f"  Split it by at most {MAX_REDUCTION_LANES}, and vectorize the inner part."
             )
 
+    def _check_host(self, parent: Stage, scope: Axis) -> None:
+        self._check_movable()
+        hosts = [stage for stage in self.schedule.downstream(self) if stage.leaves and not stage.inlined]
+        if not isinstance(parent, Stage) or parent not in hosts:
+            hint = f"pass the stage s[{parent.name}]" if isinstance(parent, Tensor) else f"{parent} cannot hold {self}"
+            raise ScheduleError(f"{hint}.\n  Stages that use {self} and have loops: {names(hosts)}.")
+        parent._check_holds_loops(scope)
+
     def _check_movable(self) -> None:
-        self.check_computed()
+        self.check_has_loops()
+        if self.scan and self in map(self.schedule.__getitem__, self.scan.op.inputs):
+            raise ScheduleError(f"{self} writes a state, so it runs at each step; place the scan, {self.scan}, instead")
         if self.is_output:
             raise ScheduleError(
                 f"{self} is an output, so all of it is stored; schedule s.cache_write({self}, ...) instead"
@@ -374,7 +426,7 @@ class Stage:
             raise ScheduleError(f"{externs[0]} is a te.extern, and needs all of {self} in memory")
 
     def _check_loop(self, axis: Axis) -> None:
-        self.check_computed()
+        self.check_has_loops()
         if self.inlined:
             raise ScheduleError(f"{self} is inlined, so it has no loops; compute_root gives them back")
         if isinstance(axis, Axis) and axis in self.leaves:

@@ -91,7 +91,7 @@ def to_json(schedule: Schedule) -> str:
             return {"tensor": [numbers[schedule[value]], value.position]}
         if isinstance(value, TensorIntrin):
             return {"intrinsic": value.name}
-        if isinstance(value, Operation | type(schedule.created[0])):
+        if isinstance(value, Operation) or hasattr(value, "schedule"):
             return {"stage": numbers[schedule[value]]}
         return operator.index(value)
 

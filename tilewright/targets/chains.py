@@ -10,10 +10,12 @@ from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.targets.context import Access, StageContext, estimate, volume
+from tilewright.targets.scans import scan_read_by
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
-from tilewright.te.nodes import Call, Reduce, walk
+from tilewright.te.nodes import Call, Reduce, loads, walk
 from tilewright.te.tensor import ComputeOp
 
 # For each stage of a chain, which of its axes always equal which axis of the chain's last stage.
@@ -23,7 +25,8 @@ _Chain: TypeAlias = dict[Stage, Mapping[Var, Axis]]
 def is_unplaced(stage: Stage) -> bool:
     """Whether a rule is still free to say where this stage is computed."""
     placed = stage.is_output or stage.attachment or stage.inlined or stage.kinds
-    return isinstance(stage.op, ComputeOp) and not placed and not is_constant(stage)
+    needs_own_loops = scan_read_by(stage) or data_ranges(stage.op)
+    return isinstance(stage.op, ComputeOp) and not (placed or needs_own_loops) and not is_constant(stage)
 
 
 def feeds_only(c: StageContext, producer: Stage, reader: Stage) -> bool:
@@ -68,10 +71,11 @@ def rowwise(c: StageContext) -> tuple[list[Axis], list[Stage]]:
 def feeding(c: StageContext, rows: Access) -> list[Stage]:
     """The stages that make an operand of a contraction row by row, last first, back to the contraction before."""
     last = c.schedule[rows.tensor]
-    if not feeds_only(c, last, c.stage):
+    beside = normalisers(c, last)
+    if not is_unplaced(last) or set(c.schedule.readers(last)) != {c.stage, *beside}:
         return []
     if any(slides(c.op, rows.original)):
-        return [] if reuses_elements(last.op) else [last]
+        return [] if reuses_elements(last.op) or beside else [last]
     reducing = {axis.var for axis in c.op.reduce_axis}
     axes = [a for a, index in zip(last.op.axis, rows.original.indices) if index.free and not index.free & reducing]
     chain: _Chain = {last: {axis.var: axis for axis in axes}}
@@ -79,6 +83,15 @@ def feeding(c: StageContext, rows: Access) -> list[Stage]:
         if set(own.values()) == set(axes) and not any(reuses_elements(each.op) for each in c.schedule.readers(stage)):
             chain[stage] = own
     return list(chain)
+
+
+def normalisers(c: StageContext, operand: Stage) -> list[Stage]:
+    """The sums along the rows of an operand that only the stage reads, as a softmax divides by after its product."""
+    readers = [stage for stage in c.schedule.readers(operand) if feeds_only(c, stage, c.stage)]
+    after = c.op.reduction and {read.source for read in loads(c.op.body)} - c.op.reduction.reads
+    return [
+        x for x in readers if x.op.reduction and not reuses_elements(x.op) and set(x.op.outputs) <= (after or set())
+    ]
 
 
 def _candidates(c: StageContext, chain: _Chain) -> Iterator[tuple[Stage, dict[Var, Axis]]]:

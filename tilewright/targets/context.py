@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.lowering.nests import Nest, infer_nests
+from tilewright.schedule.lowering.nest import Nest
+from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.schedule.sampling import nearest
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Compound, Index, Var, as_index
 from tilewright.te.nodes import Load, Storage
+from tilewright.te.recurrence import ScanOp
 from tilewright.te.tensor import ComputeOp, Tensor
 
 P = TypeVar("P", bound=NamedTuple)
@@ -59,7 +62,7 @@ def stages_to_schedule(schedule: Schedule) -> Iterator[Stage]:
     Readers come first, because a rule may place the stages that feed it in its own loops.
     """
     done = set()
-    while pending := [s for s in schedule.stages if isinstance(s.op, ComputeOp) and s not in done]:
+    while pending := [s for s in schedule.stages if isinstance(s.op, ComputeOp | ScanOp) and s not in done]:
         done.add(stage := pending[-1])
         if not (stage.inlined or is_constant(stage) or any(axis.extent == 0 for axis in stage.leaves)):
             yield stage
@@ -85,6 +88,17 @@ class StageContext:
     @property
     def reducing(self) -> list[Axis]:
         return [axis for axis in self.stage.leaves if axis.is_reduction and axis.extent != 1]
+
+    @property
+    def has_data_range(self) -> bool:
+        """Whether the range of its reduction is read from memory."""
+        return bool(data_ranges(self.op))
+
+    @property
+    def ragged_rows(self) -> list[Axis]:
+        """The loops on which that range depends."""
+        at = self.stage.in_loops()[0]
+        return [axis for axis in self.spatial if any(axis.var in x.substitute(at).free for x in data_ranges(self.op))]
 
     def accesses(self, reads: Iterable[Load]) -> list[Access]:
         reads = list(reads)
@@ -114,7 +128,7 @@ class StageContext:
     def choose(self, name: str, options: Sequence[Any], default: Any) -> Any:
         """Sample a decision. The default is the option nearest to the one that is asked for."""
         # Counted back from the result, a stage has the same label in similar tasks, whatever their inputs.
-        written = [stage for stage in reversed(self.schedule.written) if isinstance(stage.op, ComputeOp)]
+        written = [stage for stage in reversed(self.schedule.written) if isinstance(stage.op, ComputeOp | ScanOp)]
         added = self.schedule.created.index(self.stage) - len(self.schedule.written)
         label = f"{written.index(self.stage) if added < 0 else f'+{added}'}.{name}"
         return self.schedule.sample_choice(options, nearest(tuple(options), default), label)

@@ -39,6 +39,7 @@ from tilewright.te.functions import (
 from tilewright.te.functions import if_then_else as select
 from tilewright.te.functions import round_half_even as round
 from tilewright.te.intrinsic import decl_tensor_intrin
+from tilewright.te.recurrence import scan
 from tilewright.te.reducers import comm_reducer
 from tilewright.te.reducers import largest as max
 from tilewright.te.reducers import product as prod
@@ -82,6 +83,7 @@ __all__ = [
     "reinterpret",
     "round",
     "rsqrt",
+    "scan",
     "select",
     "sigmoid",
     "sin",
@@ -100,7 +102,6 @@ _FROM_TVM = {
     "size_var": "te.var",
     "indexdiv": "//",
     "indexmod": "%",
-    "scan": "te.extern",
 }
 
 if not TYPE_CHECKING:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
+from tilewright.te.expr import Unbounded
 from tilewright.te.index import Var
 from tilewright.te.loops import Allocate, Block, For, Native
 from tilewright.te.nodes import Const, Reduce, Storage
 from tilewright.te.printer import Printer
+from tilewright.te.recurrence import ScanOp, StateOp
 from tilewright.te.reducers import BUILT_IN
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
@@ -38,6 +40,8 @@ def _print(outputs: Sequence[Tensor], printer: _Anonymous) -> str:
             lines.append(f"{head} = lambda {axes}: {printer.nodes(op.body)}")
         elif isinstance(op, ExternOp):
             lines.append(f"{head} = extern {printer.block(op.body)}")
+        elif isinstance(op, ScanOp | StateOp):
+            lines.append(f"{head} = {'scan' if op.inputs else 'state'} {', '.join(map(printer.name, op.inputs))}")
         else:
             lines.append(f"{head} = {'constant' if isinstance(op, PlaceholderOp) and op.constant else 'input'}")
     return "\n".join([*lines, f"return {', '.join(map(printer.name, outputs))}"])
@@ -54,6 +58,8 @@ class _Anonymous(Printer):
         return [thing for thing in self._names if isinstance(thing, Var) and thing.is_size]
 
     def name(self, thing: Var | Storage) -> str:
+        if isinstance(thing, Unbounded):
+            return "unbounded"
         if thing not in self._names:
             letter = "x" if isinstance(thing, Storage) else "n" if thing.is_size else "i"
             self._names[thing] = f"{letter}{self._counts[letter]}"

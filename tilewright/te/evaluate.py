@@ -12,9 +12,16 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import UnsupportedError
 from tilewright.te import nodes
+from tilewright.te.expr import is_unbounded
 from tilewright.te.grid import FUNCTIONS, Grid
 from tilewright.te.nodes import Call, Storage
-from tilewright.te.tensor import ComputeOp, Tensor, operations
+from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
+
+
+def can_evaluate(outputs: Sequence[Tensor]) -> bool:
+    """Not so for hand-written loops, scans, and reductions whose range comes from data."""
+    ops = [op for op in operations(tensor.op for tensor in outputs) if not isinstance(op, PlaceholderOp)]
+    return all(isinstance(op, ComputeOp) and not any(is_unbounded(x.extent) for x in op.reduce_axis) for op in ops)
 
 
 def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[Array]:

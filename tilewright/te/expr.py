@@ -20,6 +20,8 @@ Operand: TypeAlias = "Expr | Index | int | float | bool | np.generic"
 Size: TypeAlias = "Expr | Index | int"
 
 MAX_EXTENT = 1 << 48
+# A reduction whose range comes from data is scheduled for the typical length, unless it is known to be this short.
+TYPICAL_LENGTH, MAX_KNOWN_LENGTH = 32, 1 << 16
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -127,6 +129,16 @@ class AxisVar(Var):
     axis: Axis
 
 
+class Unbounded(Var):
+    """The extent of a reduction axis whose range comes from data. It is a size that no kernel is given."""
+
+    __slots__ = ()
+
+
+def is_unbounded(size: Index) -> bool:
+    return any(isinstance(var, Unbounded) for var in size.free)
+
+
 class Axis(Expr):
     """One loop of a computation. In an expression it stands for the loop's value."""
 
@@ -202,17 +214,20 @@ def var(name: str = "n", dtype: str = INDEX_DTYPE) -> Expr:
 
 
 def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
-    """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
+    """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`. These may be other axes, or loaded."""
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise ExpressionError(f"reduce_axis {name}: the range is a pair (start, stop), not {dom!r}")
     start, stop = (to_index(end, f"the range of reduce_axis {name}") for end in dom)
     length = stop - start
     reach = None if length.opaque else span(length, frozenset(v for v in length.free if not v.is_size))
-    if reach is None:
-        raise ExpressionError(f"reduce_axis {name}: its length {length} depends on data; give a bound and use where=")
     if length.hi < 0:
         raise ExpressionError(f"reduce_axis {name}: the range ({start}, {stop}) runs backwards")
-    longest = reach[0] + reach[1]
+    if reach:
+        longest = reach[0] + reach[1]
+    else:
+        longest = as_index(
+            int(length.hi) if length.hi <= MAX_KNOWN_LENGTH else Unbounded("unbounded", None, TYPICAL_LENGTH)
+        )
     if longest != length:
         longest = maximum(longest, ZERO)  # The longest of no rows, such as `range(i) for i in range(0)`.
     axis = Axis(str(name), to_size(longest, f"reduce_axis {name}"), is_reduction=True)

@@ -10,6 +10,7 @@ from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
 from tilewright.te.index import Index, Opaque
 from tilewright.te.nodes import Call, Const, Load, Node, Storage
+from tilewright.te.recurrence import ScanOp
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
 
@@ -48,6 +49,8 @@ def _expressions(op: Operation) -> Sequence[Node]:
 def _writes(op: Operation) -> Iterator[tuple[Storage, Node]]:
     if isinstance(op, ComputeOp):
         yield from zip(op.outputs, op.body)
+    if isinstance(op, ScanOp):
+        yield from zip((*op.states, *op.outputs) * 2, (nodes.load(x, ()) for x in (*op.starts * 2, *op.updates * 2)))
     for stmt in loops.statements(op.body) if isinstance(op, ExternOp) else ():
         if isinstance(stmt, loops.Store):
             yield from zip((target.source for target in stmt.targets), stmt.values)

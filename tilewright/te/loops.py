@@ -157,6 +157,13 @@ def loop(var: Var, body: Block, kind: LoopKind = "serial") -> Block:
     return body if var.extent == 1 and kind not in BLOCKS else (For(var, var.extent, body, kind),)
 
 
+def loop_between(var: Var, start: Index, stop: Index, body: Block, kind: LoopKind = "serial") -> Block:
+    """A loop over a part of the extent of `var`."""
+    if start == 0 and stop == var.extent:
+        return loop(var, body, kind)
+    return (For(var, stop, body, kind, start),) if body and (stop - start).hi > 0 else ()
+
+
 def branch(condition: Node, then: Block, otherwise: Block = (), *, peel: bool = False) -> Block:
     if isinstance(condition, nodes.Const):
         return then if condition.value else otherwise
@@ -215,6 +222,22 @@ def has_checks(block: Block) -> bool:
     """Whether it may stop the kernel."""
     everything = nodes.walk(node for stmt in statements(block) for node in expressions(stmt))
     return any(isinstance(node, Call) and node.op == "require" for node in everything)
+
+
+def take_turns(allocation: Allocate) -> list[list[Buffer]]:
+    """Its buffers in groups that can share their memory, since no two of a group are in use at once."""
+    if len(allocation.buffers) < 3:
+        return [[buffer] for buffer in allocation.buffers]
+    uses = [{x for s in statements((stmt,)) for node in expressions(s) for x in node.reads} for stmt in allocation.body]
+    lives = {buffer: [n for n, used in enumerate(uses) if buffer in used] or [0] for buffer in allocation.buffers}
+    groups: list[list[Buffer]] = []
+    for buffer in sorted(lives, key=lambda each: lives[each][0]):
+        free = [group for group in groups if lives[group[-1]][-1] < lives[buffer][0]]
+        if free:
+            min(free, key=lambda group: abs(group[-1].nbytes.typical - buffer.nbytes.typical)).append(buffer)
+        else:
+            groups.append([buffer])
+    return groups
 
 
 def map_blocks(stmt: Stmt, function: Callable[[Block], Block]) -> Block:

@@ -15,6 +15,7 @@ from tilewright.te.builder import ExternOp
 from tilewright.te.expr import Axis
 from tilewright.te.index import Index, Var, as_index, product
 from tilewright.te.nodes import Call, Load, Node, Reduce, Storage
+from tilewright.te.recurrence import ScanOp, StateOp
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
 MAX_INLINED_DEPTH = 200
@@ -33,11 +34,11 @@ def normalize(
 ) -> dict[Tensor, Tensor]:
     """The new tensor for each one that is still stored, placeholders and `outputs` among them.
 
-    An operation with several results, and whatever a te.extern touches, must have no layout.
+    An operation with several results, and whatever a te.extern or a te.scan touches, must have no layout.
     """
     ops = operations(tensor.op for tensor in outputs)
     stored = {tensor.op for tensor in outputs}
-    stored |= {tensor.op for op in ops if isinstance(op, ExternOp) for tensor in op.inputs}
+    stored |= {tensor.op for op in ops if isinstance(op, ExternOp | ScanOp) for tensor in op.inputs}
     # A reduction's epilogue belongs to it, and must not leave it for the stage that reads the result.
     reducing: set[Operation] = set()
     for op in ops:
@@ -45,6 +46,9 @@ def normalize(
             size = product(op.outputs[0].dims)
             if op.reduction is not None or any(t.op in reducing and product(t.dims) == size for t in op.inputs):
                 reducing.add(op)
+    # Before a scan a reduction runs for all steps at once, which is far faster than a step at a time.
+    for cell in (op.cell for op in ops if isinstance(op, ScanOp)):
+        stored |= {x.op for tensor in cell for x in tensor.op.inputs if x.op in reducing and x not in cell}
     # Readers come first, so that each stage is judged by how the stages that remain would read it.
     kept: dict[Operation, ComputeOp] = {}
     for op in reversed(ops):
@@ -135,6 +139,10 @@ def _rebuild(ops: Sequence[Operation], layout_of: Callable[[Tensor], Layout | No
             new = ComputeOp(op.name, axes, nodes.rewrite(nodes.substitute(op.body, values), redirect))
         elif isinstance(op, ExternOp):
             new = ExternOp(op.name, [renewed[t][0] for t in op.inputs], [(t.dims, t.dtype) for t in op.outputs])
+        elif isinstance(op, ScanOp):
+            new = ScanOp(op.name, [renewed[tensor][0] for tensor in op.inputs])
+        elif isinstance(op, StateOp):
+            new = StateOp(op.name, dims, first.dtype)
         else:
             assert isinstance(op, PlaceholderOp)
             new = PlaceholderOp(op.name, dims, first.dtype, op.constant)

@@ -20,6 +20,10 @@ from tilewright.te.nodes import Call, Holds, Load, Node, Reduce, call, conjuncts
 MAX_ENUMERATED_POINTS = 1 << 20
 
 
+class OutOfBounds(ExpressionError):
+    """A read that is sure to be."""
+
+
 def check_body(name: str, axes: Sequence[Axis], body: Sequence[Node]) -> list[Node]:
     """Refuse an ill-formed body; return it with run-time checks on the reads that need them."""
     if not body:
@@ -42,8 +46,10 @@ def check_body(name: str, axes: Sequence[Axis], body: Sequence[Node]) -> list[No
     return check_reads(name, body)
 
 
-def check_reads(name: str, roots: Sequence[Node], path: tuple[Node, ...] = ()) -> list[Node]:
-    """`roots` with their reads checked, given the conditions on the `path` to them."""
+def check_reads(
+    name: str, roots: Sequence[Node], path: tuple[Node, ...] = (), always: tuple[Node, ...] = ()
+) -> list[Node]:
+    """`roots` with their reads checked, given the conditions on the `path` to them, and those that `always` hold."""
     done: dict[tuple[Node, tuple[Node, ...]], Node] = {}
 
     def visit(node: Node, path: tuple[Node, ...]) -> Node:
@@ -67,7 +73,7 @@ def check_reads(name: str, roots: Sequence[Node], path: tuple[Node, ...] = ()) -
                 if any(axis.extent == 0 for axis in axes):
                     return node
                 # A reduction runs whichever side of a select it stands on, so it inherits no conditions.
-                return nodes.reduction(combiner, [visit(source, ()) for source in sources], axes, position)
+                return nodes.reduction(combiner, [visit(source, always) for source in sources], axes, position)
         checked = nodes.rebuild(node, lambda child: visit(child, path))
         if not isinstance(node, Load):
             return checked
@@ -75,7 +81,7 @@ def check_reads(name: str, roots: Sequence[Node], path: tuple[Node, ...] = ()) -
         doubts = [c for c in conjuncts(nodes.in_bounds(node)) if not _prove(name, node, c, path)]
         return nodes.require_in_bounds(checked) if doubts else checked
 
-    return [visit(root, path) for root in roots]
+    return [visit(root, (*always, *path)) for root in roots]
 
 
 def _prove(name: str, read: Load, claim: Node, path: tuple[Node, ...]) -> bool:
@@ -111,10 +117,10 @@ def _prove(name: str, read: Load, claim: Node, path: tuple[Node, ...]) -> bool:
     return False
 
 
-def _out_of_bounds(name: str, read: Load, point: dict[Var, Index]) -> ExpressionError:
+def _out_of_bounds(name: str, read: Load, point: dict[Var, Index]) -> OutOfBounds:
     where = ", ".join(f"{var.name} = {value}" for var, value in point.items() if var in read.free)
     shape = ", ".join(map(str, read.source.dims))
-    return ExpressionError(
+    return OutOfBounds(
         f"{name} reads {read} out of bounds: {f'at {where} that is {read.substitute(point)}, and ' if where else ''}"
         f"{read.source.name} has shape ({shape}).\n"
         "  Guard the read with te.if_then_else, or clamp the index with te.min and te.max."

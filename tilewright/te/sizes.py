@@ -8,10 +8,11 @@ from typing import Any
 
 from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
-from tilewright.te.expr import Axis, to_size
+from tilewright.te.expr import Axis, Unbounded, to_size
 from tilewright.te.index import ON_INTEGERS, Index, Var, as_index
 from tilewright.te.loops import Allocate, Block, Buffer, For, Stmt
 from tilewright.te.nodes import Load, Node, Reduce, Storage
+from tilewright.te.recurrence import ScanOp, StateOp
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor, operations
 
 
@@ -48,7 +49,7 @@ def size_symbols(tensors: Sequence[Tensor]) -> set[Var]:
             for stmt in loops.statements(op.body):
                 parts += loops.expressions(stmt)
                 parts += [buffer.size for buffer in stmt.buffers] if isinstance(stmt, Allocate) else []
-    return {var for part in parts for var in part.free if var.is_size}
+    return {var for part in parts for var in part.free if var.is_size and not isinstance(var, Unbounded)}
 
 
 def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int | Index]) -> list[Tensor]:
@@ -96,6 +97,10 @@ def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int | Index]) -> l
             new = ComputeOp(op.name, axes, convert(op.body, reducing))
         elif isinstance(op, ExternOp):
             new = ExternOp(op.name, [renewed[tensor] for tensor in op.inputs], types)
+        elif isinstance(op, ScanOp):
+            new = ScanOp(op.name, [renewed[tensor] for tensor in op.inputs])
+        elif isinstance(op, StateOp):
+            new = StateOp(op.name, *types[0])
         else:
             new = PlaceholderOp(op.name, *types[0], isinstance(op, PlaceholderOp) and op.constant)
         renewed |= zip(op.outputs, new.outputs)

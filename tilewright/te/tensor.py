@@ -88,6 +88,7 @@ class Operation:
     name: str
     outputs: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...] = ()
+    refusal: str = ""  # A read that is out of bounds, unless the operation becomes a step of a scan.
 
     def output(self, position: int) -> Tensor:
         return self.outputs[position]
@@ -163,15 +164,33 @@ def compute(shape: Size | Iterable[Size], fcompute: Callable[..., Any], name: st
 
     `tag` is accepted for TVM's sake and ignored: schedule rules look at the expression.
     """
-    from tilewright.te.safety import check_body
+    from tilewright.te.safety import OutOfBounds, check_body
 
     dims = to_dims(shape, name)
     axes = [Axis(axis_name, dim) for axis_name, dim in zip(_axis_names(fcompute, len(dims), name), dims)]
     result = fcompute(*[Expr(axis.node) for axis in axes])
     several = isinstance(result, list | tuple)
     values = list(result) if several else [result]
-    op = ComputeOp(str(name), axes, check_body(name, axes, [to_node(value) for value in values]))
+    body, refusal = [to_node(value) for value in values], ""
+    try:
+        body = check_body(name, axes, body)
+    except OutOfBounds as error:
+        if not _may_be_a_step(axes, body):
+            raise
+        refusal = str(error)
+    op = ComputeOp(str(name), axes, body)
+    op.refusal = refusal
     return op.outputs if several else op.outputs[0]
+
+
+def _may_be_a_step(axes: Sequence[Axis], body: Sequence[Node]) -> bool:
+    """Whether it reads some placeholder only at earlier steps, as the update of a `te.scan` reads the state."""
+    is_earlier: dict[Storage, bool] = {}
+    for read in nodes.loads(body) if axes else ():
+        if isinstance(getattr(read.source, "op", None), PlaceholderOp) and read.source.dims[:1] == (axes[0].extent,):
+            lag = (axes[0].value - read.indices[0]).value or 0
+            is_earlier[read.source] = is_earlier.get(read.source, True) and lag > 0
+    return any(is_earlier.values())
 
 
 def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -185,12 +204,14 @@ def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]
     return [named[n].name if n < len(named) else f"i{n}" for n in range(rank)]
 
 
-def operations(outputs: Iterable[Operation]) -> list[Operation]:
+def operations(outputs: Iterable[Operation], *, unchecked: bool = False) -> list[Operation]:
     """Every operation that `outputs` depend on, producers first."""
     order: dict[Operation, None] = {}
     stack = [(op, False) for op in reversed(list(outputs))]
     while stack:
         op, expanded = stack.pop()
+        if op.refusal and not unchecked:
+            raise ExpressionError(op.refusal)
         if expanded:
             order[op] = None
         elif op not in order:

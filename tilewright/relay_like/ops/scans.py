@@ -5,11 +5,10 @@ from __future__ import annotations
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_flag, to_axis
-from tilewright.relay_like.ops.looping import Variable, each_index, in_vectors, sharing
-from tilewright.relay_like.ops.stages import running_dtype
+from tilewright.relay_like.ops.looping import Variable
+from tilewright.relay_like.ops.stages import replaced, running_dtype, stage
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
-from tilewright.te.index import product
 
 
 @operator
@@ -25,26 +24,24 @@ def cumulative(
     check_flag("exclusive", exclusive)
     check_flag("reverse", reverse)
     axis = to_axis(axis, x.ndim)
-    before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+    length, others = x.dims[axis], replaced(x.dims, axis)
+    identity = te.const(int(kind == "prod"), running_dtype(x.dtype))
+    # Step t has the total of the first t elements.
+    totals = te.placeholder((length + 1, *others), identity.dtype, "totals")
 
-    def accumulate(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
-        [source], [result] = ins, outs
-        identity = te.const(int(kind == "prod"), running_dtype(x.dtype))
-        with each_index(builder, before, sharing(product(x.dims))) as outer:
-            totals = builder.allocate(identity.dtype, after, "totals")
-            with in_vectors(builder, after) as inner:
-                totals[inner] = identity
-            with builder.for_range(0, length) as step, in_vectors(builder, after) as inner:
-                at = (*outer, -step + length - 1 if reverse else step, *inner)
-                total, value = totals[inner], source[at].astype(identity.dtype)
-                if exclusive:
-                    result[at] = total.astype(x.dtype)
-                totals[inner] = total + value if kind == "sum" else total * value
-                if not exclusive:
-                    result[at] = total.astype(x.dtype)
+    def turned(position: te.Expr) -> te.Expr:
+        return -position + length - 1 if reverse else position
 
-    result: te.Tensor = te.extern(x.dims, [x], accumulate, "cumulative")
-    return result
+    def step(t: te.Expr, *i: te.Expr) -> te.Expr:
+        total, value = totals[t - 1, *i], x[*i[:axis], turned(t - 1), *i[axis:]].astype(identity.dtype)
+        return te.const(total + value if kind == "sum" else total * value)
+
+    running = te.scan(stage("none", (1, *others), lambda *_: identity), stage("step", totals.dims, step), totals)
+    return stage(
+        "cumulative",
+        x.dims,
+        lambda *i: running[turned(i[axis]) + int(not exclusive), *replaced(i, axis)].astype(x.dtype),
+    )
 
 
 @operator

@@ -242,7 +242,7 @@ def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
     ]
     stored = [t if keep else te.compute(t.dims, lambda *i, t=t: t[i], t.name) for t, keep in zip(results, in_place)]
     layouts = {tensor: value.type.layout for tensor, value in [*values.items(), *zip(stored, node.outputs)]}
-    has_loops = any(isinstance(op, ExternOp) for op in ops)
+    has_loops = not all(isinstance(op, ComputeOp | PlaceholderOp) for op in ops)
 
     def layout_of(tensor: Tensor) -> Blocked | None:
         if tensor in layouts or has_loops or len(tensor.op.outputs) > 1:

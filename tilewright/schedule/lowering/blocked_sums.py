@@ -19,9 +19,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright import dtypes
-from tilewright.schedule.lowering.nests import Loop
+from tilewright.schedule.lowering.nest import Loop
 from tilewright.te import loops, nodes
-from tilewright.te.index import Index, Var, as_index, ceil_div, minimum, product, total
+from tilewright.te.expr import is_unbounded
+from tilewright.te.index import Index, Var, as_index, ceil_div, maximum, minimum, product, total
 from tilewright.te.loops import Block, For, Stmt, Store
 from tilewright.te.nodes import Call, Combiner, Load, Node
 
@@ -92,10 +93,11 @@ def sum_in_blocks(
         if not (isinstance(stmt, For) and stmt.var is loop.var):
             return loops.map_blocks(stmt, lambda inner: loops.join(map(cut, inner)))
         start = as_index(block) * blocks.size
-        return loops.loop(block, (*between, replace(stmt, start=start, stop=minimum(start + blocks.size, stmt.stop))))
+        part = replace(stmt, start=maximum(start, stmt.start), stop=minimum(start + blocks.size, stmt.stop))
+        return loops.loop_between(block, stmt.start // blocks.size, ceil_div(stmt.stop, blocks.size), (*between, part))
 
     # A sum of symbolic length that turns out short touches no totals.
-    several = nodes.holds(blocks.count - 2)
+    several = nodes.TRUE if is_unbounded(blocks.count) else nodes.holds(blocks.count - 2)
     before, after = sweep(nest, _store(totals, combiner.identity)), sweep(nest, _store(sums, combined))
     return loops.branch(several, before) + loops.join(map(cut, summing)) + loops.branch(several, after)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule.lowering.nests import Loop
+from tilewright.schedule.lowering.nest import Loop
 from tilewright.te import loops, nodes
 from tilewright.te.index import ZERO, Index, Var, as_index
 from tilewright.te.loops import WARP, Allocate, Block, Buffer, Store

@@ -7,17 +7,21 @@ from typing import Any
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.lowering.borders import peel_borders
-from tilewright.schedule.lowering.nests import Loop, Nest, infer_nests
+from tilewright.schedule.lowering.nest import Loop, Nest
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.schedule.lowering.prefetches import prefetch
-from tilewright.schedule.lowering.statements import StageWriter
+from tilewright.schedule.lowering.regions import Region, whole
+from tilewright.schedule.lowering.scans import step_loops
+from tilewright.schedule.lowering.statements import StageWriter, nested
 from tilewright.schedule.lowering.tails import bound_loops, peel_tails
 from tilewright.schedule.lowering.unswitch import unswitch
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.schedule import Schedule
-from tilewright.schedule.stage import MAX_UNROLL, names
+from tilewright.schedule.stage import MAX_UNROLL, Stage, names
 from tilewright.te import loops, nodes
 from tilewright.te.builder import ExternOp
 from tilewright.te.expr import Expr
-from tilewright.te.index import ONE, ZERO, Index, Var
+from tilewright.te.index import ONE, Var
 from tilewright.te.loops import Allocate, Block, Buffer, For, Function
 from tilewright.te.nodes import IndexValue, Load, Node, Storage
 from tilewright.te.tensor import PlaceholderOp, Tensor
@@ -42,13 +46,15 @@ def lower(
     tensors = _check_arguments(schedule, args)
     params = {tensor: Buffer(tensor.name, tensor.dtype, tensor.dims) for tensor in tensors}
     inputs = {t: buffer for t, buffer in params.items() if isinstance(t.op, PlaceholderOp) or t in given}
-    nests = infer_nests(schedule, given)
-    stored = [t for nest in nests if not (nest.outer or nest.stage.alignments) for t in nest.stage.op.outputs]
+    nests = infer_nests(schedule, given, tensors)
+    stored = [
+        t for nest in nests if not (nest.stage.attachment or nest.stage.alignments) for t in nest.stage.op.outputs
+    ]
     body = _Lowering(nests, inputs | {t: params[t] for t in stored if t in params}).body()
     # The caller is owed all of every argument, also of one that the schedule inlines or computes only in tiles.
     if owed := {t: buffer for t, buffer in params.items() if t not in inputs and t not in stored}:
         plain = Schedule(list(dict.fromkeys(tensor.op for tensor in owed)))
-        body += _Lowering(infer_nests(plain, given), inputs | owed).body()
+        body += _Lowering(infer_nests(plain, given, owed), inputs | owed).body()
     _check_unrolling(body)
     if not any(kind in loops.GPU_THREADS for stage in schedule.stages for kind in stage.kinds.values()):
         # A GPU's threads predicate their tails, and must all take one path to a barrier.
@@ -84,19 +90,21 @@ def is_size_argument(arg: Any) -> bool:
 class _Lowering:
     def __init__(self, nests: Sequence[Nest], arguments: Mapping[Tensor, Buffer]) -> None:
         self.nests, self.arguments = nests, arguments
-        # Each tensor's buffer, and the tensor's index at which that buffer starts.
-        self.memory: dict[Storage, tuple[Buffer, Sequence[Index]]] = {
-            tensor: (buffer, [ZERO] * tensor.ndim) for tensor, buffer in arguments.items()
-        }
-        for nest in nests:
+        # Each tensor's buffer, and the part of the tensor that it holds.
+        self.memory: dict[Storage, tuple[Buffer, Region]] = {t: (x, whole(t.dims)) for t, x in arguments.items()}
+        self.owners: dict[Buffer, Nest] = {}
+        for nest in reversed(nests):
             if len(nest.outer) + len(nest.loops) > MAX_NESTED_LOOPS:
                 raise ScheduleError(f"{nest.stage} stands in more than {MAX_NESTED_LOOPS} nested loops")
             for tensor in nest.stage.op.outputs:
                 if tensor not in self.memory:
-                    self.memory[tensor] = buffer_of(tensor, nest), [part.start for part in nest.region]
+                    self.memory[tensor] = buffer_of(tensor, nest), nest.held(tensor)
+                    self.owners = {self.memory[tensor][0]: nest} | self.owners
+            if isinstance(nest.stage, ScanStage):
+                self.memory |= zip(nest.stage.op.inputs, [self.memory[tensor] for tensor in nest.stage.op.outputs] * 3)
 
     def body(self) -> Block:
-        return self.produce([nest for nest in self.nests if not nest.outer], ())
+        return self.produce(None, ())
 
     def place(self, roots: Sequence[Node]) -> list[Node]:
         def move(node: Node) -> Node:
@@ -104,31 +112,53 @@ class _Lowering:
                 return node
             if node.source not in self.memory:
                 raise ScheduleError(f"the arguments ({names(self.arguments)}) lack the placeholder {node.source.name}")
-            buffer, origin = self.memory[node.source]
-            return nodes.load(buffer, [index - start for index, start in zip(node.indices, origin)])
+            buffer, held = self.memory[node.source]
+            return nodes.load(buffer, [part.position(index) for index, part in zip(node.indices, held)])
 
         return nodes.rewrite(roots, move)
 
-    def produce(self, nests: Sequence[Nest], rest: Block) -> Block:
-        """The statements of `nests` and then `rest`, with the buffers that they need."""
-        body = loops.join(map(self.write, nests)) + rest
-        owned = [t for nest in nests for t in nest.stage.op.outputs if t not in self.arguments]
-        return (Allocate(tuple(self.memory[tensor][0] for tensor in owned), body),) if owned and body else body
+    def produce(self, loop: Loop | None, rest: Block) -> Block:
+        """What is computed in a loop, or at the root, and then `rest`, with the buffers that are stored there."""
+        here = [nest for nest in self.nests if _ends_at(nest.outer, loop)]
+        cell = [nest for nest in here if nest.stage.scan and _ends_at(step_loops(self._nest_of(nest.stage.scan)), loop)]
+        body = loops.join(self.write(nest) for nest in here if nest not in cell) + self.step(cell) + rest
+        owned = [buffer for buffer, nest in self.owners.items() if _ends_at(nest.around_storage, loop)]
+        return (Allocate(tuple(owned), body),) if owned and body else body
 
     def write(self, nest: Nest) -> Block:
         if isinstance(nest.stage.op, ExternOp):
             return loops.map_all_nodes(nest.stage.op.body, self.place)
+        if isinstance(nest.stage, ScanStage):
+            own = step_loops(nest)[len(nest.outer) :]
+            inside = {loop.var for loop in nest.loops[len(own) :]}
+            guards = [guard for guard in nest.guards if inside.isdisjoint(guard.index.free)]
+            return nested(own, guards, (), self.produce)
 
         def enter(loop: Loop, body: Block) -> Block:
-            attached = [other for other in self.nests if other.outer and other.outer[-1].var is loop.var]
             hints = [prefetch(h, nest, self.nests, self.place) for h in nest.stage.prefetches if h.at is loop.axis]
-            return loops.join(hints) + self.produce(attached, body) if body else ()
+            return loops.join(hints) + self.produce(loop, body) if body else ()
 
         return StageWriter(nest, self.place, enter).write()
 
+    def step(self, cell: Sequence[Nest]) -> Block:
+        """One step of a scan."""
+        if not cell or (scan := cell[0].stage.scan) is None:
+            return ()
+        starts = [nest for nest in cell if nest.stage.op.outputs[0] in scan.op.starts]
+        is_started = nodes.holds(self._nest_of(scan).element[0] - scan.op.first)
+        updating = loops.join(self.write(nest) for nest in cell if nest not in starts)
+        return loops.branch(is_started, updating, loops.join(map(self.write, starts)))
+
+    def _nest_of(self, stage: Stage) -> Nest:
+        return next(nest for nest in self.nests if nest.stage is stage)
+
+
+def _ends_at(around: Sequence[Loop], loop: Loop | None) -> bool:
+    return (around[-1].var if around else None) is (loop and loop.var)
+
 
 def buffer_of(tensor: Tensor, nest: Nest) -> Buffer:
-    dims, stage = [part.extent for part in nest.region], nest.stage
+    dims, stage = [part.extent for part in nest.held(tensor)], nest.stage
     strides, stride = [], ONE
     for position in reversed(range(len(dims))):
         if stage.alignments and (alignment := stage.alignments.get(stage.op.axis[position])):

@@ -6,116 +6,176 @@ loops, and the span of these indices below an attach point is the region that th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from tilewright.errors import ScheduleError
+from tilewright.schedule.lowering import ragged, scans
+from tilewright.schedule.lowering.nest import Loop, Nest
+from tilewright.schedule.lowering.regions import Range, Region, read_region, whole
+from tilewright.schedule.lowering.sliding import Slide, find_slide, folded
 from tilewright.schedule.relations import Guard, derive_extents, derive_values
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage, names
 from tilewright.te import nodes
-from tilewright.te.expr import Axis
-from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative, maximum, span
-from tilewright.te.loops import BLOCKS, THREADS, LoopKind
+from tilewright.te.builder import ExternOp
+from tilewright.te.expr import Axis, is_unbounded
+from tilewright.te.index import ZERO, Index, Var, as_index, is_nonnegative
+from tilewright.te.loops import BLOCKS, GPU_THREADS, THREADS, LoopKind
 from tilewright.te.nodes import Load, Node
-from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor
+from tilewright.te.tensor import ComputeOp, Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Loop:
-    axis: Axis
-    var: Var
-    extent: Index
-    kind: LoopKind
+def infer_nests(schedule: Schedule, given: Collection[Tensor] = (), owed: Collection[Tensor] = ()) -> list[Nest]:
+    """A nest for each stage that is computed, producers first. The stages of `given` tensors are not.
 
-    @property
-    def reduces(self) -> bool:
-        return self.axis.is_reduction and self.extent != 1 and self.kind not in THREADS
-
-    @property
-    def is_private(self) -> bool:
-        """Whether its iterations belong to different threads of one block, real or virtual."""
-        return self.kind in (*THREADS, "vthread")
-
-
-@dataclass(frozen=True, eq=False)
-class Range:
-    start: Index
-    extent: Index
-
-
-@dataclass(frozen=True, eq=False)
-class Nest:
-    """One stage with its region known. `element` and `body` are in terms of its loops and the `outer` ones."""
-
-    stage: Stage
-    outer: tuple[Loop, ...]
-    region: tuple[Range, ...]
-    loops: tuple[Loop, ...] = ()
-    guards: tuple[Guard, ...] = ()
-    element: tuple[Index, ...] = ()
-    body: tuple[Node, ...] = ()
-
-    def down_to(self, axis: Axis) -> tuple[Loop, ...]:
-        """The loops that enclose the body of the loop `axis`."""
-        return self.outer + self.loops[: [loop.axis for loop in self.loops].index(axis) + 1]
-
-
-def infer_nests(schedule: Schedule, given: Collection[Tensor] = ()) -> list[Nest]:
-    """A nest for each stage that is computed, producers first. The stages of `given` tensors are not."""
-    bodies = _inline(schedule)
-    nests: dict[Stage, Nest] = {}
-    reads: dict[Stage, list[tuple[Nest, Load]]] = {stage: [] for stage in schedule.output_stages}
+    `owed` are those of which the caller wants every element, if they are stored whole.
+    """
+    inference = _Inference(schedule, owed)
     for stage in reversed(schedule.stages):
-        if stage not in reads or isinstance(stage.op, PlaceholderOp) or stage.op.outputs[0] in given:
-            continue
-        dims = stage.op.outputs[0].dims
-        outer = _attach_point(stage, nests, reads[stage]) if stage.attachment else ()
-        # A tile in shared memory serves all the threads of a block.
-        fixed = [loop for loop in outer if not (stage.scope == "shared" and loop.is_private)]
-        region = read_region(dims, [read for _, read in reads[stage]], fixed) if outer else _whole(dims)
-        if isinstance(stage.op, ComputeOp):
-            nests[stage] = nest = _make_nest(stage, outer, region, bodies[stage])
-            for read in nodes.loads(nest.body):
-                assert isinstance(read.source, Tensor)
-                reads.setdefault(schedule[read.source], []).append((nest, read))
-        else:
-            nests[stage] = nest = Nest(stage, (), region)
-            for tensor in stage.op.inputs:
-                reads.setdefault(schedule[tensor], []).append((nest, nodes.load(tensor, [ZERO] * tensor.ndim)))
+        if stage in inference.reads and stage.op.outputs[0] not in given:
+            inference.visit(stage)
+    nests = inference.nests
+    for stage in (stage for stage in nests if isinstance(stage, ScanStage)):
+        nests[stage] = scans.with_storage(nests[stage], inference.reads, inference.windows[stage], owed)
     return list(reversed(nests.values()))
 
 
-def read_region(dims: Sequence[Index], reads: Sequence[Load], outer: Sequence[Loop]) -> tuple[Range, ...]:
-    """A box around all that `reads` touch while the `outer` loops stand still."""
-    fixed = {loop.var for loop in outer}
-    region = []
-    for position, whole in enumerate(_whole(dims)):
-        indices = dict.fromkeys(read.indices[position] for read in reads)
-        spans = [span(i, frozenset(v for v in i.free if not v.is_size and v not in fixed)) for i in indices]
-        known = [found for found, index in zip(spans, indices) if found and not index.opaque]
-        merged = _union(known) if len(known) == len(spans) else None
-        if merged is None or is_nonnegative(merged.extent - whole.extent):
-            region.append(whole)
+class _Inference:
+    def __init__(self, schedule: Schedule, owed: Collection[Tensor]) -> None:
+        self.schedule, self.owed = schedule, owed
+        self.nests: dict[Stage, Nest] = {}
+        self.reads: dict[Stage, list[tuple[Nest, Load]]] = {stage: [] for stage in schedule.output_stages}
+        self.windows: dict[Stage, Range] = {}  # The steps of each scan that its readers need.
+        self.bodies, self.conditions = _inline(schedule), dict[Stage, list[Index]]()
+        for stage, body in self.bodies.items():
+            self.bodies[stage], self.conditions[stage] = ragged.strip_conditions(stage.op, body)
+        self.needed = ragged.needed_parts(self.bodies, self.conditions, owed)
+
+    def visit(self, stage: Stage) -> None:
+        if isinstance(stage.op, ComputeOp):
+            nest = self._computed(stage)
+            loads = nodes.loads([*nest.body, *(nodes.holds(x) for x in _data_bounds(nest))])
+        elif isinstance(stage, ScanStage):
+            nest = self._scanned(stage)
+            loads = scans.steps(nest)
+        elif isinstance(stage.op, ExternOp):
+            nest = Nest(stage, (), whole(stage.op.outputs[0].dims))
+            loads = [nodes.load(tensor, [ZERO] * tensor.ndim) for tensor in stage.op.inputs]
         else:
-            # Under an empty loop the extent can be negative, and two such would fuse into a loop that runs.
-            region.append(Range(merged.start, maximum(merged.extent, ZERO)))
-    return tuple(region)
+            return
+        self.nests[stage] = nest
+        for read in loads:
+            assert isinstance(read.source, Tensor)
+            self.reads.setdefault(self.schedule[read.source], []).append((nest, read))
 
+    def _computed(self, stage: Stage) -> Nest:
+        op, outer, reads = stage.op, self._attach_point(stage), [read.indices for _, read in self.reads[stage]]
+        dims = op.outputs[0].dims
+        scan = self.nests[stage.scan] if stage.scan else None
+        if scan and op.outputs[0] in scan.stage.op.inputs:
+            reads = reads[:1]  # The scan's own read. Whatever else reads a step, reads that same tile.
+        region = self._region(stage, dims, reads, outer) if outer or scan else whole(dims)
+        nest, values = _loops(stage, outer, region, scans.marks(scan, stage) if scan else {})
+        at = {axis.var: values[axis] for axis in stage.roots}
+        nest = replace(nest, body=tuple(nodes.substitute(self.bodies[stage], at)))
+        if scan:
+            nest = scans.within_tile(nest, scan)
 
-def _whole(dims: Sequence[Index]) -> tuple[Range, ...]:
-    return tuple(Range(ZERO, dim) for dim in dims)
+        conditions = [condition.substitute(at) for condition in reversed(self.conditions[stage])]
+        limits = [Guard(x, "peel", is_reduction=True) for x in conditions]
+        if any(x.opaque for x in conditions):  # A row that does not exist has no range to read.
+            nest = replace(nest, guards=tuple(replace(g, tail="peel") if g.tail == "pad" else g for g in nest.guards))
+        if stage.storage:
+            nest, slide = self._hoisted(nest, region)
+            held = list(self._region(stage, dims, reads, nest.around_storage))
+            if slide:
+                n, window = slide.dimension, region[slide.dimension]
+                held[n] = folded(held[n], window.extent)
+                if slide.step < window.extent.const:
+                    limits.append(Guard(nest.element[n] - slide.first_new(window, window.start), "mask"))
+            nest = replace(nest, storage=dict.fromkeys(op.outputs, tuple(held)))
+        return _bounded(nest, limits, [Guard(x.substitute(at), "mask") for x in self.needed.get(stage, ())])
 
+    def _scanned(self, stage: ScanStage) -> Nest:
+        op, outer = stage.op, self._attach_point(stage)
+        dims = [axis.extent for axis in op.axis]
+        reads = [[read.indices[p] for p in (0, *op.lanes)] for _, read in self.reads[stage]]
+        readers = [nest.stage.op for nest, _ in self.reads[stage]]
+        is_whole = stage.is_output or not all(isinstance(each, ComputeOp) for each in readers)
+        is_whole = is_whole or (not outer and any(tensor in self.owed for tensor in op.outputs))
+        region = whole(dims) if is_whole else self._region(stage, dims, reads, outer)
+        # Whichever steps are wanted, all those before them must be taken.
+        nest, _ = _loops(stage, outer, (Range(ZERO, dims[0]), *(region[1:] if outer else whole(dims[1:]))), {})
+        window = self.windows[stage] = region[0]
+        limits = [Guard(window.last - nest.element[0], "mask")]
+        if stage.storage:
+            nest, slide = self._hoisted(nest, region)
+            if slide and slide.dimension == 0 and all(x.extent == 1 for x in outer[outer.index(slide.loops[-1]) + 1 :]):
+                limits.append(Guard(nest.element[0] - slide.first_new(window, ZERO), "mask"))
+            elif any(loop.extent != 1 for loop in outer[len(nest.around_storage) :]) and window.extent != dims[0]:
+                raise ScheduleError(
+                    f"{stage} is stored outside {outer[-1].axis}, but that loop does not take its steps one after "
+                    "another on the same lanes.\n  Compute it at its reader's innermost loop over time."
+                )
+        return _bounded(scans.with_tile(nest), [limit for limit in limits if not is_nonnegative(limit.index)], [])
 
-def _union(spans: Sequence[tuple[Index, Index]]) -> Range | None:
-    """One range around all of them, if they keep their distances as the outer loops advance."""
-    start, end = spans[0][0], spans[0][0] + spans[0][1]
-    for first, width in spans[1:]:
-        before, beyond = (start - first).value, (first + width - end).value
-        if before is None or beyond is None:
-            return None
-        start, end = start - max(before, 0), end + max(beyond, 0)
-    return Range(start, end - start + 1) if (end - start).hi >= 0 else None
+    def _region(
+        self, stage: Stage, dims: Sequence[Index], reads: Sequence[Sequence[Index]], outer: Sequence[Loop]
+    ) -> Region:
+        # A tile in shared memory serves all the threads of a block.
+        fixed = {loop.var for loop in outer if not (stage.scope == "shared" and loop.is_private)}
+        tested = [] if any(loop.is_private for loop in outer) else self._guards_of(outer)
+        facts = [g.index for g in tested if g.tail != "pad" and all(v in fixed or v.is_size for v in g.index.free)]
+        return read_region(dims, reads, fixed, facts)
+
+    def _guards_of(self, loops: Sequence[Loop]) -> list[Guard]:
+        return [guard for nest in self.nests.values() if not set(loops).isdisjoint(nest.loops) for guard in nest.guards]
+
+    def _attach_point(self, stage: Stage) -> tuple[Loop, ...]:
+        if stage.attachment is None:
+            return ()
+        (host, axis), nests = stage.attachment, self.nests
+        if host not in nests:
+            raise ScheduleError(f"{stage} is computed at {axis} of {host}, which is never computed; use compute_root")
+        outer = nests[host].down_to(axis)
+        if isinstance(host, ScanStage) and len(outer) > len(scans.step_loops(nests[host])):
+            raise ScheduleError(
+                f"{stage} is computed at {axis}, which is inside a step of {host}; use a loop of its cell"
+            )
+        if stage.scan and outer[: len(step := scans.step_loops(nests[stage.scan]))] != step:
+            raise ScheduleError(
+                f"{stage} depends on the state of {stage.scan}, so it must be computed inside its steps"
+            )
+        for reader in dict.fromkeys(nest for nest, _ in self.reads[stage]):
+            if reader.stage is not host and reader.outer[: len(outer)] != outer:
+                shared = [loop.axis for loop, other in zip(outer, reader.outer) if loop is other]
+                raise ScheduleError(
+                    f"{stage} is computed at {axis} of {host}, but {reader.stage} reads it outside that loop.\n"
+                    f"  Loops around both: {names(shared)}. "
+                    f"Compute {reader.stage} at {axis} too, or {stage} at the root."
+                )
+        return outer
+
+    def _hoisted(self, nest: Nest, region: Region) -> tuple[Nest, Slide | None]:
+        """With its memory where `store_at` puts it, and how the region that is read slides inside that."""
+        stage, outer = nest.stage, nest.outer
+        assert stage.storage is not None
+        host, axis = stage.storage
+        around = () if axis is None else self.nests[host].down_to(axis) if host in self.nests else None
+        if around is None or outer[: len(around)] != around:
+            raise ScheduleError(
+                f"{stage} is stored at {axis} of {host}, but is computed outside that loop.\n"
+                f"  Loops around its computation: {names(loop.axis for loop in outer)}."
+            )
+        between = outer[len(around) :]
+        if shared := [loop for loop in between if loop.kind not in ("serial", "unrolled") and loop.extent != 1]:
+            raise ScheduleError(
+                f"{stage} is stored outside {shared[0].axis} and computed inside it, but that loop is "
+                f"{shared[0].kind}, so threads would race on {stage}.\n  Store it at {shared[-1].axis}, or further in."
+            )
+        return replace(nest, hoisted=len(between)), find_slide(region, between, self._guards_of(between))
 
 
 def _inline(schedule: Schedule) -> dict[Stage, list[Node]]:
@@ -135,23 +195,7 @@ def _inline(schedule: Schedule) -> dict[Stage, list[Node]]:
     return bodies
 
 
-def _attach_point(stage: Stage, nests: dict[Stage, Nest], reads: Sequence[tuple[Nest, Load]]) -> tuple[Loop, ...]:
-    assert stage.attachment is not None
-    host, axis = stage.attachment
-    if host not in nests:
-        raise ScheduleError(f"{stage} is computed at {axis} of {host}, which is never computed; use compute_root")
-    outer = nests[host].down_to(axis)
-    for reader in dict.fromkeys(nest for nest, _ in reads):
-        if reader.stage is not host and reader.outer[: len(outer)] != outer:
-            shared = [loop.axis for loop, other in zip(outer, reader.outer) if loop is other]
-            raise ScheduleError(
-                f"{stage} is computed at {axis} of {host}, but {reader.stage} reads it outside that loop.\n"
-                f"  Loops around both: {names(shared)}. Compute {reader.stage} at {axis} too, or {stage} at the root."
-            )
-    return outer
-
-
-def _check_bound_again(stage: Stage, outer: Sequence[Loop], own: Sequence[Loop], region: Sequence[Range]) -> None:
+def _check_bound_again(stage: Stage, outer: Sequence[Loop], own: Sequence[Loop], region: Region) -> None:
     """Threads may share out a second loop among themselves, but only if its work is the same for all of them."""
     moving = frozenset().union(*(part.start.free for part in region))
     around = {loop.kind: loop for loop in outer if loop.kind in BLOCKS or (loop.kind in THREADS and loop.var in moving)}
@@ -164,21 +208,25 @@ def _check_bound_again(stage: Stage, outer: Sequence[Loop], own: Sequence[Loop],
             )
 
 
-def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...], body: Sequence[Node]) -> Nest:
+def _loops(
+    stage: Stage, outer: tuple[Loop, ...], region: Region, marks: Mapping[Axis, LoopKind]
+) -> tuple[Nest, dict[Axis, Index]]:
+    """A nest without its body, and the value of each axis in its loops. `marks` add to the stage's kinds of loop."""
     spatial: tuple[Axis, ...] = stage.op.axis
     roots = {axis: axis.extent for axis in stage.roots} | {axis: part.extent for axis, part in zip(spatial, region)}
-    extents = derive_extents(stage.relations, roots)
+    extents, kinds = derive_extents(stage.relations, roots), {**marks, **stage.kinds}
     # Loops of one stage commute, and a vector loop that is innermost has only plain statements to vectorise.
-    order = sorted(stage.leaves, key=lambda axis: stage.kinds.get(axis) == "vectorized")
-    if across := [axis for axis in order if axis.is_reduction and stage.kinds.get(axis) in THREADS]:
+    order = sorted(stage.leaves, key=lambda axis: kinds.get(axis) == "vectorized")
+    if across := [axis for axis in order if axis.is_reduction and kinds.get(axis) in THREADS]:
         # Each thread reduces its own share before they combine theirs.
         first = next(n for n, axis in enumerate(order) if axis.is_reduction)
         order = [*order[:first], *across, *(axis for axis in order[first:] if axis not in across)]
     # A reduction of nothing still has a result, which no thread would be there to store.
-    kinds = {axis: kind for axis, kind in stage.kinds.items() if axis not in across or extents[axis] != 0}
+    kinds = {axis: kind for axis, kind in kinds.items() if axis not in across or extents[axis] != 0}
     loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], kinds.get(a, "serial")) for a in order)
     _check_bound_again(stage, outer, loops, region)
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
+    guards = [guard for guard in guards if not is_unbounded(guard.index)]
     for axis, part in zip(spatial, region):
         # A region at the edge of the tensor may hang over it.
         values[axis] += part.start
@@ -192,5 +240,47 @@ def _make_nest(stage: Stage, outer: tuple[Loop, ...], region: tuple[Range, ...],
             stage.check_lanes(loops[-1].axis, loops[-1].extent)
     except ScheduleError as error:
         raise ScheduleError(f"{stage}: {error}") from None
-    in_loops = nodes.substitute(body, {axis.var: values[axis] for axis in stage.roots})
-    return Nest(stage, outer, region, loops, tuple(guards), tuple(values[axis] for axis in spatial), tuple(in_loops))
+    return Nest(stage, outer, region, loops, tuple(guards), tuple(values[axis] for axis in spatial)), values
+
+
+def _bounded(nest: Nest, limits: Sequence[Guard], optional: Sequence[Guard]) -> Nest:
+    """With its loops cut to where the `limits` hold, and as far as that is free, to where the `optional` ones do."""
+    stage, loops = nest.stage, list(nest.loops)
+    if limits or optional:
+        every = (*nest.outer, *loops)
+        is_plain = (
+            isinstance(stage.op, ComputeOp) and not stage.op.reduction and not any(x.kind in GPU_THREADS for x in every)
+        )
+        replaced = [x.axis for x in loops].index(stage.tensorized[0]) if stage.tensorized else len(loops)
+        movable = [
+            x
+            for x in loops[:replaced]
+            if x.extent != 1 and (x.kind == "serial" or (x.kind == "vectorized" and is_plain))
+        ]
+        # Threads that share a tile must all go through the same iterations, and a bound is read before its loop starts.
+        within = [other for axis in stage.leaves for other in stage.attached_at(axis)]
+        varying = [x.var for x in every if x.is_private and within]
+        for limit in limits:
+            late = [
+                other.attachment[1]
+                for other in within
+                if other.attachment and nodes.holds(limit.index).reads & set(other.op.outputs)
+            ]
+            if late and max(map(stage.leaves.index, late)) >= min(
+                stage.leaves.index(x.axis) for x in loops if x.reduces
+            ):
+                raise ScheduleError(f"the range of {stage}'s reduction is computed inside it, at {late[0]}")
+        loops, left = ragged.bound(loops, [*limits, *optional], movable, varying)
+        nest = replace(nest, loops=tuple(loops), guards=(*(g for g in left if g not in optional), *nest.guards))
+    if endless := [loop for loop in loops if any(map(is_unbounded, loop.bounds))]:
+        raise ScheduleError(
+            f"the range of {endless[0].axis} in {stage} comes from data, and this schedule cannot stop at its end.\n"
+            "  Keep it serial, inside the loops that the range depends on. Split it by a factor, and do not fuse it."
+        )
+    return nest
+
+
+def _data_bounds(nest: Nest) -> list[Index]:
+    return [
+        x for x in (*(g.index for g in nest.guards), *(end for loop in nest.loops for end in loop.bounds)) if x.opaque
+    ]

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule.footprints import CACHE_LINE
-from tilewright.schedule.lowering.nests import Loop, Nest, Range, read_region
+from tilewright.schedule.lowering.nest import Loop, Nest
+from tilewright.schedule.lowering.regions import Range, read_region
 from tilewright.schedule.relations import Split
 from tilewright.schedule.stage import Hint
 from tilewright.te import loops, nodes
@@ -35,7 +36,8 @@ def prefetch(hint: Hint, nest: Nest, nests: Sequence[Nest], place: Place) -> Blo
     reads += [nodes.load(tensor, nest.element)] if tensor in nest.stage.op.outputs else []
     if not reads or not tensor.dims:
         return ()
-    region, line = read_region(tensor.dims, reads, outer), CACHE_LINE // dtypes.itemsize(tensor.dtype)
+    region = read_region(tensor.dims, [read.indices for read in reads], {loop.var for loop in outer})
+    line = CACHE_LINE // dtypes.itemsize(tensor.dtype)
 
     def element(indices: Sequence[Index]) -> Load:
         [placed] = place([nodes.load(tensor, indices)])

@@ -18,7 +18,7 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import tensorize
 from tilewright.schedule.lowering.blocked_sums import FEW_SUMS, plan_blocks, sum_in_blocks
 from tilewright.schedule.lowering.crossings import combine_threads
-from tilewright.schedule.lowering.nests import Loop, Nest
+from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.relations import Guard
 from tilewright.te import loops, nodes
 from tilewright.te.builder import Emitter
@@ -36,6 +36,7 @@ class StageWriter:
     def __init__(
         self, nest: Nest, place: Callable[[Sequence[Node]], list[Node]], enter: Callable[[Loop, Block], Block]
     ) -> None:
+        nest = _with_placed_bounds(nest, place)
         self.nest, self.place, self.enter = _skipping(nest, place) if nest.stage.is_sparse else nest, place, enter
         self.loops = list(nest.loops)
         self.targets = _as_loads(place([nodes.load(tensor, nest.element) for tensor in nest.stage.op.outputs]))
@@ -216,7 +217,6 @@ class StageWriter:
         return buffers, tuple(nodes.load(buffer, at) for buffer in buffers)
 
     def _nest(self, nest: Sequence[Loop], guards: Sequence[Guard], body: Block, *, attach: bool = True) -> Block:
-        """`body` inside the loops, with each guard as far out as its variables allow."""
         for loop in reversed(nest):
             if attach and self.private and self.nest.stage.attached_at(loop.axis):
                 # All threads take part in what is computed here, whether or not they have elements of their own.
@@ -224,7 +224,7 @@ class StageWriter:
                 body, guards = _guarded(early, body), [guard for guard in guards if guard not in early]
             due = [guard for guard in guards if loop.var in guard.index.free]
             guards = [guard for guard in guards if loop.var not in guard.index.free]
-            body = loops.loop(loop.var, _guarded(due, self.enter(loop, body) if attach else body), loop.kind)
+            body = _loop(loop, _guarded(due, self.enter(loop, body) if attach else body))
         return _guarded(guards, body)
 
     def _sweep(self, nest: Sequence[Loop], guards: Sequence[Guard], body: Block) -> Block:
@@ -283,6 +283,30 @@ class StageWriter:
         spans = [span(guard.index, variables) for guard in guards]
         whole = nodes.all_of(nodes.holds(found[0]) if found else nodes.FALSE for found in spans)
         return loops.branch(whole, call, plain, peel=True)
+
+
+def nested(nest: Sequence[Loop], guards: Sequence[Guard], body: Block, enter: Callable[[Loop, Block], Block]) -> Block:
+    """`body` inside the loops, with each guard as far out as its variables allow."""
+    for loop in reversed(nest):
+        due = [guard for guard in guards if loop.var in guard.index.free]
+        guards = [guard for guard in guards if loop.var not in guard.index.free]
+        body = _loop(loop, _guarded(due, enter(loop, body)))
+    return _guarded(guards, body)
+
+
+def _loop(loop: Loop, body: Block) -> Block:
+    return loops.loop_between(loop.var, *loop.bounds, body, loop.kind)
+
+
+def _with_placed_bounds(nest: Nest, place: Callable[[Sequence[Node]], list[Node]]) -> Nest:
+    """A range that comes from data is read from buffers too."""
+
+    def placed(index: Index) -> Index:
+        return place([nodes.index_value(index)])[0].as_index() if index.opaque else index
+
+    guards = tuple(replace(guard, index=placed(guard.index)) for guard in nest.guards)
+    own = [x if x.stop is None else replace(x, start=placed(x.start), stop=placed(x.stop)) for x in nest.loops]
+    return replace(nest, guards=guards, loops=tuple(own))
 
 
 def _skipping(nest: Nest, place: Callable[[Sequence[Node]], list[Node]]) -> Nest:

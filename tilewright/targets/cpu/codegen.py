@@ -11,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import reduce
 
 from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.runtime import abi
@@ -20,7 +21,7 @@ from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
-from tilewright.te.index import ZERO, Var, ceil_div, maximum
+from tilewright.te.index import ZERO, Index, Var, ceil_div, maximum
 from tilewright.te.loops import (
     GPU_THREADS,
     Allocate,
@@ -32,6 +33,7 @@ from tilewright.te.loops import (
     Stmt,
     has_checks,
     statements,
+    take_turns,
 )
 from tilewright.te.nodes import Storage
 
@@ -116,8 +118,12 @@ class _FunctionWriter(StatementWriter):
                 self.parallel(stmt)
             case Allocate(buffers, body):
                 before = self.scratch_used
+                for group in take_turns(stmt):
+                    large = [buffer for buffer in group if not self.on_stack(buffer)]
+                    if large:
+                        start = self.in_scratch(reduce(maximum, (buffer.nbytes for buffer in large)))
+                        exprs.bindings |= dict.fromkeys(large, Binding(start, private=True))
                 for buffer in buffers:
-                    exprs.bindings[buffer] = Binding(self.allocate(buffer), private=True)
                     exprs.written(buffer)
                 self.block(body)
                 self.scratch_used = before
@@ -134,13 +140,20 @@ class _FunctionWriter(StatementWriter):
                 asm.call(function, None, *pointers, *map(exprs.value, values))
                 exprs.forget()
 
-    def allocate(self, buffer: Buffer) -> Value:
-        nbytes = buffer.nbytes
-        if nbytes.value is not None and buffer.scope == "local" and nbytes.const <= MAX_REGISTER_BYTES:
-            return self.asm.stack_slot(nbytes.const)  # Accumulators end up in registers, and take no room.
-        if nbytes.value is not None and nbytes.const <= min(MAX_STACK_BUFFER, MAX_STACK_FRAME - self.stack_used):
-            self.stack_used += nbytes.const
-            return self.asm.stack_slot(nbytes.const)
+    def on_stack(self, buffer: Buffer) -> bool:
+        """Puts it there, if it is small enough."""
+        if (nbytes := buffer.nbytes.value) is None:
+            return False
+        if (
+            buffer.scope != "local" or nbytes > MAX_REGISTER_BYTES
+        ):  # Accumulators end up in registers, and take no room.
+            if nbytes > min(MAX_STACK_BUFFER, MAX_STACK_FRAME - self.stack_used):
+                return False
+            self.stack_used += nbytes
+        self.exprs.bindings[buffer] = Binding(self.asm.stack_slot(nbytes), private=True)
+        return True
+
+    def in_scratch(self, nbytes: Index) -> Value:
         start = self.scratch_used
         self.scratch_used += ceil_div(maximum(nbytes, ZERO), abi.ALIGNMENT) * abi.ALIGNMENT
         self.scratch_peak = maximum(self.scratch_peak, self.scratch_used)

@@ -11,9 +11,21 @@ from dataclasses import replace
 from tilewright import dtypes
 from tilewright.targets.llvm_ir.unrolling import Expander
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, maximum, product
+from tilewright.te.index import (
+    OPERATIONS,
+    ZERO,
+    Atom,
+    Compound,
+    Index,
+    Var,
+    as_index,
+    ceil_div,
+    maximum,
+    product,
+    total,
+)
 from tilewright.te.loops import Block, For, If, Store
-from tilewright.te.nodes import Load
+from tilewright.te.nodes import Load, Node
 
 MAX_UNROLLED_VECTORS = 4  # A longer vector loop stays a loop, unless it holds accumulators.
 MAX_ACCUMULATOR_VECTORS = 32
@@ -25,6 +37,35 @@ def expand(block: Block, vector_bytes: int) -> Block:
 
 def _runs_whole(loop: For) -> bool:
     return loop.start == 0 and loop.stop == loop.var.extent
+
+
+def _inside_first(body: Block, lane: Var) -> Block:
+    """Indices that are clamped to an edge are read lane by lane. Most vectors are near none, and get plain loads."""
+    everything = [node for stmt in loops.statements(body) for node in loops.expressions(stmt)]
+    atoms = (atom for read in nodes.loads(everything) for atom in read.indices[0].atoms())
+    clamps = [x for x in dict.fromkeys(atoms) if isinstance(x, Compound) and x.op in ("min", "max") and lane in x.free]
+    if not clamps or any(clamp.opaque for clamp in clamps):
+        return body
+    slacks: list[Index] = []
+
+    def unclamped(atom: Atom) -> Index:
+        if not isinstance(atom, Compound) or lane not in atom.free:
+            return as_index(atom)
+        left, right = plain(atom.left), plain(atom.right)
+        moving, edge = (left, right) if lane in left.free else (right, left)
+        if atom.op not in ("min", "max") or lane in edge.free or moving.stride(lane) != 1:
+            return OPERATIONS[atom.op](left, right)
+        slacks.append(moving - lane - edge if atom.op == "max" else edge - moving + lane - int(lane.hi))
+        return moving
+
+    def plain(index: Index) -> Index:
+        return total(product(map(unclamped, term)) * scale for term, scale in index.terms.items()) + index.const
+
+    def read(node: Node) -> Node:
+        return nodes.load(node.source, map(plain, node.indices)) if isinstance(node, Load) else node
+
+    inside = loops.map_all_nodes(body, lambda roots: nodes.rewrite(roots, read))
+    return loops.branch(nodes.all_of(map(nodes.holds, dict.fromkeys(slacks))), inside, body) if slacks else body
 
 
 class _Expander(Expander):
@@ -74,7 +115,7 @@ class _Expander(Expander):
 
         def vector(first: Index, lanes: int, masked: bool = False) -> Block:
             lane = self.lane(lanes)
-            body = self.block(loop.body, {**values, loop.var: first + loop.start + lane})
+            body = _inside_first(self.block(loop.body, {**values, loop.var: first + loop.start + lane}), lane)
             return loops.loop(
                 lane, loops.branch(nodes.holds(length - 1 - first - lane), body) if masked else body, "vectorized"
             )

@@ -17,7 +17,8 @@ from tilewright.dtypes import Array
 from tilewright.schedule import Schedule
 from tilewright.schedule.constants import kernel_inputs
 from tilewright.schedule.lowering.lower import buffer_of
-from tilewright.schedule.lowering.nests import Loop, Nest, infer_nests
+from tilewright.schedule.lowering.nest import Loop, Nest
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.targets.cuda.hardware import BANKS, MAX_BLOCKS, MAX_REGISTERS, REGISTER_FILE, VECTOR_BYTES, Gpu
 from tilewright.te import loops, nodes
 from tilewright.te.grid import ON_INDICES

@@ -6,7 +6,7 @@ import math
 
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.schedule import Schedule
-from tilewright.schedule.lowering.nests import Nest
+from tilewright.schedule.lowering.nest import Nest
 from tilewright.targets.npu.notes import Notes
 from tilewright.targets.npu.rules.staging import is_transfer, kernel_nests, scratchpad_bytes, tile_bytes
 

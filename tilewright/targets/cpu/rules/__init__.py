@@ -7,20 +7,34 @@ from __future__ import annotations
 
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.targets.cpu.rules import contraction, gemm_view, rows, windowed, winograd
+from tilewright.targets.cpu.rules import contraction, gemm_view, ragged, rows, scans, stencils, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
+from tilewright.targets.scans import following
 
 VERSION = "cpu@3"
 
 
 def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
     for stage in stages_to_schedule(schedule):
+        context = Context(schedule, stage, cpu, threads)
+        if isinstance(stage, ScanStage):
+            scans.apply(context)
+            continue
         if stage.kinds or (stage.attachment and not reuses_elements(stage.op)):
             continue
-        context = Context(schedule, stage, cpu, threads)
+        if context.has_data_range:
+            ragged.apply(context)
+            continue
+        scans.offer_online_softmax(context)
+        if found := following(context):
+            scans.apply_following(context, found)
+            continue
+        if (earlier := stencils.earlier_stages(context)) and stencils.apply(context, earlier):
+            continue
         if not stage.attachment and (tile := winograd.choose_tile(context)):
             winograd.apply(context, tile)
             continue

@@ -24,7 +24,7 @@ class Context(StageContext):
     @property
     def itemsize(self) -> int:
         """Of the values that the stage computes with. Narrow ones are widened to 32 bits in registers."""
-        return max(dtypes.itemsize((self.op.reduction or self.op.body[0]).dtype), 4)
+        return max(dtypes.itemsize((self.op.reduction or self.op.outputs[0]).dtype), 4)
 
     @property
     def lanes(self) -> int:

@@ -88,6 +88,7 @@ def apply(c: Context, gemm: GemmView) -> None:
     if depth == 1 and panels.are_wanted(c, gemm):
         gemm, panel_width = panels.pack(c, gemm)
     m, n = volume(gemm.rows), volume(gemm.columns)
+    m = 1 if gemm.choices > 1 else m  # Rows that each pick their own B share no loads.
     tile = _choose_tile(c, gemm, m, n, depth, _dividing(c, gemm, depth, panel_width), panel_width // c.lanes or 1)
 
     # 3. Choose the cache blocks, and whether each task computes its own rows of A.
@@ -336,8 +337,8 @@ def _unroll_k(c: Context, k: list[Axis], default: int) -> tuple[list[Axis], list
 def _pack_b(c: Context, gemm: GemmView, tile: _Tile, nest: _Nest) -> Tensor | None:
     """The packed copy, or None if B is read where it lies. Weights are packed at compile time."""
     b = gemm.b
-    if b.original.children:
-        return None  # Where it reads depends on data.
+    if b.original.children and not (gemm.choices > 1 and (gemm.has_weights or volume(gemm.rows) >= 4 * gemm.choices)):
+        return None  # Where it reads depends on data, and it may read little.
     if tile.depth == 1 and not gemm.has_weights and c.accesses([b.original])[0].stride(nest.columns[0]) == 1:
         # Vectors can be loaded from B as it is, so a copy pays only if B is large and each panel is read often.
         pays = volume(nest.row_blocks + nest.row_tiles) > 2 and _nbytes(b.tensor) > c.cpu.l1 // 2
@@ -419,8 +420,11 @@ def _prefetch_weights(c: Context, tile: _Tile, nest: _Nest, weights: Tensor) -> 
 
 def _fuse_producers(c: Context, producers: list[Stage], task: Axis) -> None:
     """A GEMM among them fills the task's block of rows, and the stages after it then take a few rows at a time."""
-    if not chains.attach(c, producers, task, most_work=2):
+    beside = chains.normalisers(c, producers[0])
+    if not chains.attach(c, [*beside, *producers], task, most_work=2):
         return
+    for stage in beside:
+        row_rule.vectorize_inner(c.of(stage))
     last, *light = [stage for stage in producers if stage is producers[0] or not reuses_elements(stage.op)]
     if not reuses_elements(last.op):
         row_rule.apply_attached(c.of(last), light)
@@ -438,4 +442,4 @@ def _nbytes(tensor: Tensor) -> int:
 
 
 def _panel_bytes(gemm: GemmView, tile: _Tile, k: list[Axis]) -> int:
-    return volume(k) * tile.width * dtypes.itemsize(gemm.b.tensor.dtype)
+    return gemm.choices * volume(k) * tile.width * dtypes.itemsize(gemm.b.tensor.dtype)

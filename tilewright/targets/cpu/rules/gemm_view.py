@@ -6,12 +6,13 @@ way, is tiled as a matmul is.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.relay_like.patterns import slides
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.contractions import assign_roles
-from tilewright.targets.context import Access, volume
+from tilewright.targets.context import Access, estimate, volume
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
@@ -30,6 +31,13 @@ class GemmView:
     @property
     def a(self) -> Access:
         return self.a_reads[0]
+
+    @property
+    def choices(self) -> int:
+        """How many matrices B has for the rows to pick from by a loaded index, as in a mixture of experts."""
+        picks = [(i, dim) for i, dim in zip(self.b.indices, self.b.tensor.dims) if i.opaque]
+        rows = {axis.var for axis in (*self.batch, *self.rows)}
+        return math.prod(estimate(dim) for _, dim in picks) if all(i.free <= rows for i, _ in picks) else 1
 
     def steps(self, c: Context) -> list[Axis]:
         """The loops of the reduction, in the order of A's memory."""
@@ -71,7 +79,10 @@ def _view(c: Context, b: Access, operands: list[Access]) -> GemmView | None:
         and is_constant(c.schedule[each.tensor])
     ]
     a_reads = [each for each in others if each not in scales]
-    batch, rows, columns, _ = assign_roles(c.spatial, {v for a in a_reads for v in a.offset.free}, b.offset.free)
+    left = {var for a in a_reads for var in a.offset.free}
+    # An axis that only picks which B to take is a row, so that all rows meet a panel while it is in the cache.
+    picking = left - {var for index in b.indices if not index.opaque for var in index.free}
+    batch, rows, columns, _ = assign_roles(c.spatial, left, b.offset.free - picking)
     if not (a_reads and columns):
         return None
     # Several axes make one axis of columns only if no vector then straddles a gap in the output.

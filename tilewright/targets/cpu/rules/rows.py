@@ -23,7 +23,7 @@ def apply(c: Context) -> None:
     stage = c.stage
     row_axes, followers = chains.rowwise(c)
     work = c.cost() + sum(c.of(follower).cost() for follower in followers)
-    if not followers and _reduces_in_lanes(c) and volume(c.spatial) < c.threads and work > 16 * MIN_PARALLEL_WORK:
+    if not followers and reduces_in_lanes(c) and volume(c.spatial) < c.threads and work > 16 * MIN_PARALLEL_WORK:
         longest = max(c.reducing, key=lambda axis: volume([axis]))
         if volume([longest]) >= 2 * PARTIAL_SUMS and volume(c.reducing) > PARTIAL_SUMS**2:
             c.schedule.rfactor(c.op.outputs[0], stage.split(longest, nparts=PARTIAL_SUMS)[0])
@@ -33,7 +33,7 @@ def apply(c: Context) -> None:
         _merge_contiguous(c)
         row_axes = c.spatial
     outer = [axis for axis in c.spatial if axis in row_axes]
-    vector = None if _reduces_in_lanes(c) else _vector_axis(c)
+    vector = None if reduces_in_lanes(c) else _vector_axis(c)
     if vector is not None and vector in outer:
         # Vectors run across rows, so a task takes a chunk of rows.
         outer.remove(vector)
@@ -76,7 +76,7 @@ def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = 
     stage = c.stage
     if keep is None and vector is None and stage.attachment and c.reducing:
         c.split_at_divisions()
-    if vector is None and _reduces_in_lanes(c):
+    if vector is None and reduces_in_lanes(c):
         along = _contiguous_reduction(c)
         assert along is not None
         # Several vectors of partial results hide the latency of the combining instruction.
@@ -107,7 +107,7 @@ def _contiguous_reduction(c: Context) -> Axis | None:
     return next((axis for axis in reversed(c.reducing) if all(o.stride(axis) <= 1 for o in operands)), None)
 
 
-def _reduces_in_lanes(c: Context) -> bool:
+def reduces_in_lanes(c: Context) -> bool:
     """Whether vectors should run along the reduction. A user's reducer keeps its order, since it may break ties."""
     if c.op.reduction is None or c.op.reduction.combiner.name not in BUILT_IN:
         return False

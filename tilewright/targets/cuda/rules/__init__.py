@@ -8,7 +8,7 @@ from __future__ import annotations
 from tilewright.schedule import Schedule
 from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cuda.hardware import Gpu
-from tilewright.targets.cuda.rules import contraction, pointwise, reductions
+from tilewright.targets.cuda.rules import contraction, pointwise, reductions, scans
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 
@@ -18,6 +18,8 @@ VERSION = "cuda@2"
 def apply_rules(schedule: Schedule, gpu: Gpu, tf32: bool) -> None:
     for stage in stages_to_schedule(schedule):
         context = Context(schedule, stage, gpu, tf32)
-        if not (stage.attachment or contraction.apply(context) or reductions.apply(context)):
+        if stage.attachment or scans.apply(context):
+            continue
+        if context.has_data_range or not (contraction.apply(context) or reductions.apply(context)):
             pointwise.apply(context)
     block_long_sums(schedule)

@@ -21,7 +21,9 @@ def apply(c: Context) -> None:
     inline_light_operands(c)
     spatial, inner = c.spatial, []
     total = volume(spatial)
-    if spatial:
+    ragged = c.ragged_rows  # Each has a range of its own, so each needs a thread of its own.
+    windowed = windowed and not c.has_data_range
+    if spatial and spatial[-1] not in ragged:
         widest = c.vector_width(spatial[-1])
         widths = [n for n in (1, 2, 4, 8) if n <= widest]
         if (width := c.choose("vector", widths, max(total // c.busy_threads, 1))) > 1:

@@ -11,7 +11,8 @@ from tilewright.errors import ScheduleError
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant, kernel_inputs
-from tilewright.schedule.lowering.nests import Nest, infer_nests
+from tilewright.schedule.lowering.nest import Nest
+from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.targets.context import StageContext, volume
 from tilewright.targets.npu.memory import aligned, temporary_bytes
 from tilewright.targets.npu.notes import Notes

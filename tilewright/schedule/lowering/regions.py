@@ -1,0 +1,74 @@
+"""The box of a tensor that some reads touch, while some loops stand still."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.te.expr import is_unbounded
+from tilewright.te.index import ZERO, Compound, Index, Var, is_nonnegative, maximum, span
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    start: Index
+    extent: Index
+    folded: bool = False  # Of storage: an index wraps around, and takes the place of one that is no longer needed.
+
+    @property
+    def last(self) -> Index:
+        return self.start + self.extent - 1
+
+    def position(self, index: Index) -> Index:
+        return (index - self.start) % self.extent if self.folded else index - self.start
+
+
+Region = tuple[Range, ...]
+
+
+def whole(dims: Sequence[Index]) -> Region:
+    return tuple(Range(ZERO, dim) for dim in dims)
+
+
+def read_region(
+    dims: Sequence[Index], reads: Iterable[Sequence[Index]], fixed: Collection[Var], facts: Sequence[Index] = ()
+) -> Region:
+    """A box around all the `reads`, as all but the `fixed` variables run. The `facts` are known to be at least 0."""
+    region = []
+    for dim, column in zip(dims, zip(*reads)):
+        indices = list(dict.fromkeys(column))
+        found, plain = _hull(indices, fixed), [unclamped(index, dim) for index in indices]
+        # Clamping moves an index onto the edge of the tensor, which lies in any range that meets the tensor.
+        if plain != indices and (wider := _hull(plain, fixed)):
+            sides = dim - 1 - wider.start, wider.last
+            found = wider if all(any(is_nonnegative(x - fact) for fact in (ZERO, *facts)) for x in sides) else found
+        if found is None or is_nonnegative(found.extent - dim) or is_unbounded(found.extent):
+            region.append(Range(ZERO, dim))
+        else:
+            # Under an empty loop the extent can be negative, and two such would fuse into a loop that runs.
+            region.append(Range(found.start, maximum(found.extent, ZERO)))
+    return tuple(region)
+
+
+def unclamped(index: Index, dim: Index) -> Index:
+    """Without the `max(..., 0)` and `min(..., dim - 1)` that keep it inside a dimension."""
+    if isinstance(atom := index.atom, Compound) and atom.op in ("min", "max"):
+        edge = ZERO if atom.op == "max" else dim - 1
+        if edge in (atom.left, atom.right):
+            return unclamped(atom.left if atom.right == edge else atom.right, dim)
+    return index
+
+
+def _hull(indices: Sequence[Index], fixed: Collection[Var]) -> Range | None:
+    """One range around all of them, if they keep their distances as the fixed variables advance."""
+    spans = [span(i, frozenset(v for v in i.free if not v.is_size and v not in fixed)) for i in indices]
+    known = [found for found, index in zip(spans, indices) if found and not index.opaque]
+    if len(known) < len(spans):
+        return None
+    start, end = known[0][0], known[0][0] + known[0][1]
+    for first, width in known[1:]:
+        before, beyond = (start - first).value, (first + width - end).value
+        if before is None or beyond is None:
+            return None
+        start, end = start - max(before, 0), end + max(beyond, 0)
+    return Range(start, end - start + 1) if (end - start).hi >= 0 else None
