@@ -46,7 +46,7 @@ class Reduction:
     where: Formula | bool = True
 
 
-@dataclass
+@dataclass(eq=False)
 class Definition:
     """Tensors of one shape, whose axes are called i0, i1 and so on. Without a body it is one input."""
 
@@ -56,6 +56,8 @@ class Definition:
     body: list = field(default_factory=list)
     reduction: Reduction | None = None
     values: tuple = ()  # An input holds whole numbers in this range.
+    is_private: bool = False  # Only the stages that it was made for read it.
+    scan: tuple = ()  # The definitions of its inits, updates, states and whole cell, and which of the states it is.
 
 
 def interpret(formula, functions, names):
@@ -73,6 +75,7 @@ _TE = {
     "read": lambda tensor, *indices: tensor[indices],
     "const": te.const,
     "cast": te.cast,
+    "exp": te.exp,
     "min": te.min,
     "max": te.max,
     "select": te.if_then_else,
@@ -94,7 +97,14 @@ def to_tensors(definitions, symbols):
     names = {symbol: te.var(symbol) for symbol in symbols}
     for definition in definitions:
         shape = [interpret(dim, _TE, names) for dim in definition.dims]
-        if definition.body:
+        if definition.scan:
+            *parts, _, position = definition.scan
+            if position == 0:
+                scanned = te.scan(
+                    *([names[each.names[0]] for each in part] for part in parts), name=definition.names[0]
+                )
+            tensors = [scanned[position]]
+        elif definition.body:
             tensors = te.compute(shape, _element_function(definition, names), definition.names[0])
         else:
             tensors = [te.placeholder(shape, definition.dtypes[0], definition.names[0])]
@@ -136,6 +146,7 @@ _NUMPY = {
     "cast": lambda x, dtype: np.asarray(x).astype(dtype),
     "min": np.minimum,
     "max": np.maximum,
+    "exp": np.exp,
     "select": np.where,
     "all": np.logical_and,
     "any": np.logical_or,
@@ -151,16 +162,35 @@ def to_arrays(definitions, sizes, generator):
     names = dict(sizes)
     for definition in definitions:
         shape = [size_at(dim, sizes) for dim in definition.dims]
-        if not definition.body:
-            values = [generator.integers(*definition.values, shape, endpoint=True)]
+        if definition.scan:
+            names[definition.names[0]] = _scan(*definition.scan, names)
+        elif definition.body:
+            _compute(definition, names)
         else:
-            local = names | {f"i{n}": index for n, index in enumerate(np.indices(shape, sparse=True))}
-            with np.errstate(all="ignore"):
-                if definition.reduction:
-                    local.update(zip(("r0", "r1"), _reduce(definition.reduction, shape, local)))
-                values = [np.broadcast_to(interpret(formula, _NUMPY, local), shape) for formula in definition.body]
-        names.update({key: np.array(v, dtype) for key, v, dtype in zip(definition.names, values, definition.dtypes)})
+            values = generator.integers(*(definition.values or (0, 0)), shape, endpoint=True)
+            names[definition.names[0]] = np.array(values, definition.dtypes[0])
     return names
+
+
+def _compute(definition, names):
+    shape = [size_at(dim, names) for dim in definition.dims]
+    local = names | {f"i{n}": index for n, index in enumerate(np.indices(shape, sparse=True))}
+    with np.errstate(all="ignore"):
+        if definition.reduction:
+            local.update(zip(("r0", "r1"), _reduce(definition.reduction, shape, local)))
+        values = [np.broadcast_to(interpret(formula, _NUMPY, local), shape) for formula in definition.body]
+    names.update({key: np.array(v, dtype) for key, v, dtype in zip(definition.names, values, definition.dtypes)})
+
+
+def _scan(inits, updates, states, cell, position, names):
+    """Each step computes the cell for all steps, and keeps its own."""
+    for t in range(len(names[states[0].names[0]]) * (position == 0)):
+        is_first = t < inits[0].dims[0]
+        for definition in () if is_first else cell:
+            _compute(definition, names)
+        for state, source in zip(states, inits if is_first else updates):
+            names[state.names[0]][t] = names[source.names[0]][t]
+    return names[states[position].names[0]]
 
 
 def _reduce(reduction, shape, names):

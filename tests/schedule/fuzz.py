@@ -24,7 +24,7 @@ from tests.schedule.random_schedules import Scheduler
 from tilewright.driver import kernel as kernel_module
 from tilewright.targets import parse_target
 from tilewright.te import loops
-from tilewright.te.evaluate import evaluate
+from tilewright.te.evaluate import can_evaluate, evaluate
 
 THREADS = 3
 PATIENCE = 120  # Seconds after which a case counts as hung.
@@ -58,7 +58,7 @@ def run_case(seed, show=lambda text: None):
     show(program)
     runs = [program.arrays(sizes) for sizes in program.sizes]
     schedule, arguments = start(program)
-    if not program.sizes[0]:
+    if not program.sizes[0] and can_evaluate(arguments):
         _check_evaluate(program, arguments, runs[0])
     refusals = Scheduler(schedule, seed, arguments).run()
     show("\n".join([*map(str, schedule.steps), *refusals]))

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.schedule import random_patterns
 from tests.schedule.formulas import Definition, Formula, Reduction, apply, name, size_at, to_arrays, to_tensors
+from tests.schedule.random_patterns import constant
 
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 11, 12, 13, 16, 17, 24, 31, 32, 37, 48, 67, 130]
 DTYPES = (
@@ -46,12 +48,13 @@ class Program:
         self.serials = itertools.count()
         self.stages_left = rng.choice([1, 1, 2, 2, 2, 3, 3, 4, 5])
         dtype = rng.choice(DTYPES)
+        self.patterns_left = rng.random() < 0.45
         self.outputs = list(self.stage(self.shape(), dtype).names)
         if rng.random() < 0.12:
             self.outputs += self.stage(self.shape(), dtype).names
         if rng.random() < 0.08:
             self.outputs += [each for each in rng.choice(self.computed()).names if each not in self.outputs]
-        self.inputs = [definition.names[0] for definition in self.definitions if not definition.body]
+        self.inputs = [definition.names[0] for definition in self.definitions if definition.values]
 
     def __str__(self):
         return "\n".join(map(str, [*self.definitions, f"outputs {self.outputs}, sizes {self.sizes}"]))
@@ -64,7 +67,7 @@ class Program:
         return to_arrays(self.definitions, sizes, np.random.default_rng(self.seed))
 
     def computed(self):
-        return [definition for definition in self.definitions if definition.body]
+        return [each for each in self.definitions if (each.body or each.scan) and not each.is_private]
 
     # Shapes.
 
@@ -102,10 +105,22 @@ class Program:
         values = values or (0 if dtype.startswith("uint") else -5, 5)
         return self.define(dims, [dtype], [values[1]], values=values)
 
+    def source(self, dims, dtype):
+        computed = self.stages_left > 0 and self.most(*dims) <= MAX_POINTS and self.rng.random() < 0.75
+        return self.stage(dims, dtype) if computed else self.placeholder(dims, dtype)
+
+    @staticmethod
+    def axes(dims, letter="i"):
+        return [Axis(name(f"{letter}{n}"), dim) for n, dim in enumerate(dims)]
+
     def stage(self, dims, dtype):
         rng = self.rng
         self.stages_left -= 1
-        axes = [Axis(name(f"i{n}"), dim) for n, dim in enumerate(dims)]
+        if self.patterns_left and 1 <= len(dims) <= 3 and self.most(*dims) <= 700 and rng.random() < 0.8:
+            self.patterns_left, self.stages_left = False, min(self.stages_left, 1)
+            patterns = [random_patterns.scan, random_patterns.following, *[random_patterns.stencil] * 2]
+            return rng.choice(patterns + [random_patterns.softmax] * 3 * (dtype == "float32"))(self, dims, dtype)
+        axes = self.axes(dims)
         if rng.random() < 0.5:
             reduction, results = None, [self.number(axes, dtype, rng.choice([0, 0, 1, 1, 1, 2]))]
         else:
@@ -133,6 +148,8 @@ class Program:
             for i, dim in spatial:
                 if self.most(dim) <= room:
                     options += [rng.choice([(0, i + 1, dim), (i, dim, dim), (0, i, dim), (i, i + 3, dim + 2)])]
+            if isinstance(size, int) and rng.random() < 0.12:
+                options = [(*self.loaded_range(spatial, size), size)]
             ranges.append((f"k{n}", *rng.choice(options)))
             axes.append(Axis(name(f"k{n}"), ranges[-1][-1]))
         kind = rng.choice(["sum"] * 7 + ["max", "max", "min", "prod", "argmax"])
@@ -154,6 +171,15 @@ class Program:
         ):
             bound = source.bound  # There is a first term, so the infinite identity never shows.
         return Reduction(kind, ranges, source.formula, where), bound
+
+    def loaded_range(self, spatial, size):
+        """Its ends come from a table, in any order, so some ranges are empty."""
+        rng, axes = self.rng, self.rng.sample(spatial, min(len(spatial), self.rng.choice([1, 1, 2])))
+        table = self.placeholder(
+            [*(axis.extent for axis in axes), 2], rng.choice(["int32", "int64", "uint8"]), (0, size)
+        )
+        start, stop = (apply("read", name(table.names[0]), *(axis.value for axis in axes), n) for n in (0, 1))
+        return rng.choice([0, start, start]), stop
 
     @staticmethod
     def odd(number, dtype):
@@ -222,15 +248,15 @@ class Program:
     def read(self, axes, dtype):
         rng = self.rng
         known = [(each, d) for d in self.definitions for each, kind in zip(d.names, d.dtypes) if kind == dtype]
-        known += [(each, d) for each, d in known if d.body] * 3
+        known = [(each, d) for each, d in known if not d.is_private]
+        known += [(each, d) for each, d in known if not d.values] * 3
         if known and rng.random() < 0.3:
             tensor, definition = rng.choice(known)
             places = [self.fit(axes, dim) for dim in definition.dims]
         else:
             places = self.places(axes)
             dims = [dim for _, dim, _ in places]
-            computed = self.stages_left > 0 and self.most(*dims) <= MAX_POINTS and rng.random() < 0.75
-            definition = self.stage(dims, dtype) if computed else self.placeholder(dims, dtype)
+            definition = self.source(dims, dtype)
             tensor = definition.names[0]
             if len(definition.names) > 1 and rng.random() < 0.6:
                 second = self.access(definition.names[1], places, definition.dtypes[1])
@@ -327,10 +353,6 @@ class Program:
         if self.least(n) and rng.random() < 0.4:
             return [((i * m + j) // n, m, False), ((i * m + j) % n, n, False)]
         return [((i * m + j) // c, (n * m + c - 1) // c, False), ((i * m + j) % c, c, False)]
-
-
-def constant(value, dtype):
-    return apply("const", value, dtype)
 
 
 def exact_limit(dtype):

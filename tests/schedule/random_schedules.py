@@ -10,6 +10,8 @@ from contextlib import ExitStack
 
 from tilewright import ScheduleError, te
 from tilewright.schedule.gemm import find_gemm
+from tilewright.schedule.online_softmax import find_softmax
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.te import nodes
 from tilewright.te.tensor import ComputeOp
 
@@ -31,10 +33,14 @@ class Scheduler:
         """A refused move is noted and the others go on, since a refusal must leave the schedule as it was."""
         rng = self.rng
         phases = [
-            [self.cache_write, self.cache_write, self.cache_read, self.compute_inline, self.compute_inline, self.gemm],
+            [self.cache_write, self.cache_write, self.cache_read, self.compute_inline, self.compute_inline, self.gemm]
+            + [self.online_softmax] * 3,
             [self.split] * 6 + [self.tile, self.tile, self.fuse, self.fuse, self.reorder, self.reorder, self.rfactor],
             [self.reorder, self.reorder, self.register_tile, self.pack],
-            [self.compute_at] * 8 + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer],
+            [self.compute_at] * 8
+            + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer]
+            + [self.store_at] * 4
+            + [self.slide] * 4,
             [self.tensorize] * 3 + [self.vectorize] * 4 + [self.unroll] * 3 + [self.parallel] * 2 + [self.prefetch],
         ]
         count, disorder = rng.randint(2, 8 + 5 * len(self.stages())), rng.choice([0.5, 1, 1, 2, 9])
@@ -61,17 +67,23 @@ class Scheduler:
     def stages(self):
         return [stage for stage in self.s.stages if isinstance(stage.op, ComputeOp)]
 
-    def loop(self, sensible):
-        pairs = [(stage, axis) for stage in self.stages() for axis in stage.leaves]
+    def loop(self, sensible, scans=False):
+        pairs = [(stage, axis) for stage in self.s.stages for axis in stage.leaves]
+        pairs = [pair for pair in pairs if scans or not isinstance(pair[0], ScanStage)]
         return self.pick(pairs, lambda pair: not pair[0].inlined and pair[1] in outside(pair[0]) and sensible(*pair))
 
     def movable(self, stage):
-        return not any(tensor is each for tensor in stage.op.outputs for each in self.arguments)
+        fixed = [*self.arguments, *(stage.scan.op.inputs if stage.scan else ())]
+        return not any(tensor is each for tensor in stage.op.outputs for each in fixed)
 
     # Loops.
 
     def split(self):
-        stage, axis = self.loop(is_loose)
+        stage, axis = self.loop(is_loose, scans=True)
+        if is_lane(stage, axis):  # Only one part of it may stay inside a step.
+            return stage.reorder(
+                stage.split(axis, self.rng.choice(FACTORS))[0], *[x for x in stage.leaves if x in stage.times]
+            )
         how = "nparts" if self.rng.random() < 0.2 else "factor"
         stage.split(axis, **{how: self.rng.choice(FACTORS)}, tail=self.rng.choice(["peel", "mask", "pad"]))
 
@@ -89,7 +101,10 @@ class Scheduler:
         )
 
     def reorder(self):
-        stage, _ = self.loop(lambda stage, axis: len(outside(stage)) > 1)
+        stage, _ = self.loop(lambda stage, axis: len(outside(stage)) > 1, scans=True)
+        if isinstance(stage, ScanStage) and not self.careless:
+            lane = self.pick(stage.leaves, lambda axis: is_lane(stage, axis))
+            return stage.reorder(lane, *[axis for axis in stage.leaves if axis is not lane])
         axes = outside(stage) or stage.leaves
         stage.reorder(*self.rng.sample(axes, self.rng.randint(min(2, len(axes)), len(axes))))
 
@@ -107,7 +122,9 @@ class Scheduler:
 
     def unroll(self):
         copies = math.prod(a.extent.hi for s in self.stages() for a, kind in s.kinds.items() if kind == "unrolled")
-        stage, axis = self.loop(lambda stage, axis: axis not in stage.kinds and axis.extent.hi * copies <= MAX_COPIES)
+        stage, axis = self.loop(
+            lambda stage, axis: axis not in stage.kinds and axis.extent.hi * copies <= MAX_COPIES, scans=True
+        )
         if axis.extent.value is None or axis.extent.hi * copies <= MAX_COPIES:
             stage.unroll(axis)
 
@@ -117,26 +134,29 @@ class Scheduler:
             likely = axis is stage.leaves[-1] or self.rng.random() < 0.4
             return free and likely and (not axis.is_reduction or axis.extent.hi <= 40)
 
-        stage, axis = self.loop(sensible)
+        stage, axis = self.loop(lambda stage, axis: sensible(stage, axis) and not is_time(stage, axis), scans=True)
         stage.vectorize(axis)
 
     def parallel(self):
-        stage, axis = self.loop(lambda stage, axis: axis not in stage.kinds and not axis.is_reduction)
-        if self.rng.random() < 0.3:
+        def sensible(stage, axis):
+            return axis not in stage.kinds and not (axis.is_reduction or is_time(stage, axis) or is_slid(stage, axis))
+
+        stage, axis = self.loop(sensible, scans=True)
+        if self.rng.random() < 0.3 and not is_lane(stage, axis):
             stage.bind(axis, te.thread_axis("core"))
         else:
             stage.parallel(axis)
         for inner in outside(stage)[stage.leaves.index(axis) + 1 :]:
-            if inner in stage.kinds or inner.is_reduction or self.rng.random() < 0.6:
+            if not sensible(stage, inner) or self.rng.random() < 0.6:
                 break
             stage.parallel(inner)
 
     def prefetch(self):
         stage, axis = self.loop(lambda stage, axis: stage.kinds.get(axis) != "vectorized")
         tensor = self.pick(self.s.tensors_read(stage), lambda tensor: not self.s[tensor].attachment)
-        ahead, around = self.rng.randint(0, 3), stage.leaves[: stage.leaves.index(axis)]
-        spread = ahead % 2 and around and stage.kinds.get(around[0]) != "vectorized"
-        stage.prefetch(tensor, axis, ahead, around[0] if spread else None)
+        ahead, outer = self.rng.randint(0, 3), stage.leaves[: stage.leaves.index(axis)]
+        spread = ahead % 2 and outer and stage.kinds.get(outer[0]) != "vectorized"
+        stage.prefetch(tensor, axis, ahead, outer[0] if spread else None)
 
     def tensorize(self):
         def sensible(stage, axis):
@@ -165,13 +185,43 @@ class Scheduler:
 
         def sensible(host, axis):
             holds_loops = host.kinds.get(axis) != "vectorized" and host in self.s.downstream(stage)
+            if isinstance(host, ScanStage) and host.leaves.index(axis) > host.leaves.index(host.times[-1]):
+                return False
+            if stage.scan and host.scan is not stage.scan:
+                return False
             return holds_loops and all(encloses(host, axis, reader) for reader in self.s.readers(stage))
 
         # Later stages first, so that chains form.
-        waiting = [stage for stage in self.stages() if not stage.attachment and not stage.inlined]
+        waiting = [stage for stage in self.s.stages if stage.leaves and not (stage._attachment or stage.inlined)]
         waiting = [stage for stage in waiting if self.movable(stage) and not stage.tensorized]
         stage = stage or self.pick(waiting[-1:] * 4 + waiting + self.stages() * self.careless)
-        stage.compute_at(*self.loop(sensible))
+        stage.compute_at(*self.loop(sensible, scans=True))
+        return stage
+
+    def store_at(self, stage=None):
+        stage = stage or self.pick(
+            self.s.stages, lambda stage: stage._attachment and self.movable(stage) and stage.copies == 1
+        )
+        places = [None]
+        for host, axis in reversed(around(stage)):
+            places.insert(-1, (host, axis))
+            if host.kinds.get(axis, "unrolled") != "unrolled" and not self.careless:
+                places.pop()
+                break
+        place = self.rng.choice(places + places[-1:])
+        stage.store_at(*place) if place else stage.store_root()
+
+    def slide(self):
+        stage = self.compute_at()
+        if stage.copies == 1:
+            self.store_at(stage)
+
+    def online_softmax(self):
+        def sensible(stage):
+            loose = not stage.inlined and not stage.scan and all(is_loose(stage, axis) for axis in stage.leaves)
+            return loose and not stage.relations and find_softmax(self.s, stage)
+
+        self.s.online_softmax(self.pick(self.stages(), sensible).op.outputs[0], self.rng.choice([1, 2, 3, 8, 17, 20]))
 
     def compute_inline(self):
         def sensible(stage):
@@ -188,7 +238,7 @@ class Scheduler:
         self.pick(self.stages(), self.movable).set_scope(self.rng.choice(["local", "local", "global"]))
 
     def double_buffer(self):
-        self.pick(self.stages(), self.movable).double_buffer()
+        self.pick(self.stages(), lambda stage: self.movable(stage) and not stage.storage).double_buffer()
 
     def storage_align(self):
         stage = self.pick(self.stages(), self.movable)
@@ -238,6 +288,32 @@ class Scheduler:
 def outside(stage):
     """The loops that no intrinsic has replaced."""
     return stage.leaves[: stage.leaves.index(stage.tensorized[0])] if stage.tensorized else stage.leaves
+
+
+def is_time(stage, axis):
+    return isinstance(stage, ScanStage) and axis in stage.times
+
+
+def is_lane(stage, axis):
+    return isinstance(stage, ScanStage) and axis not in stage.times
+
+
+def around(stage):
+    """The loops in which it is computed, outermost first, each with its stage."""
+    if not stage.attachment:
+        return []
+    host, at = stage.attachment
+    return around(host) + [(host, axis) for axis in host.leaves[: host.leaves.index(at) + 1]]
+
+
+def is_slid(stage, axis):
+    """Whether some stage keeps its memory from one iteration to the next."""
+    for other in (each for each in stage.schedule.stages if each.storage):
+        loops = around(other)
+        kept = next((n + 1 for n, (host, at) in enumerate(loops) if at is other.storage[1]), 0)
+        if any(at is axis for _, at in loops[kept:]):
+            return True
+    return False
 
 
 def is_loose(stage, axis):

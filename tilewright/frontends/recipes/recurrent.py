@@ -1,7 +1,8 @@
 """Recurrent layers, one direction at a time. Sequences are [steps, batch, features], and states [batch, hidden].
 
 The inputs of all steps are projected by one matmul before the loop. A step is then a matmul with the state's weights
-and a little arithmetic, and all steps share those kernels and one packed copy of the weights.
+and a little arithmetic, and all steps share those kernels and one packed copy of the weights. Unrolled like that, every
+pass and target sees plain matmuls. A sequence of dynamic or great length is one operator instead, which is a scan.
 
 A row of the batch that is shorter than the sequence, by `lengths`, keeps its state through the steps that it lacks,
 and its outputs there are zero. A state that is left out starts as zero. 16-bit floats are rounded once, at the end.
@@ -25,13 +26,18 @@ from tilewright.frontends.recipes.selection import checked_lengths
 from tilewright.frontends.symbolic.integers import is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same
+from tilewright.relay_like.ops.recurrent import ACTIVATIONS
 from tilewright.te.index import as_index
 
-MAX_UNROLLED_NODES = 24_000  # Over a thousand steps of an LSTM. A longer sequence is stepped through from Python.
+MAX_UNROLLED_STEPS = 1000
+MAX_UNROLLED_NODES = (
+    24_000  # So many steps of an LSTM. A longer sequence that is no scan is stepped through from Python.
+)
 
 Activation: TypeAlias = Callable[[FoldingBuilder, Value], Any]
 # The next states, from the builder, the step's projected input, the states and the layer's own constants.
 _Cell: TypeAlias = Callable[[FoldingBuilder, Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
+_Scan: TypeAlias = Callable[..., Sequence[Value]]
 
 
 class Weights(NamedTuple):
@@ -63,7 +69,7 @@ def rnn(b: FoldingBuilder, layer: Layer, hidden: Value | None = None, *, activat
         return [activation(b, b.add(b.matmul(states[0], own[0]), row))]
 
     rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
-    return _run(b, step, layer, rows, [hidden], [w.state])
+    return _run(b, step, layer, rows, [hidden], [w.state], _scanning(b.rnn, [activation]))
 
 
 def gru(
@@ -97,7 +103,8 @@ def gru(
     if linear_before_reset:
         # The reset gate scales the state's bias too, so that cannot join the input's.
         own = [w.state] if w.state_bias is None else [w.state, w.state_bias]
-        return _run(b, reset_after, layer, _project(b, layer.x, w.input, w.input_bias), [hidden], own)
+        rows, bias = _project(b, layer.x, w.input, w.input_bias), w.state_bias or b.zeros((3 * size,), w.state.dtype)
+        return _run(b, reset_after, layer, rows, [hidden], own, _scanning(b.gru, activations, bias, order=order))
     rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
     own = [_columns(b, w.state, 0, 2 * size), _columns(b, w.state, 2 * size, size)]
     return _run(b, reset_before, layer, rows, [hidden], own)
@@ -140,7 +147,21 @@ def lstm(
         return [b.mul(opening("o", new), squash(b, new)), new]
 
     rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
-    return _run(b, step, layer, rows, [hidden, cell], own)
+    is_plain = peepholes is None and not coupled and cell_limit is None
+    return _run(
+        b, step, layer, rows, [hidden, cell], own, _scanning(b.lstm, activations, order=order) if is_plain else None
+    )
+
+
+def _scanning(op: _Scan, activations: Sequence[Activation], *more: Value, **attributes: Any) -> _Scan | None:
+    """The operator with its attributes, unless it lacks one of the activations."""
+    trial = FoldingBuilder((), None)
+    x = trial.input("x", (2,))
+    nodes = [trial.producers.get(activation(trial, x)) for activation in activations]
+    names = tuple(node.op for node in nodes if node and node.op in ACTIVATIONS and node.inputs == (x,))
+    if len(names) < len(activations):
+        return None
+    return lambda *inputs, **own: op(*inputs, *more, activations=names, **own, **attributes)
 
 
 def _prepared(b: FoldingBuilder, layer: Layer, gates: int) -> Weights:
@@ -181,7 +202,13 @@ def _gates(b: FoldingBuilder, x: Value, names: str) -> dict[str, Value]:
 
 
 def _run(
-    b: FoldingBuilder, cell: _Cell, layer: Layer, rows: Value, initial: Sequence[Value | None], own: Sequence[Value]
+    b: FoldingBuilder,
+    cell: _Cell,
+    layer: Layer,
+    rows: Value,
+    initial: Sequence[Value | None],
+    own: Sequence[Value],
+    scan: _Scan | None = None,
 ) -> list[Value]:
     """`rows` are the projected inputs, and `own[0]` has a row for each element of the state."""
     (x, _, reverse, lengths), (steps, batch, _) = layer, shape_of(layer.x)
@@ -189,6 +216,9 @@ def _run(
     for state in filter(None, initial):
         _check(x, "an initial state", state, shape)
     zeros = b.zeros(shape, rows.dtype) if is_symbolic(shape) else b.constant(np.zeros(shape), rows.dtype)
+    if scan and lengths is None and (is_symbolic(steps) or steps > MAX_UNROLLED_STEPS):
+        results = scan(rows, own[0], *[at_least_float32(b, state or zeros) for state in initial], reverse=reverse)
+        return [b.convert(result, x.dtype) for result in results]
     # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.
     states = [b.reshape(at_least_float32(b, state or zeros), shape=(1, *shape)) for state in initial]
     masks = _masks(b, lengths, steps, batch)

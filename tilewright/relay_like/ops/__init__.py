@@ -16,6 +16,7 @@ from tilewright.relay_like.ops import (  # noqa: F401
     packed_weights,
     quantized,
     quantized_softmax,
+    recurrent,
     reductions,
     scans,
     scatter,

@@ -15,7 +15,7 @@ from tilewright.schedule.relations import Guard
 from tilewright.schedule.stage import Stage
 from tilewright.te import nodes
 from tilewright.te.expr import is_unbounded
-from tilewright.te.index import ZERO, Index, Var, ceil_div, maximum, minimum, span
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, maximum, minimum, span
 from tilewright.te.nodes import Call, Holds, Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, Operation, Tensor
 
@@ -24,15 +24,22 @@ SHORT = 16  # A reduction axis of at most this many steps is a window, and maski
 
 def strip_conditions(op: ComputeOp, body: Sequence[Node]) -> tuple[list[Node], list[Index]]:
     """`body` with no tests of the reduction's range on its terms, and those tests, each as what must be at least 0."""
-    if op.reduction is None or _condition(op.reduction) is nodes.TRUE:
+    reduction = next((node for node in nodes.walk(body) if isinstance(node, Reduce)), None) if op.reduction else None
+    if reduction is None or op.reduction is None:
         return list(body), []
-    if (reduction := next((node for node in nodes.walk(body) if isinstance(node, Reduce)), None)) is None:
+    endless = [axis for axis in reduction.axes if axis.extent and is_unbounded(axis.extent)]
+    if reduction.sources == reduction.combiner.identity:  # No term counts, and so the range is no longer written down.
+        return list(body), [-1 - as_index(axis) for axis in endless]
+    if _condition(op.reduction) is nodes.TRUE:
         return list(body), []
     stripped: list[Index] = []
     kept: list[Node] = []
     for test in nodes.conjuncts(_condition(reduction)):
         earlier = [*kept, *map(nodes.holds, stripped)]
-        if isinstance(test, Holds) and _limits(test.index, reduction.axes) and _can_go_first(test, earlier, kept):
+        ends = isinstance(test, Holds) and _limits(test.index, reduction.axes, 0 if endless else SHORT)
+        # The ranges come before any `where`, and one that has no other limit must become a bound.
+        is_needed = not all(any(axis in index.free for index in stripped) for axis in endless)
+        if isinstance(test, Holds) and ends and (is_needed or _can_go_first(test, earlier, kept)):
             stripped.append(test.index)
         else:
             kept.append(test)
@@ -51,8 +58,9 @@ def strip_conditions(op: ComputeOp, body: Sequence[Node]) -> tuple[list[Node], l
 
 
 def data_ranges(op: Operation) -> list[Index]:
-    """Those of the tests that read memory."""
-    return [x for x in strip_conditions(op, op.body)[1] if x.opaque] if isinstance(op, ComputeOp) else []
+    """Those of the tests that read memory, or are on an axis whose range does."""
+    tests = strip_conditions(op, op.body)[1] if isinstance(op, ComputeOp) else []
+    return [x for x in tests if x.opaque or any(var.extent and is_unbounded(var.extent) for var in x.free)]
 
 
 def _condition(reduction: Reduce) -> Node:
@@ -65,8 +73,8 @@ def _condition(reduction: Reduce) -> Node:
     return conditions.pop() if len(conditions) == 1 else nodes.TRUE
 
 
-def _limits(index: Index, axes: Sequence[Var]) -> bool:
-    return any(axis.hi >= SHORT and (stride := index.stride(axis)) is not None and stride.value for axis in axes)
+def _limits(index: Index, axes: Sequence[Var], least: int) -> bool:
+    return any(axis.hi >= least and (stride := index.stride(axis)) is not None and stride.value for axis in axes)
 
 
 def _can_go_first(test: Holds, earlier: Sequence[Node], kept: Sequence[Node]) -> bool:

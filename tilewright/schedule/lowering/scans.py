@@ -36,14 +36,14 @@ def step_loops(scan: Nest) -> tuple[Loop, ...]:
 
 def _tile_loops(scan: Nest) -> dict[int, Loop]:
     """The loops inside a step, by the dimension that each runs along. The cell's own loops take their place."""
-    inside = [loop for loop in scan.loops[len(step_loops(scan)) - len(scan.outer) :] if loop.extent != 1]
+    inside = [loop for loop in scan.loops[len(step_loops(scan)) - len(scan.outer) :] if loop.extent.hi > 1]
     lanes = list(zip(scan.stage.op.lanes, scan.element[1:]))
     return {p: loop for loop in inside for p, lane in lanes if loop.var in lane.free}
 
 
 def with_tile(scan: Nest) -> Nest:
     """Refuses loops whose steps do not work on a box of lanes."""
-    inside = [loop for loop in scan.loops[len(step_loops(scan)) - len(scan.outer) :] if loop.extent != 1]
+    inside = [loop for loop in scan.loops[len(step_loops(scan)) - len(scan.outer) :] if loop.extent.hi > 1]
     tile, lanes = _tile_loops(scan), dict(zip(scan.stage.op.lanes, scan.element[1:]))
     if len(set(tile.values())) < len(inside) or any(lanes[p].stride(loop.var) != 1 for p, loop in tile.items()):
         raise ScheduleError(

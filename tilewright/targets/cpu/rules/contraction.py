@@ -34,7 +34,7 @@ from tilewright.targets.context import estimate, tile_counts, volume
 from tilewright.targets.cpu import intrinsics
 from tilewright.targets.cpu.rules import dots, panels
 from tilewright.targets.cpu.rules import rows as row_rule
-from tilewright.targets.cpu.rules.context import Context
+from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
 from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles, register_tiles
 from tilewright.te.expr import Axis
@@ -141,6 +141,8 @@ def _schedule_loops(
 
     # 6. Run the tasks in parallel, and the innermost loops as the micro-kernel.
     task = None if c.stage.attachment else c.share(nest.tasks, work)
+    if c.stage.scan:
+        _share_a_step(c, nest, work)
     _make_micro_kernel(c, tile, nest, factors, packed_b)
 
     # 7. Have the data near in time: prefetch C and the weights, or pack each panel just before its use.
@@ -351,6 +353,15 @@ def _pack_b(c: Context, gemm: GemmView, tile: _Tile, nest: _Nest) -> Tensor | No
 
 
 # 6. The micro-kernel.
+
+
+def _share_a_step(c: Context, nest: _Nest, work: float) -> None:
+    """In a scan that has too few lanes for the threads, they share the columns of each step instead."""
+    scan = c.stage.scan
+    assert scan is not None
+    is_shared = any("parallel" in stage.kinds.values() for stage in (scan, *c.schedule.readers(scan)))
+    if not is_shared and volume(nest.column_tiles) > 1 and work / volume([scan.op.scan_axis]) >= MIN_PARALLEL_WORK:
+        c.stage.parallel(nest.column_tiles[0])
 
 
 def _make_micro_kernel(c: Context, tile: _Tile, nest: _Nest, factors: list[Load], packed_b: Tensor | None) -> None:
