@@ -20,9 +20,9 @@ import numpy as np
 from benchmarks.searching import search
 from benchmarks.workloads import HELD_OUT, MODEL_WEIGHT_BYTES, kernel
 from tilewright.autotune.cost_model import CostModel, starting_model
-from tilewright.autotune.devices import Request
+from tilewright.autotune.devices import Request, make_workload
 from tilewright.autotune.local import LocalDevices
-from tilewright.autotune.preparation import Settings, make_workload
+from tilewright.autotune.preparation import Settings
 from tilewright.autotune.search import Search
 from tilewright.autotune.space import Space
 from tilewright.targets import parse_target

@@ -28,12 +28,15 @@ if TYPE_CHECKING:
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.frontends.onnx import onnx_converter
     from tilewright.frontends.pytorch import torch_converter
+    from tilewright.integrations.torch_library import torch_operator
     from tilewright.quantizer import QuantizeResult, quantize
     from tilewright.runtime import Model, load
     from tilewright.schedule import Schedule, create_schedule, lower
-    from tilewright.targets import intrinsics
+    from tilewright.targets import CpuTarget, Target, intrinsics, register_target
+    from tilewright.tools.kernel.trial import try_schedule
 
 __all__ = [
+    "CpuTarget",
     "ExecutionError",
     "ExpressionError",
     "FileError",
@@ -46,6 +49,7 @@ __all__ = [
     "QuantizeResult",
     "Schedule",
     "ScheduleError",
+    "Target",
     "TargetError",
     "TilewrightError",
     "TuneResult",
@@ -60,10 +64,13 @@ __all__ = [
     "lower",
     "onnx_converter",
     "quantize",
+    "register_target",
     "relay_like",
     "runtime",
     "te",
     "torch_converter",
+    "torch_operator",
+    "try_schedule",
     "tune",
 ]
 
@@ -73,10 +80,12 @@ _HOMES = {
     "driver.tune": ("TuneResult", "tune"),
     "frontends.onnx": ("onnx_converter",),
     "frontends.pytorch": ("torch_converter",),
+    "integrations.torch_library": ("torch_operator",),
     "quantizer": ("QuantizeResult", "quantize"),
     "runtime": ("Model", "load"),
     "schedule": ("Schedule", "create_schedule", "lower"),
-    "targets": ("intrinsics",),
+    "targets": ("CpuTarget", "Target", "intrinsics", "register_target"),
+    "tools.kernel.trial": ("try_schedule",),
 }
 
 

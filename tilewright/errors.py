@@ -1,10 +1,18 @@
 """The exceptions that users catch. Whatever a user can cause raises one of these."""
 
+import re
 from typing import Any
+
+# How Python shows a function, or an object that has no description of its own.
+_BY_ADDRESS = re.compile(r"<(?:function (?:\S+\.)?(\S+)|(?:\S+\.)?_?(\w+) object) at 0x[0-9a-fA-F]+>")
 
 
 class TilewrightError(Exception):
     """Base of every error that a user's model, schedule, file or argument can cause."""
+
+    def __str__(self) -> str:
+        """A message may quote whatever the user passed, and an address would say nothing."""
+        return _BY_ADDRESS.sub(lambda x: f"the function {x[1]}" if x[1] else f"a {x[2]}", super().__str__())
 
 
 class OptionError(TilewrightError):

@@ -9,8 +9,7 @@ import tilewright as tw
 from tests.quantized_networks import random_network
 from tilewright import te
 from tilewright.autotune import bench
-from tilewright.autotune.devices import Request
-from tilewright.autotune.preparation import make_workload
+from tilewright.autotune.devices import Request, make_workload
 from tilewright.autotune.samples import made_up_inputs
 from tilewright.autotune.saturation import unsaturated_levels
 from tilewright.driver import compile as compiling

@@ -34,6 +34,7 @@ LINES = {
     "run": "{m}.twm -i x.npy",
     "bench": f"{{m}}.twm {QUICK}",
     "profile": f"{{m}}.twm {QUICK} --trace t.json",
+    "kernel": "{m}.onnx matmul_relu_2x4",
     "verify": "{m}.onnx",
     "export": "{m}.twm -o library",
     "import": "{m}.onnx",
@@ -85,11 +86,12 @@ def test_a_flag_is_the_same_wherever_it_is():
 
 def test_every_option_of_compile_is_a_flag_of_every_command_that_compiles():
     taken = {name: each.default for name, each in inspect.signature(tw.compile).parameters.items()}
-    for name in ("source", "example_inputs", "example_kwargs"):
+    for name in ("source", "example_inputs", "example_kwargs", "schedule"):
         del taken[name]
     assert {each.name: each.default for each in fields(CompileOptions)} == taken
     lacking = {
-        name: COMPILING - set(flags_of(COMMANDS[name])) for name in ("tune", "run", "bench", "profile", "verify")
+        name: COMPILING - set(flags_of(COMMANDS[name]))
+        for name in ("tune", "run", "bench", "profile", "kernel", "verify")
     }
     assert {name: flags for name, flags in lacking.items() if flags} == {"tune": {"--require-tuned"}}
 
@@ -120,6 +122,7 @@ def test_a_missing_file_is_one_message(command, name):
 @pytest.mark.parametrize("name", ["run", "bench", "profile"])
 def test_flags_without_effect_are_named(command, files, name):
     flags = "--target npu --state a=b --weights int8 --signature s --entry e -O1 --no-log --require-tuned --dump-ir d"
+    flags += " --schedules k.py --plugin p.py"
     flags += " --shape x=2x3 --dim n=1" * (name == "run")
     warning = command(f"{name} {LINES[name].format(m='m')} {flags} --threads 1").err.splitlines()[0]
     assert warning.startswith("warning: m.twm is compiled already") and warning.endswith("have no effect")

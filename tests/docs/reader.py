@@ -22,6 +22,7 @@ from tilewright import cli
 from tilewright.frontends.onnx.table import CONVERTERS as ONNX_CONVERTERS
 from tilewright.frontends.pytorch import CONVERTERS as TORCH_CONVERTERS
 from tilewright.relay_like import from_text, to_text
+from tilewright.targets import KINDS
 
 TRIALS = 4  # More than a stand-in has kernels, so that `--require-tuned` finds a record for each.
 
@@ -47,7 +48,7 @@ def follow(page):
 
 @contextlib.contextmanager
 def _own_converters():
-    with mock.patch.dict(ONNX_CONVERTERS), mock.patch.dict(TORCH_CONVERTERS):
+    with mock.patch.dict(ONNX_CONVERTERS), mock.patch.dict(TORCH_CONVERTERS), mock.patch.dict(KINDS):
         yield
 
 

@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.frontends.onnx_models import assert_close, floats, parse
+from tilewright import te
 from tilewright.frontends.onnx.table import CONVERTERS
 from tilewright.relay_like import GraphBuilder
+from tilewright.relay_like.registry import OPERATORS, operator
 
 X = floats(2, 3)
 
@@ -30,7 +33,7 @@ def scaling(call="<by = 3.0> (x)", rows="2", version=1, rest=""):
     return parse(f"g (float[{rows}, 3] x) => (y) {{ y = acme.Scale {call} }} {rest}", f'"": 20, "acme": {version}')
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [("2", "float64"), ("n", "unknown")])
+@pytest.mark.parametrize(("rows", "dtype"), [("2", "float64"), ("n", "float64")])
 def test_the_type_of_the_result_may_be_undeclared(rows, dtype):
     register(lambda b, x, *, by: b.mul(b.cast(x, dtype="float64"), by))
     model = tw.compile(scaling(rows=rows), log=False)
@@ -94,3 +97,49 @@ tw.onnx_converter, tw.torch_converter, tw.integrations.onnx_backend.prepare
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def running_pairs(x):
+    return te.compute(x.shape, lambda i, j: x[i, j] + x[te.max(i - 1, 0), j])
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda b, x, *, by: b.mul(x, by), lambda x: x * 3),
+        (lambda b, x, *, by: b.reshape(b.neg(x), shape=(x.shape[0] * x.shape[1],)), lambda x: -x.ravel()),
+        (lambda b, x, *, by: b.running_pairs(x), lambda x: x + np.concatenate([x[:1], x[:-1]])),
+    ],
+)
+def test_dynamic_shapes_are_kept(function, expected, tmp_path):
+    register(function)
+    with mock.patch.dict(OPERATORS):
+        operator(running_pairs)
+        tw.compile(scaling(rows="n"), log=False).save(tmp_path / "m.twm")
+    for x in (X[:1], X):
+        assert_close(tw.load(tmp_path / "m.twm")(x), expected(x))
+
+
+def rows_or_none(x):
+    try:
+        return int(x.shape[0])
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize(
+    "is_one_row",
+    [
+        lambda b, x: b.neg(x).shape == (1, 3),
+        lambda b, x: x.shape[0] in {1},
+        lambda b, x: x.type.shape[0] == 1,
+        lambda b, x: len(np.zeros(x.shape)) == 1,
+        lambda b, x: rows_or_none(x) == 1,
+    ],
+)
+def test_a_converter_that_needs_a_number_gets_one(is_one_row):
+    register(lambda b, x, *, by: b.neg(x) if is_one_row(b, x) else x)
+    model = tw.compile(scaling(rows="n"), log=False)
+    assert "Scale" in model.specialised
+    assert_close(model(X[:1]), -X[:1])
+    assert_close(model(X), X)

@@ -118,6 +118,12 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
             return Outcome("ok", ratio * request.baseline_seconds)
 
 
+def check(workload: Workload, trace: str, candidate: Built, default: Built) -> str:
+    """How the candidate's output differs from the default's, if it does. Nothing is timed."""
+    bench = _bench(workload)
+    return bench.compare(_Runner(bench, candidate), trace, default)
+
+
 def _alone(runner: _Runner) -> float:
     times, start = [runner.time()], time.perf_counter()
     while (spent := time.perf_counter() - start) < 0.02 or (len(times) < 7 and spent < MAX_SECONDS):

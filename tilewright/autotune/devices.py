@@ -6,9 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.autotune import wire
 from tilewright.dtypes import Array
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime.program import Program
 from tilewright.targets import Target
+from tilewright.targets.lowered import default_schedule
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Workload:
     default_trace: str  # The schedule whose output the others must match.
     weight_bytes: int  # Of the whole model, all of which pass through the caches between two calls of a kernel.
     intrinsics: bytes = b""  # Pickled: those of the user's own that the task's candidates name.
+
+
+def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
+    default = default_schedule(task, target).trace
+    return Workload(task.key, wire.dump_expressions(task, task.outputs), target, default, weight_bytes)
 
 
 @dataclass(frozen=True)

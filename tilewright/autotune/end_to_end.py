@@ -85,26 +85,27 @@ class EndToEnd:
     def compare_merged(self, log: TuningLog, other: KernelGraph) -> tuple[float, float] | None:
         """A template tunes the stages as they were written, but `compile` can also merge them into the kernel `other`.
 
-        This times the two, and logs the other's time on the winner's scale, so that `compile` takes the faster.
-        Returns the other's latency and the faster one's.
+        This times the two, and logs the other's time on the winners' scale, so that `compile` takes the faster.
+        Returns the other's latency and the faster one's. With dynamic sizes, each has a task for each shape bucket.
         """
-        [task], [(key, ours)] = other.tasks.values(), self.choices(self._graph).items()
-        if task.key == key or ours.record is None or not ours.record.seconds:
+        ours = self.choices(self._graph)
+        logged = [choice.record.seconds or 0 if choice.record else 0 for choice in ours.values()]
+        if other.tasks.keys() == ours.keys() or not all(logged):
             return None
-        theirs = self._records.choose(task).kernel
+        theirs = {key: self._records.choose(task).kernel for key, task in other.tasks.items()}
         programs = [
-            assemble(other, {task.key: theirs}, self._target),
-            assemble(self._graph, {key: ours.kernel}, self._target),
+            assemble(other, theirs, self._target),
+            assemble(self._graph, {key: choice.kernel for key, choice in ours.items()}, self._target),
         ]
         if (times := self._time(programs)) is None:
             return None
-        ratio, before = float(np.median(times[1] / times[0])), float(np.median(times[0]))
-        log.add_task(describe(task))
-        log.set_winner(
-            Trial(
-                task.key, self._target.key, self._target.rule, theirs.schedule.trace, "ok", ours.record.seconds / ratio
-            )
-        )
+        totals = [each.sum(axis=1) for each in times]
+        ratio, before = float(np.median(totals[1] / totals[0])), float(np.median(totals[0]))
+        steps = np.maximum(np.median(times[0], axis=0), 1e-12)
+        for call, share in zip(other.calls, (steps / steps.sum()).tolist()):
+            key, seconds = call.task.key, share * sum(logged) / ratio
+            log.add_task(describe(call.task))
+            log.set_winner(Trial(key, self._target.key, self._target.rule, theirs[key].schedule.trace, "ok", seconds))
         return before, before * min(ratio, 1)
 
     def choices(self, graph: KernelGraph) -> dict[str, Choice]:
@@ -118,7 +119,7 @@ class EndToEnd:
 
     def _old_trace(self, state: TaskState) -> str:
         choice = self.before[state.info.key]
-        trace = choice.record.trace if choice.record else state.workload.default_trace
+        trace = choice.record.trace if choice.record else choice.kernel.schedule.trace
         self._lowered[state.info.key, trace] = choice.kernel
         return trace
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from tilewright.autotune import wire
 from tilewright.autotune.cost_model import MAX_ROWS, CostModel, starting_model
-from tilewright.autotune.devices import Workload
+from tilewright.autotune.devices import make_workload
 from tilewright.autotune.search import PARENTS, Search
 from tilewright.autotune.space import Space
 from tilewright.autotune.transfer import Neighbours, describe
 from tilewright.autotune.tuner import TaskState
 from tilewright.errors import ScheduleError
-from tilewright.relay_like.planning.kernels import KernelGraph, Task
+from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.targets import Target
-from tilewright.targets.lowered import TEMPLATE, Rule, default_schedule, recorded_schedule
+from tilewright.targets.lowered import TEMPLATE, Rule, recorded_schedule
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
 
 MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
@@ -32,6 +31,8 @@ class Settings:
     transfer: bool = True  # Start from other tasks' winners and from a trained cost model.
     defaults: bool = True  # Start from the rule's default schedule.
     template: Rule | None = None
+    own_rules: Mapping[str, Rule] = field(default_factory=dict)  # By key. Unlike a template, each has no rival.
+    only: Collection[str] | None = None  # The keys of the tasks to tune, if not all.
 
 
 def prepare(
@@ -44,12 +45,12 @@ def prepare(
 ) -> tuple[list[TaskState], CostModel | None]:
     """The state of each task, and the cost model that they share. `winners` are the records in use so far."""
     tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target and task.is_tunable}
+    tasks = {key: task for key, task in tasks.items() if settings.only is None or key in settings.only}
     infos = {key: describe(task) for key, task in tasks.items()}
     log.add_all(infos.values())
     guided = settings.strategy == "guided"
     model = CostModel(starting_model() if settings.transfer else None, settings.seed) if guided else None
     neighbours = _neighbours(log, target, infos) if guided and settings.transfer else None
-    rule = f"{TEMPLATE}{getattr(settings.template, '__name__', 'user')}@1" if settings.template else target.rule
     calls = Counter(call.task.key for call in graph.calls)
 
     states, training = [], []
@@ -57,12 +58,15 @@ def prepare(
         training = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
     for key, task in tasks.items():
         rng = random.Random(f"{settings.seed}:{key}")
-        space = Space(task, target, settings.template or target.schedule, rng, defaults=settings.defaults)
+        template = settings.own_rules.get(key, settings.template)
+        rule = f"{TEMPLATE}{getattr(template, '__name__', 'user')}@1" if template else target.rule
+        space = Space(task, target, template or target.schedule, rng, defaults=settings.defaults)
         state = TaskState(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])
         history = list(log.trials(key, target.key, limit=MAX_RESUMED_TRIALS // len(infos) + 1000))
         _resume(state, history, winners[key])
         if settings.defaults:
-            state.search.seed([space.replay(state.workload.default_trace), space.default()])
+            rivals = [] if task.own_rule else [space.replay(state.workload.default_trace)]
+            state.search.seed([*rivals, space.default()])
         if neighbours is not None:
             state.search.seed(space.near(decisions) for decisions in neighbours.decisions(infos[key]))
         states.append(state)
@@ -70,15 +74,11 @@ def prepare(
 
     if model is not None and states:
         width = len(states[0].search.space.replay(states[0].workload.default_trace).features)
+        rules = {target.rule, *(state.rule for state in states)}
         for trial in sorted(training, key=lambda trial: trial.created):
-            if len(trial.features) == width and trial.rule in (rule, target.rule):
+            if len(trial.features) == width and trial.rule in rules:
                 model.add(trial.task, trial.features, trial.seconds)
     return states, model
-
-
-def make_workload(task: Task, target: Target, weight_bytes: int) -> Workload:
-    default = default_schedule(task, target).trace
-    return Workload(task.key, wire.dump_expressions(task, task.outputs), target, default, weight_bytes)
 
 
 def _resume(state: TaskState, history: Sequence[Trial], winner: Trial | None) -> None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import OptionError, TilewrightError
 from tilewright.files import default_log
 from tilewright.relay_like.planning.kernels import Task
+from tilewright.schedule.sampling import following
+from tilewright.schedule.trace import decisions
 from tilewright.targets import Target
-from tilewright.targets.lowered import Lowered, default_schedule, lower_task, recorded_schedule
+from tilewright.targets.lowered import Lowered, Rule, default_schedule, lower_task, recorded_schedule, sample_schedule
 from tilewright.tuning_logs import Trial, TuningLog, shipped
 
 
@@ -33,14 +36,29 @@ def log_path(log: Any) -> Path | None:
 class Choice:
     kernel: Lowered
     record: Trial | None
-    miss: str = ""  # Why no record was used.
+    miss: str = ""  # Why no record was used, if one could have been.
+
+    @property
+    def is_miss(self) -> bool:
+        task = self.kernel.task
+        return self.record is None and task.is_tunable and bool(self.miss or not task.own_rule)
 
 
 class Records:
     """The winners in the user's log, and behind them those that ship with the package."""
 
-    def __init__(self, target: Target, log: TuningLog | None, *, use_shipped: bool, absence: str = "") -> None:
+    def __init__(
+        self,
+        target: Target,
+        log: TuningLog | None,
+        *,
+        use_shipped: bool,
+        absence: str = "",
+        own_rules: Mapping[str, Rule] | None = None,
+    ) -> None:
+        """`own_rules` are users' functions, by the keys of the tasks that they schedule."""
         self._target, self._log, self._use_shipped, self._absence = target, log, use_shipped, absence
+        self._own_rules = own_rules or {}
 
     def winners(self, task: Task) -> list[Trial]:
         target, own = self._target.for_task(task), []
@@ -52,6 +70,8 @@ class Records:
 
     def choose(self, task: Task) -> Choice:
         target, stale = self._target.for_task(task), ""
+        if task.own_rule:
+            return self._choose_own(task, target)
         for record in self.winners(task):
             try:
                 schedule = recorded_schedule(task, target, record.rule, record.trace)
@@ -61,6 +81,17 @@ class Records:
                 stale = f"its record, made by {record.rule}, no longer fits: {error}"
                 warnings.warn(f"{task.name}: skipped a stale tuning record; {stale}", stacklevel=2)
         return Choice(lower_task(task, default_schedule(task, target), target), None, stale or self._miss(task))
+
+    def _choose_own(self, task: Task, target: Target) -> Choice:
+        """The function runs again with the record's decisions, so the schedule is always one that it makes now."""
+        record = next(iter(self.winners(task)), None)
+        sampler = following(decisions(record.trace) if record else {})
+        schedule = sample_schedule(task, self._own_rules[task.key], sampler)
+        target.check_fits(kernel := lower_task(task, schedule, target))
+        if record:
+            return Choice(kernel, replace(record, trace=schedule.trace))
+        samples = any(len(decision.options) > 1 for decision in schedule.decisions)
+        return Choice(kernel, None, self._miss(task) if samples else "")
 
     def _miss(self, task: Task) -> str:
         if self._log is None:
@@ -74,14 +105,14 @@ class Records:
 
 
 @contextmanager
-def open_records(log: Any, target: Target) -> Iterator[Records]:
-    path = log_path(log)
+def open_records(log: Any, target: Target, own_rules: Mapping[str, Rule] | None = None) -> Iterator[Records]:
+    path, records = log_path(log), partial(Records, target, own_rules=own_rules)
     if path is None:
-        yield Records(target, None, use_shipped=False, absence="the log is switched off")
+        yield records(None, use_shipped=False, absence="the log is switched off")
     elif not os.path.lexists(path):
         if log not in (None, True):
             warnings.warn(f"the tuning log {path} does not exist, so none of its records are used", stacklevel=2)
-        yield Records(target, None, use_shipped=True, absence=f"there is no log at {path}")
+        yield records(None, use_shipped=True, absence=f"there is no log at {path}")
     else:
         with TuningLog.open(path, write=False) as opened:
-            yield Records(target, opened, use_shipped=True)
+            yield records(opened, use_shipped=True)

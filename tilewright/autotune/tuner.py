@@ -49,7 +49,8 @@ class TaskState:
 
     def request(self, candidate: Candidate, baseline: Candidate | None, *, thorough: bool) -> Request:
         """A template may declare intrinsics as it runs, so the workload gains each when a trace first names it."""
-        traces = json.dumps([json.loads(each.trace) for each in (candidate, baseline) if each])
+        used = [self.workload.default_trace, *(each.trace for each in (candidate, baseline) if each)]
+        traces = json.dumps(list(map(json.loads, used)))
         named = {name: each for name, each in INTRINSICS.declared_by_users().items() if json.dumps(name) in traces}
         if named.keys() - self.intrinsics.keys():
             self.intrinsics |= named

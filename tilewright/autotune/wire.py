@@ -88,9 +88,12 @@ def _variable(kind: type[Var], name: str, extent: Index | None, typical: int, or
 
 
 def send(fd: int, message: Any) -> None:
-    """Arrays travel beside the pickle, so that a model's weights are copied on neither side."""
+    """Arrays travel beside the pickle, so that a model's weights are copied on neither side.
+
+    A plugin's target may be of a class that the other side cannot import, which then travels too.
+    """
     arrays: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(message, 5, buffer_callback=arrays.append)), *(array.raw() for array in arrays)]
+    parts = [memoryview(cloudpickle.dumps(message, 5, arrays.append)), *(array.raw() for array in arrays)]
     with open(fd, "wb", closefd=False) as pipe:
         pipe.write(_LENGTH.pack(len(parts)))
         for part in parts:

@@ -13,7 +13,19 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import compiling, demo, doctor, exporting, graphs, logs, quantizing, running, timing, verifying
+from tilewright.cli import (
+    compiling,
+    demo,
+    doctor,
+    exporting,
+    graphs,
+    kernels,
+    logs,
+    quantizing,
+    running,
+    timing,
+    verifying,
+)
 from tilewright.cli.printing import show, tell, warn
 from tilewright.errors import TilewrightError
 from tilewright.files import job
@@ -33,6 +45,7 @@ app.command("tune")(compiling.tune_model)
 app.command("run")(running.run_model)
 app.command("bench")(timing.bench_model)
 app.command("profile")(timing.profile_model)
+app.command("kernel")(kernels.write_kernel)
 app.command("verify")(verifying.verify_model)
 app.command("quantize")(quantizing.quantize_model)
 app.command("export")(exporting.export_model)

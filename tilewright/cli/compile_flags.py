@@ -29,6 +29,8 @@ def _parse(
     no_log: options.NoLog = False,
     require_tuned: options.RequireTuned = False,
     dump_ir: options.DumpIr = None,
+    schedules: options.Schedules = None,
+    plugin: options.Plugins = None,
 ) -> CompileOptions:
     """Its parameters are the flags."""
     if no_log and log is not None:
@@ -46,6 +48,8 @@ def _parse(
         log=False if no_log else log,
         require_tuned=require_tuned,
         dump_ir=dump_ir,
+        schedules=schedules or None,
+        plugins=plugin or None,
     )
 
 
@@ -75,7 +79,7 @@ def compile_flags(*, only: Iterable[str] = FLAGS, without: Iterable[str] = ()) -
 
 def given_flags(flags: CompileOptions) -> list[str]:
     """Those that differ from their defaults, as the user wrote them."""
-    irregular = {"shapes": "shape", "dims": "dim", "log": "log" if flags.log else "no-log"}
+    irregular = {"shapes": "shape", "dims": "dim", "plugins": "plugin", "log": "log" if flags.log else "no-log"}
     return [f"--{irregular.get(name, name.replace('_', '-'))}" for name in flags.keywords]
 
 

@@ -59,6 +59,10 @@ def tune_model(
     no_transfer: Annotated[bool, Option("--no-transfer", help="Learn nothing from other tasks' records.")] = False,
     no_defaults: Annotated[bool, Option("--no-defaults", help="Start from random schedules.")] = False,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")] = None,
+    kernel: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Tune only this kernel, named as by profile or by a node. Repeatable."),
+    ] = None,
     *,
     flags: CompileOptions,
     as_json: options.Json = False,
@@ -83,6 +87,7 @@ def tune_model(
             transfer=not no_transfer,
             defaults=not no_defaults,
             cluster=cluster,
+            kernels=kernel or None,
         )
     except KeyboardInterrupt:
         kept = f"every finished trial is in the log {log}, and the same command resumes from there"

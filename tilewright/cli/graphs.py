@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tilewright.relay_like import Graph
 
 Output = Annotated[Path | None, options.output("The .twir file to write. By default, stdout.")]
-_SOURCE_FLAGS = ("shape", "dim", "state", "weights", "signature", "entry")
+_SOURCE_FLAGS = ("shape", "dim", "state", "weights", "signature", "entry", "plugin")
 
 
 @compile_flags(only=_SOURCE_FLAGS)
@@ -43,12 +43,14 @@ def optimise_graph(
 ) -> None:
     """Run graph passes, and write the result in the text form."""
     from tilewright.driver.graphs import apply_passes
+    from tilewright.plugins import load_plugins
     from tilewright.relay_like.passes.pipeline import passes_at
     from tilewright.targets import parse_target
 
     if passes is not None and opt_level is not None:
         raise OptionError("--passes and --opt-level both choose the passes; give one of them")
     passes_at(level := flags.opt_level if opt_level is None else opt_level)
+    load_plugins(flags.plugins)
     output, target = options.file_or_stdout(output), parse_target(flags.target)
     graph = _graph(model, output, flags)
     names = target.pipeline(graph, level) if passes is None else passes.replace(",", " ").split()

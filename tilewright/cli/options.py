@@ -63,6 +63,24 @@ RequireTuned = Annotated[bool, Option("--require-tuned", help="Fail if a kernel 
 DumpIr = Annotated[
     Path | None, Option("--dump-ir", metavar="DIR", help="Write every pass's and kernel's IR here.", readable=False)
 ]
+Schedules = Annotated[
+    list[Path] | None,
+    Option(
+        "--schedules",
+        metavar="FILE",
+        help="A Python file of schedules, as kernel writes one. Repeatable.",
+        readable=False,
+    ),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    Option(
+        "--plugin",
+        metavar="FILE",
+        help="A Python file that registers converters, intrinsics or targets. Repeatable.",
+        readable=False,
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     Option(

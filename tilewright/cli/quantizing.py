@@ -48,9 +48,11 @@ def quantize_model(
     signature: options.Signature = None,
     entry: options.Entry = None,
     threads: options.Threads = None,
+    plugin: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantise a model to int8, or with --weights only those, and print the error of each layer."""
+    from tilewright.plugins import load_plugins
     from tilewright.quantizer.result import check_destination
     from tilewright.quantizer.steps import is_onnx
 
@@ -60,6 +62,7 @@ def quantize_model(
     check_destination(output, is_onnx=is_onnx(model))
     if calibration:
         note_input(calibration, "the calibration data")
+    load_plugins(plugin)
     start = time.perf_counter()
     result = tw.quantize(
         model,

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tilewright.autotune.by_hand import check_schedule
 from tilewright.autotune.records import Choice, Records, log_path, open_records
 from tilewright.driver.dump import Dump
+from tilewright.driver.kernel import try_intrinsics
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
+from tilewright.driver.own_schedules import match_schedules, read_schedules, with_own_rules
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
-from tilewright.errors import LogError, TargetError
+from tilewright.errors import LogError, OptionError, TargetError
 from tilewright.files import PathLike, current_job, job
 from tilewright.frontends.partitioning import Partition
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
+from tilewright.plugins import load_plugins
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.pipeline import passes_at
@@ -31,7 +36,9 @@ from tilewright.runtime.model import (
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
 from tilewright.runtime.state import State
+from tilewright.schedule import Schedule
 from tilewright.targets import Target, parse_target
+from tilewright.targets.lowered import Rule
 from tilewright.targets.programs.assemble import assemble
 
 MAX_LISTED_MISSES = 20
@@ -55,6 +62,9 @@ def compile(
     log: PathLike | bool | None = None,
     require_tuned: bool = False,
     dump_ir: PathLike | None = None,
+    schedule: Schedule | None = None,
+    schedules: Mapping[str, Rule] | Sequence[PathLike] | None = None,
+    plugins: Sequence[PathLike] | None = None,
 ) -> Model:
     """Compile a model, without measuring anything.
 
@@ -69,13 +79,22 @@ def compile(
     `dump_ir` names a folder to write each form of the model to. `signature` chooses among those of a TFLite file or a
     SavedModel, and `entry` among the functions of a StableHLO module.
     With a list of CPU targets the model has a variant for each, and a machine runs the best that it can.
+    `schedule` is a hand-written one for a list of tensor expressions. `schedules` maps the names of a model's kernels
+    to functions that schedule them, or lists files as `tilewright kernel` writes them; their results are checked
+    against the default schedule's. `plugins` are Python files to run first.
     """
+    load_plugins(plugins)
+    if schedule is not None and schedules:
+        raise OptionError("schedule and schedules would both schedule the kernel; give one of them")
     names: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
     targets = list(dict.fromkeys(parse_target(name, threads) for name in names))
     if len(targets) != 1 and not (targets and all(each.has_variants for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
-    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir)) for each in targets]
+    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules) for each in targets]
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
+    if schedule is not None:
+        model.use_schedule(schedule)
+        try_intrinsics(schedule, targets[0])
     inputs = model.with_shapes(shapes)
     return compilers[0].model(model, inputs) if len(compilers) == 1 else _with_variants(compilers, model, inputs)
 
@@ -86,7 +105,7 @@ def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequen
     if partition is None:
         raise dynamic_shapes_error(inputs, "have several variants", cause)
     for compiler in compilers:
-        built = compiler.build(source, partition)
+        built = compiler.build(source, partition, whole=not partition.question)
         if built.program is None or built.report is None or built.question:
             raise partitioned_error(built.question, "have several variants")
         reports[built.program] = built.report
@@ -121,16 +140,23 @@ def first_partition(source: Source, inputs: Sequence[Port], target: Target) -> t
 class Compiler:
     """The options, which hold also for whatever a model compiles later, as it meets new shapes and values."""
 
-    def __init__(self, target: Target, opt_level: int, log: Any, require_tuned: bool, dump: Dump) -> None:
+    def __init__(
+        self, target: Target, opt_level: int, log: Any, require_tuned: bool, dump: Dump, schedules: Any = None
+    ) -> None:
         passes_at(opt_level)
         self.target, self.opt_level, self.require_tuned, self.dump = target, opt_level, require_tuned, dump
-        self._job = current_job()
+        self._job, self._schedules = current_job(), read_schedules(schedules)
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
-    def model(self, source: Source, inputs: Sequence[Port]) -> Model:
+    def model(self, source: Source, inputs: Sequence[Port], *, is_body: bool = False) -> Model:
         partition, cause = first_partition(source, inputs, self.target)
-        first = self.build(source, partition) if partition else None
+        whole = partition is not None and not partition.question and not is_body
+        if self._schedules and not (whole or is_body):
+            warnings.warn(
+                "the model is compiled as it runs, so a schedule whose name fits no kernel is ignored", stacklevel=2
+            )
+        first = self.build(source, partition, whole=whole) if partition else None
         return self.finish(source, inputs, first, cause)
 
     def finish(self, source: Source, inputs: Sequence[Port], first: CompiledPartition | None, cause: str = "") -> Model:
@@ -147,20 +173,45 @@ class Compiler:
         with self._job.running():
             return self.build(source, source.partition(shapes, answers))
 
-    def build(self, source: Source, partition: Partition) -> CompiledPartition:
-        if not (graphs := source.kernels(partition, self.target, self.opt_level, self.dump)):
+    def build(self, source: Source, partition: Partition, *, whole: bool = False) -> CompiledPartition:
+        """If the partition is the `whole` model, each of the user's schedules must find its kernel there."""
+        graphs, own_rules = self.kernels(source, partition, whole=whole)
+        if not graphs:
             return self.completed(partition, None, None)
-        with open_records(self.log, self.target) as records:
+        graph, choices = self.choose(graphs, own_rules)
+        for key in own_rules if source.schedule is None else ():
+            check_schedule(choices[key].kernel)
+        return self.completed(partition, *build_program(graph, choices, self.target, self.dump))
+
+    def kernels(
+        self, source: Source, partition: Partition, *, whole: bool
+    ) -> tuple[list[KernelGraph], dict[str, Rule]]:
+        """The ways to group a partition into kernels, and the user's functions by the keys of their tasks."""
+        graphs = source.kernels(partition, self.target, self.opt_level, self.dump)
+        if not graphs:
+            return [], {}
+        functions = {name: source.rule(function) for name, function in self._schedules.items()}
+        rules = match_schedules(graphs[-1], functions, whole=whole)
+        rules |= dict.fromkeys(graphs[-1].tasks, source.schedule) if source.schedule else {}
+        graph, rules = with_own_rules(graphs[-1], rules)
+        return [graph] if rules else graphs, rules
+
+    def choose(
+        self, graphs: Sequence[KernelGraph], own_rules: Mapping[str, Rule]
+    ) -> tuple[KernelGraph, dict[str, Choice]]:
+        with open_records(self.log, self.target, own_rules) as records:
             graph = best_grouping(graphs, records)
             choices = {key: records.choose(task) for key, task in graph.tasks.items()}
         if self.require_tuned:
             _refuse_misses(choices)
-        return self.completed(partition, *build_program(graph, choices, self.target, self.dump))
+        return graph, choices
 
     def completed(
         self, partition: Partition, program: Program | None, report: CompileReport | None
     ) -> CompiledPartition:
-        body = self.model(ImportedSource(partition.body), partition.body.inputs) if partition.body else None
+        body = (
+            self.model(ImportedSource(partition.body), partition.body.inputs, is_body=True) if partition.body else None
+        )
         return CompiledPartition(program, report, partition.reads, partition.question, body)
 
 
@@ -188,7 +239,7 @@ def build_program(
 
 
 def _misses(choices: Mapping[str, Choice]) -> tuple[tuple[str, str], ...]:
-    missed = [choice for choice in choices.values() if choice.record is None and choice.kernel.task.is_tunable]
+    missed = [choice for choice in choices.values() if choice.is_miss]
     return tuple((choice.kernel.task.name, choice.miss) for choice in missed)
 
 

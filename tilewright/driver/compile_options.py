@@ -5,7 +5,7 @@ The compiler is imported only by the methods that need it, since `tilewright run
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -30,6 +30,8 @@ class CompileOptions:
     log: Path | Literal[False] | None = None
     require_tuned: bool = False
     dump_ir: Path | None = None
+    schedules: Any = None
+    plugins: Sequence[Path] | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -48,12 +50,17 @@ class CompileOptions:
     def open(self, model: Any) -> Source:
         from tilewright.driver.opening import open_source
         from tilewright.driver.options import with_options
+        from tilewright.plugins import load_plugins
 
+        load_plugins(self.plugins)
         source = open_source(model, signature=self.signature, entry=self.entry)
         return with_options(source, self.dims, self.state, self.weights)
 
     def compiler(self, dump: Dump) -> Compiler:
         from tilewright.driver.compile import Compiler
+        from tilewright.plugins import load_plugins
         from tilewright.targets import parse_target
 
-        return Compiler(parse_target(self.target, self.threads), self.opt_level, self.log, self.require_tuned, dump)
+        load_plugins(self.plugins)
+        target = parse_target(self.target, self.threads)
+        return Compiler(target, self.opt_level, self.log, self.require_tuned, dump, self.schedules)

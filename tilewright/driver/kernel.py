@@ -48,10 +48,15 @@ def build(
     machine = parse_target(target, threads)
     kind = SimulatedKernel if machine.simulation else Kernel
     kernel = kind(lower(schedule, args, name), schedule, args, machine)
+    try_intrinsics(schedule, machine)
+    return kernel
+
+
+def try_intrinsics(schedule: Schedule, target: Target) -> None:
+    """Refuse a user's intrinsic that does not compute what it declares."""
     used = dict.fromkeys(stage.tensorized[1] for stage in schedule.stages if stage.tensorized)
     for intrinsic in (each for each in used if each.name in INTRINSICS.declared_by_users()):
-        _try_intrinsic(intrinsic, machine if machine.takes_sizes and not machine.machine.objection() else None)
-    return kernel
+        _try_intrinsic(intrinsic, target if target.takes_sizes and not target.machine.objection() else None)
 
 
 @lru_cache(maxsize=256)
@@ -67,7 +72,7 @@ class Kernel:
 
     def __init__(self, function: Function, schedule: Schedule, args: Sequence[Tensor | Expr], target: Target) -> None:
         self._function = function
-        self.name, self._args, self._target = function.name, list(args), target
+        self.name, self.args, self._target = function.name, list(args), target
         self._tensors = [arg for arg in args if isinstance(arg, Tensor)]
         self._written = [buffer in function.outputs for buffer in function.params]
         # Each argument's sizes, in which the symbols are found, and every size that must not turn out negative.
@@ -84,6 +89,9 @@ class Kernel:
         self._code = target.compile(self._source)
         # A deque's append and pop are atomic, so calls from several threads never share a frame.
         self._idle: deque[tuple[list[tuple[int, ...]], LoneFrame]] = deque(maxlen=MAX_IDLE_FRAMES)
+
+    def __repr__(self) -> str:
+        return f"the kernel {self.name}({', '.join(map(repr, self.args))})"
 
     @property
     def loops(self) -> str:
@@ -144,12 +152,12 @@ class Kernel:
         return self._loaded.argument(value, f"argument {tensor.name}", tensor.dtype, written=written)
 
     def _check(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, ...]]]:
-        if len(arguments) != len(self._args):
-            wanted = ", ".join(map(repr, self._args))
-            raise InputError(f"{self.name} takes {len(self._args)} arguments ({wanted}), but got {len(arguments)}")
+        if len(arguments) != len(self.args):
+            wanted = ", ".join(map(repr, self.args))
+            raise InputError(f"{self.name} takes {len(self.args)} arguments ({wanted}), but got {len(arguments)}")
         arrays: list[Any] = []
         shapes = []
-        for arg, value in zip(self._args, arguments):
+        for arg, value in zip(self.args, arguments):
             if isinstance(arg, Tensor):
                 if isinstance(value, np.generic) and not isinstance(arg.op, PlaceholderOp):
                     raise InputError(f"argument {arg.name} is an output, so it is an array of shape (), not a number")
@@ -187,10 +195,10 @@ class Kernel:
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int]:
         equations = [(dim, as_index(n)) for dims, shape in zip(self._dims, shapes) for dim, n in zip(dims, shape)]
         sizes = {symbol: size.const for symbol, size in solve_sizes(equations).items()}
-        for arg, dims, shape in zip(self._args, self._dims, shapes):
+        for arg, dims, shape in zip(self.args, self._dims, shapes):
             if len(dims) != len(shape):
                 raise InputError(f"argument {arg!r} has {len(dims)} dimensions, but its array has shape {shape}")
-        for arg, dims, shape in zip(self._args, self._dims, shapes):
+        for arg, dims, shape in zip(self.args, self._dims, shapes):
             symbols = {var: size for var, size in sizes.items() if any(var in dim.free for dim in dims)}
             if any(size < 0 for size in symbols.values()) or tuple(evaluate_size(dim, sizes) for dim in dims) != shape:
                 known = ", ".join(f"{var.name} = {size}" for var, size in symbols.items())

@@ -15,6 +15,7 @@ from tilewright.driver.sources import ExpressionSource, ImportedSource, IrSource
 from tilewright.errors import ModelError, OptionError
 from tilewright.frontends.extras import require_extra
 from tilewright.frontends.formats import Format, recognize
+from tilewright.plugins import load_plugins
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.text import load_text
 from tilewright.runtime.format import twm
@@ -35,6 +36,7 @@ def open_source(
     signature: str | None = None,
     entry: str | None = None,
 ) -> Source:
+    load_plugins()
     if (example_inputs is not None or example_kwargs is not None) and not _is_a(source, "torch.nn", "Module"):
         raise OptionError(f"example inputs are for tracing a torch.nn.Module, and this is a {type(source).__name__}")
     is_path = isinstance(source, str | os.PathLike)

@@ -8,11 +8,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import wraps
 from types import MappingProxyType
 from typing import Any
 
 from tilewright.driver.dump import Dump
-from tilewright.errors import InputError, ModelError, OptionError
+from tilewright.errors import InputError, ModelError, OptionError, ScheduleError
 from tilewright.frontends.any_size import import_for_any_size
 from tilewright.frontends.folding import FoldingBuilder, import_partition, shape_of
 from tilewright.frontends.partitioning import Function, Partition
@@ -21,6 +22,7 @@ from tilewright.frontends.symbolic.size_facts import SizeFacts, facts_about
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.passes.fix_sizes import fix_sizes
+from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
 from tilewright.relay_like.types import Dim
@@ -29,7 +31,9 @@ from tilewright.runtime.model import Convention, Shapes
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.state import StateSlot
+from tilewright.schedule import Schedule, trace
 from tilewright.targets import Target
+from tilewright.targets.lowered import Rule
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.printer import format_index
 from tilewright.te.sizes import size_symbols, solve_sizes, with_sizes
@@ -43,6 +47,7 @@ class Source(ABC):
     state: tuple[StateSlot, ...] = ()  # The last inputs and outputs are its own.
     ranges: Mapping[str, Dimension] = MappingProxyType({})
     weights: str | None = None  # What float weights are to be quantised to.
+    schedule: Rule | None = None  # For all of it, if the user has written one.
 
     @abstractmethod
     def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
@@ -59,6 +64,16 @@ class Source(ABC):
         dump.graph("imported", graph)
         first = [f"quantize_weights={self.weights}"] if self.weights else []
         return [target.plan(graph, opt_level, dump.graph, first)]
+
+    def rule(self, function: Rule) -> Rule:
+        """A user's function of a schedule, as it applies to the last of the `kernels`."""
+        return function
+
+    def use_schedule(self, schedule: Any) -> None:
+        raise OptionError(
+            "schedule= is for a list of tensor expressions; give one kernel of a model its own with "
+            "schedules={name: function}"
+        )
 
     def facts(self, inputs: Sequence[Port]) -> SizeFacts:
         count = len(inputs) - len(self.state)
@@ -195,11 +210,11 @@ class _Expressions(Partition):
 
 class ExpressionSource(Source):
     def __init__(self, tensors: Sequence[Any]) -> None:
-        if not all(isinstance(tensor, Tensor) for tensor in tensors) or len(set(tensors)) < len(tensors):
-            raise ModelError("a list of tensor expressions holds te tensors, each once, such as [A, B, C]")
-        if all(isinstance(tensor.op, PlaceholderOp) for tensor in tensors):
-            raise ModelError("the list of tensor expressions has nothing to compute")
+        check_tensors(tensors)
+        if constants := [t.name for t in tensors if isinstance(t.op, PlaceholderOp) and t.op.constant]:
+            raise ModelError(f"the placeholder {constants[0]} is constant, but a list of tensors gives it no values")
         self._tensors: Sequence[Tensor] = tensors
+        self._computed = [tensor for tensor in tensors if not isinstance(tensor.op, PlaceholderOp)]
         # Tensors that were left with a default name get distinct ones.
         counts = Counter(tensor.name for tensor in tensors)
         self._names = [t.name if counts[t.name] == 1 else f"{t.name}_{n}" for n, t in enumerate(tensors)]
@@ -224,16 +239,66 @@ class ExpressionSource(Source):
     def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
         assert isinstance(partition, _Expressions)
         as_written = expression_kernels(partition.tensors, self._names, as_written=True)
-        groupings = [expression_kernels(partition.tensors, self._names), as_written] if opt_level else [as_written]
-        return [
-            with_shape_buckets(replace(each, sizes=partition.sizes)) if partition.sizes else each for each in groupings
-        ]
+        is_free = self.schedule is None
+        groupings = [expression_kernels(partition.tensors, self._names)] if opt_level and is_free else []
+        groupings.append(as_written)
+        if partition.sizes:
+            groupings = [with_shape_buckets(replace(x, sizes=partition.sizes), several=is_free) for x in groupings]
+        return list(map(with_unique_names, groupings))
+
+    def rule(self, function: Rule) -> Rule:
+        return carried_over(function, self._computed)
+
+    def use_schedule(self, schedule: Any) -> None:
+        if not isinstance(schedule, Schedule):
+            hint = "; a function goes in schedules={name: function}" * callable(schedule)
+            raise OptionError(f"schedule is a schedule from tw.create_schedule, not {schedule!r}{hint}")
+        scheduled = [stage.op.outputs[0].op for stage in schedule.output_stages]
+        if set(scheduled) != {tensor.op for tensor in self._computed}:
+            theirs, ours = (", ".join(each.name for each in side) for side in (scheduled, self._computed))
+            twins = ", which are other tensors of those names" * (theirs == ours)
+            raise ScheduleError(
+                f"the schedule's outputs are {theirs}, but the list computes {ours}{twins}.\n"
+                "  Give tw.create_schedule the very tensors of the list that are not placeholders."
+            )
+        text = _portable_trace(schedule, self._computed)
+        self.schedule = lambda fresh: fresh.replay(text)
 
     def _with_shapes(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Tensor]:
         sizes = _sizes(self._dims, shapes)
         if unknown := size_symbols(self._tensors) - sizes.keys():
             raise ModelError(f"the size {min(each.name for each in unknown)} does not follow from the inputs' shapes")
         return with_sizes(self._tensors, sizes) if sizes else self._tensors
+
+
+def check_tensors(tensors: Any) -> None:
+    is_list = isinstance(tensors, list | tuple) and all(isinstance(tensor, Tensor) for tensor in tensors)
+    if not is_list or len(set(tensors)) < len(tensors):
+        raise ModelError("a list of tensor expressions holds te tensors, each once, such as [A, B, C]")
+    if all(isinstance(tensor.op, PlaceholderOp) for tensor in tensors):
+        raise ModelError("the list of tensor expressions has nothing to compute")
+
+
+def carried_over(function: Rule, outputs: Sequence[Tensor]) -> Rule:
+    """A function that names a user's own tensors, as a rule for the copies of them that have other sizes."""
+    ops = list(dict.fromkeys(tensor.op for tensor in outputs))
+
+    @wraps(function)
+    def rule(schedule: Schedule) -> None:
+        if schedule.output_stages[0].op is ops[0]:
+            function(schedule)
+            return
+        theirs = schedule.like(ops)
+        try:
+            function(theirs)
+        finally:  # The tuner tells even refused candidates apart by their traces.
+            schedule.replay(_portable_trace(theirs, outputs)).decisions = theirs.decisions
+
+    return rule
+
+
+def _portable_trace(schedule: Schedule, outputs: Sequence[Tensor]) -> str:
+    return trace.to_json(schedule, [schedule[op] for op in operations(tensor.op for tensor in outputs)])
 
 
 def static_shapes(ports: Sequence[Port]) -> Shapes | None:

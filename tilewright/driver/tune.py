@@ -14,18 +14,22 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from tilewright.autotune.by_hand import check_schedule
 from tilewright.autotune.devices import Devices
 from tilewright.autotune.local import LocalDevices
-from tilewright.autotune.records import Records, log_path
+from tilewright.autotune.records import Choice, Records, log_path
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.driver.compile import Compiler, best_grouping, build_program, first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
-from tilewright.driver.sources import ExpressionSource, static_shapes
+from tilewright.driver.sources import ExpressionSource
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import PathLike, job
+from tilewright.plugins import load_plugins
+from tilewright.relay_like.planning.kernel_names import find_kernels
+from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.runtime.model import Model, dynamic_shapes_error, partitioned_error
 from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
@@ -77,6 +81,9 @@ def tune(
     cluster: Any = None,
     progress: bool = True,
     dump_ir: PathLike | None = None,
+    kernels: Sequence[str] | None = None,
+    schedules: Mapping[str, Rule] | Sequence[PathLike] | None = None,
+    plugins: Sequence[PathLike] | None = None,
 ) -> TuneResult:
     """Tune a model, resuming from `log`, and compile it. The first options are those of `compile`.
 
@@ -85,19 +92,25 @@ def tune(
     rules' own schedules. For a list of tensor expressions, `template(s)` may schedule them in place of the rules,
     with `s.sample_tile` and `s.sample_choice` for what is to be tuned. `cluster` is the address of a Dask
     scheduler, or a Dask client, to measure on. With dynamic dimensions, kernels are tuned at sizes across their ranges,
-    and the result's latencies are the sum over those sizes.
+    and the result's latencies are the sum over those sizes. `kernels` names the only ones to tune. A kernel in
+    `schedules` is tuned over what its function samples.
     """
     start = time.monotonic()
     _check_options(seconds, trials, seed, strategy)
+    if not (
+        kernels is None or (isinstance(kernels, list | tuple) and kernels and all(isinstance(x, str) for x in kernels))
+    ):
+        raise OptionError(f"kernels is a list of one or more names, not {kernels!r}")
+    if template is not None and schedules:
+        raise OptionError("template and schedules would both schedule the kernel; give one of them")
+    load_plugins(plugins)
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
     machine, dump = parse_target(target, threads), Dump(dump_ir)
-    compiler = Compiler(machine, opt_level, log, False, dump)
+    compiler = Compiler(machine, opt_level, log, False, dump, schedules)
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
     inputs = model.with_shapes(shapes)
-    if template is not None and static_shapes(model.inputs) is None:
-        raise OptionError("a template schedules the very tensors that it is given, so their sizes must be integers")
     # Of a partitioned model, only the first partition is known before it runs.
     partition, cause = first_partition(model, inputs, machine)
     if partition is None:
@@ -111,12 +124,16 @@ def tune(
         from tilewright.autotune.preparation import Settings, prepare
         from tilewright.autotune.tuner import Tuner
 
-        if not (groupings := model.kernels(partition, machine, opt_level, dump)):
+        groupings, own_rules = compiler.kernels(model, partition, whole=not partition.question)
+        if not groupings:
             raise partitioned_error(partition.question, "be tuned")
         graph = groupings[-1 if template else 0]
-        records = Records(machine, opened, use_shipped=log is not False and transfer and defaults)
+        records = Records(machine, opened, use_shipped=log is not False and transfer and defaults, own_rules=own_rules)
         end_to_end = EndToEnd(graph.passing(), machine, records, devices, budget)
-        settings = Settings(int(seed), strategy, transfer, defaults, template)
+        for key in own_rules:
+            check_schedule(end_to_end.before[key].kernel)
+        only = _keys_to_tune(graph, kernels, end_to_end.before)
+        settings = Settings(int(seed), strategy, transfer, defaults, template and model.rule(template), own_rules, only)
         winners = {key: choice.record for key, choice in end_to_end.before.items()}
         task_states, cost_model = prepare(graph, machine, opened, settings, winners, end_to_end.weight_bytes)
         with _progress_bar(start, budget, trials, progress, "simulated ms" if machine.simulation else "ms") as show:
@@ -133,6 +150,13 @@ def tune(
     tuned = compiler.finish(model, inputs, compiler.completed(partition, program, report), cause)
     decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
     return TuneResult(tuned, tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions)
+
+
+def _keys_to_tune(graph: KernelGraph, names: Sequence[str] | None, choices: Mapping[str, Choice]) -> set[str]:
+    """A user's schedule that samples nothing stays as it is."""
+    keys = {key for name in names for key in find_kernels(graph, name)} if names else set(graph.tasks)
+    decisions = {key: choices[key].kernel.schedule.decisions for key in keys if graph.tasks[key].own_rule}
+    return keys - {key for key, each in decisions.items() if all(len(x.options) == 1 for x in each)}
 
 
 def check_savable(model: Any, options: CompileOptions) -> None:

@@ -11,6 +11,7 @@ from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.own_converters import call_with_symbols
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +31,7 @@ class BaseConverter:
     function: Callable[..., Any]
     _: KW_ONLY
     in_float32: bool = False  # Whether it is given 16-bit floats as float32, so that they are rounded only once.
-    symbolic_sizes: bool = True  # Whether it is right for shapes that hold symbols, as well as for integers.
+    symbolic_sizes: bool = True  # Whether it knows that a shape may hold an `Index`, and needs no protection.
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -80,9 +81,9 @@ class BaseConverter:
         for name, fields in self.groups.items():
             given = {field: keywords.pop(field) for field in fields if field in keywords}
             keywords[name] = self.signature.parameters[name].annotation(**given)
-        if self.symbolic_sizes:
+        if self.symbolic_sizes or not b.facts:
             return self.function(b, *inputs, **keywords)
-        return b.apply(self.function, *inputs, **keywords)
+        return call_with_symbols(self.function, b, *inputs, **keywords)
 
 
 def registering(table: dict[str, C], names: Collection[str], make: Callable[..., C], **traits: Any) -> Callable[[F], F]:

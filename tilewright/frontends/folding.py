@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
@@ -177,18 +177,6 @@ class FoldingBuilder(ShorthandBuilder):
         if node and dtypes.is_float(value.dtype) and not self.is_constant(value) and _is_small(*node.outputs):
             return compute_sizes(node, [self._operand_sizes(x, what) for x in node.inputs])
         return self.sizes_in(value, what)
-
-    def apply(self, converter: Callable[..., Any], /, *operands: Any, **keywords: Any) -> Any:
-        """Run a converter that was written for integers, and would misread the symbols in a shape."""
-
-        def check() -> None:
-            if self.facts and (self._sizes or not all(x.type.is_static for x in self.inputs)):
-                raise NeedsFixedSizes("its converter is not Tilewright's own, and so is given only fixed sizes")
-
-        check()
-        result = converter(self, *operands, **keywords)
-        check()  # It may have read an input's element as a size.
-        return result
 
     def owns(self, value: Value) -> bool:
         return value.data is not None or value in self.producers or value in self.inputs

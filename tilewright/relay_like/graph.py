@@ -37,6 +37,9 @@ class Value:
     def dtype(self) -> str:
         return self.type.dtype
 
+    def __repr__(self) -> str:
+        return f"%{self.name}: {self.type}"
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -52,6 +55,9 @@ class Node:
     outputs: tuple[Value, ...]
     sources: tuple[str, ...] = ()  # The nodes of the source model that this one came from.
     body: Graph | None = None
+
+    def __repr__(self) -> str:
+        return f"a node of {self.op}"
 
     @property
     def output(self) -> Value:
@@ -88,6 +94,9 @@ class Graph:
         from tilewright.relay_like.text import to_text
 
         return to_text(self, elide_constants=True)
+
+    def __repr__(self) -> str:
+        return f"a graph of {len(self.nodes)} nodes"
 
     @property
     def state_pairs(self) -> list[tuple[int, int]]:

@@ -79,6 +79,6 @@ class TensorType:
     def physical_shape(self) -> tuple[Dim, ...]:
         return self.layout.physical_shape(self.shape) if self.layout else self.shape
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         layout = f"{{{self.layout.axis}:{self.layout.size}}}" if self.layout else ""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]{layout}"

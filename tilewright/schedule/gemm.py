@@ -32,6 +32,9 @@ class Gemm(NamedTuple):
     columns: Axis | None
     steps: Axis
 
+    def __repr__(self) -> str:
+        return f"the result of implicit_gemm ({', '.join(self._fields)})"
+
 
 def find_gemm(stage: Stage) -> tuple[Contraction[Node], Roles] | None:
     """The stage's contraction in terms of its loops, and the loops that `implicit_gemm` would fuse for each role."""

@@ -42,6 +42,9 @@ class OnlineSoftmax(NamedTuple):
     total: Tensor
     sums: Tensor  # [.., the result's other axes]
 
+    def __repr__(self) -> str:
+        return f"the result of online_softmax ({', '.join(self._fields)})"
+
 
 @dataclass(frozen=True)
 class Softmax:

@@ -54,6 +54,10 @@ class Schedule:
             )
         return self._by_tensor[tensor]
 
+    def like(self, outputs: Sequence[Operation]) -> Schedule:
+        """A fresh schedule of other operations, which decides as this one does."""
+        return Schedule(outputs, self._sampler, self.direct, self.notes.items())
+
     def add_stage(self, op: Operation, scope: str, position: int) -> Stage:
         stage = ScanStage(self, op) if isinstance(op, ScanOp) else Stage(self, op, scope)
         self.stages.insert(position, stage)

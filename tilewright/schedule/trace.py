@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -21,6 +21,7 @@ from tilewright.te.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
+    from tilewright.schedule.stage import Stage
 
 VERSION = 1
 MAX_TRACE_CHARACTERS = 1 << 22
@@ -76,17 +77,19 @@ def _show(value: Any) -> str:
     return str(getattr(value, "name", None) or repr(value))
 
 
-def to_json(schedule: Schedule) -> str:
-    numbers = {stage: number for number, stage in enumerate(schedule.created)}
+def to_json(schedule: Schedule, written: Sequence[Stage] = ()) -> str:
+    """With `written`, it is for a copy of the expressions, whose stages come in that order and share no axis."""
+    numbers = {stage: number for number, stage in enumerate([*written, *schedule.created[len(written) :]])}
     axes = {axis: [n, k] for stage, n in reversed(numbers.items()) for k, axis in enumerate(stage.axes)}
 
-    def encode(value: Any) -> Any:
+    def encode(value: Any, owners: Sequence[Stage]) -> Any:
         if value is None or isinstance(value, bool | str | float):
             return value
         if isinstance(value, list | tuple):
-            return [encode(item) for item in value]
+            return [encode(item, owners) for item in value]
         if isinstance(value, Axis):
-            return {"axis": axes[value]}
+            owned = ([numbers[each], each.axes.index(value)] for each in owners if value in each.axes)
+            return {"axis": next(owned, axes[value])}
         if isinstance(value, Tensor):
             return {"tensor": [numbers[schedule[value]], value.position]}
         if isinstance(value, TensorIntrin):
@@ -95,10 +98,14 @@ def to_json(schedule: Schedule) -> str:
             return {"stage": numbers[schedule[value]]}
         return operator.index(value)
 
-    steps = [
-        [name, stage and numbers[stage], encode(args), {key: encode(value) for key, value in kwargs.items()}]
-        for name, stage, args, kwargs in schedule.steps
-    ]
+    steps = []
+    for name, stage, args, kwargs in schedule.steps:
+        named: tuple[Any, ...] = (*args, *kwargs.values(), stage) if written else ()
+        owners = [schedule[x] for x in named if isinstance(x, Tensor | Operation) or hasattr(x, "schedule")]
+        if name == "prefetch":  # Its axes are its own, and not those of the tensor.
+            owners.reverse()
+        keywords = {key: encode(value, owners) for key, value in kwargs.items()}
+        steps.append([name, stage and numbers[stage], encode(args, owners), keywords])
     return json.dumps({"version": VERSION, "steps": steps}, separators=(",", ":"))
 
 
@@ -117,7 +124,9 @@ def read_steps(text: str) -> list[Any]:
     raise ScheduleError('a trace is {"version": 1, "steps": [...]}')
 
 
-def replay(schedule: Schedule, text: str) -> None:
+def replay(schedule: Schedule, text: str) -> list[Any]:
+    """Returns what each primitive does."""
+
     def pick(things: Any, number: int, what: str) -> Any:
         if not 0 <= number < len(things):
             raise ScheduleError(f"there is no {what} number {number}")
@@ -141,6 +150,7 @@ def replay(schedule: Schedule, text: str) -> None:
                 raise ScheduleError("an argument is malformed")
         return value
 
+    results = []
     for number, step in enumerate(read_steps(text)):
         try:
             match step:
@@ -148,11 +158,13 @@ def replay(schedule: Schedule, text: str) -> None:
                     receiver = schedule if stage is None else pick(schedule.created, stage, "stage")
                     if not getattr(getattr(type(receiver), name, None), "is_primitive", False):
                         raise ScheduleError(f"{name!r} is not a primitive")
-                    getattr(receiver, name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
+                    keywords = {key: decode(value) for key, value in kwargs.items()}
+                    results.append(getattr(receiver, name)(*decode(args), **keywords))
                 case _:
                     raise ScheduleError("it is not [primitive, stage, arguments, keyword arguments]")
         except ScheduleError as error:
             raise ScheduleError(f"step {number + 1} of the trace does not fit: {error}") from None
+    return results
 
 
 def decisions(text: str) -> dict[str, Any]:

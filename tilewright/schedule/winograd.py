@@ -45,6 +45,9 @@ class Fallback(NamedTuple):
     uneven: Tensor  # [tile]
     direct: Tensor  # [tile, position, filter]: the plain sums. Only those of uneven tiles are computed.
 
+    def __repr__(self) -> str:
+        return f"the fallback of winograd ({', '.join(self._fields)})"
+
 
 class Winograd(NamedTuple):
     """The new tensors. A *position* is one index for each window axis."""
@@ -54,6 +57,9 @@ class Winograd(NamedTuple):
     products: Tensor  # [position, tile, filter]
     outputs: tuple[Tensor, ...]  # [tile, position, filter]. The pass along the last axis is the convolution's stage.
     fallback: Fallback | None  # Integers need none.
+
+    def __repr__(self) -> str:
+        return f"the result of winograd ({', '.join(self._fields)})"
 
 
 def winograd(schedule: Schedule, stage: Stage, tile: int) -> Winograd:

@@ -11,6 +11,7 @@ from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import Pass, passes_at, run_passes
+from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.planning.measured_sizes import measure_first
 from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
@@ -62,12 +63,22 @@ class Simulation(ABC):
 
 
 class Target(ABC):
+    kind: str  # What its name starts with. `register_target` sets it.
     threads: int
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
     device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, items: Sequence[str], threads: int) -> Target:
+        """The target that is named by its kind, a colon, and these items with commas between them."""
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("tilewright.")
 
     @property
     @abstractmethod
@@ -112,7 +123,7 @@ class Target(ABC):
         names = (*first, *self.pipeline(graph, opt_level))
         for name, graph in run_passes(graph, names, self):  # noqa: B020
             watch(name, graph)
-        return self.plan_kernels(graph, opt_level, watch)
+        return with_unique_names(self.plan_kernels(graph, opt_level, watch))
 
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""

@@ -3,8 +3,17 @@
 s[C].tensorize(ki, tw.intrinsics.outer_product(6, 16))
 """
 
+from tilewright.errors import ScheduleError
 from tilewright.targets.cpu.intrinsics import int8_dot, outer_product
 from tilewright.targets.cuda.intrinsics import mma
 from tilewright.targets.npu.intrinsics import array_matmul
+from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 
-__all__ = ["array_matmul", "int8_dot", "mma", "outer_product"]
+__all__ = ["array_matmul", "declared", "int8_dot", "mma", "outer_product"]
+
+
+def declared(name: str) -> TensorIntrin:
+    """The one that `te.decl_tensor_intrin` has declared under this name, as a plugin may."""
+    if (found := INTRINSICS.find(str(name))) is None:
+        raise ScheduleError(f"the intrinsic {name!r} has not been declared in this process")
+    return found

@@ -37,6 +37,9 @@ class View:
         self.dtype = storage.dtype
         self.shape = tuple(map(from_index, storage.dims))
 
+    def __repr__(self) -> str:
+        return f"the view of {self.storage.name}"
+
     @property
     def strides(self) -> tuple[Any, ...]:
         """The distance between neighbours along each dimension, in elements."""

@@ -22,6 +22,9 @@ class TensorIntrin:
     update: Emitter | None
     strides: Mapping[Tensor, tuple[int | None, ...]]
 
+    def __repr__(self) -> str:
+        return f"the intrinsic {self.name}"
+
     @property
     def is_native(self) -> bool:
         """Whether it is an instruction that takes its extents as operands, and so needs no code and no whole tiles.

@@ -136,6 +136,9 @@ class Function:
     sizes: tuple[Var, ...]
     body: Block
 
+    def __repr__(self) -> str:
+        return f"the loops of {self.name}"
+
     def __str__(self) -> str:
         from tilewright.te.printer import format_function
 

@@ -13,8 +13,8 @@ from tilewright.te.index import Atom, Compound, Index, Opaque, Var
 from tilewright.te.loops import Allocate, Block, Buffer, For, Function, If, Native, Prefetch, Store
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Reduce, Storage
 
-_ATOMIC, _SUM, _COMPARISON = 9, 6, 3
-_INFIX = {
+ATOMIC, _SUM, _COMPARISON = 9, 6, 3
+INFIX = {
     "or": ("or", 1),
     "and": ("and", 2),
     "lt": ("<", _COMPARISON),
@@ -33,6 +33,8 @@ _INFIX = {
 class Printer:
     """Spells nodes. A large subexpression that occurs twice is named with `:=`, so text grows linearly."""
 
+    prefix = ""  # Of `min` and `max` in an index.
+
     def __init__(self) -> None:
         self._shared: dict[Node, str | None] = {}
 
@@ -46,9 +48,12 @@ class Printer:
 
     def index(self, index: Index) -> str:
         def leaf(atom: Var | Opaque) -> str:
-            return self.name(atom) if isinstance(atom, Var) else self._node(atom.value, _ATOMIC)
+            return self.name(atom) if isinstance(atom, Var) else self.opaque(atom.value)
 
-        return format_index(index, leaf)
+        return format_index(index, leaf, self.prefix)
+
+    def opaque(self, node: Node) -> str:
+        return self._node(node, ATOMIC)
 
     def constant(self, node: Const) -> str:
         if node.dtype == "float32":
@@ -70,33 +75,33 @@ class Printer:
     def _spell(self, node: Node) -> tuple[str, int]:
         match node:
             case Const():
-                return self.constant(node), _ATOMIC
+                return self.constant(node), ATOMIC
             case IndexValue(index):
-                return self.index(index), _ATOMIC if isinstance(index.atom, Var) else _SUM
+                return self.index(index), ATOMIC if isinstance(index.atom, Var) else _SUM
             case Holds(index):
                 return self._inequality(index), _COMPARISON
             case Load(source, indices):
-                return f"{self.name(source)}[{', '.join(map(self.index, indices)) or '()'}]", _ATOMIC
+                return f"{self.name(source)}[{', '.join(map(self.index, indices)) or '()'}]", ATOMIC
             case Reduce(_, sources, axes, position):
                 ranges = " ".join(f"for {self.name(v)} in range({self.index(v.extent)})" for v in axes if v.extent)
                 text = ", ".join(map(self._node, sources))
                 if len(sources) > 1:
-                    return f"{self.reducer(node)}(({text}) {ranges})[{position}]", _ATOMIC
-                return f"{self.reducer(node)}({text} {ranges})", _ATOMIC
+                    return f"{self.reducer(node)}(({text}) {ranges})[{position}]", ATOMIC
+                return f"{self.reducer(node)}({text} {ranges})", ATOMIC
             case Call("select", (condition, a, b)):
-                return f"select({self._node(condition)}, {self._node(a)}, {self._node(b)})", _ATOMIC
+                return f"select({self._node(condition)}, {self._node(a)}, {self._node(b)})", ATOMIC
             case Call("cast", (a,)):
-                return f"{node.dtype}({self._node(a)})", _ATOMIC
+                return f"{node.dtype}({self._node(a)})", ATOMIC
             case Call("bitcast", (a,)):
-                return f"bitcast({self._node(a)}, {node.dtype})", _ATOMIC
+                return f"bitcast({self._node(a)}, {node.dtype})", ATOMIC
             case Call("fma", (a, b, c)):
                 return f"{self._node(c, _SUM)} + {self._node(a, 7)} * {self._node(b, 8)}", _SUM
-            case Call(op, (a, b)) if op in _INFIX:
-                symbol, strength = _INFIX[op]
+            case Call(op, (a, b)) if op in INFIX:
+                symbol, strength = INFIX[op]
                 left = self._node(a, strength + (strength == _COMPARISON))
                 return f"{left} {symbol} {self._node(b, strength + 1)}", strength
             case Call(op):
-                return f"{op}({', '.join(map(self._node, nodes.operands(node)))})", _ATOMIC
+                return f"{op}({', '.join(map(self._node, nodes.operands(node)))})", ATOMIC
         raise AssertionError(type(node))
 
     def _inequality(self, index: Index) -> str:
@@ -106,18 +111,20 @@ class Printer:
         return f"{self.index(loop_part)} >= {self.index(-limit)}"
 
 
-def format_index(index: Index, leaf: Callable[[Any], str]) -> str:
+def format_index(index: Index, leaf: Callable[[Any], str], prefix: str = "") -> str:
     """Python syntax, with `leaf` spelling the variables and opaque values."""
 
     def operand(part: Index) -> str:
-        text = format_index(part, leaf)
+        text = format_index(part, leaf, prefix)
         return text if isinstance(part.atom, Var) or text.isdigit() else f"({text})"
 
     def factor(atom: Atom, alone: bool) -> str:
         if not isinstance(atom, Compound):
             return leaf(atom)
         if atom.op in ("min", "max"):
-            return f"{atom.op}({format_index(atom.left, leaf)}, {format_index(atom.right, leaf)})"
+            return (
+                f"{prefix}{atom.op}({format_index(atom.left, leaf, prefix)}, {format_index(atom.right, leaf, prefix)})"
+            )
         text = f"{operand(atom.left)} {atom.op} {operand(atom.right)}"
         return text if alone else f"({text})"
 

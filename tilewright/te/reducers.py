@@ -31,6 +31,9 @@ class Reducer:
         self._combine, self._identity, self.name = combine, identity, name
         self._combiners: dict[tuple[tuple[str, ...], bool], Combiner] = {}
 
+    def __repr__(self) -> str:
+        return f"the reducer {self.name.removeprefix('custom_')}"
+
     def __call__(self, expr: Any, *more: Any, axis: Any = None, where: Operand | None = None) -> Any:
         if axis is None and len(more) == 1 and self._names_axes(expr, more[0]):
             axis, more = more[0], ()

@@ -68,6 +68,9 @@ class _Row(Unindexed):
 
     __iter__ = refuse
 
+    def __repr__(self) -> str:
+        return f"{self.source.name}[{', '.join(map(str, self.indices))}]"
+
 
 def _wrong_rank(source: Storage, count: int) -> ExpressionError:
     return ExpressionError(f"{source.name} has {len(source.dims)} dimensions, but is read with {count} indices")
@@ -154,9 +157,13 @@ def to_dims(shape: Size | Iterable[Size], name: str) -> tuple[Index, ...]:
     return dims
 
 
-def placeholder(shape: Size | Iterable[Size], dtype: Any = "float32", name: str = "placeholder") -> Tensor:
-    """A tensor that the caller supplies."""
-    return PlaceholderOp(str(name), to_dims(shape, name), dtypes.dtype_name(dtype or "float32")).outputs[0]
+def placeholder(
+    shape: Size | Iterable[Size], dtype: Any = "float32", name: str = "placeholder", *, constant: bool = False
+) -> Tensor:
+    """A tensor that the caller supplies. A `constant` one stands for a model's weights, in `tw.try_schedule`."""
+    return PlaceholderOp(
+        str(name), to_dims(shape, name), dtypes.dtype_name(dtype or "float32"), bool(constant)
+    ).outputs[0]
 
 
 def compute(shape: Size | Iterable[Size], fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:

@@ -87,7 +87,8 @@ def _call_of(step: int, graph: KernelGraph, program: Program) -> KernelCall:
 
 def _kernel(choice: Choice, steps: tuple[int, ...]) -> Kernel:
     kernel, record = choice.kernel, choice.record
-    origin = f"Tuned, by {record.rule}" if record else f"The rules' default, because {choice.miss}"
+    untuned = "Written by hand" if kernel.task.own_rule else f"The rules' default, because {choice.miss}"
+    origin = f"Tuned, by {record.rule}" if record else untuned
     return Kernel(kernel.task.name, steps, origin, kernel.schedule.trace, kernel.task.text, str(kernel.function))
 
 

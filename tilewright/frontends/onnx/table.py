@@ -107,8 +107,9 @@ def onnx_converter(
 
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
     That is for formulas of several steps, which would otherwise round or overflow at each. With `stops`, a node is
-    there to check something, and is converted even if no output depends on it. Without `symbolic_sizes`, shapes hold
-    only integers, and a model with dynamic shapes is compiled for each shape.
+    there to check something, and is converted even if no output depends on it. A dynamic size in a shape stands in
+    for an integer, and if the function needs its value, the model is compiled for each shape. `symbolic_sizes` drops
+    that protection, for a function that deals with the compiler's own symbols.
     """
     if not (isinstance(op, str) and isinstance(domain, str) and type(since) is int):
         raise OptionError(

@@ -67,8 +67,8 @@ def torch_converter(
     returns a value, or a sequence of them with None for any that it cannot compute.
 
     With `in_float32`, 16-bit floats are widened on the way in and rounded once on the way out. `unless` gets a node's
-    arguments by name, with FX nodes for tensors, and returns the reason why it cannot be converted, or None. Without
-    `symbolic_sizes`, shapes hold only integers, and a model with dynamic shapes is compiled for each shape.
+    arguments by name, with FX nodes for tensors, and returns the reason why it cannot be converted, or None.
+    Dynamic sizes and `symbolic_sizes` are as in `onnx_converter`.
     """
     names = [name for each in operators for name in _names(each)]
     if not names:

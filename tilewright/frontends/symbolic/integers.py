@@ -12,6 +12,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,14 @@ _UFUNCS: dict[str, Callable[[Any, Any], Any]] = {
 
 class NeedsFixedSizes(ModelError):
     """The importer cannot go on without a number in place of a symbol."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        REFUSALS.get([]).append(self)
+
+
+# While a user's converter runs: those that were raised, since it may catch them.
+REFUSALS: ContextVar[list[NeedsFixedSizes]] = ContextVar("refusals")
 
 
 def as_size(index: Index | int) -> Any:

@@ -44,6 +44,8 @@ class Task:
     notes: tuple[tuple[str, Hashable], ...] = ()  # From a target's planning to its rules, such as where operands lie.
     in_place: bool = False  # It writes only a part of its first output, and keeps the rest.
     asserts: bool = False  # It does nothing but stop the model, if its one input is false.
+    bucket: str = ""  # If it is one of a kernel's shape buckets: how many rows it is for.
+    own_rule: str = ""  # If a user's function schedules it: a digest of what that does.
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -58,6 +60,7 @@ class Task:
     @cached_property
     def text(self) -> str:
         notes = "".join(f"\nwith {name} = {value}" for name, value in self.notes)
+        notes += f"\nscheduled by {self.own_rule}" * bool(self.own_rule)
         return canonical_text(self.outputs) + ("" if self.direct else " by any algorithm") + notes
 
     @property
@@ -113,6 +116,10 @@ class KernelGraph:
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
         return {call.task.key: call.task for call in self.calls}
+
+    def with_tasks(self, tasks: Mapping[Task, Task]) -> KernelGraph:
+        calls = (replace(call, task=tasks[call.task]) if call.task in tasks else call for call in self.calls)
+        return replace(self, calls=tuple(calls))
 
     def passing(self) -> KernelGraph:
         """With the model's own checks all satisfied, so that it can be timed on made-up inputs."""

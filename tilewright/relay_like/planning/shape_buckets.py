@@ -26,10 +26,13 @@ MIN_RATIO = 2  # Between the rows of two buckets.
 SHARES_WEIGHTS = "shared weights"
 
 
-def with_shape_buckets(graph: KernelGraph) -> KernelGraph:
-    """Each task gets symbols of its own. The buckets of a call follow each other, for the smallest sizes first."""
+def with_shape_buckets(graph: KernelGraph, *, several: bool = True) -> KernelGraph:
+    """Each task gets symbols of its own. The buckets of a call follow each other, for the smallest sizes first.
+
+    Without `several`, one task serves all sizes.
+    """
     assert graph.sizes is not None
-    buckets = {task: _buckets(task, graph.sizes) for task in dict.fromkeys(call.task for call in graph.calls)}
+    buckets = {task: _buckets(task, graph.sizes, several) for task in dict.fromkeys(call.task for call in graph.calls)}
     calls: list[KernelCall] = []
     moved = []
     for call in graph.calls:
@@ -41,14 +44,14 @@ def with_shape_buckets(graph: KernelGraph) -> KernelGraph:
     return replace(graph, calls=tuple(calls))
 
 
-def _buckets(task: Task, sizes: DynamicShapes) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
+def _buckets(task: Task, sizes: DynamicShapes, several: bool) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
     """Each with the positions of its inputs among the task's, what its symbols stand for, and when it runs."""
     symbols = symbols_in_order(task.outputs) if task.symbols else []
     ranges = {s: sizes.usual.get(s) or Dimension(s.name, most=sizes.measured[s], role="history") for s in symbols}
     # What sets the number of results. The length of a reduction changes little in a schedule.
     counted = [s for s in symbols if ranges[s].role != "history" and s in product(task.outputs[0].dims).free]
     stages = [op for op in operations(tensor.op for tensor in task.outputs) if isinstance(op, ComputeOp)]
-    if not counted or not any(op.reduction and reuses_elements(op) for op in stages):
+    if not (several and counted) or not any(op.reduction and reuses_elements(op) for op in stages):
         return [(*_for_sizes(task, {s: typical_value(ranges[s]) for s in symbols}), ZERO)]
 
     shared = replace(task, notes=(*task.notes, (SHARES_WEIGHTS, True)))
@@ -65,9 +68,11 @@ def _buckets(task: Task, sizes: DynamicShapes) -> list[tuple[Task, list[int], tu
     # One row, as in decoding or a batch of one, is common enough for a kernel whose sizes are plain numbers.
     if _can_be_one(counted, sizes):
         is_one = minimum(rows - 1, 1 - rows)
-        found.append((*_for_sizes(shared, points[0], counted), is_one))
+        found.append((*_for_sizes(replace(shared, bucket="one"), points[0], counted), is_one))
         tests[0].append(-1 - is_one)
-    return found + [(*_for_sizes(shared, at), reduce(minimum, test or [ZERO])) for at, test in zip(points, tests)]
+    for at, count, test in zip(points, counts, tests):
+        found.append((*_for_sizes(replace(shared, bucket=str(count)), at), reduce(minimum, test or [ZERO])))
+    return found
 
 
 def _can_be_one(symbols: Sequence[Var], sizes: DynamicShapes) -> bool:

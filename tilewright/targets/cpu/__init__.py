@@ -23,6 +23,7 @@ from tilewright.te.loops import Function
 class CpuTarget(Target):
     cpu: Cpu
     threads: int
+    kind = "cpu"
     rule = rules.VERSION
     takes_sizes = has_variants = True
 
@@ -42,11 +43,11 @@ class CpuTarget(Target):
     @property
     def key(self) -> str:
         features = hashlib.sha256(",".join(sorted(self.cpu.features)).encode()).hexdigest()[:8]
-        return f"cpu:{self.cpu.name},features={features},threads={self.threads}"
+        return f"{self.kind}:{self.cpu.name},features={features},threads={self.threads}"
 
     def is_like(self, key: str) -> bool:
         """A named chip takes what was tuned on one as `cpu`, where the key has all of that machine's features."""
-        pattern = f"cpu:{re.escape(self.cpu.name)},features=[0-9a-f]+,threads={self.threads}"
+        pattern = f"{self.kind}:{re.escape(self.cpu.name)},features=[0-9a-f]+,threads={self.threads}"
         return self.cpu in KNOWN_CPUS.values() and re.fullmatch(pattern, key) is not None
 
     @property

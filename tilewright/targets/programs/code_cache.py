@@ -42,7 +42,8 @@ class Compiled:
 
 def compile_kernel(kernel: Lowered) -> Compiled:
     """A kernel that is found by its expression and its trace needs no code generation either."""
-    if kernel.has_user_intrinsics:  # The trace has only their names.
+    # The trace has only the names of intrinsics, and a plugin's target may have a code generator of its own.
+    if kernel.has_user_intrinsics or not kernel.target.is_built_in():
         ingredients = [kernel.task.text, kernel.source.text, *kernel.source.libraries]
     else:
         ingredients = [kernel.task.text, kernel.schedule.trace, _own_code()]

@@ -115,7 +115,7 @@ def diagnose() -> Diagnosis:
     return Diagnosis(
         {**versions, "llvm": ".".join(map(str, llvm.llvm_version_info)), **libraries},
         _hardware(),
-        [_target(kind) for kind in KINDS],
+        [_target(kind) for kind in list(KINDS)],
         extras,
         _log(),
         _cache(),

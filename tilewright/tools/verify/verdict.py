@@ -93,7 +93,7 @@ def _warn_of_blanks(names: Sequence[str], calls: Sequence[Call]) -> None:
 def _runner(whole: Source, ports: Sequence[Port], options: CompileOptions) -> Callable[[Source, Arrays], list[Array]]:
     """Runs a variant of the model, compiled for the same shapes and ranges."""
     # The variants have kernels that were never tuned, and must not overwrite the model's dump.
-    compiler = replace(options, require_tuned=False).compiler(Dump(None))
+    compiler = replace(options, require_tuned=False, schedules=None).compiler(Dump(None))
     narrowed = {port.name: port for port in ports}
 
     def run(variant: Source, arrays: Arrays) -> list[Array]:
