@@ -59,9 +59,13 @@ def test_primitives(strangers):
     plausible |= {"tensor": A, "scope": "local", "readers": [C], "reader": C, "tail": "peel", "options": [2]}
     for owner in (lambda: tw.create_schedule(C), lambda: tw.create_schedule(C)[C]):
         methods = inspect.getmembers(type(owner()), inspect.isfunction)
-        for name in (name for name, x in methods if hasattr(x, "is_primitive") or re.match("sample|replay|__geti", name)):
+        for name in (
+            name for name, x in methods if hasattr(x, "is_primitive") or re.match("sample|replay|__geti", name)
+        ):
             good = {each: plausible.get(each, 2) for each in inspect.signature(getattr(owner(), name)).parameters}
-            assert not leaks(by_position(lambda *x, owner=owner, name=name: getattr(owner(), name)(*x)), good.copy, strangers)
+            assert not leaks(
+                by_position(lambda *x, owner=owner, name=name: getattr(owner(), name)(*x)), good.copy, strangers
+            )
 
 
 def test_the_driver_and_the_graph_builder(strangers):

@@ -9,6 +9,7 @@ from tilewright import te
 from tilewright.export import export
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.model import first_program
+from tilewright.targets import parse_target
 from tilewright.tuning_logs import TuningLog
 
 RNG = np.random.default_rng(0)
@@ -140,6 +141,14 @@ def test_a_hand_schedule_on_cuda():
         s[peak].bind(axis, te.thread_axis(tag))
     a = RNG.standard_normal((40, 12), np.float32)
     np.testing.assert_array_equal(tw.compile([A, peak], "cuda:emulate=true", schedule=s)(a), a.max(1))
+
+
+def test_a_hand_schedule_on_the_npu():
+    A, B, k = te.placeholder((8, 32), "int8"), te.placeholder((32, 16), "int8"), te.reduce_axis((0, 32))
+    C = te.compute((8, 16), lambda i, j: te.sum(A[i, k].astype("int32") * B[k, j].astype("int32"), axis=k))
+    parse_target("npu").schedule(s := tw.create_schedule(C))
+    a, b = (RNG.integers(-99, 99, x.shape, np.int8) for x in (A, B))
+    np.testing.assert_array_equal(tw.compile([A, B, C], "npu", schedule=s)(a, b), a.astype(np.int32) @ b)
 
 
 def test_a_schedule_of_something_else():

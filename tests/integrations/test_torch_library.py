@@ -1,10 +1,13 @@
 """A built kernel as a PyTorch operator."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import tilewright as tw
 from tilewright import te
+from tilewright.frontends.pytorch import CONVERTERS
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,23 @@ def test_exported_with_a_dynamic_size(differences):
 @pytest.mark.full
 def test_compiled(differences):
     check(torch.compile(lambda x: differences(x), backend="aot_eager", fullgraph=True, dynamic=True))
+
+
+def test_with_a_converter_it_keeps_a_models_dynamic_shapes(differences):
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return differences(x)[0]
+
+    def convert(b, x):
+        later, earlier = (b.slice(x, starts=(start, 0), sizes=(x.shape[0] - 1, 4)) for start in (1, 0))
+        return b.sub(later, earlier), None
+
+    exported = torch.export.export(Net(), (sample(5),), dynamic_shapes=[{0: torch.export.Dim("n", min=3)}])
+    with mock.patch.dict(CONVERTERS):
+        tw.torch_converter("twtest::differences")(convert)
+        model = tw.compile(exported)
+    assert not model.specialised
+    torch.testing.assert_close(model(sample(7)), sample(7).diff(dim=0))
 
 
 def test_a_size_as_an_argument():

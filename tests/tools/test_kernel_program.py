@@ -54,7 +54,7 @@ def small_network():
     b = GraphBuilder()
     x = b.relu(b.conv(b.input("x", (1, 8, 6, 6)), floats(16, 8, 3, 3), pads=((1, 1), (1, 1))))
     rows = b.softmax(b.matmul(b.reshape(x, shape=(16, 36)), floats(36, 20)), axis=-1)
-    return b.finish([b.determinant(b.slice(rows, starts=(0, 0), sizes=(3, 3))), rows])
+    return b.finish([b.det(b.slice(rows, starts=(0, 0), sizes=(3, 3))), rows])
 
 
 def test_every_kernel_of_a_small_network(tmp_path):
