@@ -97,4 +97,5 @@ def test_a_kernel_goes_out_and_comes_back(command):
     command("compile m.onnx --schedules k.py --require-tuned")
     np.testing.assert_array_equal(tw.load("m.twm")(X), np.maximum(X @ WEIGHTS, 0))
     assert "will not write" in command("kernel m.onnx MatMul_0 --schedules k.py -o k.py", 1).err
+    assert "may hold your edits" in command("kernel m.onnx MatMul_0 -O0 -o k.py", 1).err
     assert "name one of matmul_relu_Nx4@one, " in command("kernel open.onnx MatMul_0", 1).err

@@ -11,6 +11,7 @@ from tilewright.cli import options
 from tilewright.cli.compile_flags import compile_flags
 from tilewright.cli.printing import show_result
 from tilewright.driver.compile_options import CompileOptions
+from tilewright.errors import FileError
 from tilewright.files import claim_output, write_atomically
 
 
@@ -32,7 +33,19 @@ def write_kernel(
     kernel = find_kernel(model, name, flags)
     text, name = kernel_program(kernel, model, flags), kernel.task.name
     if output:
+        # The file is there to be edited, and the command that made it is still in the shell's history.
+        if output.is_file() and output.stat().st_size and not _holds(output, text):
+            raise FileError(
+                f"will not overwrite {output}, which may hold your edits; remove it, or choose another output"
+            )
         with write_atomically(output) as file:
             file.write(text.encode())
     said = f"wrote {output}: the kernel {name}" if output else text.rstrip("\n")
     show_result(said, as_json, output=output, name=name, text=None if output else text)
+
+
+def _holds(path: Path, text: str) -> bool:
+    try:
+        return path.read_bytes() == text.encode()
+    except OSError:
+        return False
