@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import InputError, OptionError
-from tilewright.frontends.extras import require_extra
+from tilewright.extras import require_extra
 from tilewright.te.expr import Expr
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.sizes import solve_sizes
