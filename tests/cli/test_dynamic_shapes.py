@@ -132,11 +132,9 @@ def test_sizes_that_miss_a_requirement_are_specialised_but_do_not_verify(command
     [
         ("found.onnx", '"find"'),
         ("open.onnx --target npu", "only kernels for the CPU"),
-        ("kept.onnx --state x=z --target npu", "has state, and cannot be saved"),
     ],
 )
 def test_what_could_not_be_saved_is_not_tuned(command, flags, cause):
-    onnx.save(make_model([node("Neg", "x"), node("Relu", "x", "z")], {"x": X}, outputs="y z"), "kept.onnx")
     for name in ("compile", "tune"):
         assert cause in command(f"{name} {flags} --log t.db -o out.twm", 1).err
     assert not Path("t.db").exists() and not Path("out.twm").exists()

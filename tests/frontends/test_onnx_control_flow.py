@@ -44,7 +44,7 @@ def compilations(monkeypatch):
     from tilewright.driver.compile import Compiler
 
     cuts, build = [], Compiler.build
-    monkeypatch.setattr(Compiler, "build", lambda *arguments: cuts.append(arguments[2]) or build(*arguments))
+    monkeypatch.setattr(Compiler, "build", lambda *given, **more: cuts.append(given[2]) or build(*given, **more))
     return cuts
 
 

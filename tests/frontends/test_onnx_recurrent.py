@@ -164,3 +164,23 @@ def test_a_sequence_too_long_to_unroll(monkeypatch):
 def test_mistakes(changes, attributes, kind, message):
     with pytest.raises(kind, match=message):
         run(*layer("GRU", operands("GRU", "") | changes, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "options"),
+    [
+        ("RNN", "b h", {"direction": "bidirectional", "activations": ["Relu", "Tanh"]}),
+        ("GRU", "b h", {"direction": "reverse", "linear_before_reset": 1}),
+        ("GRU", "", {"linear_before_reset": 1}),
+        ("LSTM", "b h c", {"direction": "bidirectional"}),
+    ],
+)
+def test_a_layer_of_dynamic_length_is_one_scan_that_saves(op, given, options, tmp_path):
+    directions = 1 + (options.get("direction") == "bidirectional")
+    model, _ = layer(op, operands(op, given, directions=directions), **options)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "steps"
+    tw.compile(model, threads=2, log=False).save(tmp_path / "m.twm")
+    loaded = tw.load(tmp_path / "m.twm")
+    for steps in 1, 2, 19:
+        _, feeds = layer(op, operands(op, given, steps=steps, directions=directions), **options)
+        assert_all_close(loaded.run(feeds), run_reference(model, feeds))

@@ -34,7 +34,7 @@ class Number(NamedTuple):
 
 
 class Program:
-    """`sizes` holds the values of the size symbols for each run of the one kernel."""
+    """`sizes` holds the values of the symbolic integers for each run of the one kernel."""
 
     def __init__(self, seed):
         self.seed, self.rng = seed, random.Random(f"program {seed}")

@@ -71,7 +71,7 @@ def compile(
     `source` is the path of an ONNX, TFLite, .pt2, StableHLO or text IR file or of a SavedModel folder, an
     `onnx.ModelProto`, a `torch.nn.Module`, an `ExportedProgram`, a `jax.export.Exported`, a `relay_like` graph, or a
     list of tensor expressions. A `torch.nn.Module` is traced on `example_inputs` (a tuple, one tensor, or a dict of
-    keywords) and `example_kwargs`. One build serves every size of a dimension that `shapes` leaves open, or those in
+    keywords) and `example_kwargs`. One build serves every size of a dimension that `shapes` leaves dynamic, or those in
     its range in `dims`. `state` pairs inputs with the outputs that they take at the next call; they then stay inside
     the model. `weights` is "int8" or "int4", to store float weights as that.
     Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.

@@ -302,20 +302,20 @@ def _portable_trace(schedule: Schedule, outputs: Sequence[Tensor]) -> str:
 
 
 def static_shapes(ports: Sequence[Port]) -> Shapes | None:
-    """The shape of every input, if none is open."""
+    """The shape of every input, if none is dynamic."""
     if not all(port.is_static for port in ports):
         return None
     return {port.name: tuple(map(int, port.shape or ())) for port in ports}
 
 
 def _shape(name: str, shape: Any) -> Any:
-    """None leaves a dimension open."""
+    """None leaves a dimension dynamic."""
     try:
         dims = tuple(None if dim is None else operator.index(dim) for dim in shape)
     except TypeError:
         raise OptionError(f"the shape of {name!r} is a tuple of whole numbers, not {shape!r}") from None
     if any(dim is not None and dim < 0 for dim in dims):
-        raise OptionError(f"the shape of {name!r} has a negative size: {dims}; None leaves a dimension open")
+        raise OptionError(f"the shape of {name!r} has a negative size: {dims}; None leaves a dimension dynamic")
     return dims
 
 

@@ -74,7 +74,8 @@ def _given(check: Check, stray: Stray, inputs: Mapping[str, Array]) -> str | Non
 def _origin(checks: Sequence[Check], verb: str) -> str:
     if not checks or not all(check.inputs for check in checks):
         return ""
-    names = (f"input{'s' * (len(c.inputs) > 1)} {' and '.join(map(repr, c.inputs))}" for c in checks)
+    widest = [c.inputs for c in checks if not any({*c.inputs} < {*other.inputs} for other in checks)]
+    names = (f"input{'s' * (len(inputs) > 1)} {' and '.join(map(repr, inputs))}" for inputs in widest)
     return f"; {verb} {_either(names)}"
 
 

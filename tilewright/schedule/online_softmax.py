@@ -136,7 +136,7 @@ def online_softmax(schedule: Schedule, stage: Stage, block: int) -> OnlineSoftma
     result = builder.steps()
     peak, total, sums = builder.last_step(result.scan)
     # Where every score is -infinity the two passes give NaN, and where there is no score at all they give 0.
-    has_terms, nan = peak > -math.inf, Expr(nodes.const(math.nan, peak.dtype))
+    has_terms, nan = peak != -math.inf, Expr(nodes.const(math.nan, peak.dtype))
     undefined = if_then_else(has_terms & (total == 0), nan, 0)
 
     def with_total(node: Node) -> Node:

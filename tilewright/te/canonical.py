@@ -25,7 +25,7 @@ def canonical_text(outputs: Sequence[Tensor]) -> str:
 
 
 def symbols_in_order(outputs: Sequence[Tensor]) -> list[Var]:
-    """The size symbols, in the order in which the text first has them."""
+    """The symbolic integers, in the order in which the text first has them."""
     printer = _Anonymous()
     _print(outputs, printer)
     return printer.symbols

@@ -1,7 +1,7 @@
 """The index algebra: integer expressions in a normal form that makes loop analysis a look-up.
 
 An `Index` is a constant plus integer multiples of *terms*. A term is a product of atoms: usually one atom, or
-an atom and the size symbols that make its stride. An atom is a variable, a floor division, modulo, minimum or
+an atom and the symbolic integers that make its stride. An atom is a variable, a floor division, modulo, minimum or
 maximum of indices, or an opaque value that was loaded from memory. Everything knows its lowest and highest
 value, and the constructors use that: `(16 * i + j) // 16` is `i` when `j` is below 16.
 """
@@ -43,7 +43,7 @@ class Atom:
 
 
 class Var(Atom):
-    """A loop variable that runs from 0 to `extent - 1`, or, without an extent, a size symbol.
+    """A loop variable that runs from 0 to `extent - 1`, or, without an extent, a symbolic integer.
 
     Schedules are chosen for a symbol's `typical` value, and are right for every value.
     """
@@ -357,7 +357,7 @@ def is_nonnegative(index: Index) -> bool:
         return True
     if index.hi < 0 or (index.lo != -math.inf and not any(var.is_size for var in index.free)):
         return False
-    # Numbers cannot compare a loop variable with a size symbol, but its symbolic extent can.
+    # Numbers cannot compare a loop variable with a symbolic integer, but its symbolic extent can.
     found = span(index, frozenset(var for var in index.free if not var.is_size))
     return found is not None and (found[0].lo >= 0 or without_divisions(found[0]).lo >= 0)
 
@@ -375,7 +375,7 @@ def span(index: Index, varying: frozenset[Var]) -> tuple[Index, Index] | None:
     """The values that `index` takes while `varying` run over their extents and other variables stand still.
 
     Returns `(start, width)` with `start <= index <= start + width`, where `start` has none of `varying` and
-    `width` has only size symbols. Returns None if no such range is known.
+    `width` has only symbolic integers. Returns None if no such range is known.
     """
     moving, start = index.partition(varying)
     if start.opaque:

@@ -22,7 +22,7 @@ from tilewright.te.index import ON_INTEGERS, Index, Opaque, Var, as_index, numbe
 from tilewright.te.loops import Allocate, Block, For, If, Store
 from tilewright.te.nodes import Call, Const, Holds, Load, Node, Storage
 
-SIZE = 1080  # What every size symbol is taken for, so that symbols which stand for one size agree.
+SIZE = 1080  # What every symbolic integer is taken for, so that symbols which stand for one size agree.
 MAX_ITERATIONS = 1025
 MAX_POINTS = 1 << 13  # For one access.
 MAX_PAIRS = 16  # Of iterations that meet, which are looked at to see whether that does harm.

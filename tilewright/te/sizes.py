@@ -1,4 +1,4 @@
-"""Size symbols: finding their values from actual shapes, and putting values in their place."""
+"""Symbolic integers: finding their values from actual shapes, and putting values in their place."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def size_symbols(tensors: Sequence[Tensor]) -> set[Var]:
 
 
 def with_sizes(tensors: Sequence[Tensor], sizes: Mapping[Var, int | Index]) -> list[Tensor]:
-    """The same tensors, built anew with numbers or other sizes in place of their size symbols."""
+    """The same tensors, built anew with numbers or other sizes in place of their symbolic integers."""
     values = {symbol: as_index(size) for symbol, size in sizes.items()}
     memory: dict[Storage, Storage] = {}
 

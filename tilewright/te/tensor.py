@@ -34,7 +34,7 @@ class Tensor(Storage, Unindexed):
 
     @property
     def nbytes(self) -> int:
-        """With any size symbols at their typical values."""
+        """With any symbolic integers at their typical values."""
         return product(self.dims).typical * dtypes.itemsize(self.dtype)
 
     def __getitem__(self, indices: Any) -> Any:

@@ -1,0 +1,91 @@
+"""Reductions whose range varies: with the other axes, or with what is loaded."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels import assert_equal, run, whole_numbers
+from tilewright import te
+from tilewright.schedule.trace import decisions
+from tilewright.targets import parse_target
+
+TARGETS = ["cpu", "cuda:sm_80,emulate=true"]
+STARTS = np.int32([0, 3, 3, 43, 40, 60])  # One range is empty, and one ends before it starts.
+
+
+def bags(columns, reducer=te.sum):
+    starts, picks = te.placeholder((6,), "int32", "starts"), te.placeholder((60,), "int32", "picks")
+    table = te.placeholder((9, *columns), name="table")
+
+    def element(i, *j):
+        k = te.reduce_axis((starts[i], starts[i + 1]), name="k")
+        return reducer(table[picks[k], *j], axis=k)
+
+    return [starts, picks, table, te.compute((5, *columns), element, name="bags")]
+
+
+def bag_inputs(columns):
+    return [STARTS.copy(), np.random.default_rng(0).integers(0, 9, 60, "int32"), whole_numbers(9, *columns)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("columns", [(), (37,), (3, 150)])
+def test_embedding_bags(columns, target):
+    starts, picks, table = arrays = bag_inputs(columns)
+    expected = np.stack([table[picks[a:b]].sum(0) for a, b in pairwise(starts)])
+    assert_equal(tw.compile(bags(columns), target, log=False)(*arrays), expected)
+
+
+def test_an_empty_range_gives_the_identity():
+    found = tw.compile(bags((), te.max), log=False)(*bag_inputs(()))
+    assert np.isneginf(found).tolist() == [False, True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("array", "value", "message"),
+    [
+        (0, 61, "index 60 is out of range for axis 0 of size 60 in bags; it comes from input 'starts'$"),
+        (1, 9, "index 9 is out of range for axis 0 of size 9 in bags; it comes from inputs 'starts' and 'picks'$"),
+    ],
+)
+def test_reads_along_a_loaded_range_are_checked(array, value, message):
+    arrays = bag_inputs((37,))
+    arrays[array][-1] = value
+    with pytest.raises(tw.ExecutionError, match=message):
+        tw.compile(bags((37,)), log=False)(*arrays)
+
+
+def test_a_loaded_range_stays_inside_the_loop_that_it_depends_on():
+    *inputs, out = bags((4,))
+    s = tw.create_schedule(out.op)
+    with pytest.raises(tw.ScheduleError, match="range"):
+        s[out].reorder(out.op.reduce_axis[0], out.op.axis[0])
+        tw.lower(s, [*inputs, out])
+
+
+def test_a_triangle_is_skipped_and_not_only_masked():
+    A = te.placeholder((40, 40), name="A")
+
+    def row(i):
+        j = te.reduce_axis((0, i + 1), name="j")
+        return te.sum(A[i, j], axis=j)
+
+    sums, a = te.compute((40,), row), whole_numbers(40, 40)
+    assert "for j in range(i + 1)" in str(tw.lower(tw.create_schedule(sums.op), [A, sums]))
+    assert_equal(run({A: np.where(np.tri(40), a, np.nan)}, [sums])[0], np.tril(a).sum(1))
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_experts_that_tokens_pick_get_the_contraction_rule(tokens):
+    X, W, picks = te.placeholder((tokens, 40)), te.placeholder((3, 40, 70)), te.placeholder((tokens,), "int64", "picks")
+    k = te.reduce_axis((0, 40))
+    out = te.compute((tokens, 70), lambda t, n: te.sum(X[t, k] * W[picks[t], k, n], axis=k))
+    model = tw.compile([X, W, picks, out], log=False)
+    x, w, chosen = whole_numbers(tokens, 40), whole_numbers(3, 40, 70), np.arange(tokens) ** 2 % 3
+    assert_equal(model(x, w, chosen), np.einsum("tk,tkn->tn", x, w[chosen]))
+    parse_target("cpu", 2).schedule(s := tw.create_schedule(out.op))
+    assert "0.column_block" in decisions(s.trace)
+    with pytest.raises(tw.ExecutionError, match="index 3 is out of range"):
+        model(x, w, chosen + 3)
