@@ -157,7 +157,9 @@ def test_a_linker_goes_with_its_last_library(saved):
     for _ in range(4 * linking.LIBRARIES_PER_LINKER):
         (model := tw.load(saved, threads=1))(X)
         model.cycle = model
-        linkers[id(model._whole._code.library._tracker.linker)] = model._whole._code.library._tracker.linker
+        linkers[id(model._whole._code.kernels.library._tracker.linker)] = (
+            model._whole._code.kernels.library._tracker.linker
+        )
     del model
     gc.collect()
     assert len(linkers) <= 3  # The newest, and those of `kept` and of the runtime's own code.

@@ -119,6 +119,7 @@ class Program:
         if self.patterns_left and 1 <= len(dims) <= 3 and self.most(*dims) <= 700 and rng.random() < 0.8:
             self.patterns_left, self.stages_left = False, min(self.stages_left, 1)
             patterns = [random_patterns.scan, random_patterns.following, *[random_patterns.stencil] * 2]
+            patterns += [random_patterns.experts] * (len(dims) > 1)
             return rng.choice(patterns + [random_patterns.softmax] * 3 * (dtype == "float32"))(self, dims, dtype)
         axes = self.axes(dims)
         if rng.random() < 0.5:

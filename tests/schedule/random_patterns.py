@@ -1,4 +1,4 @@
-"""Kinds of program that growing stages one by one would never reach: scans, chains of stencils, and softmaxes.
+"""Kinds of program that growing stages one by one would never reach: scans, chains of stencils, softmaxes, experts.
 
 Each function defines a tensor of a given shape in a `Program`, and returns its definition.
 """
@@ -125,3 +125,16 @@ def softmax(p, dims, dtype):
     return p.define(
         dims, [dtype], [193 * p.most(keys)], body=[name("r0") * 3.0 + read(total, *at)], reduction=reduction
     )
+
+
+def experts(p, dims, dtype):
+    """Each row picks its weights."""
+    rng, axes, count = p.rng, p.axes(dims), p.rng.randint(1, 4)
+    *rows, column = rng.sample(axes, len(axes))
+    [step] = p.axes([p.extent(min(20, 3000 // p.most(*dims)))], "k")
+    picks = p.placeholder([axis.extent for axis in rows], rng.choice(["int32", "int64"]), (0, count - 1))
+    weights = p.placeholder([count, step.extent, column.extent], dtype)
+    right = read(weights, read(picks, *(axis.value for axis in rows)), step.value, column.value)
+    term = p.within(p.read([*rows, step], dtype), 2, dtype).formula * right
+    reduction = Reduction("sum", [("k0", 0, step.extent, step.extent)], term)
+    return p.define(dims, [dtype], [10 * p.most(step.extent)], body=[name("r0")], reduction=reduction)

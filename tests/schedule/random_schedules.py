@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 from tilewright import ScheduleError, te
 from tilewright.schedule.gemm import find_gemm
+from tilewright.schedule.grouping import find_picked_product
 from tilewright.schedule.online_softmax import find_softmax
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.te import nodes
@@ -34,9 +35,9 @@ class Scheduler:
         rng = self.rng
         phases = [
             [self.cache_write, self.cache_write, self.cache_read, self.compute_inline, self.compute_inline, self.gemm]
-            + [self.online_softmax] * 3,
+            + [self.online_softmax, self.group_rows] * 3,
             [self.split] * 6 + [self.tile, self.tile, self.fuse, self.fuse, self.reorder, self.reorder, self.rfactor],
-            [self.reorder, self.reorder, self.register_tile, self.pack],
+            [self.reorder, self.reorder, self.register_tile, self.rows_of_lanes, self.pack],
             [self.compute_at] * 8
             + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer]
             + [self.store_at] * 4
@@ -119,6 +120,15 @@ class Scheduler:
         if self.rng.random() < 0.7:
             for axis, mark in zip(reversed(inner), (stage.vectorize, stage.unroll)):
                 mark(axis)
+
+    def rows_of_lanes(self):
+        """Several rows that each reduce in a vector."""
+        stage, along = self.loop(lambda stage, a: a.is_reduction and all(is_loose(stage, x) for x in stage.leaves))
+        row = self.pick([axis for axis in stage.leaves if not axis.is_reduction])
+        sizes, tails = self.rng.choices([2, 4, 8], k=2), self.rng.choices(["peel", "mask", "pad"], k=2)
+        inner = [stage.split(axis, size, tail=tail)[1] for axis, size, tail in zip((row, along), sizes, tails)]
+        stage.reorder(*[axis for axis in stage.leaves if axis not in inner], *inner)
+        stage.unroll(inner[0]), stage.vectorize(inner[1])
 
     def unroll(self):
         copies = math.prod(a.extent.hi for s in self.stages() for a, kind in s.kinds.items() if kind == "unrolled")
@@ -222,6 +232,13 @@ class Scheduler:
             return loose and not stage.relations and find_softmax(self.s, stage)
 
         self.s.online_softmax(self.pick(self.stages(), sensible).op.outputs[0], self.rng.choice([1, 2, 3, 8, 17, 20]))
+
+    def group_rows(self):
+        def sensible(stage):
+            loose = not stage.inlined and not stage.scan and all(is_loose(stage, axis) for axis in stage.leaves)
+            return loose and not stage.relations and find_picked_product(stage.op)
+
+        self.s.group_rows(self.pick(self.stages(), sensible).op.outputs[0], self.rng.choice([1, 2, 3, 6]))
 
     def compute_inline(self):
         def sensible(stage):

@@ -164,3 +164,15 @@ def test_an_oversized_unroll_is_refused():
     out = te.extern((5000,), [], fill, dtype="int32")
     with pytest.raises(tw.ScheduleError, match="5000 copies"):
         tw.lower(tw.create_schedule(out), [out])
+
+
+def test_outputs_of_different_shapes_each_get_their_own_memory():
+    def fill(b, ins, outs):
+        with b.for_range(0, 3000) as i:
+            outs[1][i // 50, i % 50] = ins[0][i]
+        outs[0][0] = 1.0
+
+    X = te.placeholder((3000,))
+    small, large = te.extern([(1,), (60, 50)], [X], fill)
+    out, x = te.compute(large.shape, lambda i, j: large[i, j] + small[0]), np.arange(3000, dtype="float32")
+    np.testing.assert_array_equal(run({X: x}, [out])[0], x.reshape(60, 50) + 1)

@@ -8,6 +8,8 @@ import pytest
 import tilewright as tw
 from tests.kernels import assert_equal, run, whole_numbers
 from tilewright import te
+from tilewright.autotune.samples import made_up_indices
+from tilewright.relay_like.planning.kernels import Task
 from tilewright.schedule.trace import decisions
 from tilewright.targets import parse_target
 
@@ -86,6 +88,29 @@ def test_experts_that_tokens_pick_get_the_contraction_rule(tokens):
     x, w, chosen = whole_numbers(tokens, 40), whole_numbers(3, 40, 70), np.arange(tokens) ** 2 % 3
     assert_equal(model(x, w, chosen), np.einsum("tk,tkn->tn", x, w[chosen]))
     parse_target("cpu", 2).schedule(s := tw.create_schedule(out.op))
-    assert "0.column_block" in decisions(s.trace)
+    assert any(name.endswith("column_block") for name in decisions(s.trace))
+    assert ("group_rows" in s.trace) == (tokens > 1)
     with pytest.raises(tw.ExecutionError, match="index 3 is out of range"):
-        model(x, w, chosen + 3)
+        model(x, w, np.where(chosen, chosen, 3))
+
+
+def test_groups_of_rows_with_two_axes_and_a_symbolic_size():
+    n, k = te.var("n"), te.reduce_axis((0, 7))
+    X, W, picks = te.placeholder((n, 7)), te.placeholder((5, 4, 7), "float16"), te.placeholder((n, 2), "int32")
+
+    def element(t, slot, j):
+        return te.max(te.sum(W[j, picks[t, slot], k].astype("float32") * X[t, k], axis=k), 0)
+
+    out = te.compute((n, 2, 5), element)
+    s = tw.create_schedule(out.op)
+    s.group_rows(out, 3)
+    model, w = tw.compile([X, W, picks, out], schedule=s, log=False), whole_numbers(5, 4, 7, dtype="float16")
+    for rows in 0, 1, 2, 23:
+        x, chosen = whole_numbers(rows, 7), abs(whole_numbers(rows, 2, dtype="int32")) % 4
+        assert_equal(model(x, w, chosen), np.einsum("jtsk,tk->tsj", w[:, chosen].astype("float32"), x).clip(0))
+
+
+def test_the_tuner_makes_up_ranges_that_are_not_empty():
+    starts, picks = made_up_indices(Task("bags", (bags((4,))[-1],))).values()
+    assert (np.diff(starts) >= 0).all() and 20 < starts[-1] - starts[0] <= 60
+    assert set(picks) == set(range(9))

@@ -19,6 +19,7 @@ from tilewright.autotune.samples import (
     aligned_like,
     first_levels,
     made_up_calls,
+    made_up_indices,
     made_up_inputs,
 )
 from tilewright.autotune.saturation import Run, unsaturated_levels
@@ -186,7 +187,19 @@ _STAND_INS = _StandIns()
 
 @lru_cache(maxsize=1)
 def _bench(workload: Workload) -> _Bench:
-    return _Bench(workload)
+    bench = _Bench(workload)
+    if indices := made_up_indices(bench.task):
+        zeros, bench.inputs = bench.inputs, [indices.get(n, array) for n, array in enumerate(bench.inputs)]
+        try:
+            _Runner(bench, _default(workload)).time()
+        except ExecutionError:
+            bench.inputs = zeros
+    return bench
+
+
+@lru_cache(maxsize=64)
+def _default(workload: Workload) -> Built:
+    return build(workload, workload.default_trace)
 
 
 @lru_cache(maxsize=256)
@@ -281,7 +294,7 @@ class _Runner:
         written = range(len(built.inputs), len(nbytes))
         self._frame = LoneFrame(kernel, written, built.sizes, built.scratch, built.thread_scratch)
         self._frame.bind(bench.outputs, len(built.inputs))
-        # Packed integers are zeros here. A kernel's time does not depend on its data.
+        # Packed integers are zeros here, since a kernel's time does not depend on them.
         self._warm = [
             None if cold else allocate(size) if at is None else bench.inputs[at] for at, size, cold in built.inputs
         ]

@@ -15,8 +15,10 @@ from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
+from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.te import nodes
 from tilewright.te.evaluate import evaluate
+from tilewright.te.lookups import find_lookups
 from tilewright.te.nodes import Call, Const, Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
 
@@ -80,6 +82,25 @@ def made_up_input(task: Task, position: int, level: int | None, nudge: int = 0) 
         values = values.clip(*dtypes.integer_range(tensor.dtype))
     array[...] = np.resize(values.astype(array.dtype), array.shape)
     return array
+
+
+def made_up_indices(task: Task) -> dict[int, Array]:
+    """By position, for the inputs that are indices. With zeros, all ranges would be empty and all look-ups cached.
+
+    These spread over the sizes that they are checked against. A kernel that computes with them may still refuse them.
+    """
+    tests = [nodes.holds(test) for op in operations(x.op for x in task.outputs) for test in data_ranges(op)]
+    bounds, lookups, found = [read.source for read in nodes.loads(tests)], find_lookups(task.outputs), {}
+    for position, tensor in enumerate(task.inputs):
+        own = [x for x in lookups if tensor in x.origins and (tensor not in bounds or set(x.origins) <= set(bounds))]
+        if dtypes.is_integer(tensor.dtype) and (own or tensor in bounds):
+            sizes = [x.size.typical for x in own or lookups] or [_SPREAD]
+            array = found[position] = aligned_like(tensor)
+            limit = min(max(min(sizes), 1), dtypes.integer_range(tensor.dtype)[1])
+            values = np.random.default_rng(position).integers(0, limit, array.size)
+            # Where a range runs from one element to the next, they are offsets.
+            array[...] = (np.sort(values) if bounds.count(tensor) > 1 else values).reshape(array.shape)
+    return found
 
 
 def first_levels(task: Task) -> Levels:

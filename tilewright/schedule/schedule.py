@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, gemm, online_softmax, trace, winograd
+from tilewright.schedule import caches, gemm, grouping, online_softmax, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.stage import Stage, names, positive
@@ -169,6 +169,11 @@ class Schedule:
         The pass is a scan that takes `block` of them at each step, and rescales its sums as the maximum rises.
         """
         return online_softmax.online_softmax(self, self[tensor], positive(block, "the block"))
+
+    @primitive
+    def group_rows(self, tensor: Tensor, size: int) -> grouping.Groups:
+        """Sort the rows of a product into groups of `size` that pick the same weights, and multiply group by group."""
+        return grouping.group_rows(self, self[tensor], positive(size, "the size"))
 
     # Sampling.
 

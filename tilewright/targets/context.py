@@ -125,6 +125,12 @@ class StageContext:
         """The part of the stage that is computed where it is attached, and the loops that this leaves."""
         return next(nest for nest in infer_nests(self.schedule) if nest.stage is self.stage)
 
+    def extent_of(self, axis: Axis) -> int:
+        """Of a loop, in that part."""
+        if not self.stage.attachment:
+            return volume([axis])
+        return estimate(next(loop.extent for loop in self.nest().loops if loop.axis is axis))
+
     def choose(self, name: str, options: Sequence[Any], default: Any) -> Any:
         """Sample a decision. The default is the option nearest to the one that is asked for."""
         # Counted back from the result, a stage has the same label in similar tasks, whatever their inputs.

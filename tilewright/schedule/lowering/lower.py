@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.lowering.borders import peel_borders
+from tilewright.schedule.lowering.checks import hoist_checks
 from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.schedule.lowering.prefetches import prefetch
@@ -58,7 +59,7 @@ def lower(
     _check_unrolling(body)
     if not any(kind in loops.GPU_THREADS for stage in schedule.stages for kind in stage.kinds.values()):
         # A GPU's threads predicate their tails, and must all take one path to a barrier.
-        body = unswitch(bound_loops(peel_tails(peel_borders(body))))
+        body = hoist_checks(unswitch(bound_loops(peel_tails(peel_borders(body)))))
     outputs = frozenset(buffer for tensor, buffer in params.items() if tensor not in inputs)
     return Function(name, tuple(params.values()), outputs, _sizes(list(params.values()), body), body)
 

@@ -61,7 +61,7 @@ class _Inference:
             nest = self._scanned(stage)
             loads = scans.steps(nest)
         elif isinstance(stage.op, ExternOp):
-            nest = Nest(stage, (), whole(stage.op.outputs[0].dims))
+            nest = Nest(stage, (), (), storage={tensor: whole(tensor.dims) for tensor in stage.op.outputs})
             loads = [nodes.load(tensor, [ZERO] * tensor.ndim) for tensor in stage.op.inputs]
         else:
             return

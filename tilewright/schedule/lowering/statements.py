@@ -18,11 +18,12 @@ from tilewright.errors import ScheduleError
 from tilewright.schedule import tensorize
 from tilewright.schedule.lowering.blocked_sums import FEW_SUMS, plan_blocks, sum_in_blocks
 from tilewright.schedule.lowering.crossings import combine_threads
+from tilewright.schedule.lowering.lanes import combine_lanes, combine_rows, fold_together
 from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.relations import Guard
 from tilewright.te import loops, nodes
 from tilewright.te.builder import Emitter
-from tilewright.te.index import ZERO, Index, Var, as_index, span
+from tilewright.te.index import Index, Var, as_index, span
 from tilewright.te.loops import Allocate, Block, Buffer, Store
 from tilewright.te.nodes import Call, Combiner, Holds, Load, Node, Reduce
 
@@ -49,6 +50,14 @@ class StageWriter:
             self.replaced = [loop.axis for loop in self.loops].index(nest.stage.tensorized[0])
             inner = self.loops[self.replaced :]
             self.loops[self.replaced :] = inner if nest.stage.tensorized[1].is_native else _fallback_loops(inner)
+        # The unrolled rows around a vector of partial results, if their lanes can be combined all at once.
+        self.folded = None
+        if len(self.loops) > 1 and fold_together(*self.loops[-2:]) and not (self.intrinsic or self.private):
+            rows, lanes = self.loops[-2:]
+            is_free = (
+                not nest.stage.attached_at(rows.axis) and rows.extent.const * lanes.extent.const <= MAX_ACCUMULATORS
+            )
+            self.folded = rows if is_free else None
 
     def write(self) -> Block:
         guards = self.nest.guards
@@ -66,7 +75,7 @@ class StageWriter:
             once = combiner.apply(combiner.identity, self.place(self.reduction.sources))
             results = [nodes.call("select", exists, *pair) for pair in zip(once, combiner.identity)]
             return self._nest(self.loops, [guard for guard in guards if not guard.is_reduction], self._finish(results))
-        first = min([self.replaced, *(n for n, loop in enumerate(self.loops) if loop.reduces)])
+        first = min([self.replaced, *(n for n, loop in enumerate(self.loops) if loop.reduces or loop is self.folded)])
         self._check_epilogue(self.loops[first:])
         outer, inner = _sort_guards(guards, self.loops[first:], private=self.private)
         return self._nest(self.loops[:first], outer, self._reduce(first, inner))
@@ -106,7 +115,7 @@ class StageWriter:
                 fits = loop.kind in ("unrolled", "vectorized") and size <= MAX_ACCUMULATORS
                 if position < self.replaced and not fits:
                     break
-            if loop.reduces:
+            if loop.reduces or loop is self.folded:
                 best = min(best, position)
         assert self.reduction is not None
         return best if best == first or self.reduction.combiner.associative else self.replaced
@@ -151,7 +160,13 @@ class StageWriter:
             summing = self._around(inner, kept, update, self._emit(self.intrinsic.update, sources, sums))
         body = reset + self._in_blocks(summing, start, len(self.loops), sums, spatial + lanes, "local")
         body += self._combine_threads(spatial + lanes, sums) if last else ()
-        ending = _combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
+        if self.folded and [loop for loop in spatial if loop.extent != 1] == [self.folded]:
+            across = [replace(self.folded, kind="vectorized")]
+            ending = combine_rows(
+                combiner, sums, self.folded.var, lanes[0].var, lambda x: self._sweep(across, guards, finish(x))
+            )
+            return (Allocate(buffers, body + ending),)
+        ending = combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
         return (Allocate(buffers, body + self._sweep(spatial, guards, ending)),)
 
     def _in_blocks(
@@ -347,32 +362,6 @@ def _update(combiner: Combiner, sums: tuple[Load, ...], terms: Sequence[Node]) -
         case "sum", [Call("mul", (a, b)) as term] if dtypes.is_float(term.dtype):
             return (Store(sums, (nodes.call("fma", a, b, sums[0]),)),)
     return (Store(sums, tuple(combiner.apply(sums, terms))),)
-
-
-def _combine_lanes(
-    combiner: Combiner, sums: Sequence[Load], lane: Var, finish: Callable[[Sequence[Node]], Block]
-) -> Block:
-    """Fold the upper half of the lanes onto the lower until one is left, and `finish` with that."""
-    assert lane.extent is not None
-    width = lane.extent.const
-
-    def at(index: Index) -> list[Node]:
-        return nodes.substitute(sums, {lane: index})
-
-    if width <= 1:
-        return finish(at(ZERO) if width else combiner.identity)
-    half = Var(lane.name, 1 << (width - 1).bit_length() - 1)
-    assert half.extent is not None
-    buffers = tuple(Buffer(total.source.name, total.dtype, [half.extent], "local") for total in sums)
-    halved = tuple(nodes.load(buffer, [as_index(half)]) for buffer in buffers)
-    low, high = at(as_index(half)), at(half.extent + half)
-    paired = nodes.holds(width - 1 - half.extent - half)
-    fold = loops.loop(
-        half, loops.branch(paired, (Store(halved, tuple(combiner.apply(low, high))),), peel=True), "vectorized"
-    )
-    if paired is not nodes.TRUE:
-        fold = loops.loop(half, (Store(halved, tuple(low)),), "vectorized") + fold
-    return (Allocate(buffers, fold + _combine_lanes(combiner, halved, half, finish)),)
 
 
 def _harmless(sources: Sequence[Node], padded: Sequence[Guard]) -> list[Node]:

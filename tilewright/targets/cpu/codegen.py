@@ -46,7 +46,7 @@ _SYMBOL = "@tw_kernel"
 def generate(function: Function, cpu: Cpu) -> KernelSource:
     if bound := [each for each in statements(function.body) if isinstance(each, For) and each.kind in GPU_THREADS]:
         raise ScheduleError(f'{bound[0].var.name} is bound to {bound[0].kind}, which a CPU lacks; build for "cuda"')
-    module = _Module()
+    module = _Module(frozenset(function.params) - function.outputs, cpu.features)
     main = _FunctionWriter(module, is_task=False)
     main.unpack(Value("%arguments", "pointer"), [*function.params, *function.sizes])
     if has_checks(function.body):
@@ -71,7 +71,8 @@ def generate(function: Function, cpu: Cpu) -> KernelSource:
 
 
 class _Module:
-    def __init__(self) -> None:
+    def __init__(self, inputs: frozenset[Buffer], features: frozenset[str]) -> None:
+        self.inputs, self.features = inputs, features
         self.functions: list[str] = []
         self.declarations: dict[str, str] = {}
         self.libraries: dict[str, None] = {}
@@ -82,7 +83,7 @@ class _Module:
 class _FunctionWriter(StatementWriter):
     def __init__(self, module: _Module, *, is_task: bool) -> None:
         self.module, self.is_task = module, is_task
-        super().__init__(ExpressionWriter(Assembler(module.declarations)))
+        super().__init__(ExpressionWriter(Assembler(module.declarations, module.features)))
         self.stack_used = 0
         self.scratch_used = self.scratch_peak = ZERO
         self.scratch = Buffer("scratch", "uint8", ())
@@ -94,9 +95,8 @@ class _FunctionWriter(StatementWriter):
 
     def unpack(self, record: Value, things: Sequence[Var | Storage]) -> None:
         for position, thing in enumerate(things):
-            self.exprs.bindings[thing] = Binding(
-                self._field(record, position, "int64" if isinstance(thing, Var) else "pointer")
-            )
+            value = self._field(record, position, "int64" if isinstance(thing, Var) else "pointer")
+            self.exprs.bindings[thing] = Binding(value, steady=thing in self.module.inputs)
 
     def open_report(self) -> None:
         self.exprs.bindings[REPORT] = start = self.exprs.bindings[self.scratch]

@@ -93,8 +93,8 @@ class Assembler:
     scope, and the code lands just before the loop or branch that is being written.
     """
 
-    def __init__(self, declarations: dict[str, str]) -> None:
-        self.declarations = declarations
+    def __init__(self, declarations: dict[str, str], features: frozenset[str] = frozenset()) -> None:
+        self.declarations, self.features = declarations, features  # Those of a CPU, in LLVM's words.
         self.prologue: list[str] = []
         self.scopes = [Scope()]
         self._current = self.scopes[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from tilewright import dtypes
 from tilewright.targets.llvm_ir import arithmetic
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te import nodes
-from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index
+from tilewright.te.index import Atom, Compound, Index, Opaque, Term, Var, as_index, is_nonnegative
 from tilewright.te.loops import Buffer
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
 
@@ -29,6 +28,7 @@ class Binding:
     value: Value
     depth: int = 0
     private: bool = False  # A buffer that no other thread can touch just now.
+    steady: bool = False  # A buffer that the kernel never writes.
 
 
 class ExpressionWriter:
@@ -81,6 +81,10 @@ class ExpressionWriter:
                 return self._holds(index)
             case Call("select", (condition, a, b)):
                 return self._select(node, condition, a, b)
+            case Call("and", (Holds(a), Holds(b))) if a.opaque and 0 <= ((a + b).value or -1) < 1 << 31:
+                # Below zero is far above the limit, to an unsigned comparison.
+                position = self.index(a)
+                return asm.binary("icmp ule", position, arithmetic.cast(asm, self.index(a + b), position.dtype))
             case Call("and", (a, b)) if not self._is_safe(b):
                 return self._select(node, a, b, nodes.FALSE)
             case Call("or", (a, b)) if not self._is_safe(b):
@@ -104,9 +108,9 @@ class ExpressionWriter:
     def _holds(self, index: Index) -> Value:
         asm = self.asm
         varying, steady = index.partition({self.lane} if self.lane else set())
-        if max(steady.hi, -steady.lo) < math.inf or index.opaque or not 0 < max(varying.hi, -varying.lo) < _FAR:
+        if max(steady.hi, -steady.lo) < 1 << 30 or varying.opaque or not 0 < max(varying.hi, -varying.lo) < _FAR:
             return asm.binary("icmp sge", self.index(index), 0)
-        # How far a symbolic size lies beyond the lanes makes no difference, and so they compare as int32.
+        # How far a symbolic or loaded size lies beyond the lanes makes no difference, and so they compare as int32.
         near = asm.intrinsic("smin", asm.intrinsic("smax", self.index(-steady), -_FAR), _FAR)
         return asm.binary("icmp sge", self.index(varying), arithmetic.cast(asm, near, "int32"))
 
@@ -185,16 +189,25 @@ class ExpressionWriter:
         return self._once(index, lambda: self._sum(index, self.integer))
 
     def _once(self, index: Index, compute: Callable[[], Value]) -> Value:
-        return compute() if index.opaque else self.asm.hoisted(self._depth(index), index, compute)
+        return compute() if self._is_fleeting(index) else self.asm.hoisted(self._depth(index), index, compute)
+
+    def _is_fleeting(self, part: Index | Atom) -> bool:
+        """Whether it reads memory that may change, or that is safe to read only here."""
+        if not part.opaque:
+            return False
+        reads = [atom.value for atom in as_index(part).atoms() if isinstance(atom, Opaque)]
+        return not all(isinstance(x, Load) and self.bindings[x.source].steady and _is_inside(x) for x in reads)
 
     def _depth(self, part: Index | Atom) -> int:
-        return len(self.asm.scopes) - 1 if part.opaque else max(self.bindings[var].depth for var in part.free)
+        if self._is_fleeting(part):
+            return len(self.asm.scopes) - 1
+        return max((self.bindings[var].depth for var in part.free), default=0)
 
     def _by_depth(self, index: Index) -> list[Index]:
         """The terms of `index`, grouped by the scope in which they can be computed, outermost first."""
         groups: defaultdict[float, dict[Term, int]] = defaultdict(dict)
         for term, scale in index.terms.items():
-            groups[max(self._depth(atom) + atom.opaque / 2 for atom in term)][term] = scale
+            groups[max(self._depth(atom) + self._is_fleeting(atom) / 2 for atom in term)][term] = scale
         return [Index(groups[depth]) for depth in sorted(groups)]
 
     def _vector_index(self, index: Index) -> Value:
@@ -217,12 +230,19 @@ class ExpressionWriter:
             return Value(f"<{', '.join(f'i32 {n}' for n in range(self.lanes))}>", "int32", self.lanes)
         if isinstance(atom, Var):
             return self.bindings[atom].value
+        in_place = self._is_fleeting(atom) or self.lane in atom.free
         if isinstance(atom, Opaque):
-            return self.value(atom.value)
+            return self.value(atom.value) if in_place else self._hoisted_load(atom)
         assert isinstance(atom, Compound)
-        if atom.opaque or self.lane in atom.free:
+        if in_place:
             return self._compound(atom)
         return self.asm.hoisted(self._depth(atom), atom, lambda: self._compound(atom))
+
+    def _hoisted_load(self, atom: Opaque) -> Value:
+        mask, self.mask = self.mask, None
+        value = self.asm.hoisted(self._depth(atom), atom, lambda: self._load(atom.value))
+        self.mask = mask
+        return value
 
     def _compound(self, atom: Compound) -> Value:
         asm, a, b = self.asm, self.index(atom.left), self.index(atom.right)
@@ -234,6 +254,12 @@ class ExpressionWriter:
         a, b = arithmetic.cast(asm, a, dtype), arithmetic.cast(asm, b, dtype)
         if atom.op in ("min", "max"):
             return asm.intrinsic(f"s{atom.op}", a, b)
+        if atom.left.lo < 0 and (divisor := atom.right.value) and divisor.bit_count() == 1:
+            return (
+                asm.binary("ashr", a, divisor.bit_length() - 1)
+                if atom.op == "//"
+                else asm.binary("and", a, divisor - 1)
+            )
         if atom.left.lo < 0:
             return arithmetic.apply(asm, "floordiv" if atom.op == "//" else "floormod", [a, b], dtype)
         # Hoisted out of a loop that never runs, a division could meet a size of zero.
@@ -257,7 +283,7 @@ class ExpressionWriter:
         if offset == 0:
             return base.value
         last = as_index(offset.const) if offset.const else self._by_depth(offset)[-1]
-        if offset.opaque or offset.const:
+        if self._is_fleeting(offset) or offset.const:
             return advance(self.address(buffer, offset - last), last)
         depth = max(base.depth, self._depth(offset))
         # Each copy of peeled or unrolled code allocates a buffer anew, so the key needs the base too.
@@ -354,3 +380,10 @@ def stays_inside(access: Load) -> bool:
     buffer, [offset] = access.source, access.indices
     assert isinstance(buffer, Buffer)
     return not offset.opaque and offset.lo >= 0 and offset.hi < buffer.size.lo
+
+
+def _is_inside(access: Load) -> bool:
+    """Also where that takes reasoning about symbolic sizes, which is slower."""
+    buffer, [offset] = access.source, access.indices
+    assert isinstance(buffer, Buffer)
+    return not offset.opaque and offset.lo >= 0 and is_nonnegative(buffer.size - 1 - offset)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.targets.llvm_ir.assembler import Assembler, Operand, Value
+from tilewright.targets.llvm_ir.assembler import Assembler, Operand, Value, literal
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -34,13 +34,18 @@ _ERF_LIMIT = 4.25
 
 def exp(asm: Assembler, x: Value) -> Value:
     """exp(x) = 2**n * exp(r), where r = x - n ln 2 is small."""
-    # From -104 down the result is 0. At -176 the halves of 2**n below are exactly 0, so the scores that attention masks
-    # do not get there by underflow, which takes some processors a hundred times as long.
-    x = _clamp(asm, x, -176.0, 89.0)
+    # From -104 down the result is 0. The scores that attention masks should not get there by underflow, which takes
+    # some processors a hundred times as long. At -176 the halves of 2**n below are exactly 0.
+    scales = x.lanes == 16 and "avx512f" in asm.features
+    x = asm.select(asm.binary("fcmp ogt", x, 89.0), 89.0, x) if scales else _clamp(asm, x, -176.0, 89.0)
     shifted = asm.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
     n = asm.binary("fsub", shifted, _ROUNDER)
     r = asm.intrinsic("fmuladd", n, -_LN2_LOW, asm.intrinsic("fmuladd", n, -_LN2_HIGH, x))
     result = _polynomial(asm, r, _EXP)
+    if scales:  # One instruction multiplies by 2**n, with the same rounding.
+        wanted = asm.emit(f"bitcast {asm.binary('fcmp uge', x, -104.0)} to i16", "int16")
+        zeros, as_usual = Value("zeroinitializer", x.dtype, x.lanes), literal(4, "int32")
+        return asm.call("llvm.x86.avx512.mask.scalef.ps.512", x, result, n, zeros, wanted, as_usual)
     # Near either end 2**n is not a normal float, but its two halves are.
     exponent = asm.binary("sub", asm.convert("bitcast", shifted, "int32"), _ROUNDER_BITS - 2 * 127)
     half = asm.binary("ashr", exponent, 1)

@@ -30,6 +30,7 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             ragged.apply(context)
             continue
         scans.offer_online_softmax(context)
+        ragged.offer_groups(context)
         if found := following(context):
             scans.apply_following(context, found)
             continue

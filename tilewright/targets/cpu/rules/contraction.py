@@ -87,8 +87,7 @@ def apply(c: Context, gemm: GemmView) -> None:
     depth, panel_width = dots.depth(c, gemm), 0
     if depth == 1 and panels.are_wanted(c, gemm):
         gemm, panel_width = panels.pack(c, gemm)
-    m, n = volume(gemm.rows), volume(gemm.columns)
-    m = 1 if gemm.choices > 1 else m  # Rows that each pick their own B share no loads.
+    m, n = volume(gemm.sharing_rows), volume(gemm.columns)
     tile = _choose_tile(c, gemm, m, n, depth, _dividing(c, gemm, depth, panel_width), panel_width // c.lanes or 1)
 
     # 3. Choose the cache blocks, and whether each task computes its own rows of A.
@@ -187,9 +186,11 @@ def _chained_rows(c: Context, gemm: GemmView) -> GemmView:
 
 def _choose_tile(c: Context, gemm: GemmView, m: int, n: int, depth: int, dividing: int, multiple: int = 1) -> _Tile:
     """For an m by n result. The number of the tile's vectors divides `dividing`, and is a multiple of `multiple`."""
-    if _is_dynamic(gemm.rows) and m > MAX_ROWS:
+    if _is_dynamic(gemm.sharing_rows) and m > MAX_ROWS:
         m = DYNAMIC_ROWS  # A tile that fitted the typical number of rows exactly would be too low for most others.
     options, best = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), dividing, multiple)
+    if gemm.sharing_rows != gemm.rows:  # A tile must not run on into the rows that pick another B.
+        options = [tile for tile in options if m % tile[0] == 0] or [(1, best[1])]
     height, vectors = c.choose("tile", options, best)
     return _Tile(height, vectors * c.lanes, depth)
 
@@ -232,14 +233,15 @@ def _default_blocks(c: Context, gemm: GemmView, tile: _Tile, down: int, across: 
     row_bytes = sum(_nbytes(a.tensor) for a in gemm.a_reads) / batches / down  # Of A, for one tile of rows.
     a_bytes, b_bytes = row_bytes * down, panel_bytes * across
     # A panel that is not constant is best packed just before its one use, unless A then overflows the cache.
-    packed_ahead = gemm.has_weights or a_bytes > c.cpu.l2
+    packed_ahead = gemm.has_weights or (a_bytes > c.cpu.l2 and gemm.choices == 1)
     if packed_ahead and a_bytes >= b_bytes:
         # A is the larger operand, so the threads divide its rows, and each block meets all panels.
         if b_bytes <= c.cpu.l1:
             return 1, across
         return max(1, min(down * batches // (8 * c.threads), int(c.cpu.l2 / 8 / row_bytes), 8)), across
-    # Each panel is fetched once, and meets as many rows as stay in the L2 cache.
-    row_blocks = max(math.ceil(a_bytes / (c.cpu.l2 / 2)), math.ceil(2 * c.threads / (batches * across)))
+    # Each panel is fetched once, and meets as many rows as stay in the L2 cache, or in the L3 if it is one of many.
+    cache = c.cpu.l3 / 4 if gemm.choices > 1 else c.cpu.l2 / 2
+    row_blocks = max(math.ceil(a_bytes / cache), math.ceil(2 * c.threads / (batches * across)))
     return -(-down // row_blocks), 1
 
 

@@ -39,6 +39,11 @@ class GemmView:
         rows = {axis.var for axis in (*self.batch, *self.rows)}
         return math.prod(estimate(dim) for _, dim in picks) if all(i.free <= rows for i, _ in picks) else 1
 
+    @property
+    def sharing_rows(self) -> list[Axis]:
+        """The innermost rows, as far as they all read the same B."""
+        return self.rows[max((n + 1 for n, axis in enumerate(self.rows) if self.b.moves_with(axis)), default=0) :]
+
     def steps(self, c: Context) -> list[Axis]:
         """The loops of the reduction, in the order of A's memory."""
         return sorted(c.reducing, key=lambda axis: -self.a.stride(axis))

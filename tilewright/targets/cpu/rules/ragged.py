@@ -1,4 +1,4 @@
-"""Reductions whose range comes from data: sparse products, embedding bags, ragged batches.
+"""Reductions whose range or weights come from data: sparse products, embedding bags, ragged batches, experts.
 
 Each row has a range of its own, so rows cannot share a vector. Vectors run along the columns that the result has for
 each row, and if it has none, along the range.
@@ -6,11 +6,13 @@ each row, and if it has none, along the range.
 
 from __future__ import annotations
 
-from tilewright.targets.context import volume
+from tilewright.schedule.grouping import find_picked_product
+from tilewright.targets.context import estimate, volume
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 
 MOST_VECTORS = 8
+MIN_GROUP = 3  # Rows for each choice, on average.
 
 
 def apply(c: Context) -> None:
@@ -29,7 +31,21 @@ def apply(c: Context) -> None:
         outer = rows
         c.order(*outer, *c.reducing)
         widths = (1,) if stage.order_matters else (1, c.lanes, 2 * c.lanes)
-        if (width := c.choose("lanes", widths, c.lanes * row_rule.reduces_in_lanes(c))) > 1:
-            stage.vectorize(stage.split(c.reducing[-1], width)[1])
+        in_vectors = row_rule.reduces_in_lanes(c) or c.cpu.vector_bytes == 64  # Narrower gathers are no gain.
+        if (width := c.choose("lanes", widths, c.lanes * in_vectors)) > 1:
+            stage.vectorize(stage.split(c.reducing[-1], width, tail="mask")[1])
     if not stage.attachment:
         c.share(outer[: len(rows) + (outer[:1] != rows[:1])], work)
+
+
+def offer_groups(c: Context) -> None:
+    """Rows that pick the same weights can share their loads, if there are enough of them to fill a register tile."""
+    if c.stage.attachment or c.stage.relations or (found := find_picked_product(c.op)) is None:
+        return
+    each = volume(found.rows) / estimate(found.choices)
+    if each < 2 or volume(found.columns) < c.lanes or volume(c.reducing) < c.lanes:
+        return
+    # Half a group is wasted for each choice.
+    usual = 0 if each < MIN_GROUP else 3 if each < 8 else 6 if each < 200 else 24
+    if size := c.choose("group", (0, 2, 3, 4, 6, 12, 24, 48), usual):
+        c.schedule.group_rows(c.op.outputs[0], size)

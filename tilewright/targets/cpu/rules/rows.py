@@ -16,6 +16,7 @@ from tilewright.te.reducers import BUILT_IN
 
 CHUNK_VECTORS = 64  # A longer row is shared among threads in chunks of this many vectors.
 GROUP_VECTORS = 128  # Short rows go through a chain together, up to this many vectors, to hide each other's latency.
+SHORT_ROW = 8  # Vectors.
 PARTIAL_SUMS = 64  # Of a long reduction that has too few results to share among threads.
 
 
@@ -79,11 +80,7 @@ def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = 
     if vector is None and reduces_in_lanes(c):
         along = _contiguous_reduction(c)
         assert along is not None
-        # Several vectors of partial results hide the latency of the combining instruction.
-        options = [count for count in (1, 2, 4, 8) if count == 1 or count * c.lanes <= along.extent.hi]
-        steps, lanes = stage.split(along, c.choose("partial_vectors", options, 4) * c.lanes)
-        c.order(*[axis for axis in c.reducing if axis not in (steps, lanes)], steps, lanes)
-        stage.vectorize(lanes)
+        _reduce_in_lanes(c, along, [axis for axis in c.spatial[-1:] if axis is not keep])
         return
     vector = _vector_axis(c) if vector is None else vector
     if vector is None or vector is keep:
@@ -92,6 +89,26 @@ def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = 
         vector = stage.split(vector, 4 * c.lanes)[1]
     c.order(*c.reducing, vector)
     stage.vectorize(vector)
+
+
+def _reduce_in_lanes(c: Context, along: Axis, rows: list[Axis]) -> None:
+    """Several vectors of partial results hide the latency of the combining instruction.
+
+    If they are of several `rows`, those also share the work of combining their lanes, which a short row hardly repays.
+    """
+    stage, together = c.stage, 1
+    if rows and not c.stage.attached_at(rows[0]):
+        most = min(c.extent_of(rows[0]), c.cpu.registers // 2)
+        counts = [count for count in (1, 2, 4, 8, 16) if count <= max(most, 1)]
+        together = c.choose("rows_together", counts, c.lanes if volume(c.reducing) <= SHORT_ROW * c.lanes else 1)
+    tile = [stage.split(rows[0], together)[1]] if together > 1 else []
+    fitting = min(along.extent.hi // c.lanes, c.cpu.registers // 2 // together)
+    options = [count for count in (1, 2, 4, 8) if count == 1 or count <= fitting]
+    steps, lanes = stage.split(along, c.choose("partial_vectors", options, 4 // min(together, 4)) * c.lanes)
+    c.order(*[axis for axis in c.reducing if axis not in (steps, lanes)], steps, *tile, lanes)
+    for axis in tile:
+        stage.unroll(axis)
+    stage.vectorize(lanes)
 
 
 def _vector_axis(c: Context) -> Axis | None:
