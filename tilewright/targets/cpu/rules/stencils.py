@@ -21,10 +21,12 @@ from tilewright.targets.context import tile_counts, volume
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
 from tilewright.te.nodes import Load
-from tilewright.te.tensor import ComputeOp
+from tilewright.te.tensor import ComputeOp, PlaceholderOp
 
 MAX_FUSED = 8  # Earlier stages. The window of each is as high as all the later ones' together.
 USUAL_FUSED = 3
+BLOCK_VECTORS = 16
+STRIP = 50  # Rows.
 MAX_TAPS = 128
 MAX_UNROLLED_TAPS = 25
 
@@ -81,37 +83,51 @@ def apply(c: Context, earlier: list[Stage]) -> bool:
         earlier.pop().compute_inline()
 
     sliding = bool(inner) and c.choose("window", ("sliding", "strip"), "sliding") == "sliding"
-    if inner and volume(inner[:1]) >= 64 * c.lanes:
-        # A window of each stage should stay in the L2 cache, and whole lines suit the prefetchers.
-        line_bytes = volume(inner) * c.itemsize * 8 * (len(earlier) + 1)
-        parts = c.choose("column_blocks", (1, 2, 3, 4, 6, 8, 12, 16), -(-line_bytes // (c.cpu.l2 // 2)))
-        if parts > 1:
-            blocks, inner[0] = c.stage.split(inner[0], -(-volume(inner[:1]) // (parts * c.lanes)) * c.lanes)
-            outer.append(blocks)
+    # Narrow blocks keep each window in the nearest cache. The CPU's prefetcher cannot follow them, so ours must.
+    blocks, width, pixel = [], 0, volume(inner[1:])
+    if inner and volume(inner) >= 64 * c.lanes and volume(inner[:1]) >= 8 * c.lanes:
+        width = c.choose("block_vectors", (0, 8, 16, 32, 64, 128), BLOCK_VECTORS * (len(earlier) < USUAL_FUSED))
+    if width:
+        block, inner[0] = c.stage.split(inner[0], max(width // pixel, 1) * c.lanes)
+        blocks = [block]
     height = volume([row])
-    usual = max(height // (4 * c.threads), 32) if sliding else 32 if inner else c.cpu.l1 // (8 * c.itemsize)
+    usual = STRIP if width else max(height // (4 * c.threads), 32) if sliding else 32 if inner else c.cpu.l1 // 32
     strips, row = c.stage.split(row, c.choose("strip", sorted({*tile_counts(height), min(usual, height)}), usual))
-    outer.append(strips)
+    outer += [strips, *blocks]
     if sliding and (step := c.choose("step", (1, 2, 4, 8), 1)) > 1:
         row, lines = c.stage.split(row, step)
         inner.insert(0, lines)
     c.order(*outer, row, *inner, *c.reducing)
     task = c.share(outer, work)
     assert task is not None
-    _vectorize(c, (inner or [row])[-1])
+    ahead = c.choose("blocks_ahead", (0, 1, 2), 2) * width if width else 0
+    _vectorize(c, inner or [row], ahead)
     for stage in earlier:
         stage.compute_at(c.stage, row if sliding else task)
         if sliding:
             stage.store_at(c.stage, task)
-        _vectorize(c.of(stage), c.of(stage).spatial[-1])
+        _vectorize(c.of(stage), c.of(stage).spatial[-len(inner) :], ahead)
     return True
 
 
-def _vectorize(c: Context, vector: Axis) -> None:
-    taps = c.reducing
-    if taps:
-        vector = c.stage.split(vector, c.choose("vectors", (1, 2, 4, 8), 4) * c.lanes)[1]
+def _vectorize(c: Context, axes: list[Axis], ahead: int) -> None:
+    """Along the last of these loops. If that is short, as the colours of a pixel are, the one before joins it.
+
+    What the stage reads from memory or writes to it is prefetched so many vectors `ahead`.
+    """
+    taps, vector = c.reducing, axes[-1]
+    if len(axes) > 1 and volume([vector]) < c.lanes:
+        c.order(*axes[-2:], *taps)
+        vector = c.stage.fuse(*axes[-2:])
+    if taps or ahead:
+        count = c.choose("vectors", (1, 2, 4, 8), 4 if taps else 1)
+        steps, vector = c.stage.split(vector, count * c.lanes)
         c.order(*taps, vector)
+        moving = [
+            x.tensor for x in c.accesses(c.op.reads) if isinstance(x.tensor.op, PlaceholderOp) and x.moves_with(steps)
+        ]
+        for tensor in dict.fromkeys([*moving, *c.op.outputs * (not c.stage.attachment)]) if ahead else ():
+            c.stage.prefetch(tensor, steps, ahead // count)
     for axis in taps if volume(taps) <= MAX_UNROLLED_TAPS and not any(x.extent.terms for x in taps) else ():
         c.stage.unroll(axis)
     c.stage.vectorize(vector)
