@@ -91,11 +91,11 @@ def wait_until_idle() -> None:
     raise RuntimeError("some thread spins without end, and would slow the other engines; is OMP_WAIT_POLICY set?")
 
 
-def time_block(run: Callable[[], object]) -> float:
+def time_block(run: Callable[[], object], seconds: float = BLOCK_SECONDS) -> float:
     """The median seconds of a short block of runs."""
     run()  # Wakes the engine's threads, and brings its weights back into the caches.
     times: list[float] = []
-    deadline = time.perf_counter() + BLOCK_SECONDS
+    deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < MIN_RUNS_PER_BLOCK:
         run()
         times.append(time.perf_counter() - start)

@@ -21,7 +21,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 Engine = Callable[[], Sequence[Array]]  # Runs one model on the inputs that it was made with.
 
 
-def onnxruntime_session(path: Path, threads: int) -> Any:
+def onnxruntime_session(path: Path | bytes, threads: int) -> Any:
     """With its default options, which switch on all its graph optimisations."""
     import onnxruntime  # type: ignore[import-untyped]
 

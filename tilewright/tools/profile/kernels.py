@@ -106,7 +106,7 @@ def summarise(
         def per_nanosecond(amount: float | None) -> float | None:
             return amount / seconds / 1e9 if amount is not None and seconds else None
 
-        least, bound = _least_nanoseconds(step, roofline, roofline.level(weight_bytes)) if roofline else (None, None)
+        least, bound = least_nanoseconds(step, roofline, roofline.level(weight_bytes)) if roofline else (None, None)
         counts = step.flops, step.nbytes, step.weight_bytes
         rates = per_nanosecond(step.flops), per_nanosecond(step.nbytes), per_nanosecond(least)
         return KernelProfile(position, step.name, step.sources, seconds, seconds / latency, *counts, *rates, bound)
@@ -128,7 +128,7 @@ def _typical_run(runs: Array) -> Array:
     return typical
 
 
-def _least_nanoseconds(step: Step, roofline: Roofline, weights: Level) -> tuple[float | None, str | None]:
+def least_nanoseconds(step: Step, roofline: Roofline, weights: Level) -> tuple[float | None, str | None]:
     """The time that the roofline allows a step, and the roof that sets it."""
     if step.flops is None or step.nbytes is None or step.weight_bytes is None:
         return None, None
