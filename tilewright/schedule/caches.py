@@ -52,7 +52,7 @@ def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: in
         raise ScheduleError(
             f"{stage} reads {tensor.name} at indices that depend on data, so no one order fits; use s.cache_read"
         )
-    at = [index.substitute(stage.in_loops()[0]) for index in read.indices]
+    at = [node.as_index() for node in stage.moved_to_loops([nodes.index_value(index) for index in read.indices])]
     loops = [axis for axis in stage.leaves if any(axis.var in index.free for index in at if not index.opaque)]
     axes, renamed = _copies(loops, "p")
     # A dimension that is picked by data stays whole. It goes inside the loops that are outside all that pick.

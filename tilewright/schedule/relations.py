@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.te.expr import Axis
-from tilewright.te.index import ZERO, Index, as_index, ceil_div, is_nonnegative, minimum
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, is_nonnegative, minimum
 
 TAIL_POLICIES = ("peel", "mask", "pad")
 
@@ -81,6 +81,24 @@ def derive_values(
         else:
             values[relation.outer], values[relation.inner] = _digits(values[relation.fused], extents[relation.inner])
     return values, guards
+
+
+def derive_steps(
+    relations: Sequence[Relation], extents: Mapping[Axis, Index], leaves: Mapping[Axis, Index]
+) -> tuple[dict[Axis, Index], list[dict[Var, Index]]]:
+    """The same values, but in terms of a variable for each inner axis that is split with a tail; and then theirs.
+
+    An index that is substituted step by step is simplified for the range that each such axis has under its guard. So
+    `i // 40`, with `i` split by 40 and the inner part by 16, stays the outer loop where the last vector hangs over.
+    """
+    inner = {relation.inner for relation in relations if isinstance(relation, Split)}
+    values, steps = dict(leaves), list[dict[Var, Index]]()
+    for relation in reversed(relations):
+        values, guards = derive_values([relation], extents, values)
+        if guards and isinstance(relation, Split) and (axis := relation.parent) in inner:
+            steps.insert(0, {(var := Var(axis.name, extents[axis])): values[axis]})
+            values[axis] = as_index(var)
+    return values, steps
 
 
 def invert(relations: Sequence[Relation], roots: Sequence[Axis]) -> dict[Axis, Index]:

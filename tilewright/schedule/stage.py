@@ -5,16 +5,27 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.errors import ExpressionError, ScheduleError
-from tilewright.schedule.relations import TAIL_POLICIES, Fuse, Guard, Relation, Split, derive_values, split_extents
+from tilewright.schedule.relations import (
+    TAIL_POLICIES,
+    Fuse,
+    Guard,
+    Relation,
+    Split,
+    derive_steps,
+    derive_values,
+    split_extents,
+)
 from tilewright.schedule.tensorize import match_intrinsic
 from tilewright.schedule.trace import primitive
 from tilewright.te.expr import Axis
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import BLOCKS, THREADS, LoopKind
+from tilewright.te.nodes import Node, substitute
 from tilewright.te.recurrence import StateOp
 from tilewright.te.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
 from tilewright.te.threads import thread_axis
@@ -103,6 +114,12 @@ class Stage:
         extents = {axis: axis.extent for axis in self.axes}
         values, guards = derive_values(self.relations, extents, {axis: as_index(axis.var) for axis in self.leaves})
         return {axis.var: values[axis] for axis in self.roots}, guards
+
+    def moved_to_loops(self, roots: Sequence[Node]) -> list[Node]:
+        """Expressions in those axes, in terms of the loops. They keep their values wherever the guards hold."""
+        extents = {axis: axis.extent for axis in self.axes}
+        values, steps = derive_steps(self.relations, extents, {axis: as_index(axis.var) for axis in self.leaves})
+        return reduce(substitute, steps, substitute(roots, {axis.var: values[axis] for axis in self.roots}))
 
     # Loop structure.
 
@@ -244,9 +261,8 @@ class Stage:
             self.check_loose(axis)
         self.check_regrouping()
         if self.is_output and not any(self.schedule[tensor].inlined for tensor in self.op.inputs):
-            values = self.in_loops()[0]
             loops = [(axis.var, axis.is_reduction) for axis in inner]
-            match_intrinsic(tensor_intrin, self.name, loops, [node.substitute(values) for node in self.op.body])
+            match_intrinsic(tensor_intrin, self.name, loops, self.moved_to_loops(self.op.body))
         self.tensorized = var, tensor_intrin
 
     @primitive

@@ -104,7 +104,7 @@ class StageContext:
         reads = list(reads)
         return [
             Access(read.source, read, moved.indices, loops.offset(moved))
-            for read, moved in zip(reads, nodes.substitute(reads, self.stage.in_loops()[0]))
+            for read, moved in zip(reads, self.stage.moved_to_loops(reads))
             if isinstance(moved, Load) and isinstance(read.source, Tensor)
         ]
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.lowering import ragged, scans
 from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.lowering.regions import Range, Region, read_region, whole
 from tilewright.schedule.lowering.sliding import Slide, find_slide, folded
-from tilewright.schedule.relations import Guard, derive_extents, derive_values
+from tilewright.schedule.relations import Guard, derive_extents, derive_steps, derive_values
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.stage import Stage, names
@@ -79,7 +80,7 @@ class _Inference:
         region = self._region(stage, dims, reads, outer) if outer or scan else whole(dims)
         nest, values = _loops(stage, outer, region, scans.marks(scan, stage) if scan else {})
         at = {axis.var: values[axis] for axis in stage.roots}
-        nest = replace(nest, body=tuple(nodes.substitute(self.bodies[stage], at)))
+        nest = replace(nest, body=tuple(_in_loops(self.bodies[stage], nest, at)))
         if scan:
             nest = scans.within_tile(nest, scan)
 
@@ -213,8 +214,7 @@ def _loops(
 ) -> tuple[Nest, dict[Axis, Index]]:
     """A nest without its body, and the value of each axis in its loops. `marks` add to the stage's kinds of loop."""
     spatial: tuple[Axis, ...] = stage.op.axis
-    roots = {axis: axis.extent for axis in stage.roots} | {axis: part.extent for axis, part in zip(spatial, region)}
-    extents, kinds = derive_extents(stage.relations, roots), {**marks, **stage.kinds}
+    extents, kinds = derive_extents(stage.relations, _root_extents(stage, region)), {**marks, **stage.kinds}
     # Loops of one stage commute, and a vector loop that is innermost has only plain statements to vectorise.
     order = sorted(stage.leaves, key=lambda axis: kinds.get(axis) == "vectorized")
     if across := [axis for axis in order if axis.is_reduction and kinds.get(axis) in THREADS]:
@@ -241,6 +241,19 @@ def _loops(
     except ScheduleError as error:
         raise ScheduleError(f"{stage}: {error}") from None
     return Nest(stage, outer, region, loops, tuple(guards), tuple(values[axis] for axis in spatial)), values
+
+
+def _in_loops(body: Sequence[Node], nest: Nest, at: Mapping[Var, Index]) -> list[Node]:
+    stage = nest.stage
+    extents = derive_extents(stage.relations, _root_extents(stage, nest.region))
+    values, steps = derive_steps(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in nest.loops})
+    starts = {axis: part.start for axis, part in zip(stage.op.axis, nest.region)}
+    first = {axis.var: values[axis] + starts.get(axis, ZERO) for axis in stage.roots} if steps else at
+    return reduce(nodes.substitute, steps, nodes.substitute(body, first))
+
+
+def _root_extents(stage: Stage, region: Region) -> dict[Axis, Index]:
+    return {axis: axis.extent for axis in stage.roots} | {x: part.extent for x, part in zip(stage.op.axis, region)}
 
 
 def _bounded(nest: Nest, limits: Sequence[Guard], optional: Sequence[Guard]) -> Nest:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilewright import dtypes
+from tilewright.targets.cpu.transposes import transpose_tiles
 from tilewright.targets.llvm_ir.unrolling import Expander
 from tilewright.te import loops, nodes
 from tilewright.te.index import (
@@ -32,7 +33,7 @@ MAX_ACCUMULATOR_VECTORS = 32
 
 
 def expand(block: Block, vector_bytes: int) -> Block:
-    return _Expander(vector_bytes).expand(block)
+    return _Expander(vector_bytes).expand(transpose_tiles(block, vector_bytes))
 
 
 def _runs_whole(loop: For) -> bool:

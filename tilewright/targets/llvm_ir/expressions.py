@@ -19,6 +19,7 @@ from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Stor
 
 REPORT = Buffer("report", "int64", ())  # Bound to where a check that fails says why.
 _FAR = 1 << 20
+NEAR = 4  # Lanes that lie within so many vectors are shuffled out of those.
 
 
 @dataclass(frozen=True)
@@ -312,7 +313,18 @@ class ExpressionWriter:
             return plain(first, self.lanes)
 
         def each_lane() -> Value:
-            return asm.per_lane(dtype, self.lanes, lambda n: plain(self._at_lane(offset, n)))
+            places = [self._at_lane(offset, n) for n in range(self.lanes)]
+            distances = [distance for place in places if (distance := (place - places[0]).value) is not None]
+            least, reach = min(distances), max(distances) - min(distances) + 1
+            is_near = len(distances) == self.lanes > 2 and reach <= NEAR * self.lanes
+            if not is_near or getattr(buffer, "scope", "") == "local":
+                return asm.per_lane(dtype, self.lanes, lambda n: plain(places[n]))
+            # All that lies between the lanes is loaded too. The last vector overlaps, to end at the last element.
+            width = min(1 << reach.bit_length() - 1, 1 << self.lanes.bit_length() - 1)
+            starts = [*range(0, reach - width, width), reach - width]
+            vectors = [plain(places[0] + least + start, width) for start in starts]
+            picks = [next((n, d - least - x) for n, x in enumerate(starts) if d - least < x + width) for d in distances]
+            return asm.per_lane(dtype, self.lanes, lambda n: asm.lane(vectors[picks[n][0]], picks[n][1]))
 
         def masked() -> Value:
             pointer = self.address(buffer, offset if first is None else first)

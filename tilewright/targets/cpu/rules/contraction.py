@@ -88,7 +88,8 @@ def apply(c: Context, gemm: GemmView) -> None:
     if depth == 1 and panels.are_wanted(c, gemm):
         gemm, panel_width = panels.pack(c, gemm)
     m, n = volume(gemm.sharing_rows), volume(gemm.columns)
-    tile = _choose_tile(c, gemm, m, n, depth, _dividing(c, gemm, depth, panel_width), panel_width // c.lanes or 1)
+    dividing = MAX_VECTORS * (_is_dynamic(gemm.columns) and not panel_width)  # Sizes are often multiples of 16.
+    tile = _choose_tile(c, gemm, m, n, depth, dividing, panel_width // c.lanes or 1)
 
     # 3. Choose the cache blocks, and whether each task computes its own rows of A.
     fuses = bool(producers) and _fuses_producers(c, gemm, tile, is_chain)
@@ -193,16 +194,6 @@ def _choose_tile(c: Context, gemm: GemmView, m: int, n: int, depth: int, dividin
         options = [tile for tile in options if m % tile[0] == 0] or [(1, best[1])]
     height, vectors = c.choose("tile", options, best)
     return _Tile(height, vectors * c.lanes, depth)
-
-
-def _dividing(c: Context, gemm: GemmView, depth: int, panel_width: int) -> int:
-    """What the number of a tile's vectors must divide, or 0 if any number will do."""
-    if _is_dynamic(gemm.columns) and not panel_width:
-        return MAX_VECTORS  # Sizes are often multiples of 16.
-    # A tile that ran on into the next group or head would need that one's rows of A.
-    in_groups = bool(gemm.batch) and (depth > 1 if gemm.has_weights else gemm.columns[-1] not in c.op.axis)
-    n = volume(gemm.columns)
-    return n // c.lanes if in_groups and n % c.lanes == 0 else 0
 
 
 # 3. The cache blocks. A block is so many tiles of rows by so many tiles of columns.

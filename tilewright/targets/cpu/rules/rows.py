@@ -8,6 +8,7 @@ from __future__ import annotations
 from tilewright.schedule import Stage
 from tilewright.targets import chains
 from tilewright.targets.context import volume
+from tilewright.targets.cpu.rules import transposes
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
@@ -30,6 +31,9 @@ def apply(c: Context) -> None:
             c.schedule.rfactor(c.op.outputs[0], stage.split(longest, nparts=PARTIAL_SUMS)[0])
             return
 
+    if not followers and (tiles := transposes.tile(c)) is not None:
+        c.share(tiles, work)
+        return
     if not followers:
         _merge_contiguous(c)
         row_axes = c.spatial
@@ -77,6 +81,8 @@ def vectorize_inner(c: Context, vector: Axis | None = None, keep: Axis | None = 
     stage = c.stage
     if keep is None and vector is None and stage.attachment and c.reducing:
         c.split_at_divisions()
+    if keep is None and vector is None and transposes.tile(c) is not None:
+        return
     if vector is None and reduces_in_lanes(c):
         along = _contiguous_reduction(c)
         assert along is not None
