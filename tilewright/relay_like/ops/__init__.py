@@ -5,6 +5,7 @@ An operator's name and attributes are part of the stored graph format: add to th
 
 from tilewright.relay_like.ops import (  # noqa: F401
     assertions,
+    bands,
     bitwise,
     determinant,
     elementwise,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import te
@@ -25,11 +26,11 @@ def masked_matmul(a: te.Tensor, b: te.Tensor, mask: te.Tensor) -> te.Tensor:
     check_dtypes("numbers", a, b)
     check_dtypes("bools", mask)
     check_stretches("the mask", mask.dims, a.dims)
-    return multiply(a, b, a.dtype, mask)
+    return multiply(a, b, a.dtype, lambda at: mask[broadcast_index(mask.dims, at)])
 
 
-def multiply(a: te.Tensor, b: te.Tensor, dtype: str, mask: te.Tensor | None = None) -> te.Tensor:
-    """A matrix product whose result is a `dtype`."""
+def multiply(a: te.Tensor, b: te.Tensor, dtype: str, counts: Callable[..., Any] = lambda _: None) -> te.Tensor:
+    """A matrix product whose result is a `dtype`. `counts` says of an index into `a` whether its terms do."""
     if a.ndim == 0 or b.ndim == 0:
         raise ModelError("a scalar is not a matrix; use mul")
     rows = a.dims[-2:-1]
@@ -42,7 +43,6 @@ def multiply(a: te.Tensor, b: te.Tensor, dtype: str, mask: te.Tensor | None = No
         outer, inner = index[: len(batch)], index[len(batch) :]
         at = (*broadcast_index(a.dims[:-2], outer), *inner[: len(rows)], k)
         right = b[(*broadcast_index(b.dims[:-2], outer), k, *inner[len(rows) :])]
-        counts = None if mask is None else mask[broadcast_index(mask.dims, at)]
-        return te.sum(widen(a[at].astype(dtype)) * widen(right.astype(dtype)), axis=k, where=counts).astype(dtype)
+        return te.sum(widen(a[at].astype(dtype)) * widen(right.astype(dtype)), axis=k, where=counts(at)).astype(dtype)
 
     return stage("matmul", (*batch, *rows, *columns), element)

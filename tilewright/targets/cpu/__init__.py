@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import TargetError
+from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.types import TensorType
 from tilewright.runtime.program import Machine
@@ -65,6 +66,11 @@ class CpuTarget(Target):
         same = host.name == self.cpu.name and (self.cpu in KNOWN_CPUS.values() or host.features == self.cpu.features)
         if not (same or self.cpu.name.startswith("x86-64-v")):
             raise TargetError(f"the target is {self.key}, but this machine is {CpuTarget(host, self.threads).key}")
+
+    def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
+        names = super().pipeline(graph, opt_level)
+        at = names.index("fuse_operators") if opt_level == 2 else None
+        return names if at is None else (*names[:at], "separate_pools", "skip_masked_keys", *names[at:])
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.cpu, self.threads)

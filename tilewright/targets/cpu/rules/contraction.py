@@ -80,6 +80,9 @@ def apply(c: Context, gemm: GemmView) -> None:
     producers = chains.feeding(c, gemm.a)
     is_chain = any(stage.op.reduction is not None for stage in producers)
 
+    if not is_chain and _shares_the_sum(c, gemm):
+        return
+
     # 1. Choose the axes that make up the rows.
     gemm = _chained_rows(c, gemm) if is_chain else _choose_rows(c, gemm)
 
@@ -153,6 +156,12 @@ def _schedule_loops(
     elif packed_b is not None and nest.k:
         _prefetch_weights(c, tile, nest, packed_b)
     return task
+
+
+def _shares_the_sum(c: Context, gemm: GemmView) -> bool:
+    """With too few results for the threads, each takes a part of the sum. The parts are then a batch of GEMMs."""
+    tiles = volume(gemm.batch) * -(-volume(gemm.rows) // MAX_ROWS) * -(-volume(gemm.columns) // (2 * c.lanes))
+    return tiles < c.threads and row_rule.share_the_sum(c, c.cost() * c.lanes / min(volume(gemm.columns), c.lanes))
 
 
 # 1. The rows.
@@ -253,13 +262,18 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
     uses_dot = tile.depth > 1
     packs_a = uses_dot and dots.needs_packed_a(c, gemm)
     row_stride = min(map(gemm.a.stride, gemm.rows), default=0)
+    # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
+    # So do the phases of a transposed convolution, in its result.
+    output = c.output()
+    near = [a for a in gemm.batch if output.stride(a) < min(map(output.stride, gemm.rows), default=0)]
+    near = [a for a in gemm.batch if gemm.has_weights and (a in near or gemm.a.stride(a) < row_stride)]
 
     row_blocks, row_tiles, rows = _split_twice(c, gemm.rows, tile.height, blocks[0], "peel")
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
     n = product(axis.extent for axis in gemm.columns)
     tail = "pad" if uses_dot or (n.hi > c.lanes and n % c.lanes != 0) else "peel"
     column_blocks, column_tiles, columns = _split_twice(c, gemm.columns, tile.width, blocks[1], tail)
-    tasks = _order_tasks(c, gemm, row_blocks, column_blocks, row_stride)
+    tasks = _order_tasks(c, gemm, row_blocks, column_blocks, near)
 
     k = gemm.steps(c)
     panel_bytes = _panel_bytes(gemm, tile, k)
@@ -292,12 +306,11 @@ def _split_twice(c: Context, axes: list[Axis], tile: int, block: int, tail: str)
     return [blocks], [tiles], [elements]
 
 
-def _order_tasks(c: Context, gemm: GemmView, rows: list[Axis], columns: list[Axis], row_stride: float) -> list[Axis]:
-    """The loops over the batch and over the blocks of rows and of columns."""
+def _order_tasks(c: Context, gemm: GemmView, rows: list[Axis], columns: list[Axis], near: list[Axis]) -> list[Axis]:
+    """The loops over the batch and over the blocks of rows and of columns. Those that are `near` go innermost."""
     order_matters = volume(rows) > 1 and volume(columns) > 1 and not c.stage.attachment
     by_rows = not order_matters or c.choose("outermost", ("rows", "columns"), "rows") == "rows"
-    # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
-    inner = [a for a in gemm.batch if c.stage.attachment or (gemm.has_weights and gemm.a.stride(a) < row_stride)]
+    inner = gemm.batch if c.stage.attachment else near
     return [axis for axis in gemm.batch if axis not in inner] + (rows + columns if by_rows else columns + rows) + inner
 
 

@@ -13,9 +13,14 @@ from tilewright.relay_like.patterns import slides
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.contractions import assign_roles
 from tilewright.targets.context import Access, estimate, volume
+from tilewright.targets.cpu.layouts import UNPACKED_WEIGHTS
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
 from tilewright.te.index import product
+
+MIN_COLUMNS = 4
+# In multiply-adds: to store an element of a tile that must be transposed, and to pack a vector or a lane of B.
+TURNED_STORE, PACKED_VECTOR, GATHERED_LANE = 1.0, 4.0, 6.0
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,10 @@ def match(c: Context) -> GemmView | None:
         return None
     views = [view for b in operands if (view := _view(c, b, operands))]
     natural = next((view for view in views if c.spatial[-1] in view.columns), None)
-    # Vectors along the output's last axis store best. But weights pack for free, and if the reduction is long
-    # enough, that is worth storing lane by lane.
-    weights = [v for v in views if v is not natural and v.has_weights and volume(v.columns) >= c.lanes]
+    # Vectors along the output's last axis store best, but weights pack for free.
+    weights = [v for v in views if v is not natural and v.has_weights and volume(v.columns) >= MIN_COLUMNS]
     if weights and natural and not natural.has_weights:
-        better = volume(c.reducing) >= 64 or volume(natural.columns) < c.lanes
+        better = _cost(c, weights[0]) < _cost(c, natural)
         along = c.choose("vectors", ("output", "weights"), "weights" if better else "output")
         return weights[0] if along == "weights" else natural
     if natural and not natural.has_weights and volume(natural.rows) < 4:
@@ -72,6 +76,20 @@ def match(c: Context) -> GemmView | None:
         if needs_packing:
             return None  # With so few rows, that would cost as much as the product.
     return natural or next(iter(weights), None)
+
+
+def _cost(c: Context, gemm: GemmView) -> float:
+    """Of one term of one result, in vector multiply-adds."""
+    n, steps = volume(gemm.columns), volume(c.reducing)
+    arithmetic = -(-n // c.lanes) / n
+    if gemm.has_weights:
+        return arithmetic + TURNED_STORE / steps
+    packing = PACKED_VECTOR / c.lanes if _is_contiguous(gemm.b, gemm.columns) else GATHERED_LANE
+    return arithmetic * UNPACKED_WEIGHTS + packing / volume(gemm.rows)
+
+
+def _is_contiguous(access: Access, axes: list[Axis]) -> bool:
+    return all(access.stride(axis) == volume(axes[n + 1 :]) for n, axis in enumerate(axes))
 
 
 def _view(c: Context, b: Access, operands: list[Access]) -> GemmView | None:
@@ -97,4 +115,10 @@ def _view(c: Context, b: Access, operands: list[Access]) -> GemmView | None:
         or product(axis.extent for axis in columns[first:]) % c.lanes == 0
     ):
         first -= 1
+    if not has_weights and not _is_contiguous(b, columns[first:]) and b.stride(columns[-1]) == 1:
+        # The lines of a padded image are loaded as they are, unless they would leave the vectors half empty.
+        first = len(columns) - 1 if volume(columns[-1:]) > c.lanes // 2 else first
+    elif has_weights and volume(columns[first:]) < c.lanes:
+        # The phases of a transposed convolution are too few, and its filters do better.
+        columns, first = [max(columns, key=lambda axis: volume([axis]))] if first else columns, 0
     return GemmView(a_reads, b, scales, has_weights, batch, rows, columns).narrowed(c, rows, columns[first:])

@@ -18,19 +18,20 @@ from tilewright.te.reducers import BUILT_IN
 CHUNK_VECTORS = 64  # A longer row is shared among threads in chunks of this many vectors.
 GROUP_VECTORS = 128  # Short rows go through a chain together, up to this many vectors, to hide each other's latency.
 SHORT_ROW = 8  # Vectors.
-PARTIAL_SUMS = 64  # Of a long reduction that has too few results to share among threads.
+LONG_WORK = 8 * MIN_PARALLEL_WORK
+PARTIAL_SUMS = 32  # Of a long reduction that has too few results to share among threads.
 
 
 def apply(c: Context) -> None:
     stage = c.stage
     row_axes, followers = chains.rowwise(c)
     work = c.cost() + sum(c.of(follower).cost() for follower in followers)
-    if not followers and reduces_in_lanes(c) and volume(c.spatial) < c.threads and work > 16 * MIN_PARALLEL_WORK:
-        longest = max(c.reducing, key=lambda axis: volume([axis]))
-        if volume([longest]) >= 2 * PARTIAL_SUMS and volume(c.reducing) > PARTIAL_SUMS**2:
-            c.schedule.rfactor(c.op.outputs[0], stage.split(longest, nparts=PARTIAL_SUMS)[0])
+    if volume(row_axes) < c.threads and work > LONG_WORK:
+        followers, work = [], c.cost()  # One long row. Threads share each stage of it instead.
+    if not followers and reduces_in_lanes(c) and volume(c.spatial) < c.threads:
+        _merge_contiguous(c)
+        if share_the_sum(c, work):
             return
-
     if not followers and (tiles := transposes.tile(c)) is not None:
         c.share(tiles, work)
         return
@@ -58,6 +59,19 @@ def apply(c: Context) -> None:
         for follower in followers:
             follower.compute_at(stage, task)
             vectorize_inner(c.of(follower))
+
+
+def share_the_sum(c: Context, work: float) -> bool:
+    """Factor a long reduction into parts, if `work` vector operations repay that."""
+    longest = max(c.reducing, key=lambda axis: volume([axis]))
+    if work < LONG_WORK or volume([longest]) < PARTIAL_SUMS * c.lanes or c.stage.order_matters or c.stage.attachment:
+        return False
+    if longest.extent.value is None:
+        parts = c.stage.split(longest, nparts=PARTIAL_SUMS)[0]
+    else:  # Each part starts on a whole vector.
+        parts = c.stage.split(longest, -(-volume([longest]) // (PARTIAL_SUMS * c.lanes)) * c.lanes)[0]
+    c.schedule.rfactor(c.op.outputs[0], parts)
+    return True
 
 
 def apply_attached(c: Context, followers: list[Stage]) -> None:
