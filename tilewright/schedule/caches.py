@@ -74,7 +74,7 @@ def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: in
     return packed.outputs[0]
 
 
-def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, ...]:
+def cache_write(schedule: Schedule, stage: Stage, scope: str, packed: bool) -> tuple[Tensor, ...]:
     stage.check_computed()
     check_scope(scope)
     op = stage.op
@@ -82,10 +82,16 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str) -> tuple[Tensor, .
         raise ScheduleError(f"the computation in {stage} has been scheduled already; call cache_write first")
     for axis in op.reduce_axis:
         stage.check_loose(axis)
-    axes, renamed = _copies(op.axis, "c")
-    cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(op.body, renamed))
+    dimensions, body, at = list(op.axis), op.body, _values(op.axis)
+    if packed:
+        if stage.in_loops()[1]:
+            raise ScheduleError(f"a loop of {stage} has been split with a tail, so its loops are no layout")
+        dimensions, position = [x for x in stage.leaves if not x.is_reduction], invert(stage.relations, stage.roots)
+        body, at = stage.moved_to_loops(body), [position[axis] for axis in dimensions]
+    axes, renamed = _copies(dimensions, "c")
+    cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(body, renamed))
     schedule.add_stage(cache, scope, schedule.stages.index(stage)).block_terms = stage.block_terms
-    stage.op = op.with_body([nodes.load(tensor, _values(op.axis)) for tensor in cache.outputs])
+    stage.op = op.with_body([nodes.load(tensor, at) for tensor in cache.outputs])
     replace_reduction_axes(stage, [])
     return cache.outputs
 

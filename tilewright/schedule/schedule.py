@@ -120,12 +120,15 @@ class Schedule:
         return caches.pack(self, self.own(tensor), self[reader], scope, read)
 
     @primitive
-    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
-        """Move the computation to a new stage, which is returned, and leave `tensor` to copy from that."""
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str, packed: bool = False) -> Any:
+        """Move the computation to a new stage, which is returned, and leave `tensor` to copy from that.
+
+        If it is `packed`, its dimensions are the present loops of `tensor`, in their order.
+        """
         stages = {self[each]: None for each in _listed(tensor)}
         if len(stages) != 1:
             raise ScheduleError("the tensors must be results of one te.compute")
-        cached = caches.cache_write(self, next(iter(stages)), scope)
+        cached = caches.cache_write(self, next(iter(stages)), scope, bool(packed))
         return (
             [cached[t.position] for t in tensor]
             if isinstance(tensor, list | tuple)

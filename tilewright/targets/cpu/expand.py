@@ -128,7 +128,11 @@ class _Expander(Expander):
             assert loop.var.extent is not None
             chunk = Var(loop.var.name, ceil_div(loop.var.extent, width) + 1)
             block = (For(chunk, whole, vector(as_index(chunk) * width, width)),)
-        if length.value is not None:
+        # One masked vector does better than the pieces that an odd number of lanes would be cut into.
+        masks = (
+            self.vector_bytes == 64 and most_unrolled == MAX_UNROLLED_VECTORS and (length.const % width).bit_count() > 1
+        )
+        if length.value is not None and not (masks and length.const > 0):
             return block + (vector(whole * width, length.const % width) if length.const > 0 else ())
         some_left = nodes.all_of([nodes.holds(length), nodes.holds(length % width - 1)])
         return block + loops.branch(some_left, vector(whole * width, width, masked=True))

@@ -26,7 +26,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright import dtypes
-from tilewright.relay_like.patterns import reuses_elements
+from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
@@ -80,7 +80,7 @@ def apply(c: Context, gemm: GemmView) -> None:
     producers = chains.feeding(c, gemm.a)
     is_chain = any(stage.op.reduction is not None for stage in producers)
 
-    if not is_chain and _shares_the_sum(c, gemm):
+    if not is_chain and (_shares_the_sum(c, gemm) or _stores_apart(c, gemm)):
         return
 
     # 1. Choose the axes that make up the rows.
@@ -162,6 +162,20 @@ def _shares_the_sum(c: Context, gemm: GemmView) -> bool:
     """With too few results for the threads, each takes a part of the sum. The parts are then a batch of GEMMs."""
     tiles = volume(gemm.batch) * -(-volume(gemm.rows) // MAX_ROWS) * -(-volume(gemm.columns) // (2 * c.lanes))
     return tiles < c.threads and row_rule.share_the_sum(c, c.cost() * c.lanes / min(volume(gemm.columns), c.lanes))
+
+
+def _stores_apart(c: Context, gemm: GemmView) -> bool:
+    """If no side of a tile is contiguous in the result, the GEMM gets a result of its own, which is then transposed."""
+    output, [last] = c.output(), gemm.columns[-1:]
+    if min(map(output.stride, [last, *gemm.rows[-1:]])) <= 1 or c.stage.in_loops()[1] or c.stage.scan:
+        return False
+    if any(axis not in c.stage.leaves for axis in c.op.reduce_axis) or not c.choose("turned", (False, True), True):
+        return False
+    c.order(*c.reducing, last)
+    c.schedule.cache_write(c.op.outputs, "global", packed=True)
+    c.order(*sorted(c.spatial, key=output.stride, reverse=True))
+    row_rule.apply(c)
+    return True
 
 
 # 1. The rows.
@@ -263,10 +277,7 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
     packs_a = uses_dot and dots.needs_packed_a(c, gemm)
     row_stride = min(map(gemm.a.stride, gemm.rows), default=0)
     # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
-    # So do the phases of a transposed convolution, in its result.
-    output = c.output()
-    near = [a for a in gemm.batch if output.stride(a) < min(map(output.stride, gemm.rows), default=0)]
-    near = [a for a in gemm.batch if gemm.has_weights and (a in near or gemm.a.stride(a) < row_stride)]
+    near = [axis for axis in gemm.batch if gemm.has_weights and gemm.a.stride(axis) < row_stride]
 
     row_blocks, row_tiles, rows = _split_twice(c, gemm.rows, tile.height, blocks[0], "peel")
     # Whole vectors that are left over get a narrower tile, but a part of one would need masks at every step.
@@ -275,14 +286,14 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
     column_blocks, column_tiles, columns = _split_twice(c, gemm.columns, tile.width, blocks[1], tail)
     tasks = _order_tasks(c, gemm, row_blocks, column_blocks, near)
 
-    k = gemm.steps(c)
+    k, slides_in_a = gemm.steps(c), uses_dot or any(slides(c.op, gemm.a.original))
     panel_bytes = _panel_bytes(gemm, tile, k)
     if packs_a:
         # A dot product needs its steps of k side by side, and a packed copy lies in the order of the loops.
         c.order(*tasks, *column_tiles, *row_tiles, *rows, *k, *columns)
         c.schedule.pack(gemm.a.tensor, c.stage)
     k, k_in_dot = dots.split_reduction(c, gemm, k, tile.depth) if uses_dot else (k, [])
-    if uses_dot and len(k) > 1 and volume(k[-1:]) * tile.depth > row_stride:
+    if len(k) > 1 and volume(k[-1:]) * (tile.depth if uses_dot else gemm.a.stride(k[-1])) > row_stride and slides_in_a:
         unroll = 1  # Along a window, neighbouring rows share loads, and keeping those in registers spills the tile.
     elif is_packed and not gemm.b.moves_with(k[-1]):
         unroll = volume(k[-1:])  # Weights that share a byte are taken out by shifts, which this makes constant.
@@ -440,6 +451,9 @@ def _fuse_producers(c: Context, producers: list[Stage], task: Axis) -> None:
     beside = chains.normalisers(c, producers[0])
     if not chains.attach(c, [*beside, *producers], task, most_work=2):
         return
+    for stage in producers:  # A vector that straddles two cache lines takes twice as long.
+        if len(axes := stage.op.axis) > 1 and volume(axes[-1:]) > c.lanes and axes[-1].extent % c.lanes != 0:
+            stage.storage_align(axes[-2], c.lanes, 0)
     for stage in beside:
         row_rule.vectorize_inner(c.of(stage))
     last, *light = [stage for stage in producers if stage is producers[0] or not reuses_elements(stage.op)]

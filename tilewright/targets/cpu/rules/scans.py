@@ -81,7 +81,7 @@ def _vectorize(c: Context, time: Axis | None, task: Axis | None = None) -> None:
 
 def offer_online_softmax(c: Context) -> None:
     """It makes a scan of attention over many keys. That is the default once a few rows of scores overflow the cache."""
-    if c.stage.attachment or c.stage.relations or volume(c.reducing) < MIN_ONLINE_KEYS:
+    if c.stage.attachment or c.stage.relations or volume(c.reducing) < MIN_ONLINE_KEYS or not reuses_elements(c.op):
         return
     if (found := find_softmax(c.schedule, c.stage)) is None or not found.values:
         return
