@@ -2,10 +2,14 @@
 
 A machine's speed drifts from minute to minute, so the engines take turns in short blocks, and every ratio is the
 median over the rounds of a ratio within one round. Speed is the time of the faster of ONNX Runtime and OpenVINO over
-ours, and "vs ORT" that of ONNX Runtime alone. Floor is the time that the direct multiply-adds of the convolutions and
-matrix products would take at the FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
+ours, and "vs ORT" that of ONNX Runtime alone. A busy host slows those two more than us, so "quiet" is the speed in the
+one round in which they were fastest. Floor is the time that the direct multiply-adds of the convolutions and matrix
+products would take at the host's FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
 untuned too, but compiled from the PyTorch module; "vs ONNX" is its time over untuned's, so there less is better.
 Errors are against ONNX Runtime, relative to each output's largest magnitude.
+
+To compare AVX2 code on a host with AVX-512, set ONEDNN_MAX_CPU_ISA=AVX2, which holds OpenVINO to it, and pass
+`--target cpu:x86-64-v3 --without onnxruntime`.
 """
 
 import argparse
@@ -30,12 +34,14 @@ from tilewright.runtime.host import host_cpu
 from tilewright.tools.profile.roofline import Peak
 
 RIVALS = ("onnxruntime", "openvino")
+EXTRAS = ("direct", "reloaded")  # Our model from the PyTorch module, and from its saved file in a new process.
 BLOCK_SECONDS = 0.06
 MIN_RUNS_PER_BLOCK = 3
 IDLE_WINDOW_SECONDS = 0.025  # Several of the scheduler's ticks, at which a running thread's time is counted.
 MAX_IDLE_WINDOWS = 80
 RATIO_COLUMNS = {
     "speedups": ("speed", "{:.2f}x"),
+    "quiet_speedups": ("quiet", "{:.2f}x"),
     "speedups_over_onnxruntime": ("vs ORT", "{:.2f}x"),
     "time_over_onnx": ("vs ONNX", "{:.2f}"),
     "floor_shares": ("floor", "{:.0%}"),
@@ -48,11 +54,12 @@ Ratios = dict[str, dict[str, float]]  # By kind, and then by which of our engine
 class Options:
     threads: int
     batch: int
-    tune: float | None
-    log: Path | None
+    target: str
     seconds: float
     rounds: int
     without: Sequence[str]
+    tune: float | None = None
+    log: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Row:
     peak_gflops: float
     milliseconds: dict[str, float]  # By engine. Ours are untuned, and perhaps tuned and direct.
     speedups: dict[str, float]  # Of each of ours, over the faster rival.
+    quiet_speedups: dict[str, float]  # The same, in the round in which a rival took the least time.
     speedups_over: dict[str, dict[str, float]]  # Of each of ours, over each reference.
     floor_shares: dict[str, float]
     direct_over_onnx: float | None
@@ -132,7 +140,8 @@ def multiply_adds(case: Case, batch: int) -> int:
 
 
 def our_models(case: Case, options: Options) -> dict[str, tw.Model]:
-    path, common = case.path(options.batch), {"shapes": case.shapes(options.batch), "threads": options.threads}
+    path = case.path(options.batch)
+    common = {"target": options.target, "shapes": case.shapes(options.batch), "threads": options.threads}
     models = {"untuned": tw.compile(path, log=False, **common)}
     if options.tune:
         with tempfile.TemporaryDirectory() as folder:
@@ -151,10 +160,11 @@ def measure(case: Case, options: Options) -> Row:
     expected = (engines.get("onnxruntime") or onnxruntime_engine(case, options.batch, options.threads))()
     own = {name: partial(model.run, inputs) for name, model in models.items()}
     if "direct" not in options.without:
-        own = {"direct": direct_engine(case, options.batch, options.threads), **own}
+        own = {"direct": direct_engine(case, options.batch, options.threads, options.target), **own}
     engines |= own
     errors = {name: relative_error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
-    errors["reloaded"] = relative_error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
+    if "reloaded" not in options.without:
+        errors["reloaded"] = relative_error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
     if not affinities() <= allowed:
         raise RuntimeError("an engine has pinned threads to cores, which would skew the comparison")
 
@@ -166,6 +176,7 @@ def measure(case: Case, options: Options) -> Row:
     peaks = times.pop("peak")
     over = {ours: {name: median_ratio(times[name], times[ours]) for name in references} for ours in own}
     rivals = [name for name in RIVALS if name in references]
+    fastest = min(((seconds, n) for name in rivals for n, seconds in enumerate(times[name])), default=None)
     return Row(
         case.name,
         len(peaks),
@@ -173,6 +184,7 @@ def measure(case: Case, options: Options) -> Row:
         statistics.median(peaks),
         milliseconds={name: statistics.median(times[name]) * 1e3 for name in engines},
         speedups={ours: min(over[ours][name] for name in rivals) for ours in own if rivals},
+        quiet_speedups={ours: fastest[0] / times[ours][fastest[1]] for ours in own if fastest},
         speedups_over=over,
         floor_shares={ours: median_ratio([gflop / each for each in peaks], times[ours]) for ours in own},
         direct_over_onnx=median_ratio(times["direct"], times["untuned"]) if "direct" in own else None,
@@ -184,6 +196,7 @@ def _ratios(row: Row) -> Ratios:
     over_onnxruntime = {ours: over["onnxruntime"] for ours, over in row.speedups_over.items() if "onnxruntime" in over}
     return {
         "speedups": row.speedups,
+        "quiet_speedups": row.quiet_speedups,
         "speedups_over_onnxruntime": over_onnxruntime,
         "time_over_onnx": {} if row.direct_over_onnx is None else {"direct": row.direct_over_onnx},
         "floor_shares": row.floor_shares,
@@ -218,41 +231,59 @@ def _cells(row: Row) -> dict[tuple[str, str], str]:
 
 def _print_line(title: str, columns: Iterable[tuple[str, str]], cells: Mapping[tuple[str, str], str]) -> None:
     line = "".join(cells.get(column, "").rjust(max(len(column[0]), 7) + 2) for column in columns)
-    print(f"{title:<14}{line}".rstrip(), flush=True)
+    print(f"{title:<16}{line}".rstrip(), flush=True)
+
+
+def print_row(row: Row, with_heading: bool) -> None:
+    cells = _cells(row)
+    for line in (0, 1) if with_heading else ():
+        _print_line("", cells, {column: column[line] for column in cells})
+    _print_line(row.model, cells, cells)
+
+
+def print_summary(rows: Sequence[Row], options: Options, as_json: bool) -> None:
+    """The last lines of the table, or everything as JSON."""
+    summary = {"geometric_mean": summarise(rows, statistics.geometric_mean), "minimum": summarise(rows, min)}
+    if as_json:
+        setting = {"cpu": host_cpu().name, "target": options.target, "threads": options.threads, "batch": options.batch}
+        print(json.dumps({**setting, "models": [asdict(row) for row in rows], **summary}, indent=2))
+        return
+    for title, ratios in summary.items():
+        _print_line(title.replace("_", " "), _cells(rows[0]), _ratio_cells(ratios))
+
+
+def describe(options: Options) -> str:
+    return f"{host_cpu().name}, target {options.target}, {options.threads} threads, batch {options.batch}"
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser, seconds: float, rounds: int) -> None:
+    parser.add_argument("--target", default="cpu", help="what we compile for, such as cpu:x86-64-v3")
+    parser.add_argument("--threads", type=positive, default=2)
+    parser.add_argument("--seconds", type=float, default=seconds, help="time each model for at least this long")
+    parser.add_argument("--rounds", type=positive, default=rounds, help="and for at least this many rounds")
+    parser.add_argument("--without", action="append", default=[], choices=[*REFERENCES, *EXTRAS], help="repeatable")
+    parser.add_argument("--json", action="store_true")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_case_arguments(parser)
-    parser.add_argument("--threads", type=positive, default=2)
+    add_timing_arguments(parser, seconds=15.0, rounds=11)
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="tune each model for this long first")
     parser.add_argument("--log", type=Path, help="the tuning log to tune into, or to take schedules from")
-    parser.add_argument("--seconds", type=float, default=15.0, help="time each model for at least this long")
-    parser.add_argument("--rounds", type=positive, default=11, help="and for at least this many rounds")
-    parser.add_argument("--without", action="append", default=[], choices=[*REFERENCES, "direct"], help="repeatable")
-    parser.add_argument("--json", action="store_true")
     arguments = vars(parser.parse_args())
     cases, as_json = chosen_cases(arguments.pop("cases")), arguments.pop("json")
     options = Options(**arguments)
     if options.log and not options.tune and not options.log.exists():
         parser.error(f"there is no log {options.log}; add --tune to make it")
 
-    print(f"{host_cpu().name}, {options.threads} threads, batch {options.batch}", file=sys.stderr)
+    print(describe(options), file=sys.stderr)
     rows: list[Row] = []
     for case in cases:
         rows.append(measure(case, options))
         if not as_json:
-            cells = _cells(rows[-1])
-            for line in (0, 1) if len(rows) == 1 else ():
-                _print_line("", cells, {column: column[line] for column in cells})
-            _print_line(case.name, cells, cells)
-    summary = {"geometric_mean": summarise(rows, statistics.geometric_mean), "minimum": summarise(rows, min)}
-    if as_json:
-        setting = {"cpu": host_cpu().name, "threads": options.threads, "batch": options.batch}
-        print(json.dumps({**setting, "models": [asdict(row) for row in rows], **summary}, indent=2))
-        return
-    for title, ratios in summary.items():
-        _print_line(title.replace("_", " "), _cells(rows[0]), _ratio_cells(ratios))
+            print_row(rows[-1], with_heading=len(rows) == 1)
+    print_summary(rows, options, as_json)
 
 
 if __name__ == "__main__":

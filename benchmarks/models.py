@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class Case:
     output_names: tuple[str, ...] | None = None  # None leaves them to the exporter.
     shares: str | None = None  # The case whose model this one runs on other inputs.
     published: tuple[str, str] | None = None  # The repository and name of an ONNX file that takes any batch size.
+    module: str = "networks"  # Where in this package the function is that builds it.
 
     def path(self, batch: int = 1) -> Path:
         """The model's ONNX file, which is made now if it is not in the cache."""
@@ -60,9 +62,7 @@ class Case:
 
     def network(self) -> torch.nn.Module:
         """The same model in PyTorch, from the function of its name. It takes the inputs by keyword."""
-        from benchmarks import networks
-
-        return getattr(networks, self.shares or self.name)()
+        return getattr(import_module(f"benchmarks.{self.module}"), self.shares or self.name)()
 
     def tensors(self, batch: int = 1) -> tuple[torch.Tensor, ...]:
         """The inputs, as the network's positional arguments."""
@@ -109,9 +109,9 @@ def spectrograms(rng: np.random.Generator, batch: int) -> dict[str, Array]:
     return {"input_features": rng.standard_normal((batch, 80, 3000), dtype=np.float32)}
 
 
-def sentences(rng: np.random.Generator, batch: int, tokens: int = 128, typed: bool = True) -> dict[str, Array]:
+def sentences(rng: np.random.Generator, batch: int, tokens: int = 128, typed: bool = True, vocabulary: int = 30522) -> dict[str, Array]:
     """Random words as BERT's tokeniser would frame them: [CLS], the words, [SEP], then padding."""
-    cls, sep, first_word, vocabulary = 101, 102, 1000, 30522
+    cls, sep, first_word = 101, 102, 1000
     padding = int(tokens * PADDING_SHARE)
     rows = rng.integers(first_word, vocabulary, (batch, tokens - padding - 2))
     ids = np.array([[cls, *words, sep, *[0] * padding] for words in rows], dtype=np.int64)
@@ -119,9 +119,9 @@ def sentences(rng: np.random.Generator, batch: int, tokens: int = 128, typed: bo
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), **types}
 
 
-def prompts(rng: np.random.Generator, batch: int, tokens: int = 64) -> dict[str, Array]:
-    """Tokens that both GPT-2 and T5 have."""
-    return {"input_ids": rng.integers(2, 32000, (batch, tokens))}
+def prompts(rng: np.random.Generator, batch: int, tokens: int = 64, vocabulary: int = 32000) -> dict[str, Array]:
+    """By default, tokens that both GPT-2 and T5 have."""
+    return {"input_ids": rng.integers(2, vocabulary, (batch, tokens))}
 
 
 def padded_prompts(rng: np.random.Generator, batch: int) -> dict[str, Array]:
@@ -145,9 +145,9 @@ def latents(rng: np.random.Generator, batch: int, size: int = 16) -> dict[str, A
     return {"latents": rng.standard_normal((batch, 4, size, size), dtype=np.float32)}
 
 
-def noisy_latents(rng: np.random.Generator, batch: int) -> dict[str, Array]:
+def noisy_latents(rng: np.random.Generator, batch: int, size: int = 32) -> dict[str, Array]:
     context = rng.standard_normal((batch, 77, 256), dtype=np.float32)
-    return {**latents(rng, batch, size=32), "timestep": rng.integers(1000, size=batch), "context": context}
+    return {**latents(rng, batch, size), "timestep": rng.integers(1000, size=batch), "context": context}
 
 
 HEADLINE = (
@@ -180,12 +180,13 @@ CASES = {case.name: case for case in (*HEADLINE, *FURTHER, *IMPORTS)}
 SETS = {"headline": HEADLINE, "further": FURTHER, "imports": IMPORTS, "all": tuple(CASES.values())}
 
 
-def add_case_arguments(parser: argparse.ArgumentParser, default: str = "headline") -> None:
+def add_case_arguments(parser: argparse.ArgumentParser, default: str = "headline", sets: Mapping[str, Sequence[Case]] = SETS) -> None:
     """`cases` and `--batch`. Pass the former to `chosen_cases`."""
-    names = ", ".join([*CASES, *SETS])
+    choices = _choices(sets)
+    names = ", ".join(choices)
 
     def known(name: str) -> str:
-        if name not in CASES and name not in SETS:
+        if name not in choices:
             raise argparse.ArgumentTypeError(f"there is no case {name!r}; choose from {names}")
         return name
 
@@ -193,8 +194,12 @@ def add_case_arguments(parser: argparse.ArgumentParser, default: str = "headline
     parser.add_argument("--batch", type=positive, default=1)
 
 
-def chosen_cases(names: list[str]) -> list[Case]:
-    return list(dict.fromkeys(case for name in names for case in SETS.get(name) or [CASES[name]]))
+def chosen_cases(names: list[str], sets: Mapping[str, Sequence[Case]] = SETS) -> list[Case]:
+    return list(dict.fromkeys(case for name in names for case in _choices(sets)[name]))
+
+
+def _choices(sets: Mapping[str, Sequence[Case]]) -> dict[str, Sequence[Case]]:
+    return {**{case.name: [case] for case in sets["all"]}, **sets}
 
 
 def positive(text: str) -> int:

@@ -74,9 +74,9 @@ def torch_engine(case: Case, batch: int, threads: int) -> Engine:
     return run
 
 
-def direct_engine(case: Case, batch: int, threads: int) -> Engine:
+def direct_engine(case: Case, batch: int, threads: int, target: str = "cpu") -> Engine:
     """Tilewright, untuned, from the PyTorch module and not from its ONNX file."""
-    model = tw.compile(case.network(), example_inputs=case.tensors(batch), threads=threads, log=False)
+    model = tw.compile(case.network(), target, example_inputs=case.tensors(batch), threads=threads, log=False)
     arrays = case.inputs(batch=batch).values()
     return partial(model.run, {port.name: array for port, array in zip(model.inputs, arrays, strict=True)})
 
