@@ -231,7 +231,7 @@ def with_seeded_weights(network: nn.Module) -> nn.Module:
             elif isinstance(layer, nn.LSTM):
                 for weight in layer.parameters():
                     weight.normal_(0, layer.hidden_size**-0.5, generator=generator)
-        if norms := [layer for layer in network.eval().modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]:
+        if norms := [layer for layer in network.eval().modules() if isinstance(layer, nn.BatchNorm2d)]:
             nn.ModuleList(norms).train()
             network(torch.randn(CALIBRATION_SHAPE, generator=generator))
     return network.eval()

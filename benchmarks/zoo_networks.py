@@ -66,7 +66,9 @@ def efficientnet():
         num_block_repeats=[1, 2, 2, 2, 2, 2, 1],
         num_labels=CLASSES,
     )
-    return seeded(transformers.EfficientNetForImageClassification, config)
+    network = seeded(transformers.EfficientNetForImageClassification, config)
+    network.efficientnet.pooler = nn.AdaptiveAvgPool2d(1).eval()  # OpenVINO refuses a window larger than the image.
+    return network
 
 
 def convnext_v2():
@@ -120,7 +122,14 @@ def rt_detr():
         freeze_backbone_batch_norms=False,
         num_labels=80,
     )
-    return _detector(transformers.RTDetrForObjectDetection, config)
+    return OverQueries(_detector(transformers.RTDetrForObjectDetection, config)).eval()
+
+
+class OverQueries(nn.Sequential):
+    """The largest of each result. Queries that are sorted by nearly equal scores have another order in each engine."""
+
+    def forward(self, pixel_values):
+        return tuple(x.amax(1) for x in super().forward(pixel_values))
 
 
 def conditional_detr():
@@ -155,7 +164,13 @@ def conformer():
 
 def encodec():
     """EnCodec's encoder at 24 kHz: causal convolutions, then two LSTM layers."""
-    return seeded(lambda: transformers.EncodecModel(transformers.EncodecConfig()).encoder)
+    network = seeded(lambda: transformers.EncodecModel(transformers.EncodecConfig()).encoder)
+    # It works out its padding from tensors, which cannot be exported. The strides divide the length, so none is extra.
+    for layer in network.modules():
+        if hasattr(layer, "padding_total"):
+            layer.padding_total = int(layer._buffers.pop("padding_total"))
+            layer._get_extra_padding_for_conv1d = lambda _: 0
+    return network
 
 
 def deberta():
@@ -293,7 +308,8 @@ def seeded(make, *arguments, **options):
             elif isinstance(layer, nn.ConvTranspose1d):
                 layer.weight.normal_(0, (layer.weight[:, 0].numel() / layer.stride[0]) ** -0.5)
             elif isinstance(layer, nn.BatchNorm1d):
-                layer.momentum = 1.0
+                layer.running_mean.normal_(0, 0.1)
+                layer.running_var.uniform_(0.5, 1.0)
         for weight in network.parameters():
             if not weight.any():
                 weight.normal_(0, 0.1)
