@@ -1,5 +1,7 @@
 """`store_at`, and the chains of stencils that use it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,31 @@ def test_the_steps_of_a_diffusion_reuse_their_temporaries():
     model = tw.compile([X, grid], log=False, threads=2)
     assert_equal(model(x), expected)
     assert model.report.arena_bytes < 2.5 * x.nbytes
+
+
+@pytest.mark.parametrize("offsets", [(-1, 3), (1, 2), (-3, -1)])
+@pytest.mark.parametrize("height", [43, te.var("height")], ids=["fixed", "symbolic"])
+def test_clamped_rows_slide_several_at_a_time(height, offsets):
+    X = te.placeholder((height, 3))
+    doubled = te.compute((height, 3), lambda y, x: X[y, x] * 2, name="doubled")
+    out = te.compute((height, 3), lambda y, x: sum(doubled[te.min(te.max(y + d, 0), height - 1), x] for d in offsets))
+    s = tw.create_schedule(out.op)
+    strips, rows = s[out].split(out.op.axis[0], 16)
+    s[doubled].compute_at(s[out], s[out].split(rows, 2)[0])
+    s[doubled].store_at(s[out], strips)
+    kernel, x, found = tw.build(s, [X, out]), whole_numbers(43, 3), np.empty((43, 3), np.float32)
+    assert re.search(r"doubled = allocate\(float32\[[48], 3\]", kernel.loops)
+    kernel(x, found)
+    assert_equal(found, sum(2 * x[np.clip(np.arange(43) + d, 0, 42)] for d in offsets))
+
+
+def test_storage_holds_all_that_is_computed():
+    """Reads that move apart span no window of one size, so each row computes the whole stage."""
+    X = te.placeholder((40,))
+    doubled = te.compute((40,), lambda y: X[y] * 2, name="doubled")
+    out = te.compute((4, 5), lambda y, x: doubled[y * 5 + x] + doubled[y * 5 + 4 - x])
+    s = tw.create_schedule(out.op)
+    s[doubled].compute_at(s[out], out.op.axis[1])
+    s[doubled].store_at(s[out], out.op.axis[0])
+    x = whole_numbers(40)
+    assert_equal(run({X: x}, [out], s)[0], 2 * (x[:20].reshape(4, 5) + x[:20].reshape(4, 5)[:, ::-1]))

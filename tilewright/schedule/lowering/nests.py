@@ -89,7 +89,9 @@ class _Inference:
             nest = replace(nest, guards=tuple(replace(g, tail="peel") if g.tail == "pad" else g for g in nest.guards))
         if stage.storage:
             nest, slide = self._hoisted(nest, region)
-            held = list(self._region(stage, dims, reads, nest.around_storage))
+            # All that is computed needs room, and that can be more than is read.
+            computed = [part.start + as_index(Var("within", part.extent)) for part in region]
+            held = list(self._region(stage, dims, [computed], nest.around_storage, read=False))
             if slide:
                 n, window = slide.dimension, region[slide.dimension]
                 held[n] = folded(held[n], window.extent)
@@ -122,12 +124,23 @@ class _Inference:
         return _bounded(scans.with_tile(nest), [limit for limit in limits if not is_nonnegative(limit.index)], [])
 
     def _region(
-        self, stage: Stage, dims: Sequence[Index], reads: Sequence[Sequence[Index]], outer: Sequence[Loop]
+        self,
+        stage: Stage,
+        dims: Sequence[Index],
+        reads: Sequence[Sequence[Index]],
+        outer: Sequence[Loop],
+        *,
+        read: bool = True,
     ) -> Region:
+        """Around these indices. If the stage's readers `read` them, they count only where those readers' guards hold."""
         # A tile in shared memory serves all the threads of a block.
         fixed = {loop.var for loop in outer if not (stage.scope == "shared" and loop.is_private)}
-        tested = [] if any(loop.is_private for loop in outer) else self._guards_of(outer)
-        facts = [g.index for g in tested if g.tail != "pad" and all(v in fixed or v.is_size for v in g.index.free)]
+        if any(loop.is_private for loop in outer):
+            return read_region(dims, reads, fixed)
+        around = [g for g in self._guards_of(outer) if all(v in fixed or v.is_size for v in g.index.free)]
+        readers = dict.fromkeys(nest for nest, _ in self.reads[stage] if read)
+        own = [[g for g in x.guards if not g.is_reduction and isinstance(x.stage.op, ComputeOp)] for x in readers]
+        facts = [[g.index for g in (*around, *each) if g.tail != "pad"] for each in own or [[]]]
         return read_region(dims, reads, fixed, facts)
 
     def _guards_of(self, loops: Sequence[Loop]) -> list[Guard]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -31,23 +32,39 @@ def whole(dims: Sequence[Index]) -> Region:
 
 
 def read_region(
-    dims: Sequence[Index], reads: Iterable[Sequence[Index]], fixed: Collection[Var], facts: Sequence[Index] = ()
+    dims: Sequence[Index],
+    reads: Iterable[Sequence[Index]],
+    fixed: Collection[Var],
+    facts: Sequence[Sequence[Index]] = ((),),
 ) -> Region:
-    """A box around all the `reads`, as all but the `fixed` variables run. The `facts` are known to be at least 0."""
+    """A box around all the `reads`, as all but the `fixed` variables run.
+
+    `facts` has, for each reader, what is at least 0 whenever it reads.
+    """
     region = []
     for dim, column in zip(dims, zip(*reads)):
         indices = list(dict.fromkeys(column))
         found, plain = _hull(indices, fixed), [unclamped(index, dim) for index in indices]
         # Clamping moves an index onto the edge of the tensor, which lies in any range that meets the tensor.
         if plain != indices and (wider := _hull(plain, fixed)):
-            sides = dim - 1 - wider.start, wider.last
-            found = wider if all(any(is_nonnegative(x - fact) for fact in (ZERO, *facts)) for x in sides) else found
+            before, after = (
+                max(_shortfall(side, each, fixed) for each in facts) for side in (dim - 1 - wider.start, wider.last)
+            )
+            if before + after == 0 or (found is None and before + after < math.inf):
+                found = Range(wider.start - int(before), wider.extent + int(before + after))
         if found is None or is_nonnegative(found.extent - dim) or is_unbounded(found.extent):
             region.append(Range(ZERO, dim))
         else:
             # Under an empty loop the extent can be negative, and two such would fuse into a loop that runs.
             region.append(Range(found.start, maximum(found.extent, ZERO)))
     return tuple(region)
+
+
+def _shortfall(index: Index, facts: Sequence[Index], fixed: Collection[Var]) -> float:
+    """How far below 0 it can be, if each fact holds for some values of the variables that are not fixed."""
+    highest = [found.last for fact in facts if (found := _hull([fact], fixed))]
+    gaps = [index - fact for fact in (ZERO, *highest)]
+    return 0 if any(map(is_nonnegative, gaps)) else -max(gap.lo for gap in gaps)
 
 
 def unclamped(index: Index, dim: Index) -> Index:
