@@ -114,3 +114,64 @@ def test_the_tuner_makes_up_ranges_that_are_not_empty():
     starts, picks = made_up_indices(Task("bags", (bags((4,))[-1],))).values()
     assert (np.diff(starts) >= 0).all() and 20 < starts[-1] - starts[0] <= 60
     assert set(picks) == set(range(9))
+
+
+def segments(starts, values, ends=lambda start, stop: (start, stop)):
+    def element(i):
+        k = te.reduce_axis(ends(starts[i], starts[i + 1]))
+        return te.sum(values[k], axis=k)
+
+    return [starts, values, te.compute((starts.shape[0] - 1,), element)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ends"), [("int64", [2, 2**63 - 1]), ("int64", [-(2**63), 2]), ("uint64", [2, 2**64 - 1])]
+)
+def test_a_range_whose_length_overflows_is_not_taken_for_empty(dtype, ends):
+    model = tw.compile(segments(te.placeholder((2,), dtype), te.placeholder((50,))), log=False)
+    with pytest.raises(tw.ExecutionError, match="out of range"):
+        model(np.array(ends, dtype), whole_numbers(50))
+
+
+def test_a_clamped_range_needs_no_checks():
+    starts, values = te.placeholder((4,), "int64"), te.placeholder((n := te.var("n"),))
+    tensors = segments(starts, values, lambda start, stop: (te.max(start, 0), te.min(stop, n)))
+    assert "require" not in str(tw.lower(tw.create_schedule(tensors[-1]), tensors))
+    x = whole_numbers(50)
+    found = tw.compile(tensors, log=False)(np.int64([-(2**63), 21, 2**63 - 1, 3]), x)
+    assert_equal(found, np.float32([x[:21].sum(), x[21:].sum(), 0]))
+
+
+def test_offsets_for_any_number_of_rows_can_be_saved(tmp_path):
+    starts = te.placeholder((te.var("rows") + 1,), "int32", "starts")
+    tw.compile(segments(starts, te.placeholder((60,))), log=False).save(tmp_path / "m.twm")
+    model, x = tw.load(tmp_path / "m.twm"), whole_numbers(60)
+    for offsets in STARTS, STARTS[:1]:
+        assert_equal(model(offsets, x), np.float32([x[a:b].sum() for a, b in pairwise(offsets)]))
+    with pytest.raises(tw.InputError, match="starts_0 is at least 1"):
+        model(STARTS[:0], x)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_rows_are_grouped_if_their_picks_are_clamped_or_left_out(drops):
+    X, W, picks = te.placeholder((12, 16)), te.placeholder((3, 16, 16)), te.placeholder((12,), "int32")
+    k = te.reduce_axis((0, 16))
+
+    def element(t, n):
+        pick = picks[t] if drops else te.min(te.max(picks[t], 0), 2)
+        return te.sum(X[t, k] * W[pick, k, n], axis=k, where=picks[t] >= 0 if drops else None)
+
+    out = te.compute((12, 16), element)
+    parse_target("cpu", 1).schedule(s := tw.create_schedule(out.op))
+    assert s.trace.count("group_rows") == 1
+    x, w, chosen = whole_numbers(12, 16), whole_numbers(3, 16, 16), np.arange(12, dtype="int32") % 4 - 1
+    expected = np.einsum("tk,tkn->tn", x, w[chosen.clip(0)])
+    expected[drops & (chosen < 0)] = 0
+    assert_equal(run({X: x, W: w, picks: chosen}, [out], s)[0], expected)
+
+
+def test_refusals_name_a_loaded_size_and_what_the_npu_cannot_run():
+    with pytest.raises(tw.ExpressionError, match=r"the size lengths\[0\] may use only"):
+        te.compute((te.placeholder((1,), "int32", "lengths")[0],), lambda i: i)
+    with pytest.raises(tw.ScheduleError, match="bags cannot run on this target, because"):
+        tw.compile(bags(()), "npu", log=False)

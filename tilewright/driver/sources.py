@@ -221,15 +221,13 @@ class ExpressionSource(Source):
         named = list(zip(self._names, tensors))
         self._dims = {name: t.dims for name, t in named if isinstance(t.op, PlaceholderOp)}
         port = _PortMaker()
-        self.inputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name in self._dims)
+        self.inputs = tuple(port.input(name, t.dims, t.dtype) for name, t in named if name in self._dims)
         self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
     def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
         return _Expressions(None, tensors=self._with_shapes(shapes))
 
     def dynamic_partition(self, facts: SizeFacts) -> Partition:
-        if any(dim.terms and dim.atom is None for dims in self._dims.values() for dim in dims):
-            raise NeedsFixedSizes("a placeholder has a size that is computed from a te.var")
         tensors = self._with_shapes({port.name: facts.shape(port) for port in facts.ports})
         for op in operations(tensor.op for tensor in tensors):
             if not all(assume(as_size(dim) >= 0) for dim in op.outputs[0].dims):
@@ -324,6 +322,17 @@ class _PortMaker:
 
     def __init__(self) -> None:
         self._names: dict[Var, str] = {}
+        self._formulas: dict[Index, Var] = {}
+
+    def input(self, name: str, dims: Sequence[Index], dtype: str) -> Port:
+        """A size such as `n + 1` is a dimension of its own to the caller, named after the first input that has it."""
+        own = [
+            as_index(self._formulas.setdefault(dim, Var(f"{name}_{n}")))
+            if dim.terms and not isinstance(dim.atom, Var)
+            else dim
+            for n, dim in enumerate(dims)
+        ]
+        return self(name, own, dtype)
 
     def __call__(self, name: str, dims: Sequence[Index | int], dtype: str) -> Port:
         sizes = map(as_index, dims)

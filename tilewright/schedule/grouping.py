@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
-from tilewright.schedule.contractions import find_contraction
 from tilewright.schedule.stage import Stage
 from tilewright.te import nodes
 from tilewright.te.builder import LoopBuilder, View, extern
@@ -39,16 +38,12 @@ class Groups(NamedTuple):
 class PickedProduct:
     left: Node
     right: Node
-    check: Call  # The read of the weights, inside `right`.
+    weights: Load  # Inside `right`.
     dimension: int  # Of the weights, along which the rows pick.
+    pick: Node  # With the check that the weights' read has, if any.
+    is_kept: Node  # False for a row whose sum has no terms, as for a token that no expert takes.
     rows: Sequence[Axis]
     columns: Sequence[Axis]
-
-    @property
-    def weights(self) -> Load:
-        read = self.check.args[-1]
-        assert isinstance(read, Load)
-        return read
 
     @property
     def choices(self) -> Index:
@@ -56,20 +51,36 @@ class PickedProduct:
 
 
 def find_picked_product(op: ComputeOp) -> PickedProduct | None:
-    if (found := find_contraction(op)) is None or any(is_unbounded(axis.extent) for axis in op.reduce_axis):
+    if op.reduction is None or op.reduction.combiner.name != "sum":
         return None
-    for left, right in (found.left, found.right), (found.right, found.left):
-        match check := right.args[0] if isinstance(right, Call) and right.op == "cast" else right:
-            case Call("require", (*_, Load(_, indices))) if len(checked := nodes.checked_indices(check)) == 1:
-                dimension = checked[0][0]
-                others = frozenset().union(*(index.free for n, index in enumerate(indices) if n != dimension))
-                rows = [axis for axis in op.axis if axis.var not in others]
-                columns = [axis for axis in op.axis if axis.var in others]
-                is_row = {var for var in indices[dimension].free if not var.is_size} <= {axis.var for axis in rows}
-                is_plain = sum(index.opaque for index in indices) == 1 and indices[dimension].opaque
-                if rows and is_row and is_plain and left.free.isdisjoint(axis.var for axis in columns):
-                    return PickedProduct(left, right, check, dimension, rows, columns)
-    return None
+    if any(is_unbounded(axis.extent) for axis in op.reduce_axis):
+        return None
+    term, is_kept = op.reduction.sources[0], nodes.TRUE
+    if isinstance(term, Call) and term.op == "select" and term.args[2] is op.reduction.combiner.identity[0]:
+        is_kept, term = term.args[:2]
+    if not (isinstance(term, Call) and term.op == "mul"):
+        return None
+    return _picked(op, *term.args, is_kept=is_kept) or _picked(op, *term.args[::-1], is_kept=is_kept)
+
+
+def _picked(op: ComputeOp, *factors: Node, is_kept: Node) -> PickedProduct | None:
+    left, right = factors
+    read = right.args[0] if isinstance(right, Call) and right.op == "cast" else right
+    weights = read.args[-1] if isinstance(read, Call) and read.op == "require" else read
+    if not isinstance(weights, Load) or len(loaded := [n for n, i in enumerate(weights.indices) if i.opaque]) != 1:
+        return None
+    [dimension] = loaded
+    if any(checked != dimension for checked, _, _ in nodes.checked_indices(read)):
+        return None
+    pick = nodes.index_value(weights.indices[dimension])
+    if isinstance(read, Call):
+        pick = nodes.call("require", *read.args[:-1], pick)
+    others = frozenset().union(*(index.free for n, index in enumerate(weights.indices) if n != dimension))
+    rows, columns = ([axis for axis in op.axis if (axis.var in others) == is_column] for is_column in (False, True))
+    is_row = {var for var in pick.free | is_kept.free if not var.is_size} <= {axis.var for axis in rows}
+    if not (rows and is_row and left.free.isdisjoint(axis.var for axis in columns)):
+        return None
+    return PickedProduct(left, right, weights, dimension, pick, is_kept, rows, columns)
 
 
 def group_rows(schedule: Schedule, stage: Stage, size: int) -> Groups:
@@ -101,8 +112,11 @@ def group_rows(schedule: Schedule, stage: Stage, size: int) -> Groups:
         new = [Axis(axis.name, axis.extent, **kind) for axis in axes]
         return new, {axis.var: copy.value for axis, copy in zip(axes, new)}
 
-    number, pick = Axis("row", count), nodes.index_value(found.weights.indices[found.dimension])
-    picks = add("picks", [number], nodes.call("require", *found.check.args[:-1], pick).substitute(in_row(number.value)))
+    def if_kept(node: Node) -> Node:
+        return nodes.call("select", found.is_kept, node, nodes.const(0, node.dtype))
+
+    number = Axis("row", count)
+    picks = add("picks", [number], if_kept(found.pick).substitute(in_row(number.value)))
     shapes = [(groups, size), (groups,), (count,)]
     members, choice, place = extern(shapes, [picks], partial(_sort, found.choices), f"{stage}.groups")
     added(place)
@@ -110,7 +124,7 @@ def group_rows(schedule: Schedule, stage: Stage, size: int) -> Groups:
     group, row = Axis("group", groups), Axis("row", Index({}, size))
     own, at = copies(steps)
     member = nodes.load(members, [group.value, row.value]).as_index()
-    left = add("rows", [group, row, *own], found.left.substitute(at | in_row(member)))
+    left = add("rows", [group, row, *own], if_kept(found.left).substitute(at | in_row(member)))
 
     group, row = Axis("group", groups), Axis("row", row.extent)
     (own, at), (columns, moved) = copies(steps, is_reduction=True), copies(found.columns)
@@ -122,7 +136,7 @@ def group_rows(schedule: Schedule, stage: Stage, size: int) -> Groups:
     products = add("products", [group, row, *columns], total)
 
     where = nodes.load(place, [number_of([axis.value for axis in found.rows], extents)]).as_index()
-    result = nodes.load(products, [where // size, where % size, *(axis.value for axis in found.columns)])
+    result = if_kept(nodes.load(products, [where // size, where % size, *(axis.value for axis in found.columns)]))
     stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda x: result if isinstance(x, Reduce) else x))
     replace_reduction_axes(stage, [])
     return Groups(left, products)

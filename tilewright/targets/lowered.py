@@ -42,6 +42,8 @@ def default_schedule(task: Task, target: Target) -> Schedule:
     try:
         return sample_schedule(task, target.schedule)
     except ScheduleError as error:
+        if not target.runs_plain_loops:
+            raise ScheduleError(f"{task.name} cannot run on this target, because {error}") from None
         warnings.warn(f"the schedule rules failed on {task.name}, which will run slowly: {error}", stacklevel=2)
         return sample_schedule(task, block_long_sums)
 

@@ -13,8 +13,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ExpressionError
 from tilewright.te import nodes
-from tilewright.te.index import ZERO, Index, Var, as_index, maximum, minimum, span
-from tilewright.te.nodes import INDEX_DTYPE, Const, IndexValue, Node, call
+from tilewright.te.index import ZERO, Index, Opaque, Var, as_index, maximum, minimum, span
+from tilewright.te.nodes import INDEX_DTYPE, Call, Const, IndexValue, Node, call
 
 Operand: TypeAlias = "Expr | Index | int | float | bool | np.generic"
 Size: TypeAlias = "Expr | Index | int"
@@ -22,6 +22,7 @@ Size: TypeAlias = "Expr | Index | int"
 MAX_EXTENT = 1 << 48
 # A reduction whose range comes from data is scheduled for the typical length, unless it is known to be this short.
 TYPICAL_LENGTH, MAX_KNOWN_LENGTH = 32, 1 << 16
+MAX_LOADED_END = 1 << 61  # The distance between two such ends does not overflow.
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -218,6 +219,8 @@ def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise ExpressionError(f"reduce_axis {name}: the range is a pair (start, stop), not {dom!r}")
     start, stop = (to_index(end, f"the range of reduce_axis {name}") for end in dom)
+    if (stop - start).opaque:
+        start, stop = (end.replace(_saturated, lambda atom: atom.opaque) for end in (start, stop))
     length = stop - start
     reach = None if length.opaque else span(length, frozenset(v for v in length.free if not v.is_size))
     if length.hi < 0:
@@ -233,6 +236,14 @@ def reduce_axis(dom: Sequence[Size], name: str = "k") -> Axis:
     axis = Axis(str(name), to_size(longest, f"reduce_axis {name}"), is_reduction=True)
     axis.value, axis.length = start + axis.var, length
     return axis
+
+
+def _saturated(atom: Var | Opaque) -> Index:
+    index = as_index(atom)
+    match atom:
+        case Opaque(value=Call("cast", (value,))) if value.dtype == "uint64":
+            index = call("min", value, nodes.const(MAX_LOADED_END, "uint64")).as_index()
+    return minimum(maximum(index, as_index(-MAX_LOADED_END)), as_index(MAX_LOADED_END))
 
 
 def const(value: Any, dtype: Any = None) -> Expr:

@@ -106,6 +106,9 @@ class Opaque(Atom):
         self.opaque = True
         self.order = (2, next(_serials))
 
+    def __repr__(self) -> str:
+        return repr(self.value)
+
 
 class Index:
     """An immutable integer expression in normal form. `==` compares forms."""

@@ -6,7 +6,7 @@ Each read is proved to be in bounds, or proved to be out of bounds and refused, 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tilewright.errors import ExpressionError
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.grid import Grid
-from tilewright.te.index import Index, Var, as_index, is_nonnegative
+from tilewright.te.index import Compound, Index, Var, as_index, is_nonnegative
 from tilewright.te.nodes import Call, Holds, Load, Node, Reduce, call, conjuncts
 
 MAX_ENUMERATED_POINTS = 1 << 20
@@ -87,7 +87,8 @@ def check_reads(
 def _prove(name: str, read: Load, claim: Node, path: tuple[Node, ...]) -> bool:
     """Whether `claim` always holds on `path`. Raises if there is a point where it certainly does not."""
     if isinstance(claim, Holds):
-        if any(isinstance(fact, Holds) and is_nonnegative(claim.index - fact.index) for fact in path):
+        known = [index for fact in path if isinstance(fact, Holds) for index in _consequences(fact.index)]
+        if any(is_nonnegative(claim.index - index) for index in known):
             return True
         if claim.reads:
             return False
@@ -115,6 +116,15 @@ def _prove(name: str, read: Load, claim: Node, path: tuple[Node, ...]) -> bool:
         if claim.substitute(corner) is nodes.FALSE:
             raise _out_of_bounds(name, read, corner)
     return False
+
+
+def _consequences(index: Index, depth: int = 3) -> Iterator[Index]:
+    """What is at least 0 if `index` is. Whatever is below a minimum is below both of its sides."""
+    yield index
+    for (atom, *others), scale in index.terms.items() if depth else ():
+        if not others and isinstance(atom, Compound) and atom.op == ("min" if scale > 0 else "max"):
+            for side in atom.left, atom.right:
+                yield from _consequences(index + (side - as_index(atom)) * scale, depth - 1)
 
 
 def _out_of_bounds(name: str, read: Load, point: dict[Var, Index]) -> OutOfBounds:

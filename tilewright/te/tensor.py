@@ -184,7 +184,7 @@ def compute(shape: Size | Iterable[Size], fcompute: Callable[..., Any], name: st
     except OutOfBounds as error:
         if not _may_be_a_step(axes, body):
             raise
-        refusal = str(error)
+        refusal = f"{error}\n  If {name} is a step of a te.scan, use the scan's result instead."
     op = ComputeOp(str(name), axes, body)
     op.refusal = refusal
     return op.outputs if several else op.outputs[0]

@@ -31,6 +31,7 @@ class NpuTarget(Target):
     npu: Npu
     threads: int
     rule = rules.VERSION
+    runs_plain_loops = False
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> NpuTarget:

@@ -42,6 +42,8 @@ def offer_groups(c: Context) -> None:
     """Rows that pick the same weights can share their loads, if there are enough of them to fill a register tile."""
     if c.stage.attachment or c.stage.relations or (found := find_picked_product(c.op)) is None:
         return
+    if all(axis.var not in found.pick.free for axis in [x for x in found.rows if x.extent != 1][-1:]):
+        return  # Neighbouring rows share their weights as it is, as those of a group do.
     each = volume(found.rows) / estimate(found.choices)
     if each < 2 or volume(found.columns) < c.lanes or volume(c.reducing) < c.lanes:
         return

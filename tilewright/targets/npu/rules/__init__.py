@@ -43,7 +43,7 @@ def scratchpad_wanted(schedule: Schedule, npu: Npu) -> int:
 
 def _check(schedule: Schedule) -> None:
     if not all(isinstance(stage.op, ComputeOp | PlaceholderOp) for stage in schedule.stages):
-        raise ScheduleError("it has hand-written loops")
+        raise ScheduleError("it has hand-written loops or a scan")
     if len(schedule.output_stages) > 1 or any(len(stage.op.outputs) > 1 for stage in schedule.stages):
         raise ScheduleError("it has several results")
     if any(dim == 0 for stage in schedule.stages for dim in stage.op.outputs[0].dims):
