@@ -132,7 +132,7 @@ class _Inference:
         *,
         read: bool = True,
     ) -> Region:
-        """Around these indices. If the stage's readers `read` them, they count only where those readers' guards hold."""
+        """Around these indices. If the stage's readers `read` them, they count only where their guards hold."""
         # A tile in shared memory serves all the threads of a block.
         fixed = {loop.var for loop in outer if not (stage.scope == "shared" and loop.is_private)}
         if any(loop.is_private for loop in outer):
