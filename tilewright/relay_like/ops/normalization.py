@@ -8,10 +8,11 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.broadcasting import broadcast_index, check_stretches, map_elements
-from tilewright.relay_like.ops.checks import check_dtypes, check_number, check_same, to_axis
+from tilewright.relay_like.ops.checks import check_dtypes, check_number, check_same, to_axis, to_integers
 from tilewright.relay_like.ops.reductions import mean_of, reduce_over
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
+from tilewright.te.index import as_index
 
 
 @operator
@@ -83,6 +84,33 @@ def rms_norm(x: te.Tensor, scale: te.Tensor, *, axis: int = -1, epsilon: float =
         return (widen(value) * factor * gain).astype(x.dtype)
 
     return map_elements("rms_norm", element, x, reduce_over("inverse_root", x.dims, axes, True, inverse_root), scale)
+
+
+@operator
+def group_norm(x: te.Tensor, *, groups: int, epsilon: float = 1e-5) -> te.Tensor:
+    """Normalise each of so many groups of channels, over all the axes that follow. The channels are axis 1.
+
+    Each channel is summed by itself first, which runs in vectors in any layout.
+    """
+    check_dtypes("floats", x)
+    check_number("epsilon", epsilon)
+    to_integers("groups", (groups,), least=1)
+    if x.ndim < 3 or (width := (x.dims[1].value or 0) // groups) * groups != x.dims[1] or not width:
+        raise ModelError(f"the input needs a batch axis, channels in {groups} equal groups, and more axes")
+
+    def averaged(name: str, term: Callable[[tuple[te.Expr, ...]], Any], finish: Callable[[te.Expr], Any]) -> te.Tensor:
+        own = reduce_over(f"{name}_of_channel", x.dims, range(2, x.ndim), True, lambda i, k: mean_of(term(i), k))
+        k = te.reduce_axis((0, width), "channel")
+        shape = (x.dims[0], as_index(groups), *own.dims[2:])
+        total = stage(f"{name}_of_group", shape, lambda n, g, *i: te.sum(own[(n, g * width + k, *i)], axis=k))
+        return stage(name, own.dims, lambda n, c, *i: finish(total[(n, c // width, *i)] / width))
+
+    def centred(i: tuple[te.Expr, ...]) -> Any:
+        return widen(x[i]) - mean[broadcast_index(mean.dims, i)]
+
+    mean = averaged("mean", lambda i: x[i], lambda value: value)
+    inverse = averaged("variance", lambda i: centred(i) * centred(i), lambda value: te.rsqrt(value + epsilon))
+    return stage("group_norm", x.dims, lambda *i: (centred(i) * inverse[broadcast_index(mean.dims, i)]).astype(x.dtype))
 
 
 def _normalised_axes(x: te.Tensor, axis: int, epsilon: float, **parameters: te.Tensor) -> range:

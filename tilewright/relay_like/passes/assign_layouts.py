@@ -17,12 +17,11 @@ from functools import cache
 from typing import Protocol, TypeAlias
 
 from tilewright.relay_like.graph import Graph, Node, Value
-from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.patterns import Pattern, advancing, classify, convolves, expression, is_channelwise
 from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.te.index import ONE, product
-from tilewright.te.tensor import ComputeOp
+from tilewright.te.tensor import ComputeOp, operations
 
 MAX_PLANS = 48  # With few images alive at once the result is the optimum. With many, the dearest plans are dropped.
 
@@ -56,6 +55,7 @@ class ImageKernel:
     result: TensorType
     operands: tuple[Operand, ...]  # Without the weights.
     groups: int = 1  # Channels mix only within each.
+    picks_columns: bool = False  # It looks up where in a row to read, as a resize does.
 
 
 class LayoutCosts(Protocol):
@@ -128,7 +128,7 @@ def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, Non
     for node in graph.nodes:
         if node not in opaque and node.output.type.size != 0:
             kernel = _describe(node, images)
-            if kernel.use is Use.READS and _feeds_dot_products(graph, node):
+            if kernel.use is Use.READS and _feeds_convolutions(graph, node):
                 kernel = replace(kernel, use=Use.KEEPS)
             if kernel.use is not Use.READS:
                 images[node.output] = None
@@ -141,12 +141,15 @@ def _members(node: Node, pattern: Pattern) -> list[Node]:
     return [member for member in node.members() if classify(member) is pattern]
 
 
-def _feeds_dot_products(graph: Graph, node: Node) -> bool:
-    """Bytes for a convolution are best written with their channels together, since it sums several at once."""
-    if node.output.dtype not in BYTES or _members(node, Pattern.CONTRACTION):
+def _feeds_convolutions(graph: Graph, node: Node, steps: int = 2) -> bool:
+    """Then it may as well write the layout that they read best. A concatenation may come between."""
+    if _members(node, Pattern.CONTRACTION) or node.output.type.rank < 3:
         return False
-    readers = [member for user in graph.users[node.output] for member in _members(user, Pattern.CONTRACTION)]
-    return any(reader.inputs[0].shape == node.output.shape and convolves(reader) for reader in readers)
+    users = graph.users[node.output]
+    readers = [member for user in users for member in _members(user, Pattern.CONTRACTION)]
+    return any(reader.inputs[0].shape == node.output.shape and convolves(reader) for reader in readers) or any(
+        steps and user.op == "concat" and _feeds_convolutions(graph, user, steps - 1) for user in users
+    )
 
 
 def _operands(node: Node) -> list[Value]:
@@ -160,7 +163,10 @@ def _describe(node: Node, images: Container[Value]) -> ImageKernel:
     keeps = any(shape[1] == result.shape[1] or shape[2:] == result.shape[2:] for shape in alike)
     channels, rows = advancing(node, 1), advancing(node, result.rank - 1)
     operands = tuple(Operand(x.type, channels.get(x), rows.get(x)) for x in _operands(node))
-    kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result, operands)
+    stages = [op for member in _members(node, Pattern.INJECTIVE) for op in operations([expression(member)[1][0].op])]
+    reads = [read for op in stages if isinstance(op, ComputeOp) for read in op.reads if len(read.indices) >= 3]
+    picks = any(read.indices[-1].opaque for read in reads)
+    kernel = ImageKernel(Use.KEEPS if keeps else Use.READS, 1, 1, result, operands, picks_columns=picks)
     for member in _members(node, Pattern.CONTRACTION):
         if result.rank < 3 or not convolves(member):
             return replace(kernel, use=Use.READS)

@@ -20,9 +20,11 @@ from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
 from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.planning.provenance import Provenance
+from tilewright.te.index import as_index
 
 MAX_GROUP_NODES = 48
 MAX_GROUP_REDUCTIONS = 4
+MIN_STACKED = 1 << 15  # Elements.
 MAX_VIEW_READERS = 8  # More are the steps of a loop, which share one kernel if each reads a contiguous part.
 
 
@@ -61,7 +63,7 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
             return False
         if patterns[node] is Pattern.INJECTIVE and _may_skip(group, node) and provenance().may_stray(node):
             return False  # An index out of range is an error also where its element is then left out.
-        if stacks(group.last, group.last.output.type) and any(map(is_stored, group.last.inputs)):
+        if stacks(last := group.last, last.output.type) and (_is_large(last) or any(map(is_stored, last.inputs))):
             return False  # It needs no kernel, if all its operands are written where they belong.
         if Pattern.CONTRACTION in held:
             # A contraction reads each element many times, and would repeat any work that was fused into its reads.
@@ -81,6 +83,11 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
     groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
     groups = groups if bare else _chain(graph, groups, homes, patterns)
     return replace(graph, nodes=tuple(as_one_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
+
+
+def _is_large(concat: Node) -> bool:
+    """Whether each operand repays a kernel of its own, which has no tests and can have loops that suit it."""
+    return as_index(concat.output.type.size).lo >= MIN_STACKED * len(concat.inputs)
 
 
 def _may_skip(group: _Group, node: Node) -> bool:

@@ -25,6 +25,7 @@ from tilewright.relay_like.passes.keep_weights_packed import keep_weights_packed
 from tilewright.relay_like.passes.merge_projections import merge_projections
 from tilewright.relay_like.passes.quantize_weights import quantize_weights
 from tilewright.relay_like.passes.recognize_composites import recognize_composites
+from tilewright.relay_like.passes.regroup_norms import regroup_norms
 from tilewright.relay_like.passes.separate_pools import separate_pools
 from tilewright.relay_like.passes.share_tables import share_tables
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
@@ -102,6 +103,7 @@ def _find_pass(name: str, target: PassTarget) -> Pass:
         keep_weights_packed,
         merge_projections,
         recognize_composites,
+        regroup_norms,
         separate_pools,
         simplify_algebra,
         skip_masked_keys,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -44,23 +44,29 @@ def skip_masked_keys(graph: Graph) -> Graph:
         inputs = [x for x in itertools.takewhile(bool, (formula(x, steps - 1) for x in node.inputs)) if x]
         return find_operator(node.op).express(inputs, node.attrs)[0] if len(inputs) == len(node.inputs) else None
 
-    def skip(b: Rewriter, product: Node, softmax: Node) -> Replacement:
-        (weights, values), masking = product.inputs, b.producer(softmax.inputs[0], "add", "where")
-        is_by_rows = softmax.attrs["axis"] % weights.type.rank == weights.type.rank - 1 > 0
-        if not (masking and is_by_rows and values.type.rank > 1 and b.is_read_only_by(weights, [product])):
+    def skip(b: Rewriter, product: Node, weights: Value, cleaned: bool = False) -> Replacement:
+        values, softmax = product.inputs[1], b.producer(weights, "softmax")
+        if softmax is None or (masking := b.producer(softmax.inputs[0], "add", "where")) is None:
             return None
-        if as_index(weights.shape[-2]).hi < MIN_QUERIES:
+        is_by_rows = softmax.attrs["axis"] % weights.type.rank == weights.type.rank - 1 > 0
+        if not (is_by_rows and values.type.rank > 1 and len(graph.users[softmax.output]) == 1 + cleaned):
+            return None
+        if as_index(weights.shape[-2]).hi < MIN_QUERIES or weights in graph.outputs:
             return None
         for scores, mask, shows in _readings(masking):
             fits = scores.type == weights.type and mask.shape[-2:] == weights.shape[-2:]
             if fits and (tensor := formula(mask)) and (band := _band_of(tensor, shows)):
                 b.sources = softmax.sources + masking.sources
                 weights = b.banded_softmax(scores, band=band)
+                weights = b.where(b.is_nan(weights), 0, weights) if cleaned else weights
                 b.sources = product.sources
                 return b.banded_matmul(weights, values, band=band)
         return None
 
-    return rewrite(graph, [(Pattern("matmul", of="softmax"), skip)])
+    # PyTorch's exporter puts zeros in place of the weights of a row that sees nothing.
+    cleaning = Pattern("where", operands=(Pattern("is_nan", operands=("weights",)), 0, "weights"))
+    plain, cleaned = (Pattern("matmul", operands=(weights,)) for weights in ("weights", cleaning))
+    return rewrite(graph, [(plain, skip), (cleaned, partial(skip, cleaned=True))])
 
 
 _Shows = Callable[[Any], bool | None]  # Whether an element of a mask shows its score or hides it, if it does either.

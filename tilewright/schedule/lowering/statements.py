@@ -160,12 +160,15 @@ class StageWriter:
             summing = self._around(inner, kept, update, self._emit(self.intrinsic.update, sources, sums))
         body = reset + self._in_blocks(summing, start, len(self.loops), sums, spatial + lanes, "local")
         body += self._combine_threads(spatial + lanes, sums) if last else ()
-        if self.folded and [loop for loop in spatial if loop.extent != 1] == [self.folded]:
+        if self.folded and self.folded in spatial:
             across = [replace(self.folded, kind="vectorized")]
+            own, others = _sort_guards(guards, across)[::-1]
             ending = combine_rows(
-                combiner, sums, self.folded.var, lanes[0].var, lambda x: self._sweep(across, guards, finish(x))
+                combiner, sums, across[0].var, lanes[0].var, lambda x: self._sweep(across, own, finish(x))
             )
-            return (Allocate(buffers, body + ending),)
+            return (
+                Allocate(buffers, body + self._sweep([x for x in spatial if x is not self.folded], others, ending)),
+            )
         ending = combine_lanes(combiner, sums, lanes[0].var, finish) if lanes else finish(sums)
         return (Allocate(buffers, body + self._sweep(spatial, guards, ending)),)
 

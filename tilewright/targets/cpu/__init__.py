@@ -70,7 +70,9 @@ class CpuTarget(Target):
     def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
         names = super().pipeline(graph, opt_level)
         at = names.index("fuse_operators") if opt_level == 2 else None
-        return names if at is None else (*names[:at], "separate_pools", "skip_masked_keys", *names[at:])
+        return (
+            names if at is None else (*names[:at], "regroup_norms", "separate_pools", "skip_masked_keys", *names[at:])
+        )
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.cpu, self.threads)

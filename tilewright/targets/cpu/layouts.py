@@ -20,6 +20,7 @@ from tilewright.te.index import as_index
 LANE_CYCLES = 1.0  # To load or store one lane of a vector by itself.
 GATHER_CYCLES = 4.0  # To find a lane's pixel by division first.
 NARROW_GROUPS = 4.0
+DOT_PRODUCTS = 1.4  # The slowdown of a product that sums in the lanes of its vectors.
 VECTOR_CYCLES = 2.0  # To move a vector through the outer caches.
 UNPACKED_WEIGHTS = 1.25  # The slowdown of a product whose weights are its rows, and are neither packed nor prefetched.
 BLOCK_STEPS = 0.5  # A reduction over blocks of channels loses this many steps at the end of each block.
@@ -53,7 +54,8 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
     loads = vectors(_run(result)) * kernel.taps
     windows = loads * (1 if result.layout or kernel.taps == 1 else lanes / 2)
     if kernel.use is Use.KEEPS:
-        return moved + windows + loads * apart(kernel.operands, bool(result.layout)) * lanes * LANE_CYCLES
+        scattered = apart(kernel.operands, bool(result.layout)) + (kernel.picks_columns and not result.layout)
+        return moved + windows + loads * scattered * lanes * LANE_CYCLES
 
     # Vectors run along the filters, and the image is broadcast from anywhere. The epilogue loads vectors.
     first = images[0] if images else result
@@ -61,6 +63,10 @@ def cycles(kernel: ImageKernel, cpu: Cpu) -> float:
     # Groups that fill no register also store, and pad, in parts of vectors. Half of 16 lanes is a register too.
     narrow = NARROW_GROUPS if filters < lanes and filters != 8 and kernel.groups > 1 else 1
     by_filters = vectors(filters) * work * narrow * (1 + BLOCK_STEPS / _run(first) + (not first.layout) / 8)
+    if first.layout and filters < lanes // 2 and kernel.groups == 1:  # Or along the channels, as dot products.
+        by_filters = min(
+            by_filters, size / lanes * work * DOT_PRODUCTS * -(-_run(first) // lanes) * lanes / _run(first)
+        )
     by_filters += size * LANE_CYCLES * (apart(kernel.operands[1:], True) + (not result.layout))
     # Or they run along the pixels, and the image's windows are packed first.
     packing = size / filters * kernel.steps * (GATHER_CYCLES if first.layout else VECTOR_CYCLES / lanes)

@@ -10,7 +10,7 @@ from tilewright.schedule import Schedule
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.targets.cpu.rules import contraction, gemm_view, ragged, rows, scans, stencils, windowed, winograd
+from tilewright.targets.cpu.rules import contraction, gemm_view, ragged, rows, scans, stencils, thin, windowed, winograd
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 from tilewright.targets.scans import following
@@ -40,6 +40,8 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             winograd.apply(context, tile)
             continue
         context.split_at_divisions()
+        if thin.apply(context):
+            continue
         if gemm := gemm_view.match(context):
             (contraction.apply_attached if stage.attachment else contraction.apply)(context, gemm)
         elif stage.attachment:

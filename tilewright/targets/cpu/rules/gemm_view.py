@@ -72,9 +72,9 @@ def match(c: Context) -> GemmView | None:
         along = c.choose("vectors", ("output", "weights"), "weights" if better else "output")
         return weights[0] if along == "weights" else natural
     if natural and not natural.has_weights and volume(natural.rows) < 4:
-        needs_packing = natural.b.stride(c.spatial[-1]) != 1 or any(slides(c.op, natural.b.original))
-        if needs_packing:
-            return None  # With so few rows, that would cost as much as the product.
+        is_window = any(slides(c.op, natural.b.original)) and not natural.rows
+        if is_window or not _is_contiguous(natural.b, natural.columns):
+            return None  # With so few rows, packing would cost as much as the product.
     return natural or next(iter(weights), None)
 
 

@@ -26,9 +26,11 @@ def apply(c: Context) -> None:
     stage = c.stage
     row_axes, followers = chains.rowwise(c)
     work = c.cost() + sum(c.of(follower).cost() for follower in followers)
-    if volume(row_axes) < c.threads and work > LONG_WORK:
-        followers, work = [], c.cost()  # One long row. Threads share each stage of it instead.
-    if not followers and reduces_in_lanes(c) and volume(c.spatial) < c.threads:
+    is_across = any(each.op.reduction and not reduces_in_lanes(c.of(each)) for each in followers)
+    if work > LONG_WORK and (volume(row_axes) < c.threads or (is_across and _has_few_columns(c, row_axes))):
+        followers, work = [], c.cost()  # One long row, or a few long columns. Threads share each stage instead.
+    is_alone = c.reducing and not followers
+    if is_alone and (volume(c.spatial) < c.threads if reduces_in_lanes(c) else _has_few_columns(c, c.spatial)):
         _merge_contiguous(c)
         if share_the_sum(c, work):
             return
@@ -61,15 +63,27 @@ def apply(c: Context) -> None:
             vectorize_inner(c.of(follower))
 
 
+def _has_few_columns(c: Context, axes: list[Axis]) -> bool:
+    """Whether threads do better to take whole lines of what is reduced along its columns, as its producer's did."""
+    return volume(axes[:-1]) < c.threads and volume(axes[-1:]) <= CHUNK_VECTORS * c.lanes
+
+
 def share_the_sum(c: Context, work: float) -> bool:
     """Factor a long reduction into parts, if `work` vector operations repay that."""
     longest = max(c.reducing, key=lambda axis: volume([axis]))
-    if work < LONG_WORK or volume([longest]) < PARTIAL_SUMS * c.lanes or c.stage.order_matters or c.stage.attachment:
+    count = min(volume([longest]) // (2 * c.lanes), PARTIAL_SUMS)
+    if (
+        work < MIN_PARALLEL_WORK
+        or count < 4
+        or c.stage.order_matters
+        or c.stage.attachment
+        or c.stage not in c.schedule.written
+    ):
         return False
     if longest.extent.value is None:
-        parts = c.stage.split(longest, nparts=PARTIAL_SUMS)[0]
+        parts = c.stage.split(longest, nparts=count)[0]
     else:  # Each part starts on a whole vector.
-        parts = c.stage.split(longest, -(-volume([longest]) // (PARTIAL_SUMS * c.lanes)) * c.lanes)[0]
+        parts = c.stage.split(longest, -(-volume([longest]) // (count * c.lanes)) * c.lanes)[0]
     c.schedule.rfactor(c.op.outputs[0], parts)
     return True
 
