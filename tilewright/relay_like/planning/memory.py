@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import reduce
 
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelGraph
+from tilewright.relay_like.planning.occupancy import Occupancy
 from tilewright.runtime.abi import ALIGNMENT, aligned
 from tilewright.te.index import ZERO, Index, as_index, ceil_div, maximum
 
@@ -26,15 +26,13 @@ def plan_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
 
 def _in_slots(lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:
     """With symbolic sizes no gap is known to be large enough, so tensors share slots, each as large as its largest."""
-    slots: list[tuple[set[int], list[Value]]] = []
-    for value in sorted(lives, key=lambda x: -x.type.room.typical):
-        if (slot := next((slot for slot in slots if slot[0].isdisjoint(lives[value])), None)) is None:
-            slots.append(slot := (set(), []))
-        slot[0].update(lives[value])
-        slot[1].append(value)
+    slots: defaultdict[int, list[Value]] = defaultdict(list)
+    largest_first = sorted(lives, key=lambda x: -x.type.room.typical)
+    for value, slot in first_fit(dict.fromkeys(largest_first, 1), lives).items():
+        slots[slot].append(value)
     offsets: dict[Value, Index] = {}
     end = ZERO
-    for _, values in slots:
+    for values in slots.values():
         offsets |= dict.fromkeys(values, end)
         end += ceil_div(reduce(maximum, dict.fromkeys(value.type.room for value in values)), ALIGNMENT) * ALIGNMENT
     return offsets, end
@@ -57,19 +55,14 @@ def live_ranges(graph: KernelGraph) -> dict[Value, range]:
 
 
 def first_fit(
-    sizes: Mapping[Value, int], lives: Mapping[Value, range], room: Callable[[int], float] = lambda step: math.inf
+    sizes: Mapping[Value, int], lives: Mapping[Value, range], room: Callable[[int], float] | None = None
 ) -> dict[Value, int]:
     """For each in turn, the lowest offset that is free throughout its life, if that is within each step's `room`."""
-    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    occupancy = Occupancy(max((lives[value].stop for value in sizes), default=0))
     offsets = {}
-    for value in sizes:
-        offset = 0
-        for start, end in sorted({place for step in lives[value] for place in taken[step]}):
-            if offset + sizes[value] <= start:
-                break
-            offset = max(offset, end)
-        if all(offset + sizes[value] <= room(step) for step in lives[value]):
+    for value, size in sizes.items():
+        offset = occupancy.lowest_free(size, lives[value])
+        if room is None or all(offset + size <= room(step) for step in lives[value]):
             offsets[value] = offset
-            for step in lives[value]:
-                taken[step].append((offset, offset + sizes[value]))
+            occupancy.take(offset, size, lives[value])
     return offsets
