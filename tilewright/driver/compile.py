@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.autotune.by_hand import check_schedule
 from tilewright.autotune.records import Choice, Records, log_path, open_records
+from tilewright.driver.collector import rare_full_collections
 from tilewright.driver.dump import Dump
 from tilewright.driver.kernel import try_intrinsics
 from tilewright.driver.opening import open_source
@@ -45,6 +46,7 @@ MAX_LISTED_MISSES = 20
 
 
 @job()
+@rare_full_collections()
 def compile(
     source: Any,
     target: str | Sequence[str] = "cpu",
@@ -170,7 +172,7 @@ class Compiler:
         return Model(inputs, source.outputs, threads, later, first, source.convention, state, ranges, cause)
 
     def later_partition(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> CompiledPartition:
-        with self._job.running():
+        with self._job.running(), rare_full_collections():
             return self.build(source, source.partition(shapes, answers))
 
     def build(self, source: Source, partition: Partition, *, whole: bool = False) -> CompiledPartition:

@@ -63,6 +63,8 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
             return False  # An index out of range is an error also where its element is then left out.
         if stacks(group.last, group.last.output.type) and any(map(is_stored, group.last.inputs)):
             return False  # It needs no kernel, if all its operands are written where they belong.
+        if len(node.inputs) > MAX_GROUP_NODES and stacks(node, node.output.type):
+            return False  # The steps of a loop write it in place. In its reader it would be a branch for each.
         if Pattern.CONTRACTION in held:
             # A contraction reads each element many times, and would repeat any work that was fused into its reads.
             return patterns[node] is Pattern.VIEW and not bare

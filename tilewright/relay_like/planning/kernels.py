@@ -13,10 +13,12 @@ from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import CHECK, Graph, Node, Value
+from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.planning.aliases import Places, find_places
 from tilewright.relay_like.planning.decisions import decided_products
 from tilewright.relay_like.planning.provenance import Provenance, expression_checks
+from tilewright.relay_like.planning.sliced_inputs import sliced_inputs
 from tilewright.relay_like.planning.sparse_filters import has_sparse_filters
 from tilewright.relay_like.registry import attribute_key, find_operator
 from tilewright.relay_like.types import Blocked, TensorType
@@ -147,14 +149,9 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     @cache
     def call_for(node: Node) -> KernelCall:
         """Models repeat their layers, and each kind is worked out once."""
-        first = first_alike.setdefault((_signature(node), node in decided), node)
-        if first is node:
-            return _kernel_call(node, opt_level < 2 or node in decided, alignment)
-        call, ours = call_for(first), dict(zip(first.inputs, node.inputs))
-        ours |= {part: replace(part) for part in call.places}
-        parts = {ours[part]: (ours[whole], offset) for part, (whole, offset) in call.places.items()}
-        inputs = tuple(ours.get(x, x) for x in call.inputs)
-        return KernelCall(call.task, inputs, node.outputs, node.sources, parts, node)
+        first = first_alike.setdefault((_signature(node, alignment), node in decided), node)
+        reused = None if first is node else _reused(call_for(first), first, node)
+        return reused or _kernel_call(node, opt_level < 2 or node in decided, alignment)
 
     needed, places = (
         (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
@@ -164,6 +161,21 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
     return KernelGraph(
         graph.inputs, calls, graph.outputs, graph.output_names, places, sizes=graph.sizes, state=graph.state
     )
+
+
+def _reused(call: KernelCall, first: Node, node: Node) -> KernelCall | None:
+    """The call of `first`, for a node of its signature. None if where it slices an input is a part of its task."""
+    pairs = zip(sliced_inputs(first).values(), sliced_inputs(node).values())
+    moves = {first.inputs[old.position]: new.offset - old.offset for old, new in pairs if new != old}
+    ours, parts = dict(zip(first.inputs, node.inputs)), {}
+    for part, (whole, offset) in call.places.items():
+        offset += moves.pop(whole, 0)
+        if not 0 <= offset <= whole.type.nbytes - part.type.nbytes:
+            return None
+        ours[part] = replace(part)
+        parts[ours[part]] = ours[whole], offset
+    inputs = tuple(ours.get(x, x) for x in call.inputs)
+    return None if moves else KernelCall(call.task, inputs, node.outputs, node.sources, parts, node)
 
 
 def _direct_if_sparse(call: KernelCall) -> KernelCall:
@@ -182,9 +194,10 @@ def _with_checks(graph: Graph, calls: tuple[KernelCall, ...]) -> tuple[KernelCal
     return tuple(replace(c, checks=provenance.checks(c.node)) if c.node and c.node in stopping else c for c in calls)
 
 
-def _signature(node: Node) -> Hashable:
-    """Equal for nodes that come to the same kernel on their inputs."""
+def _signature(node: Node, alignment: int) -> Hashable:
+    """Equal for nodes that come to the same kernel on their inputs, or on the slices that they take of them."""
     numbers: dict[Value, int] = {}
+    slices = sliced_inputs(node)
 
     def describe(value: Value, user: Node) -> Hashable:
         # A constant in a body that is no literal belongs to that node alone.
@@ -194,6 +207,9 @@ def _signature(node: Node) -> Hashable:
 
     def walk(each: Node) -> Hashable:
         ports = tuple(describe(value, each) for value in (*each.inputs, *each.outputs))
+        if sliced := slices.get(each):
+            starts = replaced(each.attrs["starts"], sliced.axis, None)
+            return each.op, attribute_key({**each.attrs, "starts": starts}), ports, sliced.offset % alignment
         if (body := each.body) is None:
             return each.op, attribute_key(each.attrs), ports
         ends = tuple(describe(x, each) if x.data is None else x for x in (*body.inputs, *body.outputs))
