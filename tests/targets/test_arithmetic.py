@@ -205,6 +205,51 @@ def test_float32_polynomials_are_as_accurate_as_stated(target):
     assert all(np.nanmax(np.abs(result)) == 1 for result in results[2:])
 
 
+def any_floats(seed, count=100_000):
+    return np.random.default_rng(seed).integers(0, 2**32, count, np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_sin_and_cos_of_any_float32(target):
+    rng = np.random.default_rng(0)
+    near_zeros = np.concatenate([np.arange(1, 5000), rng.integers(0, 2**24, 100_000)]) * (np.pi / 2)
+    x = np.concatenate([any_floats(0), np.float32(near_zeros), np.float32(rng.uniform(-10, 10, 50_000))])
+    x = np.concatenate([x, edge_values("float32")])
+    sine, cosine = compute_all([te.sin, te.cos], [x], "vector", target)
+    with np.errstate(all="ignore"):
+        assert_within_ulps(sine, np.sin(x.astype(np.float64)), 1, "sin")
+        assert_within_ulps(cosine, np.cos(x.astype(np.float64)), 1, "cos")
+    assert (np.signbit(sine) == np.signbit(x))[x == 0].all()
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_powers_of_any_float32s(target):
+    rng = np.random.default_rng(0)
+    specials = np.float32([*edge_values("float32"), 1e-45, -1e-45, 2, -2, 2**24 - 1, 1 - 2**24, 2**24 + 2, 1 + 2**-23])
+    edges, whole = np.meshgrid(specials, specials), np.meshgrid(np.arange(-12, 13), np.arange(7))
+    with np.errstate(all="ignore"):
+        bases = np.abs(np.concatenate([any_floats(1), np.float32(rng.uniform(0.5, 2, 100_000))]))
+        exponents = rng.uniform(-155, 130, len(bases)) / np.log2(bases)  # The results cover the range of float32.
+        x, y = (
+            np.concatenate([a.ravel(), b.ravel(), c, any_floats(n)]).astype(np.float32)
+            for n, (a, b, c) in enumerate(zip(whole, edges, (bases, exponents)))
+        )
+        [result] = compute_all([te.power], [x, y], "vector", target)
+        exact = np.power(x.astype(np.float64), y.astype(np.float64))
+        assert_within_ulps(result, exact, 0.6, "pow")
+    assert (np.signbit(result) == np.signbit(exact))[~np.isnan(exact)].all()
+    assert result[: whole[0].size].tolist() == np.power(*whole).ravel().tolist()
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_remainders_of_any_float32s_are_exact(target):
+    rng, divisors = np.random.default_rng(0), any_floats(2)
+    with np.errstate(all="ignore"):
+        multiples = np.float32(divisors * np.round(2 ** rng.uniform(0, 31, len(divisors))))
+        a, b = np.concatenate([any_floats(3), multiples]), np.tile(divisors, 2)
+        assert_equal(compute_all([te.truncmod], [a, b], "vector", target)[0], np.fmod(a, b), "truncmod")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_mathematical_functions(dtype, mode):

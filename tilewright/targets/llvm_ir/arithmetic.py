@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import dtypes
-from tilewright.targets.llvm_ir import transcendentals
+from tilewright.targets.llvm_ir import in_float64, transcendentals
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 
 HALVES = ("float16", "bfloat16")
@@ -25,6 +25,7 @@ _FLOAT_OPCODES = {
     "eq": "fcmp oeq",
     "ne": "fcmp une",
 }
+_IN_VECTORS = in_float64.FLOAT32 | transcendentals.FLOAT32  # For float64 these call the C library, lane by lane.
 _FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
 _INTEGER_OPCODES = {
     "add": "add",
@@ -54,6 +55,8 @@ def apply(asm: Assembler, op: str, args: Sequence[Value], dtype: str) -> Value:
 
 def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
     a, b = args[0], args[-1]
+    if a.dtype == "float32" and op in _IN_VECTORS:
+        return _IN_VECTORS[op](asm, *args)
     if op in _FLOAT_OPCODES:
         return asm.binary(_FLOAT_OPCODES[op], a, b)
     if op == "neg":
@@ -63,9 +66,7 @@ def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
         # against a constant and otherwise three.
         return asm.intrinsic(f"{op}imum", a, b, flags="nsz")
     if op in ("floordiv", "floormod"):
-        return floored(asm, op, a, b, asm.binary("frem", a, b))
-    if a.dtype == "float32" and op in transcendentals.FLOAT32:
-        return transcendentals.FLOAT32[op](asm, a)
+        return floored(asm, op, a, b, _on_floats(asm, "truncmod", args))
     if op == "erf":  # LLVM has no intrinsic for it.
         scalar = Value("", a.dtype)
         return (
@@ -160,6 +161,13 @@ def cast(asm: Assembler, value: Value, dtype: str) -> Value:
         return asm.binary("fcmp une" if dtypes.is_float(source) else "icmp ne", value, 0)
     if dtypes.is_float(source) and dtypes.is_float(dtype):
         return asm.convert("fpext" if dtype == "float64" else "fptrunc", value, dtype)
+    if (
+        dtypes.is_float(source)
+        and value.lanes
+        and dtypes.integer_range(dtype)[1] < 1 << 31
+        and "sse4.1" in asm.features
+    ):
+        return _saturated(asm, value, dtype)
     if dtypes.is_float(source):
         result = Value("", dtype, value.lanes)
         name = "fptosi" if dtypes.is_signed(dtype) else "fptoui"
@@ -169,6 +177,14 @@ def cast(asm: Assembler, value: Value, dtype: str) -> Value:
     if dtypes.BITS[dtype] < dtypes.BITS[source]:
         return asm.convert("trunc", value, dtype)
     return asm.convert("sext" if dtypes.is_signed(source) else "zext", value, dtype)
+
+
+def _saturated(asm: Assembler, value: Value, dtype: str) -> Value:
+    """For x86-64, where LLVM's own saturating conversion goes lane by lane."""
+    lowest, highest = dtypes.integer_range(dtype)
+    above, below = asm.binary("fcmp oge", value, highest), asm.binary("fcmp olt", value, lowest)
+    inside = asm.select(asm.binary("fcmp uge", value, highest), 0.0, asm.select(below, lowest, value))
+    return asm.convert("trunc", asm.select(above, highest, asm.convert("fptosi", inside, "int32")), dtype)
 
 
 def _to_half(asm: Assembler, value: Value, dtype: str) -> Value:

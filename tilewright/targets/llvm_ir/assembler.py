@@ -231,11 +231,13 @@ class Assembler:
             self.line(f"br {again}, label %{label}, label %{label}.exit, {_odds(max(trips - 1, 1))}")
             self.line(f"{label}.exit:")
 
-    def branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def branch(
+        self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any], odds: int = USUAL_ODDS
+    ) -> Any:
         """Run one side. If both return a value, so does this."""
         label, results = self.fresh("if"), []
         with self.scope():
-            self.line(f"br {condition}, label %{label}.then, label %{label}.else, {_odds(USUAL_ODDS)}")
+            self.line(f"br {condition}, label %{label}.then, label %{label}.else, {_odds(odds)}")
             for side, write in (("then", then), ("else", otherwise)):
                 with self.scope():
                     self.line(f"{label}.{side}:")

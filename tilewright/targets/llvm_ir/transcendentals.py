@@ -37,11 +37,11 @@ def exp(asm: Assembler, x: Value) -> Value:
     # From -104 down the result is 0. The scores that attention masks should not get there by underflow, which takes
     # some processors a hundred times as long. At -176 the halves of 2**n below are exactly 0.
     scales = x.lanes == 16 and "avx512f" in asm.features
-    x = asm.select(asm.binary("fcmp ogt", x, 89.0), 89.0, x) if scales else _clamp(asm, x, -176.0, 89.0)
+    x = asm.select(asm.binary("fcmp ogt", x, 89.0), 89.0, x) if scales else clamp(asm, x, -176.0, 89.0)
     shifted = asm.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
     n = asm.binary("fsub", shifted, _ROUNDER)
     r = asm.intrinsic("fmuladd", n, -_LN2_LOW, asm.intrinsic("fmuladd", n, -_LN2_HIGH, x))
-    result = _polynomial(asm, r, _EXP)
+    result = polynomial(asm, r, _EXP)
     if scales:  # One instruction multiplies by 2**n, with the same rounding.
         wanted = asm.emit(f"bitcast {asm.binary('fcmp uge', x, -104.0)} to i16", "int16")
         zeros, as_usual = Value("zeroinitializer", x.dtype, x.lanes), literal(4, "int32")
@@ -56,16 +56,26 @@ def exp(asm: Assembler, x: Value) -> Value:
 
 def log(asm: Assembler, x: Value) -> Value:
     """log(x) = n ln 2 + log(1 + f), where x = 2**n * (1 + f) and f is small."""
+    mantissa, n = split_exponent(asm, x)
+    f = asm.binary("fsub", mantissa, 1.0)
+    result = asm.intrinsic(
+        "fmuladd", asm.binary("fmul", f, f), polynomial(asm, f, _LOG), asm.binary("fmul", n, _LN2_LOW)
+    )
+    return with_log_edges(asm, x, asm.intrinsic("fmuladd", n, _LN2_HIGH, asm.binary("fadd", result, f)))
+
+
+def split_exponent(asm: Assembler, x: Value) -> tuple[Value, Value]:
+    """The floats m and n for which a positive x is 2**n * m, and sqrt(1/2) <= m <= sqrt(2)."""
     denormal = asm.binary("fcmp olt", x, 2.0**-126)
     bits = asm.convert("bitcast", asm.select(denormal, asm.binary("fmul", x, 2.0**24), x), "int32")
     exponent = asm.binary("ashr", asm.binary("sub", bits, _SQRT_HALF_BITS), 23)
     mantissa = asm.convert("bitcast", asm.binary("sub", bits, asm.binary("shl", exponent, 23)), "float32")
-    f, n = asm.binary("fsub", mantissa, 1.0), asm.convert("sitofp", exponent, "float32")
-    n = asm.select(denormal, asm.binary("fsub", n, 24.0), n)
-    result = asm.intrinsic(
-        "fmuladd", asm.binary("fmul", f, f), _polynomial(asm, f, _LOG), asm.binary("fmul", n, _LN2_LOW)
-    )
-    result = asm.intrinsic("fmuladd", n, _LN2_HIGH, asm.binary("fadd", result, f))
+    n = asm.convert("sitofp", exponent, "float32")
+    return mantissa, asm.select(denormal, asm.binary("fsub", n, 24.0), n)
+
+
+def with_log_edges(asm: Assembler, x: Value, result: Value) -> Value:
+    """`result` where x is positive and finite, and elsewhere the logarithm of x."""
     for test, edge, value in (("oeq", math.inf, math.inf), ("oeq", 0.0, -math.inf), ("ult", 0.0, math.nan)):
         result = asm.select(asm.binary(f"fcmp {test}", x, edge), value, result)
     return result
@@ -76,8 +86,8 @@ def tanh(asm: Assembler, x: Value) -> Value:
     square = asm.binary("fmul", x, x)
     square = asm.select(asm.binary("fcmp ogt", square, limit**2), limit**2, square)
     # Past the limit the ratio stands still while x grows, so the product passes 1, and is clamped to exactly that.
-    ratio = asm.binary("fdiv", _polynomial(asm, square, numerator), _polynomial(asm, square, denominator))
-    return _clamp(asm, asm.binary("fmul", x, ratio), -1.0, 1.0)
+    ratio = asm.binary("fdiv", polynomial(asm, square, numerator), polynomial(asm, square, denominator))
+    return clamp(asm, asm.binary("fmul", x, ratio), -1.0, 1.0)
 
 
 def erf(asm: Assembler, x: Value) -> Value:
@@ -87,14 +97,14 @@ def erf(asm: Assembler, x: Value) -> Value:
     """
     size = asm.intrinsic("fabs", x)
     size = asm.select(asm.binary("fcmp ogt", size, _ERF_LIMIT), _ERF_LIMIT, size)
-    q = asm.binary("fmul", size, _polynomial(asm, size, [16 * each for each in _ERF]))
+    q = asm.binary("fmul", size, polynomial(asm, size, [16 * each for each in _ERF]))
     for n in (16, 8, 4, 2):
         # Squares 1 + q / n to 1 + q / (n / 2), in a form that keeps the bits of a small q.
         q = asm.intrinsic("fmuladd", asm.binary("fmul", q, 0.5 / n), q, q)
     return asm.intrinsic("copysign", asm.binary("fdiv", q, asm.binary("fadd", q, 1.0)), x)
 
 
-def _polynomial(asm: Assembler, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(asm: Assembler, x: Value, coefficients: Sequence[float]) -> Value:
     result: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = asm.intrinsic("fmuladd", result, x, coefficient)
@@ -102,7 +112,7 @@ def _polynomial(asm: Assembler, x: Value, coefficients: Sequence[float]) -> Valu
     return result
 
 
-def _clamp(asm: Assembler, x: Value, lo: float, hi: float) -> Value:
+def clamp(asm: Assembler, x: Value, lo: float, hi: float) -> Value:
     x = asm.select(asm.binary("fcmp olt", x, lo), lo, x)
     return asm.select(asm.binary("fcmp ogt", x, hi), hi, x)
 

@@ -54,4 +54,16 @@ class Context(StageContext):
         return volume(self.spatial) * (volume(self.reducing) * per_step + per_result) / self.lanes
 
 
-_COSTS = {"exp": 16, "log": 24, "tanh": 20, "erf": 20, "div": 6, "sqrt": 8, "pow": 100, "sin": 100, "cos": 100}
+_COSTS = {
+    "exp": 16,
+    "log": 24,
+    "tanh": 20,
+    "erf": 20,
+    "div": 6,
+    "sqrt": 8,
+    "pow": 80,
+    "sin": 30,
+    "cos": 30,
+    "truncmod": 24,
+    "floormod": 30,
+}
