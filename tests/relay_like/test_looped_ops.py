@@ -61,6 +61,7 @@ def check_top_k(x, k, axis, largest, **options):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_top_k_is_stable_and_takes_nan_for_largest(dtype):
     check_top_k(awkward(3, 201, dtype=dtype), 23, 1, True)
+    check_top_k(awkward(30, 21, dtype=dtype), 1, 1, True)
     check_top_k(awkward(30, 9, dtype=dtype), 8, 1, False)
     check_top_k(awkward(67, 2, dtype=dtype), 67, 0, False, opt_level=0)
 
@@ -76,6 +77,25 @@ def test_top_k_of_awkward_shapes(shape, k, axis):
 @pytest.mark.parametrize("largest", [False, True])
 def test_top_k_of_a_sorted_row(largest):
     check_top_k(np.arange(1000, dtype="int32"), 9, 0, largest)
+
+
+@pytest.mark.parametrize(("length", "k"), [(70, 1), (64, 2), (33, 33), (100, 7), (5003, 50), (1400, 1400), (9001, 700)])
+def test_top_k_of_rows_in_any_order(length, k):
+    """Random, with ties, constant, sorted both ways, and with all the best in one of the groups that set the bar."""
+    noise, at = np.random.default_rng(length).standard_normal(length), np.arange(length)
+    rows = [noise, awkward(length, dtype="float32"), 0 * at, at, -at, noise + 9 * (at % 16 == 3)]
+    check_top_k(np.float32(rows), k, 1, True)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_top_k_of_nothing_but_the_extreme_keys(dtype):
+    limits = np.iinfo(dtype)
+    check_top_k(np.repeat(np.array([[limits.min], [limits.max]], dtype), 300, 1), 20, 1, True)
+
+
+def test_a_scatter_copies_all_of_a_large_tensor():
+    x = np.arange(251 * 333, dtype="float32").reshape(251, 333)
+    check_scatter_nd(x, (40,), 1, "none")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,7 +15,7 @@ from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.indexing import check_other_axes, from_front
-from tilewright.relay_like.ops.looping import each_index, in_vectors, sharing
+from tilewright.relay_like.ops.looping import copy_all, each_index, in_vectors, sharing, written_whole
 from tilewright.relay_like.ops.stages import FEW_TERMS, replaced, running_dtype
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
@@ -70,8 +70,7 @@ def append_rows(x: te.Tensor, rows: te.Tensor) -> te.Tensor:
         write_rows(builder, ins[0], outs[0], 0)
         write_rows(builder, ins[1], outs[0], x.dims[0])
 
-    result: te.Tensor = te.extern((x.dims[0] + rows.dims[0], *x.dims[1:]), [x, rows], both, "append_rows", x.dtype)
-    return result
+    return written_whole("append_rows", [x, rows], [((x.dims[0] + rows.dims[0], *x.dims[1:]), x.dtype)], both)[0]
 
 
 @operator
@@ -93,12 +92,10 @@ def _changed_copy(name: str, x: te.Tensor, operands: Sequence[te.Tensor], change
     """`change` gets the builder, the operands and the copy."""
 
     def loops(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
-        with in_vectors(builder, x.dims) as at:
-            outs[0][at] = ins[0][at]
+        copy_all(builder, ins[0], outs[0])
         change(builder, *ins[1:], outs[0])
 
-    result: te.Tensor = te.extern(x.dims, [x, *operands], loops, name, x.dtype)
-    return result
+    return written_whole(name, [x, *operands], [(x.dims, x.dtype)], loops)[0]
 
 
 @contextmanager

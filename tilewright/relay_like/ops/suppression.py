@@ -8,16 +8,17 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_dtypes
-from tilewright.relay_like.ops.looping import Variable, each_index, in_vectors, sharing
-from tilewright.relay_like.ops.sorted_list import SortedList, sort_key
+from tilewright.relay_like.ops.looping import Variable, any_in_vectors, each_index, in_vectors, sharing, written_whole
+from tilewright.relay_like.ops.sorted_list import SortedList, key_dtype, sort_key
 from tilewright.relay_like.ops.stages import widen
 from tilewright.relay_like.registry import operator
 from tilewright.te.builder import View
 from tilewright.te.expr import Size, to_size
 from tilewright.te.index import Index, as_index, ceil_div, product
 
-GROUP = 8  # Kept boxes that a candidate is compared with at once.
-SPARE = 64  # At first only twice the limit and so many more candidates are sorted, which is mostly enough.
+GROUP = 16  # Kept boxes that a candidate is compared with at once.
+# Only the best candidates are sorted, and more if those do not fill the limit. The last attempt takes all.
+ATTEMPTS, GROWTH, SPARE = 3, 4, 16
 
 
 @operator
@@ -45,6 +46,7 @@ def suppress_boxes(
     if any(scalar.ndim for scalar in (limit, most_overlap, *bars)):
         raise ModelError("the limit and the thresholds must be scalars")
     boxes, room = scores.dims[2], to_size(capacity, "capacity")
+    barred = te.max_value(key_dtype(scores.dtype))  # No float has this key.
 
     def suppress(builder: te.LoopBuilder, ins: list[View], outs: list[View]) -> None:
         if room == 0:
@@ -53,20 +55,21 @@ def suppress_boxes(
         with each_index(builder, scores.dims[:2], sharing(product(scores.dims))) as (image, kind):
             with in_vectors(builder, (room,)) as place:
                 result[(image, kind, *place)] = -1
+
+            def key_at(box: te.Expr) -> te.Expr:
+                key = sort_key(score[image, kind, box], descending=True)
+                return te.select(score[image, kind, box] > bar[0][()], key, barred) if bar else key
+
             most = builder.let(te.min(limit[()].astype("int64"), room), "most")
-            order, kept = SortedList(builder, boxes), _Kept(builder, room, widen(most_overlap[()]))
+            order, kept = SortedList(builder, boxes, scores.dtype), _Kept(builder, room, widen(most_overlap[()]))
             seen, wanted = Variable(builder, 0, "seen"), Variable(builder, 0, "wanted")
             with (
-                builder.for_range(0, 2, "attempt") as attempt,
+                builder.for_range(0, ATTEMPTS, "attempt") as attempt,
                 builder.if_scope((kept.count.now < most) & (seen.now == wanted.now)),
             ):
-                wanted.set(te.select(attempt == 0, 2 * most + SPARE, boxes + 1))
-                order.select(
-                    wanted.now,
-                    boxes,
-                    lambda box: sort_key(score[image, kind, box], descending=True),
-                    lambda box: score[image, kind, box] > bar[0][()] if bar else True,
-                )
+                more = te.select(attempt == 0, most + most // 2 + SPARE, wanted.now * GROWTH)
+                wanted.set(te.select(attempt + 1 < ATTEMPTS, more, boxes + 1))
+                order.select(wanted.now, boxes, key_at, barred - 1)
                 with builder.for_range(seen.now, order.count.now) as rank, builder.if_scope(kept.count.now < most):
                     box = builder.let(order.item(rank), "box")
                     sides = [builder.let(widen(corner[image, box, axis])) for corner in (low, high) for axis in (0, 1)]
@@ -76,8 +79,7 @@ def suppress_boxes(
                 seen.set(order.count.now)
 
     inputs = [low, high, scores, limit, most_overlap, *bars]
-    result: te.Tensor = te.extern((*scores.dims[:2], room), inputs, suppress, "suppress_boxes", "int64")
-    return result
+    return written_whole("suppress_boxes", inputs, [((*scores.dims[:2], room), "int64")], suppress)[0]
 
 
 class _Kept:
@@ -101,17 +103,16 @@ class _Kept:
 
     def suppresses(self, box: Sequence[te.Expr]) -> te.Expr:
         builder = self._builder
-        hits = builder.allocate("int32", GROUP, "hits")
-        with builder.for_range(0, GROUP, kind="vectorize") as lane:
-            hits[lane] = 0
-        with (
-            builder.for_range(0, (self.count.now + GROUP - 1) // GROUP, "group") as group,
-            builder.for_range(0, GROUP, kind="vectorize") as lane,
-        ):
-            # The minimum changes nothing. It shows that the reads are in bounds, so that they need no masks.
-            others = [self._sides[te.min(group, self._groups - 1), n, lane] for n in range(4)]
-            hits[lane] |= _overlaps(box, others, self._threshold).astype("int32")
-        return te.any(*[hits[n] != 0 for n in range(GROUP)])
+        hit = Variable(builder, False, "hit")
+        with builder.for_range(0, (self.count.now + GROUP - 1) // GROUP, "group") as group:
+
+            def overlaps(lane: te.Expr) -> Any:
+                # The minimum changes nothing. It shows that the reads are in bounds, so that they need no masks.
+                others = [self._sides[te.min(group, self._groups - 1), n, lane] for n in range(4)]
+                return _overlaps(box, others, self._threshold)
+
+            hit.set(hit.now | any_in_vectors(builder, GROUP, overlaps))
+        return hit.now
 
 
 def _overlaps(a: Sequence[te.Expr], b: Sequence[te.Expr], threshold: te.Expr) -> Any:

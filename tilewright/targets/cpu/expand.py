@@ -76,7 +76,7 @@ class _Expander(Expander):
         self._vector_shapes: dict[Block, tuple[int, int] | None] = {}
 
     def loop(self, loop: For, values: Mapping[Var, Index]) -> Block | None:
-        if loop.kind == "vectorized" and (shape := self.vector_shape(loop.body)):
+        if loop.kind == "vectorized" and (shape := self.vector_shape(loop)):
             return self.vectors(loop, values, *shape)
         return self.parallel(loop, values) if loop.kind in ("parallel", "core") else None
 
@@ -96,13 +96,16 @@ class _Expander(Expander):
             rest, digits[each.var] = rest // each.stop, rest % each.stop
         return loops.loop(fused, self.block(nest[-1].body, digits), "parallel")
 
-    def vector_shape(self, body: Block) -> tuple[int, int] | None:
-        """The lanes of a vector for this body, and how many vectors to unroll. None if it cannot be vectorised."""
-        if body not in self._vector_shapes:
+    def vector_shape(self, loop: For) -> tuple[int, int] | None:
+        """The lanes of a vector for this loop, and how many vectors to unroll. None if it cannot be vectorised."""
+        if (body := loop.body) not in self._vector_shapes:
             statements = list(loops.statements(body))
             everything = list(nodes.walk(node for stmt in statements for node in loops.expressions(stmt)))
             # Wider dtypes take several registers. Narrower ones are mostly widened to 32 bits for arithmetic.
-            sizes = [dtypes.itemsize(n.dtype) for n in everything if isinstance(n, Load) or dtypes.is_float(n.dtype)]
+            in_lanes = [
+                n for n in everything if dtypes.is_float(n.dtype) or (isinstance(n, Load) and loop.var in n.free)
+            ]
+            sizes = [dtypes.itemsize(n.dtype) for n in in_lanes]
             accumulates = any(isinstance(n, Load) and getattr(n.source, "scope", "") == "local" for n in everything)
             shape = (
                 self.vector_bytes // max(4, *sizes, 0),

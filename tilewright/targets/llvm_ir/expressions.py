@@ -342,6 +342,11 @@ class ExpressionWriter:
 
     def store(self, target: Load, value: Value) -> None:
         asm, buffer, [offset], mask = self.asm, target.source, target.indices, self.mask
+        if self.lane and self.lane not in offset.free and not value.lanes and mask is not None:
+            # Every lane would write the same to one element, as to a flag that says whether any gets here.
+            where = f"{arithmetic.cast(asm, value, _stored(target.dtype))}, {self.address(buffer, offset)}"
+            asm.branch(asm.any_lane(mask), lambda: asm.line(f"store {where}"), lambda: None)
+            return
         value = asm.splat(arithmetic.cast(asm, value, _stored(target.dtype)), self.lanes)
         size, first = dtypes.itemsize(value.dtype), self._first_lane(offset) if self.lane else offset
         if mask is not None and first is not None and self.bindings[buffer].private and stays_inside(target):

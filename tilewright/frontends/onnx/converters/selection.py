@@ -76,10 +76,12 @@ def non_max_suppression(
     bars = filter(None, [_scalar(b, score_threshold, "score_threshold")])
     kept = b.suppress_boxes(low, high, scores, limit, overlap, *bars, capacity=capacity)
 
+    # Without a reader from before the count is asked for, the next partition would suppress the boxes again.
+    numbers = b.reshape(kept, shape=(size_of(kept),))
     places = selection.flat_nonzero(b, b.less_equal(0, kept))
     places = b.reshape(places, shape=(size_of(places), 1))
     image, kind = b.div(places, classes * capacity), b.mod(b.div(places, capacity), classes)
-    return b.concat(image, kind, b.gather(b.reshape(kept, shape=(size_of(kept),)), places), axis=1)
+    return b.concat(image, kind, b.gather(numbers, places), axis=1)
 
 
 def _scalar(b: FoldingBuilder, x: Value | None, name: str) -> Any:
