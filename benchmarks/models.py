@@ -109,7 +109,9 @@ def spectrograms(rng: np.random.Generator, batch: int) -> dict[str, Array]:
     return {"input_features": rng.standard_normal((batch, 80, 3000), dtype=np.float32)}
 
 
-def sentences(rng: np.random.Generator, batch: int, tokens: int = 128, typed: bool = True, vocabulary: int = 30522) -> dict[str, Array]:
+def sentences(
+    rng: np.random.Generator, batch: int, tokens: int = 128, typed: bool = True, vocabulary: int = 30522
+) -> dict[str, Array]:
     """Random words as BERT's tokeniser would frame them: [CLS], the words, [SEP], then padding."""
     cls, sep, first_word = 101, 102, 1000
     padding = int(tokens * PADDING_SHARE)
@@ -180,7 +182,9 @@ CASES = {case.name: case for case in (*HEADLINE, *FURTHER, *IMPORTS)}
 SETS = {"headline": HEADLINE, "further": FURTHER, "imports": IMPORTS, "all": tuple(CASES.values())}
 
 
-def add_case_arguments(parser: argparse.ArgumentParser, default: str = "headline", sets: Mapping[str, Sequence[Case]] = SETS) -> None:
+def add_case_arguments(
+    parser: argparse.ArgumentParser, default: str = "headline", sets: Mapping[str, Sequence[Case]] = SETS
+) -> None:
     """`cases` and `--batch`. Pass the former to `chosen_cases`."""
     choices = _choices(sets)
     names = ", ".join(choices)

@@ -6,7 +6,16 @@ Each is timed as in `benchmarks.latency`, which explains the columns. The held-o
 import argparse
 import sys
 
-from benchmarks.latency import EXTRAS, RIVALS, Options, add_timing_arguments, describe, measure, print_row, print_summary
+from benchmarks.latency import (
+    EXTRAS,
+    RIVALS,
+    Options,
+    add_timing_arguments,
+    describe,
+    measure,
+    print_row,
+    print_summary,
+)
 from benchmarks.models import add_case_arguments, chosen_cases
 from benchmarks.zoo_cases import SETS
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 import tilewright as tw
 from tests.frontends.onnx_models import floats, run_model
 from tests.frontends.onnx_sweeps import applied, check, combinations
+from tilewright.runtime.model import bind
 
 IMAGES = floats(2, 4, 9, 7)
 # Inside, tiny, over the edges, outside, and backwards.
@@ -66,9 +67,23 @@ def test_a_box_in_an_image_that_does_not_exist(owner):
         run_model(*applied("RoiAlign", IMAGES, BOXES[:1], np.int64([owner]), sampling_ratio=1))
 
 
-def test_an_absurd_box():
-    with pytest.raises(tw.UnsupportedError, match="the limit is"):
-        run_model(*applied("RoiAlign", IMAGES, np.float32([[0, 0, 1e5, 1e5]]), OWNERS[:1]))
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_boxes_of_any_size_share_one_program(mode):
+    x = floats(1, 19, 23, 30)
+    corners = np.sort(np.random.default_rng(0).uniform(-40, 70, (30, 2, 2)), axis=1)
+    boxes = np.float32([*corners.reshape(-1, 4), *corners.reshape(-1, 4).round()])
+    options = {"mode": mode, "output_height": 3, "output_width": 4}
+    model, feeds = applied("RoiAlign", x, boxes, np.zeros(60, np.int64), opset=16, **options)
+    check(model, feeds, levels=[2])
+    assert bind(tw.compile(model, log=False), feeds)[0].program.steps  # A partitioned model has no one program.
+
+
+def test_absurd_boxes_cost_no_more_than_the_image():
+    """Of the first box's 1e10 samples, 10 x 8 lie within a pixel of the image."""
+    boxes = np.float32([[0, 0, 1e5, 1e5], [-1e30, -1e30, 1e30, 1e30], [0, 0, np.inf, 5], [0, np.nan, 3, 5]])
+    model, feeds = applied("RoiAlign", np.ones((1, 1, 9, 7), np.float32), boxes, np.zeros(4, np.int64))
+    [result] = run_model(model, feeds)
+    np.testing.assert_allclose(result.ravel(), [80e-10, 0, np.nan, np.nan], rtol=1e-5)
 
 
 def test_max_roi_pool():

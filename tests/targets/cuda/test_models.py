@@ -70,6 +70,11 @@ def test_scans(axis):
     assert_equal(selection.run(*with_inputs("CumSum", x, np.int64(axis)))[0], x.cumsum(axis))
 
 
+def test_pooling_regions():
+    boxes, images = np.float32([[1, 2, 7, 5], [-3, 0.5, 20, 9]]), np.int64([1, 0])
+    selection.check(*with_inputs("RoiAlign", whole_numbers(2, 5, 9, 8), boxes, images, output_height=2, opset=16))
+
+
 def test_suppression():
     limits = np.int64([7]), np.float32([0.25]), np.float32([0.1])
     selection.check(*with_inputs("NonMaxSuppression", *selection.detections(2, 40, 50), *limits))

@@ -35,26 +35,37 @@ class Taps(NamedTuple):
     inside: Value | None = None  # Where this is false, the pixel reads as zero.
 
 
-def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps]) -> Any:
-    """The weighted pixels of the images number `image` of `x`, which must exist. The channels are the last axis."""
+def pixel_table(b: FoldingBuilder, x: Value) -> Any:
     count, channels, *sizes = shape_of(x)
     if not all(assume(size > 0) for size in sizes):
         raise ModelError(f"the images of {x.type} have no pixels to sample")
-    rows = count * math.prod(sizes)
+    table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(count * math.prod(sizes), channels))
+    return b.pad(table, pads=((0, 1), (0, 0)))
+
+
+def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps]) -> Any:
+    """The pixels of the images number `image` of `x`, which must exist. The channels are the last axis.
+
+    With weights, they are summed along the first axes, one for each axis of the images.
+    """
+    count, channels, *sizes = shape_of(x)
+    table, rows = pixel_table(b, x), count * math.prod(sizes)
     dtype = "int32" if not is_symbolic(rows) and rows < 1 << 31 else "int64"
-    table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(rows, channels))
     row = b.convert(image, dtype)
     for taps, size in zip(axes, sizes, strict=True):
         row = b.add(b.mul(row, size), b.clamp(b.convert(taps.at, dtype), 0, size - 1))
     if tests := [taps.inside for taps in axes if taps.inside is not None]:
-        table, row = b.pad(table, pads=((0, 1), (0, 0))), b.where(reduce(b.logical_and, tests), row, rows)
+        row = b.where(reduce(b.logical_and, tests), row, rows)
     if not assume(size_of(row) <= MAX_READS):
         raise UnsupportedError(f"it would read {size_of(row)} pixels; the limit is {MAX_READS}")
-    pixels = b.gather(table, b.convert(row, f"u{dtype}"))
-    if weights := [taps.weight for taps in axes if taps.weight is not None]:
-        weight = b.convert(reduce(b.mul, weights), x.dtype)
-        return b.mul(pixels, b.reshape(weight, shape=(*weight.shape, 1)))
-    return pixels
+    row = b.convert(row, f"u{dtype}")
+    if not (weights := [taps.weight for taps in axes if taps.weight is not None]):
+        return b.gather(table, row)
+    weight = b.broadcast_to(b.convert(reduce(b.mul, weights), x.dtype), shape=row.shape)
+    around, points = shape_of(row)[: len(axes)], shape_of(row)[len(axes) :]
+    flat = math.prod(around), math.prod(points)
+    mixed = b.mix_rows(table, b.reshape(row, shape=flat), b.reshape(weight, shape=flat))
+    return b.reshape(mixed, shape=(*points, channels))
 
 
 def interpolate(
@@ -80,8 +91,7 @@ def interpolate(
         elif padding == "reflection":
             taps = taps._replace(at=_reflected(b, taps.at, size, align_corners))
         axes.append(taps)
-    pixels = read_pixels(b, x, image, axes)
-    return pixels if mode == "nearest" else b.reduce_sum(pixels, axes=tuple(range(len(axes))))
+    return read_pixels(b, x, image, axes)
 
 
 def grid_sample(

@@ -19,6 +19,7 @@ from tilewright.relay_like.ops import (  # noqa: F401
     quantized_softmax,
     recurrent,
     reductions,
+    regions,
     scans,
     scatter,
     sizes,

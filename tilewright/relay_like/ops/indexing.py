@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
-from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, to_axis
+from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.registry import operator
 from tilewright.te.index import Index
@@ -34,6 +34,22 @@ def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Te
         raise ModelError(f"the indices have {indices.ndim} dimensions, and need the input's {x.ndim}")
     check_other_axes(x, indices, axis)
     return stage("gather_elements", indices.dims, lambda *i: x[replaced(i, axis, from_front(indices[i], x.dims[axis]))])
+
+
+@operator
+def mix_rows(table: te.Tensor, rows: te.Tensor, weights: te.Tensor) -> te.Tensor:
+    """For each column of the matrices `rows` and `weights`, the weighted sum of those rows of `table`."""
+    check_dtypes("floats", table, weights)
+    check_dtypes("integers", rows)
+    if table.ndim != 2 or rows.ndim != 2:
+        raise ModelError("the table and the rows must be matrices")
+    check_same(weights.dims, rows.dims, "each row needs one weight")
+    k = te.reduce_axis((0, rows.dims[0]), "k")
+
+    def element(i: te.Expr, j: te.Expr) -> Any:
+        return te.sum(table[from_front(rows[k, i], table.dims[0]), j] * weights[k, i], axis=k)
+
+    return stage("mix_rows", (rows.dims[1], table.dims[1]), element)
 
 
 def check_other_axes(x: te.Tensor, indices: te.Tensor, axis: int) -> None:

@@ -15,6 +15,8 @@ from tilewright.relay_like.registry import operator
 from tilewright.te.expr import Size, to_size
 from tilewright.te.index import Index, as_index
 
+MARGIN = 2  # Samples.
+
 
 class _Corner(NamedTuple):
     pixel: te.Expr
@@ -55,7 +57,7 @@ def pool_regions(
         (down, ys), (across, xs) = rows.corners(region, i), columns.corners(region, j)
         image = images[region].astype("int64")
 
-        def weighted(y: _Corner, x: _Corner) -> te.Expr:
+        def weighted(y: _Corner, x: _Corner) -> Any:
             row = te.select(y.inside & x.inside, (image * height + y.pixel) * width + x.pixel, pixels.dims[0] - 1)
             return pixels[row, channel] * (y.weight * x.weight)
 
@@ -73,34 +75,36 @@ class _Samples:
     def __init__(
         self, starts: te.Tensor, lengths: te.Tensor, counts: te.Tensor, axis: int, bins: int, size: Index
     ) -> None:
-        self._counts, self._axis, self._size = counts, axis, size
+        self._lengths, self._counts, self._axis, self._size = lengths, counts, axis, size
         self._end = end = te.cast(size, starts.dtype)
         shape = starts.dims[0], bins
-        self._spacing = stage("spacing", shape[:1], lambda r: lengths[r, axis] / self.count(r))
 
         def edge(region: te.Expr, number: te.Expr) -> Any:
             return starts[region, axis] + number.astype(starts.dtype) * lengths[region, axis]
 
         def visited(region: te.Expr, number: te.Expr) -> tuple[te.Expr, te.Expr]:
-            """At least one, and one more on each side than those inside. A NaN leaves just one."""
+            """The first, and how many: those inside, and some on each side, which cover any rounding."""
             count = self.count(region)
-            low, high = ((limit - edge(region, number)) / self._spacing[region] for limit in (-1, end))
-            first, stop = te.floor(te.min(low, high)) - 2, te.ceil(te.max(low, high)) + 2
+            spacing = lengths[region, axis] / count
+            low, high = ((limit - edge(region, number)) / spacing for limit in (-1, end))
+            first, stop = te.floor(te.min(low, high)) - MARGIN, te.ceil(te.max(low, high)) + MARGIN
             first = te.select(first > 0, te.min(first, count - 1), 0)
             stop = te.select(stop < count, te.max(stop, first + 1), count)
-            return first, te.max((stop - first).astype("int32"), 1)
+            # Far from the image, `first` and `stop` are too coarse to subtract. A NaN leaves one sample.
+            most = (end + 1) / abs(spacing) + 2 * (MARGIN + 1)
+            return first, te.max(te.min(stop - first, most).astype("int32"), 1)
 
         self._edges = stage("edges", shape, edge)
         self._firsts, self._visits = te.compute(shape, visited, "visited")
 
-    def count(self, region: te.Expr) -> te.Expr:
+    def count(self, region: te.Expr) -> Any:
         return te.max(self._counts[region, self._axis], 1)
 
     def corners(self, region: te.Expr, number: te.Expr) -> tuple[Any, list[_Corner]]:
         """An axis over the samples of a bin, and the two pixels around each."""
         step = te.reduce_axis((0, self._visits[region, number]), "sample")
         sample = self._firsts[region, number] + step.astype(self._end.dtype)
-        at = self._edges[region, number] + (sample + 0.5) * self._spacing[region]
+        at = self._edges[region, number] + (sample + 0.5) * self._lengths[region, self._axis] / self.count(region)
         inside = (self._counts[region, self._axis] > 0) & (at >= -1) & (at <= self._end)
         at = te.min(te.max(at, 0), self._end - 1)
         low, share = at.astype("int64"), at - te.floor(at)

@@ -13,7 +13,15 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.windows import Window, count_windows, with_bias
 from tilewright.frontends.onnx.table import Flag, Integers, converter
-from tilewright.frontends.recipes.sampling import Mode, Padding, Taps, grid_sample, interpolate, read_pixels
+from tilewright.frontends.recipes.sampling import (
+    Mode,
+    Padding,
+    Taps,
+    grid_sample,
+    interpolate,
+    pixel_table,
+    read_pixels,
+)
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
 
@@ -86,37 +94,22 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "output_half_pixel",
 ) -> Any:
-    """As the standard's test and ONNX Runtime have it, "max" is over the weighted corners of all samples.
-
-    The tensors here have the axes (corner, sample) for the rows and again for the columns, and then (box, row, column).
-    """
+    """As the standard's test and ONNX Runtime have it, "max" is over the weighted corners of all samples."""
     bins = to_integers("the output's size", (output_height, output_width), least=1)
     _check_boxes(x, boxes, 4)
     if images.shape != boxes.shape[:1] or not dtypes.is_integer(images.dtype):
         raise ModelError(f"the batch indices are {images.type}, and there are {boxes.shape[0]} boxes")
     centred = coordinate_transformation_mode == "half_pixel"
-    starts, lengths, counts = [], [], []
-    for column, number in zip((1, 0), bins):
-        start, end = (b.sub(b.mul(_column(b, boxes, n), spatial_scale), 0.5 * centred) for n in (column, column + 2))
-        starts.append(start)
-        lengths.append(b.div(b.sub(end, start) if centred else b.maximum(b.sub(end, start), 1), number))
-        counts.append(b.constant(sampling_ratio, boxes.dtype) if sampling_ratio > 0 else b.ceil(lengths[-1]))
-    most, axes = sampling_ratio if sampling_ratio > 0 else _bound(b, counts), []
-    for axis, (start, length, count, size) in enumerate(zip(starts, lengths, counts, shape_of(x)[2:])):
-        samples, divisor = _counting(b, most, 5 - 2 * axis, boxes.dtype), b.maximum(count, 1)
-        if mode == "max":
-            samples = b.minimum(samples, b.sub(divisor, 1))  # A box with fewer samples repeats its last.
-        at = b.add(start, b.mul(_counting(b, bins[axis], 1 - axis, boxes.dtype), length))
-        at = b.add(at, b.div(b.mul(b.add(samples, 0.5), length), divisor))
-        inside = b.logical_and(b.less(samples, count), b.logical_and(b.less_equal(-1, at), b.less_equal(at, size)))
-        at, corners = b.clamp(at, 0, size - 1), _counting(b, 2, 6 - 2 * axis, boxes.dtype)
-        if mode == "avg" and sampling_ratio <= 0:
-            axes.append(_merged(b, at, inside, divisor, most))
-            continue
-        weight = b.sub(1, b.abs(b.sub(b.sub(at, b.floor(at)), corners)))
-        axes.append(Taps(b.add(b.floor(at), corners), b.div(weight, divisor) if mode == "avg" else weight, inside))
-    pixels = read_pixels(b, x, _checked(b, images, x), axes)
-    pooled = b.call("reduce_sum" if mode == "avg" else "reduce_max", pixels, axes=(0, 1, 2, 3))
+    starts, ends = (
+        b.sub(b.mul(b.gather(boxes, b.constant(columns, "int64"), axis=1), spatial_scale), 0.5 * centred)
+        for columns in ([1, 0], [3, 2])
+    )
+    extents = b.sub(ends, starts) if centred else b.maximum(b.sub(ends, starts), 1)
+    lengths = b.div(extents, b.constant(bins, boxes.dtype))
+    fixed = b.broadcast_to(b.constant(sampling_ratio, boxes.dtype), shape=lengths.shape)
+    regions = [b.convert(each, x.dtype) for each in (starts, lengths, fixed if sampling_ratio > 0 else b.ceil(lengths))]
+    owners = b.reshape(_checked(b, images, x), shape=images.shape)
+    pooled = b.pool_regions(pixel_table(b, x), owners, *regions, sizes=x.shape[2:], bins=bins, mode=mode)
     return b.transpose(pooled, perm=(0, 3, 1, 2))
 
 
@@ -144,15 +137,6 @@ def max_roi_pool(b: FoldingBuilder, x: Value, boxes: Value, *, pooled_shape: Int
         axes.append(Taps(b.add(first, steps), inside=b.less(0, count)))
     pixels = read_pixels(b, x, _checked(b, _column(b, boxes, 0), x), axes)
     return b.transpose(b.reduce_max(pixels, axes=(0, 1)), perm=(0, 3, 1, 2))
-
-
-def _merged(b: FoldingBuilder, at: Value, inside: Value, divisor: Value, most: int) -> Taps:
-    """Adaptive samples, along the first axis, lie at most a pixel apart. So they share their pixels, each read once."""
-    first = b.floor(b.reduce_min(at, axes=(0,), keepdims=True))
-    pixels = b.add(first, _counting(b, most + 1, at.type.rank, at.dtype))
-    shares = b.where(inside, b.relu(b.sub(1, b.abs(b.sub(at, pixels)))), 0)
-    weight = b.div(b.reduce_sum(shares, axes=(1,), keepdims=True), divisor)
-    return Taps(pixels, weight, b.less(0, weight))
 
 
 def _check_boxes(x: Value, boxes: Value, columns: int) -> None:
