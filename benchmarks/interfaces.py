@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tilewright.quantize import quantize
+from tilewright.quantizer import quantize
 
 import tilewright as tw
 from benchmarks.compile_time import Job, in_new_process, time_call, time_onnxruntime
