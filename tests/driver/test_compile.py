@@ -116,7 +116,8 @@ def test_what_is_no_source(source):
 def test_dump_ir_writes_every_pass_and_kernel(tmp_path):
     tw.compile(dense(), dump_ir=tmp_path / "ir")
     graphs = sorted((tmp_path / "ir").glob("*.twir"))
-    assert [path.stem[3:] for path in graphs] == ["imported", *passes_at(2)]
+    own = ["regroup_norms", "separate_pools", "skip_masked_keys"]
+    assert [path.stem[3:] for path in graphs] == ["imported", *passes_at(2)[:-2], *own, *passes_at(2)[-2:]]
     assert "fused(" in graphs[-1].read_text()
     kernel = {path.suffix: path.read_text() for path in (tmp_path / "ir" / "kernels").iterdir()}
     assert kernel.keys() == {".te", ".loops", ".ll", ".s"} and "ret" in kernel[".s"]

@@ -69,10 +69,10 @@ class CpuTarget(Target):
 
     def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
         names = super().pipeline(graph, opt_level)
-        at = names.index("fuse_operators") if opt_level == 2 else None
-        return (
-            names if at is None else (*names[:at], "regroup_norms", "separate_pools", "skip_masked_keys", *names[at:])
-        )
+        if opt_level < 2:
+            return names
+        at = names.index("fuse_operators")
+        return (*names[:at], "regroup_norms", "separate_pools", "skip_masked_keys", *names[at:])
 
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.cpu, self.threads)
