@@ -100,9 +100,9 @@ def group_norm(x: te.Tensor, *, groups: int, epsilon: float = 1e-5) -> te.Tensor
 
     def averaged(name: str, term: Callable[[tuple[te.Expr, ...]], Any], finish: Callable[[te.Expr], Any]) -> te.Tensor:
         own = reduce_over(f"{name}_of_channel", x.dims, range(2, x.ndim), True, lambda i, k: mean_of(term(i), k))
-        k = te.reduce_axis((0, width), "channel")
-        shape = (x.dims[0], as_index(groups), *own.dims[2:])
-        total = stage(f"{name}_of_group", shape, lambda n, g, *i: te.sum(own[(n, g * width + k, *i)], axis=k))
+        shape = (x.dims[0], as_index(groups), as_index(width), *own.dims[2:])
+        grouped = stage(f"{name}_by_group", shape, lambda n, g, c, *i: own[(n, g * width + c, *i)])
+        total = reduce_over(f"{name}_of_group", shape, [2], False, lambda i, k: te.sum(grouped[i], axis=k))
         return stage(name, own.dims, lambda n, c, *i: finish(total[(n, c // width, *i)] / width))
 
     def centred(i: tuple[te.Expr, ...]) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilewright import dtypes
+from tilewright.targets.cpu.interleaving import TOGETHER, interleave, is_long_chain
 from tilewright.targets.cpu.transposes import transpose_tiles
 from tilewright.targets.llvm_ir.unrolling import Expander
 from tilewright.te import loops, nodes
@@ -33,7 +34,7 @@ MAX_ACCUMULATOR_VECTORS = 32
 
 
 def expand(block: Block, vector_bytes: int) -> Block:
-    return _Expander(vector_bytes).expand(transpose_tiles(block, vector_bytes))
+    return interleave(_Expander(vector_bytes).expand(transpose_tiles(block, vector_bytes)))
 
 
 def _runs_whole(loop: For) -> bool:
@@ -124,13 +125,19 @@ class _Expander(Expander):
                 lane, loops.branch(nodes.holds(length - 1 - first - lane), body) if masked else body, "vectorized"
             )
 
-        whole = length // width
-        if whole.value is not None and whole.const <= most_unrolled:
-            block = loops.join(vector(as_index(n * width), width) for n in range(whole.const))
-        else:
+        def in_steps(first: Index, steps: Index, together: int) -> Block:
+            def step(at: Index) -> Block:
+                return loops.join(vector((first + at * together + n) * width, width) for n in range(together))
+
+            if steps.value is not None and steps.const * together <= most_unrolled:
+                return loops.join(step(as_index(n)) for n in range(steps.const))
             assert loop.var.extent is not None
-            chunk = Var(loop.var.name, ceil_div(loop.var.extent, width) + 1)
-            block = (For(chunk, whole, vector(as_index(chunk) * width, width)),)
+            chunk = Var(loop.var.name, TOGETHER if first != 0 else ceil_div(loop.var.extent, width * together) + 1)
+            return (For(chunk, steps, step(as_index(chunk))),)
+
+        whole, together = length // width, TOGETHER if is_long_chain(loop.body) else 1
+        block = in_steps(ZERO, whole // together, together)
+        block += in_steps(whole // together * together, maximum(whole, ZERO) % together, 1)
         # One masked vector does better than the pieces that an odd number of lanes would be cut into.
         masks = (
             self.vector_bytes == 64 and most_unrolled == MAX_UNROLLED_VECTORS and (length.const % width).bit_count() > 1

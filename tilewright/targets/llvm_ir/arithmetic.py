@@ -25,7 +25,7 @@ _FLOAT_OPCODES = {
     "eq": "fcmp oeq",
     "ne": "fcmp une",
 }
-_IN_VECTORS = in_float64.FLOAT32 | transcendentals.FLOAT32  # For float64 these call the C library, lane by lane.
+IN_VECTORS = in_float64.FLOAT32 | transcendentals.FLOAT32  # For float64 these call the C library, lane by lane.
 _FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
 _INTEGER_OPCODES = {
     "add": "add",
@@ -55,8 +55,8 @@ def apply(asm: Assembler, op: str, args: Sequence[Value], dtype: str) -> Value:
 
 def _on_floats(asm: Assembler, op: str, args: Sequence[Value]) -> Value:
     a, b = args[0], args[-1]
-    if a.dtype == "float32" and op in _IN_VECTORS:
-        return _IN_VECTORS[op](asm, *args)
+    if a.dtype == "float32" and op in IN_VECTORS:
+        return IN_VECTORS[op](asm, *args)
     if op in _FLOAT_OPCODES:
         return asm.binary(_FLOAT_OPCODES[op], a, b)
     if op == "neg":

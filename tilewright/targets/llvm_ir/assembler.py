@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ _TYPES = {
     "shared": "ptr addrspace(3)",
 }
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0", "ptr addrspace(1)": "p1", "ptr addrspace(3)": "p3"}
+_NAME = re.compile(r"%[\w.]+")
 USUAL_ODDS = 4  # The first side of a branch is mostly that for whole tiles, and for those away from a border.
 
 PASSING_ODDS = 1 << 20  # So that what reports a failure lies out of the way, and takes no registers.
@@ -128,6 +130,17 @@ class Assembler:
         self.scopes.pop()
         self._current = self.scopes[-1]
         self._current.lines += inner.lines
+
+    @contextmanager
+    def in_turns(self) -> Iterator[None]:
+        """Order these instructions, which write no memory, by how long a chain leads to each. Branches prevent that."""
+        lines, depths = self._current.lines, dict[str, int]()
+        start = len(lines)
+        yield
+        if all(line.startswith("%") for line in lines[start:]):
+            for name, *operands in map(_NAME.findall, lines[start:]):
+                depths[name] = 1 + max((depths.get(each, 0) for each in operands), default=0)
+            lines[start:] = sorted(lines[start:], key=lambda line: depths[line.partition(" ")[0]])
 
     def hoisted(self, depth: int, key: Any, compute: Callable[[], Value]) -> Value:
         """A value that is computed once, in the scope at `depth`. It must have no effect and be unable to fault."""

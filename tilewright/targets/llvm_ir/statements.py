@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 
 from tilewright.targets.llvm_ir.assembler import Value
 from tilewright.targets.llvm_ir.expressions import Binding, ExpressionWriter
@@ -25,7 +26,9 @@ class StatementWriter(ABC):
         for stmt in block:
             match stmt:
                 case Store(targets, values):
-                    for target, value in zip(targets, [exprs.value(value) for value in values]):
+                    with self.asm.in_turns() if exprs.lane and len(values) > 1 else nullcontext():
+                        results = [exprs.value(value) for value in values]
+                    for target, value in zip(targets, results):
                         exprs.store(target, value)
                     for target in targets:
                         exprs.written(target.source)

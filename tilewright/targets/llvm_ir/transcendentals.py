@@ -14,9 +14,9 @@ from tilewright.targets.llvm_ir.assembler import Assembler, Operand, Value, lite
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Adding this to a small float leaves the nearest integer in the low bits of the sum.
-_ROUNDER = 1.5 * 2**23
-_ROUNDER_BITS, _SQRT_HALF_BITS = 0x4B400000, 0x3F3504F3
+# Adding this to a small float leaves the nearest integer in the low bits of the sum, with the bias of two exponents.
+_ROUNDER = 1.5 * 2**23 + 2 * 127
+_EXPONENT_BITS, _SQRT_HALF_BITS = 0x7F800000, 0x3F3504F3
 
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814559)  # |x| <= ln(2) / 2
 # (log(1 + x) - x) / x**2, for sqrt(1/2) <= 1 + x <= sqrt(2).
@@ -47,10 +47,10 @@ def exp(asm: Assembler, x: Value) -> Value:
         zeros, as_usual = Value("zeroinitializer", x.dtype, x.lanes), literal(4, "int32")
         return asm.call("llvm.x86.avx512.mask.scalef.ps.512", x, result, n, zeros, wanted, as_usual)
     # Near either end 2**n is not a normal float, but its two halves are.
-    exponent = asm.binary("sub", asm.convert("bitcast", shifted, "int32"), _ROUNDER_BITS - 2 * 127)
-    half = asm.binary("ashr", exponent, 1)
-    for biased in (half, asm.binary("sub", exponent, half)):
-        result = asm.binary("fmul", result, asm.convert("bitcast", asm.binary("shl", biased, 23), "float32"))
+    middle = asm.binary("shl", asm.convert("bitcast", shifted, "int32"), 22)  # n / 2, in the place of an exponent.
+    lower = asm.binary("and", middle, _EXPONENT_BITS)
+    for half in (lower, asm.binary("add", middle, asm.binary("sub", middle, lower))):
+        result = asm.binary("fmul", result, asm.convert("bitcast", half, "float32"))
     return result
 
 
@@ -97,10 +97,11 @@ def erf(asm: Assembler, x: Value) -> Value:
     """
     size = asm.intrinsic("fabs", x)
     size = asm.select(asm.binary("fcmp ogt", size, _ERF_LIMIT), _ERF_LIMIT, size)
-    q = asm.binary("fmul", size, polynomial(asm, size, [16 * each for each in _ERF]))
-    for n in (16, 8, 4, 2):
-        # Squares 1 + q / n to 1 + q / (n / 2), in a form that keeps the bits of a small q.
-        q = asm.intrinsic("fmuladd", asm.binary("fmul", q, 0.5 / n), q, q)
+    # Each step squares 1 + q, in a form that keeps the bits of a small q. The first takes 2q, which underflows later.
+    q = asm.binary("fmul", size, polynomial(asm, size, [2 * each for each in _ERF]))
+    q = asm.intrinsic("fmuladd", asm.binary("fmul", q, 0.25), q, q)
+    for _ in range(3):
+        q = asm.intrinsic("fmuladd", q, q, asm.binary("fadd", q, q))
     return asm.intrinsic("copysign", asm.binary("fdiv", q, asm.binary("fadd", q, 1.0)), x)
 
 

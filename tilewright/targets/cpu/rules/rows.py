@@ -29,6 +29,8 @@ def apply(c: Context) -> None:
     is_across = any(each.op.reduction and not reduces_in_lanes(c.of(each)) for each in followers)
     if work > LONG_WORK and (volume(row_axes) < c.threads or (is_across and _has_few_columns(c, row_axes))):
         followers, work = [], c.cost()  # One long row, or a few long columns. Threads share each stage instead.
+    if not any(each.op.reduction for each in followers) and transposes.sides(c):
+        followers = []
     is_alone = c.reducing and not followers
     if is_alone and (volume(c.spatial) < c.threads if reduces_in_lanes(c) else _has_few_columns(c, c.spatial)):
         _merge_contiguous(c)
@@ -85,6 +87,7 @@ def share_the_sum(c: Context, work: float) -> bool:
     else:  # Each part starts on a whole vector.
         parts = c.stage.split(longest, -(-volume([longest]) // (count * c.lanes)) * c.lanes)[0]
     c.schedule.rfactor(c.op.outputs[0], parts)
+    vectorize_inner(c)
     return True
 
 

@@ -12,8 +12,8 @@ from tilewright.targets.llvm_ir.expressions import NEAR
 from tilewright.te.expr import Axis
 
 
-def tile(c: Context) -> list[Axis] | None:
-    """Returns the loops that threads may share, or None if the stage is not of this kind."""
+def sides(c: Context) -> tuple[list[Axis], list[Axis]] | None:
+    """The loops down a tile and across it, or None if the stage is not of this kind."""
     if c.reducing or len(c.spatial) < 2 or c.stage.kinds or any(map(c.stage.attached_at, c.stage.leaves)):
         return None
     reads = [read for read in c.accesses(c.op.reads) if dtypes.itemsize(read.tensor.dtype) == 4]
@@ -25,10 +25,14 @@ def tile(c: Context) -> list[Axis] | None:
     across = _run(read, both, read.stride(c.spatial[-1])) or c.spatial[-1:]
     if volume(down) * volume(across) < 4 * c.lanes or any(axis.extent.terms for axis in (*down[1:], *across[1:])):
         return None
-    if volume(across) < c.lanes // 2:
-        down, across = across, down  # Vectors take the longer one.
+    return (across, down) if volume(across) < c.lanes // 2 else (down, across)  # Vectors take the longer one.
 
-    stage = c.stage
+
+def tile(c: Context) -> list[Axis] | None:
+    """Returns the loops that threads may share, or None if the stage is not of this kind."""
+    if (found := sides(c)) is None:
+        return None
+    stage, (down, across) = c.stage, found
     c.order(*down, *across)
     rows, columns = stage.fuse(*down), stage.fuse(*across)
     outer = [axis for axis in c.spatial if axis not in (rows, columns)]

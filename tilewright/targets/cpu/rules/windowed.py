@@ -10,20 +10,24 @@ from tilewright.relay_like.patterns import reduced_reads, reuses_elements, slide
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.targets import chains
-from tilewright.targets.context import Access, tile_counts, volume
+from tilewright.targets.context import Access, estimate, tile_counts, volume
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules import winograd
 from tilewright.targets.cpu.rules.context import Context
+from tilewright.te.index import product
 
 MAX_UNROLLED_TAPS = 11
+LONG_WINDOW = 16
 MIN_STRIP = 10  # Lines. Shorter strips compute too much twice.
 
 
 def match(c: Context) -> bool:
     if len(c.spatial) < 2 or not c.operands() or not any(any(slides(c.op, read)) for read in reduced_reads(c.op)):
         return False
-    # If the last axis is scattered but a long reduction axis is not, vectors do better along that.
     image = _image(c)
+    if volume(c.reducing) >= LONG_WINDOW and volume(c.stage.leaves) <= 2 * estimate(product(image.tensor.dims)):
+        return False  # Windows that hardly overlap, such as the parts of a long sum, have no loads to share.
+    # If the last axis is scattered but a long reduction axis is not, vectors do better along that.
     return image.stride(c.spatial[-1]) <= 2 or not any(
         image.stride(a) == 1 and volume([a]) >= c.lanes for a in c.reducing
     )
