@@ -12,6 +12,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from benchmarks.operator_cases import Draw
+
 WIDTHS = (16, 32, 48)
 TIMED = "import sys, time, tilewright as tw; t = time.perf_counter(); tw.compile(sys.argv[1], log=False); "
 TIMED += "print(time.perf_counter() - t)"
@@ -58,6 +60,14 @@ def make_model(kind, count):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
 
 
+def lstm(steps, size=128):
+    """One layer, as ONNX's own operator."""
+    draw = Draw(np.random.default_rng(0), large=False)
+    weights = [draw.weight(1, 4 * size, size, fan_in=size) for _ in range(2)]
+    draw.LSTM(draw.input(steps, 1, size), *weights, draw.weight(1, 8 * size), hidden_size=size)
+    return draw.model()
+
+
 def seconds(model):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
@@ -70,6 +80,7 @@ def main():
     for kind in (chain, layers):
         small, large = (seconds(make_model(kind, count)) for count in (1_000, 10_000))
         print(f"{kind.__name__:8} {small:5.1f} s, {large:5.1f} s, {large / small:4.1f} times as long", flush=True)
+    print(f"an LSTM of 100 steps {seconds(lstm(100)):.1f} s, and of 1,000 {seconds(lstm(1000)):.1f} s")
 
 
 if __name__ == "__main__":

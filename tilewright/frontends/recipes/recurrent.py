@@ -29,10 +29,9 @@ from tilewright.relay_like.ops.checks import check_same
 from tilewright.relay_like.ops.recurrent import ACTIVATIONS
 from tilewright.te.index import as_index
 
-MAX_UNROLLED_STEPS = 1000
-MAX_UNROLLED_NODES = (
-    24_000  # So many steps of an LSTM. A longer sequence that is no scan is stepped through from Python.
-)
+MAX_UNROLLED_STEPS = 256  # Each takes some milliseconds to compile.
+# A thousand steps of an LSTM. A longer sequence that is no scan is stepped through from Python.
+MAX_UNROLLED_NODES = 24_000
 
 Activation: TypeAlias = Callable[[FoldingBuilder, Value], Any]
 # The next states, from the builder, the step's projected input, the states and the layer's own constants.

@@ -124,11 +124,11 @@ def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, Non
     opaque = {node for node in graph.nodes if len(node.outputs) > 1 or _members(node, Pattern.OPAQUE)}
     fixed = {*graph.outputs, *(value for node in opaque for value in (*node.inputs, *node.outputs))}
     images: dict[Value, None] = {}
-    found = {}
+    found, convolved = {}, _read_by_convolutions(graph)
     for node in graph.nodes:
         if node not in opaque and node.output.type.size != 0:
             kernel = _describe(node, images)
-            if kernel.use is Use.READS and _feeds_convolutions(graph, node):
+            if kernel.use is Use.READS and node.output in convolved and not _members(node, Pattern.CONTRACTION):
                 kernel = replace(kernel, use=Use.KEEPS)
             if kernel.use is not Use.READS:
                 images[node.output] = None
@@ -141,15 +141,15 @@ def _members(node: Node, pattern: Pattern) -> list[Node]:
     return [member for member in node.members() if classify(member) is pattern]
 
 
-def _feeds_convolutions(graph: Graph, node: Node, steps: int = 2) -> bool:
-    """Then it may as well write the layout that they read best. A concatenation may come between."""
-    if _members(node, Pattern.CONTRACTION) or node.output.type.rank < 3:
-        return False
-    users = graph.users[node.output]
-    readers = [member for user in users for member in _members(user, Pattern.CONTRACTION)]
-    return any(reader.inputs[0].shape == node.output.shape and convolves(reader) for reader in readers) or any(
-        steps and user.op == "concat" and _feeds_convolutions(graph, user, steps - 1) for user in users
-    )
+def _read_by_convolutions(graph: Graph) -> set[Value]:
+    """These may as well be written in the layout that a convolution reads best. A concatenation may come between."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "concat" and node.output in found:
+            found.update(node.inputs)
+        for reader in filter(convolves, _members(node, Pattern.CONTRACTION)):
+            found.update(x for x in node.inputs if x.type.rank >= 3 and x.shape == reader.inputs[0].shape)
+    return found
 
 
 def _operands(node: Node) -> list[Value]:

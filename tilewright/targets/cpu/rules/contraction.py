@@ -376,7 +376,7 @@ def _share_a_step(c: Context, nest: _Nest, work: float) -> None:
     """In a scan that has too few lanes for the threads, they share the columns of each step instead."""
     scan = c.stage.scan
     assert scan is not None
-    is_shared = any("parallel" in stage.kinds.values() for stage in (scan, *c.schedule.readers(scan)))
+    is_shared = any("parallel" in stage.kinds.values() for stage in (scan, *(scan.attachment or ())[:1]))
     if not is_shared and volume(nest.column_tiles) > 1 and work / volume([scan.op.scan_axis]) >= MIN_PARALLEL_WORK:
         c.stage.parallel(nest.column_tiles[0])
 

@@ -21,7 +21,7 @@ def sides(c: Context) -> tuple[list[Axis], list[Axis]] | None:
     read = max(apart, key=lambda each: each.tensor.nbytes, default=None)
     if read is None or not (down := _run(read, c.spatial[:-1])):
         return None
-    both = [axis for axis in _run(c.output(), c.spatial) if axis not in down and read.moves_with(axis)]
+    both = list(filter(read.moves_with, _run(c.output(), [axis for axis in c.spatial if axis not in down])))
     across = _run(read, both, read.stride(c.spatial[-1])) or c.spatial[-1:]
     if volume(down) * volume(across) < 4 * c.lanes or any(axis.extent.terms for axis in (*down[1:], *across[1:])):
         return None
