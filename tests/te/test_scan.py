@@ -99,6 +99,16 @@ def test_an_update_is_out_of_bounds_without_its_scan():
         tw.compile([X, *(x for x in update.op.inputs if x is not X), update], log=False)
 
 
+@pytest.mark.parametrize("tag", ["blockIdx.x", "threadIdx.x"])
+@pytest.mark.parametrize("of_scan", [False, True])
+def test_a_gpu_does_not_share_one_step(tag, of_scan):
+    X, update, sums = running_sum(8, 4)
+    s, tensor = tw.create_schedule(sums.op), sums if of_scan else update
+    s[tensor].bind(tensor.op.axis[1], te.thread_axis(tag))
+    with pytest.raises(tw.ScheduleError, match="inside a step of sums"):
+        tw.build(s, [X, sums], EMULATOR)
+
+
 @pytest.mark.parametrize("primitive", ["parallel", "vectorize"])
 def test_time_is_not_shared(primitive):
     _, _, sums = running_sum(8, 4)

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from tests.schedule.random_schedules import NoChoice, Scheduler, is_loose
 from tilewright import ScheduleError, te
+from tilewright.schedule.scan_stage import ScanStage
 from tilewright.te.loops import GPU_THREADS, THREADS
 
 COUNTS = [1, 2, 2, 3, 4, 4, 5, 8, 16, 32]
@@ -15,7 +16,9 @@ class GpuScheduler(Scheduler):
         self.attempt(*rng.choices([self.cache_write, self.cache_read, self.cache_read, self.compute_inline], k=3))
         self.threads = {}  # For each launch, how many it has along each axis.
         for stage in reversed(self.stages()):
-            if not stage.inlined and not (self.movable(stage) and rng.random() < 0.8 and self.attach(stage)):
+            if isinstance(stage, ScanStage):
+                self.attempt(lambda stage=stage: self.launch_lanes(stage))
+            elif not (stage.inlined or stage.scan) and not (self.movable(stage) and rng.random() < 0.8 and self.attach(stage)):
                 self.attempt(lambda stage=stage: self.launch(stage))
         blind = [self.bind_any, self.split, self.reorder, self.set_any_scope, self.compute_at, self.rfactor]
         marks = [self.vectorize, self.vectorize, self.unroll, self.storage_align, self.double_buffer]
@@ -53,6 +56,12 @@ class GpuScheduler(Scheduler):
         inside = steps + own if rng.random() < 0.6 else own + steps
         stage.reorder(*blocks, *virtual, *(threads + inside if rng.random() < 0.9 else inside + threads))
 
+    def launch_lanes(self, scan):
+        time, *lanes = scan.leaves
+        scan.reorder(*lanes, time)
+        for axis, tag in zip(lanes, self.rng.sample(["blockIdx.x", "blockIdx.y", "threadIdx.x"], 3)):
+            scan.bind(axis, te.thread_axis(tag))
+
     def share_sum(self, stage, counts, free):
         for axis in [axis for axis in stage.leaves if axis.is_reduction]:
             if free and self.rng.random() < 0.4:
@@ -66,7 +75,7 @@ class GpuScheduler(Scheduler):
         except (NoChoice, ScheduleError):
             return False
         host = stage.attachment[0]
-        counts = self.threads[stage] = self.threads[host]
+        counts = self.threads[stage] = self.threads.get(host, dict.fromkeys(THREADS, 1))
         if self.rng.random() < 0.4:
             stage.set_scope("local")
             self.share_sum(stage, counts, [tag for tag in counts if tag not in host.kinds.values()])

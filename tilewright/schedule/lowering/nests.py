@@ -238,6 +238,11 @@ def _loops(
     kinds = {axis: kind for axis, kind in kinds.items() if axis not in across or extents[axis] != 0}
     loops = tuple(Loop(a, Var(a.name, extents[a]), extents[a], kinds.get(a, "serial")) for a in order)
     _check_bound_again(stage, outer, loops, region)
+    if stage.scan and (bound := [loop for loop in loops if loop.kind in (*BLOCKS, *THREADS)]):
+        raise ScheduleError(
+            f"{bound[0].axis} of {stage} is bound to {bound[0].kind} inside a step of {stage.scan}, and nothing would "
+            f"wait for that step to end.\n  Bind lanes of {stage.scan} instead, and put them outside its loop over time."
+        )
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
     guards = [guard for guard in guards if not is_unbounded(guard.index)]
     for axis, part in zip(spatial, region):

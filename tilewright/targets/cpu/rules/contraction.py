@@ -28,6 +28,7 @@ from dataclasses import dataclass, replace
 from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
+from tilewright.schedule.relations import Split
 from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
 from tilewright.targets.context import estimate, tile_counts, volume
@@ -120,7 +121,9 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
     m, n = (math.prod(extents[axis] for axis in axes) for axes in (rows, columns))
     # Panels count from B's first column, and no region may start inside one.
     start = ZERO if n == volume(columns) else starts.get(columns[0], ONE)
-    if (step := math.gcd(start.step, start.const)) % c.lanes:
+    # Nor may it start inside a group of channels, whose loops would then run over into the next group.
+    in_groups = any(starts.get(x.parent, ZERO) % x.count != 0 for x in c.stage.relations if isinstance(x, Split))
+    if (step := math.gcd(start.step, start.const)) % c.lanes or in_groups:
         c.stage.compute_root()
         return apply(c, gemm)
     depth = 1 if dots.needs_packed_a(c, gemm) else dots.depth(c, gemm)
