@@ -15,13 +15,12 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tilewright.quantizer import quantize
-
 import tilewright as tw
 from benchmarks.compile_time import Job, in_new_process, time_call, time_onnxruntime
 from benchmarks.models import CASES, SETS, add_case_arguments, chosen_cases, positive
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.export import export
+from tilewright.quantizer import quantize
 from tilewright.tools.verify.verdict import verify
 
 CALIBRATION_BATCHES = 8

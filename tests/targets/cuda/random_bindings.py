@@ -18,7 +18,9 @@ class GpuScheduler(Scheduler):
         for stage in reversed(self.stages()):
             if isinstance(stage, ScanStage):
                 self.attempt(lambda stage=stage: self.launch_lanes(stage))
-            elif not (stage.inlined or stage.scan) and not (self.movable(stage) and rng.random() < 0.8 and self.attach(stage)):
+            elif not (stage.inlined or stage.scan) and not (
+                self.movable(stage) and rng.random() < 0.8 and self.attach(stage)
+            ):
                 self.attempt(lambda stage=stage: self.launch(stage))
         blind = [self.bind_any, self.split, self.reorder, self.set_any_scope, self.compute_at, self.rfactor]
         marks = [self.vectorize, self.vectorize, self.unroll, self.storage_align, self.double_buffer]

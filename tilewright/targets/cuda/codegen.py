@@ -21,7 +21,15 @@ from tilewright.targets.cuda.barriers import accesses, insert_barriers
 from tilewright.targets.cuda.expand import GpuExpander
 from tilewright.targets.cuda.fragments import use_tensor_cores
 from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
-from tilewright.targets.cuda.launches import Grid, is_scheduled, split_launches, spread, to_grid, with_single_writers
+from tilewright.targets.cuda.launches import (
+    Grid,
+    allocated,
+    is_scheduled,
+    split_launches,
+    spread,
+    to_grid,
+    with_single_writers,
+)
 from tilewright.targets.cuda.pipelines import double_buffer
 from tilewright.targets.cuda.virtual_threads import interleave
 from tilewright.targets.llvm_ir.assembler import Assembler, Value
@@ -117,9 +125,11 @@ class _EntryWriter(StatementWriter):
                 bindings[var] = Binding(asm.convert("zext", instructions.index_of(asm, tag), self.exprs.integer))
         self.block(self.grid.body)
         threads = ",".join(map(str, self.grid.extents(THREADS)))
+        # Left alone, ptxas may spill a tile's accumulators to fit one more block. The rules have budgeted for those.
+        tiled = ' "nvvm.minctasm"="1"' * any(buffer.scope == "shared" for buffer in allocated(self.grid.body))
         return (
             f"define ptx_kernel void @{name}({', '.join(header)}) #{number} {{\n{asm.text()}\n  ret void\n}}\n"
-            f'attributes #{number} = {{ nounwind "nvvm.maxntid"="{threads}" }}'
+            f'attributes #{number} = {{ nounwind "nvvm.maxntid"="{threads}"{tiled} }}'
         )
 
     def block(self, block: Block) -> None:
