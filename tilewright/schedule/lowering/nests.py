@@ -241,7 +241,7 @@ def _loops(
     if stage.scan and (bound := [loop for loop in loops if loop.kind in (*BLOCKS, *THREADS)]):
         raise ScheduleError(
             f"{bound[0].axis} of {stage} is bound to {bound[0].kind} inside a step of {stage.scan}, and nothing would "
-            f"wait for that step to end.\n  Bind lanes of {stage.scan} instead, and put them outside its loop over time."
+            f"wait for that step to end.\n  Bind lanes of {stage.scan} instead, outside its loop over time."
         )
     values, guards = derive_values(stage.relations, extents, {loop.axis: as_index(loop.var) for loop in loops})
     guards = [guard for guard in guards if not is_unbounded(guard.index)]

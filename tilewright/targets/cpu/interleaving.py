@@ -1,7 +1,7 @@
 """Vectors that go through a function such as exp are computed side by side.
 
-Each step of a polynomial waits for the one before, and a core looks only a few dozen instructions ahead. So neighbouring
-stores become one statement of several values, whose instructions code generation then writes in turns.
+Each step of a polynomial waits for the one before, and a core looks only a few dozen instructions ahead. So
+neighbouring stores become one statement of several values, whose instructions code generation writes in turns.
 """
 
 from __future__ import annotations
