@@ -284,7 +284,9 @@ class Scheduler:
             loose = all(axis in stage.leaves and is_loose(stage, axis) for axis in stage.op.reduce_axis)
             return loose and not (stage.prefetches or stage.tensorized or any(map(stage.attached_at, stage.leaves)))
 
-        self.s.cache_write(list(self.pick(self.stages(), sensible).op.outputs), self.rng.choice(["local", "global"]))
+        stage, scope = self.pick(self.stages(), sensible), self.rng.choice(["local", "global"])
+        packed = len(stage.relations) % 2 == 1 and not stage.in_loops()[1]
+        self.s.cache_write(list(stage.op.outputs), scope, packed=packed)
 
     def gemm(self):
         def sensible(stage):

@@ -45,10 +45,9 @@ def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: in
         )
     read = places[int(which or 0)]
     plain = [index for index in read.indices if not index.opaque]
-    steps = {axis.var for axis in stage.op.reduce_axis}
     picks = [position for position, index in enumerate(read.indices) if index.opaque]
     is_endless = any(var.extent and is_unbounded(var.extent) for var in read.free)
-    if is_endless or (picks and not plain) or any(read.indices[p].free & steps for p in picks):
+    if is_endless or (picks and not plain):
         raise ScheduleError(
             f"{stage} reads {tensor.name} at indices that depend on data, so no one order fits; use s.cache_read"
         )

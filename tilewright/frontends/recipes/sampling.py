@@ -1,7 +1,7 @@
 """Reading images at positions that are known only at run time.
 
-The pixels of all images become the rows of one table, so that a read takes a pixel's channels as whole vectors, and
-its position is worked out once for all of them. One more row, of zeros, stands for everything outside.
+The pixels of all images are numbered through, so that a position is worked out once for all channels. One more
+number stands for everything outside, which is zero.
 """
 
 from __future__ import annotations
@@ -36,11 +36,16 @@ class Taps(NamedTuple):
 
 
 def pixel_table(b: FoldingBuilder, x: Value) -> Any:
-    count, channels, *sizes = shape_of(x)
+    """A row for each pixel, so that a read takes its channels as whole vectors."""
+    table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(_pixels(x), shape_of(x)[1]))
+    return b.pad(table, pads=((0, 1), (0, 0)))
+
+
+def _pixels(x: Value) -> int:
+    count, _, *sizes = shape_of(x)
     if not all(assume(size > 0) for size in sizes):
         raise ModelError(f"the images of {x.type} have no pixels to sample")
-    table = b.reshape(b.transpose(x, perm=(0, *range(2, x.type.rank), 1)), shape=(count * math.prod(sizes), channels))
-    return b.pad(table, pads=((0, 1), (0, 0)))
+    return count * math.prod(sizes)
 
 
 def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps]) -> Any:
@@ -48,8 +53,7 @@ def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps])
 
     With weights, they are summed along the first axes, one for each axis of the images.
     """
-    count, channels, *sizes = shape_of(x)
-    table, rows = pixel_table(b, x), count * math.prod(sizes)
+    (_, channels, *sizes), rows = shape_of(x), _pixels(x)
     dtype = "int32" if not is_symbolic(rows) and rows < 1 << 31 else "int64"
     row = b.convert(image, dtype)
     for taps, size in zip(axes, sizes, strict=True):
@@ -60,12 +64,15 @@ def read_pixels(b: FoldingBuilder, x: Value, image: Value, axes: Sequence[Taps])
         raise UnsupportedError(f"it would read {size_of(row)} pixels; the limit is {MAX_READS}")
     row = b.convert(row, f"u{dtype}")
     if not (weights := [taps.weight for taps in axes if taps.weight is not None]):
-        return b.gather(table, row)
+        return b.gather(pixel_table(b, x), row)
     weight = b.broadcast_to(b.convert(reduce(b.mul, weights), x.dtype), shape=row.shape)
     around, points = shape_of(row)[: len(axes)], shape_of(row)[len(axes) :]
     flat = math.prod(around), math.prod(points)
-    mixed = b.mix_rows(table, b.reshape(row, shape=flat), b.reshape(weight, shape=flat))
-    return b.reshape(mixed, shape=(*points, channels))
+    if not assume(rows > 0):
+        return b.broadcast_to(b.constant(0, x.dtype), shape=(*points, channels))
+    planes = b.reshape(b.transpose(x, perm=(1, 0, *range(2, x.type.rank))), shape=(channels, rows))
+    mixed = b.mix_columns(planes, b.reshape(row, shape=flat), b.reshape(weight, shape=flat))
+    return b.transpose(b.reshape(mixed, shape=(channels, *points)), perm=(*range(1, len(points) + 1), 0))
 
 
 def interpolate(

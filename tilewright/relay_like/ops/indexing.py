@@ -9,7 +9,7 @@ from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_at_least, check_dtypes, check_same, to_axis
 from tilewright.relay_like.ops.stages import replaced, stage
 from tilewright.relay_like.registry import operator
-from tilewright.te.index import Index
+from tilewright.te.index import Index, as_index
 
 
 @operator
@@ -37,19 +37,25 @@ def gather_elements(x: te.Tensor, indices: te.Tensor, *, axis: int = 0) -> te.Te
 
 
 @operator
-def mix_rows(table: te.Tensor, rows: te.Tensor, weights: te.Tensor) -> te.Tensor:
-    """For each column of the matrices `rows` and `weights`, the weighted sum of those rows of `table`."""
+def mix_columns(table: te.Tensor, columns: te.Tensor, weights: te.Tensor) -> te.Tensor:
+    """Column `j` of the result is the sum over `k` of column `columns[k, j]` of the table, times `weights[k, j]`.
+
+    The numbers are unsigned, and one beyond the table stands for a column of zeros.
+    """
     check_dtypes("floats", table, weights)
-    check_dtypes("integers", rows)
-    if table.ndim != 2 or rows.ndim != 2:
-        raise ModelError("the table and the rows must be matrices")
-    check_same(weights.dims, rows.dims, "each row needs one weight")
-    k = te.reduce_axis((0, rows.dims[0]), "k")
+    if table.ndim != 2 or columns.ndim != 2 or columns.dtype not in ("uint32", "uint64"):
+        raise ModelError("the table must be a matrix, and the columns a matrix of uint32 or uint64")
+    check_same(weights.dims, columns.dims, "each column needs one weight")
+    check_at_least(table.dims[1], as_index(1), "the table has no columns")
+    k, bits = te.reduce_axis((0, columns.dims[0]), "k"), f"int{dtypes.BITS[table.dtype]}"
+    last = te.cast(table.dims[1] - 1, columns.dtype)
 
     def element(i: te.Expr, j: te.Expr) -> Any:
-        return te.sum(table[from_front(rows[k, i], table.dims[0]), j] * weights[k, i], axis=k)
+        # Selecting the zero would branch around the read, and which way cannot be predicted.
+        kept = te.reinterpret(table[i, te.min(columns[k, j], last)], bits) & -(columns[k, j] <= last).astype(bits)
+        return te.sum(te.reinterpret(kept, table.dtype) * weights[k, j], axis=k)
 
-    return stage("mix_rows", (rows.dims[1], table.dims[1]), element)
+    return stage("mix_columns", (table.dims[0], columns.dims[1]), element)
 
 
 def check_other_axes(x: te.Tensor, indices: te.Tensor, axis: int) -> None:

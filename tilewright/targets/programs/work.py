@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tilewright import dtypes
 from tilewright.schedule.constants import is_constant
+from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.targets.lowered import Lowered
 from tilewright.te import nodes
 from tilewright.te.index import Index, Var
@@ -23,7 +24,7 @@ _FLOPS = {"fma": 2, "select": 0, "require": 0, "cast": 0, "bitcast": 0}
 class Work:
     """Of one call, with typical sizes. What a schedule computes or reads a second time is not counted again."""
 
-    flops: int | None  # None if the kernel has hand-written loops.
+    flops: int | None  # None if the kernel has hand-written loops, or ranges that data decides.
     nbytes: int
     weight_bytes: int  # The part of `nbytes` that is constant.
 
@@ -45,6 +46,7 @@ def count_work(kernel: Lowered) -> Work:
             whole.update(op.inputs)
             countable = False
             continue
+        countable &= not any(test.opaque for test in data_ranges(op))
         points = max(map(needed, op.outputs))
         terms = points * _combinations(op.reduction.axes if op.reduction else ())
         for read in op.reads:

@@ -10,7 +10,18 @@ from tilewright.schedule import Schedule
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cpu.hardware import Cpu
-from tilewright.targets.cpu.rules import contraction, gemm_view, ragged, rows, scans, stencils, thin, windowed, winograd
+from tilewright.targets.cpu.rules import (
+    contraction,
+    gemm_view,
+    picked_columns,
+    ragged,
+    rows,
+    scans,
+    stencils,
+    thin,
+    windowed,
+    winograd,
+)
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 from tilewright.targets.scans import following
@@ -28,6 +39,9 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             continue
         if context.has_data_range:
             ragged.apply(context)
+            continue
+        if picked := picked_columns.match(context):
+            picked_columns.apply(context, *picked)
             continue
         scans.offer_online_softmax(context)
         ragged.offer_groups(context)

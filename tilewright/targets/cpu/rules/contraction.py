@@ -249,6 +249,8 @@ def _default_blocks(c: Context, gemm: GemmView, tile: _Tile, down: int, across: 
     batches, panel_bytes = volume(gemm.batch), _panel_bytes(gemm, tile, c.reducing)
     row_bytes = sum(_nbytes(a.tensor) for a in gemm.a_reads) / batches / down  # Of A, for one tile of rows.
     a_bytes, b_bytes = row_bytes * down, panel_bytes * across
+    if _streams_b(c, gemm, tile):
+        return 1, -(-across * batches // max(2 * c.threads, batches))
     # A panel that is not constant is best packed just before its one use, unless A then overflows the cache.
     packed_ahead = gemm.has_weights or (a_bytes > c.cpu.l2 and gemm.choices == 1)
     if packed_ahead and a_bytes >= b_bytes:
@@ -260,6 +262,13 @@ def _default_blocks(c: Context, gemm: GemmView, tile: _Tile, down: int, across: 
     cache = c.cpu.l3 / 4 if gemm.choices > 1 else c.cpu.l2 / 2
     row_blocks = max(math.ceil(a_bytes / cache), math.ceil(2 * c.threads / (batches * across)))
     return -(-down // row_blocks), 1
+
+
+def _streams_b(c: Context, gemm: GemmView, tile: _Tile) -> bool:
+    """Whether B is large and is read once, where it lies. Then a few of its lines at a time are read along."""
+    is_once = volume(gemm.rows) <= tile.height and not gemm.has_weights and not c.stage.attachment and tile.depth == 1
+    is_wide = volume(gemm.columns) >= 4 * c.threads * tile.width and gemm.b.stride(gemm.columns[-1]) == 1
+    return is_once and is_wide and len(c.reducing) == 1 and _nbytes(gemm.b.tensor) > c.cpu.l2 * c.threads
 
 
 def _choose_chained_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int, int]:
@@ -276,7 +285,7 @@ def _choose_chained_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int
 
 
 def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int], is_packed: bool) -> _Nest:
-    uses_dot = tile.depth > 1
+    uses_dot, streams = tile.depth > 1, _streams_b(c, gemm, tile)
     packs_a = uses_dot and dots.needs_packed_a(c, gemm)
     row_stride = min(map(gemm.a.stride, gemm.rows), default=0)
     # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
@@ -302,7 +311,7 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
         unroll = volume(k[-1:])  # Weights that share a byte are taken out by shifts, which this makes constant.
     else:
         unroll = 2
-    k_blocks, k = _block_k(c, k, panel_bytes)
+    k_blocks, k = _block_k(c, k, panel_bytes, streams)
     k, k_unrolled = _unroll_k(c, k, unroll)
 
     c.order(*tasks, *k_blocks, *column_tiles, *row_tiles, *k, *k_unrolled, *rows, *columns, *k_in_dot)
@@ -328,7 +337,7 @@ def _order_tasks(c: Context, gemm: GemmView, rows: list[Axis], columns: list[Axi
     return [axis for axis in gemm.batch if axis not in inner] + (rows + columns if by_rows else columns + rows) + inner
 
 
-def _block_k(c: Context, k: list[Axis], panel_bytes: int) -> tuple[list[Axis], list[Axis]]:
+def _block_k(c: Context, k: list[Axis], panel_bytes: int, streams: bool) -> tuple[list[Axis], list[Axis]]:
     """The loop over blocks of k, if a whole panel is too large, and the loops within a block."""
     if panel_bytes <= c.cpu.l1 // 2:
         return [], k
@@ -336,7 +345,8 @@ def _block_k(c: Context, k: list[Axis], panel_bytes: int) -> tuple[list[Axis], l
     sizes = {size for size in (*divisors(extent), 256, 1024) if panel_bytes * size // extent >= c.cpu.l1 // 4}
     options = sorted({extent, *(size for size in sizes if size < extent)})
     fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
-    if (size := c.choose("reduction_block", options, fitting[-1])) >= extent:
+    options, default = ([16, 32, 64, *options], 32) if streams else (options, fitting[-1])
+    if (size := c.choose("reduction_block", options, default)) >= extent:
         return [], k
     blocks, within = c.stage.split(k[0], size)
     return [blocks], [within, *k[1:]]

@@ -39,7 +39,9 @@ def tile(c: Context) -> list[Axis] | None:
     row_tiles, rows = stage.split(rows, c.lanes)
     column_tiles, columns = stage.split(columns, c.lanes)
     # A few tiles take the lines that they share while those are in the nearest cache.
-    blocks, row_tiles = stage.split(row_tiles, c.choose("tiles_down", (1, 2, 4, 8), 1))
+    blocks, row_tiles = stage.split(
+        row_tiles, c.choose("tiles_down", (1, 2, 4, 8), 8 if volume(down) <= 16 * c.lanes else 1)
+    )
     c.order(*outer, blocks, column_tiles, row_tiles, rows, columns)
     stage.unroll(rows)
     stage.vectorize(columns)
