@@ -6,7 +6,7 @@ ours, and "vs ORT" that of ONNX Runtime alone. A busy host slows those two more 
 one round in which they were fastest. Floor is the time that the direct multiply-adds of the convolutions and matrix
 products would take at the host's FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
 untuned too, but compiled from the PyTorch module; "vs ONNX" is its time over untuned's, so there less is better.
-Errors are against ONNX Runtime, relative to each output's largest magnitude.
+Errors are against ONNX Runtime, relative to each output's largest magnitude, or with --precision by norm.
 
 To compare AVX2 code on a host with AVX-512, set ONEDNN_MAX_CPU_ISA=AVX2, which holds OpenVINO to it, and pass
 `--target cpu:x86-64-v3 --without onnxruntime`.
@@ -28,7 +28,14 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import Case, add_case_arguments, chosen_cases, positive
-from benchmarks.reference import REFERENCES, direct_engine, onnxruntime_engine, relative_error, run_reloaded
+from benchmarks.reference import (
+    REFERENCES,
+    direct_engine,
+    error_by_norm,
+    onnxruntime_engine,
+    relative_error,
+    run_reloaded,
+)
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.runtime.host import host_cpu
 from tilewright.tools.profile.roofline import Peak
@@ -58,6 +65,7 @@ class Options:
     seconds: float
     rounds: int
     without: Sequence[str]
+    precision: str = "float32"
     tune: float | None = None
     log: Path | None = None
 
@@ -142,6 +150,7 @@ def multiply_adds(case: Case, batch: int) -> int:
 def our_models(case: Case, options: Options) -> dict[str, tw.Model]:
     path = case.path(options.batch)
     common = {"target": options.target, "shapes": case.shapes(options.batch), "threads": options.threads}
+    common["precision"] = options.precision
     models = {"untuned": tw.compile(path, log=False, **common)}
     if options.tune:
         with tempfile.TemporaryDirectory() as folder:
@@ -159,12 +168,13 @@ def measure(case: Case, options: Options) -> Row:
     engines = {name: REFERENCES[name](case, options.batch, options.threads) for name in references}
     expected = (engines.get("onnxruntime") or onnxruntime_engine(case, options.batch, options.threads))()
     own = {name: partial(model.run, inputs) for name, model in models.items()}
-    if "direct" not in options.without:
+    if "direct" not in options.without and options.precision == "float32":
         own = {"direct": direct_engine(case, options.batch, options.threads, options.target), **own}
     engines |= own
-    errors = {name: relative_error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
+    error = relative_error if options.precision == "float32" else error_by_norm
+    errors = {name: error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
     if "reloaded" not in options.without:
-        errors["reloaded"] = relative_error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
+        errors["reloaded"] = error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
     if not affinities() <= allowed:
         raise RuntimeError("an engine has pinned threads to cores, which would skew the comparison")
 
@@ -258,6 +268,7 @@ def describe(options: Options) -> str:
 
 def add_timing_arguments(parser: argparse.ArgumentParser, seconds: float, rounds: int) -> None:
     parser.add_argument("--target", default="cpu", help="what we compile for, such as cpu:x86-64-v3")
+    parser.add_argument("--precision", default="float32", help="the arithmetic that our products may use")
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--seconds", type=float, default=seconds, help="time each model for at least this long")
     parser.add_argument("--rounds", type=positive, default=rounds, help="and for at least this many rounds")

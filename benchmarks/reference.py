@@ -94,6 +94,12 @@ def relative_error(outputs: Sequence[Array], expected: Sequence[Array]) -> float
     return float(np.max(errors))
 
 
+def error_by_norm(outputs: Sequence[Array], expected: Sequence[Array]) -> float:
+    """That of the worst output: the norm of its difference over its own."""
+    pairs = [(a.astype(np.float64), b.astype(np.float64)) for a, b in zip(outputs, expected, strict=True)]
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
 def run_reloaded(model: tw.Model, inputs: Mapping[str, Array]) -> list[Array]:
     """Save the model, and run the file with `tilewright run`."""
     with tempfile.TemporaryDirectory() as folder:

@@ -125,9 +125,9 @@ class StepFailed(Exception):
     """A kernel met an index out of range. The message is the name of its step."""
 
 
-def run_emulated(source, feeds, threads=(1, 3), opt_level=2):
+def run_emulated(source, feeds, threads=(1, 3), **options):
     """Compile `source` for NEON, and return its outputs, which must be the same on each number of threads."""
-    model = tw.compile(source, TARGET, threads=max(threads), opt_level=opt_level, log=False)
+    model = tw.compile(source, TARGET, threads=max(threads), log=False, **options)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model.save(folder / "model.twm")
@@ -171,7 +171,8 @@ def execute(program, folder, feeds, threads):
     counts = threads, len(program.steps), Translation(program).asm.finish().registers
     blocks = program.scratch_bytes, program.thread_scratch_bytes, program.arena_bytes, weights.nbytes
     numbers = *counts, *map(abi.aligned, blocks), *(array.nbytes for array in (*inputs, *outputs))
-    if failed := int(_call([EMULATOR, "-cpu", program.machine.name, "./model", *map(str, numbers)], folder)):
+    cpu = "max" if "bf16" in program.machine.features else program.machine.name
+    if failed := int(_call([EMULATOR, "-cpu", cpu, "./model", *map(str, numbers)], folder)):
         raise StepFailed(program.steps[failed - 1].name)
 
     after = [(folder / f"{abi.FIRST_PORT + n}.out").read_bytes() for n in range(len(inputs) + len(outputs))]

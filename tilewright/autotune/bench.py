@@ -27,6 +27,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.planning.kernels import Task
+from tilewright.relay_like.planning.precision import allowed_precision
 from tilewright.runtime import abi
 from tilewright.runtime.devices import open_device
 from tilewright.runtime.memory import address, allocate
@@ -50,6 +51,8 @@ THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
 MAX_PAIRS = 400
 MAX_SECONDS = 0.5  # A kernel so slow that this passes needs no more pairs.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}  # Of the largest magnitude.
+# A kernel that is allowed a narrow arithmetic is compared with one that may not use it.
+ROUNDS_LIKE = {"int16": ["float16"], "bfloat16": ["bfloat16"], "int8": ["bfloat16"]}
 TIPPED = 1e-4  # The share of bytes that may round the other way because a sum of floats was added in another order.
 
 _OUT_OF_RANGE = "an index is out of range on the tuner's made-up inputs"
@@ -271,6 +274,7 @@ class _Bench:
         inputs, expected = self._check
         found = self.computing(runner, trace, poison=0xAA)(inputs)
         narrow = [each for x in (runner.built, default) for each in self.workload.target.rounds_to(self.task, x.code)]
+        narrow += ROUNDS_LIKE.get(allowed_precision(dict(self.task.notes)), ())
         return difference(self.task.outputs, found, expected, max(map(TOLERANCES.__getitem__, narrow), default=0))
 
     def computing(self, runner: _Runner, trace: str, poison: int) -> Run:

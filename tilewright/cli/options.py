@@ -48,6 +48,10 @@ Weights = Annotated[
     str | None,
     Option("--weights", metavar="KIND", help="Store float weights as int8, int4, or with a group size as in int4:64."),
 ]
+Precision = Annotated[
+    str | None,
+    Option("--precision", metavar="DTYPE", help="Let float products use int16, bfloat16 or int8 where that is faster."),
+]
 Signature = Annotated[
     str | None, Option("--signature", metavar="NAME", help="Which signature of a TFLite file or a SavedModel folder.")
 ]

@@ -26,6 +26,7 @@ from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.relay_like.planning.kernels import KernelGraph
+from tilewright.relay_like.planning.precision import EXACT, check_precision, with_precision
 from tilewright.runtime.model import (
     CompiledPartition,
     CompileReport,
@@ -59,6 +60,7 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     state: Mapping[str, str] | None = None,
     weights: str | None = None,
+    precision: str = EXACT,
     threads: int | None = None,
     opt_level: int = 2,
     log: PathLike | bool | None = None,
@@ -75,7 +77,8 @@ def compile(
     list of tensor expressions. A `torch.nn.Module` is traced on `example_inputs` (a tuple, one tensor, or a dict of
     keywords) and `example_kwargs`. One build serves every size of a dimension that `shapes` leaves dynamic, or those in
     its range in `dims`. `state` pairs inputs with the outputs that they take at the next call; they then stay inside
-    the model. `weights` is "int8" or "int4", to store float weights as that.
+    the model. `weights` is "int8" or "int4", to store float weights as that. `precision` is the arithmetic that
+    products of floats may use where it is faster: "int16", "bfloat16" or "int8".
     Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.
     With `require_tuned`, a kernel without a record is an error.
     `dump_ir` names a folder to write each form of the model to. `signature` chooses among those of a TFLite file or a
@@ -92,7 +95,7 @@ def compile(
     targets = list(dict.fromkeys(parse_target(name, threads) for name in names))
     if len(targets) != 1 and not (targets and all(each.has_variants for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
-    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules) for each in targets]
+    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules, precision) for each in targets]
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     if schedule is not None:
         model.use_schedule(schedule)
@@ -143,10 +146,18 @@ class Compiler:
     """The options, which hold also for whatever a model compiles later, as it meets new shapes and values."""
 
     def __init__(
-        self, target: Target, opt_level: int, log: Any, require_tuned: bool, dump: Dump, schedules: Any = None
+        self,
+        target: Target,
+        opt_level: int,
+        log: Any,
+        require_tuned: bool,
+        dump: Dump,
+        schedules: Any = None,
+        precision: str = EXACT,
     ) -> None:
         passes_at(opt_level)
         self.target, self.opt_level, self.require_tuned, self.dump = target, opt_level, require_tuned, dump
+        self.precision = check_precision(precision)
         self._job, self._schedules = current_job(), read_schedules(schedules)
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
@@ -190,6 +201,7 @@ class Compiler:
     ) -> tuple[list[KernelGraph], dict[str, Rule]]:
         """The ways to group a partition into kernels, and the user's functions by the keys of their tasks."""
         graphs = source.kernels(partition, self.target, self.opt_level, self.dump)
+        graphs = [with_precision(graph, self.precision) for graph in graphs]
         if not graphs:
             return [], {}
         functions = {name: source.rule(function) for name, function in self._schedules.items()}
@@ -235,8 +247,9 @@ def build_program(
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes
     on_cpu = tuple((node, step.reason) for step in program.steps if step.reason for node in step.sources or [step.name])
     needs = tuple(dict.fromkeys(graph.sizes.guards.values())) if graph.sizes else ()
+    narrowed = tuple({(step.name, step.arithmetic): None for step in program.steps if step.arithmetic})
     return program, CompileReport(
-        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu, needs
+        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu, needs, narrowed
     )
 
 

@@ -23,6 +23,7 @@ class CompileOptions:
     dims: Mapping[str, tuple[int, int]] | None = None
     state: Mapping[str, str] | None = None
     weights: str | None = None
+    precision: str = "float32"
     signature: str | None = None
     entry: str | None = None
     threads: int | None = None
@@ -63,4 +64,4 @@ class CompileOptions:
 
         load_plugins(self.plugins)
         target = parse_target(self.target, self.threads)
-        return Compiler(target, self.opt_level, self.log, self.require_tuned, dump, self.schedules)
+        return Compiler(target, self.opt_level, self.log, self.require_tuned, dump, self.schedules, self.precision)

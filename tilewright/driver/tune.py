@@ -30,6 +30,7 @@ from tilewright.files import PathLike, job
 from tilewright.plugins import load_plugins
 from tilewright.relay_like.planning.kernel_names import find_kernels
 from tilewright.relay_like.planning.kernels import KernelGraph
+from tilewright.relay_like.planning.precision import EXACT
 from tilewright.runtime.model import Model, dynamic_shapes_error, partitioned_error
 from tilewright.schedule import trace
 from tilewright.targets import Target, parse_target
@@ -68,6 +69,7 @@ def tune(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     state: Mapping[str, str] | None = None,
     weights: str | None = None,
+    precision: str = EXACT,
     threads: int | None = None,
     opt_level: int = 2,
     log: PathLike | bool | None = None,
@@ -106,7 +108,7 @@ def tune(
     load_plugins(plugins)
     budget = DEFAULT_SECONDS if seconds is None and trials is None else seconds or math.inf
     machine, dump = parse_target(target, threads), Dump(dump_ir)
-    compiler = Compiler(machine, opt_level, log, False, dump, schedules)
+    compiler = Compiler(machine, opt_level, log, False, dump, schedules, precision)
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
         raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")

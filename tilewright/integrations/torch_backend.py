@@ -24,6 +24,7 @@ DEFAULTS: Mapping[str, Any] = {
     "target": "cpu",
     "threads": None,
     "opt_level": 2,
+    "precision": "float32",
     "log": None,
     "require_tuned": False,
     "check_weights": True,
@@ -104,7 +105,8 @@ class CompiledGraph:
                 raise OptionError(f"{name} is True or False, not {options[name]!r}")
         target = parse_target(options["target"], options["threads"])
         target.machine.check_host()
-        compiler = Compiler(target, options["opt_level"], options["log"], options["require_tuned"], Dump(None))
+        level, log, required = options["opt_level"], options["log"], options["require_tuned"]
+        compiler = Compiler(target, level, log, required, Dump(None), precision=options["precision"])
         message = "weights that keep changing are now passed as inputs, which needs no compiling but runs slower"
         checker = target if options["check_weights"] else None
         return compiler, WeightWatch(self._capture.weights, checker, lambda: self._warn(message))

@@ -23,7 +23,7 @@ def cells(kernel: KernelProfile) -> list[str]:
         f"{kernel.seconds * 1e3:.4f}",
         f"{kernel.share:.1%}",
         *("-" if figure is None else format(figure, form) for figure, form in figures),
-        kernel.bound or "-",
+        (kernel.bound or "-") + f", in {kernel.arithmetic}" * bool(kernel.arithmetic),
         shortened(kernel.nodes) or "-",
     ]
 

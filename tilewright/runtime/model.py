@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -46,11 +47,14 @@ class CompileReport:
     misses: tuple[tuple[str, str], ...] = ()  # Each distinct kernel that has its default schedule, and why.
     on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
     requirements: tuple[str, ...] = ()  # The guards: what dynamic sizes must meet, beyond their ranges.
+    arithmetic: tuple[tuple[str, str], ...] = ()  # Each distinct kernel whose products are narrowed, and to what.
 
     def __str__(self) -> str:
+        counts = Counter(dtype for _, dtype in self.arithmetic)
+        narrowed = "".join(f"; {count} distinct kernels multiply in {dtype}" for dtype, count in counts.items())
         return (
             f"{self.tuned} of {self.kernels} kernels matched the tuning log; "
-            f"weights {self.weight_bytes / 1e6:.1f} MB, activations {self.arena_bytes / 1e6:.1f} MB"
+            f"weights {self.weight_bytes / 1e6:.1f} MB, activations {self.arena_bytes / 1e6:.1f} MB{narrowed}"
         )
 
 

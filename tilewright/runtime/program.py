@@ -75,6 +75,7 @@ class Step:
     sizes: tuple[int, ...] = ()  # On a GPU: the bytes of each argument.
     checks: tuple[Check, ...] = ()  # What can stop it. If there are any, its kernel reports as `abi` says.
     operations: int | None = None  # On the CPU in a model for the NPU: what its simulated cycles are counted from.
+    arithmetic: str = ""  # What its float products have been narrowed to, if any have.
     # In a program that has a `Sizing`:
     added: tuple[int, ...] = ()  # For each argument, the formula that is added to its offset.
     when: int = 0  # It runs if this formula is at least 0.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, gemm, grouping, online_softmax, trace, winograd
+from tilewright.schedule import caches, gemm, grouping, narrowing, online_softmax, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.stage import Stage, names, positive
@@ -148,6 +148,16 @@ class Schedule:
         It takes fewer multiplications, and rounds a little worse. Tiles that it would spoil are computed directly.
         """
         return winograd.winograd(self, self[tensor], positive(tile, "the tile"))
+
+    @primitive
+    def narrow(
+        self, tensor: Tensor, dtype: str, unsigned: int | None = None
+    ) -> tuple[narrowing.Narrowed, narrowing.Narrowed]:
+        """Round both factors of a sum of float32 products to "int16", "int8" or "bfloat16", and multiply in that.
+
+        With "int8", `unsigned` numbers a factor to store as uint8, 128 higher.
+        """
+        return narrowing.narrow(self, self[tensor], dtype, unsigned)
 
     @primitive
     def implicit_gemm(

@@ -76,6 +76,7 @@ class Stage:
         self.prefetches: list[Hint] = []
         self.copies = 1
         self.block_terms = 0  # Of its sum, if that runs in blocks.
+        self.arithmetic = ""  # What its float32 products have been narrowed to.
         self.is_sparse = False  # It is `select(test, value, 0)`, and is neither read nor written where the test fails.
 
     def __repr__(self) -> str:

@@ -90,6 +90,11 @@ class StageContext:
         return [axis for axis in self.stage.leaves if axis.is_reduction and axis.extent != 1]
 
     @property
+    def is_added(self) -> bool:
+        """Whether a rule made this stage, as that of partial results."""
+        return self.stage not in self.schedule.written
+
+    @property
     def has_data_range(self) -> bool:
         """Whether the range of its reduction is read from memory."""
         return bool(data_ranges(self.op))

@@ -75,6 +75,11 @@ class Lowered:
         return self.target.generate(self.function)
 
     @property
+    def arithmetic(self) -> str:
+        """What its float products have been narrowed to, if any have."""
+        return "+".join(sorted({stage.arithmetic for stage in self.schedule.stages} - {""}))
+
+    @property
     def has_user_intrinsics(self) -> bool:
         declared = INTRINSICS.declared_by_users()
         return any(stage.tensorized and stage.tensorized[1].name in declared for stage in self.schedule.stages)

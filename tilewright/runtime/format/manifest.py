@@ -117,7 +117,8 @@ def _step(entry: Any) -> Step:
         raise ValueError("a GPU step lacks the sizes of its arguments")
     rest = flops, nbytes, weight_bytes, device, _name(entry.get("reason", "")), _count(entry.get("macs", 0)), sizes
     sources, checks = tuple(map(_name, entry["sources"])), tuple(map(_check, entry.get("checks", ())))
-    return Step(entry["kernel"], arguments, _name(entry["name"]), sources, *rest, checks, operations)
+    name, arithmetic = _name(entry["name"]), _name(entry.get("arithmetic", ""))
+    return Step(entry["kernel"], arguments, name, sources, *rest, checks, operations, arithmetic)
 
 
 def _check(entry: Any) -> Check:

@@ -47,6 +47,20 @@ class Cpu:
         return 4 if {"dotprod", vnni} & self.features else 2
 
     @property
+    def has_vnni(self) -> bool:
+        return self.dot_depth == 4 and not self.is_arm
+
+    def speed_of(self, dtype: str) -> float:
+        """Of products of this narrow dtype, over those of float32. It is 1 where no instruction gains anything."""
+        if dtype == "bfloat16":
+            return 2 if {"avx512bf16", "bf16"} & self.features else 1
+        if self.integer_lanes != self.vector_bytes // 4:
+            return 1
+        if dtype == "int8" and self.dot_depth == 4:
+            return 4
+        return 2 if self.has_vnni else 1.5 if self.integer_lanes > 4 else 1
+
+    @property
     def panel_width(self) -> int:
         """The columns of float32 weights that lie together where one packing must suit tiles of any height."""
         return self.vector_bytes // 4 * self.registers // 8

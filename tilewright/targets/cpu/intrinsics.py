@@ -1,9 +1,10 @@
-"""The tensor intrinsics that come with the CPU target. Both update a tile of accumulators by one step."""
+"""The tensor intrinsics that come with the CPU target. Each updates a tile of accumulators by one step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 from tilewright import dtypes, te
 from tilewright.errors import OptionError
@@ -14,6 +15,8 @@ from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 
 MAX_TILE = 1024  # Accumulators.
 DOT_OPERANDS = {2: ("int8", "uint8", "int16"), 4: ("int8", "uint8")}  # By depth.
+
+_Step: TypeAlias = Callable[[Assembler, Value, Value, Value], Value]  # From a row, a vector and their total so far.
 
 
 @cache
@@ -39,7 +42,13 @@ def outer_product(rows: int, columns: int, lanes: int | None = None) -> TensorIn
 
 @cache
 def int8_dot(
-    rows: int, columns: int, left: str = "int8", right: str = "int8", lanes: int | None = None, depth: int = 2
+    rows: int,
+    columns: int,
+    left: str = "int8",
+    right: str = "int8",
+    lanes: int | None = None,
+    depth: int = 2,
+    vnni: bool = False,
 ) -> TensorIntrin:
     """`c[i, j] += sum(a[i, k] * b[j, k] for k < depth)`, exactly: from int8 or uint8 (`left`, `right`) to int32.
 
@@ -49,6 +58,7 @@ def int8_dot(
     | `depth` | `lanes` | Instructions |
     |---|---|---|
     | 2 | 8, 16 | AVX2's or AVX-512's `vpmaddwd`. `vpmaddubsw` would be faster, but saturates |
+    | 2 | 8, 16 | With `vnni`, `vpdpwssd`, which needs the same features as `vpdpbusd` |
     | 2 | 4 | Widening multiply-adds on any CPU: NEON's `smlal` |
     | 4 | 4 | NEON's `sdot` or `udot`, which need the feature `dotprod` |
     | 4 | 8, 16 | VNNI's `vpdpbusd`, which needs `avxvnni` or `avx512vnni` |
@@ -58,11 +68,39 @@ def int8_dot(
         raise OptionError(f"int8_dot has a depth of 2 or 4, not {depth}")
     if not {left, right} <= set(DOT_OPERANDS[depth]):
         raise OptionError(f"int8_dot multiplies {', '.join(DOT_OPERANDS[depth])} at this depth, not {left} and {right}")
+    name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}"
+    if vnni and depth == 2 and width > 4:
+        return _dot(f"{name}/2/1", (rows, columns, 2), left, right, width, _add_pairs_vnni, _BYTE_STEPS[4, width][1])
+    name += f"/{depth}" * (depth != 2)
+    return _dot(name, (rows, columns, depth), left, right, width, *_BYTE_STEPS[depth, width])
+
+
+@cache
+def bfloat16_dot(rows: int, columns: int, lanes: int = 16) -> TensorIntrin:
+    """As `int8_dot` at a depth of 2, from bfloat16 to float32. The instructions take denormals as zero.
+
+    16 `lanes` are `vdpbf16ps`, which needs `avx512bf16`, and 4 are NEON's `bfdot`, which needs `bf16`.
+    """
+    if (width := _checked_lanes(rows, columns, lanes)) not in _BFLOAT_STEPS:
+        raise OptionError(f"bfloat16_dot has 4 or 16 lanes, not {width}")
+    instruction, feature = _BFLOAT_STEPS[width]
+
+    def step(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+        return asm.call(instruction, total, total, *[asm.convert("bitcast", x, "bfloat") for x in (vector, row)])
+
+    name = f"cpu.bfloat16_dot/{rows}/{columns}/{width}"
+    return _dot(name, (rows, columns, 2), "bfloat16", "bfloat16", width, step, feature)
+
+
+def _dot(
+    name: str, sizes: tuple[int, int, int], left: str, right: str, width: int, step: _Step, feature: str | None
+) -> TensorIntrin:
+    (rows, columns, depth), wide = sizes, "float32" if dtypes.is_float(left) else "int32"
     if columns % width:
-        raise OptionError(f"int8_dot works on whole vectors, so columns is a multiple of {width}, not {columns}")
+        raise OptionError(f"a dot product works on whole vectors, so columns is a multiple of {width}, not {columns}")
     a, b = te.placeholder((rows, depth), left, "a"), te.placeholder((columns, depth), right, "b")
     k = te.reduce_axis((0, depth))
-    c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), axis=k), "c")
+    c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype(wide) * b[j, k].astype(wide), axis=k), "c")
 
     def load_row(asm: Assembler, pointer: Value) -> Value:
         bits = dtypes.BITS[left] * depth
@@ -72,10 +110,8 @@ def int8_dot(
     def load_vector(asm: Assembler, pointer: Value, count: int) -> Value:
         return asm.emit(f"load {type_name(right, depth * count)}, {pointer}, align 1", right, depth * count)
 
-    step, feature = _BYTE_STEPS[depth, width]
-    name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}" + f"/{depth}" * (depth != 2)
-    sizes = dtypes.itemsize(left), dtypes.itemsize(right) * depth
-    update = _updater(name, c, width, sizes, load_row, load_vector, step, feature)
+    nbytes = dtypes.itemsize(left), dtypes.itemsize(right) * depth
+    update = _updater(name, c, width, nbytes, load_row, load_vector, step, feature)
     return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (depth, 1)})
 
 
@@ -91,6 +127,11 @@ def _add_pairs_x86(asm: Assembler, row: Value, vector: Value, total: Value) -> V
     both = asm.fresh()
     asm.line(f"{both} = call {{{total.type}, {total.type}}} asm {code}({row}, {vector}, {total})")
     return asm.emit(f"extractvalue {{{total.type}, {total.type}}} {both}, 0", "int32", total.lanes)
+
+
+def _add_pairs_vnni(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+    return asm.call(name, total, total, _widened(asm, row), _widened(asm, vector))
 
 
 def _add_pairs(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
@@ -141,6 +182,10 @@ _BYTE_STEPS = {
     (4, 8): (_add_fours_vnni, "avxvnni"),
     (4, 16): (_add_fours_vnni, "avx512vnni"),
 }
+_BFLOAT_STEPS = {
+    4: ("llvm.aarch64.neon.bfdot.v4f32.v8bf16", "bf16"),
+    16: ("llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
+}
 
 
 def _checked_lanes(rows: int, columns: int, lanes: int | None) -> int:
@@ -160,7 +205,7 @@ def _updater(
     sizes: tuple[int, int],
     load_row: Callable[[Assembler, Value], Value],
     load_vector: Callable[[Assembler, Value, int], Value],
-    step: Callable[[Assembler, Value, Value, Value], Value],
+    step: _Step,
     feature: str | None = None,
 ) -> Callable[[LoopBuilder, list[View], list[View]], None]:
     """An emitter that loads each vector of `b` and each row of `a` once, and steps every accumulator with them.
@@ -195,4 +240,4 @@ def _updater(
 
 
 # A trace names an intrinsic by its family and its arguments, so a new process can make it again.
-INTRINSICS.families |= {"cpu.outer_product": outer_product, "cpu.int8_dot": int8_dot}
+INTRINSICS.families |= {"cpu.outer_product": outer_product, "cpu.int8_dot": int8_dot, "cpu.bfloat16_dot": bfloat16_dot}

@@ -20,6 +20,7 @@ _TYPES = {
     "float32": "float",
     "float64": "double",
     "half": "half",
+    "bfloat": "bfloat",
     "pointer": "ptr",
     "global": "ptr addrspace(1)",  # A GPU's pointers.
     "shared": "ptr addrspace(3)",

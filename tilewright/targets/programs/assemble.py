@@ -69,6 +69,7 @@ def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target)
         device, fixed = kernel.target.device, tuple((base, 0 if at.terms else at.const) for base, at in args)
         sizes = tuple(tensor.nbytes for tensor in (*kernel.inputs, *kernel.task.outputs) if device == "cuda")
         plain = Step(symbol, fixed, call.task.name, call.sources, *counts, device, sizes=sizes, checks=call.checks)
+        plain = replace(plain, arithmetic=kernel.arithmetic)
         if graph.sizes is None:
             return plain
         added = tuple(formulas.number(at if at.terms else ZERO) for _, at in args)

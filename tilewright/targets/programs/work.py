@@ -53,7 +53,9 @@ def count_work(kernel: Lowered) -> Work:
             reads[read.source].append((read, max(points, terms)))
         if not is_constant(stage):
             flops += points * _flops(op.body)
-            if op.reduction:
+            if stage.arithmetic:
+                flops += 2 * terms
+            elif op.reduction:
                 flops += terms * (_flops(op.reduction.sources) + _flops(op.reduction.combiner.results))
 
     weights, activations = 0, sum(tensor.nbytes for tensor in kernel.task.outputs)

@@ -35,6 +35,7 @@ class KernelProfile:
     gbps: float | None
     roofline_share: float | None
     bound: str | None  # "compute", or the name of a level of memory.
+    arithmetic: str = ""  # What its float products have been narrowed to. The roofline is that of float32 all the same.
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ def summarise(
         least, bound = least_nanoseconds(step, roofline, roofline.level(weight_bytes)) if roofline else (None, None)
         counts = step.flops, step.nbytes, step.weight_bytes
         rates = per_nanosecond(step.flops), per_nanosecond(step.nbytes), per_nanosecond(least)
-        return KernelProfile(position, step.name, step.sources, seconds, seconds / latency, *counts, *rates, bound)
+        return KernelProfile(
+            position, step.name, step.sources, seconds, seconds / latency, *counts, *rates, bound, step.arithmetic
+        )
 
     times = _typical_run(np.array(steps)).tolist()
     kernels = tuple(map(row, range(len(times)), program.steps, times))

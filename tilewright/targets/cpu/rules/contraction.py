@@ -33,7 +33,7 @@ from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
 from tilewright.targets.context import estimate, tile_counts, volume
 from tilewright.targets.cpu import intrinsics
-from tilewright.targets.cpu.rules import dots, panels
+from tilewright.targets.cpu.rules import dots, narrow, panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
@@ -84,8 +84,10 @@ def apply(c: Context, gemm: GemmView) -> None:
     if not is_chain and (_shares_the_sum(c, gemm) or _stores_apart(c, gemm)):
         return
 
-    # 1. Choose the axes that make up the rows.
-    gemm = _chained_rows(c, gemm) if is_chain else _choose_rows(c, gemm)
+    # 1. Choose the arithmetic, and the axes that make up the rows.
+    gemm = _chained_rows(c, gemm) if is_chain else gemm
+    gemm, rounding = narrow.offer(c, gemm, volume(gemm.rows), volume(gemm.columns))
+    gemm = gemm if is_chain else _choose_rows(c, gemm)
 
     # 2. Choose the register tile. Weights that several kernels share are packed first, and the tile must fit them.
     depth, panel_width = dots.depth(c, gemm), 0
@@ -103,7 +105,10 @@ def apply(c: Context, gemm: GemmView) -> None:
 
     # 8. Fuse the producers of A into the task.
     if fuses and task is not None:
+        narrow.place(c, rounding, task)
         _fuse_producers(c, producers, task)
+    elif rounding and task is not None and blocks[1] >= tile.counts(m, n)[1]:
+        narrow.place(c, rounding, task)
 
 
 def apply_attached(c: Context, gemm: GemmView) -> None:
@@ -126,10 +131,15 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
     if (step := math.gcd(start.step, start.const)) % c.lanes or in_groups:
         c.stage.compute_root()
         return apply(c, gemm)
-    depth = 1 if dots.needs_packed_a(c, gemm) else dots.depth(c, gemm)
-    gemm = gemm.narrowed(c, rows, columns)
+    is_own = c.schedule[gemm.a.tensor].attachment or n == volume(gemm.columns)  # No other region has these rows of A.
+    part, rounding = narrow.offer(c, gemm.narrowed(c, rows, columns), volume(gemm.rows), volume(gemm.columns))
+    whole = part if rounding else gemm
+    gemm, depth = part, 1 if dots.needs_packed_a(c, whole) else dots.depth(c, whole)
     tile = _choose_tile(c, gemm, m, n, depth, math.gcd(step // c.lanes, MAX_VECTORS * _is_dynamic(columns)))
     _schedule_loops(c, gemm, tile, tile.counts(m, n))
+    if rounding and is_own:
+        batch = [axis for axis in c.stage.leaves if axis in gemm.batch]
+        narrow.place(c, rounding, batch[-1] if batch else c.stage.leaves[0])
 
 
 def _schedule_loops(
@@ -403,8 +413,7 @@ def _make_micro_kernel(c: Context, tile: _Tile, nest: _Nest, factors: list[Load]
         # One row at a time, so that rows may lie anywhere, and a last tile of fewer rows is as fast.
         for axis in nest.rows:
             stage.unroll(axis)
-        a, b = factors
-        stage.tensorize(columns, intrinsics.int8_dot(1, width, a.dtype, b.dtype, c.lanes, tile.depth))
+        stage.tensorize(columns, dots.intrinsic(c, width, tile.depth, *factors))
     elif factors and factors[0].dtype == "float32" and _is_strided(c, outermost, columns):
         # The same instructions as the loops below give, but ready-made, so the kernel compiles sooner.
         stage.tensorize(outermost, intrinsics.outer_product(height, width, c.lanes))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from tilewright.schedule.contractions import find_plain_contraction
 from tilewright.targets.context import volume
-from tilewright.targets.cpu.intrinsics import DOT_OPERANDS
+from tilewright.targets.cpu.intrinsics import DOT_OPERANDS, bfloat16_dot, int8_dot
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
 from tilewright.te.expr import Axis
-from tilewright.te.nodes import Load
+from tilewright.te.intrinsic import TensorIntrin
+from tilewright.te.nodes import Load, loads
 from tilewright.te.tensor import Tensor
 
 MIN_ROWS = 4  # That repay packing B at run time.
@@ -16,6 +17,8 @@ MIN_ROWS = 4  # That repay packing B at run time.
 
 def factors(c: Context, gemm: GemmView) -> list[Load]:
     """The two reads, B's last, if the stage sums their product in float32, or in int32 if they are small."""
+    if c.stage.arithmetic == "bfloat16" and c.op.reduction:  # Only on request, since the instructions flush denormals.
+        return sorted(loads(c.op.reduction.sources), key=lambda read: read.source is gemm.b.tensor)
     if (found := find_plain_contraction(c.op)) is None:
         return []
     reads = [found.left, found.right]
@@ -25,20 +28,30 @@ def factors(c: Context, gemm: GemmView) -> list[Load]:
 
 
 def depth(c: Context, gemm: GemmView) -> int:
-    """The steps that `int8_dot` takes at once, or 1 if it does not apply or does not repay packing B."""
+    """The steps that a dot product takes at once, or 1 if it does not apply or does not repay packing B."""
     found = {read.dtype for read in factors(c, gemm)}
     wide = c.cpu.integer_lanes == c.lanes and (c.lanes > 4 or c.cpu.is_arm)
     fixed = all(axis.extent.value is not None for axis in c.reducing)
     if not found or "float32" in found or not (wide and fixed and (gemm.has_weights or volume(gemm.rows) >= MIN_ROWS)):
         return 1
+    if found == {"bfloat16"}:
+        return 2
     steps = gemm.steps(c)
     run = volume(_contiguous(gemm, steps) or steps[-1:])
     return next((n for n in (c.cpu.dot_depth, 2) if n <= run and found <= set(DOT_OPERANDS[n])), 1)
 
 
 def free_registers(c: Context, steps: int) -> int:
-    """A product of pairs needs a register of its own before it is added, and on NEON another to widen them."""
-    return c.cpu.registers - (steps == 2) * (1 + c.cpu.is_arm)
+    """A product of pairs needs a register of its own before it is added, and without one more LLVM spills."""
+    is_one_instruction = c.cpu.has_vnni or c.stage.arithmetic == "bfloat16"
+    return c.cpu.registers - 2 * (steps == 2 and not is_one_instruction)
+
+
+def intrinsic(c: Context, width: int, steps: int, a: Load, b: Load) -> TensorIntrin:
+    """For one row of a tile."""
+    if a.dtype == "bfloat16":
+        return bfloat16_dot(1, width, c.lanes)
+    return int8_dot(1, width, a.dtype, b.dtype, c.lanes, steps, c.cpu.has_vnni)
 
 
 def needs_packed_a(c: Context, gemm: GemmView) -> bool:

@@ -74,13 +74,7 @@ def share_the_sum(c: Context, work: float) -> bool:
     """Factor a long reduction into parts, if `work` vector operations repay that."""
     longest = max(c.reducing, key=lambda axis: volume([axis]))
     count = min(volume([longest]) // (2 * c.lanes), PARTIAL_SUMS)
-    if (
-        work < MIN_PARALLEL_WORK
-        or count < 4
-        or c.stage.order_matters
-        or c.stage.attachment
-        or c.stage not in c.schedule.written
-    ):
+    if work < MIN_PARALLEL_WORK or count < 4 or c.stage.order_matters or c.stage.attachment or c.is_added:
         return False
     if longest.extent.value is None:
         parts = c.stage.split(longest, nparts=count)[0]

@@ -20,11 +20,6 @@ class Context(StageContext):
         """So many keep every multiprocessor at work."""
         return self.gpu.multiprocessors * 256
 
-    @property
-    def is_added(self) -> bool:
-        """Whether a rule made this stage, as that of partial results."""
-        return self.stage not in self.schedule.written
-
     def bind(self, axis: Axis, tag: str) -> None:
         self.stage.bind(axis, te.thread_axis(tag))
 

@@ -13,10 +13,12 @@ from __future__ import annotations
 import math
 
 from tilewright import dtypes
+from tilewright.relay_like.planning.precision import EXACT, allowed_precision
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.contractions import Contraction, Roles
 from tilewright.schedule.gemm import Gemm, find_gemm, narrowest
+from tilewright.schedule.narrowing import find_narrowable
 from tilewright.schedule.stage import MAX_UNROLL
 from tilewright.targets.context import volume
 from tilewright.targets.cuda import intrinsics
@@ -53,7 +55,8 @@ def apply(c: Context) -> bool:
     leader = factors.right if _is_constant(c, factors.left) else factors.left
     steps = sorted(roles.steps, key=lambda axis: -_stride(leader, axis))
     c.order(*steps)
-    product = _describe(c, factors, roles._replace(steps=steps))
+    narrows = _takes_bfloat16(c)
+    product = _describe(c, _through_bfloat16(factors) if narrows else factors, roles._replace(steps=steps))
     if not (cycles := tilings(product)):
         return False
     tiling = c.choose_among(cycles, PROMISING)
@@ -70,11 +73,27 @@ def apply(c: Context) -> bool:
         return _stride(factor, _last(steps)) < _stride(factor, side[-1])
 
     layouts = steps_last(factors.left, roles.rows), steps_last(factors.right, roles.columns)
+    for rounded in c.schedule.narrow(c.op.outputs[0], "bfloat16") if narrows else ():
+        if not is_constant(stage := c.schedule[rounded.values]):
+            stage.compute_inline()  # Into the fetch.
     gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts)
     _write_loops(c, gemm, tiling, product)
     if product.block_terms:
         c.stage.sum_in_blocks(product.block_terms)
     return True
+
+
+def _takes_bfloat16(c: Context) -> bool:
+    if allowed_precision(c.schedule.notes) != "bfloat16" or c.gpu.architecture < 80 or c.stage.in_loops()[1]:
+        return False
+    found = find_narrowable(c.op)
+    is_wide = found is not None and all(narrowest(x).dtype == "float32" for x in (found.left, found.right))
+    return is_wide and c.choose("arithmetic", (EXACT, "bfloat16"), "bfloat16") != EXACT
+
+
+def _through_bfloat16(factors: Contraction[Node]) -> Contraction[Node]:
+    left, right = (nodes.cast(nodes.cast(x, "bfloat16"), "float32") for x in (factors.left, factors.right))
+    return Contraction(left, right, factors.axes)
 
 
 def _is_constant(c: Context, factor: Node) -> bool:

@@ -1,0 +1,36 @@
+"""Allowing kernels narrower arithmetic for their products. Whether one takes it is a decision of its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from tilewright.errors import OptionError
+from tilewright.relay_like.patterns import reuses_elements
+from tilewright.relay_like.planning.kernels import KernelGraph, Task
+from tilewright.schedule.narrowing import NARROW, find_narrowable
+from tilewright.te.tensor import ComputeOp, operations
+
+EXACT = "float32"
+_NOTE = "precision"
+
+
+def check_precision(precision: object) -> str:
+    if not isinstance(precision, str) or precision not in (EXACT, *NARROW):
+        raise OptionError(f"precision is one of {', '.join((EXACT, *NARROW))}, not {precision!r}")
+    return precision
+
+
+def with_precision(graph: KernelGraph, precision: str) -> KernelGraph:
+    """The note is a part of a task's key, so that no record of it is ever replayed for a model that did not ask."""
+    tasks = [] if precision == EXACT else filter(_has_product, {call.task for call in graph.calls})
+    return graph.with_tasks({task: replace(task, notes=(*task.notes, (_NOTE, precision))) for task in tasks})
+
+
+def allowed_precision(notes: Mapping[str, Hashable]) -> str:
+    return str(notes.get(_NOTE, EXACT))
+
+
+def _has_product(task: Task) -> bool:
+    ops = operations(tensor.op for tensor in task.outputs)
+    return any(isinstance(op, ComputeOp) and reuses_elements(op) and find_narrowable(op) for op in ops)

@@ -1,0 +1,170 @@
+"""The primitive that computes a sum of float32 products in narrower arithmetic, with no calibration.
+
+Each factor is rounded into a new tensor. For integers, every row of a factor, which is all that one result sums over,
+is first divided by a scale of its own. A dot product is at most the product of its operands' Euclidean norms, so scales
+that keep the product of the norms below 2**31 leave no int32 sum that could overflow, whatever the data.
+
+A convolution's rows are its windows. So a value, however large, affects only the results that it is a term of.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilewright import dtypes, te
+from tilewright.errors import ScheduleError
+from tilewright.schedule.contractions import Contraction, find_contraction
+from tilewright.schedule.relations import invert
+from tilewright.schedule.stage import Stage
+from tilewright.te import nodes
+from tilewright.te.expr import Axis, Expr
+from tilewright.te.index import as_index, product
+from tilewright.te.nodes import Node, Reduce
+from tilewright.te.tensor import ComputeOp, PlaceholderOp, Tensor, operations
+
+if TYPE_CHECKING:
+    from tilewright.schedule.schedule import Schedule
+
+NARROW = ("int16", "int8", "bfloat16")
+MAX_TERMS = 1 << 24  # Beyond this, rounding alone would take up much of an integer row's norm.
+_SLACK = 1 - 2.0**-16  # For the rounding of the scales themselves.
+_ROUNDER = 1.5 * 2**23  # Adding this to a small float leaves the nearest integer in the low bits of the sum.
+_LEAST_SCALE = 2.0**-126  # Whose inverse is finite.
+
+
+class Narrowed(NamedTuple):
+    """One factor. Its dimensions are the loops that it moves with, in their order, and those of the sum last."""
+
+    values: Tensor
+    scales: Tensor | None  # What 1 stands for in each row, and NaN if the row is not finite. Floats need none.
+
+    def __repr__(self) -> str:
+        return f"a narrowed factor ({', '.join(self._fields)})"
+
+
+def find_narrowable(op: ComputeOp) -> Contraction[Node] | None:
+    """The factors, if `op` sums a fixed number of float32 products, whose places do not depend on data."""
+    found = find_contraction(op)
+    if found is None or found.left.dtype != "float32":
+        return None
+    terms, factors = product(axis.extent for axis in op.reduce_axis).value, [found.left, found.right]
+    is_plain = not any(read.children for read in nodes.loads(factors)) and all(factor.reads for factor in factors)
+    return found if is_plain and terms and 1 < terms <= MAX_TERMS else None
+
+
+def narrow(schedule: Schedule, stage: Stage, dtype: str, unsigned: int | None) -> tuple[Narrowed, Narrowed]:
+    stage.check_computed()
+    if dtype not in NARROW:
+        raise ScheduleError(f"the narrow dtypes are {', '.join(NARROW)}, not {dtype!r}")
+    if unsigned is not None and (dtype != "int8" or unsigned not in (0, 1)):
+        raise ScheduleError(f"unsigned is 0 or 1, for a factor in int8; not {unsigned!r} for {dtype}")
+    if (found := find_narrowable(stage.op)) is None or stage.scan:
+        raise ScheduleError(
+            f"{stage} is not a sum of 2 to {MAX_TERMS:,} products of float32 tensors,\n"
+            "  with a fixed length, outside a scan, and at indices that do not depend on data."
+        )
+    if stage.tensorized or stage.prefetches or stage.in_loops()[1] or any(map(stage.attached_at, stage.leaves)):
+        raise ScheduleError(f"{stage} has been scheduled already, or has a split with a tail; call narrow first")
+
+    factors = found.left, found.right
+    terms = product(axis.extent for axis in stage.op.reduce_axis).const
+    norms = _norms(terms, [_is_constant(factor) for factor in factors])
+    sides = [_Side(schedule, stage, name, factor) for name, factor in zip(("left", "right"), factors)]
+    left, right = results = [sides[n].rounded(dtype, terms, norms[n], n == unsigned) for n in (0, 1)]
+
+    wide = "int32" if dtypes.is_integer(dtype) else "float32"
+    a, b = (Expr(side.read(x.values)).astype(wide) for side, x in zip(sides, results))
+    total: Node = te.sum(a * b, axis=list(stage.op.reduce_axis)).node
+    if unsigned is not None:
+        other = 1 - unsigned
+        total = nodes.call("sub", total, sides[other].read(sides[other].surplus(results[other].values)))
+    if left.scales is not None and right.scales is not None:
+        scale = nodes.call("mul", sides[0].read(left.scales), sides[1].read(right.scales))
+        total, stage.block_terms = nodes.call("mul", nodes.cast(total, "float32"), scale), 0
+    stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: total if isinstance(n, Reduce) else n))
+    stage.arithmetic = dtype
+    return left, right
+
+
+def _is_constant(factor: Node) -> bool:
+    ops = operations(source.op for source in factor.reads if isinstance(source, Tensor))
+    return all(op.constant if isinstance(op, PlaceholderOp) else isinstance(op, ComputeOp) for op in ops)
+
+
+def _norms(terms: int, constant: Sequence[bool]) -> list[float]:
+    """That each factor's rows may have before they are rounded.
+
+    A norm that fits int16 bounds the elements too, which saves looking for the largest as the kernel runs. Weights take
+    what that leaves.
+    """
+    own, rounding = (1 << 15) - 1.0, math.sqrt(terms) / 2
+    rest = (1 << 31) / (own + rounding) - rounding
+    return [own, rest] if constant[1] else [rest, own] if constant[0] else [own, own]
+
+
+class _Side:
+    """The new stages of one factor."""
+
+    def __init__(self, schedule: Schedule, stage: Stage, name: str, factor: Node) -> None:
+        self._schedule, self._stage, self._name = schedule, stage, f"{stage.name}.{name}"
+        [self._factor] = stage.moved_to_loops([factor])
+        self._rows = [axis for axis in stage.leaves if not axis.is_reduction and axis.var in self._factor.free]
+        self._steps = [axis for axis in stage.leaves if axis.is_reduction]
+
+    def read(self, tensor: Tensor) -> Node:
+        """In terms of the roots, not the loops, so that it stays right however the loops change later."""
+        position = invert(self._stage.relations, self._stage.roots)
+        return nodes.load(tensor, [position[axis] for axis in (*self._rows, *self._steps)[: tensor.ndim]])
+
+    def rounded(self, dtype: str, terms: int, norm: float, is_unsigned: bool) -> Narrowed:
+        if not dtypes.is_integer(dtype):
+            rows, steps, element = self._on_new_axes(summed=False)
+            return Narrowed(self._add("", [*rows, *steps], element.astype(dtype)), None)
+        scales = self._scales(dtypes.integer_range(dtype)[1], terms, norm)
+        rows, steps, element = self._on_new_axes(summed=False)
+        scale = _at(scales, rows)
+        inverses = self._add(".inverses", rows, te.select(scale > 0, 1 / scale, 0))
+        rows, steps, element = self._on_new_axes(summed=False)
+        scaled = element * _at(inverses, rows)
+        value = te.reinterpret(scaled + (_ROUNDER + 128 * is_unsigned), "int32").astype("u" * is_unsigned + dtype)
+        return Narrowed(self._add("", [*rows, *steps], value), scales)
+
+    def surplus(self, values: Tensor) -> Tensor:
+        """What the sums gain from the other factor's 128. They may wrap on the way, which does no harm."""
+        rows, steps, _ = self._on_new_axes(summed=True)
+        return self._add(".surplus", rows, te.sum(_at(values, [*rows, *steps]).astype("int32"), axis=steps) * 128)
+
+    def _scales(self, largest: int, terms: int, norm: float) -> Tensor:
+        """Either limit is left out where the other implies it."""
+        limits: list[tuple[Tensor, Callable[[Expr], Expr]]] = []
+        if needs_norm := largest * math.sqrt(terms) > norm:
+            rows, steps, element = self._on_new_axes(summed=True)
+            wide = element.astype("float64")  # In which no square overflows or vanishes.
+            squares = self._add(".squares", rows, te.sum(wide * wide, axis=steps))
+            limits.append((squares, lambda total: (te.sqrt(total) * (1 / (norm * _SLACK))).astype("float32")))
+        if largest < norm or not needs_norm:
+            rows, steps, element = self._on_new_axes(summed=True)
+            peaks = self._add(".peaks", rows, te.max(abs(element), axis=steps))
+            limits.append((peaks, lambda peak: peak * (1 / (largest * _SLACK))))
+        rows = self._on_new_axes(summed=False)[0]
+        scale = reduce(te.max, [least(_at(tensor, rows)) for tensor, least in limits])
+        # An infinity becomes NaN. Zero stays, since products with the least scale are slow on some processors.
+        return self._add(".scales", rows, te.select(scale == 0, scale, te.max(scale, _LEAST_SCALE) + (scale - scale)))
+
+    def _on_new_axes(self, *, summed: bool) -> tuple[list[Axis], list[Axis], Expr]:
+        rows = [Axis(axis.name, axis.extent) for axis in self._rows]
+        steps = [Axis(axis.name, axis.extent, is_reduction=summed) for axis in self._steps]
+        renamed = {old.var: as_index(new.var) for old, new in zip([*self._rows, *self._steps], [*rows, *steps])}
+        return rows, steps, Expr(self._factor.substitute(renamed))
+
+    def _add(self, suffix: str, axes: Sequence[Axis], body: Expr) -> Tensor:
+        op = ComputeOp(self._name + suffix, axes, [body.node])
+        self._schedule.add_stage(op, "global", self._schedule.stages.index(self._stage))
+        return op.outputs[0]
+
+
+def _at(tensor: Tensor, axes: Sequence[Axis]) -> Expr:
+    return Expr(nodes.load(tensor, [as_index(axis.var) for axis in axes]))
