@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks.operator_cases import Draw
+from tests.frontends.onnx_models import run_reference
 from tests.kernels import RUNNABLE_TARGETS, assert_equal, run, whole_numbers
 from tests.slices import seeds
 from tilewright import te
@@ -48,3 +50,15 @@ def test_interleaved_vectors_give_what_each_gives_alone(length):
     s = tw.create_schedule(Y.op)
     s[Y].vectorize(Y.op.axis[0])
     assert_equal(run({X: x}, [Y], s)[0], run({X: x}, [Y])[0])
+
+
+def test_heads_that_share_their_keys_keep_their_scores_in_the_task():
+    draw = Draw(np.random.default_rng(0), large=False)
+
+    def shared(*shape):
+        return draw.Reshape(draw.Expand(draw.input(1, 2, 1, *shape), [1, 2, 3, *shape]), [1, 6, *shape])
+
+    draw.MatMul(draw.Softmax(draw.MatMul(draw.input(1, 6, 200, 32), shared(32, 256))), shared(256, 32))
+    model = tw.compile(draw.model(), threads=2, log=False)
+    assert model.report.arena_bytes < 6 * 200 * 256 * 4
+    np.testing.assert_allclose(model.run(draw.feeds)[0], run_reference(draw.model(), draw.feeds)[0], atol=1e-4)

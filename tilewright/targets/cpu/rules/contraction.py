@@ -27,7 +27,9 @@ from dataclasses import dataclass, replace
 
 from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements, slides
+from tilewright.relay_like.planning.shape_buckets import SHARES_WEIGHTS
 from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
 from tilewright.schedule.relations import Split
 from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
@@ -95,7 +97,10 @@ def apply(c: Context, gemm: GemmView) -> None:
         gemm, panel_width = panels.pack(c, gemm)
     m, n = volume(gemm.sharing_rows), volume(gemm.columns)
     dividing = MAX_VECTORS * (_is_dynamic(gemm.columns) and not panel_width)  # Sizes are often multiples of 16.
-    tile = _choose_tile(c, gemm, m, n, depth, dividing, panel_width // c.lanes or 1)
+    multiple = panel_width // c.lanes or 1
+    if rounding and (gemm.rounds_b or SHARES_WEIGHTS in c.schedule.notes) and n >= c.cpu.panel_width:
+        dividing = multiple = c.cpu.panel_width // c.lanes  # So that the tiles of all shape buckets suit one copy.
+    tile = _choose_tile(c, gemm, m, n, depth, dividing, multiple)
 
     # 3. Choose the cache blocks, and whether each task computes its own rows of A.
     fuses = bool(producers) and _fuses_producers(c, gemm, tile, is_chain)
@@ -116,6 +121,7 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
     nest = c.nest()
     extents = {loop.axis: estimate(loop.extent) for loop in nest.loops}
     starts = {axis: part.start for axis, part in zip(c.op.axis, nest.region)}
+    several = [axis for axis, part in zip(c.op.axis, nest.region) if part.extent != 1]
 
     def fusible(axes: list[Axis]) -> list[Axis]:
         """A tile may run over the end of one axis into the next only where the region holds all of both."""
@@ -127,7 +133,8 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
     # Panels count from B's first column, and no region may start inside one.
     start = ZERO if n == volume(columns) else starts.get(columns[0], ONE)
     # Nor may it start inside a group of channels, whose loops would then run over into the next group.
-    in_groups = any(starts.get(x.parent, ZERO) % x.count != 0 for x in c.stage.relations if isinstance(x, Split))
+    cuts = [x for x in c.stage.relations if isinstance(x, Split) and x.parent in several]
+    in_groups = any(starts[cut.parent] % cut.count != 0 for cut in cuts)
     if (step := math.gcd(start.step, start.const)) % c.lanes or in_groups:
         c.stage.compute_root()
         return apply(c, gemm)
@@ -154,6 +161,8 @@ def _schedule_loops(
 
     # 5. Pack B.
     packed_b = gemm.b.tensor if is_packed else _pack_b(c, gemm, tile, nest)
+    if gemm.rounds_b and packed_b is not None and tile.depth > 1:
+        narrow.round_in_packing(c, gemm, packed_b)
 
     # 6. Run the tasks in parallel, and the innermost loops as the micro-kernel.
     task = None if c.stage.attachment else c.share(nest.tasks, work)
@@ -199,6 +208,8 @@ def _choose_rows(c: Context, gemm: GemmView) -> GemmView:
     if len(gemm.rows) < 2 or volume(gemm.rows[-1:]) < MIN_LINE:
         return gemm
     *lines, row = gemm.rows
+    if _is_dynamic([row]) and any(line not in c.op.axis for line in lines):
+        return replace(gemm, batch=gemm.batch + lines, rows=[row])  # Division by a symbol would hide their group.
     if all(a.stride(lines[-1]) == a.stride(row) * volume([row]) for a in gemm.a_reads):
         return gemm  # The lines follow each other without a gap, so no division is needed.
     n = volume(gemm.columns)
@@ -445,7 +456,9 @@ def _prefetch_epilogue(c: Context, nest: _Nest) -> None:
 
 def _place_packing(c: Context, nest: _Nest, packed_b: Tensor) -> None:
     """Inside the loops a panel is packed into the nearest cache, but again for each block of rows."""
-    if c.choose("pack_at", ("panel", "root"), "panel" if volume(nest.row_blocks) <= 2 else "root") == "panel":
+    if c.choose(
+        "pack_at", ("panel", "root"), "panel" if volume(nest.row_blocks) <= 2 else "root"
+    ) == "panel" or is_constant(c.schedule[packed_b]):
         c.schedule[packed_b].compute_at(c.stage, nest.column_tiles[0])
         row_rule.vectorize_inner(c.of(packed_b))
 

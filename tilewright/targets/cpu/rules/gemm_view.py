@@ -32,6 +32,7 @@ class GemmView:
     batch: list[Axis]
     rows: list[Axis]
     columns: list[Axis]
+    rounds_b: bool = False  # B is narrowed as the kernel runs.
 
     @property
     def a(self) -> Access:

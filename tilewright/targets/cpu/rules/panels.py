@@ -13,7 +13,7 @@ from tilewright.relay_like.planning.shape_buckets import SHARES_WEIGHTS
 from tilewright.targets.context import volume
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
-from tilewright.te.index import Compound
+from tilewright.te.index import Compound, product
 
 
 def are_wanted(c: Context, gemm: GemmView) -> bool:
@@ -35,6 +35,10 @@ def _width(c: Context, gemm: GemmView) -> int:
     full, columns = c.cpu.panel_width * 4 // c.itemsize, volume(gemm.columns)
     narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not _is_stored_so(c, gemm)
     return 3 * c.lanes if narrower else min(full, -(-columns // c.lanes) * c.lanes)
+
+
+def fill_evenly(c: Context, gemm: GemmView) -> bool:
+    return product(axis.extent for axis in gemm.columns) % _width(c, gemm) == 0
 
 
 def pack(c: Context, gemm: GemmView) -> tuple[GemmView, int]:
