@@ -16,7 +16,7 @@ from tilewright.schedule import Schedule, Stage
 
 SWEEP, CHUNK = 20_000, 250
 PRIMITIVES = {name for kind in (Schedule, Stage) for name, f in vars(kind).items() if hasattr(f, "is_primitive")}
-PRIMITIVES -= {"winograd"}  # The fuzzer compares exactly, and that rounds. test_winograd.py has its random cases.
+PRIMITIVES -= {"winograd", "narrow"}  # The fuzzer compares exactly, and those round. Each has random cases of its own.
 
 
 def python(*arguments, stdin=None, **environment):
