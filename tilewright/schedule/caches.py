@@ -89,7 +89,7 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str, packed: bool) -> t
         body, at = stage.moved_to_loops(body), [position[axis] for axis in dimensions]
     axes, renamed = _copies(dimensions, "c")
     cache = ComputeOp(f"{stage.name}.{scope}", axes, nodes.substitute(body, renamed))
-    schedule.add_stage(cache, scope, schedule.stages.index(stage)).block_terms = stage.block_terms
+    schedule.add_part(cache, scope, stage).block_terms = stage.block_terms
     stage.op = op.with_body([nodes.load(tensor, at) for tensor in cache.outputs])
     replace_reduction_axes(stage, [])
     return cache.outputs
@@ -129,7 +129,7 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     if rest := [each.var for each in loops if each is not axis]:
         sources = [nodes.reduction(reduction.combiner, sources, rest, position) for position in range(len(sources))]
     partial = ComputeOp(f"{stage.name}.rf", axes, sources)
-    schedule.add_stage(partial, "global", schedule.stages.index(stage)).block_terms = stage.block_terms
+    schedule.add_part(partial, "global", stage).block_terms = stage.block_terms
 
     remaining = Axis(f"{axis}.v", axis.extent, is_reduction=True)
     at = _values([remaining if each is axis else each for each in spatial])

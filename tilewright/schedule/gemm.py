@@ -87,7 +87,7 @@ def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], st
         ]
         order = (0, 1, 2) if last else (0, 2, 1)
         op = ComputeOp(f"{stage.name}.{name}s", [axes[n] for n in order], [body])
-        schedule.add_stage(op, "global", schedule.stages.index(stage))
+        schedule.add_part(op, "global", stage)
         return op.outputs[0], nodes.cast(nodes.load(op.outputs[0], [at[n] for n in order]), factor.dtype)
 
     left, a = operand("row", factors.left, roles.rows, multiples[0], steps_last[0])

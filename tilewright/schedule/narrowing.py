@@ -162,7 +162,7 @@ class _Side:
 
     def _add(self, suffix: str, axes: Sequence[Axis], body: Expr) -> Tensor:
         op = ComputeOp(self._name + suffix, axes, [body.node])
-        self._schedule.add_stage(op, "global", self._schedule.stages.index(self._stage))
+        self._schedule.add_part(op, "global", self._stage)
         return op.outputs[0]
 
 

@@ -130,6 +130,8 @@ def online_softmax(schedule: Schedule, stage: Stage, block: int) -> OnlineSoftma
         )
     if stage.tensorized or stage.prefetches or found.key not in stage.leaves:
         raise ScheduleError(f"the computation in {stage} has been scheduled already; call online_softmax first")
+    if any(axis.extent == 0 for axis in (*stage.op.axis, found.key)):
+        raise ScheduleError(f"{stage} is empty, or sums nothing")
     stage.check_loose(found.key)
 
     builder = _Builder(schedule, stage, found, block)

@@ -67,6 +67,12 @@ class Schedule:
         self._link_cell(stage)
         return stage
 
+    def add_part(self, op: Operation, scope: str, whole: Stage) -> Stage:
+        """A stage that takes over arithmetic of another. In a scan it too runs only for the steps that exist."""
+        stage = self.add_stage(op, scope, self.stages.index(whole))
+        stage.scan = stage.scan or whole.scan
+        return stage
+
     def _link_cell(self, stage: Stage) -> None:
         if isinstance(stage, ScanStage):
             self._by_tensor |= {theirs: self[ours] for theirs, ours in stage.op.written.items()}

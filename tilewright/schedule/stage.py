@@ -21,7 +21,7 @@ from tilewright.schedule.relations import (
 )
 from tilewright.schedule.tensorize import match_intrinsic
 from tilewright.schedule.trace import primitive
-from tilewright.te.expr import Axis
+from tilewright.te.expr import Axis, is_unbounded
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.intrinsic import TensorIntrin
 from tilewright.te.loops import BLOCKS, THREADS, LoopKind
@@ -139,6 +139,8 @@ class Stage:
         if tail not in TAIL_POLICIES:
             raise ScheduleError(f"the tail policy is one of {', '.join(TAIL_POLICIES)}, not {tail!r}")
         count = positive(nparts if factor is None else factor, "nparts" if factor is None else "the factor")
+        if factor is None and is_unbounded(parent.extent):
+            raise ScheduleError(f"the range of {parent} is loaded, so it has no equal parts; give factor= instead")
         extents = split_extents(parent.extent, count, factor is None, tail)
         outer, inner = (self._new_axis(f"{parent}.{side}", e, parent) for side, e in zip(("outer", "inner"), extents))
         self.relations.append(Split(parent, outer, inner, count, factor is None, tail))

@@ -279,7 +279,7 @@ class _Builder:
 
     def _add(self, role: str, axes: Sequence[Axis], body: Node) -> Tensor:
         op = ComputeOp(f"{self.stage.name}.{role}", axes, [body])
-        self.schedule.add_stage(op, "global", self.schedule.stages.index(self.stage))
+        self.schedule.add_part(op, "global", self.stage)
         return op.outputs[0]
 
 
