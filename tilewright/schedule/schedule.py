@@ -70,7 +70,8 @@ class Schedule:
     def add_part(self, op: Operation, scope: str, whole: Stage) -> Stage:
         """A stage that takes over arithmetic of another. In a scan it too runs only for the steps that exist."""
         stage = self.add_stage(op, scope, self.stages.index(whole))
-        stage.scan = stage.scan or whole.scan
+        if whole.scan and whole.op.outputs[0] not in whole.scan.op.starts:
+            stage.scan = whole.scan
         return stage
 
     def _link_cell(self, stage: Stage) -> None:

@@ -142,7 +142,7 @@ class _Inference:
         readers = dict.fromkeys(nest for nest, _ in self.reads[stage] if read)
         own = [[g for g in x.guards if not g.is_reduction and isinstance(x.stage.op, ComputeOp)] for x in readers]
         facts = [[g.index for g in (*around, *each) if g.tail != "pad"] for each in own or [[]]]
-        return read_region(dims, reads, fixed, facts)
+        return read_region(dims, reads, fixed, facts, in_scan=stage.scan is not None)
 
     def _guards_of(self, loops: Sequence[Loop]) -> list[Guard]:
         return [guard for nest in self.nests.values() if not set(loops).isdisjoint(nest.loops) for guard in nest.guards]

@@ -36,10 +36,13 @@ def read_region(
     reads: Iterable[Sequence[Index]],
     fixed: Collection[Var],
     facts: Sequence[Sequence[Index]] = ((),),
+    *,
+    in_scan: bool = False,
 ) -> Region:
     """A box around all the `reads`, as all but the `fixed` variables run.
 
-    `facts` has, for each reader, what is at least 0 whenever it reads.
+    `facts` has, for each reader, what is at least 0 whenever it reads. A box that is as long as a dimension starts at
+    0, except in a scan, where that would take in steps that have no past.
     """
     region = []
     for dim, column in zip(dims, zip(*reads)):
@@ -52,7 +55,7 @@ def read_region(
             )
             if before + after == 0 or (found is None and before + after < math.inf):
                 found = Range(wider.start - int(before), wider.extent + int(before + after))
-        if found is None or is_nonnegative(found.extent - dim) or is_unbounded(found.extent):
+        if found is None or is_unbounded(found.extent) or (is_nonnegative(found.extent - dim) and not in_scan):
             region.append(Range(ZERO, dim))
         else:
             # Under an empty loop the extent can be negative, and two such would fuse into a loop that runs.
