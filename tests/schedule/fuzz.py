@@ -109,7 +109,7 @@ def _check_run(program, kernel, arrays, at_end):
 
 def _assert_same(actual, expected, what):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
-    if not np.array_equal(actual, expected):
+    if not ((actual == expected) | ((actual != actual) & (expected != expected))).all():
         raise AssertionError(f"{what} differs at {np.argwhere(actual != expected)[:8].tolist()}\n{actual}\n{expected}")
 
 

@@ -189,8 +189,9 @@ class _Inference:
                 f"{stage} is stored outside {shared[0].axis} and computed inside it, but that loop is "
                 f"{shared[0].kind}, so threads would race on {stage}.\n  Store it at {shared[-1].axis}, or further in."
             )
-        # What a padded tile computes for later steps of a scan is not yet right, and must not be kept for them.
-        slide = None if stage.scan else find_slide(region, between, self._guards_of(between))
+        # A cell does not run at the first steps, and what a padded tile computes for later ones is not yet right.
+        in_cell = stage.scan or any(x.scan and set(nest.loops) & set(between) for x, nest in self.nests.items())
+        slide = None if in_cell else find_slide(region, between, self._guards_of(between))
         return replace(nest, hoisted=len(between)), slide
 
 

@@ -67,7 +67,10 @@ class StageWriter:
             if self.intrinsic:
                 call = self._emit(self.intrinsic.body, body, self.targets)
                 return self._around(self.loops, guards, store, call)
-            return self._nest(self.loops, guards, store)
+            # A reduction may have been simplified away. Its loops must not decide whether the result is stored.
+            self._check_epilogue([loop for loop in self.loops if loop.axis.is_reduction])
+            spatial = [loop for loop in self.loops if not loop.axis.is_reduction]
+            return self._nest(spatial, [guard for guard in guards if not guard.is_reduction], store)
         if self.intrinsic is None and not self.across and not any(loop.reduces for loop in self.loops):
             # There is one term, unless a guard takes even that away.
             exists = nodes.all_of(nodes.holds(guard.index) for guard in guards if guard.is_reduction)
