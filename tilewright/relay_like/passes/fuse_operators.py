@@ -65,6 +65,9 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
             return False  # An index out of range is an error also where its element is then left out.
         if stacks(last := group.last, last.output.type) and (_is_large(last) or any(map(is_stored, last.inputs))):
             return False  # It needs no kernel, if all its operands are written where they belong.
+        joins = [user for x in node.outputs for user in graph.users[x] if user.op == "concat"]
+        if patterns[node] is not Pattern.VIEW and any(map(_is_large, joins)):
+            return False  # Under the concatenation's test, any look-ups would go lane by lane.
         if len(node.inputs) > MAX_GROUP_NODES and stacks(node, node.output.type):
             return False  # The steps of a loop write it in place. In its reader it would be a branch for each.
         if Pattern.CONTRACTION in held:
