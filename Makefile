@@ -31,6 +31,11 @@ docs: $(VENV)/installed-test
 
 bench: $(VENV)/installed-bench $(VENV)/installed-openvino $(TENSORFLOW)/installed
 	$(BIN)/python -m benchmarks.latency --threads 2
+	$(BIN)/python -m benchmarks.latency --threads 2 --precision int16
+	$(BIN)/python -m benchmarks.zoo all --threads 2
+	$(BIN)/python -m benchmarks.operators --threads 2
+	$(BIN)/python -m benchmarks.irregular
+	$(BIN)/python -m benchmarks.interfaces --threads 2
 	$(BIN)/python -m benchmarks.open_sizes --threads 2
 	$(BIN)/python -m benchmarks.decoding --threads 2
 	$(BIN)/python -m benchmarks.memory --threads 2
