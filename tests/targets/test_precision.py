@@ -89,7 +89,7 @@ def test_a_no_data_value_spoils_nothing_beyond_its_window(stride):
 @needs_int16
 @pytest.mark.parametrize("weights", ["int8", "int4", pytest.param("int8:32", marks=pytest.mark.full)])
 def test_quantised_weights_stay_as_small(weights):
-    source, feeds = layer(rows=320, depth=192, width=384)
+    source, feeds = layer(rows=320, depth=192, width=1152)
     plain, narrow = (tw.compile(source, weights=weights, precision=each, log=False) for each in ("float32", "int16"))
     assert narrow.report.arithmetic and narrow.report.weight_bytes < 1.1 * plain.report.weight_bytes
     assert error(narrow.run(feeds)[0], plain.run(feeds)[0]) < 3e-4
