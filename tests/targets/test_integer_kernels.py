@@ -11,6 +11,7 @@ from tests.quantized_networks import Network, random_network
 from tests.relay_like.test_layouts_and_places import planned
 from tests.slices import seeds
 from tests.targets.byte_tiles import SIGNS, byte_operands, byte_product
+from tests.targets.test_precision import ERRORS, error, layer
 from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.planning.kernels import extract_kernels
@@ -28,13 +29,13 @@ def emulate_vnni(monkeypatch):
         pytest.skip("needs AVX2")
 
     def written_out(asm, name, result, *args, **options):
-        if "vpdpbusd" not in name:
+        if "vpdpbusd" not in name and "vpdpwssd" not in name:
             return call(asm, name, result, *args, **options)
         used.append(name)
-        total, unsigned, signed = args
-        products = asm.binary("mul", asm.convert("zext", unsigned, "int32"), asm.convert("sext", signed, "int32"))
-        for k in range(4):
-            total = asm.binary("add", total, asm.pick(products, range(k, 4 * lanes, 4)))
+        (total, first, second), (widen, depth) = args, ("zext", 4) if "vpdpbusd" in name else ("sext", 2)
+        products = asm.binary("mul", asm.convert(widen, first, "int32"), asm.convert("sext", second, "int32"))
+        for k in range(depth):
+            total = asm.binary("add", total, asm.pick(products, range(k, depth * lanes, depth)))
         return total
 
     def switch():
@@ -57,6 +58,13 @@ def test_emulated_vnni_is_exact(left, right, emulate_vnni):
     used, (x, y) = emulate_vnni(), byte_operands(5, 70, 19, left, right)
     assert_equal(tw.compile(byte_product(x, y), log=False)(x, y), x.astype(np.int32) @ y.astype(np.int32))
     assert used
+
+
+@pytest.mark.parametrize(("precision", "instruction"), [("int16", "vpdpwssd"), ("int8", "vpdpbusd")])
+def test_narrowed_floats_on_emulated_vnni(precision, instruction, emulate_vnni):
+    used, (source, feeds) = emulate_vnni(), layer()
+    [found] = tw.compile(source, precision=precision, log=False).run(feeds)
+    assert error(found, outputs(source, feeds)) < ERRORS[precision] and instruction in used[0]
 
 
 @pytest.mark.parametrize("seed", seeds(2, 40))

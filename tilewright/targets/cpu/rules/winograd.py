@@ -145,6 +145,9 @@ def _fallback_loops(c: Context, fallback: Fallback, tile: Axis) -> None:
     if volume(lines) < 2 * c.threads:
         lines.append(peaks.stage.split(along, CHUNK_VECTORS * c.lanes)[0])
     rows.vectorize_inner(peaks, keep=peaks.share(lines, peaks.cost()))
+    if not peaks.stage.kinds:  # Unmarked, it would be scheduled a second time.
+        peaks.order(*peaks.reducing, peaks.spatial[-1])
+        peaks.stage.vectorize(peaks.spatial[-1])
 
     for tensor in (fallback.uneven, fallback.direct):
         c.schedule[tensor].compute_at(c.stage, tile)
