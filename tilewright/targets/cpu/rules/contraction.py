@@ -436,6 +436,10 @@ def _make_micro_kernel(c: Context, tile: _Tile, nest: _Nest, factors: list[Load]
 
 def _is_strided(c: Context, rows: Axis, columns: Axis) -> bool:
     """Whether the tile's rows are evenly spaced in every operand, and its columns contiguous."""
+    # An operand that is yet to be placed may get a buffer of other strides, so each of its indices must be even.
+    placed_later = [x for x in c.operands() if chains.is_unplaced(c.schedule[x.tensor])]
+    if any(index.stride(rows.var) is None for x in placed_later for index in x.indices):
+        return False
     return all(operand.stride(columns) <= 1 and operand.stride(rows) < math.inf for operand in c.operands())
 
 
