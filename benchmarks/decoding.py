@@ -1,6 +1,7 @@
 """Decoding SmolLM2 with `examples/generate_text.py`, beside PyTorch eager and the bandwidth of memory.
 
 Each engine reads a prompt and then generates greedily; the time of a token is the median over those after the first.
+A long prompt is timed by itself. A model is named by its `weights`, and after a slash its `precision`.
 Engines take turns as in `latency`. The bound is the time to read the weights once, at the rate that a kernel which only
 reads reaches in the same round. Memory is the peak of a new process that loads the saved model and generates, over the
 model's weights and the filled part of its cache.
@@ -28,7 +29,7 @@ from benchmarks.models import positive
 from examples.generate_text import MODEL, encode, export, generate
 from tilewright.tools.profile.roofline import Bandwidth
 
-CAPACITY, TOKENS = 1024, 64
+CAPACITY, TOKENS, LONG_PROMPT = 1024, 64, 512
 PROMPTS = (
     "Why is the sky blue?",
     "Write a short story about a lighthouse keeper.",
@@ -58,6 +59,12 @@ def seconds_a_token(engine, prompt: list[int]) -> float:
     return float(np.median(np.diff([time.perf_counter() for _ in itertools.islice(engine(prompt), TOKENS)])))
 
 
+def seconds_to_read(model: tw.Model) -> float:
+    start = time.perf_counter()
+    next(generate(model, list(range(100, 100 + LONG_PROMPT))))
+    return time.perf_counter() - start
+
+
 def perplexity(model: tw.Model, tokens: list[int]) -> float:
     """The model returns the logits of its last token, so the text goes in as it would be generated."""
     model.reset()
@@ -69,8 +76,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--rounds", type=positive, default=5)
-    parser.add_argument("--weights", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--weights", nargs="+", default=["int8", "int8/int8", "int4", "int4/int8"])
     parser.add_argument("--text", type=Path, help="also measure perplexity, on the first 1,024 tokens of this file")
+    parser.add_argument("--start", default="", help="the words of that file at which to begin")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -83,7 +91,9 @@ def main() -> None:
     for kind in ("float32", *options.weights):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TILEWRIGHT_HOME"], path, start = folder, Path(folder, "model.twm"), time.perf_counter()
-            model = tw.compile(program, weights=None if kind == "float32" else kind, threads=options.threads, log=False)
+            weights, _, precision = kind.removeprefix("float32").partition("/")
+            narrowing = {"weights": weights or None, "precision": precision or "float32"}
+            model = tw.compile(program, threads=options.threads, log=False, **narrowing)
             seconds, models[kind] = time.perf_counter() - start, model
             model.save(path)
             peak = int(subprocess.check_output([sys.executable, "-c", MEMORY, path, str(options.threads)])) * 1024
@@ -100,6 +110,7 @@ def main() -> None:
 
     memory = Bandwidth(options.threads, models["float32"].report.weight_bytes)
     timers = {name: partial(seconds_a_token, engine, prompts[0]) for name, engine in engines.items()}
+    timers |= {f"{kind} prompt": partial(seconds_to_read, model) for kind, model in models.items()}
     times = take_turns(timers | {"byte": lambda: 1e-9 / memory.gbps(0.5)}, 0, options.rounds)
     print(f"memory: {1e-9 / statistics.median(times['byte']):.1f} GB/s")
     for name in engines:
@@ -108,9 +119,11 @@ def main() -> None:
             share = models[name].report.weight_bytes * median_ratio(times["byte"], times[name])
             ratios = [f"{median_ratio(times[other], times[name]):.2f}x {other}" for other in ("PyTorch", "float32")]
             line += f", {', '.join(ratios)}, {share:.0%} of the bound"
+            line += f"; a prompt at {LONG_PROMPT / statistics.median(times[f'{name} prompt']):.0f} tokens a second"
         print(line)
     if options.text:
-        tokens = tokenizer(" ".join(options.text.read_text(encoding="utf-8").split()))["input_ids"][:CAPACITY]
+        text = " ".join(options.text.read_text(encoding="utf-8").split())
+        tokens = tokenizer(text[text.index(options.start) :], truncation=True, max_length=CAPACITY)["input_ids"]
         print("perplexity: " + ", ".join(f"{kind} {perplexity(model, tokens):.2f}" for kind, model in models.items()))
 
 

@@ -6,7 +6,8 @@ ours, and "vs ORT" that of ONNX Runtime alone. A busy host slows those two more 
 one round in which they were fastest. Floor is the time that the direct multiply-adds of the convolutions and matrix
 products would take at the host's FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
 untuned too, but compiled from the PyTorch module; "vs ONNX" is its time over untuned's, so there less is better.
-Errors are against ONNX Runtime, relative to each output's largest magnitude, or with --precision by norm.
+Errors are against ONNX Runtime, relative to each output's largest magnitude, or with --precision by norm. That
+also adds OpenVINO at its default precision, and "vs OV" is its time over ours.
 
 To compare AVX2 code on a host with AVX-512, set ONEDNN_MAX_CPU_ISA=AVX2, which holds OpenVINO to it, and pass
 `--target cpu:x86-64-v3 --without onnxruntime`.
@@ -50,6 +51,7 @@ RATIO_COLUMNS = {
     "speedups": ("speed", "{:.2f}x"),
     "quiet_speedups": ("quiet", "{:.2f}x"),
     "speedups_over_onnxruntime": ("vs ORT", "{:.2f}x"),
+    "speedups_over_openvino_default": ("vs OV", "{:.2f}x"),
     "time_over_onnx": ("vs ONNX", "{:.2f}"),
     "floor_shares": ("floor", "{:.0%}"),
 }
@@ -164,7 +166,8 @@ def our_models(case: Case, options: Options) -> dict[str, tw.Model]:
 def measure(case: Case, options: Options) -> Row:
     allowed = affinities()
     inputs, models = case.inputs(batch=options.batch), our_models(case, options)
-    references = [name for name in REFERENCES if name not in options.without]
+    has_default = options.precision != "float32" and "openvino" not in options.without
+    references = [name for name in REFERENCES if name not in options.without and (name != "ov-default" or has_default)]
     engines = {name: REFERENCES[name](case, options.batch, options.threads) for name in references}
     expected = (engines.get("onnxruntime") or onnxruntime_engine(case, options.batch, options.threads))()
     own = {name: partial(model.run, inputs) for name, model in models.items()}
@@ -181,7 +184,7 @@ def measure(case: Case, options: Options) -> Row:
     gflop, peak = 2e-9 * multiply_adds(case, options.batch), Peak(options.threads)
     timers = {name: partial(time_block, run) for name, run in engines.items()} | {"peak": peak.gflops}
     # Ours run between the rivals, so that the least time passes between the blocks that are compared.
-    order = [name for name in ("onnxruntime", *own, "openvino", "peak", "torch") if name in timers]
+    order = [name for name in ("onnxruntime", *own, "openvino", "ov-default", "peak", "torch") if name in timers]
     times = take_turns({name: timers[name] for name in order}, options.seconds, options.rounds)
     peaks = times.pop("peak")
     over = {ours: {name: median_ratio(times[name], times[ours]) for name in references} for ours in own}
@@ -203,11 +206,14 @@ def measure(case: Case, options: Options) -> Row:
 
 
 def _ratios(row: Row) -> Ratios:
-    over_onnxruntime = {ours: over["onnxruntime"] for ours, over in row.speedups_over.items() if "onnxruntime" in over}
+    def over(peer: str) -> dict[str, float]:
+        return {ours: ratios[peer] for ours, ratios in row.speedups_over.items() if peer in ratios}
+
     return {
         "speedups": row.speedups,
         "quiet_speedups": row.quiet_speedups,
-        "speedups_over_onnxruntime": over_onnxruntime,
+        "speedups_over_onnxruntime": over("onnxruntime"),
+        "speedups_over_openvino_default": over("ov-default"),
         "time_over_onnx": {} if row.direct_over_onnx is None else {"direct": row.direct_over_onnx},
         "floor_shares": row.floor_shares,
     }

@@ -2,7 +2,8 @@
 
 The engines take turns as in `benchmarks.latency`. Speed is the peer's time over ours. Peak is the share of the int8
 peak that the model's own multiply-adds reach. ResNet-50 is quantised by `tw.quantize`, MiniLM is the published
-dynamically quantised file, and the others are the MLPerf Tiny models in the folder that `--tiny` names.
+dynamically quantised file (and "int8" is the float file with `precision="int8"`), and
+the others are the MLPerf Tiny models in the folder that `--tiny` names.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.latency import median_ratio, multiply_adds, take_turns, time_block
 from benchmarks.models import CASES, Case, models_folder, positive, sentences
-from benchmarks.reference import onnxruntime_session
+from benchmarks.reference import error_by_norm, onnxruntime_session
 from tilewright import te
 from tilewright.targets.cpu.hardware import host
 
@@ -100,6 +101,15 @@ def measure(name: str, options: argparse.Namespace) -> dict:
         peer = partial(onnxruntime_session(path, threads).run, None, inputs)
     shapes = {key: array.shape for key, array in inputs.items()}
     models = {"untuned": tw.compile(path, shapes=shapes, threads=threads, log=False)}
+    errors = {}
+    if name == "minilm":
+        exact = CASES[name].path()
+        models["int8"] = tw.compile(exact, shapes=shapes, threads=threads, precision="int8", log=False)
+        expected = onnxruntime_session(exact, threads).run(None, inputs)
+        errors = {
+            "peer error": error_by_norm(peer(), expected),
+            "int8 error": error_by_norm(models["int8"].run(inputs), expected),
+        }
     if options.tune:
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "tuning.db")
@@ -113,7 +123,7 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     if gop:
         row["peak GOP/s"] = statistics.median(peaks)
         row |= {f"{engine} of peak": median_ratio([gop / each for each in peaks], times[engine]) for engine in times}
-    return row
+    return row | errors
 
 
 def main() -> None:

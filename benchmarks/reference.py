@@ -35,8 +35,11 @@ def onnxruntime_engine(case: Case, batch: int, threads: int) -> Engine:
     return partial(onnxruntime_session(case.path(batch), threads).run, None, case.inputs(batch=batch))
 
 
-def openvino_engine(case: Case, batch: int, threads: int) -> Engine:
-    """In float32, for static shapes. It copies neither inputs nor outputs, so each run overwrites the last one's."""
+def openvino_engine(case: Case, batch: int, threads: int, *, exact: bool = True) -> Engine:
+    """For static shapes. It copies neither inputs nor outputs, so each run overwrites the last one's.
+
+    It is in float32 if `exact`. Its own default is bfloat16 on a CPU that has that.
+    """
     sys.modules["openvino_telemetry"] = None  # Even if it is installed, OpenVINO now falls back on its silent stub.
     import openvino
 
@@ -45,12 +48,11 @@ def openvino_engine(case: Case, batch: int, threads: int) -> Engine:
     model.reshape({name: list(shape) for name, shape in case.shapes(batch).items()})
     options = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # Or it would take no more threads than there are physical cores.
         "ENABLE_CPU_PINNING": False,  # By default it pins threads to cores, which no other engine here does.
     }
-    compiled = core.compile_model(model, "CPU", options)
+    compiled = core.compile_model(model, "CPU", options | ({"INFERENCE_PRECISION_HINT": "f32"} if exact else {}))
     if (granted := compiled.get_property("INFERENCE_NUM_THREADS")) != threads:
         print(f"OpenVINO takes {granted} threads, not {threads}", file=sys.stderr)
     request, inputs = compiled.create_infer_request(), case.inputs(batch=batch)
@@ -81,7 +83,12 @@ def direct_engine(case: Case, batch: int, threads: int, target: str = "cpu") -> 
     return partial(model.run, {port.name: array for port, array in zip(model.inputs, arrays, strict=True)})
 
 
-REFERENCES = {"onnxruntime": onnxruntime_engine, "openvino": openvino_engine, "torch": torch_engine}
+REFERENCES = {
+    "onnxruntime": onnxruntime_engine,
+    "openvino": openvino_engine,
+    "ov-default": partial(openvino_engine, exact=False),
+    "torch": torch_engine,
+}
 
 
 def relative_error(outputs: Sequence[Array], expected: Sequence[Array]) -> float:

@@ -134,6 +134,19 @@ def test_the_norms():
     assert_matches_reference(model, {"x": floats(2, 3, 8), "gain": floats(8), "bias": floats(9)[1:]})
 
 
+@pytest.mark.parametrize(("past", "room"), [(0, 0), (3, 3), (3, 12)])
+@pytest.mark.parametrize("opt_level", [pytest.param(0, marks=pytest.mark.full), 2])
+def test_a_token_reaches_no_earlier_query(opt_level, past, room):
+    model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v")
+    feeds = step({"q": 64, "k": 32, "v": 32}, 5, room, [past + 5])
+    expected = reference(model, feeds)[0]
+    feeds["k"][0, 4], feeds["v"][0, 3] = np.nan, np.nan
+    expected[0, 3:] = np.nan
+    shapes = {name: x.shape for name, x in feeds.items()} if room == 3 else None
+    found = tw.compile(model, shapes=shapes, opt_level=opt_level, log=False).run(feeds)[0]
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-5, strict=True)
+
+
 @pytest.mark.parametrize(("tokens", "past"), [(6, 0), (1, 5)])
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80,emulate=true"])
 def test_a_token_reaches_only_the_queries_whose_window_holds_it(target, tokens, past):

@@ -77,7 +77,7 @@ def test_products_with_dequantised_weights(kind, depth, block, zero, turned):
     axis = int(turned if block else not turned)
     model = dequantized([node("Gemm", "x w", transB=int(turned))], feeds, kind, shape, axis, block, zero=zero)
     weights, *parameters = check(model, feeds, ["packed_matmul"])
-    assert weights.shape == (-(-depth * int(kind[-1]) // 8), 11) and len(parameters) == 1 + zero
+    assert weights.data.nbytes == -(-depth * int(kind[-1]) // 8) * 11 and len(parameters) == 1 + zero
     assert_close(run_graph(import_graph(model, {}), feeds)[0], run_reference(model, feeds)[0], 1e-4, 1e-5)
 
 
@@ -107,7 +107,7 @@ def test_scales_that_do_not_run_in_groups_along_the_sum_stay_in_floats(axis, blo
 def test_a_tied_table_is_stored_once():
     nodes = [node("Gather", "w i", "rows"), node("Transpose", "w", "turned"), node("MatMul", "rows turned")]
     model = dequantized(nodes, {"i": IDS}, "INT4", (10, 48), 1, 16, zero=False)
-    assert [x.shape for x in check(model, {"i": IDS}, ["packed_gather", "packed_matmul"])] == [(24, 10), (3, 10)]
+    assert [x.shape for x in check(model, {"i": IDS}, ["packed_gather", "packed_matmul"])] == [(6, 10), (3, 10)]
 
 
 def test_one_negative_scale_does_not_pass_a_relu():
@@ -155,7 +155,7 @@ def test_matmul_n_bits(bits, depth, block, zeros, options):
     product, weights = in_blocks(bits, depth, block, zeros, **options)
     feeds = {"x": floats(2, 3, depth).astype(weights["s"].dtype)}
     found = check(model_of([product], feeds, weights), feeds, ["packed_matmul"], 2e-3 if "dtype" in options else 1e-5)
-    assert found[0].shape == (-(-depth * bits // 8), 10) and len(found) == 2 + bool(zeros)
+    assert found[0].data.nbytes == -(-depth * bits // 8) * 10 and len(found) == 2 + bool(zeros)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 40))

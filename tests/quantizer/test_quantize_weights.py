@@ -46,12 +46,22 @@ def test_int8_is_within_half_a_step_of_each_channel():
     assert (abs(real_numbers(matrix, "int8") - matrix) <= abs(matrix).max(0) / 254 * 1.0001).all()
 
 
-def test_int4_takes_the_nearest_of_sixteen_levels_that_start_at_each_groups_largest_element():
+def test_int4_takes_the_nearest_level_of_a_scale_that_beats_the_largest_elements():
     groups = floats(2, 32, 3000)
-    largest = np.take_along_axis(groups, abs(groups).argmax(1, keepdims=True), 1)
-    nearest = np.min([abs(groups - largest * level / 8) for level in range(-7, 9)], 0)
-    found = real_numbers(groups.reshape(64, -1), "int4").reshape(groups.shape)
+    rounded = round_matrix(groups.reshape(64, -1), check_kind("int4"))
+    found, scales = rounded.steps.reshape(groups.shape) * rounded.scales[:, None], rounded.scales[:, None]
+    nearest = np.min([abs(groups - scales * level) for level in range(-8, 8)], 0)
     np.testing.assert_allclose(abs(found - groups), nearest, atol=1e-6)
+    largest = np.take_along_axis(groups, abs(groups).argmax(1, keepdims=True), 1)
+    plain = np.min([abs(groups - largest * level / 8) for level in range(-7, 9)], 0)
+    assert np.linalg.norm(nearest) < 0.97 * np.linalg.norm(plain)
+
+
+def test_int4_leaves_eight_bits_to_the_smallest_matrices():
+    b = GraphBuilder()
+    x = b.input("x", (1, 64))
+    graph = quantize_weights(b.finish([b.matmul(x, floats(64, n)) for n in (300, 16, 301, 32, 48)]), "int4")
+    assert [each.attrs["bits"] for each in graph.nodes] == [4, 8, 4, 8, 4]
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "int4:8"])
@@ -59,20 +69,23 @@ def test_zeros_and_extremes(kind):
     matrix = np.zeros((20, 3), np.float32)
     matrix[0, 1:] = 3e38, -1e-42
     with np.errstate(over="raise", invalid="raise", divide="raise"):
-        np.testing.assert_allclose(real_numbers(matrix, kind), matrix, rtol=1e-6, atol=1e-30)
+        np.testing.assert_allclose(
+            real_numbers(matrix, kind), matrix, rtol=1e-6 if kind == "int8" else 2**-8, atol=1e-30
+        )
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "int8:16"])
 def test_the_graph_and_the_file_compute_with_the_same_rounded_weights(kind):
     model, weights = language_model()
-    head, up, down = (real_numbers(x, kind) for x in (weights["table"].T, weights["up"], weights["down"].T))
+    head = real_numbers(weights["table"].T, "int8" if kind == "int4" else kind)
+    up, down = (real_numbers(x, kind) for x in (weights["up"], weights["down"].T))
     graph = quantize_weights(import_graph(model, {"ids": (2, 3)}), kind)
     nodes = [each for each in graph.nodes if each.op.startswith("packed")]
     assert len(nodes) == 4 and nodes[0].inputs[1:] == nodes[-1].inputs[1:]
     result = tw.quantize(model, weights=kind)
     onnx.checker.check_model(result.model, full_check=True)
     assert [each.op_type for each in result.model.graph.node].count("DequantizeLinear") == 3
-    assert result.error is None and [layer.dtype for layer in result.layers] == [kind[:4]] * 4
+    assert result.error is None and [layer.dtype for layer in result.layers] == ["int8", kind[:4], kind[:4], "int8"]
     assert result.layers[1].own_error == pytest.approx(
         np.linalg.norm(up - weights["up"]) / np.linalg.norm(weights["up"]), 1e-4
     )
@@ -119,15 +132,15 @@ def test_a_module_with_tied_weights():
     module[1].weight = module[0].weight
     ids = torch.tensor(IDS["ids"])
     graph = quantize_weights(import_graph(torch.export.export(module, (ids,)), {}), "int4")
-    assert [x.shape for x in graph.constants if x.shape] == [(16, 50), (1, 50)]
-    matrix = real_numbers(module[0].weight.detach().numpy().T, "int4")
+    assert [x.shape for x in graph.constants if x.shape] == [(32, 50), (1, 50)]
+    matrix = real_numbers(module[0].weight.detach().numpy().T, "int8")
     assert_close(run_graph(graph, {graph.inputs[0].name: IDS["ids"]})[0], matrix.T[IDS["ids"]] @ matrix, 1e-4, 1e-4)
 
 
 def test_samples_measure_the_error_and_layers_can_be_kept():
     model, _ = language_model()
     result = tw.quantize(model, [IDS], weights="int4", keep_float=["up"], progress=False)
-    assert [layer.dtype for layer in result.layers] == ["int4", "float32", "int4", "int4"]
+    assert [layer.dtype for layer in result.layers] == ["int8", "float32", "int4", "int8"]
     [found], [wanted] = run_reference(result.model, IDS), run_reference(model, IDS)
     assert result.error == pytest.approx(np.linalg.norm(found - wanted) / np.linalg.norm(wanted), 1e-3)
 

@@ -12,6 +12,7 @@ from tests import emulated
 from tests.frontends.onnx_models import run_reference
 from tests.slices import seeds
 from tilewright.relay_like import GraphBuilder
+from tilewright.relay_like.packed_matrix import pack_matrix
 from tilewright.targets.cpu.hardware import KNOWN_CPUS, host
 
 ERRORS = {"int16": 3e-3, "bfloat16": 1e-2, "int8": 5e-2}
@@ -96,6 +97,60 @@ def test_quantised_weights_stay_as_small(weights):
 
 
 @needs_int16
+@pytest.mark.parametrize("seed", seeds(4, 120))
+def test_drawn_products_with_quantised_weights(seed, decide_at_random):
+    rng = np.random.default_rng(seed)
+    bits, precision = [2, 4, 8, 4][seed % 4], ["int8", "int16"][seed % 7 // 3 % 2]
+    group, columns = int(rng.choice([16, 32, 48, 128, 1024])), int(rng.choice([5, 16, 70, 200]))
+    depth, is_signed, has_zeros = group * int(rng.integers(1, 4)), *rng.integers(2, size=2)
+    steps = (rng.integers(1 << bits, size=(depth, columns)) - (is_signed << bits - 1)).astype(
+        "u" * (not is_signed) + "int8"
+    )
+    steps[:, 0], steps[:, 1] = steps.min(), steps.max()
+    scales = rng.standard_normal((depth // group, columns)).astype(rng.choice(["float16", "float32"]))
+    zeros = rng.integers(3, size=scales.shape if has_zeros else ()).astype(steps.dtype)
+    matrix = (steps.astype(float) - (zeros.repeat(group, 0) if has_zeros else zeros)) * scales.repeat(group, 0)
+    shape = [(1,), (7,), (2, 75), ("rows",)][rng.integers(4)]
+    b = GraphBuilder()
+    graph = b.finish(b.relu(pack_matrix(steps, scales, zeros, group).multiply(b, b.input("x", (*shape, depth)))))
+    if seed % 3 == 2:
+        decide_at_random(seed)
+    model = tw.compile(graph, precision=precision, threads=2, log=False)
+    assert seed % 3 == 2 or [dtype for _, dtype in model.report.arithmetic][:1] == [precision]
+    for sizes in [(1,), (6,), (301,)] if shape == ("rows",) else [shape]:
+        x = rng.standard_normal((*sizes, depth), np.float32)
+        rows = x.reshape(-1, depth)
+        rows[1::5], rows[2::5], rows[3::5, 3], rows[4::5, -1] = 0, 1, 1e6, np.inf
+        found, finite = model(x).reshape(len(rows), -1), np.isfinite(rows).all(1)
+        expected = np.maximum(rows[finite] @ matrix, 0)
+        norms = np.linalg.norm(rows[finite], axis=1)[:, None] * np.linalg.norm(matrix, axis=0)
+        assert (abs(found[finite] - expected) <= {"int8": 8 / 127, "int16": 16 / 65_000}[precision] * norms).all()
+        assert np.linalg.norm(found[0] - expected[0]) < ERRORS[precision] * np.linalg.norm(rows[0] @ matrix)
+        assert not (np.isfinite(found[~finite]) & (found[~finite] != 0)).any()
+
+
+@needs_int16
+def test_a_decoder_with_state_reads_one_copy_of_its_weights(tmp_path):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    from examples.generate_text import export
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+    network = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes)
+    ).eval()
+    program, tokens = export(network, 256), np.random.default_rng(0).integers(99, size=(1, 202))
+    plain, narrow = (tw.compile(program, weights="int4", precision=each, log=False) for each in ("float32", "int8"))
+    assert narrow.report.weight_bytes < 1.05 * plain.report.weight_bytes
+    assert any("@one" in name for name, _ in narrow.report.arithmetic)
+    narrow.save(tmp_path / "m.twm")
+    narrow = tw.load(tmp_path / "m.twm")
+    for part in np.split(tokens, [100, 101, 201], axis=1):
+        assert 1e-4 < error(narrow(part), plain(part)) < ERRORS["int8"]
+
+
+@needs_int16
 def test_a_model_in_16_bit_floats():
     b, rng = GraphBuilder(), np.random.default_rng(0)
     x, w = (rng.standard_normal(shape).astype(np.float16) for shape in ((40, 256), (256, 160)))
@@ -120,12 +175,26 @@ def test_each_cpu_gets_its_instruction(name, features, precision, instruction, t
     assert instruction in next(tmp_path.glob("kernels/*.s")).read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "precision", "instruction"),
+    [("alderlake", "int8", "vpdpbusd"), ("cascadelake", "int16", "vpdpwssd"), ("x86-64-v4", "int8", "vpmaddubsw")],
+)
+@pytest.mark.skipif(host().is_arm, reason="inline assembly is not cross-compiled")
+def test_decoding_with_int4_gets_each_cpus_instruction(name, precision, instruction, tmp_path):
+    tw.compile(layer(1, 256, 128)[0], f"cpu:{name}", weights="int4", precision=precision, log=False, dump_ir=tmp_path)
+    assert instruction in next(tmp_path.glob("kernels/*.s")).read_text()
+
+
 @emulated.needs_emulator
-@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
-def test_on_emulated_neon(precision, monkeypatch):
+@pytest.mark.parametrize(
+    ("precision", "depth", "weights"),
+    [("int8", 203, None), ("bfloat16", 203, None), ("int8", 192, None), ("int8", 192, "int4")],
+)
+def test_on_emulated_neon(precision, depth, weights, monkeypatch):
     cpu = KNOWN_CPUS["neoverse-n1"]
     monkeypatch.setitem(KNOWN_CPUS, cpu.name, replace(cpu, features=cpu.features | {"bf16"}))
-    source, feeds = layer(depth=203)
+    source, feeds = layer(depth=depth)
+    source = tw.quantize(source, weights=weights).model if weights else source
     [found] = emulated.run_emulated(source, feeds, precision=precision)
     assert 1e-3 < error(found, run_reference(source, feeds)[0]) < ERRORS[precision]
 

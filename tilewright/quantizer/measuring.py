@@ -117,7 +117,7 @@ def rounding_errors(rounding: Rounding) -> dict[Use, float]:
     errors: dict[Use, float] = {}
     for sharing, rounded in rounding.matrices:
         matrix, error = sharing[0].matrix, Error()
-        group = rounding.scheme.group or len(matrix)
+        group = rounded.scheme.group or len(matrix)
         for start, scales in zip(range(0, len(matrix), group), rounded.scales):
             rows = slice(start, start + group)
             error.add(rounded.steps[rows] * scales, np.ascontiguousarray(matrix[rows], np.float32))

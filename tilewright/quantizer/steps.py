@@ -182,6 +182,7 @@ def _quantize_weights(
             f"{MIN_ELEMENTS} floats or more, at least {MIN_DEPTH} deep, and no look-up has a large table"
         )
     write, own_errors = partial(model.write_weights, rounding=rounding), rounding_errors(rounding)
+    widths = {use: rounded.scheme.bits for sharing, rounded in rounding.matrices for use in sharing}
     errors: dict[Value, float] = {}
     if data:
         results = [use.node.output for use in uses]
@@ -192,7 +193,7 @@ def _quantize_weights(
         LayerError(
             use.name,
             model.operator(use.node),
-            f"int{scheme.bits}" if use in own_errors else use.weights.dtype,
+            f"int{widths[use]}" if use in widths else use.weights.dtype,
             errors.get(use.node.output),
             own_errors.get(use),
             None,

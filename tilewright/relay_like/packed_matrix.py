@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.relay_like.builder import GraphBuilder
 from tilewright.relay_like.graph import Value
-from tilewright.relay_like.ops.packed_weights import WIDTHS
+from tilewright.te.fields import WIDTHS
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ def pack_matrix(steps: Array, scales: Array, zeros: Array, group: int | None, na
     shape = -(-depth // group) if group else 1, columns
     low, high = (int(steps.min()), int(steps.max())) if steps.size else (0, 0)
     bits = _width(low, high, signed=steps.dtype == np.int8) or 8
-    parameters = {"scales": scales.astype(np.float32, copy=False), "zeros": zeros}
+    parameters = {"scales": _narrowest(scales) if group else scales.astype(np.float32, copy=False), "zeros": zeros}
     # One zero point for all is taken off here, and not by every run.
     zero = zeros.flat[0].item() if zeros.size else 0
     if (zeros == zero).all() and float(zero).is_integer():
@@ -53,7 +54,24 @@ def pack_matrix(steps: Array, scales: Array, zeros: Array, group: int | None, na
         if zero == 0:
             del parameters["zeros"]
     others = [_constant(np.broadcast_to(x, shape), name and f"{name}.{role}") for role, x in parameters.items()]
-    return PackedMatrix((_constant(pack_fields(steps, bits), name), *others), depth, bits, group)
+    fills_words = bits < 8 and all(length % (32 // bits) == 0 for length in (depth, group or depth))
+    packed = _in_words(steps, bits) if fills_words else pack_fields(steps, bits)
+    return PackedMatrix((_constant(packed, name), *others), depth, bits, group)
+
+
+def _in_words(steps: Array, bits: int) -> Array:
+    per_word, columns = 32 // bits, steps.shape[1]
+    fields = steps.reshape(len(steps) // per_word, per_word // 4, 4, columns)
+    [packed] = pack_fields(fields.swapaxes(0, 1), bits)
+    words = np.stack(packed.swapaxes(0, 1), axis=-1)
+    return words.view("<i4" if steps.dtype == np.int8 else "<u4")[..., 0]
+
+
+def _narrowest(scales: Array) -> Array:
+    """In the first dtype that holds them all exactly."""
+    with np.errstate(over="ignore"):
+        forms = (scales.astype(dtypes.to_numpy(dtype)) for dtype in ("bfloat16", "float16"))
+        return next((x for x in forms if np.array_equal(x.astype(np.float32), scales)), scales.astype(np.float32))
 
 
 def pack_fields(steps: Array, bits: int) -> Array:

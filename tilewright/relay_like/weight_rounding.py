@@ -6,10 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import OptionError
 
@@ -21,6 +23,9 @@ MIN_DEPTH, MIN_ELEMENTS = 16, 1 << 10  # Of a product's weights.
 # Of a table that no product shares. Those of positions and of rotary angles are smaller or narrower, and sensitive.
 MIN_TABLE_DEPTH, MIN_TABLE_ELEMENTS = 256, 1 << 20
 SMALLEST_PEAK = 2.0**-100  # Smaller ones would make scales that count as zero.
+LARGEST_SCALE = 2.0**125 * 255 / 256  # Whose multiples by 8 are finite.
+PEAK_STEPS = (8, 7, 7.5, 8.4)  # What the largest element of a group is tried as, in four bits.
+SPARED_SHARE = 1 / 12  # Of the elements that would get four bits, these keep eight.
 CHUNK = 1 << 16  # Elements that are rounded at once, so that they stay in the cache.
 
 
@@ -30,12 +35,16 @@ class Scheme:
     group: int | None  # The elements along K that share a scale. None is all of them.
 
 
+EIGHT_BITS = Scheme(8, None)
+
+
 @dataclass(frozen=True, eq=False)
 class Rounded:
     """Element (k, n) of a matrix is close to `steps[k, n] * scales[k // group, n]`."""
 
     steps: Array
     scales: Array
+    scheme: Scheme
 
 
 def check_kind(kind: Any) -> Scheme:
@@ -55,6 +64,7 @@ def round_matrices(
     """Round each distinct matrix once, and name its uses, tables first.
 
     All are [K, N]: a product sums over K, and a look-up picks along N. Small ones are left out, and any not finite.
+    Eight bits are kept for the smallest of the rest, and for a table that a product shares, whose error counts twice.
     """
     matrices = {**tables, **products}
     alike: defaultdict[Hashable, list[list[Key]]] = defaultdict(list)
@@ -65,11 +75,26 @@ def round_matrices(
             uses.append(key)
         else:
             known.append([key])
+    chosen = []
     for uses in (each for known in alike.values() for each in known):
         matrix, is_multiplied = matrices[uses[0]], any(key in products for key in uses)
         depth, size = (MIN_DEPTH, MIN_ELEMENTS) if is_multiplied else (MIN_TABLE_DEPTH, MIN_TABLE_ELEMENTS)
-        if len(matrix) >= depth and matrix.size >= size and (rounded := round_matrix(matrix, scheme)):
+        if len(matrix) >= depth and matrix.size >= size:
+            chosen.append(uses)
+    tied = {uses[0] for uses in chosen if uses[0] in tables and uses[-1] in products}
+    sensitive = tied | _smallest({uses[0]: matrices[uses[0]].size for uses in chosen if uses[0] in products})
+    for uses in chosen:
+        if rounded := round_matrix(
+            matrices[uses[0]], EIGHT_BITS if uses[0] in sensitive and scheme.bits < 8 else scheme
+        ):
             yield uses, rounded
+
+
+def _smallest(sizes: Mapping[Key, int]) -> set[Key]:
+    """A small matrix adds as much noise to its result as a large one, and costs less to keep exact."""
+    order = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[key] for key in order)
+    return {key for key, total in zip(order, totals) if total <= SPARED_SHARE * sum(sizes.values())}
 
 
 def round_matrix(matrix: Array, scheme: Scheme) -> Rounded | None:
@@ -85,18 +110,33 @@ def round_matrix(matrix: Array, scheme: Scheme) -> Rounded | None:
         chunk[:depth] = matrix[:, part]
         if not np.isfinite(chunk).all():
             return None
-        found, scales[:, part] = _round_groups(chunk.reshape(groups, group, -1), scheme.bits)
-        steps[:, part] = found.reshape(chunk.shape)[:depth]
-    return Rounded(steps, scales)
+        x, limit = chunk.reshape(groups, group, -1), 1 << scheme.bits - 1
+        scales[:, part] = _peaks(x) / 127 if scheme.bits == 8 else _searched_scales(x)
+        steps[:, part] = np.rint(x / scales[:, None, part]).clip(-limit, limit - 1).reshape(chunk.shape)[:depth]
+    return Rounded(steps, scales, scheme)
 
 
-def _round_groups(x: Array, bits: int) -> tuple[Array, Array]:
-    """The steps for `x` [groups, elements, columns], and the scales.
+def _peaks(x: Array) -> Array:
+    """Of `x` [groups, elements, columns]."""
+    peaks: Array = np.maximum(abs(x).max(1), SMALLEST_PEAK)
+    return peaks
 
-    The largest magnitude is kept exactly. Clipping it lowers the squared error, but makes a language model no better.
+
+def _searched_scales(x: Array) -> Array:
+    """For four bits: the least squares scale of the best of a few roundings, as a bfloat16.
+
+    Large elements count more in the error, since a language model is no better for clipping them.
     """
-    high, low = x.max(1), x.min(1)
-    peak = np.maximum(np.maximum(high, -low), SMALLEST_PEAK)
-    # Four bits have a -8 and no 8, so the scale takes the sign that gives the largest magnitude that extra step.
-    scales = peak / 127 if bits == 8 else np.where(high > -low, -peak, peak) / 8
-    return np.minimum(np.rint(x / scales[:, None]), (1 << bits - 1) - 1), scales
+    peaks = _peaks(x)
+    # There is a -8 and no 8, so the scale takes the sign that gives the largest magnitude that extra step.
+    unit = np.where(x.max(1) == peaks, -peaks, peaks)
+    x = x / unit[:, None]
+    weights = abs(x) + np.sqrt(np.einsum("gen,gen->gn", x, x) / x.shape[1])[:, None]
+    best, most = np.full_like(unit, 1 / 8), np.zeros_like(unit)
+    for peak in PEAK_STEPS:
+        steps = np.rint(x * peak).clip(-8, 7)
+        weighted = weights * steps
+        fit, norm = (np.einsum("gen,gen->gn", weighted, each) for each in (x, steps))
+        scales = fit / np.maximum(norm, SMALLEST_PEAK)
+        best, most = np.where(fit * scales > most, scales, best), np.maximum(fit * scales, most)
+    return (best * unit).clip(-LARGEST_SCALE, LARGEST_SCALE).astype(dtypes.to_numpy("bfloat16"))

@@ -11,7 +11,7 @@ from tilewright.schedule.stage import Stage, check_scope, names
 from tilewright.te import nodes
 from tilewright.te.expr import Axis, is_unbounded
 from tilewright.te.index import Index, Var, as_index
-from tilewright.te.nodes import Load, Node, Reduce
+from tilewright.te.nodes import Call, Load, Node, Reduce
 from tilewright.te.tensor import ComputeOp, Tensor
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ def pack(schedule: Schedule, tensor: Tensor, stage: Stage, scope: str, which: in
     outside = min(outside, next((n for n, axis in enumerate(loops) if axis.is_reduction), len(loops)))
     axes[outside:outside] = picked.values()
     element = nodes.load(tensor, [picked[p].value if p in picked else i.substitute(renamed) for p, i in enumerate(at)])
-    body = nodes.call("select", nodes.in_bounds(element), element, nodes.const(0, tensor.dtype))
-    packed = ComputeOp(f"{tensor.name}.packed", axes, [body])
+    packed = ComputeOp(f"{tensor.name}.packed", axes, [_or_zero(element)])
     schedule.add_stage(packed, scope, schedule.stages.index(stage))
     # The new read is in terms of the roots, not the loops, so it stays right however the loops change later.
     position = invert(stage.relations, stage.roots)
@@ -95,13 +94,14 @@ def cache_write(schedule: Schedule, stage: Stage, scope: str, packed: bool) -> t
     return cache.outputs
 
 
-def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> tuple[Tensor, ...]:
+def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int, packed: bool) -> tuple[Tensor, ...]:
     stage.check_computed()
     stage.check_loose(axis)
     op, loops = stage.op, [each for each in stage.leaves if each.is_reduction]
     if not axis.is_reduction:
         raise ScheduleError(f"{axis} is not a reduction axis.\n  Reduction loops of {stage}: {names(loops)}.")
-    rank = len(op.axis)
+    spatial = [x for x in stage.leaves if not x.is_reduction] if packed else list(op.axis)
+    rank = len(spatial)
     if not isinstance(factor_axis, int) or not -rank - 1 <= factor_axis <= rank:
         raise ScheduleError(f"factor_axis is between {-rank - 1} and {rank}, not {factor_axis}")
     if stage.prefetches:
@@ -120,9 +120,11 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     inside = nodes.all_of(
         nodes.holds(guard.index) for guard in guards if guard.is_reduction and not is_unbounded(guard.index)
     )
-    sources = nodes.substitute(reduction.sources, {var: values[var] for var in reduction.axes})
+    if packed:
+        sources = _padded(stage.moved_to_loops(reduction.sources), any(not guard.is_reduction for guard in guards))
+    else:
+        sources = nodes.substitute(reduction.sources, {var: values[var] for var in reduction.axes})
     sources = [nodes.call("select", inside, *pair) for pair in zip(sources, reduction.combiner.identity)]
-    spatial = list(op.axis)
     spatial.insert(factor_axis % (rank + 1), axis)
     axes, renamed = _copies(spatial, "rf")
     sources = nodes.substitute(sources, renamed)
@@ -132,7 +134,8 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     schedule.add_part(partial, "global", stage).block_terms = stage.block_terms
 
     remaining = Axis(f"{axis}.v", axis.extent, is_reduction=True)
-    at = _values([remaining if each is axis else each for each in spatial])
+    position = invert(stage.relations, stage.roots)
+    at = [remaining.value if each is axis else position[each] for each in spatial]
     reads = [nodes.load(tensor, at) for tensor in partial.outputs]
 
     def finish(node: Node) -> Node:
@@ -143,6 +146,21 @@ def rfactor(schedule: Schedule, stage: Stage, axis: Axis, factor_axis: int) -> t
     stage.op = op.with_body(nodes.rewrite(op.body, finish))
     replace_reduction_axes(stage, [remaining])
     return partial.outputs
+
+
+def _padded(roots: Sequence[Node], has_tail: bool) -> list[Node]:
+    """Where a loop runs past the end of an axis, what does not exist reads as zero."""
+
+    def guarded(node: Node) -> Node:
+        if isinstance(node, Load | Call) and (node.children if isinstance(node, Load) else node.op == "require"):
+            raise ScheduleError("a loop has been split with a tail, and no index may then depend on data")
+        return _or_zero(node) if isinstance(node, Load) else node
+
+    return nodes.rewrite(roots, guarded) if has_tail else list(roots)
+
+
+def _or_zero(read: Load) -> Node:
+    return nodes.call("select", nodes.in_bounds(read), read, nodes.const(0, read.dtype))
 
 
 def _check_reads(schedule: Schedule, tensor: Tensor, stages: Sequence[Stage]) -> None:

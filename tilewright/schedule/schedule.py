@@ -143,9 +143,12 @@ class Schedule:
         )
 
     @primitive
-    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
-        """Turn the reduction loop `axis` into dimension `factor_axis` of a new tensor of partial results."""
-        partial = caches.rfactor(self, self[tensor], axis, factor_axis)
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0, packed: bool = False) -> Any:
+        """Turn the reduction loop `axis` into dimension `factor_axis` of a new tensor of partial results.
+
+        If it is `packed`, its other dimensions are the present loops of `tensor`, in their order.
+        """
+        partial = caches.rfactor(self, self[tensor], axis, factor_axis, bool(packed))
         return partial[0] if len(partial) == 1 else list(partial)
 
     @primitive
@@ -158,13 +161,14 @@ class Schedule:
 
     @primitive
     def narrow(
-        self, tensor: Tensor, dtype: str, unsigned: int | None = None
+        self, tensor: Tensor, dtype: str, unsigned: int | None = None, largest: int | None = None
     ) -> tuple[narrowing.Narrowed, narrowing.Narrowed]:
         """Round both factors of a sum of float32 products to "int16", "int8" or "bfloat16", and multiply in that.
 
-        With "int8", `unsigned` numbers a factor to store as uint8, 128 higher.
+        For integers, a factor that is quantised weights stays as it is. `unsigned` numbers a factor to raise by half
+        its range: such weights, or with "int8" any. `largest` limits the magnitudes of the other.
         """
-        return narrowing.narrow(self, self[tensor], dtype, unsigned)
+        return narrowing.narrow(self, self[tensor], dtype, unsigned, largest)
 
     @primitive
     def implicit_gemm(

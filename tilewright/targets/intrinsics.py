@@ -4,12 +4,12 @@ s[C].tensorize(ki, tw.intrinsics.outer_product(6, 16))
 """
 
 from tilewright.errors import ScheduleError
-from tilewright.targets.cpu.intrinsics import bfloat16_dot, int8_dot, outer_product
+from tilewright.targets.cpu.intrinsics import bfloat16_dot, int7_dot, int8_dot, outer_product, packed_dot
 from tilewright.targets.cuda.intrinsics import mma
 from tilewright.targets.npu.intrinsics import array_matmul
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 
-__all__ = ["array_matmul", "bfloat16_dot", "declared", "int8_dot", "mma", "outer_product"]
+__all__ = ["array_matmul", "bfloat16_dot", "declared", "int7_dot", "int8_dot", "mma", "outer_product", "packed_dot"]
 
 
 def declared(name: str) -> TensorIntrin:

@@ -13,13 +13,13 @@ from tilewright.dtypes import Array
 from tilewright.quantizer.onnx.network import Names, Network, attribute, rewired
 from tilewright.relay_like.packed_matrix import pack_fields
 from tilewright.relay_like.passes.quantize_weights import Rounding
-from tilewright.relay_like.weight_rounding import Rounded, Scheme
+from tilewright.relay_like.weight_rounding import Rounded
 
 BLOCKED_OPSET = 21  # The first with int4 and with blocks.
 
 
 def write_weights(network: Network, rounding: Rounding) -> Network:
-    writer, nodes = _Writer(network, rounding.scheme), {node.name: node for node in network.nodes}
+    writer, nodes = _Writer(network), {node.name: node for node in network.nodes}
     for sharing, rounded in rounding.matrices:
         reals: dict[int, str] = {}  # By the axis that is K.
         for use in sharing:
@@ -37,8 +37,8 @@ def write_weights(network: Network, rounding: Rounding) -> Network:
 class _Writer:
     """The new tensors go straight into a copy of the shell, since NumPy has no arrays of half bytes."""
 
-    def __init__(self, network: Network, scheme: Scheme) -> None:
-        self._network, self._scheme, self._names = network, scheme, Names.beside(network)
+    def __init__(self, network: Network) -> None:
+        self._network, self._names = network, Names.beside(network)
         self.nodes: list[NodeProto] = []
         self.shell = onnx.ModelProto()
         self.shell.CopyFrom(network.shell)
@@ -51,7 +51,7 @@ class _Writer:
         return output
 
     def dequantized(self, name: str, axis: int, rounded: Rounded) -> str:
-        bits, group = self._scheme.bits, self._scheme.group
+        bits, group = rounded.scheme.bits, rounded.scheme.group
         steps, scales = (x.T if axis else x for x in (rounded.steps, rounded.scales))
         integers = TensorProto.INT4 if bits == 4 else TensorProto.INT8
         inputs = [

@@ -1,24 +1,24 @@
 """Operators on a matrix [K, N] of real numbers that is stored as small integers, and unpacked as it is read.
 
-Element (k, n) stands for `(q[k, n] - zeros[k // group, n]) * scales[k // group, n]`. A byte of `weights` holds
-`8 // bits` consecutive k, the first in its lowest bits. They are signed if the byte is int8, and not if it is uint8.
-Without `group`, all of K is one group. The last byte and the last group may be partly unused.
+Element (k, n) stands for `(q[k, n] - zeros[k // group, n]) * scales[k // group, n]`. An element of `weights` is a byte
+or a 32-bit word of consecutive k, as `te/fields.py` lays them out. Without `group`, all of K is one group. The last
+word and the last group may be partly unused.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from tilewright import te
+from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.ops.checks import check_choice, check_dtypes, check_one_of, to_integers
 from tilewright.relay_like.ops.indexing import from_front
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.ops.stages import stage, widen
 from tilewright.relay_like.registry import operator
-from tilewright.te.index import ONE, Index, as_index
+from tilewright.te.fields import WIDTHS, WORDS, field
+from tilewright.te.index import ONE, Index, as_index, ceil_div
 
-WIDTHS = (2, 4, 8)
 FLOATS = ("float32", "float16", "bfloat16")
 
 
@@ -42,7 +42,7 @@ def packed_matmul(
     def element(*index: te.Expr) -> Any:
         *row, n = index
         left, at = widen(x[(*row, k)]), (k // group if group else 0, n)
-        steps = _steps(weights[k // (8 // bits), n], k, bits, None if zeros is None else zeros[at])
+        steps = _steps(weights[k // _per_word(weights, bits), n], k, bits, None if zeros is None else zeros[at])
         if scales.dims[0] == 1:
             return (te.sum(left * steps, axis=k) * widen(scales[0, n])).astype(x.dtype)
         return te.sum(left * (steps * widen(scales[at])), axis=k).astype(x.dtype)
@@ -78,20 +78,22 @@ def packed_gather(
             return tensor[at, n] if axis else tensor[n, at]
 
         at = k // group if group else 0
-        steps = _steps(read(weights, k // (8 // bits)), k, bits, None if zeros is None else read(zeros, at))
+        steps = _steps(
+            read(weights, k // _per_word(weights, bits)), k, bits, None if zeros is None else read(zeros, at)
+        )
         return steps * widen(read(scales, at))
 
     return stage("packed_gather", (*indices.dims, length), element)
 
 
-def _steps(byte: te.Expr, k: te.Expr, bits: int, zero: te.Expr | None) -> te.Expr:
-    """Element k out of its byte, less its zero point, in float32. Where k is unrolled, each shift is a constant."""
-    value, start = byte.astype("int32"), k % (8 // bits) * bits
-    if bits < 8 and byte.dtype == "int8":
-        value = (value << (32 - bits - start).astype("int32")) >> (32 - bits)
-    elif bits < 8:
-        value = (value >> start.astype("int32")) & ((1 << bits) - 1)
-    return value.astype("float32") if zero is None else value.astype("float32") - zero.astype("float32")
+def _per_word(weights: te.Tensor, bits: int) -> int:
+    return dtypes.BITS[weights.dtype] // bits
+
+
+def _steps(word: te.Expr, k: te.Expr, bits: int, zero: te.Expr | None) -> Any:
+    """Element k out of its word, less its zero point, in float32."""
+    value = field(word, k, bits).astype("float32")
+    return value if zero is None else value - zero.astype("float32")
 
 
 def _check_matrix(
@@ -107,14 +109,15 @@ def _check_matrix(
     """K, which is `depth` long, runs `along` this axis of each operand."""
     to_integers("bits and group", (bits, 1 if group is None else group), least=1)
     check_choice("bits", bits, WIDTHS)
-    check_one_of(BYTES, weights=weights)
+    check_one_of(WORDS, weights=weights)
     check_one_of(FLOATS, scales=scales)
     if zeros is not None:
         check_one_of((*BYTES, *FLOATS), zeros=zeros)
     if weights.ndim != 2:
         raise ModelError(f"the weights have {weights.ndim} dimensions, and need 2")
     columns, groups = weights.dims[1 - along], (depth + (group - 1)) // group if group else ONE
-    wanted = ("weights", weights, (depth * bits + 7) // 8), ("scales", scales, groups), ("zeros", zeros, groups)
+    words = ceil_div(depth, _per_word(weights, bits))
+    wanted = ("weights", weights, words), ("scales", scales, groups), ("zeros", zeros, groups)
     for name, tensor, rows in wanted:
         dims = (columns, rows) if along else (rows, columns)
         if tensor is not None and tensor.dims != dims:

@@ -55,13 +55,13 @@ class Rounding:
 
     def __init__(self, uses: Sequence[Use], scheme: Scheme) -> None:
         products, tables = ({use: use.matrix for use in uses if use.node.op == op} for op in ("matmul", "gather"))
-        self.scheme, self.matrices = scheme, list(round_matrices(products, tables, scheme))
+        self.matrices = list(round_matrices(products, tables, scheme))
 
 
 def pack_weights(graph: Graph, rounding: Rounding) -> Graph:
     packed, nodes, zero = {}, {node: node for node in graph.nodes}, np.zeros((), np.int8)
     for sharing, rounded in rounding.matrices:
-        matrix = pack_matrix(rounded.steps, rounded.scales, zero, rounding.scheme.group, sharing[0].weights.name)
+        matrix = pack_matrix(rounded.steps, rounded.scales, zero, rounded.scheme.group, sharing[0].weights.name)
         for use in sharing:
             # A copy tells this use from one of the same weights that stays in float.
             packed[copy := replace(use.weights)] = matrix

@@ -1,5 +1,6 @@
 """Attention over a cache of fixed length reads only as far as its mask lets any query see.
 
+A prompt also skips the scores above the last diagonal on which any is seen, which under a causal mask is half of them.
 How far that is depends on values, so it is a *measured* size: a kernel works it out from the mask, and those after it
 are given it. What lies beyond has a weight of exactly zero, whether or not it was ever written. It would make a
 difference only if it were NaN or infinite, or had a score that outweighs a finite mask.
@@ -21,7 +22,9 @@ from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import VIEWS, is_elementwise
+from tilewright.relay_like.passes.skip_masked_keys import MIN_QUERIES
 from tilewright.relay_like.registry import attribute_key
+from tilewright.te.expr import from_index
 from tilewright.te.index import Index, Var, as_index, minimum
 
 # A key whose bias lies this far below its row's highest is hidden. Masks use -1e9, the lowest float, or -infinity.
@@ -66,7 +69,7 @@ class _Trimmer(GraphBuilder):
         self.inputs += graph.inputs
         self.limits: dict[Var, int] = {}
         self.measures: list[Value] = []
-        self._lengths: dict[Value, Index] = {}
+        self._sizes: dict[tuple[str, Value], Index] = {}
         self._biases: dict[Hashable, Value] = {}
 
     def trim(self, product: Node) -> bool:
@@ -84,12 +87,15 @@ class _Trimmer(GraphBuilder):
             return False
         if (bias := self._bias(scores)) is None or bias.shape[-1:] != (capacity,):
             return False
-        length = self._length(bias, capacity)
-        shorter = self.call("softmax", self._shortened(scores, length), axis=-1)
+        length, rows = self._measure("filled", bias, capacity), weights.shape[-2:-1]
+        is_prompt = bool(rows) and bias.shape[-2:-1] == rows and as_index(rows[0]).hi >= MIN_QUERIES
+        band = {"band": (None, from_index(self._measure("reach", bias, capacity)))} if is_prompt else {}
+        shorter = self._shortened(scores, length)
+        shorter = self.banded_softmax(shorter, **band) if band else self.softmax(shorter, axis=-1)
         for cast in reversed(casts):
             shorter = self.cast(shorter, **cast.attrs)
         self.sources = product.sources
-        self.matmul(shorter, self._prefix(values, -2, length))
+        self.call("banded_matmul" if band else "matmul", shorter, self._prefix(values, -2, length), **band)
         self.append(replace(self.nodes.pop(), outputs=product.outputs))
         return True
 
@@ -114,16 +120,20 @@ class _Trimmer(GraphBuilder):
             self._biases[key] = self.call(node.op, *inputs, **node.attrs)
         return self._biases[key]
 
-    def _length(self, bias: Value, capacity: int) -> Index:
-        if bias not in self._lengths:
+    def _measure(self, what: str, bias: Value, capacity: int) -> Index:
+        """The keys up to the last that is seen ("filled"), or the highest diagonal on which one is ("reach")."""
+        if (what, bias) not in self._sizes:
             floats = self.cast(bias, dtype="float32")
             # In a row that sees nothing no key lies below the rest, so all are read, as they would have been.
             is_hidden = self.less(floats, self.sub(self.reduce_max(floats, axes=(-1,), keepdims=True), HIDDEN_BELOW))
             counts = self.where(is_hidden, np.int64(0), np.arange(1, capacity + 1, dtype=np.int64))
+            counts = self.reduce_max(counts, axes=(-1,))
+            if what == "reach":
+                counts = self.sub(counts, self.add(self.arange(count=bias.shape[-2]), 1))
             self.measures.append(self.maximum(self.reduce_max(counts), 0))
-            symbol = measured_size(f"filled{len(self.limits)}", capacity)
-            self.limits[symbol], self._lengths[bias] = capacity, minimum(as_index(symbol), as_index(capacity))
-        return self._lengths[bias]
+            symbol = measured_size(f"{what}{len(self.limits)}", capacity)
+            self.limits[symbol], self._sizes[what, bias] = capacity, minimum(as_index(symbol), as_index(capacity))
+        return self._sizes[what, bias]
 
     def _shortened(self, value: Value, length: Index, steps: int = MAX_STEPS) -> Any:
         if value.shape[-1:] in ((), (1,)):

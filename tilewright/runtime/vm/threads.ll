@@ -121,7 +121,8 @@ leave:
   ret i32 %narrow
 }
 
-; Empties this thread's range of the open loop, and then each of the others'.
+; Empties this thread's range of the open loop, and then each of the others'. Each piece is half of what is left, since
+; taking one waits for all loads in flight, which a kernel that streams its weights feels.
 define internal void @work(ptr %pool, i64 %me) nounwind {
 entry:
   %task.at = getelementptr %Job, ptr %pool, i64 0, i32 1
@@ -154,11 +155,14 @@ look:
   %some = icmp slt i64 %next, %end
   br i1 %some, label %take, label %empty
 take:
-  %from = atomicrmw add ptr %next.at, i64 %grain monotonic
+  %left = sub i64 %end, %next
+  %half = lshr i64 %left, 1
+  %piece = call i64 @llvm.smax.i64(i64 %half, i64 %grain)
+  %from = atomicrmw add ptr %next.at, i64 %piece monotonic
   %got = icmp slt i64 %from, %end
   br i1 %got, label %run, label %empty
 run:
-  %past = add i64 %from, %grain
+  %past = add i64 %from, %piece
   %to = call i64 @llvm.smin.i64(i64 %past, i64 %end)
   %status = call i32 %task(ptr %closure, i64 %from, i64 %to, ptr %scratch)
   %failed = icmp ne i32 %status, 0

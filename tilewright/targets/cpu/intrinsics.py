@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from typing import TypeAlias
+from functools import cache, partial, reduce
+from typing import Any, TypeVar
 
 from tilewright import dtypes, te
 from tilewright.errors import OptionError
+from tilewright.targets.cpu import dot_steps
 from tilewright.targets.cpu.hardware import host
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
 from tilewright.te.builder import LoopBuilder, View
+from tilewright.te.fields import field
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 
 MAX_TILE = 1024  # Accumulators.
 DOT_OPERANDS = {2: ("int8", "uint8", "int16"), 4: ("int8", "uint8")}  # By depth.
 
-_Step: TypeAlias = Callable[[Assembler, Value, Value, Value], Value]  # From a row, a vector and their total so far.
+Operand = TypeVar("Operand", Value, list[Value])
 
 
 @cache
@@ -64,15 +66,23 @@ def int8_dot(
     | 4 | 8, 16 | VNNI's `vpdpbusd`, which needs `avxvnni` or `avx512vnni` |
     """
     width = _checked_lanes(rows, columns, 4 if depth == 4 and lanes is None else lanes)
-    if (depth, width) not in _BYTE_STEPS:
+    if (depth, width) not in dot_steps.BYTE_STEPS:
         raise OptionError(f"int8_dot has a depth of 2 or 4, not {depth}")
     if not {left, right} <= set(DOT_OPERANDS[depth]):
         raise OptionError(f"int8_dot multiplies {', '.join(DOT_OPERANDS[depth])} at this depth, not {left} and {right}")
     name = f"cpu.int8_dot/{rows}/{columns}/{left}/{right}/{width}"
     if vnni and depth == 2 and width > 4:
-        return _dot(f"{name}/2/1", (rows, columns, 2), left, right, width, _add_pairs_vnni, _BYTE_STEPS[4, width][1])
+        return _dot(
+            f"{name}/2/1",
+            (rows, columns, 2),
+            left,
+            right,
+            width,
+            dot_steps.add_pairs_vnni,
+            dot_steps.BYTE_STEPS[4, width][1],
+        )
     name += f"/{depth}" * (depth != 2)
-    return _dot(name, (rows, columns, depth), left, right, width, *_BYTE_STEPS[depth, width])
+    return _dot(name, (rows, columns, depth), left, right, width, *dot_steps.BYTE_STEPS[depth, width])
 
 
 @cache
@@ -81,9 +91,9 @@ def bfloat16_dot(rows: int, columns: int, lanes: int = 16) -> TensorIntrin:
 
     16 `lanes` are `vdpbf16ps`, which needs `avx512bf16`, and 4 are NEON's `bfdot`, which needs `bf16`.
     """
-    if (width := _checked_lanes(rows, columns, lanes)) not in _BFLOAT_STEPS:
+    if (width := _checked_lanes(rows, columns, lanes)) not in dot_steps.BFLOAT_STEPS:
         raise OptionError(f"bfloat16_dot has 4 or 16 lanes, not {width}")
-    instruction, feature = _BFLOAT_STEPS[width]
+    instruction, feature = dot_steps.BFLOAT_STEPS[width]
 
     def step(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
         return asm.call(instruction, total, total, *[asm.convert("bitcast", x, "bfloat") for x in (vector, row)])
@@ -92,8 +102,82 @@ def bfloat16_dot(rows: int, columns: int, lanes: int = 16) -> TensorIntrin:
     return _dot(name, (rows, columns, 2), "bfloat16", "bfloat16", width, step, feature)
 
 
+@cache
+def int7_dot(rows: int, columns: int, lanes: int) -> TensorIntrin:
+    """As `int8_dot` at a depth of 4, of int8 by uint8, for x86 without VNNI. The magnitudes in `a` must be at most 64.
+
+    `vpmaddubsw` would saturate on larger ones. `s.narrow(..., largest=64)` makes such a factor.
+    """
+    if (width := _checked_lanes(rows, columns, lanes)) == 4:
+        raise OptionError("int7_dot has 8 or 16 lanes, not 4")
+
+    def step(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
+        return dot_steps.add_fours_in_pairs(asm, [row], [vector], total)
+
+    name = f"cpu.int7_dot/{rows}/{columns}/{width}"
+    return _dot(name, (rows, columns, 4), "int8", "uint8", width, step, dot_steps.BYTE_STEPS[2, width][1])
+
+
+@cache
+def packed_dot(columns: int, left: str, words: str, bits: int, lanes: int, has_dot: bool = False) -> TensorIntrin:
+    """`c[j] += sum(a[k] * field k of b[j])`, for the fields of 2 or 4 `bits` in a word: quantised weights.
+
+    `left` is int8 or int16. `words` is uint32, or int32, whose signed fields are raised by half their range.
+
+    | `lanes` | For int8 | For int16 |
+    |---|---|---|
+    | 8, 16 | `vpmaddubsw`, which such fields cannot saturate | `vpmaddwd` |
+    | 8, 16, with `has_dot` | VNNI's `vpdpbusd` | `vpdpwssd` |
+    | 4, with `has_dot` | NEON's `sdot` | |
+    """
+    width, depth = _checked_lanes(1, columns, lanes), 4 if left == "int8" else 2
+    fits = left in ("int8", "int16") and words in ("int32", "uint32") and bits in (2, 4) and columns % width == 0
+    if not fits or (width == 4 and not (has_dot and depth == 4)):
+        raise OptionError(f"packed_dot has no instruction for {columns} columns of {left} by {bits} bits of {words}")
+    per_word, raised = 32 // bits, (words == "int32") << bits - 1
+    a, b, k = (
+        te.placeholder((1, per_word), left, "a"),
+        te.placeholder((columns,), words, "b"),
+        te.reduce_axis((0, per_word)),
+    )
+
+    def term(i: te.Expr, j: te.Expr) -> Any:
+        value = field(b[j], k, bits)
+        return a[i, k].astype("int32") * (value + raised if raised else value)
+
+    def load_runs(asm: Assembler, pointer: Value) -> list[Value]:
+        places = (asm.emit(f"getelementptr i32, {pointer}, i64 {n}", "pointer") for n in range(per_word // depth))
+        return [dot_steps.broadcast_run(asm, place, left, depth, width) for place in places]
+
+    def unpack(asm: Assembler, pointer: Value, count: int) -> list[Value]:
+        """A vector for each run of `a`."""
+        vector = asm.emit(f"load {type_name('int32', count)}, {pointer}, align 4", "int32", count)
+        if raised:  # That flips the top bit of each field.
+            vector = asm.binary("xor", vector, sum(raised << start for start in range(0, 32, bits)))
+        data = asm.emit(f"bitcast {vector} to {type_name('uint8', 4 * count)}", "uint8", 4 * count)
+        parts, mask = (
+            [data] if depth == 4 else [dot_steps.spread(asm, data, first) for first in (0, 2)],
+            (1 << bits) - 1,
+        )
+        shifted = [asm.binary("lshr", part, start) if start else part for start in range(0, 8, bits) for part in parts]
+        return [asm.binary("and", each, mask)._replace(dtype="int8" if width == 4 else each.dtype) for each in shifted]
+
+    add, feature = dot_steps.BYTE_STEPS[4 if has_dot else 2, width]
+    add = dot_steps.add_pairs_vnni if has_dot and depth == 2 else add
+
+    def step(asm: Assembler, runs: list[Value], planes: list[Value], total: Value) -> Value:
+        if depth == 4 and not has_dot:
+            return dot_steps.add_fours_in_pairs(asm, runs, planes, total)
+        return reduce(lambda sums, pair: add(asm, pair[0], pair[1], sums), zip(runs, planes), total)
+
+    c = te.compute((1, columns), lambda i, j: te.sum(term(i, j), axis=k), "c")
+    name = f"cpu.packed_dot/{columns}/{left}/{words}/{bits}/{width}/{has_dot:d}"
+    update = _updater(name, c, width, (dtypes.itemsize(left), 4), load_runs, unpack, step, feature)
+    return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b])
+
+
 def _dot(
-    name: str, sizes: tuple[int, int, int], left: str, right: str, width: int, step: _Step, feature: str | None
+    name: str, sizes: tuple[int, int, int], left: str, right: str, width: int, step: dot_steps.Step, feature: str | None
 ) -> TensorIntrin:
     (rows, columns, depth), wide = sizes, "float32" if dtypes.is_float(left) else "int32"
     if columns % width:
@@ -102,10 +186,7 @@ def _dot(
     k = te.reduce_axis((0, depth))
     c = te.compute((rows, columns), lambda i, j: te.sum(a[i, k].astype(wide) * b[j, k].astype(wide), axis=k), "c")
 
-    def load_row(asm: Assembler, pointer: Value) -> Value:
-        bits = dtypes.BITS[left] * depth
-        run = asm.splat(asm.emit(f"load i{bits}, {pointer}, align 1", f"int{bits}"), width)
-        return asm.emit(f"bitcast {run} to {type_name(left, depth * width)}", left, depth * width)
+    load_row = partial(dot_steps.broadcast_run, dtype=left, depth=depth, width=width)
 
     def load_vector(asm: Assembler, pointer: Value, count: int) -> Value:
         return asm.emit(f"load {type_name(right, depth * count)}, {pointer}, align 1", right, depth * count)
@@ -113,79 +194,6 @@ def _dot(
     nbytes = dtypes.itemsize(left), dtypes.itemsize(right) * depth
     update = _updater(name, c, width, nbytes, load_row, load_vector, step, feature)
     return te.decl_tensor_intrin(c, update=update, name=name, inputs=[a, b], strides={b: (depth, 1)})
-
-
-def _widened(asm: Assembler, data: Value) -> Value:
-    """Bytes of either sign as int16, converted once however many accumulators use them."""
-    return asm.hoisted(0, data, lambda: asm.convert("sext" if data.dtype == "int8" else "zext", data, "int16"))
-
-
-def _add_pairs_x86(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-    row, vector = _widened(asm, row), _widened(asm, vector)
-    # Written as two instructions, LLVM moves all the multiplications ahead of the additions, and spills.
-    code = '"vpmaddwd $3, $2, $1; vpaddd $1, $0, $0", "=v,=&v,v,v,0"'
-    both = asm.fresh()
-    asm.line(f"{both} = call {{{total.type}, {total.type}}} asm {code}({row}, {vector}, {total})")
-    return asm.emit(f"extractvalue {{{total.type}, {total.type}}} {both}, 0", "int32", total.lanes)
-
-
-def _add_pairs_vnni(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
-    return asm.call(name, total, total, _widened(asm, row), _widened(asm, vector))
-
-
-def _add_pairs(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-    """With the first bytes of all pairs in one half of a register and the second in the other, each half is one
-    widening multiply-add by an element of the row."""
-    halves = _widened(asm, asm.hoisted(0, (vector, "halves"), lambda: asm.pick(vector, (0, 2, 4, 6, 1, 3, 5, 7))))
-    for k in (0, 1):
-        factors = asm.pick(halves, range(4 * k, 4 * k + 4)), asm.pick(_widened(asm, row), [k] * 4)
-        total = asm.binary("add", total, asm.binary("mul", *[asm.convert("sext", x, "int32") for x in factors]))
-    return total
-
-
-def _add_fours_neon(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-    def dot(start: Value, data: Value) -> Value:
-        name = "sdot" if row.dtype == "int8" else "udot"
-        return asm.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", start, start, data, row)
-
-    return dot(total, vector) if row.dtype == vector.dtype else _with_other_sign(asm, dot, row, vector, total)
-
-
-def _add_fours_vnni(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
-    def dot(start: Value, data: Value) -> Value:
-        unsigned, signed = (row, data) if row.dtype == "uint8" else (data, row)
-        return asm.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", start, start, unsigned, signed)
-
-    return dot(total, vector) if row.dtype != vector.dtype else _with_other_sign(asm, dot, row, vector, total)
-
-
-def _with_other_sign(
-    asm: Assembler, dot: Callable[[Value, Value], Value], row: Value, vector: Value, total: Value
-) -> Value:
-    """For an instruction that reads the vector with the sign that it does not have.
-
-    Read so, a byte with its top bit flipped has gained exactly what 0x80 is worth in that sign. The row's product with
-    0x80 is therefore taken off again.
-    """
-    top_bits, zeros = asm.splat(literal(0x80, "uint8"), vector.lanes), asm.splat(literal(0, "int32"), total.lanes)
-    flipped = asm.hoisted(0, vector, lambda: asm.binary("xor", vector, top_bits))
-    return asm.binary("sub", dot(total, flipped), asm.hoisted(0, row, lambda: dot(zeros, top_bits)))
-
-
-# By depth and lanes: the step, and the feature that it needs.
-_BYTE_STEPS = {
-    (2, 4): (_add_pairs, None),
-    (2, 8): (_add_pairs_x86, "avx2"),
-    (2, 16): (_add_pairs_x86, "avx512bw"),
-    (4, 4): (_add_fours_neon, "dotprod"),
-    (4, 8): (_add_fours_vnni, "avxvnni"),
-    (4, 16): (_add_fours_vnni, "avx512vnni"),
-}
-_BFLOAT_STEPS = {
-    4: ("llvm.aarch64.neon.bfdot.v4f32.v8bf16", "bf16"),
-    16: ("llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
-}
 
 
 def _checked_lanes(rows: int, columns: int, lanes: int | None) -> int:
@@ -203,9 +211,9 @@ def _updater(
     c: te.Tensor,
     width: int,
     sizes: tuple[int, int],
-    load_row: Callable[[Assembler, Value], Value],
-    load_vector: Callable[[Assembler, Value, int], Value],
-    step: _Step,
+    load_row: Callable[[Assembler, Value], Operand],
+    load_vector: Callable[[Assembler, Value, int], Operand],
+    step: Callable[[Assembler, Operand, Operand, Value], Value],
     feature: str | None = None,
 ) -> Callable[[LoopBuilder, list[View], list[View]], None]:
     """An emitter that loads each vector of `b` and each row of `a` once, and steps every accumulator with them.
@@ -240,4 +248,6 @@ def _updater(
 
 
 # A trace names an intrinsic by its family and its arguments, so a new process can make it again.
-INTRINSICS.families |= {"cpu.outer_product": outer_product, "cpu.int8_dot": int8_dot, "cpu.bfloat16_dot": bfloat16_dot}
+INTRINSICS.families |= {
+    f"cpu.{make.__name__}": make for make in (outer_product, int8_dot, int7_dot, bfloat16_dot, packed_dot)
+}

@@ -12,7 +12,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.quantized_contrib import Input, contrib, given
 from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes.selection import never_negative
-from tilewright.frontends.symbolic.integers import assume, most
+from tilewright.frontends.symbolic.integers import assume, least, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_integers
 
@@ -118,9 +118,12 @@ def group_query_attention(
     seen = b.less_equal(0, ages)
     if local_window_size > 0:
         seen = b.logical_and(seen, b.less(ages, local_window_size))
-    weights = b.softmax(b.where(seen, scores, -math.inf))
-    # The cache keeps what has left the window, and a weight of zero would not hide a NaN there.
-    mixed = b.masked_matmul(weights, values, seen) if local_window_size > 0 else b.matmul(weights, values)
+    # A weight of zero would not hide a NaN in a later token, or in one that has left the window.
+    scores, band = b.where(seen, scores, -math.inf), (None, total - length)
+    if local_window_size > 0:
+        mixed = b.masked_matmul(b.softmax(scores), values, seen)
+    else:
+        mixed = b.banded_matmul(b.banded_softmax(scores, band=band), values, band=band)
     return _tokens(b, b.reshape(b.convert(mixed, k.dtype), shape=(batch, num_heads, length, depth))), k, v
 
 
@@ -174,7 +177,8 @@ def _extended(b: FoldingBuilder, past: Input, new: Value, starts: Value, total: 
     grows = assume(total == old + length)
     room = old + length if grows else most(total, old)
     # A start that lies outside the past is an index that is out of range.
-    starts = b.gather(b.positions(old + 1), never_negative(b, starts, old + 1))
+    limit = old + 1 if grows else least(old, total - length) + 1
+    starts = b.gather(b.positions(limit), never_negative(b, starts, limit))
     if grows and past is not None:
         return _grown(b, past, new, starts)
     at = b.positions(room)

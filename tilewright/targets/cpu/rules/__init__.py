@@ -11,6 +11,7 @@ from tilewright.schedule.scan_stage import ScanStage
 from tilewright.targets.context import stages_to_schedule
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.cpu.rules import (
+    blockwise,
     contraction,
     gemm_view,
     picked_columns,
@@ -57,7 +58,8 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
         if thin.apply(context):
             continue
         if gemm := gemm_view.match(context):
-            (contraction.apply_attached if stage.attachment else contraction.apply)(context, gemm)
+            if not blockwise.apply(context, gemm):
+                (contraction.apply_attached if stage.attachment else contraction.apply)(context, gemm)
         elif stage.attachment:
             rows.vectorize_inner(context)
         elif windowed.match(context):

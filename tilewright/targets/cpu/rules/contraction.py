@@ -41,6 +41,7 @@ from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
 from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles, register_tiles
 from tilewright.te.expr import Axis
+from tilewright.te.fields import WORDS
 from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.nodes import Load
 from tilewright.te.tensor import PlaceholderOp, Tensor
@@ -236,7 +237,9 @@ def _choose_tile(c: Context, gemm: GemmView, m: int, n: int, depth: int, dividin
     """For an m by n result. The number of the tile's vectors divides `dividing`, and is a multiple of `multiple`."""
     if _is_dynamic(gemm.sharing_rows) and m > MAX_ROWS:
         m = DYNAMIC_ROWS  # A tile that fitted the typical number of rows exactly would be too low for most others.
-    options, best = register_tiles(m, n, c.lanes, c.cpu, dots.free_registers(c, depth), dividing, multiple)
+    # Words of quantised weights stay in registers while their fields are taken out.
+    registers = dots.free_registers(c, depth) - multiple * (gemm.b.tensor.dtype in WORDS[2:] and bool(gemm.b_scales))
+    options, best = register_tiles(m, n, c.lanes, c.cpu, registers, dividing, multiple)
     if gemm.sharing_rows != gemm.rows:  # A tile must not run on into the rows that pick another B.
         options = [tile for tile in options if m % tile[0] == 0] or [(1, best[1])]
     height, vectors = c.choose("tile", options, best)
@@ -377,7 +380,7 @@ def _unroll_k(c: Context, k: list[Axis], default: int) -> tuple[list[Axis], list
     """The loops over k that stay loops, and the innermost one, which is to be unrolled."""
     length, unrolled = volume(k[-1:]), []
     powers = [copies for copies in (1, 2, 4, 8) if copies < length and (length % copies == 0 or length > 8)]
-    options = [*powers, length] if length <= 8 else powers
+    options = [*powers, length] if length <= max(default, 8) else powers
     if (copies := c.choose("unroll", options, default if length % 2 == 0 or _is_dynamic(k[-1:]) else 1)) > 1:
         outer, inner = c.stage.split(k[-1], copies)
         k, unrolled = [*k[:-1], outer], [inner]

@@ -9,7 +9,6 @@ from tilewright.relay_like.planning.precision import EXACT, allowed_precision
 from tilewright.schedule import Stage
 from tilewright.schedule.narrowing import find_narrowable
 from tilewright.targets.context import volume
-from tilewright.targets.cpu.rules import panels
 from tilewright.targets.cpu.rules import rows as row_rule
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
@@ -19,21 +18,18 @@ from tilewright.te.tensor import Tensor
 
 # In cycles: to round a vector of A, to round and pack one of B, to scale a vector of results, and to find a scale.
 ROUNDING, PACKING, SCALING, ROW = 5.0, 32.0, 1.5, 20.0
-UNPACKING = 1.1  # The slowdown of a float32 product whose weights are quantised.
 
 
 def offer(c: Context, gemm: GemmView, m: int, n: int) -> tuple[GemmView, list[Stage]]:
     """The view after the decision, and the new stages that make A, last first. The result is m by n."""
-    dtype, unpacks = arithmetic(c), not dtypes.is_float(gemm.b.tensor.dtype)
+    dtype = arithmetic(c)
     if dtype == EXACT or c.stage.scan or c.stage.in_loops()[1] or not (found := find_narrowable(c.op)):
         return gemm, []
-    if len(gemm.a_reads) > 1 or (unpacks and not (panels.are_wanted(c, gemm) and panels.fill_evenly(c, gemm))):
+    if len(gemm.a_reads) > 1 or not dtypes.is_float(gemm.b.tensor.dtype):
         return gemm, []
     if c.choose("arithmetic", (EXACT, dtype), dtype if _pays(c, gemm, dtype, m, n) else EXACT) == EXACT:
         return gemm, []
     side = 0 if gemm.b.original in loads([found.right]) else 1  # Of A, which VNNI wants in unsigned bytes.
-    if unpacks:  # Quantised weights stay as they are stored for every kernel, and are rounded as they are packed.
-        gemm = panels.pack(c, gemm)[0]
     # With one loop for all rows, any run of them is a region that a task can round for itself.
     rows, before = [row] if (row := c.fuse(gemm.rows)) is not None else [], set(c.schedule.stages)
     c.order(*gemm.batch, *rows, *gemm.columns, *gemm.steps(c))
@@ -41,8 +37,8 @@ def offer(c: Context, gemm: GemmView, m: int, n: int) -> tuple[GemmView, list[St
     a, b = both[side], both[1 - side]
     [a_read], [b_read] = (c.accesses(x for x in c.op.reads if x.source is each.values) for each in (a, b))
     made = [x for x in reversed(c.schedule.stages) if x not in before and x.name.startswith(a.values.name)]
-    if not gemm.has_weights or unpacks:
-        return replace(gemm, a_reads=[a_read], b=b_read, b_scales=[], rows=rows, has_weights=False, rounds_b=True), made
+    if not gemm.has_weights:
+        return replace(gemm, a_reads=[a_read], b=b_read, b_scales=[], rows=rows, rounds_b=True), made
     return replace(gemm, a_reads=[a_read], b=b_read, b_scales=[], rows=rows), made
 
 
@@ -61,9 +57,7 @@ def _pays(c: Context, gemm: GemmView, dtype: str, m: int, n: int) -> bool:
     vectors = k / run * -(-run // c.lanes) * (1 + (run < c.lanes)) if gemm.a.stride(last) == 1 else k
     plain = m * k * across / c.cpu.fma_ports
     narrow, extra = plain / c.cpu.speed_of(dtype), m * (vectors * ROUNDING + across * SCALING + ROW)
-    if unpacks := not dtypes.is_float(gemm.b.tensor.dtype):
-        plain *= UNPACKING
-    if unpacks or not gemm.has_weights:
+    if not gemm.has_weights:
         extra += n * (k / c.lanes * PACKING + ROW)
     return narrow + extra < 0.95 * plain
 

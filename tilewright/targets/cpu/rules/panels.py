@@ -13,7 +13,7 @@ from tilewright.relay_like.planning.shape_buckets import SHARES_WEIGHTS
 from tilewright.targets.context import volume
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
-from tilewright.te.index import Compound, product
+from tilewright.te.index import Compound
 
 
 def are_wanted(c: Context, gemm: GemmView) -> bool:
@@ -22,31 +22,27 @@ def are_wanted(c: Context, gemm: GemmView) -> bool:
     if not (gemm.has_weights and plain and c.op.reduction):
         return False
     unpacks = dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(gemm.b.tensor.dtype)
-    return unpacks or _is_stored_so(c, gemm) or SHARES_WEIGHTS in c.schedule.notes
+    return unpacks or is_stored_so(c, gemm) or SHARES_WEIGHTS in c.schedule.notes
 
 
-def _is_stored_so(c: Context, gemm: GemmView) -> bool:
+def is_stored_so(c: Context, gemm: GemmView) -> bool:
     last = gemm.b.original.indices[-1].atom
     return isinstance(last, Compound) and last.op == "%" and last.right == c.cpu.panel_width
 
 
-def _width(c: Context, gemm: GemmView) -> int:
+def width(c: Context, gemm: GemmView) -> int:
     """Where the registers allow tiles of 8 rows by 3 vectors, those fit more numbers of rows than 6 by 4 do."""
     full, columns = c.cpu.panel_width * 4 // c.itemsize, volume(gemm.columns)
-    narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not _is_stored_so(c, gemm)
+    narrower = full > 3 * c.lanes and columns % (3 * c.lanes) == 0 and not is_stored_so(c, gemm)
     return 3 * c.lanes if narrower else min(full, -(-columns // c.lanes) * c.lanes)
-
-
-def fill_evenly(c: Context, gemm: GemmView) -> bool:
-    return product(axis.extent for axis in gemm.columns) % _width(c, gemm) == 0
 
 
 def pack(c: Context, gemm: GemmView) -> tuple[GemmView, int]:
     """The view after packing, with one loop for all columns, and the width of a panel."""
-    stage, width = c.stage, _width(c, gemm)
+    stage, size = c.stage, width(c, gemm)
     columns = c.fuse(gemm.columns)
     assert columns is not None
-    panels, within = stage.split(columns, width, tail="pad")
+    panels, within = stage.split(columns, size, tail="pad")
     steps = gemm.steps(c)
     c.order(*gemm.batch, panels, *steps, within)
     tensors = []
@@ -58,4 +54,4 @@ def pack(c: Context, gemm: GemmView) -> tuple[GemmView, int]:
     c.order(panels, within)
     columns = stage.fuse(panels, within)
     [b] = c.accesses(read for read in c.op.reads if read.source is tensors[0])
-    return replace(gemm, b=b, columns=[columns]), width
+    return replace(gemm, b=b, columns=[columns]), size
