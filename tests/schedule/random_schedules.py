@@ -301,7 +301,7 @@ class Scheduler:
             return axis.is_reduction and loose and not (stage.prefetches or any(map(stage.attached_at, stage.leaves)))
 
         stage, axis = self.loop(sensible)
-        self.s.rfactor(stage.op.outputs[0], axis, self.rng.randint(-1, len(stage.op.axis)))
+        self.s.rfactor(stage.op.outputs[0], axis, self.rng.randint(-1, len(stage.op.axis)), len(self.s.steps) % 3 == 0)
 
 
 def outside(stage):

@@ -16,6 +16,7 @@ from tilewright.targets.context import Access, estimate, volume
 from tilewright.targets.cpu.layouts import UNPACKED_WEIGHTS
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.te.expr import Axis
+from tilewright.te.fields import WORDS
 from tilewright.te.index import product
 
 MIN_COLUMNS = 4
@@ -93,13 +94,18 @@ def _is_contiguous(access: Access, axes: list[Axis]) -> bool:
     return all(access.stride(axis) == volume(axes[n + 1 :]) for n, axis in enumerate(axes))
 
 
+def _size(access: Access) -> tuple[int, bool]:
+    """A word of quantised weights may have a scale all to itself."""
+    return len(access.offset.free), access.tensor.dtype in WORDS[2:]
+
+
 def _view(c: Context, b: Access, operands: list[Access]) -> GemmView | None:
     has_weights, others = is_constant(c.schedule[b.tensor]), [each for each in operands if each is not b]
     scales = [
         each
         for each in (others if has_weights else ())
         if all(each.moves_with(axis) == b.moves_with(axis) for axis in c.spatial)
-        and len(each.offset.free) < len(b.offset.free)
+        and _size(each) < _size(b)
         and is_constant(c.schedule[each.tensor])
     ]
     a_reads = [each for each in others if each not in scales]
