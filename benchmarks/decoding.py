@@ -27,7 +27,7 @@ import tilewright as tw
 from benchmarks.latency import median_ratio, take_turns
 from benchmarks.models import positive
 from examples.generate_text import MODEL, encode, export, generate
-from tilewright.tools.profile.roofline import Bandwidth
+from tilewright.driver.roofline import Bandwidth
 
 CAPACITY, TOKENS, LONG_PROMPT = 1024, 64, 512
 PROMPTS = (

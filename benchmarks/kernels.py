@@ -13,8 +13,8 @@ import numpy as np
 
 import tilewright as tw
 from tilewright import te
+from tilewright.driver.roofline import Peak
 from tilewright.targets.cpu.hardware import host
-from tilewright.tools.profile.roofline import Peak
 
 ROUNDS = 15
 LANES = host().vector_bytes // 4

@@ -37,9 +37,9 @@ from benchmarks.reference import (
     relative_error,
     run_reloaded,
 )
+from tilewright.driver.roofline import Peak
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.runtime.host import host_cpu
-from tilewright.tools.profile.roofline import Peak
 
 RIVALS = ("onnxruntime", "openvino")
 EXTRAS = ("direct", "reloaded")  # Our model from the PyTorch module, and from its saved file in a new process.

@@ -23,9 +23,9 @@ from benchmarks.latency import median_ratio, take_turns, time_block
 from benchmarks.models import positive
 from benchmarks.operator_cases import FAMILIES, Draw
 from benchmarks.reference import onnxruntime_session, relative_error
+from tilewright.driver.roofline import RooflineMeter
 from tilewright.runtime.model import bind
 from tilewright.tools.profile.kernels import least_nanoseconds
-from tilewright.tools.profile.roofline import RooflineMeter
 
 BLOCK_SECONDS, ROUNDS = 0.015, 3
 NOTICEABLE_SECONDS = 50e-6  # A shorter case mostly times the call.

@@ -22,7 +22,7 @@ import psutil
 import tilewright as tw
 from benchmarks.kernels import arrays, in_turns, matmul
 from benchmarks.models import CASES
-from tilewright.tools.profile.roofline import Peak
+from tilewright.driver.roofline import Peak
 
 THREADS = 2
 

@@ -66,7 +66,7 @@ class FakeDevices(Devices):
             cost = self.cost(request)
             yield request, cost if isinstance(cost, Outcome) else Outcome("ok", cost)
 
-    def time_models(self, programs, threads, seconds):
+    def time_models(self, programs, threads, seconds, calls=()):
         return self.in_model and [np.full((3, len(p.steps)), self.in_model(n)) for n, p in enumerate(programs)]
 
     def close(self):

@@ -93,7 +93,7 @@ def test_tasks_without_winners_do_not_crowd_out_a_neighbour(fake, log):
         won = opened.standing_winners()
     tasks = [TaskInfo(f"{n:064x}", "task", "", 1, (float(n),)) for n in range(50)]
     known = [(task, list) for task in tasks[:-1]] + [(tasks[-1], lambda: won)]
-    assert Neighbours(known, 1).decisions(tasks[0]) == [BEST]
+    assert Neighbours(known).decisions(tasks[0]) == [BEST]
 
 
 @pytest.mark.filterwarnings("error:.*stale")

@@ -8,9 +8,9 @@ import pytest
 
 from tests.frontends.onnx_models import make_model, node
 from tests.small_models import WEIGHTS, X
+from tilewright.autotune.roofline import Level, Roofline
 from tilewright.cli import main
 from tilewright.tools.profile import kernels as profile
-from tilewright.tools.profile.roofline import Level, Roofline
 
 
 @pytest.fixture(autouse=True)

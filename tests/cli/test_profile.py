@@ -11,10 +11,11 @@ import pytest
 import tilewright as tw
 from tests.frontends.onnx_models import assert_close, make_model, node
 from tests.small_models import WEIGHTS, X, Y
+from tilewright.autotune.roofline import Level, Roofline
 from tilewright.cli.profiles import show_profile
+from tilewright.driver.roofline import RooflineMeter
 from tilewright.relay_like import GraphBuilder, save_text
 from tilewright.tools.profile.kernels import KernelProfile, Profile
-from tilewright.tools.profile.roofline import Level, Roofline, RooflineMeter
 
 QUICK = "--runs 4 --seconds 0 --threads 1"
 

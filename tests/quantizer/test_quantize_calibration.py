@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import tilewright as tw
 from tests.frontends.onnx_models import floats, make_model, node, parse
-from tilewright.quantizer.samples import Calibration
+from tilewright.autotune.calibration import Calibration
 from tilewright.runtime.ports import Port
 
 X = floats(10, 6)

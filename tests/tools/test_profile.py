@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tilewright.autotune.roofline import Level, Roofline
+from tilewright.driver.roofline import Bandwidth, RooflineMeter
 from tilewright.runtime.program import Step
 from tilewright.tools.profile.kernels import summarise
-from tilewright.tools.profile.roofline import Bandwidth, Level, Roofline, RooflineMeter
 
 ROOFLINE = Roofline(100, (Level("L2", 1000, 200), Level("L3", 10_000, 50), Level("memory", math.inf, 10)))
 

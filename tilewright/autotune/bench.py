@@ -18,7 +18,6 @@ from tilewright.autotune.samples import (
     Levels,
     aligned_like,
     first_levels,
-    made_up_calls,
     made_up_indices,
     made_up_inputs,
 )
@@ -31,23 +30,21 @@ from tilewright.relay_like.planning.precision import allowed_precision
 from tilewright.runtime import abi
 from tilewright.runtime.devices import open_device
 from tilewright.runtime.memory import address, allocate
-from tilewright.runtime.model import link
-from tilewright.runtime.program import Program
-from tilewright.runtime.vm.executable import Executable
 from tilewright.runtime.vm.lone import LoneFrame, LoneKernel
 from tilewright.runtime.vm.native import load_support
 from tilewright.runtime.vm.support import support_for
 from tilewright.schedule.constants import is_constant, kernel_inputs
-from tilewright.targets import Target
 from tilewright.targets.lowered import lower_task, new_schedule
+from tilewright.targets.programs.code_cache import compile_kernel, support_code
 from tilewright.te.intrinsic import INTRINSICS
 from tilewright.te.nodes import Reduce, walk
 from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 HOPELESS = 2.0  # Times the baseline's time. A candidate beyond it is cut short.
 # While its ratio to the baseline is under the first number, a candidate gets this many seconds and pairs of runs.
-SCREENING = ((HOPELESS, 0.004, 3), (1.25, 0.012, 4), (1.04, 0.025, 6))
+SCREENING = ((HOPELESS, 0.002, 2), (1.2, 0.005, 3), (1.03, 0.012, 5))
 THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
+TOGETHER_SECONDS = 0.05  # For the kernels of two ways to plan a region.
 MAX_PAIRS = 400
 MAX_SECONDS = 0.5  # A kernel so slow that this passes needs no more pairs.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}  # Of the largest magnitude.
@@ -83,15 +80,16 @@ def build(workload: Workload, trace: str) -> Built:
         )
         for t in kernel.inputs
     )
-    source = kernel.source
-    memory, sizes = (source.scratch.typical, source.thread_scratch.typical), [n.typical for n in kernel.function.sizes]
-    return Built(source.symbol, target.compile(source), inputs, *memory, tuple(sizes))
+    compiled = compile_kernel(kernel)  # Into the cache, where the job's builds of the whole model find it.
+    scratch, thread_scratch = (size.typical for size in compiled.memory(task.symbols))
+    sizes = tuple(n.typical for n in kernel.function.sizes)
+    return Built(compiled.symbol, compiled.code, inputs, scratch, thread_scratch, sizes)
 
 
 def prepare(workload: Workload) -> Outcome:
     """Make what all of a task's candidates need, so that none of them is charged with the time that takes."""
     _bench(workload).cold_weights(0)
-    load_support(support_for(_support(workload.target)))
+    load_support(support_for(support_code(workload.target)))
     open_device(workload.target.device)
     return Outcome("ok")
 
@@ -100,7 +98,7 @@ def measure(request: Request, candidate: Built, other: Built | None, default: Bu
     """`other` is the baseline, and `default` is given if the output is to be checked."""
     bench = _bench(request.workload)
     runner = _Runner(bench, candidate)
-    if default is not None and (error := bench.compare(runner, request.trace, default)):
+    if default is not None and candidate != default and (error := bench.compare(runner, request.trace, default)):
         return Outcome("wrong", error=error)
     first = runner.time()
     if other is None:
@@ -130,27 +128,19 @@ def check(workload: Workload, trace: str, candidate: Built, default: Built) -> s
 
 def _alone(runner: _Runner) -> float:
     times, start = [runner.time()], time.perf_counter()
-    while (spent := time.perf_counter() - start) < 0.02 or (len(times) < 7 and spent < MAX_SECONDS):
+    while (spent := time.perf_counter() - start) < 0.01 or (len(times) < 5 and spent < MAX_SECONDS):
         times.append(runner.time())
     return statistics.median(times)
 
 
-def time_models(programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
-    rng, models = np.random.default_rng(0), [link(program, threads) for program in programs]
-    calls = made_up_calls(programs[0], rng)
-
-    def time_steps(model: Executable) -> Array:
-        return np.asarray(sum(model.time_steps(inputs) for inputs in calls))
-
-    rounds: list[list[Array]] = []
-    end = time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < end:
-        rounds.append([np.empty(0)] * len(models))
-        for position in rng.permutation(len(models)):
-            # The first run brings the model's weights as near as they will be in use. A long one gains nothing by that.
-            first = time_steps(models[position])
-            rounds[-1][position] = first if first.sum() > 0.03 and len(rounds) > 1 else time_steps(models[position])
-    return [np.array(times) for times in zip(*rounds)]
+def time_kernels(kernels: Sequence[tuple[Workload, Built]]) -> list[float]:
+    runners = [_Runner(_bench(workload), built) for workload, built in kernels]
+    rounds, start = [[runner.time() for runner in runners]], time.perf_counter()
+    while len(rounds) < 4 or (time.perf_counter() - start < TOGETHER_SECONDS and len(rounds) < MAX_PAIRS):
+        rounds.append([runner.time() for runner in runners])
+    # Within a round the machine has one speed, so each kernel's share of a round is steadier than its time.
+    totals = np.sum(rounds[1:], axis=1, keepdims=True)
+    return list(np.median(np.array(rounds[1:]) / totals, axis=0) * np.median(totals))
 
 
 _unpickle = lru_cache(maxsize=256)(wire.load_expressions)
@@ -164,16 +154,12 @@ def _task(workload: Workload) -> Task:
     return task
 
 
-@lru_cache(maxsize=4)
-def _support(target: Target) -> bytes:
-    return target.compile(target.support())
-
-
 class _StandIns:
     """Memory that stands in for weights while kernels are timed. Outgrown blocks stay, as a run may point into them."""
 
     def __init__(self) -> None:
         self._blocks: list[Array] = []
+        self.cursor = 0
 
     def at_least(self, nbytes: int) -> Array:
         if not self._blocks or self._blocks[-1].nbytes < nbytes:
@@ -188,10 +174,12 @@ class _StandIns:
 _STAND_INS = _StandIns()
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def _bench(workload: Workload) -> _Bench:
     bench = _Bench(workload)
-    if indices := made_up_indices(bench.task):
+    for position, data in workload.inputs:
+        bench.inputs[position].reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+    if not workload.inputs and (indices := made_up_indices(bench.task)):
         zeros, bench.inputs = bench.inputs, [indices.get(n, array) for n, array in enumerate(bench.inputs)]
         try:
             _Runner(bench, _default(workload)).time()
@@ -207,7 +195,7 @@ def _default(workload: Workload) -> Built:
 
 @lru_cache(maxsize=256)
 def _levels(workload: Workload, default: Built) -> Levels:
-    """They outlast the bench, which is dropped whenever another task has a turn."""
+    """They outlast the bench, which is dropped when other tasks have their turns."""
     bench = _bench(workload)
     return unsaturated_levels(bench.task, bench.computing(_Runner(bench, default), workload.default_trace, poison=0x55))
 
@@ -248,13 +236,12 @@ class _Bench:
         self.outputs = [aligned_like(tensor) for tensor in self.task.outputs]
         self._baseline: tuple[str, _Runner] | None = None
         self._check: tuple[list[Array], Sequence[Array]] | None = None  # Inputs, and the default's results for them.
-        self._cursor = 0
 
     def cold_weights(self, nbytes: int) -> int:
         """An address for weights that were last read as long ago as they would have been in the real model."""
         period = min(self.workload.weight_bytes, self.workload.target.cache_bytes)
-        start = self._cursor if self._cursor + nbytes <= period else 0
-        self._cursor = start + abi.aligned(nbytes)
+        start = _STAND_INS.cursor if _STAND_INS.cursor + nbytes <= period else 0
+        _STAND_INS.cursor = start + abi.aligned(nbytes)
         return address(_STAND_INS.at_least(max(period, nbytes))) + start
 
     def baseline(self, built: Built) -> _Runner:
@@ -294,7 +281,7 @@ class _Runner:
     def __init__(self, bench: _Bench, built: Built) -> None:
         self._bench, self.built, target = bench, built, bench.workload.target
         nbytes = [*(size for _, size, _ in built.inputs), *(output.nbytes for output in bench.outputs)]
-        kernel = LoneKernel(built.symbol, built.code, nbytes, target.device, _support(target), target.threads)
+        kernel = LoneKernel(built.symbol, built.code, nbytes, target.device, support_code(target), target.threads)
         written = range(len(built.inputs), len(nbytes))
         self._frame = LoneFrame(kernel, written, built.sizes, built.scratch, built.thread_scratch)
         self._frame.bind(bench.outputs, len(built.inputs))

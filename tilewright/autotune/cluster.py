@@ -16,9 +16,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
-from tilewright.autotune.devices import Devices, Outcome, Request
+from tilewright.autotune.calibration import Batch
+from tilewright.autotune.devices import Devices, Outcome, Request, Workload
 from tilewright.autotune.local import LocalDevices
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, OptionError, TargetError, TilewrightError, UnsupportedError
@@ -79,9 +80,22 @@ class ClusterDevices(Devices):
             for position, outcome in [(n, lost) for n in range(len(batch.payload))] if outcomes is None else outcomes:
                 yield batch.payload[position], outcome
 
-    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
-        results = list(self._run([_Batch(_time_models, (programs, threads, seconds))], float("inf")))
-        return results[0][1] if results else None
+    def time_models(
+        self, programs: Sequence[Program], threads: int, seconds: float, calls: Sequence[Batch] = ()
+    ) -> list[Array] | None:
+        return cast(list[Array] | None, self._on_one("time_models", programs, threads, seconds, calls))
+
+    def time_kernels(self, kernels: Sequence[tuple[Workload, str]]) -> list[float] | None:
+        return cast(list[float] | None, self._on_one("time_kernels", kernels))
+
+    def run_model(self, program: Program, threads: int, calls: Sequence[Batch]) -> list[list[Array]]:
+        if (outputs := self._on_one("run_model", program, threads, calls)) is None:
+            raise ExecutionError(f"{MAX_LOSSES} cluster workers were lost while they ran the model")
+        return cast(list[list[Array]], outputs)
+
+    def _on_one(self, method: str, *arguments: Any) -> Any:
+        """What that method of a worker's own devices returns, or None if the workers that tried were lost."""
+        return next((result for _, result in self._run([_Batch(_call, (method, arguments))], float("inf"))), None)
 
     def close(self) -> None:
         if self._owned:
@@ -220,6 +234,7 @@ def _measure(requests: _Sealed, seconds: float) -> list[tuple[int, Outcome]]:
         return [(requests.contents.index(r), outcome) for r, outcome in _devices().measure(requests.contents, deadline)]
 
 
-def _time_models(arguments: _Sealed, _seconds: float) -> list[Array] | None:
+def _call(request: _Sealed, _seconds: float) -> Any:
+    method, arguments = request.contents
     with _exclusive:
-        return _devices().time_models(*arguments.contents)
+        return getattr(_devices(), method)(*arguments)

@@ -12,12 +12,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xgboost
 
 from tilewright.dtypes import Array
+
+if TYPE_CHECKING:
+    import xgboost  # It takes a second to import, so a job's first trials do not wait for it.
 
 STARTING_MODEL = Path(__file__).with_name("starting_model.json.gz")
 MAX_ROWS = 3000  # The newest are kept.
@@ -30,11 +32,16 @@ _PARAMETERS = {"nthread": 1, "max_depth": 5, "eta": 0.2, "min_child_weight": 1, 
 
 
 class CostModel:
-    def __init__(self, start: xgboost.Booster | None = None, seed: int = 0) -> None:
-        self._start, self._seed = start, seed % 2**31
+    def __init__(self, transfer: bool = False, seed: int = 0) -> None:
+        """With `transfer`, it starts from the model that ships."""
+        self._transfer, self._seed = transfer, seed % 2**31
         self._trees: xgboost.Booster | None = None
         self._rows: list[tuple[str, Sequence[float], float]] = []
         self._trained_on = 0
+
+    @property
+    def _start(self) -> xgboost.Booster | None:
+        return starting_model() if self._transfer else None
 
     @property
     def is_informed(self) -> bool:
@@ -52,6 +59,8 @@ class CostModel:
             self._trees = self.train(rounds=40, newest=MAX_ROWS)
 
     def train(self, rounds: int, newest: int | None = None, **parameters: Any) -> xgboost.Booster:
+        import xgboost
+
         best: defaultdict[str, float] = defaultdict(lambda: math.inf)
         for task, _, seconds in self._rows:
             best[task] = min(best[task], seconds)
@@ -81,6 +90,8 @@ def _scores(trees: xgboost.Booster, matrix: Array, prior: Array) -> Array:
 @cache
 def starting_model() -> xgboost.Booster | None:
     """None if the installed XGBoost cannot read it, in which case a job learns from nothing."""
+    import xgboost
+
     trees = xgboost.Booster({"nthread": 1})
     try:
         trees.load_model(bytearray(gzip.decompress(STARTING_MODEL.read_bytes())))

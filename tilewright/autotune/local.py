@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias
 from tilewright import children
 from tilewright.autotune import wire
 from tilewright.autotune.bench import Built
+from tilewright.autotune.calibration import Batch
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
@@ -32,6 +34,8 @@ _Job: TypeAlias = tuple[Workload, str]
 
 
 class LocalDevices(Devices):
+    is_this_machine = True
+
     def __init__(self) -> None:
         self._workers = [_Worker() for _ in range(min(usable_cores(), MAX_WORKERS))]
         self._built: dict[_Job, Built | Outcome] = {}
@@ -54,10 +58,30 @@ class LocalDevices(Devices):
             elif (outcome := self._time(request, builds, deadline)) is not None:
                 yield request, outcome
 
-    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array] | None:
-        self._workers[0].start("time_models", (programs, threads, seconds), 10 * (FIRST_RUN_SECONDS + seconds))
-        times = self._workers[0].finish(float("inf"))
+    def time_models(
+        self, programs: Sequence[Program], threads: int, seconds: float, calls: Sequence[Batch] = ()
+    ) -> list[Array] | None:
+        times = self._call("time_models", (programs, threads, seconds, calls), 10 * (FIRST_RUN_SECONDS + seconds))
         return times if isinstance(times, list) else None
+
+    def time_kernels(self, kernels: Sequence[tuple[Workload, str]]) -> list[float] | None:
+        self._build(kernels, math.inf)
+        builds = [(workload, self._built[workload, trace]) for workload, trace in kernels]
+        if any(isinstance(built, Outcome) for _, built in builds):
+            return None
+        self._workers[0].prepared = None
+        times = self._call("time_kernels", (builds,), FIRST_RUN_SECONDS)
+        return times if isinstance(times, list) else None
+
+    def run_model(self, program: Program, threads: int, calls: Sequence[Batch]) -> list[list[Array]]:
+        outputs = self._call("run_model", (program, threads, calls), FIRST_RUN_SECONDS * max(len(calls), 10))
+        if not isinstance(outputs, list):
+            raise ExecutionError(f"the model does not run on the samples: {outputs.error}")
+        return outputs
+
+    def _call(self, function: str, arguments: tuple[Any, ...], limit: float) -> Any:
+        self._workers[0].start(function, arguments, limit)
+        return self._workers[0].finish(math.inf)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -85,6 +109,8 @@ class LocalDevices(Devices):
                 if waiting and worker not in busy:
                     busy[worker] = waiting.pop()
                     worker.start("build", busy[worker], BUILD_SECONDS)
+            while not _replying(list(busy), 0) and self.meanwhile():
+                pass
             worker = _first_done(list(busy), deadline)
             job = busy.pop(worker)
             if (result := worker.finish(deadline)) is None:
@@ -95,11 +121,16 @@ class LocalDevices(Devices):
 
 def _first_done(workers: Sequence[_Worker], deadline: float) -> _Worker:
     """The first worker to reply, or else to run out of time."""
-    urgent, replies = min(workers, key=lambda worker: worker.due), select.poll()
+    urgent = min(workers, key=lambda worker: worker.due)
+    return _replying(workers, min(urgent.due, deadline) - time.monotonic()) or urgent
+
+
+def _replying(workers: Sequence[_Worker], seconds: float) -> _Worker | None:
+    replies = select.poll()
     for worker in workers:
         replies.register(worker.replies, select.POLLIN)
-    ready = dict(replies.poll(max(min(urgent.due, deadline) - time.monotonic(), 0) * 1000))
-    return next((worker for worker in workers if worker.replies in ready), urgent)
+    ready = dict(replies.poll(max(seconds, 0) * 1000))
+    return next((worker for worker in workers if worker.replies in ready), None)
 
 
 class _Worker:

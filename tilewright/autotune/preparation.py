@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
-from tilewright.autotune.cost_model import MAX_ROWS, CostModel, starting_model
+from tilewright.autotune.cost_model import MAX_ROWS, CostModel
 from tilewright.autotune.devices import make_workload
 from tilewright.autotune.search import PARENTS, Search
 from tilewright.autotune.space import Space
 from tilewright.autotune.transfer import Neighbours, describe
 from tilewright.autotune.tuner import TaskState
+from tilewright.dtypes import Array
 from tilewright.errors import ScheduleError
-from tilewright.relay_like.planning.kernels import KernelGraph
+from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
 from tilewright.targets import Target
 from tilewright.targets.lowered import TEMPLATE, Rule, recorded_schedule
+from tilewright.te.index import as_index
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
 
-MAX_RESUMED_TRIALS = 50_000  # Of all tasks together, the newest first.
+MAX_RESUMED_TRIALS = 5000  # Of one task, the newest first.
+RARE = 0.01  # What a shape bucket counts for, if no sample needs it.
 
 
 @dataclass(frozen=True)
@@ -35,50 +38,89 @@ class Settings:
     only: Collection[str] | None = None  # The keys of the tasks to tune, if not all.
 
 
-def prepare(
-    graph: KernelGraph,
-    target: Target,
-    log: TuningLog,
-    settings: Settings,
-    winners: Mapping[str, Trial | None],
-    weight_bytes: int,
-) -> tuple[list[TaskState], CostModel | None]:
-    """The state of each task, and the cost model that they share. `winners` are the records in use so far."""
-    tasks = {key: task for key, task in graph.tasks.items() if target.for_task(task) is target and task.is_tunable}
-    tasks = {key: task for key, task in tasks.items() if settings.only is None or key in settings.only}
-    infos = {key: describe(task) for key, task in tasks.items()}
-    log.add_all(infos.values())
-    guided = settings.strategy == "guided"
-    model = CostModel(starting_model() if settings.transfer else None, settings.seed) if guided else None
-    neighbours = _neighbours(log, target, infos) if guided and settings.transfer else None
-    calls = Counter(call.task.key for call in graph.calls)
+class Tasks:
+    """The state of each task that a job has met, in any of its plans, and the cost model that they share."""
 
-    states, training = [], []
-    if neighbours is not None:
-        training = [trial for trial in log.trials(target=target.key, limit=MAX_ROWS) if trial.task not in infos]
-    for key, task in tasks.items():
-        rng = random.Random(f"{settings.seed}:{key}")
-        template = settings.own_rules.get(key, settings.template)
+    def __init__(
+        self,
+        target: Target,
+        log: TuningLog,
+        settings: Settings,
+        winner: Callable[[Task], Trial | None],
+        weight_bytes: int,
+    ) -> None:
+        """`winner` gives the record that is in use so far."""
+        self._target, self._log, self._settings, self._winner = target, log, settings, winner
+        self._weight_bytes, self._states = weight_bytes, dict[str, TaskState]()
+        self.model = CostModel(settings.transfer, settings.seed) if settings.strategy == "guided" else None
+        self._neighbours = _neighbours(log, target) if self.model and settings.transfer else None
+        self._others = list(log.trials(target=target.key, limit=MAX_ROWS)) if self._neighbours else []
+        self._space = cache(self._new_space)
+        self.inputs: Mapping[str, Mapping[int, Array]] = {}  # From the samples, for the tasks that need them.
+        self.sizes: Sequence[Mapping[str, int]] = ()  # Of the samples.
+
+    def states(self, graph: KernelGraph) -> list[TaskState]:
+        """Of those of its tasks that are to be tuned."""
+        calls = defaultdict[str, float](float)
+        for call in graph.calls:
+            calls[call.task.key] += self.frequency(call, graph)
+        tasks = [task for task in graph.tasks.values() if self._is_tuned(task)]
+        self._log.add_all(describe(task) for task in tasks if task.key not in self._states)
+        states = [self.state(task) for task in tasks]
+        for state in states:
+            state.calls = max(calls[state.info.key], RARE)
+        return states
+
+    def state(self, task: Task) -> TaskState:
+        if task.key not in self._states:
+            self._states[task.key] = self._new_state(task)
+        return self._states[task.key]
+
+    def can_measure(self, task: Task) -> bool:
+        return task.key in self._states or (self._is_tuned(task) and not self._space(task).default().error)
+
+    def frequency(self, call: KernelCall, graph: KernelGraph) -> float:
+        """The share of the samples for which a call runs. It is less than 1 only for a shape bucket."""
+        if not (self.sizes and graph.sizes and call.when.terms):
+            return 1
+        symbols = graph.sizes.dimensions
+        points = ({x: as_index(sizes.get(d.name, x.typical)) for x, d in symbols.items()} for sizes in self.sizes)
+        return sum(call.when.substitute(point).typical >= 0 for point in points) / len(self.sizes)
+
+    def seconds_by_call(self, graph: KernelGraph) -> list[float]:
+        """As far as they have been measured."""
+        known = {key: state.seconds for key, state in self._states.items()}
+        return [known.get(call.task.key, 0) * self.frequency(call, graph) for call in graph.calls]
+
+    def _is_tuned(self, task: Task) -> bool:
+        only = self._settings.only
+        return self._target.for_task(task) is self._target and task.is_tunable and (only is None or task.key in only)
+
+    def _template(self, task: Task) -> Rule | None:
+        return self._settings.own_rules.get(task.key, self._settings.template)
+
+    def _new_space(self, task: Task) -> Space:
+        rng, rule = random.Random(f"{self._settings.seed}:{task.key}"), self._template(task) or self._target.schedule
+        return Space(task, self._target, rule, rng, defaults=self._settings.defaults)
+
+    def _new_state(self, task: Task) -> TaskState:
+        target, template, space, info = self._target, self._template(task), self._space(task), describe(task)
         rule = f"{TEMPLATE}{getattr(template, '__name__', 'user')}@1" if template else target.rule
-        space = Space(task, target, template or target.schedule, rng, defaults=settings.defaults)
-        state = TaskState(infos[key], make_workload(task, target, weight_bytes), Search(space, model), rule, calls[key])
-        history = list(log.trials(key, target.key, limit=MAX_RESUMED_TRIALS // len(infos) + 1000))
-        _resume(state, history, winners[key])
-        if settings.defaults:
-            rivals = [] if task.own_rule else [space.replay(state.workload.default_trace)]
-            state.search.seed([*rivals, space.default()])
-        if neighbours is not None:
-            state.search.seed(space.near(decisions) for decisions in neighbours.decisions(infos[key]))
-        states.append(state)
-        training += history
-
-    if model is not None and states:
-        width = len(states[0].search.space.replay(states[0].workload.default_trace).features)
-        rules = {target.rule, *(state.rule for state in states)}
-        for trial in sorted(training, key=lambda trial: trial.created):
-            if len(trial.features) == width and trial.rule in rules:
-                model.add(trial.task, trial.features, trial.seconds)
-    return states, model
+        default = None if template or space.default().error else space.default().trace
+        workload = make_workload(task, target, self._weight_bytes, default, self.inputs.get(task.key))
+        state = TaskState(info, workload, Search(space, self.model), rule)
+        history = list(self._log.trials(task.key, target.key, limit=MAX_RESUMED_TRIALS))
+        _resume(state, history, self._winner(task))
+        rival = space.default() if default else space.replay(workload.default_trace)
+        if self._settings.defaults:
+            state.search.seed([space.default()] if task.own_rule else [rival, space.default()])
+        if self._neighbours is not None:
+            state.search.seed(space.near(decisions) for decisions in self._neighbours.decisions(info))
+        known = {trial.uid for trial in self._others}
+        for trial in [*self._others * (not self._states), *(each for each in history if each.uid not in known)]:
+            if self.model and len(trial.features) == len(rival.features) and trial.rule in (rule, target.rule):
+                self.model.add(trial.task, trial.features, trial.seconds)
+        return state
 
 
 def _resume(state: TaskState, history: Sequence[Trial], winner: Trial | None) -> None:
@@ -100,7 +142,7 @@ def _resume(state: TaskState, history: Sequence[Trial], winner: Trial | None) ->
         search.seed([first])
 
 
-def _neighbours(log: TuningLog, target: Target, ours: Mapping[str, TaskInfo]) -> Neighbours:
+def _neighbours(log: TuningLog, target: Target) -> Neighbours:
     """Winners for other hardware count too: they are only proposals, and are measured like any other."""
 
     def logged(key: str) -> Sequence[Trial]:
@@ -109,4 +151,4 @@ def _neighbours(log: TuningLog, target: Target, ours: Mapping[str, TaskInfo]) ->
 
     known: list[tuple[TaskInfo, Callable[[], Sequence[Trial]]]] = [(i, partial(logged, i.key)) for i in log.tasks()]
     known += [(info, partial(list, [winner])) for info, winner in shipped.records()]
-    return Neighbours(known, max((len(info.descriptor) for info in ours.values()), default=0))
+    return Neighbours(known)

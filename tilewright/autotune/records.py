@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,11 +15,12 @@ from typing import Any
 from tilewright.errors import OptionError, TilewrightError
 from tilewright.files import default_log
 from tilewright.relay_like.planning.kernels import Task
+from tilewright.relay_like.planning.precision import EXACT
 from tilewright.schedule.sampling import following
 from tilewright.schedule.trace import decisions
 from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered, Rule, default_schedule, lower_task, recorded_schedule, sample_schedule
-from tilewright.tuning_logs import Trial, TuningLog, shipped
+from tilewright.tuning_logs import Mixture, Trial, TuningLog, shipped
 
 
 def log_path(log: Any) -> Path | None:
@@ -30,6 +32,11 @@ def log_path(log: Any) -> Path | None:
     if not isinstance(log, str | os.PathLike):
         raise OptionError(f"log is a path, None for the default log, or False for none, not {log!r}")
     return Path(log)
+
+
+def decisions_key(target: Target, precision: str) -> str:
+    """What pays in one arithmetic need not in another."""
+    return target.key if precision == EXACT else f"{target.key},precision={precision}"
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,21 @@ class Records:
         """`own_rules` are users' functions, by the keys of the tasks that they schedule."""
         self._target, self._log, self._use_shipped, self._absence = target, log, use_shipped, absence
         self._own_rules = own_rules or {}
+        self.pinned: Mapping[str, Trial] = {}  # By key: the schedules that a mixture's error was measured with.
+
+    def decisions(self, key: str) -> dict[str, Any]:
+        """Those about graphs that stand under a `decisions_key`, by name."""
+        standing = self._log.decisions(key, standing=True) if self._log else []
+        return {each.name: json.loads(each.value) for each in standing}
+
+    def mixtures(self, model: str, budget: float) -> list[Mixture]:
+        """Those of a model whose confirmed error is within the budget, the fastest first."""
+        found = self._log.mixtures(model, self._target.key) if self._log else []
+        return [each for each in found if each.confirmed and each.error <= budget]
 
     def winners(self, task: Task) -> list[Trial]:
+        if task.key in self.pinned:
+            return [self.pinned[task.key]]
         target, own = self._target.for_task(task), []
         if self._log:
             own = self._log.winners(task.key, target.key)
@@ -71,7 +91,7 @@ class Records:
     def choose(self, task: Task) -> Choice:
         target, stale = self._target.for_task(task), ""
         if task.own_rule:
-            return self._choose_own(task, target)
+            return self._choose_own(task, target, next(iter(self.winners(task)), None))
         for record in self.winners(task):
             try:
                 schedule = recorded_schedule(task, target, record.rule, record.trace)
@@ -80,11 +100,17 @@ class Records:
             except TilewrightError as error:
                 stale = f"its record, made by {record.rule}, no longer fits: {error}"
                 warnings.warn(f"{task.name}: skipped a stale tuning record; {stale}", stacklevel=2)
-        return Choice(lower_task(task, default_schedule(task, target), target), None, stale or self._miss(task))
+        return replace(self.default(task), miss=stale) if stale else self.default(task)
 
-    def _choose_own(self, task: Task, target: Target) -> Choice:
+    def default(self, task: Task) -> Choice:
+        """As if the log had no winner."""
+        target = self._target.for_task(task)
+        if task.own_rule:
+            return self._choose_own(task, target, None)
+        return Choice(lower_task(task, default_schedule(task, target), target), None, self._miss(task))
+
+    def _choose_own(self, task: Task, target: Target, record: Trial | None) -> Choice:
         """The function runs again with the record's decisions, so the schedule is always one that it makes now."""
-        record = next(iter(self.winners(task)), None)
         sampler = following(decisions(record.trace) if record else {})
         schedule = sample_schedule(task, self._own_rules[task.key], sampler)
         target.check_fits(kernel := lower_task(task, schedule, target))
@@ -105,12 +131,14 @@ class Records:
 
 
 @contextmanager
-def open_records(log: Any, target: Target, own_rules: Mapping[str, Rule] | None = None) -> Iterator[Records]:
+def open_records(
+    log: Any, target: Target, own_rules: Mapping[str, Rule] | None = None, *, warns: bool = True
+) -> Iterator[Records]:
     path, records = log_path(log), partial(Records, target, own_rules=own_rules)
     if path is None:
         yield records(None, use_shipped=False, absence="the log is switched off")
     elif not os.path.lexists(path):
-        if log not in (None, True):
+        if warns and log not in (None, True):
             warnings.warn(f"the tuning log {path} does not exist, so none of its records are used", stacklevel=2)
         yield records(None, use_shipped=True, absence=f"there is no log at {path}")
     else:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
 from tilewright.autotune.cost_model import CostModel
 from tilewright.autotune.space import Candidate, Space
 
-OFFSPRING = 5  # Candidates that are made and scored for each one that is measured.
+OFFSPRING = 4  # Candidates that are made and scored for each one that is measured.
 EXPLORATION = 0.125  # The share of trials that ignore the cost model.
 PARENTS = 8
 MAX_POOL = 1024
@@ -24,12 +25,13 @@ class Search:
         self.space, self._model = space, model
         self.seen: set[str] = set()  # Traces that have been measured, by this job or an earlier one.
         self.times: dict[Candidate, float] = {}
-        self._seeds: list[Candidate] = []
+        self._seeds: Iterator[Candidate] = iter(())
+        self._bred: list[Candidate] = []  # Since the last proposal.
         self._pool: dict[str, Candidate] = {}
 
     def seed(self, candidates: Iterable[Candidate]) -> None:
-        """Measure these before anything else."""
-        self._seeds += candidates
+        """Measure these before anything else. None is made before its turn."""
+        self._seeds = chain(self._seeds, candidates)
 
     def record(self, candidate: Candidate, seconds: float | None) -> None:
         self.seen.add(candidate.trace)
@@ -44,14 +46,14 @@ class Search:
         picks: list[Candidate] = []
 
         def take(candidates: Iterable[Candidate], until: int) -> None:
-            for candidate in candidates:
-                if len(picks) < until and candidate.trace not in self.seen:
+            left = iter(candidates)
+            while len(picks) < until and (candidate := next(left, None)):
+                if candidate.trace not in self.seen:
                     self.seen.add(candidate.trace)
                     picks.append(candidate)
 
         take(self._seeds, count)
-        self._seeds = [candidate for candidate in self._seeds if candidate.trace not in self.seen]
-        if self._model is not None and self._model.is_informed:
+        if len(picks) < count and self._model is not None and self._model.is_informed:
             guided = len(picks) + sum(self.space.rng.random() >= EXPLORATION for _ in range(count - len(picks)))
             take(self._evolve(self._model, (guided - len(picks)) * OFFSPRING), guided)
         misses = 0
@@ -64,22 +66,32 @@ class Search:
         return picks
 
     def predicted_seconds(self, candidates: list[Candidate]) -> list[float | None]:
-        if self._model is None or not self._model.is_informed or not self.times or not candidates:
+        if self._model is None or not self.times or not candidates or not self._model.is_informed:
             return [None] * len(candidates)
         best = min(self.times.values())
         valid = [candidate for candidate in candidates if not candidate.error]
         scores = dict(zip(valid, self._model.predict([each.features for each in valid]) if valid else ()))
         return [best / max(float(scores[each]), 0.01) if each in scores else None for each in candidates]
 
+    def breed_ahead(self, count: int) -> bool:
+        """Make one more of the offspring for a later proposal of `count`. False if there are enough."""
+        if is_wanted := self._model is not None and bool(self.times) and len(self._bred) < count * OFFSPRING:
+            self._bred.append(self._offspring(list(self._pool.values())))
+        return is_wanted
+
     def _evolve(self, model: CostModel, count: int) -> list[Candidate]:
-        space, rng = self.space, self.space.rng
-        ranked = self._rank(model, [space.random() for _ in range(count // 5)])
-        for _generation in range(2):
-            parents = self.fastest(PARENTS) + ranked[: PARENTS // 2] or [space.random()]
-            weights = [1 / (1 + rank % PARENTS) for rank in range(len(parents))]
-            pairs = [rng.choices(parents, weights, k=2) for _ in range(math.ceil(count * 0.4))]
-            ranked = self._rank(model, [space.cross(a, b) if rng.random() < 0.2 else space.mutate(a) for a, b in pairs])
+        ranked, missing, self._bred = self._rank(model, self._bred), count - len(self._bred), []
+        for _generation in range(2 if missing > 0 else 0):
+            ranked = self._rank(model, [self._offspring(ranked) for _ in range(math.ceil(missing / 2))])
         return _varied(ranked)
+
+    def _offspring(self, ranked: list[Candidate]) -> Candidate:
+        space, rng = self.space, self.space.rng
+        parents = self.fastest(PARENTS) + ranked[: PARENTS // 2]
+        if not parents or (chance := rng.random()) < 0.15:
+            return space.random()
+        mother, father = rng.choices(parents, [1 / (1 + rank % PARENTS) for rank in range(len(parents))], k=2)
+        return space.cross(mother, father) if chance < 0.3 else space.mutate(mother)
 
     def _rank(self, model: CostModel, newcomers: list[Candidate]) -> list[Candidate]:
         """The pool with its newcomers, best first."""

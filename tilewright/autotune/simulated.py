@@ -11,6 +11,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.autotune import wire
 from tilewright.autotune.bench import difference
+from tilewright.autotune.calibration import Batch
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
 from tilewright.autotune.samples import Arguments, Levels, made_up_inputs
 from tilewright.autotune.saturation import Run, unsaturated_levels
@@ -42,7 +43,9 @@ class SimulatedDevices(Devices):
             except TilewrightError as error:
                 yield request, Outcome("wrong" if isinstance(error, ExecutionError) else "invalid", error=str(error))
 
-    def time_models(self, programs: Sequence[Program], threads: int, seconds: float) -> list[Array]:
+    def time_models(
+        self, programs: Sequence[Program], threads: int, seconds: float, calls: Sequence[Batch] = ()
+    ) -> list[Array]:
         return [np.array([self._simulation.cycles_by_kernel(each)]) / self._simulation.hertz for each in programs]
 
     def close(self) -> None:

@@ -7,9 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from sklearn.neighbors import NearestNeighbors
-
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.patterns import reduced_reads, slides
 from tilewright.relay_like.planning.kernels import Task
@@ -49,20 +46,17 @@ def _points(op: ComputeOp) -> int:
 class Neighbours:
     """Known tasks. Each comes with a function that fetches its winners, so only near ones are read."""
 
-    def __init__(self, known: Sequence[tuple[TaskInfo, Callable[[], Sequence[Trial]]]], size: int) -> None:
-        self._known = [(info, winners) for info, winners in known if len(info.descriptor) == size]
-        points = np.array([info.descriptor for info, _ in self._known])
-        self._index = NearestNeighbors(algorithm="kd_tree").fit(points) if self._known else None
+    def __init__(self, known: Sequence[tuple[TaskInfo, Callable[[], Sequence[Trial]]]]) -> None:
+        self._known = known
 
     def decisions(self, task: TaskInfo) -> list[dict[str, Any]]:
         """What the winners of the nearest tasks decided, nearest first."""
-        if self._index is None:
-            return []
+        known = [each for each in self._known if len(each[0].descriptor) == len(task.descriptor)]
         # Any number of the nearest may have no winner yet, as the other tasks of a new model do.
-        [nearest] = self._index.kneighbors([task.descriptor], len(self._known), return_distance=False)
+        known.sort(key=lambda each: math.dist(each[0].descriptor, task.descriptor))
         found: list[dict[str, Any]] = []
-        for position in nearest:
-            for winner in self._known[position][1]()[:1]:
+        for _, winners in known:
+            for winner in winners()[:1]:
                 with suppress(ScheduleError):
                     found.append(trace.decisions(winner.trace))
             if len(found) == NEIGHBOURS:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tilewright.autotune import wire
 from tilewright.autotune.cost_model import CostModel
@@ -22,6 +23,8 @@ MIN_GAIN = 0.01  # A candidate must beat the incumbent in its second timing by t
 PATIENCE = 384  # A task has converged after this many trials without a new winner.
 MAX_FAILED_STARTS = 16
 MAX_RETIMED = 2  # Candidates from one batch that get a second timing.
+NOTHING_LEFT = 0.03  # The share of the time above the roofline, below which a search is pointless.
+LEAST_EFFORT = 0.05  # Seconds.
 GRACE_SECONDS = 0.3  # A candidate that is found at the very end is still worth its second timing.
 
 
@@ -33,7 +36,7 @@ class TaskState:
     workload: Workload
     search: Search
     rule: str
-    calls: int  # In one inference.
+    calls: float = 1  # In one inference, on average.
     incumbent: Candidate | None = None  # The best so far, which is the winner in the log.
     seconds: float = 0  # The incumbent's.
     checked: dict[str, bool] = field(default_factory=dict)  # Whether a trace gives the right output.
@@ -41,6 +44,8 @@ class TaskState:
     stale: int = 0  # Trials since the last new winner.
     momentum: float = 0  # The share of its time that recent batches have saved.
     exhausted: bool = False
+    floor: float = 0  # The seconds that the roofline allows, if that is known.
+    effort: float = 0  # The seconds that a trial has lately taken the job.
     intrinsics: dict[str, TensorIntrin] = field(default_factory=dict)  # Those that `workload` carries.
 
     @property
@@ -61,45 +66,70 @@ class TaskState:
 class Tuner:
     def __init__(
         self,
-        states: Sequence[TaskState],
         devices: Devices,
         log: TuningLog,
         model: CostModel | None,
         on_trial: Callable[[], object] = lambda: None,
     ) -> None:
-        self.states, self._devices, self._log, self._model, self._on_trial = states, devices, log, model, on_trial
+        self._devices, self._log, self._model, self._on_trial = devices, log, model, on_trial
+        self.states: Sequence[TaskState] = ()
+        self.stopped = ""  # Why it ended before its budget did.
         self.trials = 0
         self.failures: Counter[str] = Counter()
-        self._job = secrets.token_hex(6)
+        self.job = secrets.token_hex(6)
 
     @property
     def latency(self) -> float:
         """The model's time, as far as its kernels' times tell."""
         return sum(state.calls * state.seconds for state in self.states)
 
+    def begin(self, deadline: float, trials: float) -> None:
+        """Give every task a starting point, the largest first, with at most half of the trials."""
+        size = self._devices.batch_size
+        unknown = sorted(
+            (s for s in self.states if not (s.incumbent or s.trials)), key=lambda s: -s.calls * s.info.flops
+        )
+        unknown = unknown[: len(unknown) if math.isinf(trials) else int(max(max(trials // 2, 1) - self.trials, 0))]
+        if not self.trials:  # The largest gets one however short the budget is.
+            self._batch(dict.fromkeys(unknown[:1], 1), math.inf)
+            del unknown[:1]
+        for first in range(0, len(unknown), size):
+            if time.monotonic() < deadline:
+                self._batch(dict.fromkeys(unknown[first : first + size], 1), math.inf)
+
     def run(self, deadline: float, trials: float, spare_inferences: int = 0) -> None:
-        """Tune until `time.monotonic()` reaches the deadline, or the trials are spent, or every task has finished.
+        """Tune until `time.monotonic()` reaches the deadline, or the trials are spent, or nothing is left to gain.
 
         It stops early enough for `spare_inferences` runs of the model, if that costs at most half of its time.
         """
-        size = self._devices.batch_size
-        # First every task gets a starting point, the largest first, with at most half of the budget.
-        halfway = (time.monotonic() + deadline) / 2
-        unknown = sorted((s for s in self.states if not s.incumbent), key=lambda s: -s.calls * s.info.flops)
-        unknown = unknown[: len(unknown) if math.isinf(trials) else int(max(trials // 2, 1))]
-        # The largest gets one however short the budget is.
-        self._batch(dict.fromkeys(unknown[:1], 1), math.inf)
-        for first in range(1, len(unknown), size):
-            if time.monotonic() < halfway:
-                self._batch(dict.fromkeys(unknown[first : first + size], 1), deadline)
+        size, halfway = self._devices.batch_size, (time.monotonic() + deadline) / 2
+        self.begin(halfway, trials)
         deadline = max(deadline - spare_inferences * self.latency, halfway)
-        while time.monotonic() < deadline and self.trials < trials:
-            if not (unfinished := [state for state in self.states if not state.is_finished]):
+        while (began := time.monotonic()) < deadline and self.trials < trials:
+            unfinished = [state for state in self.states if not state.is_finished]
+            self.stopped = self._reason_to_stop(unfinished)
+            if self.stopped:
                 return
             if self._model is not None:
                 self._model.update()
-            state = max(unfinished, key=self._expected_gain)
+            state, done = max(unfinished, key=self._expected_gain), self.trials
+            self._devices.meanwhile = partial(state.search.breed_ahead, size)
             self._batch({state: int(min(size if state.incumbent else 1, trials - self.trials))}, deadline)
+            self._devices.meanwhile = lambda: False
+            if deadline < math.inf:  # A job that is given only a number of trials does not look at the clock.
+                state.effort = (time.monotonic() - began) / max(self.trials - done, 1)
+
+    def _reason_to_stop(self, unfinished: Sequence[TaskState]) -> str:
+        if not unfinished:
+            return "every kernel has converged, or used up its space"
+        above = sum(state.calls * max(state.seconds - state.floor, 0) for state in unfinished)
+        if (
+            all(state.incumbent for state in unfinished)
+            and any(x.floor for x in unfinished)
+            and above < NOTHING_LEFT * self.latency
+        ):
+            return f"the roofline leaves less than {NOTHING_LEFT:.0%} to gain"
+        return ""
 
     def set_winner(self, state: TaskState, candidate: Candidate, seconds: float) -> None:
         state.incumbent, state.seconds = candidate, seconds
@@ -112,13 +142,15 @@ class Tuner:
             asked[request].checked[request.trace] = outcome.status == "ok"
 
     def _expected_gain(self, state: TaskState) -> float:
-        """The seconds of latency that another batch on this task may save."""
+        """The seconds of latency that another batch on this task may save, for the time that it takes."""
         rates = [s.info.flops / s.seconds for s in self.states if s.incumbent]
         best_rate = max(*rates, 1) if rates else 1
         seconds = state.seconds or state.info.flops / best_rate
-        # A task that runs nearly as fast as the job's best has little room left. One that has just gained may again.
-        room = min(max(1 - state.info.flops / best_rate / max(seconds, 1e-9), 0.08), 0.4)
-        return state.calls * seconds * (room / (1 + state.stale / 12 + state.trials / 48) + state.momentum)
+        # Without a roofline, the job's best rate stands in for it. A task that has just gained may again.
+        room = 1 - (state.floor or state.info.flops / best_rate) / max(seconds, 1e-9)
+        room = min(max(room, 0.02 if state.floor else 0.08), 0.5)
+        gain = state.calls * seconds * (room / (1 + state.stale / 12 + state.trials / 48) + state.momentum)
+        return gain / max(state.effort, LEAST_EFFORT)
 
     def _batch(self, counts: dict[TaskState, int], deadline: float) -> None:
         asked: dict[Request, tuple[TaskState, Candidate, float | None]] = {}
@@ -184,6 +216,6 @@ class Tuner:
             outcome.seconds,
             predicted,
             outcome.error,
-            job=self._job,
+            job=self.job,
             features=candidate.features,
         )

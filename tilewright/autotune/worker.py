@@ -1,7 +1,8 @@
-"""A worker process: it calls functions of `bench` as it is told, over a pair of pipes."""
+"""A worker process: it calls functions of `bench` and `models` as it is told, over a pair of pipes."""
 
 from __future__ import annotations
 
+import gc
 import os
 import resource
 import sys
@@ -10,16 +11,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tilewright.autotune import bench, wire
+from tilewright.autotune import bench, models, wire
 from tilewright.autotune.devices import Outcome
 from tilewright.errors import TilewrightError
 from tilewright.runtime.device import DeviceFault
 
-_FUNCTIONS = {each.__name__: each for each in (bench.build, bench.prepare, bench.measure, bench.time_models)}
+_FUNCTIONS = {
+    each.__name__: each
+    for each in (bench.build, bench.prepare, bench.measure, bench.time_kernels, models.time_models, models.run_model)
+}
 
 
 def main(requests: int, replies: int) -> None:
     _contain()
+    # Building a kernel makes many small objects, and collecting them as often as usual takes a fifth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
     with suppress(EOFError, BrokenPipeError):
         wire.send(replies, "ready")
         while True:

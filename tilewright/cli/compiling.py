@@ -13,11 +13,12 @@ import tilewright as tw
 from tilewright.cli import options
 from tilewright.cli.builds import build_fields, show_build
 from tilewright.cli.compile_flags import compile_flags
-from tilewright.cli.printing import latency_change, show, show_json, spelled_sizes, tell, warn
+from tilewright.cli.printing import first_few, latency_change, show, show_json, spelled_sizes, table, tell, warn
 from tilewright.driver.compile_options import CompileOptions
-from tilewright.files import claim_output, default_log
-from tilewright.reports.units import counted
+from tilewright.files import claim_output, default_log, note_input
+from tilewright.reports.units import counted, duration
 
+MAX_CAUSES = 4
 INTERRUPTED = 130  # What shells report for a program that SIGINT ended.
 
 
@@ -54,6 +55,7 @@ def tune_model(
         float | None, options.seconds("How long to tune for. By default, 60, or no limit with --trials.")
     ] = None,
     trials: Annotated[int | None, Option(help="Measurements for the whole job.")] = None,
+    calibration: options.Calibration = None,
     seed: options.Seed = 0,
     strategy: Annotated[str, Option(help="guided, or random as a baseline.")] = "guided",
     no_transfer: Annotated[bool, Option("--no-transfer", help="Learn nothing from other tasks' records.")] = False,
@@ -67,8 +69,10 @@ def tune_model(
     flags: CompileOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Search for faster schedules by measuring, and keep every trial in the tuning log."""
+    """Search for a faster graph and faster schedules by measuring, and keep every trial in the tuning log."""
     log = None if flags.log is False else flags.log or default_log()
+    if calibration:
+        note_input(calibration, "the calibration data")
     if output:
         from tilewright.driver.tune import check_savable
 
@@ -82,6 +86,7 @@ def tune_model(
             **{"target": flags.target, **flags.keywords},
             seconds=seconds,
             trials=trials,
+            calibration=calibration,
             seed=seed,
             strategy=strategy,
             transfer=not no_transfer,
@@ -95,13 +100,19 @@ def tune_model(
         raise typer.Exit(INTERRUPTED) from None
     if output:
         result.model.save(output)
-    cycles, sizes = _simulated_cycles(result, flags.target), _timed_sizes(result)
+    cycles, sizes = _simulated_cycles(result, flags.target), [] if calibration else _timed_sizes(result)
     if as_json:
-        job = {name: getattr(result, name) for name in ("trials", "seconds", "before", "after", "failures")}
+        names = "trials", "graph_trials", "seconds", "before", "after", "failures", "stopped", "changes"
+        job = {name: getattr(result, name) for name in names}
         timing = {"sizes": sizes, "simulated": bool(cycles), **cycles}
         show_json({"output": output, "log": log, **job, **timing, **build_fields(result.model)})
         return
-    show(f"{counted(result.trials, 'trial')} in {result.seconds:.1f} s" + f", logged in {log}" * bool(log))
+    graphs = f" and {result.graph_trials} of the graph" * bool(result.graph_trials)
+    show(f"{counted(result.trials, 'trial')}{graphs} in {result.seconds:.1f} s" + f", logged in {log}" * bool(log))
+    if result.stopped:
+        show(f"stopped early: {result.stopped}")
+    if result.changes:
+        show("\n".join(_table_of_changes(result)))
     if result.failures:
         show("failed: " + ", ".join(f"{count} {cause}" for cause, count in result.failures.items()))
     show("simulated " * bool(cycles) + latency_change(result.before, result.after))
@@ -112,6 +123,15 @@ def tune_model(
     show_build(result.model)
     if output:
         show(f"wrote {output}")
+
+
+def _table_of_changes(result: tw.TuneResult) -> list[str]:
+    rows = [["kernel", "before", "after", "to roofline", "decisions"]]
+    for change in result.changes:
+        left = duration(max(change.after - change.floor, 0) if change.floor else None)
+        causes = "; ".join(change.decisions[:MAX_CAUSES]) + "; ..." * (len(change.decisions) > MAX_CAUSES)
+        rows.append([first_few(change.kernels), duration(change.before), duration(change.after), left, causes])
+    return table(rows, numbers=range(1, 4))
 
 
 def _simulated_cycles(result: tw.TuneResult, target: str) -> dict[str, int]:

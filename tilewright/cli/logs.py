@@ -9,7 +9,7 @@ import typer
 
 from tilewright.cli import options
 from tilewright.cli.options import Json, Log
-from tilewright.cli.printing import show, show_json, show_result, table
+from tilewright.cli.printing import first_few, show, show_json, show_result, table
 from tilewright.errors import OptionError
 from tilewright.files import claim_output, default_log
 from tilewright.reports.units import counted, duration, rate
@@ -26,7 +26,7 @@ LogArgument = Annotated[Path | None, typer.Argument(metavar="LOG", help=options.
 
 @app.command("list")
 def list_tasks(path: LogArgument = None, log: Log = None, as_json: Json = False) -> None:
-    """Print a row for each task and target: its trials, failures and best time."""
+    """Print a row for each task and target: its trials, failures, best time and share of each model's time."""
     source, summaries = _chosen_log(path, log), []
     # Before the first tuning job there is no default log, which is nobody's mistake.
     if path or log or source.exists():
@@ -35,8 +35,10 @@ def list_tasks(path: LogArgument = None, log: Log = None, as_json: Json = False)
     if as_json:
         show_json({"tasks": [each.as_json() for each in summaries]})
     elif summaries:
-        headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner"]
+        headings = ["task", "key", "target", "trials", "failures", "best", "GFLOP/s", "winner", "share of models"]
         show("\n".join(table([headings, *map(_row, summaries)], numbers=range(3, 7))))
+        if any(each.passes_peak for each in summaries):
+            show("* above the machine's peak, because Winograd's method saves multiplications that are counted")
     else:
         show(f"{source} has no trials")
 
@@ -155,13 +157,17 @@ def _print_changes(changes: Changes, log: Path, as_json: bool) -> None:
         f"{counted(changes.tasks, 'task')}, {counted(changes.trials, 'trial')} and {counted(changes.winners, 'winner')}"
     )
     retired = f", and retired {counted(changes.retired, 'winner')}" if changes.retired else ""
+    counts = {"graph decision": changes.decisions, "mixture": changes.mixtures}
+    retired += "".join(f"; {counted(count, noun)}" for noun, count in counts.items() if count)
     show_result(f"added {added} to {log}{retired}", as_json, output=log, log=log, **vars(changes))
 
 
 def _row(summary: Summary) -> list[str]:
     names = [printable(summary.task.name, 60), summary.short_key, printable(summary.target, 80)]
-    figures = [f"{summary.trials:,}", f"{summary.failed:,}", duration(summary.seconds), rate(summary.gflops)]
-    return [*names, *figures, "yes" if summary.has_winner else "no"]
+    speed = rate(summary.gflops) + "*" * summary.passes_peak
+    figures = [f"{summary.trials:,}", f"{summary.failed:,}", duration(summary.seconds), speed]
+    models = first_few([f"{use.share:.1%} of {printable(use.name, 40)}" for use in summary.uses])
+    return [*names, *figures, "yes" if summary.has_winner else "no", models]
 
 
 def _headline(summary: Summary) -> list[str]:

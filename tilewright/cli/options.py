@@ -48,6 +48,18 @@ Weights = Annotated[
     str | None,
     Option("--weights", metavar="KIND", help="Store float weights as int8, int4, or with a group size as in int4:64."),
 ]
+ErrorBudget = Annotated[
+    float | None,
+    Option(
+        "--error-budget",
+        metavar="ERROR",
+        help="Use the fastest arithmetic that keeps the outputs' relative error within this, such as 0.02.",
+    ),
+]
+Calibration = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
+]
 Precision = Annotated[
     str | None,
     Option("--precision", metavar="DTYPE", help="Let float products use int16, bfloat16 or int8 where that is faster."),

@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 
 def quantize_model(
     model: options.SourceFile,
-    calibration: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="An .npz or .npy file of inputs, stacked along the first axis.", readable=False),
-    ] = None,
+    calibration: options.Calibration = None,
     weights: options.Weights = None,
     output: Annotated[
         Path | None,

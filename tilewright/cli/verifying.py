@@ -50,8 +50,9 @@ def verify_model(
         _show_text(verdict)
     if flags.weights and tolerance is None and not verdict.matches:
         warn("the reference has the weights that --weights rounds; say with --tolerance what that may cost")
-    if "precision" in flags.keywords and tolerance is None and not verdict.matches:
-        warn(f"the reference does not multiply in {flags.precision}; say with --tolerance what that may cost")
+    if {"precision", "error_budget"} & flags.keywords.keys() and tolerance is None and not verdict.matches:
+        arithmetic = "narrower arithmetic" if flags.error_budget else flags.precision
+        warn(f"the reference does not multiply in {arithmetic}; say with --tolerance what that may cost")
     if not verdict.matches:
         raise typer.Exit(MISMATCH)
 

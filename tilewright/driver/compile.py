@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.autotune.by_hand import check_schedule
+from tilewright.autotune.output_error import check_budget
 from tilewright.autotune.records import Choice, Records, log_path, open_records
 from tilewright.driver.collector import rare_full_collections
 from tilewright.driver.dump import Dump
@@ -16,7 +17,9 @@ from tilewright.driver.kernel import try_intrinsics
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
 from tilewright.driver.own_schedules import match_schedules, read_schedules, with_own_rules
+from tilewright.driver.planning import PartitionPlanner, Planned
 from tilewright.driver.sources import ImportedSource, Source, static_shapes
+from tilewright.dtypes import Array
 from tilewright.errors import LogError, OptionError, TargetError
 from tilewright.files import PathLike, current_job, job
 from tilewright.frontends.partitioning import Partition
@@ -26,7 +29,7 @@ from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.relay_like.planning.kernels import KernelGraph
-from tilewright.relay_like.planning.precision import EXACT, check_precision, with_precision
+from tilewright.relay_like.planning.precision import EXACT, check_precision
 from tilewright.runtime.model import (
     CompiledPartition,
     CompileReport,
@@ -42,6 +45,7 @@ from tilewright.schedule import Schedule
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
 from tilewright.targets.programs.assemble import assemble
+from tilewright.tuning_logs import Mixture
 
 MAX_LISTED_MISSES = 20
 
@@ -61,6 +65,7 @@ def compile(
     state: Mapping[str, str] | None = None,
     weights: str | None = None,
     precision: str = EXACT,
+    error_budget: float | None = None,
     threads: int | None = None,
     opt_level: int = 2,
     log: PathLike | bool | None = None,
@@ -78,7 +83,8 @@ def compile(
     keywords) and `example_kwargs`. One build serves every size of a dimension that `shapes` leaves dynamic, or those in
     its range in `dims`. `state` pairs inputs with the outputs that they take at the next call; they then stay inside
     the model. `weights` is "int8" or "int4", to store float weights as that. `precision` is the arithmetic that
-    products of floats may use where it is faster: "int16", "bfloat16" or "int8".
+    products of floats may use where it is faster: "int16", "bfloat16" or "int8". `error_budget` instead takes the
+    fastest arithmetic for each kernel with which `tw.tune` has measured this very model to stay within that error.
     Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.
     With `require_tuned`, a kernel without a record is an error.
     `dump_ir` names a folder to write each form of the model to. `signature` chooses among those of a TFLite file or a
@@ -89,13 +95,18 @@ def compile(
     against the default schedule's. `plugins` are Python files to run first.
     """
     load_plugins(plugins)
+    if schedule is not None and error_budget is not None:
+        raise OptionError("error_budget chooses each kernel's arithmetic and schedule, so it takes no schedule")
     if schedule is not None and schedules:
         raise OptionError("schedule and schedules would both schedule the kernel; give one of them")
     names: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
     targets = list(dict.fromkeys(parse_target(name, threads) for name in names))
     if len(targets) != 1 and not (targets and all(each.has_variants for each in targets)):
         raise TargetError(f"a list of targets names one or more CPUs, not {names!r}")
-    compilers = [Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules, precision) for each in targets]
+    compilers = [
+        Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules, precision, error_budget)
+        for each in targets
+    ]
     model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
     if schedule is not None:
         model.use_schedule(schedule)
@@ -154,10 +165,15 @@ class Compiler:
         dump: Dump,
         schedules: Any = None,
         precision: str = EXACT,
+        error_budget: float | None = None,
     ) -> None:
         passes_at(opt_level)
         self.target, self.opt_level, self.require_tuned, self.dump = target, opt_level, require_tuned, dump
-        self.precision = check_precision(precision)
+        self.precision, self.error_budget = check_precision(precision), error_budget
+        check_budget(error_budget)
+        if error_budget is not None and (precision != EXACT or schedules):
+            other = "schedules" if schedules else "precision"
+            raise OptionError(f"error_budget chooses each kernel's arithmetic and schedule, so it takes no {other}")
         self._job, self._schedules = current_job(), read_schedules(schedules)
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
@@ -188,33 +204,40 @@ class Compiler:
 
     def build(self, source: Source, partition: Partition, *, whole: bool = False) -> CompiledPartition:
         """If the partition is the `whole` model, each of the user's schedules must find its kernel there."""
-        graphs, own_rules = self.kernels(source, partition, whole=whole)
-        if not graphs:
+        planned, own_rules = self.kernels(source, partition, whole=whole)
+        if not planned.graphs:
             return self.completed(partition, None, None)
-        graph, choices = self.choose(graphs, own_rules)
+        graph, choices = self.choose(planned, own_rules)
         for key in own_rules if source.schedule is None else ():
             check_schedule(choices[key].kernel)
-        return self.completed(partition, *build_program(graph, choices, self.target, self.dump))
+        return self.completed(partition, *build_program(graph, choices, self.target, self.dump, planned.mixture))
 
-    def kernels(
-        self, source: Source, partition: Partition, *, whole: bool
-    ) -> tuple[list[KernelGraph], dict[str, Rule]]:
+    def kernels(self, source: Source, partition: Partition, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
         """The ways to group a partition into kernels, and the user's functions by the keys of their tasks."""
-        graphs = source.kernels(partition, self.target, self.opt_level, self.dump)
-        graphs = [with_precision(graph, self.precision) for graph in graphs]
-        if not graphs:
-            return [], {}
-        functions = {name: source.rule(function) for name, function in self._schedules.items()}
-        rules = match_schedules(graphs[-1], functions, whole=whole)
-        rules |= dict.fromkeys(graphs[-1].tasks, source.schedule) if source.schedule else {}
-        graph, rules = with_own_rules(graphs[-1], rules)
-        return [graph] if rules else graphs, rules
+        planner = PartitionPlanner(source, partition, self.target, self.opt_level, self.dump)
+        with open_records(self.log, self.target, warns=False) as records:
+            if self.error_budget is not None and (partition.graph or not isinstance(source, ImportedSource)):
+                planned = planner.by_mixture(records, self.error_budget, required=self.require_tuned)
+            else:
+                planned = planner.by_decisions(records, self.precision)
+        return self.with_own_rules(planned, source, whole=whole)
 
-    def choose(
-        self, graphs: Sequence[KernelGraph], own_rules: Mapping[str, Rule]
-    ) -> tuple[KernelGraph, dict[str, Choice]]:
+    def with_own_rules(self, planned: Planned, source: Source, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
+        if not planned.graphs:
+            return planned, {}
+        functions, last = (
+            {name: source.rule(function) for name, function in self._schedules.items()},
+            planned.graphs[-1],
+        )
+        rules = match_schedules(last, functions, whole=whole)
+        rules |= dict.fromkeys(last.tasks, source.schedule) if source.schedule else {}
+        graph, rules = with_own_rules(last, rules)
+        return Planned([graph]) if rules else planned, rules
+
+    def choose(self, planned: Planned, own_rules: Mapping[str, Rule]) -> tuple[KernelGraph, dict[str, Choice]]:
         with open_records(self.log, self.target, own_rules) as records:
-            graph = best_grouping(graphs, records)
+            records.pinned = planned.pinned
+            graph = best_grouping(planned.graphs, records)
             choices = {key: records.choose(task) for key, task in graph.tasks.items()}
         if self.require_tuned:
             _refuse_misses(choices)
@@ -239,17 +262,30 @@ def best_grouping(graphs: Sequence[KernelGraph], records: Records) -> KernelGrap
 
 
 def build_program(
-    graph: KernelGraph, choices: Mapping[str, Choice], target: Target, dump: Dump
+    graph: KernelGraph,
+    choices: Mapping[str, Choice],
+    target: Target,
+    dump: Dump,
+    mixture: Mixture | None = None,
+    packed: dict[Hashable, Array] | None = None,
 ) -> tuple[Program, CompileReport]:
     dump.kernels(graph, choices)
-    program = assemble(graph, {key: choice.kernel for key, choice in choices.items()}, target)
+    program = assemble(graph, {key: choice.kernel for key, choice in choices.items()}, target, packed)
     tuned = sum(choices[call.task.key].record is not None for call in graph.calls)
     activations = program.arena_bytes + program.scratch_bytes + target.threads * program.thread_scratch_bytes
     on_cpu = tuple((node, step.reason) for step in program.steps if step.reason for node in step.sources or [step.name])
     needs = tuple(dict.fromkeys(graph.sizes.guards.values())) if graph.sizes else ()
     narrowed = tuple({(step.name, step.arithmetic): None for step in program.steps if step.arithmetic})
     return program, CompileReport(
-        len(graph.calls), tuned, activations, program.weights.nbytes, _misses(choices), on_cpu, needs, narrowed
+        len(graph.calls),
+        tuned,
+        activations,
+        program.weights.nbytes,
+        _misses(choices),
+        on_cpu,
+        needs,
+        narrowed,
+        mixture.error if mixture else None,
     )
 
 

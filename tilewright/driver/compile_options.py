@@ -24,6 +24,7 @@ class CompileOptions:
     state: Mapping[str, str] | None = None
     weights: str | None = None
     precision: str = "float32"
+    error_budget: float | None = None
     signature: str | None = None
     entry: str | None = None
     threads: int | None = None
@@ -64,4 +65,13 @@ class CompileOptions:
 
         load_plugins(self.plugins)
         target = parse_target(self.target, self.threads)
-        return Compiler(target, self.opt_level, self.log, self.require_tuned, dump, self.schedules, self.precision)
+        return Compiler(
+            target,
+            self.opt_level,
+            self.log,
+            self.require_tuned,
+            dump,
+            self.schedules,
+            self.precision,
+            self.error_budget,
+        )

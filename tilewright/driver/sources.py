@@ -25,6 +25,7 @@ from tilewright.relay_like.passes.fix_sizes import fix_sizes
 from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
+from tilewright.relay_like.sampling import DEFAULTS
 from tilewright.relay_like.types import Dim
 from tilewright.runtime.arrays import check_names, check_shapes
 from tilewright.runtime.model import Convention, Shapes
@@ -33,6 +34,7 @@ from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.state import StateSlot
 from tilewright.schedule import Schedule, trace
 from tilewright.targets import Target
+from tilewright.targets.base import Planner
 from tilewright.targets.lowered import Rule
 from tilewright.te.index import Index, Var, as_index
 from tilewright.te.printer import format_index
@@ -57,13 +59,19 @@ class Source(ABC):
     def dynamic_partition(self, facts: SizeFacts) -> Partition:
         """The model for all the sizes that the facts allow. Raises `NeedsFixedSizes` if there is none."""
 
-    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        """The kernels of a partition, if it has any. Further entries are other ways to divide the same work."""
+    def planner(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> Planner | None:
+        """None unless the partition is a graph."""
         if (graph := partition.graph) is None:
-            return []
+            return None
         dump.graph("imported", graph)
-        first = [f"quantize_weights={self.weights}"] if self.weights else []
-        return [target.plan(graph, opt_level, dump.graph, first)]
+        return target.planner(
+            graph, opt_level, dump.graph, [f"quantize_weights={self.weights}"] if self.weights else []
+        )
+
+    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        """Those of a partition by default, if it has any. Further entries are other ways to divide the same work."""
+        planner = self.planner(partition, target, opt_level, dump)
+        return [planner.plan(DEFAULTS, dump.graph)] if planner else []
 
     def rule(self, function: Rule) -> Rule:
         """A user's function of a schedule, as it applies to the last of the `kernels`."""

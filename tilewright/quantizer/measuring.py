@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -10,13 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.autotune.calibration import Batch
+from tilewright.autotune.output_error import Error
 from tilewright.driver.compile import compile
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.quantizer.outliers import Outliers
 from tilewright.quantizer.placement import Layer
 from tilewright.quantizer.ranges import Histogram
-from tilewright.quantizer.samples import Batch
 from tilewright.quantizer.writing import Recipe, write_switchable
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.passes.quantize_weights import Rounding, Use
@@ -36,42 +36,6 @@ class Probe:
 
     def __call__(self, batch: Batch) -> Values:
         return {x: batch[x.name] for x in self.graph.inputs} | dict(zip(self.graph.outputs, self._model.run(batch)))
-
-
-class Error:
-    """How far a tensor is from its reference, over many batches.
-
-    For floats it is the norm of the difference over that of the reference, and otherwise the share that differs.
-    """
-
-    def __init__(self) -> None:
-        self._noise = self._signal = 0.0
-        self._is_float = True
-
-    def add(self, actual: Array, expected: Array) -> None:
-        self._is_float = dtypes.is_float(expected.dtype.name)
-        if not self._is_float:
-            self._signal += expected.size
-            self._noise += np.count_nonzero(actual != expected) if actual.shape == expected.shape else expected.size
-            return
-        if actual.shape != expected.shape:  # Values decide some shapes. Nothing then counts as right.
-            actual = np.zeros_like(expected)
-        if not math.isfinite(signal := _energy(expected)):  # A mask's infinities have no size.
-            finite = np.isfinite(expected)
-            actual, expected = actual[finite], expected[finite]
-            signal = _energy(expected)
-        self._signal += signal
-        self._noise += _energy(actual - expected)
-
-    @property
-    def value(self) -> float:
-        share = self._noise / (self._signal or 1.0)
-        return math.inf if math.isnan(share) else math.sqrt(share) if self._is_float else share
-
-
-def _energy(x: Array) -> float:
-    flat = x.reshape(-1) if x.dtype.name in ("float32", "float64") else x.astype(np.float32).reshape(-1)
-    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 def _row_errors(actual: Array, expected: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +13,8 @@ from typing import Any, TypeVar
 import onnx
 from tqdm import tqdm
 
+from tilewright.autotune.calibration import Calibration
+from tilewright.autotune.output_error import check_budget
 from tilewright.driver.opening import open_source
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import job
@@ -30,7 +31,6 @@ from tilewright.quantizer.outliers import Outliers
 from tilewright.quantizer.placement import Layer, find_layers, make_plan
 from tilewright.quantizer.ranges import METHODS, choose_range
 from tilewright.quantizer.result import LayerError, QuantizeResult
-from tilewright.quantizer.samples import Calibration
 from tilewright.quantizer.writing import Recipe, write_quantized
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.passes.quantize_weights import Rounding, Use, find_uses
@@ -214,8 +214,7 @@ def _check_options(method: Any, percentile: Any, per_channel: Any, activations: 
         raise OptionError(f"percentile must be above 50 and at most 100, such as 99.99, not {percentile!r}")
     if percentile is not None and method != "percentile":
         raise OptionError(f"a percentile is given, but the method is {method}; choose the method percentile")
-    if error_budget is not None and not (_is_number(error_budget) and 0 < error_budget < math.inf):
-        raise OptionError(f"error_budget must be a positive relative error, such as 0.02, not {error_budget!r}")
+    check_budget(error_budget)
 
 
 def _is_number(value: Any) -> bool:

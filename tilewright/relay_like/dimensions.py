@@ -33,6 +33,7 @@ class DynamicShapes:
     forms: Mapping[Var, Index] = field(default_factory=dict)  # Of the dimensions that follow from others.
     # Sizes that a kernel works out as the model runs, each with its limit. They are the last outputs of the graph.
     measured: Mapping[Var, int] = field(default_factory=dict)
+    points: tuple[Mapping[str, int], ...] = ()  # Sizes by name that a user's samples have, for the shape buckets.
 
     @property
     def is_symbolic(self) -> bool:

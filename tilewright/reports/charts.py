@@ -85,6 +85,15 @@ def convergence_chart(curve: Convergence, trials: int) -> str:
     return plot.svg("trial", "time", *marks)
 
 
+def error_chart(confirmed: Sequence[Point], others: Sequence[Point]) -> str:
+    """Of errors and times. An error of 0, which is float32's, stands at the left edge."""
+    least = min([error for error, _ in (*confirmed, *others) if error] or [1e-3]) / 10
+    sure, unsure = ([(error or least, seconds) for error, seconds in points] for points in (confirmed, others))
+    errors, times = zip(*sure, *unsure)
+    plot = Plot(log_scale([*errors, 10 * least], "{:.0e}".format), log_scale(times, duration))
+    return plot.svg("relative error", "time", plot.dots(unsure, "dots"), plot.dots(sure, "record"))
+
+
 def prediction_chart(points: Sequence[Point]) -> str:
     scale = log_scale([seconds for point in points for seconds in point], duration)
     plot = Plot(scale, scale)

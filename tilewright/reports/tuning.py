@@ -1,6 +1,7 @@
 """A log as one HTML page, which needs no scripts and no network."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tilewright.files import PathLike, write_atomically
@@ -16,6 +17,7 @@ MAX_ROWS = 2000
 MAX_SECTIONS = 200
 MAX_CURVE_POINTS = 250
 MAX_PREDICTIONS = 2500
+MAX_MIXTURES, MAX_MODELS = 2000, 20
 
 
 def write_report(log: PathLike, destination: PathLike) -> list[Summary]:
@@ -35,6 +37,7 @@ def _page(log: TuningLog, summaries: Sequence[Summary]) -> str:
 <section><h2>Predicted against measured</h2>{_predictions(log)}</section>
 <section><h2>Failures by cause</h2>{_failures(log, summaries)}</section>
 </div>
+{_mixtures(log)}
 <section><h2>Summary</h2>{_overview(by_effort)}</section>
 <h2>Convergence and best schedules</h2>
 {_left_out(len(summaries), MAX_SECTIONS)}
@@ -61,6 +64,20 @@ def _predictions(log: TuningLog) -> str:
     shown = f"A sample of {len(points):,} from " if len(points) < total else ""
     caption = f"{shown}{counted(total, 'prediction')}. Half are within a factor of {factor:.2f} of the measured time."
     return f"<p>{caption}</p>{charts.prediction_chart(points)}"
+
+
+def _mixtures(log: TuningLog) -> str:
+    by_model: defaultdict[tuple[str, str, str], list[tuple[float, float, bool]]] = defaultdict(list)
+    for each in log.select("mixtures", "seconds > 0 ORDER BY created DESC LIMIT ?", MAX_MIXTURES):
+        by_model[each.model, each.name, each.target].append((each.error, each.seconds, each.confirmed))
+    sections = []
+    for (_, name, target), points in list(by_model.items())[:MAX_MODELS]:
+        chart = charts.error_chart(*([x[:2] for x in points if x[2] == wanted] for wanted in (True, False)))
+        caption = "The large dots were confirmed on other samples than they were chosen on. Float32 is at the left."
+        sections.append(
+            f"<section><h2>Time against error: {text(name)}</h2><p>{text(target)}. {caption}</p>{chart}</section>"
+        )
+    return f'<div class="columns">{"".join(sections)}</div>' if sections else ""
 
 
 def _failures(log: TuningLog, summaries: Sequence[Summary]) -> str:

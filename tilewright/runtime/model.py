@@ -48,10 +48,12 @@ class CompileReport:
     on_cpu: tuple[tuple[str, str], ...] = ()  # For an accelerator: each node that stays on the CPU, and why.
     requirements: tuple[str, ...] = ()  # The guards: what dynamic sizes must meet, beyond their ranges.
     arithmetic: tuple[tuple[str, str], ...] = ()  # Each distinct kernel whose products are narrowed, and to what.
+    error: float | None = None  # With an error budget: the worst output's relative error, as the tuner measured it.
 
     def __str__(self) -> str:
         counts = Counter(dtype for _, dtype in self.arithmetic)
         narrowed = "".join(f"; {count} distinct kernels multiply in {dtype}" for dtype, count in counts.items())
+        narrowed += f"; measured error {self.error:.2g}" if self.error is not None else ""
         return (
             f"{self.tuned} of {self.kernels} kernels matched the tuning log; "
             f"weights {self.weight_bytes / 1e6:.1f} MB, activations {self.arena_bytes / 1e6:.1f} MB{narrowed}"

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
-from tilewright.relay_like.passes.pipeline import Pass, passes_at, run_passes
+from tilewright.relay_like.passes.pipeline import DECIDING, Pass, passes_at, run_passes
 from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
 from tilewright.relay_like.planning.measured_sizes import measure_first
-from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
+from tilewright.relay_like.planning.shape_buckets import with_bucket_points, with_shape_buckets
 from tilewright.relay_like.planning.state import update_in_place
+from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.runtime.cuda.kernels import Launch
 from tilewright.runtime.program import CPU, Machine, Program
@@ -60,6 +61,22 @@ class Simulation(ABC):
     @abstractmethod
     def cycles_by_kernel(self, program: Program) -> list[int]:
         """For each kernel of a whole model, in order, also those that run on the host."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    """The rest of a pipeline, which the tuner runs many times with other decisions."""
+
+    target: Target
+    graph: Graph
+    passes: Sequence[str]
+    opt_level: int
+
+    def plan(self, sampler: GraphSampler, watch: Watch = lambda *_: None) -> KernelGraph:
+        graph = replace(self.graph, sizes=with_bucket_points(self.graph.sizes, self.graph.nodes, sampler))
+        for name, graph in run_passes(graph, self.passes, self.target, sampler):  # noqa: B020
+            watch(name, graph)
+        return with_unique_names(self.target.plan_kernels(graph, self.opt_level, watch))
 
 
 class Target(ABC):
@@ -119,12 +136,17 @@ class Target(ABC):
         """The names of the passes that prepare a graph for it, in order."""
         return passes_at(opt_level, has_state=self.takes_sizes and bool(graph.state))
 
-    def plan(self, graph: Graph, opt_level: int, watch: Watch, first: Sequence[str] = ()) -> KernelGraph:
-        """Run the passes in `first` and then the pipeline, and cut the result into kernels."""
+    def planner(self, graph: Graph, opt_level: int, watch: Watch, first: Sequence[str] = ()) -> Planner:
+        """Run the passes in `first`, and then the pipeline as far as no decision is made."""
         names = (*first, *self.pipeline(graph, opt_level))
-        for name, graph in run_passes(graph, names, self):  # noqa: B020
+        fixed = next((n for n, name in enumerate(names) if name in DECIDING), len(names))
+        for name, graph in run_passes(graph, names[:fixed], self):  # noqa: B020
             watch(name, graph)
-        return with_unique_names(self.plan_kernels(graph, opt_level, watch))
+        return Planner(self, graph, names[fixed:], opt_level)
+
+    def plan(self, graph: Graph, opt_level: int, watch: Watch, first: Sequence[str] = ()) -> KernelGraph:
+        """Run all passes with their default decisions, and cut the result into kernels."""
+        return self.planner(graph, opt_level, watch, first).plan(DEFAULTS, watch)
 
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
@@ -143,6 +165,15 @@ class Target(ABC):
     def link(self, program: Program, graph: KernelGraph) -> Program:
         """Finish a program that has a step for each kernel."""
         return program
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        """The narrow arithmetics that it gains by, the most exact first."""
+        return ()
+
+    def speed_of(self, arithmetic: str) -> float:
+        """At best, of products in a narrow arithmetic over those in float32."""
+        return 1
 
     def rounds_to(self, task: Task, code: bytes) -> Collection[str]:
         """The narrow floats whose precision a kernel's products may have, whatever the type of its result."""

@@ -13,11 +13,13 @@ from tilewright.errors import LogError
 from tilewright.files import PathLike, write_atomically
 from tilewright.files.text import text_stream
 from tilewright.tuning_logs.records import Record, from_row, parse_json, to_row
+from tilewright.tuning_logs.schema import COLUMNS
 from tilewright.tuning_logs.store import Changes, TuningLog
 
-JSONL_VERSION = 1
+JSONL_VERSION = 2
 
-_KINDS = {"tasks": "task", "trials": "trial", "winners": "winner"}
+_KINDS = {table: table.removesuffix("s") for table in COLUMNS}
+_FIRST_KINDS = ("tasks", "trials", "winners")  # They are as in version 1, and say so, so that every release reads them.
 
 # More than the largest record takes, with every character escaped, so whatever is exported can be imported.
 MAX_LINE_BYTES = 16 << 20
@@ -40,12 +42,13 @@ def export_jsonl(log: PathLike, destination: PathLike) -> int:
 
 
 def write_jsonl(log: PathLike, file: BinaryIO) -> int:
-    """Write a log's tasks, trials and winners, in that order. Returns the number of lines."""
+    """Write a log's records, table by table. Returns the number of lines."""
     lines = 0
     for table, row in map(to_row, _read_log(log)):
         # Each line carries the version, so that files can be filtered and concatenated. Escaping all but ASCII keeps
         # control characters from a terminal, and Unicode's line separators from tools that would split at them.
-        file.write(json.dumps({"kind": _KINDS[table], "version": JSONL_VERSION} | row).encode() + b"\n")
+        version = 1 if table in _FIRST_KINDS else JSONL_VERSION
+        file.write(json.dumps({"kind": _KINDS[table], "version": version} | row).encode() + b"\n")
         lines += 1
     return lines
 
@@ -71,7 +74,8 @@ def _read_log(path: PathLike) -> Iterator[Record]:
     with TuningLog.open(path, write=False) as log, log.snapshot() as snapshot:
         yield from snapshot.tasks()
         yield from snapshot.trials()
-        yield from snapshot.select("winners", "true ORDER BY id")
+        for table in list(COLUMNS)[2:]:
+            yield from snapshot.select(table, "true ORDER BY id")
 
 
 def _read_jsonl(path: PathLike) -> Iterator[Record]:
@@ -107,8 +111,8 @@ def _parse_line(line: str) -> Record | None:
     version = fields.pop("version", None)
     if isinstance(version, int) and version > JSONL_VERSION:
         raise LogError(f"the record comes from a newer release (version {version}). Upgrade Tilewright")
-    if version != JSONL_VERSION:
-        raise LogError(f"version must be {JSONL_VERSION}, not {reprlib.repr(version)}")
+    if version not in (1, JSONL_VERSION):
+        raise LogError(f"version must be 1 or {JSONL_VERSION}, not {reprlib.repr(version)}")
     kind = fields.pop("kind", None)
     for table, name in _KINDS.items():
         if kind == name:

@@ -6,9 +6,9 @@ import reprlib
 import secrets
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 from tilewright.errors import LogError
 from tilewright.tuning_logs.schema import COLUMNS
@@ -99,12 +99,91 @@ class Trial:
             raise LogError("only a winner can be retired")
 
 
-Record: TypeAlias = TaskInfo | Trial
+@dataclass(frozen=True)
+class GraphDecision:
+    """One way to decide something about a subgraph. `compile` follows it unless it is retired, as a loser is."""
+
+    subgraph: str  # the SHA-256 of its operators and types, in hex
+    topic: str  # such as "layout" or "chain"
+    target: str
+    value: str  # JSON text
+    ratio: float | None  # the time of the kernels that it changed, over their time without it
+    retired: bool = False
+    job: str = ""
+    created: float = field(default_factory=time.time)
+    uid: str = field(default_factory=new_uid)
+
+    def __post_init__(self) -> None:
+        _check_fields(self, ("subgraph", "topic", "target", "value"), optional=("ratio",))
+        parse_json("value", self.value)
+        _normalise(self, retired=_flag("retired", self.retired))
+
+    @classmethod
+    def of(cls, name: str, target: str, value: object, ratio: float | None = None, **fields: Any) -> Self:
+        topic, _, subgraph = name.partition("@")
+        return cls(subgraph, topic, target, json.dumps(value), ratio, **fields)
+
+    @property
+    def name(self) -> str:
+        return f"{self.topic}@{self.subgraph}"
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One model with an arithmetic for each kernel, and what was measured of it."""
+
+    model: str  # the SHA-256 of its graph and its weights, in hex
+    name: str
+    target: str
+    rule: str
+    plan: str  # JSON text: all that its error depends on
+    seconds: float
+    ratio: float  # its time over that of the model in float32, with which it took turns
+    error: float
+    confirmed: bool  # the error is also that on samples which had no part in choosing it
+    job: str = ""
+    created: float = field(default_factory=time.time)
+    uid: str = field(default_factory=new_uid)
+
+    def __post_init__(self) -> None:
+        _check_fields(self, ("model", "target", "rule"), ("seconds", "ratio", "error"))
+        _check_text("plan", self.plan, limit=MAX_LONG_TEXT)
+        parse_json("plan", self.plan)
+        _normalise(self, name=_free_text("name", self.name), confirmed=_flag("confirmed", self.confirmed))
+
+
+@dataclass(frozen=True)
+class Use:
+    """A task's part in a model, at the end of a job."""
+
+    task: str
+    target: str
+    name: str  # the model's
+    share: float  # of its time
+    peak: float | None  # the machine's GFLOP/s, in the task's arithmetic
+    job: str = ""
+    created: float = field(default_factory=time.time)
+    uid: str = field(default_factory=new_uid)
+
+    def __post_init__(self) -> None:
+        _check_fields(self, ("task", "target"), ("share",), ("peak",))
+        _normalise(self, name=_free_text("name", self.name))
+
+
+Record: TypeAlias = TaskInfo | Trial | GraphDecision | Mixture | Use
+_KINDS: dict[str, type[Record]] = {
+    "tasks": TaskInfo,
+    "trials": Trial,
+    "decisions": GraphDecision,
+    "mixtures": Mixture,
+    "uses": Use,
+}
 
 
 def to_row(record: Record) -> tuple[str, dict[str, Any]]:
     """The table that a record belongs in, and its value for each column."""
-    table = "tasks" if isinstance(record, TaskInfo) else "winners" if record.winner else "trials"
+    table = next(table for table, kind in _KINDS.items() if isinstance(record, kind))
+    table = "winners" if isinstance(record, Trial) and record.winner else table
     return table, {column: getattr(record, column) for column in COLUMNS[table]}
 
 
@@ -115,13 +194,7 @@ def from_row(table: str, row: Mapping[str, Any]) -> Any:
         raise LogError(f"the record lacks {', '.join(missing)}")
     if unknown := [name for name in row if name not in columns]:
         _refuse("each field", unknown[0], f"one of {', '.join(columns)}")
-    match table:
-        case "tasks":
-            return TaskInfo(**row)
-        case "winners":
-            return Trial(**row, status="ok", winner=True)
-        case _:
-            return Trial(**row)
+    return Trial(**row, status="ok", winner=True) if table == "winners" else _KINDS[table](**row)
 
 
 def parse_json(name: str, text: str) -> Any:
@@ -144,6 +217,17 @@ def parse_json(name: str, text: str) -> Any:
     if level:
         raise LogError(too_deep)
     return value
+
+
+def _check_fields(record: Any, texts: Sequence[str], amounts: Sequence[str] = (), optional: Sequence[str] = ()) -> None:
+    """Also the job, the time and the uid. Amounts are numbers from 0, and those that are optional may be None."""
+    for name in (*texts, "uid"):
+        _check_text(name, getattr(record, name))
+    for name in (*amounts, *(name for name in optional if getattr(record, name) is not None)):
+        _normalise(record, **{name: _number(name, getattr(record, name))})
+        if getattr(record, name) < 0:
+            _refuse(name, getattr(record, name), "0 or more")
+    _normalise(record, job=_free_text("job", record.job), created=_number("created", record.created))
 
 
 def _numbers(name: str, values: object) -> tuple[float, ...]:

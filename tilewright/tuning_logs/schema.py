@@ -54,6 +54,48 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE INDEX trials_by_age ON trials (created)",
         "CREATE INDEX winners_by_task ON winners (task, target, retired, seconds)",
     ),
+    (
+        """CREATE TABLE decisions (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            subgraph TEXT NOT NULL,
+            topic TEXT NOT NULL,
+            target TEXT NOT NULL,
+            value TEXT NOT NULL,
+            ratio REAL,
+            retired INTEGER NOT NULL DEFAULT 0,
+            job TEXT NOT NULL DEFAULT '',
+            created REAL NOT NULL
+        )""",
+        """CREATE TABLE mixtures (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            model TEXT NOT NULL,
+            name TEXT NOT NULL,
+            target TEXT NOT NULL,
+            rule TEXT NOT NULL,
+            seconds REAL NOT NULL,
+            ratio REAL NOT NULL,
+            error REAL NOT NULL,
+            confirmed INTEGER NOT NULL,
+            job TEXT NOT NULL DEFAULT '',
+            created REAL NOT NULL,
+            plan TEXT NOT NULL
+        )""",
+        """CREATE TABLE uses (
+            id INTEGER PRIMARY KEY,
+            uid TEXT NOT NULL UNIQUE,
+            task TEXT NOT NULL,
+            target TEXT NOT NULL,
+            name TEXT NOT NULL,
+            share REAL NOT NULL,
+            peak REAL,
+            job TEXT NOT NULL DEFAULT '',
+            created REAL NOT NULL
+        )""",
+        "CREATE INDEX decisions_by_target ON decisions (target, retired)",
+        "CREATE INDEX mixtures_by_model ON mixtures (model, target)",
+    ),
 ]
 
 # The columns of the current version that hold a record's fields. JSON Lines carries the same ones.
@@ -74,6 +116,22 @@ COLUMNS = {
         "features",
     ),
     "winners": ("uid", "task", "target", "rule", "seconds", "retired", "job", "created", "trace"),
+    "decisions": ("uid", "subgraph", "topic", "target", "value", "ratio", "retired", "job", "created"),
+    "mixtures": (
+        "uid",
+        "model",
+        "name",
+        "target",
+        "rule",
+        "seconds",
+        "ratio",
+        "error",
+        "confirmed",
+        "job",
+        "created",
+        "plan",
+    ),
+    "uses": ("uid", "task", "target", "name", "share", "peak", "job", "created"),
 }
 JSON_COLUMNS = frozenset({"descriptor", "features"})
 

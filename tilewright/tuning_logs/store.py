@@ -15,7 +15,17 @@ from typing import TYPE_CHECKING, Any, Self
 from tilewright.errors import LogError, OptionError
 from tilewright.files import PathLike, note_input
 from tilewright.tuning_logs import connection, schema
-from tilewright.tuning_logs.records import Record, TaskInfo, Trial, from_row, new_uid, parse_json, to_row
+from tilewright.tuning_logs.records import (
+    GraphDecision,
+    Mixture,
+    Record,
+    TaskInfo,
+    Trial,
+    from_row,
+    new_uid,
+    parse_json,
+    to_row,
+)
 from tilewright.tuning_logs.schema import COLUMNS, JSON_COLUMNS, Unusable
 
 if TYPE_CHECKING:
@@ -27,11 +37,8 @@ BATCH = 500
 _NAMES = {table: ", ".join(columns) for table, columns in COLUMNS.items()}
 
 # Retirement is the only change that a row can undergo, and it is never undone, so merges agree in any order.
-_IF_KNOWN = {
-    "tasks": "ON CONFLICT DO NOTHING",
-    "trials": "ON CONFLICT DO NOTHING",
-    "winners": "ON CONFLICT (uid) DO UPDATE SET retired = 1 WHERE excluded.retired AND NOT retired",
-}
+_RETIRE = "ON CONFLICT (uid) DO UPDATE SET retired = 1 WHERE excluded.retired AND NOT retired"
+_IF_KNOWN = {table: _RETIRE if "retired" in columns else "ON CONFLICT DO NOTHING" for table, columns in COLUMNS.items()}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Changes:
     trials: int
     winners: int  # standing or retired
     retired: int  # its own winners that the other log knew to be beaten
+    decisions: int = 0  # about graphs: new ones, and its own that were retired
+    mixtures: int = 0
 
 
 class TuningLog:
@@ -99,6 +108,18 @@ class TuningLog:
             self._insert(winner)
         return winner
 
+    def set_decisions(self, decisions: Iterable[GraphDecision], withdrawn: Iterable[GraphDecision] = ()) -> None:
+        """Store them all or none. Those that stand, and those that are `withdrawn`, retire the others of their name."""
+        decisions = list(decisions)
+        with self._writing():
+            for each in (*withdrawn, *(each for each in decisions if not each.retired)):
+                self._writer.execute(
+                    "UPDATE decisions SET retired = 1 WHERE subgraph = ? AND topic = ? AND target = ? AND retired = 0",
+                    [each.subgraph, each.topic, each.target],
+                )
+            for each in decisions:
+                self._insert(each)
+
     def add_all(self, records: Iterable[Record]) -> None:
         """Store all the records or none. Of a record that is known, only a winner's retirement is taken."""
         with self._writing():
@@ -124,7 +145,8 @@ class TuningLog:
         finally:
             with connection.reporting(self.path):
                 self._writer.execute("DETACH other")
-        return Changes(changed["tasks"], changed["trials"], winners, retired=changed["winners"] - winners)
+        retired = changed["winners"] - winners
+        return Changes(changed["tasks"], changed["trials"], winners, retired, changed["decisions"], changed["mixtures"])
 
     def prune(self, keep: int) -> int:
         """Delete all but the `keep` best trials of each task and target. Returns how many went.
@@ -158,6 +180,14 @@ class TuningLog:
         """The winners that are not retired, on `target` or on any: by task and target, and then fastest first."""
         condition = "retired = 0 AND target = coalesce(?, target) ORDER BY task, target, seconds, uid"
         return self.select("winners", condition, target)
+
+    def decisions(self, target: str, *, standing: bool) -> list[GraphDecision]:
+        """All, or those that are not retired. Merging logs can leave several of a name, and the newest comes last."""
+        return self.select("decisions", "target = ? AND retired <= ? ORDER BY created, uid", target, not standing)
+
+    def mixtures(self, model: str, target: str) -> list[Mixture]:
+        """The fastest first."""
+        return self.select("mixtures", "model = ? AND target = ? ORDER BY ratio, created DESC, uid", model, target)
 
     def trials(self, task: str | None = None, target: str | None = None, limit: int | None = None) -> Iterator[Trial]:
         """The trials that match at the time of the call, oldest first. With `limit`, only that many of the newest."""

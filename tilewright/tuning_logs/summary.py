@@ -1,14 +1,15 @@
 """What a log says about each task. SQLite does the counting, from an index, so a million trials are no burden."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import OptionError
 from tilewright.tuning_logs import connection
 from tilewright.tuning_logs.readable import printable, read_trace
-from tilewright.tuning_logs.records import FAILURES, TaskInfo, Trial
+from tilewright.tuning_logs.records import FAILURES, TaskInfo, Trial, Use
 from tilewright.tuning_logs.schema import Unusable
 from tilewright.tuning_logs.store import TuningLog
 
@@ -30,6 +31,7 @@ class Summary:
     trials: int
     failures: dict[str, int]  # by status
     best: Trial | None  # the winner that `compile` would use, or else the fastest trial
+    uses: tuple[Use, ...] = ()  # in the latest job on each model, the largest share first
 
     @property
     def short_key(self) -> str:
@@ -52,6 +54,13 @@ class Summary:
         speed = self.task.flops / self.seconds / 1e9 if self.seconds else 0
         return speed if 0 < speed < math.inf else None
 
+    @property
+    def passes_peak(self) -> bool:
+        """Whether its rate is above the machine's, because Winograd's method does not do all that is counted."""
+        peak = max((use.peak or 0 for use in self.uses), default=0)
+        steps = read_trace(self.best.trace).steps if self.best and 0 < peak < (self.gflops or 0) else []
+        return any(step.startswith("s.winograd(") for step in steps)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "name": self.task.name,
@@ -62,6 +71,8 @@ class Summary:
             "winner": self.has_winner,
             "best_seconds": self.seconds,
             "gflops": self.gflops,
+            "passes_peak": self.passes_peak,
+            "models": [{"name": use.name, "share": use.share} for use in self.uses],
         }
 
 
@@ -110,11 +121,21 @@ def summarise(log: TuningLog) -> list[Summary]:
                 best[task, target] = fastest
     # Filtering an export can leave trials without the record of their task.
     known = {task.key: task for task in log.tasks()}
+    uses = _latest_uses(log)
     summaries = [
-        Summary(known.get(task) or TaskInfo(task, "?", "", 0, ()), target, trials, failures, best.get((task, target)))
-        for (task, target), (trials, failures) in totals.items()
+        Summary(known.get(at[0]) or TaskInfo(at[0], "?", "", 0, ()), at[1], *counts, best.get(at), tuple(uses[at]))
+        for at, counts in totals.items()
     ]
     return sorted(summaries, key=lambda each: (each.task.name, each.task.key, each.target))
+
+
+def _latest_uses(log: TuningLog) -> Mapping[tuple[str, str], list[Use]]:
+    """By task and target. A later job on a model may have cut it into other kernels."""
+    everything, found = log.select("uses", "true ORDER BY created"), defaultdict[tuple[str, str], list[Use]](list)
+    latest = {(use.name, use.target): use.job for use in everything}
+    for use in sorted(everything, key=lambda use: -use.share):
+        found[use.task, use.target] += [use] * (latest[use.name, use.target] == use.job)
+    return found
 
 
 def matching(summaries: Sequence[Summary], wanted: str) -> list[Summary]:

@@ -5,12 +5,14 @@ pays for reading one layout and writing another, and the target's estimate inclu
 
 The nodes are visited in order. What the rest of the graph costs depends only on the layouts of the values that are
 still to be read, so of all plans that agree on those, only the cheapest is kept.
+
+The tuner may then give another layout to each family of images, which are those that are best laid out alike.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
@@ -19,11 +21,13 @@ from typing import Protocol, TypeAlias
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.patterns import Pattern, advancing, classify, convolves, expression, is_channelwise
 from tilewright.relay_like.planning.aliases import stacks
+from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.relay_like.types import Blocked, TensorType
 from tilewright.te.index import ONE, product
 from tilewright.te.tensor import ComputeOp, operations
 
 MAX_PLANS = 48  # With few images alive at once the result is the optimum. With many, the dearest plans are dropped.
+ESTIMATED = "estimated"
 
 Layout: TypeAlias = Blocked | None
 
@@ -73,7 +77,7 @@ class _Plan:
     before: _Plan | None = None
 
 
-def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
+def assign_layouts(graph: Graph, costs: LayoutCosts, sampler: GraphSampler = DEFAULTS) -> Graph:
     uses, free = _find_images(graph)
     last_reader = {value: node for node in uses for value in node.inputs}
 
@@ -115,7 +119,24 @@ def assign_layouts(graph: Graph, costs: LayoutCosts) -> Graph:
     for value in reversed(free):
         assert best is not None
         new[value], best = replace(value, type=replace(value.type, layout=best.layout)), best.before
+    for family in _families(uses, free) if sampler is not DEFAULTS else ():
+        named = {f"blocks of {x.size}" if x else "row-major": x for x in costs.layouts(family[0].type)}
+        others = [name for name, layout in named.items() if any(new[x].type.layout != layout for x in family)]
+        nodes = list(dict.fromkeys(node for x in family for node in (graph.producers[x], *graph.users[x])))
+        if (name := sampler.choose("layout", nodes, [ESTIMATED, *others], ESTIMATED)) != ESTIMATED:
+            new |= {x: replace(x, type=replace(x.type, layout=named[name])) for x in family}
     return replace(graph, nodes=tuple(node.substitute(new) for node in graph.nodes))
+
+
+def _families(uses: Mapping[Node, ImageKernel], free: Collection[Value]) -> list[list[Value]]:
+    """A result joins the operands of its shape whose channels it keeps, such as a residual."""
+    families: dict[Value, list[Value]] = {}
+    for node in (node for node in uses if node.output in free):
+        kept = _operands(node)[uses[node].use is Use.MIXES :]
+        family = next((families[x] for x in kept if x in families and x.shape == node.output.shape), [])
+        family.append(node.output)
+        families[node.output] = family
+    return [family for value, family in families.items() if value is family[0]]
 
 
 def _find_images(graph: Graph) -> tuple[dict[Node, ImageKernel], dict[Value, None]]:

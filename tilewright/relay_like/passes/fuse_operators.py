@@ -6,6 +6,8 @@ users. A view costs nothing, so it joins every group that uses it.
 
 Last, contractions are chained where one block of the second needs just one block of the first: attention, and a
 convolution before a depthwise one. The schedule decides whether the values between them are ever whole in memory.
+
+The tuner may leave out an epilogue, a transpose or a chain, and may chain a product to any other that makes its rows.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
 from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.planning.provenance import Provenance
+from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.te.index import as_index
 
 MAX_GROUP_NODES = 48
@@ -34,7 +37,7 @@ class _Group:
     members: list[Node] = field(default_factory=list)
 
 
-def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
+def fuse_operators(graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False) -> Graph:
     """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain."""
     graph = eliminate_dead_code(graph)
     patterns = {node: classify(node) for node in graph.nodes}
@@ -48,6 +51,7 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
     for node in graph.nodes:
         if patterns[node] is Pattern.CONTRACTION:
             members = _epilogue(graph, node, free, position, outputs)
+            members = members if sampler.choose("epilogue", members, (True, len(members) == 1), True) else [node]
             group = _Group(members[-1], members)
             homes |= {member: [group] for member in members}
 
@@ -72,7 +76,9 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
             return False  # The steps of a loop write it in place. In its reader it would be a branch for each.
         if Pattern.CONTRACTION in held:
             # A contraction reads each element many times, and would repeat any work that was fused into its reads.
-            return patterns[node] is Pattern.VIEW and not bare
+            if patterns[node] is not Pattern.VIEW or bare:
+                return False
+            return bool(sampler.choose("fused_transpose", [node, *group.members], (True, node.op != "transpose"), True))
         return patterns[node] is not Pattern.REDUCTION or held.count(Pattern.REDUCTION) < MAX_GROUP_REDUCTIONS
 
     for node in reversed(graph.nodes):
@@ -86,7 +92,7 @@ def fuse_operators(graph: Graph, *, bare: bool = False) -> Graph:
                 group.members.append(node)
 
     groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
-    groups = groups if bare else _chain(graph, groups, homes, patterns)
+    groups = groups if bare else _chain(graph, groups, homes, patterns, sampler)
     return replace(graph, nodes=tuple(as_one_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
 
 
@@ -112,7 +118,11 @@ def _read_in_part(node: Node) -> Sequence[Value]:
 
 
 def _chain(
-    graph: Graph, groups: list[_Group], homes: Mapping[Node, list[_Group]], patterns: Mapping[Node, Pattern]
+    graph: Graph,
+    groups: list[_Group],
+    homes: Mapping[Node, list[_Group]],
+    patterns: Mapping[Node, Pattern],
+    sampler: GraphSampler,
 ) -> list[_Group]:
     makers, outputs = {group.last.outputs[0]: group for group in groups}, set(graph.outputs)
     merged: set[_Group] = set()
@@ -145,9 +155,24 @@ def _chain(
             scores = [x for node in before.members for x in node.inputs if x.shape == anchor.inputs[0].shape]
             first = next((each for x in scores if is_product(each := feeding(x, before), of_images=False)), None)
             chained = [first, before] if first and all(x.data is None for x in anchor.inputs) else []
+        pays = bool(chained)
+        if not chained and _mixes_rows_with_weights(anchor) and group.last.output not in outputs:
+            is_norm = members(before, Pattern.REDUCTION) and not members(before, Pattern.CONTRACTION)
+            chained = [before] if is_norm or is_product(before, of_images=convolves(anchor)) else []
+        nodes = [node for each in (*chained, group) for node in each.members]
+        chained = chained if sampler.choose("chain", nodes, (False, bool(chained)), pays) else []
         group.members += [node for each in chained for node in each.members]
         merged.update(chained)
     return [group for group in groups if group not in merged]
+
+
+def _mixes_rows_with_weights(anchor: Node) -> bool:
+    """Whether each row or pixel of a product needs only its own of the first operand."""
+    weights = anchor.inputs[-1]
+    is_pointwise = not convolves(anchor) or (
+        not is_channelwise(anchor) and all(size == 1 for size in weights.shape[2:])
+    )
+    return len(anchor.inputs) == 2 and weights.data is not None and is_pointwise
 
 
 def _epilogue(

@@ -32,6 +32,7 @@ from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 from tilewright.relay_like.passes.skip_masked_keys import skip_masked_keys
 from tilewright.relay_like.passes.trim_attention import trim_attention
 from tilewright.relay_like.passes.widen_scatters import widen_scatters
+from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -53,6 +54,7 @@ SIMPLIFICATION = (
     "fit_integer_products",
     "share_tables",
 )
+DECIDING = ("merge_projections", "separate_pools", "skip_masked_keys", "fuse_operators", "assign_layouts")
 _LEVELS = (
     ("eliminate_dead_code",),
     (*SIMPLIFICATION, "fuse_operators"),
@@ -78,14 +80,16 @@ def passes_at(opt_level: int, *, has_state: bool = False) -> tuple[str, ...]:
     return (*on_state, *_LEVELS[opt_level]) if has_state else _LEVELS[opt_level]
 
 
-def run_passes(graph: Graph, names: Sequence[str], target: PassTarget) -> Iterator[tuple[str, Graph]]:
+def run_passes(
+    graph: Graph, names: Sequence[str], target: PassTarget, sampler: GraphSampler = DEFAULTS
+) -> Iterator[tuple[str, Graph]]:
     """Each pass's name, and the graph after it. One takes an argument, as in `quantize_weights=int8`."""
-    for name, function in [(name, _find_pass(name, target)) for name in names]:
+    for name, function in [(name, _find_pass(name, target, sampler)) for name in names]:
         graph = function(graph)
         yield name.partition("=")[0], graph
 
 
-def _find_pass(name: str, target: PassTarget) -> Pass:
+def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
     if (kind := name.removeprefix("quantize_weights=")) != name:
         return partial(quantize_weights, kind=kind)
     generic: tuple[Pass, ...] = (
@@ -110,7 +114,7 @@ def _find_pass(name: str, target: PassTarget) -> Pass:
         trim_attention,
         widen_scatters,
     )
-    table: dict[str, Pass] = {
+    table: dict[str, Callable[..., Graph]] = {
         **{function.__name__: function for function in generic},
         "assign_layouts": partial(assign_layouts, costs=target),
         "fit_integer_products": partial(fit_integer_products, target=target),
@@ -120,4 +124,5 @@ def _find_pass(name: str, target: PassTarget) -> Pass:
     if name not in table:
         known = ", ".join(sorted([*table, "quantize_weights=KIND"]))
         raise OptionError(f"there is no pass {name!r}; the passes are {known}")
-    return table[name]
+    is_deciding = name in DECIDING and name not in target.passes and sampler is not DEFAULTS
+    return partial(table[name], sampler=sampler) if is_deciding else table[name]

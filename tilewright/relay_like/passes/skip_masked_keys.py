@@ -20,6 +20,7 @@ from tilewright.relay_like.ops.bands import Band, in_band
 from tilewright.relay_like.ops.stages import stage
 from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, rewrite, scalar_of
 from tilewright.relay_like.registry import find_operator
+from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.te import nodes
 from tilewright.te.expr import from_index
 from tilewright.te.grid import Grid
@@ -33,7 +34,7 @@ MAX_STEPS = 16  # Of the arithmetic that makes a mask.
 MAX_TESTS = 4
 
 
-def skip_masked_keys(graph: Graph) -> Graph:
+def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS) -> Graph:
     @cache
     def formula(value: Value, steps: int = MAX_STEPS) -> te.Tensor | None:
         """The value as an expression in positions alone."""
@@ -51,11 +52,14 @@ def skip_masked_keys(graph: Graph) -> Graph:
         is_by_rows = softmax.attrs["axis"] % weights.type.rank == weights.type.rank - 1 > 0
         if not (is_by_rows and values.type.rank > 1 and len(graph.users[softmax.output]) == 1 + cleaned):
             return None
-        if as_index(weights.shape[-2]).hi < MIN_QUERIES or weights in graph.outputs:
+        pays = as_index(weights.shape[-2]).hi >= MIN_QUERIES
+        if weights in graph.outputs or (sampler is DEFAULTS and not pays):
             return None
         for scores, mask, shows in _readings(masking):
             fits = scores.type == weights.type and mask.shape[-2:] == weights.shape[-2:]
             if fits and (tensor := formula(mask)) and (band := _band_of(tensor, shows)):
+                if not sampler.choose("banded", [masking, softmax, product], (False, True), pays):
+                    return None
                 b.sources = softmax.sources + masking.sources
                 weights = b.banded_softmax(scores, band=band)
                 weights = b.where(b.is_nan(weights), 0, weights) if cleaned else weights

@@ -7,23 +7,54 @@ sizes that they are scheduled and tuned for, and each call runs the one whose si
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from tilewright.relay_like.dimensions import MIDDLE, POSITIONS, DynamicShapes, typical_value
+from tilewright.relay_like.graph import Node
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
+from tilewright.relay_like.sampling import GraphSampler
 from tilewright.runtime.sizing import Dimension
+from tilewright.schedule.sampling import Decision
 from tilewright.te.canonical import symbols_in_order
 from tilewright.te.index import ONE, ZERO, Index, Var, as_index, minimum, product
 from tilewright.te.sizes import with_sizes
 from tilewright.te.tensor import ComputeOp, operations
 
 MIN_RATIO = 2  # Between the rows of two buckets.
+FAR = 4  # A default bucket stays only if no sample has rows within this factor of its own.
+BUCKETS, MAX_POINTS = "buckets", 3
 # The note on tasks that must all read one copy of their weights, whatever else their schedules decide.
 SHARES_WEIGHTS = "shared weights"
+
+
+def bucket_points(samples: Sequence[Mapping[str, int]]) -> list[dict[str, int]]:
+    """Of the sizes in some calls: small ones, the usual ones, and those at which half of the work is done."""
+    ordered = sorted((dict(x) for x in samples if math.prod(x.values()) > 1), key=lambda x: math.prod(x.values()))
+    work = list(accumulate(math.prod(each.values()) for each in ordered))
+    picks = {len(ordered) // 6, len(ordered) // 2, bisect_left(work, work[-1] / 2)} if ordered else set()
+    return [ordered[n] for n in sorted(picks)]
+
+
+def with_bucket_points(
+    sizes: DynamicShapes | None, nodes: Sequence[Node], sampler: GraphSampler
+) -> DynamicShapes | None:
+    """With those that the tuner has taken from samples, as far as they still lie in the ranges."""
+    if not (sizes and sizes.dimensions):
+        return sizes
+    name, points = sampler.recall(BUCKETS, nodes)
+    if points is None:
+        return sizes
+    ranges = {each.name: range(max(each.least, 1), each.most + 1) for each in sizes.usual.values()}
+    given = [point for point in points if isinstance(point, dict)][:MAX_POINTS] if isinstance(points, list) else []
+    known = [{dim: n for dim, n in point.items() if dim in ranges} for point in given]
+    fitting = [x for x in known if all(type(n) is int and n in ranges[dim] for dim, n in x.items())]
+    sampler.decisions[name] = Decision(name, (points,), points)
+    return replace(sizes, points=tuple(fitting))
 
 
 def with_shape_buckets(graph: KernelGraph, *, several: bool = True) -> KernelGraph:
@@ -51,14 +82,21 @@ def _buckets(task: Task, sizes: DynamicShapes, several: bool) -> list[tuple[Task
     # What sets the number of results. The length of a reduction changes little in a schedule.
     counted = [s for s in symbols if ranges[s].role != "history" and s in product(task.outputs[0].dims).free]
     stages = [op for op in operations(tensor.op for tensor in task.outputs) if isinstance(op, ComputeOp)]
+    sampled = [{s: point.get(ranges[s].name) or typical_value(ranges[s]) for s in symbols} for point in sizes.points]
     if not (several and counted) or not any(op.reduction and reuses_elements(op) for op in stages):
-        return [(*_for_sizes(task, {s: typical_value(ranges[s]) for s in symbols}), ZERO)]
+        return [(*_for_sizes(task, sampled[-1] if sampled else {s: typical_value(ranges[s]) for s in symbols}), ZERO)]
+
+    def rows_at(point: Mapping[Var, int]) -> int:
+        return math.prod(point[symbol] for symbol in counted)
 
     shared = replace(task, notes=(*task.notes, (SHARES_WEIGHTS, True)))
-    points = [{s: typical_value(ranges[s], at if s in counted else MIDDLE) for s in symbols} for at in POSITIONS]
-    counts = [math.prod(point[symbol] for symbol in counted) for point in points]
-    if counts[-1] < MIN_RATIO * counts[0]:
-        points, counts = points[-1:], counts[-1:]
+    defaults = [{s: typical_value(ranges[s], at if s in counted else MIDDLE) for s in symbols} for at in POSITIONS]
+    far = [x for x in defaults if not any(rows_at(x) / FAR < rows_at(y) < rows_at(x) * FAR for y in sampled)]
+    points: list[dict[Var, int]] = []
+    for point in sorted([*sampled, *far], key=rows_at, reverse=True):
+        if not points or rows_at(points[0]) >= MIN_RATIO * rows_at(point):
+            points.insert(0, point)
+    counts = list(map(rows_at, points))
     rows, borders = product(map(as_index, counted)), [math.isqrt(a * b) for a, b in pairwise(counts)]
     tests = [
         [rows - low - 1 for low in borders[:n][-1:]] + [high - rows for high in borders[n : n + 1]]

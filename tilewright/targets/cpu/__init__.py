@@ -74,6 +74,13 @@ class CpuTarget(Target):
         at = names.index("fuse_operators")
         return (*names[:at], "regroup_norms", "separate_pools", "skip_masked_keys", *names[at:])
 
+    @property
+    def precisions(self) -> Sequence[str]:
+        return [dtype for dtype in ("int16", "bfloat16", "int8") if self.cpu.speed_of(dtype) > 1]
+
+    def speed_of(self, arithmetic: str) -> float:
+        return max(self.cpu.speed_of(arithmetic), 2 * (arithmetic == "int8"))  # As much with 7 bits.
+
     def features(self, schedule: Schedule) -> tuple[float, ...]:
         return features.describe(schedule, self.cpu, self.threads)
 

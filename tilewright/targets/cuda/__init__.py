@@ -80,6 +80,10 @@ class CudaTarget(Target):
         if (here := _this_gpu()).architecture != self.gpu.architecture:
             raise TargetError(f"the target is {self._name}, but this machine's {here.name} is sm_{here.architecture}")
 
+    @property
+    def precisions(self) -> Sequence[str]:
+        return ["bfloat16"] * (self.gpu.architecture >= 80)
+
     def rounds_to(self, task: Task, code: bytes) -> Collection[str]:
         """Tensor cores round their operands, and TF32 has the precision of float16."""
         used = {tensor.dtype for tensor in task.inputs} | ({"float16"} if b".tf32" in code else set())

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
 from tilewright.relay_like.planning.memory import plan_memory
@@ -25,9 +26,11 @@ PACKING_THREADS = 2
 _Place = tuple[int, Index]  # A base, and an offset from it.
 
 
-def assemble(graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target) -> Program:
-    """`kernels` has an entry for the key of each task."""
-    weights, formulas = Weights(kernels), Formulas(graph.sizes)
+def assemble(
+    graph: KernelGraph, kernels: Mapping[str, Lowered], target: Target, packed: dict[Hashable, Array] | None = None
+) -> Program:
+    """`kernels` has an entry for the key of each task. `packed` is as for `Weights`."""
+    weights, formulas = Weights(kernels, packed), Formulas(graph.sizes)
     places, arena = _places(graph)
     measured = list(graph.sizes.measured if graph.sizes else ())
     outputs = graph.outputs[: len(graph.outputs) - len(measured)]

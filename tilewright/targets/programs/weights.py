@@ -23,8 +23,9 @@ MAX_REPEATED_BYTES = 1 << 14  # That a bucket may have for itself.
 
 
 class Weights:
-    def __init__(self, kernels: Mapping[str, Lowered]) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Mapping[str, Lowered], packed: dict[Hashable, Array] | None = None) -> None:
+        """`packed` keeps the constants that have been computed, for other builds of the same graph."""
+        self._kernels, self._packed = kernels, packed
         self._offsets: dict[Hashable, int] = {}
         self._writers: list[Callable[[Array], None]] = []
         self._recipes: dict[Tensor, tuple[str, list[Tensor]]] = {}
@@ -35,7 +36,7 @@ class Weights:
         if (key := self._key(tensor, call)) not in self._offsets:
             kernel = self._kernels[call.task.key]
             constants = {t: x.data for t, x in zip(kernel.task.inputs, call.inputs) if x.data is not None}
-            compute = partial(kernel.precompute, tensor, constants)
+            compute = partial(self._computed, key, partial(kernel.precompute, tensor, constants))
             self._offsets[key] = self._reserve(tensor.shape, tensor.dtype, tensor.nbytes, compute)
         return self._offsets[key]
 
@@ -56,6 +57,11 @@ class Weights:
         """The block, which is complete once the iterator has been exhausted."""
         block = allocate(self._nbytes)
         return block, packers.map(lambda write: write(block), self._writers)
+
+    def _computed(self, key: Hashable, compute: Callable[[], Array]) -> Array:
+        if self._packed is None:
+            return compute()
+        return self._packed[key] if key in self._packed else self._packed.setdefault(key, compute())
 
     def _constants(self, call: KernelCall) -> dict[Hashable, int]:
         tensors = self._kernels[call.task.key].inputs

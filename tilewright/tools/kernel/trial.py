@@ -77,12 +77,12 @@ def find_kernel(model: Any, name: str, options: CompileOptions) -> Lowered:
     partition, cause = first_partition(source, inputs, compiler.target)
     if partition is None:
         raise dynamic_shapes_error(inputs, "show its kernels", cause)
-    graphs, rules = compiler.kernels(source, partition, whole=not partition.question)
-    if not graphs:
+    planned, rules = compiler.kernels(source, partition, whole=not partition.question)
+    if not (graphs := planned.graphs):
         raise partitioned_error(partition.question, "show its kernels")
     check_one_kernel(name, tasks := find_kernels(graphs[-1], name), all_buckets=False)
     calls = tuple(call for call in graphs[-1].calls if call.task.key in tasks)
-    [choice] = compiler.choose([replace(graphs[-1], calls=calls)], rules)[1].values()
+    [choice] = compiler.choose(replace(planned, graphs=[replace(graphs[-1], calls=calls)]), rules)[1].values()
     return choice.kernel
 
 

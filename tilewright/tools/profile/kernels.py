@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.autotune.roofline import Roofline, least_nanoseconds
+from tilewright.driver.roofline import RooflineMeter
 from tilewright.dtypes import Array
 from tilewright.runtime import abi
 from tilewright.runtime.device import EMULATED
@@ -14,7 +16,6 @@ from tilewright.runtime.host import repeat_for
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.program import Program, Step
 from tilewright.tools.profile.bench import WARM_UP_SECONDS, check_budget, stopwatch
-from tilewright.tools.profile.roofline import Level, Roofline, RooflineMeter
 
 MIN_RUNS = 12  # Only the middle half of them is used.
 
@@ -129,18 +130,3 @@ def _typical_run(runs: Array) -> Array:
     middle = np.argsort(runs.sum(axis=1))[quarter : len(runs) - quarter]
     typical: Array = runs[middle].mean(axis=0)
     return typical
-
-
-def least_nanoseconds(step: Step, roofline: Roofline, weights: Level) -> tuple[float | None, str | None]:
-    """The time that the roofline allows a step, and the roof that sets it."""
-    if step.flops is None or step.nbytes is None or step.weight_bytes is None:
-        return None, None
-    # Activations were written moments ago, so they are in the nearest cache that this kernel's own fit into.
-    activation_bytes = step.nbytes - step.weight_bytes
-    activations = roofline.level(activation_bytes)
-    transfers = [
-        (step.weight_bytes / weights.gbps, weights.name),
-        (activation_bytes / activations.gbps, activations.name),
-    ]
-    computing, moving = step.flops / roofline.gflops, sum(duration for duration, _ in transfers)
-    return (computing, "compute") if computing > moving else (moving, max(transfers)[1])

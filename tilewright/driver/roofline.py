@@ -6,11 +6,11 @@ import itertools
 import math
 import statistics
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright import te
+from tilewright.autotune.roofline import Level, Roofline
 from tilewright.driver.kernel import build
 from tilewright.dtypes import Array
 from tilewright.runtime.host import usable_cores
@@ -27,24 +27,6 @@ SUMS = 8  # Vectors that a read is added into, so that no load waits for an addi
 # hide the cost of the call, and short enough that most calls on a busy machine are not interrupted.
 CACHED_BYTES, STREAMED_BYTES = 48 * MIB, 8 * MIB
 MEMORY_PROBE_BYTES = 64 * MIB, 512 * MIB  # The least and the most, whatever size the last cache claims to have.
-
-
-@dataclass(frozen=True)
-class Level:
-    """A cache, or main memory."""
-
-    name: str
-    capacity: float  # The largest working set that it holds, in bytes.
-    gbps: float
-
-
-@dataclass(frozen=True)
-class Roofline:
-    gflops: float
-    levels: tuple[Level, ...]  # Nearest first. The last holds anything.
-
-    def level(self, working_set: int) -> Level:
-        return next(level for level in self.levels if working_set <= level.capacity)
 
 
 class RooflineMeter:
