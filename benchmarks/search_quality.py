@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.searching import search
 from benchmarks.workloads import HELD_OUT, MODEL_WEIGHT_BYTES, kernel
-from tilewright.autotune.cost_model import CostModel, starting_model
+from tilewright.autotune.cost_model import CostModel
 from tilewright.autotune.devices import Request, make_workload
 from tilewright.autotune.local import LocalDevices
 from tilewright.autotune.preparation import Settings
@@ -71,7 +71,7 @@ def ordered_pairs(scores, times):
 
 def judge_ranking(target, devices):
     """The starting model ranks a pool that it has seen nothing of, against the median of several timings."""
-    model, rows = CostModel(starting_model()), []
+    model, rows = CostModel(transfer=True), []
     print(f"{'workload':38} {'pairs':>6} {'in 2x':>6} {'top 5':>6} {'two timings agree':>18}")
     for name, define in HELD_OUT:
         pool = Pool(kernel(define), target, devices, RANKED_POOL, TIMINGS)

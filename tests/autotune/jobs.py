@@ -77,6 +77,36 @@ def tune(source, log, **options):
     return tw.tune(source, log=log, **{"threads": 1, "progress": False, "transfer": False, **options})
 
 
+def network(seed=0, rows=None):
+    """A small model with something to decide for every graph pass, and inputs for it."""
+    rng, b = np.random.default_rng(seed), GraphBuilder()
+    channels, size, width = (int(rng.choice(each)) for each in ((16, 24, 32), (10, 12, 17), (24, 32, 64)))
+
+    def weights(*shape):
+        return rng.standard_normal(shape, np.float32) / np.float32(
+            np.sqrt(shape[0] if len(shape) < 4 else np.prod(shape[1:]))
+        )
+
+    def conv(x, filters, window=1, groups=1):
+        kernel, pads = weights(filters, x.shape[1] // groups, window, window), ((window // 2,) * 2,) * 2
+        return b.relu(b.add(b.conv(x, kernel, pads=pads, groups=groups), weights(filters, 1, 1)))
+
+    x = conv(b.input("image", (rows or 1, 3, size, size)), channels, 3)
+    x = b.add(x, conv(conv(conv(x, 2 * channels), 2 * channels, 3, 2 * channels), channels))
+    x = conv(conv(b.max_pool(x, kernel=(3, 3), pads=((1, 1),) * 2), channels), width)
+    count, batch = size * size, x.shape[0]
+    x = b.transpose(b.reshape(x, shape=(batch, width, count)), perm=(0, 2, 1))
+    normed = b.layer_norm(x, weights(width), weights(width))
+    q, k, v = (b.matmul(normed, weights(width, width)) for _ in range(3))
+    scores = b.add(
+        b.matmul(q, b.transpose(k, perm=(0, 2, 1))), np.triu(np.full((count, count), -np.inf, np.float32), 1)
+    )
+    x = b.add(x, b.matmul(b.softmax(scores), v))
+    gated = b.mul(b.sigmoid(b.matmul(x, weights(width, 96))), b.matmul(x, weights(width, 96)))
+    x = b.matmul(b.layer_norm(b.matmul(gated, weights(96, width)), weights(width), weights(width)), weights(width, 40))
+    return b.finish({"y": x}), {"image": rng.standard_normal((2 if rows else 1, 3, size, size), np.float32)}
+
+
 def rows(log, columns="trace", table="trials"):
     with closing(sqlite3.connect(log)) as db:
         found = db.execute(f"SELECT {columns} FROM {table} ORDER BY id").fetchall()

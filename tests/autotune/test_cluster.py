@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from distributed import Client
 
-from tests.autotune.jobs import assert_multiplies, count, matmul, rows, tune, wait_until
+from tests.autotune.jobs import assert_multiplies, count, matmul, network, rows, tune, wait_until
 from tilewright.autotune import cluster
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.runtime.host import usable_cores
@@ -126,6 +126,13 @@ def test_a_job_outlives_a_worker(tmp_path, log):
             result = job.result()
         assert (result.trials, len(set(rows(log))), result.failures) == (24, 24, {})
         assert set(committed) <= set(rows(log, "uid"))
+
+
+@pytest.mark.full
+def test_graphs_and_arithmetic_are_searched_on_the_workers(running, log):
+    graph, feeds = network()
+    result = tune(graph, log, trials=48, cluster=running[0], error_budget=0.02, calibration=[feeds, network()[1]])
+    assert result.graph_trials and result.error <= 0.02 and rows(log, "uid", "decisions")
 
 
 def self_signed_certificate(path):

@@ -70,6 +70,7 @@ def test_every_kernel_has_varied_results_which_show_a_step_missing_from_any_redu
 
 
 def test_a_compiled_kernel_whose_sum_is_slightly_wrong_is_caught_behind_three_clamps(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")  # The fault is planted behind the back of the key.
     target = parse_target("cpu", threads=1)
     task = next(task for task in tasks_of(4, "cpu", monkeypatch) if "quantized_add_dequantize" in task.name)
     workload = make_workload(task, target, 0)

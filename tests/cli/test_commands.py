@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import tilewright as tw
 from tests.frontends.onnx_models import assert_close
 from tests.small_models import X, Y, compiler_modules, dense, run_python
+from tilewright.autotune.changes import Change
 from tilewright.relay_like import GraphBuilder, from_text, load_text, save_text
 
 
@@ -84,14 +84,17 @@ def test_tune_hands_on_every_flag(command, monkeypatch):
 
     def tune(source, target, **options):
         received.update(options)
-        return SimpleNamespace(model=tw.compile(source), trials=3, seconds=1, before=2, after=1, failures={"crash": 1})
+        change = Change(("conv_a", "conv_b"), 2e-3, 1e-3, ("layout: row-major",), 4e-4)
+        return tw.TuneResult(tw.compile(source), 3, 1, 2, 1, {"crash": 1}, (), None, (change,), 2, "nothing is left")
 
     monkeypatch.setitem(vars(tw), "tune", tune)
     flags = "--seconds 5 --trials 3 --seed 9 --strategy random --no-transfer --no-defaults --no-log -O1"
+    flags += " --error-budget 0.02 --calibration m.onnx"
     printed = command(f"tune m.onnx {flags}").out
     wanted = {"seconds": 5, "trials": 3, "seed": 9, "strategy": "random", "transfer": False, "defaults": False}
-    assert received.items() >= {**wanted, "log": False, "opt_level": 1}.items()
-    assert "1 crash" in printed and "2.00x" in printed
+    assert received.items() >= {**wanted, "log": False, "opt_level": 1, "error_budget": 0.02}.items()
+    assert "1 crash" in printed and "2.00x" in printed and "stopped early: nothing is left" in printed
+    assert "conv_a, conv_b 2 ms 1 ms 600 us layout: row-major" in " ".join(printed.split())
 
 
 def test_an_interrupted_tune_says_where_its_trials_are(command, monkeypatch):

@@ -16,7 +16,7 @@ from tilewright import te
 from tilewright.relay_like import GraphBuilder
 from tilewright.relay_like.planning.kernels import extract_kernels
 from tilewright.targets import parse_target
-from tilewright.targets.cpu import hardware, intrinsics
+from tilewright.targets.cpu import dot_steps, hardware, intrinsics
 from tilewright.targets.llvm_ir.assembler import Assembler
 from tilewright.targets.lowered import default_schedule
 
@@ -42,7 +42,7 @@ def emulate_vnni(monkeypatch):
         intrinsics.int8_dot.cache_clear()
         monkeypatch.setattr(Assembler, "call", written_out)
         monkeypatch.setattr(hardware.Cpu, "dot_depth", 4)
-        monkeypatch.setitem(intrinsics._BYTE_STEPS, (4, lanes), (intrinsics._add_fours_vnni, None))
+        monkeypatch.setitem(dot_steps.BYTE_STEPS, (4, lanes), (dot_steps._add_fours_vnni, None))
         return used
 
     yield switch

@@ -62,7 +62,7 @@ def test_the_largest_records_fit_on_a_line(log, path, tmp_path, task, trial):
         (b"[" * 100_000, "nested"),
         (b"9" * 5000, "not valid JSON"),
         (b" " * MAX_LINE_BYTES, "longer than 16 MiB"),
-        ({"version": 2}, "newer release"),
+        ({"version": 3}, "newer release"),
         ({"version": None}, "version must be 1"),
         ({"kind": []}, "kind must be one of task, trial, winner"),
         ({"colour": "red"}, "colour"),

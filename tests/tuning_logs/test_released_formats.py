@@ -7,11 +7,12 @@ import pytest
 from tilewright.tuning_logs import TuningLog, import_jsonl
 
 HERE = Path(__file__).parent
+LATER = {"decisions": "value", "mixtures": "error", "uses": "share"}
 
 
 @pytest.mark.parametrize("write", [False, True])
-@pytest.mark.parametrize("sample", ["version_1.sql", "version_1.jsonl"])
-def test_version_1_opens_for_ever(path, edit, sample, write):
+@pytest.mark.parametrize("sample", ["version_1.sql", "version_1.jsonl", "version_2.sql", "version_2.jsonl"])
+def test_each_version_opens_for_ever(path, edit, sample, write):
     if sample.endswith(".sql"):
         edit(path, (HERE / sample).read_text())
     else:
@@ -19,6 +20,8 @@ def test_version_1_opens_for_ever(path, edit, sample, write):
     with TuningLog.open(path, write=write) as log:
         [task] = log.tasks()
         [winner] = log.winners(task.key, "zen3")
+        later = [getattr(x, name) for table, name in LATER.items() for x in log.select(table, "true")]
+        assert later == (['"row-major"', 0.004, 0.5] if "2" in sample else [])
         assert (task.name, task.flops, task.descriptor) == ("double", 64, (1.0, 0.5))
         assert (winner.uid, winner.seconds, winner.rule) == ("w2", 0.002, "injective@1")
         assert '["1.width",16]' in winner.trace

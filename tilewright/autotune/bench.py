@@ -42,7 +42,7 @@ from tilewright.te.tensor import ComputeOp, Tensor, operations
 
 HOPELESS = 2.0  # Times the baseline's time. A candidate beyond it is cut short.
 # While its ratio to the baseline is under the first number, a candidate gets this many seconds and pairs of runs.
-SCREENING = ((HOPELESS, 0.002, 2), (1.2, 0.005, 3), (1.03, 0.012, 5))
+SCREENING = ((HOPELESS, 0.002, 2), (1.15, 0.003, 3), (1.02, 0.008, 5))
 THOROUGH = ((HOPELESS, 0.01, 3), (1.0, 0.04, 8), (0.995, 0.1, 16))
 TOGETHER_SECONDS = 0.05  # For the kernels of two ways to plan a region.
 MAX_PAIRS = 400

@@ -116,7 +116,7 @@ class GraphSearch:
         kept = []
         if (plan := self._plan(start, changes)) is not None:
             built, regions = self._builds.program(plan.graph), compare(start.graph, plan.graph)[1]
-            race = self._builds.race([program, built]) if self._error(built, program) <= tolerance else None
+            race = self._builds.race([program, built], 0.4) if self._error(built, program) <= tolerance else None
             for change in changes if race else ():
                 assert race is not None
                 region = _region_of(change, start, regions)

@@ -130,13 +130,13 @@ class Job:
         # With a simulator and a number of trials the job is repeatable, so the clock must decide nothing.
         repeatable = self._builds.target.simulation is not None and brief.seconds == math.inf
         budget = min(brief.seconds, 600) if brief.seconds < math.inf else 30
-        affordable = MAX_BUILDS if repeatable else int(0.06 * budget / build_seconds)
+        affordable = MAX_BUILDS if repeatable else int(0.04 * budget / build_seconds)
         end_to_end = EndToEnd(graph, program, self._builds, affordable)
         tuner.states = self._tasks.states(graph)
         floors = dict(zip((call.task.key for call in graph.calls), self._floors(program) or ()))
         for state in tuner.states:
             state.floor = floors.get(state.info.key, 0)
-        needed = (end_to_end.count * 0.4 + 1) * build_seconds + 2 * self._builds.timing_seconds
+        needed = (end_to_end.count + 2.5) * build_seconds + 2.5 * self._builds.timing_seconds
         # However long the set-up took, a short job gets a share of its time to search in.
         deadline = max(self._end - needed, time.monotonic() + min(brief.seconds / 4, 3))
         # However slow the model, each build is timed four times.

@@ -54,7 +54,7 @@ class MixtureSearch:
         self._reference = builds.outputs(exact, self._samples)
         precisions = builds.target.precisions
         uniform = [builds.program(with_precision(plan.graph, dtype)) for dtype in precisions]
-        race = builds.race([exact, *uniform])
+        race = builds.race([exact, *uniform], 0.5)
         self._seconds = race.seconds(0) if race else 0
         self.record({}, 1, 0, confirmed=True)
         if race is None:

@@ -11,7 +11,9 @@ import numpy as np
 from tilewright.autotune.cost_model import CostModel
 from tilewright.autotune.space import Candidate, Space
 
-OFFSPRING = 4  # Candidates that are made and scored for each one that is measured.
+# Candidates that are made and scored for each one that is measured: fewer where a schedule has so many stages that
+# making it costs a good part of measuring it.
+OFFSPRING, FEW_OFFSPRING, LONG_TRACE = 3, 1.5, 2500
 EXPLORATION = 0.125  # The share of trials that ignore the cost model.
 PARENTS = 8
 MAX_POOL = 1024
@@ -55,7 +57,7 @@ class Search:
         take(self._seeds, count)
         if len(picks) < count and self._model is not None and self._model.is_informed:
             guided = len(picks) + sum(self.space.rng.random() >= EXPLORATION for _ in range(count - len(picks)))
-            take(self._evolve(self._model, (guided - len(picks)) * OFFSPRING), guided)
+            take(self._evolve(self._model, (guided - len(picks)) * self._offspring_each), guided)
         misses = 0
         while len(picks) < count and (found := self.space.random() if misses < 20 else self.space.unexplored()):
             misses += found.trace in self.seen
@@ -75,11 +77,15 @@ class Search:
 
     def breed_ahead(self, count: int) -> bool:
         """Make one more of the offspring for a later proposal of `count`. False if there are enough."""
-        if is_wanted := self._model is not None and bool(self.times) and len(self._bred) < count * OFFSPRING:
+        if is_wanted := self._model is not None and bool(self.times) and len(self._bred) < count * self._offspring_each:
             self._bred.append(self._offspring(list(self._pool.values())))
         return is_wanted
 
-    def _evolve(self, model: CostModel, count: int) -> list[Candidate]:
+    @property
+    def _offspring_each(self) -> float:
+        return FEW_OFFSPRING if any(len(each.trace) > LONG_TRACE for each in self.fastest(1)) else OFFSPRING
+
+    def _evolve(self, model: CostModel, count: float) -> list[Candidate]:
         ranked, missing, self._bred = self._rank(model, self._bred), count - len(self._bred), []
         for _generation in range(2 if missing > 0 else 0):
             ranked = self._rank(model, [self._offspring(ranked) for _ in range(math.ceil(missing / 2))])

@@ -53,7 +53,7 @@ ErrorBudget = Annotated[
     Option(
         "--error-budget",
         metavar="ERROR",
-        help="Use the fastest arithmetic that keeps the outputs' relative error within this, such as 0.02.",
+        help="Narrow the arithmetic only as far as the outputs' relative error stays within this, such as 0.02.",
     ),
 ]
 Calibration = Annotated[

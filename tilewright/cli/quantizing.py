@@ -35,10 +35,7 @@ def quantize_model(
         bool, Option("--per-tensor", help="One scale for a layer's weights, not one a channel.")
     ] = False,
     activations: Annotated[str, Option(help="int8 or uint8.")] = "int8",
-    error_budget: Annotated[
-        float | None,
-        Option(help="Leave layers in float until the outputs' relative error is within this, such as 0.02."),
-    ] = None,
+    error_budget: options.ErrorBudget = None,
     keep_float: Annotated[
         list[str] | None, Option(metavar="LAYER", help="A layer to leave in float. Takes wildcards. Repeatable.")
     ] = None,

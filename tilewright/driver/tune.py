@@ -179,7 +179,7 @@ def tune(
             )
             first = begun = Plan(with_numbered_calls(written), GraphSampler())
 
-        timing_seconds = max(0.025 * (min(budget, 600) if budget < math.inf else 30), 0.1)
+        timing_seconds = max(0.02 * (min(budget, 600) if budget < math.inf else 30), 0.1)
         builds = Builds(machine, records, devices, to_time(samples, ports), timing_seconds)
         for each in own_rules:
             check_schedule(builds.first(first.graph.tasks[each]).kernel)

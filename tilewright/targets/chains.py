@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tilewright.relay_like.patterns import reuses_elements, slides
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.schedule.lowering.nests import outline_nests
 from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.targets.context import Access, StageContext, estimate, volume
 from tilewright.targets.scans import scan_read_by
@@ -38,7 +38,7 @@ def attach(c: StageContext, stages: Sequence[Stage], task: Axis, most_work: floa
     for stage in stages:
         stage.compute_at(c.stage, task)
     sums = [stage for stage in stages if stage.op.reduction is not None]
-    for nest in infer_nests(c.schedule) if sums else ():
+    for nest in outline_nests(c.schedule) if sums else ():
         box = [
             min(estimate(part.extent), estimate(dim)) for part, dim in zip(nest.region, nest.stage.op.outputs[0].dims)
         ]

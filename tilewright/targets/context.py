@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.schedule.lowering.nest import Nest
-from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.schedule.lowering.nests import outline_nests
 from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.schedule.sampling import nearest
 from tilewright.te import loops, nodes
@@ -128,7 +128,7 @@ class StageContext:
 
     def nest(self) -> Nest:
         """The part of the stage that is computed where it is attached, and the loops that this leaves."""
-        return next(nest for nest in infer_nests(self.schedule) if nest.stage is self.stage)
+        return next(nest for nest in outline_nests(self.schedule) if nest.stage is self.stage)
 
     def extent_of(self, axis: Axis) -> int:
         """Of a loop, in that part."""

@@ -18,18 +18,22 @@ PATH = Path(__file__).with_name("shipped.json.gz")
 
 
 def winners(task: str, target: str) -> list[Trial]:
-    return [_trial(entry) for entry in _entries().get(task, []) if entry["target"] == target]
+    return [_trial(entry) for entry in _by_task().get(task, []) if entry["target"] == target]
 
 
 def records() -> list[tuple[TaskInfo, Trial]]:
-    entries = [entry for group in _entries().values() for entry in group]
-    return [(TaskInfo(e["task"], e["name"], "", e["flops"], tuple(e["descriptor"])), _trial(e)) for e in entries]
+    return [(TaskInfo(e["task"], e["name"], "", e["flops"], tuple(e["descriptor"])), _trial(e)) for e in entries()]
 
 
 @cache
-def _entries() -> dict[str, list[dict[str, Any]]]:
+def entries() -> list[dict[str, Any]]:
+    return list(json.loads(gzip.decompress(PATH.read_bytes())))
+
+
+@cache
+def _by_task() -> dict[str, list[dict[str, Any]]]:
     grouped: dict[str, list[dict[str, Any]]] = {}
-    for entry in json.loads(gzip.decompress(PATH.read_bytes())):
+    for entry in entries():
         grouped.setdefault(entry["task"], []).append(entry)
     return grouped
 

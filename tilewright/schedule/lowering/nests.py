@@ -6,7 +6,7 @@ loops, and the span of these indices below an attach point is the region that th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -41,6 +41,16 @@ def infer_nests(schedule: Schedule, given: Collection[Tensor] = (), owed: Collec
     for stage in (stage for stage in nests if isinstance(stage, ScanStage)):
         nests[stage] = scans.with_storage(nests[stage], inference.reads, inference.windows[stage], owed)
     return list(reversed(nests.values()))
+
+
+def outline_nests(schedule: Schedule) -> Iterator[Nest]:
+    """Readers first, and with only the reads for a body. Rules and cost models need no more, and need it quickly."""
+    inference = _Inference(schedule, ())
+    inference.bodies = {stage: list(nodes.loads(body)) for stage, body in inference.bodies.items()}
+    for stage in reversed(schedule.stages):
+        if stage in inference.reads:
+            inference.visit(stage)
+            yield from [inference.nests[stage]] if stage in inference.nests else ()
 
 
 class _Inference:

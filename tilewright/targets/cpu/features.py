@@ -15,12 +15,12 @@ from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Schedule, Stage
 from tilewright.schedule.constants import is_constant
-from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.schedule.lowering.nests import outline_nests
 from tilewright.targets.cpu.hardware import Cpu
 from tilewright.targets.cpu.stage_features import StageFeatures, log2, trips
 from tilewright.te.tensor import ComputeOp
 
-COUNT = 70
+COUNT = 80
 _LIGHT_CYCLES = 2  # For each vector of a stage that uses its operands once.
 
 
@@ -32,7 +32,7 @@ def describe(schedule: Schedule, cpu: Cpu, threads: int) -> tuple[float, ...]:
     *others, main = sorted(stages, key=lambda stage: (trips(stage.roots), stage.op.reduction is not None))
     first, done = StageFeatures(main, cpu), _work_done(schedule, stages)
     heavy = [StageFeatures(stage, cpu) for stage in others if reuses_elements(stage.op)]
-    values = [*first.problem(), *first.registers(), *first.memory(), *first.threads(threads)]
+    values = [*first.problem(), *first.registers(), *first.memory(), *first.threads(threads), *first.details()]
     values += [*_other_stages(first, others, done), *_second_stage(first, heavy[-1:])]
     values += _estimates(first, heavy, done, threads)
     assert len(values) == COUNT, len(values)
@@ -47,7 +47,7 @@ class _Done:
 
 def _work_done(schedule: Schedule, stages: Sequence[Stage]) -> dict[Stage, _Done]:
     done = {stage: _Done(trips(stage.roots)) for stage in stages}
-    for nest in infer_nests(schedule) if any(stage.attachment for stage in stages) else ():
+    for nest in outline_nests(schedule) if any(stage.attachment for stage in stages) else ():
         if nest.stage in done and nest.outer:
             box, op = math.prod(part.extent.typical for part in nest.region), nest.stage.op
             points = box * trips(op.reduce_axis) * math.prod(loop.extent.typical for loop in nest.outer)
@@ -96,7 +96,7 @@ def _estimates(
     schedule, (arithmetic, around) = main.stage.schedule, main.cycles()
     ops = [stage.op.outputs[0].op for stage in schedule.written]
     asked = max(trips([*op.axis, *op.reduce_axis]) for op in ops if isinstance(op, ComputeOp))
-    rates = {each.stage: sum(each.cycles()) for each in (main, *heavy)}
+    rates = {each.stage: sum(each.cycles()) / each.speed for each in (main, *heavy)}
     busy = sum(each.points * rates.get(stage, _LIGHT_CYCLES) for stage, each in done.items()) / asked
     weights = sum(t.nbytes for t in main.stage.op.inputs if is_constant(schedule[t]))
     fetching = weights / main.cpu.memory_bytes_per_cycle * main.lanes / asked

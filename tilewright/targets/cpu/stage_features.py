@@ -18,9 +18,12 @@ from tilewright.targets.cpu.hardware import Cpu
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
 from tilewright.te.index import Var, as_index
+from tilewright.te.loops import offset
 from tilewright.te.nodes import Load
+from tilewright.te.tensor import Tensor
 
 MAX_SIMULATED_TASKS = 32  # For each thread. More than that always balance.
+PAGE = 4096
 _MAIN_READS = 2
 
 
@@ -35,7 +38,7 @@ def log2(number: float) -> float:
 class StageFeatures:
     def __init__(self, stage: Stage, cpu: Cpu) -> None:
         self.stage, self.cpu, op = stage, cpu, stage.op
-        self.work = trips(stage.roots)
+        self.work, self.speed = trips(stage.roots), cpu.speed_of(stage.arithmetic) if stage.arithmetic else 1
         self.lanes = cpu.vector_bytes // max(dtypes.itemsize((op.reduction or op.body[0]).dtype), 4)
         self.output = nodes.load(op.outputs[0], [as_index(axis.var) for axis in op.axis])
         self.operands: list[Load] = nodes.loads(op.reduction.sources) if op.reduction else list(op.reads)
@@ -103,6 +106,33 @@ class StageFeatures:
             math.prod(waste.values()),
             sum(log2(1 + hint.ahead * operations) for hint in stage.prefetches if hint.across is None),
             sum(hint.across is not None for hint in stage.prefetches),
+        ]
+
+    def details(self) -> list[float]:
+        """What decides among schedules that are alike in the large."""
+        stage, shared = self.stage, self._parallel_loops()[1]
+        tiles = [trips([axis]) for axis in self.outside if not axis.is_reduction and axis not in shared][::-1] + [1, 1]
+        moved = [read for read in stage.moved_to_loops(self.operands) if isinstance(read, Load)]
+        strides = [(read, offset(read).stride(axis.var)) for read in moved for axis in self.rows[:1]]
+        apart = max((x.typical * dtypes.itemsize(read.dtype) for read, x in strides if x is not None), default=0)
+        divided = sum(x is None for _, x in strides)
+        weights = [
+            read for read in moved if isinstance(read.source, Tensor) and is_constant(stage.schedule[read.source])
+        ]
+        innermost = [axis for axis in self.outside if not axis.is_reduction][-1:]
+        return [
+            self.speed,
+            stage.tensorized is not None,
+            sum(not hint.ahead for hint in stage.prefetches),
+            log2(tiles[0]),
+            log2(tiles[1]),
+            log2(apart),
+            log2(math.gcd(apart, PAGE) * trips(self.rows) / PAGE)
+            if apart
+            else -20,  # Rows that share a set of the cache.
+            divided,
+            any(axis.var in read.free for read in weights for axis in innermost),
+            sum(r.parent.extent.typical % r.count != 0 for r in stage.relations if isinstance(r, Split)),
         ]
 
     def _scatter(self, read: Load, in_vector: dict[Var, int]) -> float:

@@ -17,7 +17,17 @@ from tilewright.tools.kernel.expression_text import WIDTH, ExpressionText, Unspe
 from tilewright.tools.kernel.identifiers import Identifiers
 from tilewright.tools.kernel.schedule_text import ScheduleText
 
-_SHAPING_OPTIONS = ("shapes", "dims", "state", "weights", "precision", "signature", "entry", "opt_level")
+_SHAPING_OPTIONS = (
+    "shapes",
+    "dims",
+    "state",
+    "weights",
+    "precision",
+    "error_budget",
+    "signature",
+    "entry",
+    "opt_level",
+)
 _PROGRAM = '''\
 """One kernel of a model. Edit `schedule`, run this file to check and time it, and compile with --schedules."""
 

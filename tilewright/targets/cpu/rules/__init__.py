@@ -27,7 +27,7 @@ from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 from tilewright.targets.scans import following
 
-VERSION = "cpu@3"
+VERSION = "cpu@4"
 
 
 def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:

@@ -33,34 +33,31 @@ from tilewright.schedule.constants import is_constant
 from tilewright.schedule.relations import Split
 from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
-from tilewright.targets.context import estimate, tile_counts, volume
+from tilewright.targets.context import estimate, volume
 from tilewright.targets.cpu import intrinsics
 from tilewright.targets.cpu.rules import dots, narrow, panels
 from tilewright.targets.cpu.rules import rows as row_rule
+from tilewright.targets.cpu.rules.blocking import (
+    Tile,
+    bytes_of_panel,
+    choose_blocks,
+    choose_chained_blocks,
+    choose_tile,
+    is_dynamic,
+    nbytes,
+    streams_b,
+)
 from tilewright.targets.cpu.rules.context import MIN_PARALLEL_WORK, Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
-from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles, register_tiles
+from tilewright.targets.cpu.rules.tiles import MAX_ROWS, MAX_VECTORS, least_cycles
 from tilewright.te.expr import Axis
-from tilewright.te.fields import WORDS
 from tilewright.te.index import ONE, ZERO, product
 from tilewright.te.nodes import Load
 from tilewright.te.tensor import PlaceholderOp, Tensor
 
 MIN_LINE = 7  # Pixels.
 SHORT_REDUCTION = 256  # Steps of k, beside which a tile's setting up counts.
-DYNAMIC_ROWS = 24  # Of the heights that are about as fast, those that divide this suit the sizes that people choose.
-MAX_CHAINED_ROWS = 48
-
-
-@dataclass(frozen=True)
-class _Tile:
-    height: int  # In elements.
-    width: int
-    depth: int  # The steps of k that one instruction takes: several in a dot product of small integers.
-
-    def counts(self, m: int, n: int) -> tuple[int, int]:
-        """The tiles down and across an m by n result."""
-        return -(-m // self.height), -(-n // self.width)
+LONG_REDUCTION = 1024  # That threads may share, even if there are tiles enough for them.
 
 
 @dataclass(frozen=True)
@@ -77,6 +74,7 @@ class _Nest:
     columns: list[Axis]
     k_in_dot: list[Axis]
     row_blocks: list[Axis]  # Not a level of its own: one of `tasks`.
+    inner_tiles: list[Axis]  # Nor is this: `row_tiles`, unless the tuner has put them outside `column_tiles`.
 
 
 def apply(c: Context, gemm: GemmView) -> None:
@@ -97,17 +95,17 @@ def apply(c: Context, gemm: GemmView) -> None:
     if depth == 1 and panels.are_wanted(c, gemm):
         gemm, panel_width = panels.pack(c, gemm)
     m, n = volume(gemm.sharing_rows), volume(gemm.columns)
-    dividing = MAX_VECTORS * (_is_dynamic(gemm.columns) and not panel_width)  # Sizes are often multiples of 16.
+    dividing = MAX_VECTORS * (is_dynamic(gemm.columns) and not panel_width)  # Sizes are often multiples of 16.
     multiple = panel_width // c.lanes or 1
     if rounding and (gemm.rounds_b or SHARES_WEIGHTS in c.schedule.notes) and n >= c.cpu.panel_width:
         dividing = multiple = c.cpu.panel_width // c.lanes  # So that the tiles of all shape buckets suit one copy.
-    tile = _choose_tile(c, gemm, m, n, depth, dividing, multiple)
+    tile = choose_tile(c, gemm, m, n, depth, dividing, multiple)
 
     # 3. Choose the cache blocks, and whether each task computes its own rows of A.
     fuses = bool(producers) and _fuses_producers(c, gemm, tile, is_chain)
-    blocks = _choose_chained_blocks(c, gemm, tile) if fuses and is_chain else _choose_blocks(c, gemm, tile)
+    blocks = choose_chained_blocks(c, gemm, tile) if fuses and is_chain else choose_blocks(c, gemm, tile)
 
-    task = _schedule_loops(c, gemm, tile, blocks, is_packed=panel_width > 0)  # Steps 4 to 7.
+    task = _schedule_loops(c, gemm, tile, blocks, is_packed=panel_width > 0, may_pack_a=not fuses)  # Steps 4 to 7.
 
     # 8. Fuse the producers of A into the task.
     if fuses and task is not None:
@@ -143,7 +141,7 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
     part, rounding = narrow.offer(c, gemm.narrowed(c, rows, columns), volume(gemm.rows), volume(gemm.columns))
     whole = part if rounding else gemm
     gemm, depth = part, 1 if dots.needs_packed_a(c, whole) else dots.depth(c, whole)
-    tile = _choose_tile(c, gemm, m, n, depth, math.gcd(step // c.lanes, MAX_VECTORS * _is_dynamic(columns)))
+    tile = choose_tile(c, gemm, m, n, depth, math.gcd(step // c.lanes, MAX_VECTORS * is_dynamic(columns)))
     _schedule_loops(c, gemm, tile, tile.counts(m, n))
     if rounding and is_own:
         batch = [axis for axis in c.stage.leaves if axis in gemm.batch]
@@ -151,7 +149,13 @@ def apply_attached(c: Context, gemm: GemmView) -> None:
 
 
 def _schedule_loops(
-    c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int], *, is_packed: bool = False
+    c: Context,
+    gemm: GemmView,
+    tile: Tile,
+    blocks: tuple[int, int],
+    *,
+    is_packed: bool = False,
+    may_pack_a: bool = False,
 ) -> Axis | None:
     """Returns the loop over the tasks. `is_packed` says that B lies in panels already."""
     # Splitting and packing change the loops and the reads that these two go by.
@@ -160,7 +164,8 @@ def _schedule_loops(
     # 4. Split and order the loops.
     nest = _build_nest(c, gemm, tile, blocks, is_packed)
 
-    # 5. Pack B.
+    # 5. Pack B, and perhaps A.
+    packed_a = _pack_a(c, gemm, nest) if may_pack_a and tile.depth == 1 and not c.stage.arithmetic else None
     packed_b = gemm.b.tensor if is_packed else _pack_b(c, gemm, tile, nest)
     if gemm.rounds_b and packed_b is not None and tile.depth > 1:
         narrow.round_in_packing(c, gemm, packed_b)
@@ -172,6 +177,9 @@ def _schedule_loops(
     _make_micro_kernel(c, tile, nest, factors, packed_b)
 
     # 7. Have the data near in time: prefetch C and the weights, or pack each panel just before its use.
+    if packed_a is not None and task is not None and volume(nest.tasks) == volume([*nest.row_blocks, *gemm.batch]):
+        c.schedule[packed_a].compute_at(c.stage, task)
+        row_rule.vectorize_inner(c.of(packed_a))
     if nest.row_tiles and not nest.k_blocks and not c.stage.attachment:
         _prefetch_epilogue(c, nest)
     if packed_b is not None and not gemm.has_weights:
@@ -184,7 +192,13 @@ def _schedule_loops(
 def _shares_the_sum(c: Context, gemm: GemmView) -> bool:
     """With too few results for the threads, each takes a part of the sum. The parts are then a batch of GEMMs."""
     tiles = volume(gemm.batch) * -(-volume(gemm.rows) // MAX_ROWS) * -(-volume(gemm.columns) // (2 * c.lanes))
-    return tiles < c.threads and row_rule.share_the_sum(c, c.cost() * c.lanes / min(volume(gemm.columns), c.lanes))
+    is_long = volume(c.reducing) >= LONG_REDUCTION and not c.is_added
+    shares = (
+        c.choose("shared_sum", (False, True), tiles < c.threads)
+        if is_long and tiles < 8 * c.threads
+        else tiles < c.threads
+    )
+    return shares and row_rule.share_the_sum(c, c.cost() * c.lanes / min(volume(gemm.columns), c.lanes))
 
 
 def _stores_apart(c: Context, gemm: GemmView) -> bool:
@@ -209,7 +223,7 @@ def _choose_rows(c: Context, gemm: GemmView) -> GemmView:
     if len(gemm.rows) < 2 or volume(gemm.rows[-1:]) < MIN_LINE:
         return gemm
     *lines, row = gemm.rows
-    if _is_dynamic([row]) and any(line not in c.op.axis for line in lines):
+    if is_dynamic([row]) and any(line not in c.op.axis for line in lines):
         return replace(gemm, batch=gemm.batch + lines, rows=[row])  # Division by a symbol would hide their group.
     if all(a.stride(lines[-1]) == a.stride(row) * volume([row]) for a in gemm.a_reads):
         return gemm  # The lines follow each other without a gap, so no division is needed.
@@ -230,26 +244,10 @@ def _chained_rows(c: Context, gemm: GemmView) -> GemmView:
     return gemm.narrowed(c, rows, gemm.columns)
 
 
-# 2. The register tile.
+# 3. Whether A is made in the task. Steps 2 and 3 are otherwise in `blocking.py`.
 
 
-def _choose_tile(c: Context, gemm: GemmView, m: int, n: int, depth: int, dividing: int, multiple: int = 1) -> _Tile:
-    """For an m by n result. The number of the tile's vectors divides `dividing`, and is a multiple of `multiple`."""
-    if _is_dynamic(gemm.sharing_rows) and m > MAX_ROWS:
-        m = DYNAMIC_ROWS  # A tile that fitted the typical number of rows exactly would be too low for most others.
-    # Words of quantised weights stay in registers while their fields are taken out.
-    registers = dots.free_registers(c, depth) - multiple * (gemm.b.tensor.dtype in WORDS[2:] and bool(gemm.b_scales))
-    options, best = register_tiles(m, n, c.lanes, c.cpu, registers, dividing, multiple)
-    if gemm.sharing_rows != gemm.rows:  # A tile must not run on into the rows that pick another B.
-        options = [tile for tile in options if m % tile[0] == 0] or [(1, best[1])]
-    height, vectors = c.choose("tile", options, best)
-    return _Tile(height, vectors * c.lanes, depth)
-
-
-# 3. The cache blocks. A block is so many tiles of rows by so many tiles of columns.
-
-
-def _fuses_producers(c: Context, gemm: GemmView, tile: _Tile, is_chain: bool) -> bool:
+def _fuses_producers(c: Context, gemm: GemmView, tile: Tile, is_chain: bool) -> bool:
     if tile.depth > 1 and dots.needs_packed_a(c, gemm):
         return False
     # A group does so little with each pixel that padding its own lines costs less than fetching them from a copy.
@@ -257,59 +255,11 @@ def _fuses_producers(c: Context, gemm: GemmView, tile: _Tile, is_chain: bool) ->
     return bool(c.choose("rows_at", ("root", "task"), "task" if is_chain or grouped else "root") == "task")
 
 
-def _choose_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int, int]:
-    down, across = tile.counts(volume(gemm.rows), volume(gemm.columns))
-    rows, columns = _default_blocks(c, gemm, tile, down, across)
-    options = tile_counts(down)
-    if _is_dynamic(gemm.rows) and gemm.has_weights:
-        # There may be more rows than is typical, and they should still be one block.
-        options += [2 * down, 3 * down, 5 * down]
-        if rows == down:
-            rows = max(c.cpu.l2 // 2 // (tile.height * volume(c.reducing) * c.itemsize), down)
-    return c.choose("row_block", options, rows), c.choose("column_block", tile_counts(across), columns)
-
-
-def _default_blocks(c: Context, gemm: GemmView, tile: _Tile, down: int, across: int) -> tuple[int, int]:
-    batches, panel_bytes = volume(gemm.batch), _panel_bytes(gemm, tile, c.reducing)
-    row_bytes = sum(_nbytes(a.tensor) for a in gemm.a_reads) / batches / down  # Of A, for one tile of rows.
-    a_bytes, b_bytes = row_bytes * down, panel_bytes * across
-    if _streams_b(c, gemm, tile):
-        return 1, -(-across * batches // max(2 * c.threads, batches))
-    # A panel that is not constant is best packed just before its one use, unless A then overflows the cache.
-    packed_ahead = gemm.has_weights or (a_bytes > c.cpu.l2 and gemm.choices == 1)
-    if packed_ahead and a_bytes >= b_bytes:
-        # A is the larger operand, so the threads divide its rows, and each block meets all panels.
-        if b_bytes <= c.cpu.l1:
-            return 1, across
-        return max(1, min(down * batches // (8 * c.threads), int(c.cpu.l2 / 8 / row_bytes), 8)), across
-    # Each panel is fetched once, and meets as many rows as stay in the L2 cache, or in the L3 if it is one of many.
-    cache = c.cpu.l3 / 4 if gemm.choices > 1 else c.cpu.l2 / 2
-    row_blocks = max(math.ceil(a_bytes / cache), math.ceil(2 * c.threads / (batches * across)))
-    return -(-down // row_blocks), 1
-
-
-def _streams_b(c: Context, gemm: GemmView, tile: _Tile) -> bool:
-    """Whether B is large and is read once, where it lies. Then a few of its lines at a time are read along."""
-    is_once = volume(gemm.rows) <= tile.height and not gemm.has_weights and not c.stage.attachment and tile.depth == 1
-    is_wide = volume(gemm.columns) >= 4 * c.threads * tile.width and gemm.b.stride(gemm.columns[-1]) == 1
-    return is_once and is_wide and len(c.reducing) == 1 and _nbytes(gemm.b.tensor) > c.cpu.l2 * c.threads
-
-
-def _choose_chained_blocks(c: Context, gemm: GemmView, tile: _Tile) -> tuple[int, int]:
-    """A block takes all columns, since each further block of columns would compute its rows of A again."""
-    down, across = tile.counts(volume(gemm.rows), volume(gemm.columns))
-    most = max(down, MAX_CHAINED_ROWS // tile.height) if _is_dynamic(gemm.rows) else down
-    # Between their producer and their use, the L2 cache holds the block's rows twice.
-    rows = min(c.cpu.l2 * 0.6 / (2 * volume(c.reducing) * c.itemsize), MAX_CHAINED_ROWS)
-    default = max(1, min(round(rows / tile.height), most * volume(gemm.batch) // (2 * c.threads)))
-    return c.choose("chained_block", tile_counts(most), default), across
-
-
 # 4. The loop nest.
 
 
-def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int], is_packed: bool) -> _Nest:
-    uses_dot, streams = tile.depth > 1, _streams_b(c, gemm, tile)
+def _build_nest(c: Context, gemm: GemmView, tile: Tile, blocks: tuple[int, int], is_packed: bool) -> _Nest:
+    uses_dot, streams = tile.depth > 1, streams_b(c, gemm, tile)
     packs_a = uses_dot and dots.needs_packed_a(c, gemm)
     row_stride = min(map(gemm.a.stride, gemm.rows), default=0)
     # A grouped convolution's groups lie side by side in each pixel, so they take turns while its lines are cached.
@@ -323,7 +273,7 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
     tasks = _order_tasks(c, gemm, row_blocks, column_blocks, near)
 
     k, slides_in_a = gemm.steps(c), uses_dot or any(slides(c.op, gemm.a.original))
-    panel_bytes = _panel_bytes(gemm, tile, k)
+    panel_bytes = bytes_of_panel(gemm, tile, k)
     if packs_a:
         # A dot product needs its steps of k side by side, and a packed copy lies in the order of the loops.
         c.order(*tasks, *column_tiles, *row_tiles, *rows, *k, *columns)
@@ -338,8 +288,12 @@ def _build_nest(c: Context, gemm: GemmView, tile: _Tile, blocks: tuple[int, int]
     k_blocks, k = _block_k(c, k, panel_bytes, streams)
     k, k_unrolled = _unroll_k(c, k, unroll)
 
-    c.order(*tasks, *k_blocks, *column_tiles, *row_tiles, *k, *k_unrolled, *rows, *columns, *k_in_dot)
-    return _Nest(tasks, k_blocks, column_tiles, row_tiles, k, k_unrolled, rows, columns, k_in_dot, row_blocks)
+    # A panel stays in the nearest cache while the rows pass it. Short rows can stay there instead.
+    outer, inner = column_tiles, row_tiles
+    if gemm.has_weights and min(volume(outer), volume(inner)) > 1 and not c.stage.scan:
+        outer, inner = (outer, inner) if c.choose("stays", ("panel", "rows"), "panel") == "panel" else (inner, outer)
+    c.order(*tasks, *k_blocks, *outer, *inner, *k, *k_unrolled, *rows, *columns, *k_in_dot)
+    return _Nest(tasks, k_blocks, column_tiles, row_tiles, k, k_unrolled, rows, columns, k_in_dot, row_blocks, inner)
 
 
 def _split_twice(c: Context, axes: list[Axis], tile: int, block: int, tail: str) -> tuple[list[Axis], ...]:
@@ -347,7 +301,7 @@ def _split_twice(c: Context, axes: list[Axis], tile: int, block: int, tail: str)
     if (loop := c.fuse(axes)) is None:
         return [], [], []
     tiles, elements = c.stage.split(loop, tile, tail=tail)
-    if c.stage.attachment and _is_dynamic(axes):
+    if c.stage.attachment and is_dynamic(axes):
         return [], [tiles], [elements]  # Blocks of a typical size would pad the packed B of any other.
     blocks, tiles = c.stage.split(tiles, block)
     return [blocks], [tiles], [elements]
@@ -381,7 +335,7 @@ def _unroll_k(c: Context, k: list[Axis], default: int) -> tuple[list[Axis], list
     length, unrolled = volume(k[-1:]), []
     powers = [copies for copies in (1, 2, 4, 8) if copies < length and (length % copies == 0 or length > 8)]
     options = [*powers, length] if length <= max(default, 8) else powers
-    if (copies := c.choose("unroll", options, default if length % 2 == 0 or _is_dynamic(k[-1:]) else 1)) > 1:
+    if (copies := c.choose("unroll", options, default if length % 2 == 0 or is_dynamic(k[-1:]) else 1)) > 1:
         outer, inner = c.stage.split(k[-1], copies)
         k, unrolled = [*k[:-1], outer], [inner]
     return [axis for axis in k if axis.extent != 1], unrolled
@@ -390,14 +344,24 @@ def _unroll_k(c: Context, k: list[Axis], default: int) -> tuple[list[Axis], list
 # 5. Packing.
 
 
-def _pack_b(c: Context, gemm: GemmView, tile: _Tile, nest: _Nest) -> Tensor | None:
+def _pack_a(c: Context, gemm: GemmView, nest: _Nest) -> Tensor | None:
+    """Its elements are broadcast from anywhere, so a copy seldom pays: where its rows compete for sets of the cache."""
+    a, tiles = gemm.a, -(-volume(gemm.columns) // volume(nest.columns))
+    is_plain = len(gemm.a_reads) == 1 and c.reads_once(a.tensor) and not a.original.children and not c.stage.scan
+    is_free = is_plain and tiles >= 8 and volume(nest.rows) > 1 and not is_dynamic(c.stage.leaves)
+    if not is_free or gemm.choices > 1 or is_constant(c.schedule[a.tensor]):
+        return None
+    return c.schedule.pack(a.tensor, c.stage) if c.choose("pack_a", (False, True), False) else None
+
+
+def _pack_b(c: Context, gemm: GemmView, tile: Tile, nest: _Nest) -> Tensor | None:
     """The packed copy, or None if B is read where it lies. Weights are packed at compile time."""
     b = gemm.b
     if b.original.children and not (gemm.choices > 1 and (gemm.has_weights or volume(gemm.rows) >= 4 * gemm.choices)):
         return None  # Where it reads depends on data, and it may read little.
     if tile.depth == 1 and not gemm.has_weights and c.accesses([b.original])[0].stride(nest.columns[0]) == 1:
         # Vectors can be loaded from B as it is, so a copy pays only if B is large and each panel is read often.
-        pays = volume(nest.row_blocks + nest.row_tiles) > 2 and _nbytes(b.tensor) > c.cpu.l1 // 2
+        pays = volume(nest.row_blocks + nest.row_tiles) > 2 and nbytes(b.tensor) > c.cpu.l1 // 2
         if not c.choose("pack", (False, True), pays):
             return None
     if c.reads_once(b.tensor):
@@ -418,7 +382,7 @@ def _share_a_step(c: Context, nest: _Nest, work: float) -> None:
         c.stage.parallel(nest.column_tiles[0])
 
 
-def _make_micro_kernel(c: Context, tile: _Tile, nest: _Nest, factors: list[Load], packed_b: Tensor | None) -> None:
+def _make_micro_kernel(c: Context, tile: Tile, nest: _Nest, factors: list[Load], packed_b: Tensor | None) -> None:
     stage, [columns], outermost = c.stage, nest.columns, (nest.rows + nest.columns)[0]
     height, width = volume(nest.rows), volume(nest.columns)
     for axis in nest.k_unrolled:
@@ -458,7 +422,7 @@ def _prefetch_epilogue(c: Context, nest: _Nest) -> None:
         which = c.choose("prefetch_epilogue", ("none", "residuals", "all"), "all")
         for tensor in residuals * (which != "none") + [result] * (which == "all"):
             if isinstance(tensor.op, PlaceholderOp) or tensor is result:
-                c.stage.prefetch(tensor, nest.row_tiles[0], 0)
+                c.stage.prefetch(tensor, nest.inner_tiles[0], 0)
 
 
 def _place_packing(c: Context, nest: _Nest, packed_b: Tensor) -> None:
@@ -470,9 +434,9 @@ def _place_packing(c: Context, nest: _Nest, packed_b: Tensor) -> None:
         row_rule.vectorize_inner(c.of(packed_b))
 
 
-def _prefetch_weights(c: Context, tile: _Tile, nest: _Nest, weights: Tensor) -> None:
+def _prefetch_weights(c: Context, tile: Tile, nest: _Nest, weights: Tensor) -> None:
     """The first tile of rows would wait for each panel to arrive from memory, while the others leave memory idle."""
-    uncached = _nbytes(weights) > c.cpu.l2 // 2 or volume(nest.row_blocks) <= c.threads
+    uncached = nbytes(weights) > c.cpu.l2 // 2 or volume(nest.row_blocks) <= c.threads
     is_read_once = volume(nest.row_tiles) == 1
     # Dequantising takes so many instructions for each cache line that the core does not look far ahead by itself.
     dequantises = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(weights.dtype)
@@ -501,18 +465,3 @@ def _fuse_producers(c: Context, producers: list[Stage], task: Axis) -> None:
     last, *light = [stage for stage in producers if stage is producers[0] or not reuses_elements(stage.op)]
     if not reuses_elements(last.op):
         row_rule.apply_attached(c.of(last), light)
-
-
-# Sizes. One that is dynamic counts as its typical value.
-
-
-def _is_dynamic(axes: list[Axis]) -> bool:
-    return any(axis.extent.terms for axis in axes)
-
-
-def _nbytes(tensor: Tensor) -> int:
-    return estimate(product(tensor.dims)) * dtypes.itemsize(tensor.dtype)
-
-
-def _panel_bytes(gemm: GemmView, tile: _Tile, k: list[Axis]) -> int:
-    return gemm.choices * volume(k) * tile.width * dtypes.itemsize(gemm.b.tensor.dtype)

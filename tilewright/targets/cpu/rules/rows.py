@@ -31,6 +31,8 @@ def apply(c: Context) -> None:
         followers, work = [], c.cost()  # One long row, or a few long columns. Threads share each stage instead.
     if not any(each.op.reduction for each in followers) and transposes.sides(c):
         followers = []
+    if followers and work >= MIN_PARALLEL_WORK and c.choose("chain_at", ("row", "root"), "row") == "root":
+        followers, work = [], c.cost()
     is_alone = c.reducing and not followers
     if is_alone and (volume(c.spatial) < c.threads if reduces_in_lanes(c) else _has_few_columns(c, c.spatial)):
         _merge_contiguous(c)
@@ -43,11 +45,19 @@ def apply(c: Context) -> None:
         _merge_contiguous(c)
         row_axes = c.spatial
     outer = [axis for axis in c.spatial if axis in row_axes]
-    vector = None if reduces_in_lanes(c) else _vector_axis(c)
+    vector, is_large = None if reduces_in_lanes(c) else _vector_axis(c), work >= MIN_PARALLEL_WORK / 8
+    others = [n for n, axis in enumerate(c.spatial) if axis is not vector and volume([axis]) >= c.lanes]
+    if vector is not None and is_large and not followers and any(x.stride(vector) > 1 for x in c.accesses(c.op.reads)):
+        # Something is gathered either way, and it may as well be the store.
+        vector = c.spatial[c.choose("vector_axis", [c.spatial.index(vector), *others], c.spatial.index(vector))]
     if vector is not None and vector in outer:
         # Vectors run across rows, so a task takes a chunk of rows.
         outer.remove(vector)
         vectors = c.choose("vectors", (1, 2, 4, 8), 4) if followers or c.reducing else CHUNK_VECTORS
+        if is_large and not (followers or c.reducing) and volume(outer) < 8 * c.threads:
+            vectors = c.choose(
+                "chunk", [n for n in (4, 16, 64, 256, 1024) if n <= max(volume([vector]) / c.lanes, 64)], vectors
+            )
         if vector.extent.hi > vectors * c.lanes and (c.reducing or followers or volume(outer) < 8 * c.threads):
             chunks, vector = stage.split(vector, vectors * c.lanes)
             outer.append(chunks)
@@ -55,9 +65,15 @@ def apply(c: Context) -> None:
         # Each iteration of the fused loop works out its indices by division, which a short row does not repay.
         while volume(c.spatial) < CHUNK_VECTORS * c.lanes * volume(outer) and volume(outer[:-1]) >= 8 * c.threads:
             outer.pop()
+        if is_large and len(outer) > 1:
+            del outer[c.choose("shared_loops", range(1, len(outer) + 1), len(outer)) :]
     if followers and outer and (vector is None or vector not in row_axes):
         outer[-1] = _group_rows(c, outer[-1], volume(outer))
     task = c.share(outer, work)
+    if vector is not None and vector is not task and is_large and not c.reducing and volume([vector]) >= 4 * c.lanes:
+        # Otherwise code generation decides how many vectors an iteration takes.
+        together = c.choose("vectors_together", (0, 1, 2, 4), 0)
+        vector = stage.split(vector, together * c.lanes)[1] if together else vector
     vectorize_inner(c, vector, keep=task)
     if task is not None:
         for follower in followers:
