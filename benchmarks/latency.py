@@ -6,8 +6,8 @@ ours, and "vs ORT" that of ONNX Runtime alone. A busy host slows those two more 
 one round in which they were fastest. Floor is the time that the direct multiply-adds of the convolutions and matrix
 products would take at the host's FMA peak, over ours. Untuned and tuned are compiled from the ONNX file. Direct is
 untuned too, but compiled from the PyTorch module; "vs ONNX" is its time over untuned's, so there less is better.
-Errors are against ONNX Runtime, relative to each output's largest magnitude, or with --precision by norm. That
-also adds OpenVINO at its default precision, and "vs OV" is its time over ours.
+Errors are against ONNX Runtime, relative to each output's largest magnitude, or with --precision or --error-budget
+by norm. --precision also adds OpenVINO at its default precision, and "vs OV" is its time over ours.
 
 To compare AVX2 code on a host with AVX-512, set ONEDNN_MAX_CPU_ISA=AVX2, which holds OpenVINO to it, and pass
 `--target cpu:x86-64-v3 --without onnxruntime`.
@@ -43,6 +43,7 @@ from tilewright.runtime.host import host_cpu
 
 RIVALS = ("onnxruntime", "openvino")
 EXTRAS = ("direct", "reloaded")  # Our model from the PyTorch module, and from its saved file in a new process.
+CALIBRATION_SAMPLES = 8  # Errors are measured on another.
 BLOCK_SECONDS = 0.06
 MIN_RUNS_PER_BLOCK = 3
 IDLE_WINDOW_SECONDS = 0.025  # Several of the scheduler's ticks, at which a running thread's time is counted.
@@ -70,6 +71,7 @@ class Options:
     precision: str = "float32"
     tune: float | None = None
     log: Path | None = None
+    error_budget: float | None = None
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,11 @@ def our_models(case: Case, options: Options) -> dict[str, tw.Model]:
     if options.tune:
         with tempfile.TemporaryDirectory() as folder:
             log = options.log or Path(folder, "tuning.db")
-            models["tuned"] = tw.tune(path, seconds=options.tune, log=log, **common).model
+            samples = [case.inputs(seed, batch=options.batch) for seed in range(1, 1 + CALIBRATION_SAMPLES)]
+            budget = {"error_budget": options.error_budget, "calibration": samples} if options.error_budget else {}
+            result = tw.tune(path, seconds=options.tune, log=log, progress=False, **common, **budget)
+            models["tuned"], error = result.model, f", error {result.error:.1e}" if budget else ""
+            print(f"{case.name}: {result.trials} trials in {result.seconds:.0f} s{error}", file=sys.stderr)
     elif options.log:
         models["tuned"] = tw.compile(path, log=options.log, **common)
     return models
@@ -174,7 +180,7 @@ def measure(case: Case, options: Options) -> Row:
     if "direct" not in options.without and options.precision == "float32":
         own = {"direct": direct_engine(case, options.batch, options.threads, options.target), **own}
     engines |= own
-    error = relative_error if options.precision == "float32" else error_by_norm
+    error = relative_error if options.precision == "float32" and not options.error_budget else error_by_norm
     errors = {name: error(run(), expected) for name, run in engines.items() if name != "onnxruntime"}
     if "reloaded" not in options.without:
         errors["reloaded"] = error(run_reloaded(models.get("tuned", models["untuned"]), inputs), expected)
@@ -279,6 +285,9 @@ def add_timing_arguments(parser: argparse.ArgumentParser, seconds: float, rounds
     parser.add_argument("--seconds", type=float, default=seconds, help="time each model for at least this long")
     parser.add_argument("--rounds", type=positive, default=rounds, help="and for at least this many rounds")
     parser.add_argument("--without", action="append", default=[], choices=[*REFERENCES, *EXTRAS], help="repeatable")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="tune each model for this long first")
+    parser.add_argument("--log", type=Path, help="the tuning log to tune into, or to take schedules from")
+    parser.add_argument("--error-budget", type=float, help="let the tuner narrow the arithmetic as far as this allows")
     parser.add_argument("--json", action="store_true")
 
 
@@ -286,8 +295,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_case_arguments(parser)
     add_timing_arguments(parser, seconds=15.0, rounds=11)
-    parser.add_argument("--tune", type=float, metavar="SECONDS", help="tune each model for this long first")
-    parser.add_argument("--log", type=Path, help="the tuning log to tune into, or to take schedules from")
     arguments = vars(parser.parse_args())
     cases, as_json = chosen_cases(arguments.pop("cases")), arguments.pop("json")
     options = Options(**arguments)

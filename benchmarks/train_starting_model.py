@@ -41,16 +41,14 @@ def workloads(every=1):
 
 
 def measure(log, target, trials, every):
-    """Random trials show the model what is slow, and guided ones what is best."""
-    graphs = workloads(every)
+    """Random trials show the model what is slow."""
     with closing(LocalDevices()) as devices:
-        for strategy, count in (("random", trials * 3 // 4), ("guided", trials // 4)):
-            for graph in tqdm(graphs, desc=strategy):
-                search(graph, target, devices, log, Settings(strategy=strategy), count)
+        for graph in tqdm(workloads(every)):
+            search(graph, target, devices, log, Settings(strategy="random"), trials)
 
 
 def tune_models(path, target, seconds):
-    """Their kernels are the ones that users' models have most often."""
+    """Guided trials show it what is best, on the kernels that users' models have most often."""
     for case in map(CASES.__getitem__, MODELS if seconds else ()):
         tw.tune(case.path(), shapes=case.shapes(1), threads=target.threads, seconds=seconds, log=path)
 
@@ -110,9 +108,9 @@ def train(log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log")
-    parser.add_argument("--trials", type=int, default=80, help="for each workload")
+    parser.add_argument("--trials", type=int, default=60, help="for each workload")
     parser.add_argument("--every", type=int, choices=[1, 4], default=1, help="take only every so many workloads")
-    parser.add_argument("--model-seconds", type=float, default=15, help="for each of some common models, or 0")
+    parser.add_argument("--model-seconds", type=float, default=20, help="for each of some common models, or 0")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--no-measure", action="store_true")
     options = parser.parse_args()

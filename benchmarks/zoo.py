@@ -1,4 +1,4 @@
-"""Untuned float32 speed on 27 architectures from vision, detection, speech, text and generation, worst first.
+"""Speed on 27 architectures from vision, detection, speech, text and generation, worst first.
 
 Each is timed as in `benchmarks.latency`, which explains the columns. The held-out third must not be profiled.
 """
@@ -35,7 +35,7 @@ def main():
     rows = []
     for case in cases:
         rows.append(measure(case, options))
-        print(f"{case.name}: {rows[-1].speedups['untuned']:.2f}x", file=sys.stderr)
+        print(f"{case.name}: {', '.join(f'{x:.2f}x {name}' for name, x in rows[-1].speedups.items())}", file=sys.stderr)
     rows.sort(key=lambda row: row.speedups["untuned"])
     for row in () if as_json else rows:
         print_row(row, with_heading=row is rows[0])
