@@ -97,6 +97,7 @@ def test_a_decision_that_pays_is_replayed_reused_and_not_tried_again(on, log):
     on(MergingPays())
     result = tune(gated(32, 48), log, trials=40, strategy="random")
     assert standing(log) == [("merged", '"all"')] and result.after == pytest.approx(result.before / 2)
+    assert set(rows(log, "task", "winners")) <= set(rows(log, "key", "(SELECT key, rowid AS id FROM tasks)"))
     [change] = result.changes
     assert change.decisions[0] == "merged: all" and change.after == pytest.approx(change.before / 2)
     assert names(result.model) == names(tw.compile(gated(32, 48), log=log, threads=1, require_tuned=True))

@@ -65,8 +65,8 @@ class Tasks:
         for call in graph.calls:
             calls[call.task.key] += self.frequency(call, graph)
         tasks = [task for task in graph.tasks.values() if self._is_tuned(task)]
-        self._log.add_all(describe(task) for task in tasks if task.key not in self._states)
         states = [self.state(task) for task in tasks]
+        self._log.add_all(state.info for state in states)
         for state in states:
             state.calls = max(calls[state.info.key], RARE)
         return states
