@@ -93,7 +93,7 @@ class Job:
             names = brief.model_key, brief.name, tuner.job
             mixtures = MixtureSearch(builds, self._log, brief.samples, brief.error_budget, *names)
             plan = replace(plan, graph=mixtures.run(plan, program, self._until(MIXTURE_SHARE)))
-            program = builds.program(plan.graph)
+            program, build_seconds = builds.program(plan.graph), 2 * build_seconds  # Narrow kernels have more stages.
 
         end_to_end = self._search_schedules(plan.graph, program, build_seconds)
         traces = end_to_end.decide(tuner, may_revert=brief.may_revert)

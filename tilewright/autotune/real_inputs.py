@@ -48,6 +48,7 @@ def kernel_inputs(graph: KernelGraph, builds: Builds, samples: Sequence[Batch]) 
     outputs, names = (*inner, *graph.outputs), (*(f"<{n}>" for n in range(len(inner))), *graph.output_names)
     # The positions of state and of measured sizes count from the end.
     probe = replace(graph, outputs=outputs, output_names=names)
+    samples = list({tuple(x.shape for x in sample.values()): sample for sample in samples}.values())
     results = builds.outputs(builds.program(probe), samples) if holders else [[] for _ in samples]
     found: dict[str, dict[int, Array]] = {}
     for sample, arrays in zip(samples, results):

@@ -121,9 +121,10 @@ def assign_layouts(graph: Graph, costs: LayoutCosts, sampler: GraphSampler = DEF
         new[value], best = replace(value, type=replace(value.type, layout=best.layout)), best.before
     for family in _families(uses, free) if sampler is not DEFAULTS else ():
         named = {f"blocks of {x.size}" if x else "row-major": x for x in costs.layouts(family[0].type)}
-        others = [name for name, layout in named.items() if any(new[x].type.layout != layout for x in family)]
+        # The one that was estimated to be best comes last, but is an option, since in another model it may not be.
+        others = sorted(named, key=lambda name: all(new[x].type.layout == named[name] for x in family))
         nodes = list(dict.fromkeys(node for x in family for node in (graph.producers[x], *graph.users[x])))
-        if (name := sampler.choose("layout", nodes, [ESTIMATED, *others], ESTIMATED)) != ESTIMATED:
+        if (name := sampler.choose("layout", nodes, [ESTIMATED, *others] * (len(others) > 1), ESTIMATED)) != ESTIMATED:
             new |= {x: replace(x, type=replace(x.type, layout=named[name])) for x in family}
     return replace(graph, nodes=tuple(node.substitute(new) for node in graph.nodes))
 
