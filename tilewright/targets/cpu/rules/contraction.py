@@ -4,7 +4,7 @@ It blocks the GEMM for the caches and the registers, much as BLIS does. This is 
 
     parallel for each task: a batch, a block of rows and a block of columns
         compute the task's rows of A                    if their producers are fused
-        for each block of k:                            one block, unless a panel would overflow the L2 cache
+        for each block of k:                            one block, unless a panel would crowd the L2 cache
             for each tile of columns:
                 pack the panel of B                     unless all of B was packed before, as weights are
                 for each tile of rows:
@@ -323,6 +323,9 @@ def _block_k(c: Context, k: list[Axis], panel_bytes: int, streams: bool) -> tupl
     sizes = {size for size in (*divisors(extent), 256, 1024) if panel_bytes * size // extent >= c.cpu.l1 // 4}
     options = sorted({extent, *(size for size in sizes if size < extent)})
     fitting = [size for size in options if panel_bytes * size // extent <= c.cpu.l2 * 5 // 8] or options[:1]
+    if panel_bytes > c.cpu.l2 // 4:  # The next panel and the rows need room too, so short blocks of one size do better.
+        short = [size for size in options if extent % size == 0 and panel_bytes * size // extent <= c.cpu.l2 // 8]
+        fitting = short or ([1] if 1 in options else fitting)
     options, default = ([16, 32, 64, *options], 32) if streams else (options, fitting[-1])
     if (size := c.choose("reduction_block", options, default)) >= extent:
         return [], k
