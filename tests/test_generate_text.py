@@ -43,7 +43,8 @@ def test_it_prints_the_greedy_text_of_transformers(tmp_path, monkeypatch, capsys
     assert sum(slot.in_place for slot in program.state) == 2 * LAYERS
     kernels = {(step.name.partition("@")[0], step.sources) for step in program.steps if step.undoes is None}
     # A layer has 7 products, 2 norms, 2 rotations, 2 writes with their indices, and attention as one kernel.
-    assert len(kernels) <= 13 + 16 * LAYERS
+    # The mask is measured once for all.
+    assert len(kernels) <= 15 + 16 * LAYERS
 
 
 @pytest.mark.parametrize("window", [3, pytest.param(2 * CAPACITY, marks=pytest.mark.full)])

@@ -50,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_list_gives_the_winners_time_or_else_the_fastest_trials():
     assert [" ".join(line.split()) for line in logs("list", "a.db").splitlines()] == [
-        "task key target trials failures best GFLOP/s winner",
+        "task key target trials failures best GFLOP/s winner share of models",
         "matmul ab12ab12ab zen3 4 1 2 ms 50.0 yes",
         "softmax cd34cd34cd zen3 1 0 3 us - no",
     ]

@@ -51,10 +51,8 @@ def _causes(plans: tuple[Plan, Plan], traces: Sequence[Mapping[str, str]], regio
     causes = []
     for name, decision in new.sampler.decisions.items():
         is_new = name in new.preferred and old.preferred.get(name) != decision.value
-        if is_new and region.sources & new.sampler.sources.get(name, region.sources):
-            causes.append(
-                f"{name.partition('@')[0]}: {decision.value if len(decision.options) > 1 else 'from samples'}"
-            )
+        if is_new and region.sources & new.sampler.sources.get(name, set()):
+            causes.append(f"{name.partition('@')[0]}: {decision.value}")
     allowed = {allowed_precision(dict(old.graph.calls[n].task.notes)) for n in region.old}
     for task in (new.graph.calls[n].task for n in region.new):
         if (dtype := allowed_precision(dict(task.notes))) not in allowed and allowed:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.autotune.builds import Builds, Race
@@ -27,8 +27,9 @@ from tilewright.autotune.roofline import Roofline, least_nanoseconds
 from tilewright.autotune.tuner import Tuner
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.precision import EXACT
+from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
-from tilewright.tuning_logs import GraphDecision, TuningLog, Use
+from tilewright.tuning_logs import TuningLog, Use
 
 GRAPH_SHARE, MIXTURE_SHARE = 0.2, 0.3  # Of the time that is left, at most.
 MIN_GRAPH_SECONDS = 4  # That a job must have left, for a search of its graph.
@@ -48,6 +49,7 @@ class Brief:
     precision: str
     decisions_key: str  # The target, as decisions about graphs are logged under it.
     may_revert: bool
+    ports: Sequence[Port] = ()  # The inputs that a caller gives.
     samples: Sequence[Batch] = ()
     error_budget: float | None = None
     model_key: str = ""
@@ -69,18 +71,14 @@ class Job:
         self._end = brief.start + brief.seconds
         self._roofline: Roofline | None = None
 
-    def run(self, first: Plan, start: Plan, planning: Planning | None) -> Ending:
-        """`first` is what `compile` gives now, and `start` is that with the shape buckets that the samples call for."""
+    def run(self, start: Plan, planning: Planning | None) -> Ending:
+        """`start` is what `compile` gives now."""
         brief, tuner, builds = self._brief, self._tuner, self._builds
-        for task in first.graph.tasks.values():
-            builds.recorded(task)
         tuner.states = self._tasks.states(start.graph)
         tuner.begin(self._until(0.5), brief.trials)
         self._roofline, began = brief.roofline(), time.monotonic()
-        first_program = builds.program(first.graph)
+        program = first_program = builds.program(start.graph)
         build_seconds = time.monotonic() - began
-        program = first_program if start is first else builds.program(start.graph)
-        new_buckets = self._log_buckets(first, start)
 
         plan, graph_search = start, None
         if planning and self._end - time.monotonic() > MIN_GRAPH_SECONDS:
@@ -110,11 +108,10 @@ class Job:
             end_to_end.withdraw(tuner, ratio)
             if graph_search:
                 graph_search.withdraw()
-            self._log.set_decisions(*new_buckets)
-            plan, program, ratio, race = first, first_program, 1, race and Race(race.times[:1])
+            plan, program, ratio, race = start, first_program, 1, race and Race(race.times[:1])
         elif race:
             before = {key: builds.first(task).kernel.schedule.trace for key, task in plan.graph.tasks.items()}
-            changes = list_changes((first, plan), (before, before | traces), race, self._floors(program))
+            changes = list_changes((start, plan), (before, before | traces), race, self._floors(program))
         self._log_uses(plan.graph, program, race)
         seconds = race.seconds(0) if race else None
         return Ending(
@@ -153,19 +150,6 @@ class Job:
 
     def _speed(self, step: Step) -> float:
         return max([1, *map(self._builds.target.speed_of, filter(None, step.arithmetic.split("+")))])
-
-    def _log_buckets(self, first: Plan, start: Plan) -> tuple[list[GraphDecision], list[GraphDecision]]:
-        """Returns how to take that back: the decisions to store, and those to withdraw."""
-
-        def records(preferred: Mapping[str, object]) -> list[GraphDecision]:
-            names = [name for name in preferred if first.preferred.get(name) != start.preferred.get(name)]
-            return [
-                GraphDecision.of(name, self._brief.decisions_key, preferred[name], job=self._tuner.job)
-                for name in names
-            ]
-
-        self._log.set_decisions(new := records(start.preferred))
-        return records(first.preferred), new
 
     def _log_uses(self, graph: KernelGraph, program: Program, race: Race | None) -> None:
         seconds = defaultdict[str, float](float)

@@ -36,6 +36,7 @@ class Settings:
     template: Rule | None = None
     own_rules: Mapping[str, Rule] = field(default_factory=dict)  # By key. Unlike a template, each has no rival.
     only: Collection[str] | None = None  # The keys of the tasks to tune, if not all.
+    shipped: bool = False  # Start from the records that ship.
 
 
 class Tasks:

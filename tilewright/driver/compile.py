@@ -178,6 +178,10 @@ class Compiler:
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
+    @property
+    def has_schedules(self) -> bool:
+        return bool(self._schedules)
+
     def model(self, source: Source, inputs: Sequence[Port], *, is_body: bool = False) -> Model:
         partition, cause = first_partition(source, inputs, self.target)
         whole = partition is not None and not partition.question and not is_body

@@ -1,4 +1,4 @@
-"""`tw.tune`: search for faster schedules, try the best in the whole model, and build it with the winners."""
+"""`tw.tune`: its options and its result. `tuning.py` sets the job up, and `autotune/job.py` runs it."""
 
 from __future__ import annotations
 
@@ -10,45 +10,36 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from tilewright.autotune.builds import Builds
-from tilewright.autotune.by_hand import check_schedule
 from tilewright.autotune.calibration import Batch, Calibration
 from tilewright.autotune.changes import Change
 from tilewright.autotune.devices import Devices
-from tilewright.autotune.end_to_end import compare_merged
-from tilewright.autotune.job import Brief, Job
+from tilewright.autotune.job import Brief
 from tilewright.autotune.local import LocalDevices
-from tilewright.autotune.plans import Plan, Planning, with_numbered_calls, with_numbered_nodes
-from tilewright.autotune.preparation import Settings, Tasks
-from tilewright.autotune.real_inputs import kernel_inputs, sizes_of, to_time
-from tilewright.autotune.records import Records, decisions_key, log_path
+from tilewright.autotune.preparation import Settings
+from tilewright.autotune.records import decisions_key, log_path
 from tilewright.autotune.roofline import Roofline
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.autotune.tuner import Tuner
 from tilewright.driver.collector import rare_full_collections
-from tilewright.driver.compile import Compiler, best_grouping, build_program, first_partition
+from tilewright.driver.compile import Compiler, first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
-from tilewright.driver.planning import PartitionPlanner
 from tilewright.driver.roofline import RooflineMeter
 from tilewright.driver.sources import ExpressionSource
+from tilewright.driver.tuning import Tuning
 from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike, job
 from tilewright.plugins import load_plugins
-from tilewright.relay_like.planning.kernel_names import find_kernels
-from tilewright.relay_like.planning.kernels import KernelGraph
-from tilewright.relay_like.planning.precision import EXACT, with_precision
-from tilewright.relay_like.planning.shape_buckets import BUCKETS, bucket_points
-from tilewright.relay_like.sampling import GraphSampler
+from tilewright.relay_like.planning.precision import EXACT
 from tilewright.runtime.model import Model, dynamic_shapes_error, partitioned_error
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import CPU
@@ -156,71 +147,41 @@ def tune(
             raise dynamic_shapes_error(inputs, "be tuned", cause)
         if partition.question and calibration is not None:
             raise partitioned_error(partition.question, "be tuned on samples")
-        ports, whole = inputs[: len(inputs) - len(model.state)], not partition.question
-        samples = _read_samples(calibration, ports, 1 if error_budget is None else 2)
-        opened = stack.enter_context(_open_log(log))
-
-        planner, key = PartitionPlanner(model, partition, machine, opt_level, dump), decisions_key(machine, precision)
-        use_shipped = log is not False and transfer and defaults
-        records, sizes = Records(machine, opened, use_shipped=use_shipped), [sizes_of(each, ports) for each in samples]
-        planning = _planning(planner, precision) if not (kernels or schedules or machine.simulation) else None
-        own_rules: Mapping[str, Rule] = {}
-        if planning:
-            first = planning(records.decisions(key))
-            begun = _with_buckets(first, planner, planning, sizes)
-        else:
-            planned = planner.by_decisions(records, precision, dumped=False)
-            planned, own_rules = compiler.with_own_rules(planned, model, whole=whole)
-            if not planned.graphs:
-                raise partitioned_error(partition.question, "be tuned")
-            written, records = (
-                planned.graphs[-1 if template else 0],
-                Records(machine, opened, use_shipped=use_shipped, own_rules=own_rules),
-            )
-            first = begun = Plan(with_numbered_calls(written), GraphSampler())
-
-        timing_seconds = max(0.02 * (min(budget, 600) if budget < math.inf else 30), 0.1)
-        builds = Builds(machine, records, devices, to_time(samples, ports), timing_seconds)
-        for each in own_rules:
-            check_schedule(builds.first(first.graph.tasks[each]).kernel)
-        only = None if planning or error_budget else _keys_to_tune(written, kernels, builds)
-        settings = Settings(int(seed), strategy, transfer, defaults, template and model.rule(template), own_rules, only)
-        tasks = Tasks(machine, opened, settings, builds.winner, _weight_bytes(first.graph))
-        tasks.sizes, tasks.inputs = sizes, kernel_inputs(begun.graph, builds, samples) if samples else {}
+        ports = inputs[: len(inputs) - len(model.state)]
         brief = Brief(
             _name(source),
             start,
             budget,
             trials or math.inf,
             precision,
-            key,
-            defaults,
-            samples,
-            error_budget,
-            planner.model_key if error_budget else "",
-            lambda: _roofline(machine.threads) if devices.is_this_machine and machine.device == CPU else None,
+            decisions_key(machine, precision),
+            may_revert=defaults,
+            ports=ports,
+            samples=_read_samples(calibration, ports, 1 if error_budget is None else 2),
+            error_budget=error_budget,
+            roofline=lambda: _roofline(machine.threads) if devices.is_this_machine and machine.device == CPU else None,
         )
+        rule, use_shipped = template and model.rule(template), log is not False and transfer and defaults
+        settings = Settings(int(seed), strategy, transfer, defaults, rule, shipped=use_shipped)
+        opened = stack.enter_context(_open_log(log))
+        tuning = Tuning(compiler, model, partition, opened, devices, settings, brief, kernels)
         with _progress_bar(start, budget, trials, progress, "simulated ms" if machine.simulation else "ms") as show:
-            tuner: Tuner = Tuner(devices, opened, tasks.model, lambda: show(tuner))
-            ending = Job(brief, tasks, tuner, builds, opened).run(first, begun, planning)
-        before, after = ending.before, ending.after
-        if template is not None and (compared := compare_merged(builds, opened, written, planned.graphs[0])):
-            before, after = compared
-
-        # The result is what `compile` now makes of the log.
-        if error_budget is not None:
-            planned = planner.by_mixture(records, error_budget, required=False)
-            after = before * min(planned.mixture.ratio, 1) if before and planned.mixture else after
-        else:
-            planned = compiler.with_own_rules(planner.by_decisions(records, precision), model, whole=whole)[0]
-        records.pinned = planned.pinned
-        graph = best_grouping(planned.graphs, records)
-        choices = {key: builds.choose(task) for key, task in graph.tasks.items()}
-        program, report = build_program(graph, choices, machine, dump, planned.mixture, builds.packed)
-    tuned = compiler.finish(model, inputs, compiler.completed(partition, program, report), cause)
-    decisions = tuple((c.kernel.task.name, trace.decisions(c.record.trace)) for c in choices.values() if c.record)
-    job_facts = tuner.trials, time.monotonic() - start, before, after, dict(tuner.failures), decisions
-    return TuneResult(tuned, *job_facts, report.error, ending.changes, ending.graph_trials, ending.stopped)
+            tuner: Tuner = Tuner(devices, opened, tuning.tasks.model, lambda: show(tuner))
+            ending = tuning.run(tuner)
+        built, choices, mixture = tuning.build()
+    return TuneResult(
+        compiler.finish(model, inputs, built, cause),
+        tuner.trials,
+        time.monotonic() - start,
+        ending.before,
+        ending.before * min(mixture.ratio, 1) if mixture and ending.before else ending.after,
+        dict(tuner.failures),
+        tuple((each.kernel.task.name, trace.decisions(each.record.trace)) for each in choices.values() if each.record),
+        mixture.error if mixture else None,
+        ending.changes,
+        ending.graph_trials,
+        ending.stopped,
+    )
 
 
 def _read_samples(calibration: Any, ports: Sequence[Port], least: int) -> list[Batch]:
@@ -233,31 +194,6 @@ def _read_samples(calibration: Any, ports: Sequence[Port], least: int) -> list[B
     return data.kept
 
 
-def _planning(planner: PartitionPlanner, precision: str) -> Planning | None:
-    if not (planner.passes and planner.takes_decisions):
-        return None
-    passes = replace(planner.passes, graph=with_numbered_nodes(planner.passes.graph))
-
-    def plan(preferred: Mapping[str, Any]) -> Plan:
-        return Plan(with_precision(passes.plan(sampler := GraphSampler(preferred)), precision), sampler)
-
-    return plan
-
-
-def _with_buckets(
-    first: Plan, planner: PartitionPlanner, planning: Planning, sizes: Sequence[Mapping[str, int]]
-) -> Plan:
-    """With the shape buckets that samples of these sizes call for."""
-    if not (planner.passes and (points := bucket_points(sizes))):
-        return first
-    name, known = first.sampler.recall(BUCKETS, planner.passes.graph.nodes)
-    return first if known == points else planning(first.preferred | {name: points})
-
-
-def _weight_bytes(graph: KernelGraph) -> int:
-    return sum(x.data.nbytes for x in {x for call in graph.calls for x in call.inputs} if x.data is not None)
-
-
 def _name(source: Any) -> str:
     """For people who read the log."""
     if isinstance(source, str | os.PathLike):
@@ -268,15 +204,6 @@ def _name(source: Any) -> str:
 @cache
 def _roofline(threads: int) -> Roofline:
     return RooflineMeter(threads).measure()
-
-
-def _keys_to_tune(graph: KernelGraph, names: Sequence[str] | None, builds: Builds) -> set[str]:
-    """A user's schedule that samples nothing stays as it is."""
-    keys = {key for name in names for key in find_kernels(graph, name)} if names else set(graph.tasks)
-    decisions = {
-        key: builds.first(graph.tasks[key]).kernel.schedule.decisions for key in keys if graph.tasks[key].own_rule
-    }
-    return keys - {key for key, each in decisions.items() if all(len(x.options) == 1 for x in each)}
 
 
 def check_savable(model: Any, options: CompileOptions) -> None:

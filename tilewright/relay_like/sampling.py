@@ -27,7 +27,7 @@ class GraphSampler:
     def choose(self, kind: str, nodes: Sequence[Node], options: Iterable[Any], default: Any) -> Any:
         if self.preferred is None or len(choices := tuple(dict.fromkeys(options))) < 2:
             return default
-        name = f"{kind}@{subgraph_key(nodes)}"
+        name = decision_name(kind, nodes)
         if (value := self.preferred.get(name, default)) not in choices:
             self.stale.add(name)
             value = default
@@ -39,11 +39,15 @@ class GraphSampler:
         """The name and the value, or None, of a decision that has no list of options. Its caller must check it."""
         if self.preferred is None:
             return "", None
-        name = f"{kind}@{subgraph_key(nodes)}"
+        name = decision_name(kind, nodes)
         return name, self.preferred.get(name)
 
 
 DEFAULTS = GraphSampler()
+
+
+def decision_name(kind: str, nodes: Iterable[Node]) -> str:
+    return f"{kind}@{subgraph_key(nodes)}"
 
 
 def subgraph_key(nodes: Iterable[Node], *, with_weights: bool = False) -> str:

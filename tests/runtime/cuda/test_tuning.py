@@ -24,7 +24,8 @@ def test_a_worker_is_replaced_after_a_fault(stand_in, tmp_path, monkeypatch):
     (fault := tmp_path / "fault").touch()
     monkeypatch.setenv(FAULT_FILE, str(fault))
     graph, x, expected = two_layers()
-    result = tw.tune(graph, "cuda", trials=8, log=tmp_path / "log.db", progress=False, transfer=False)
+    # At O1 the graph is not searched, so it is a trial that meets the fault.
+    result = tw.tune(graph, "cuda", opt_level=1, trials=8, log=tmp_path / "log.db", progress=False, transfer=False)
 
     trials = trials_in(tmp_path / "log.db")
     [crash] = [position for position, (status, _) in enumerate(trials) if status == "crash"]
