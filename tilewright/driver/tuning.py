@@ -95,6 +95,7 @@ class Tuning:
         graph = best_grouping(planned.graphs, self._records)
         choices = {key: self._builds.choose(task) for key, task in graph.tasks.items()}
         built = build_program(graph, choices, compiler.target, compiler.dump, planned.mixture, self._builds.packed)
+        self._builds.packed.clear()  # The job's objects refer to each other, so they may outlive it by long.
         return compiler.completed(self._partition, *built), choices, planned.mixture
 
     def _planned(self, *, dumped: bool = True) -> tuple[Planned, dict[str, Rule]]:

@@ -29,7 +29,7 @@ from tilewright.te.normalize import normalize
 from tilewright.te.tensor import ComputeOp
 
 HIDDEN = -1e30  # No score outweighs a bias that is this low.
-MIN_QUERIES = 96  # With fewer, hardly a tile of scores lies wholly outside the band.
+MIN_QUERIES = 48  # With fewer, hardly a tile of scores lies wholly outside the band.
 MAX_STEPS = 16  # Of the arithmetic that makes a mask.
 MAX_TESTS = 4
 
