@@ -147,6 +147,14 @@ def test_a_token_reaches_no_earlier_query(opt_level, past, room):
     np.testing.assert_allclose(found, expected, 1e-4, 1e-5, strict=True)
 
 
+def test_nor_does_it_in_a_row_whose_past_is_shorter():
+    model = attention("float[n, t, 64] q, float[n, t, 32] k, float[n, t, 32] v", "q, k, v")
+    feeds = step({"q": 64, "k": 32, "v": 32}, 3, 4, [7, 5])
+    feeds["v"][1, 2] = np.nan
+    spoilt = np.isnan(tw.compile(model, log=False).run(feeds)[0]).any(axis=-1)
+    assert spoilt.tolist() == [[False, False, False], [False, False, True]]
+
+
 @pytest.mark.parametrize(("tokens", "past"), [(6, 0), (1, 5)])
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80,emulate=true"])
 def test_a_token_reaches_only_the_queries_whose_window_holds_it(target, tokens, past):

@@ -120,7 +120,9 @@ def group_query_attention(
         seen = b.logical_and(seen, b.less(ages, local_window_size))
     # A weight of zero would not hide a NaN in a later token, or in one that has left the window.
     scores, band = b.where(seen, scores, -math.inf), (None, total - length)
-    if local_window_size > 0:
+    # Rows whose pasts differ in length have no one band.
+    has_one_band = past_keys is None or any(type(size) is int and size == 1 for size in (batch, length))
+    if local_window_size > 0 or not has_one_band:
         mixed = b.masked_matmul(b.softmax(scores), values, seen)
     else:
         mixed = b.banded_matmul(b.banded_softmax(scores, band=band), values, band=band)
