@@ -1,184 +1,230 @@
-"""On a machine with an NVIDIA GPU and PyTorch: the GPU tests, and tuned models against cuBLAS, cuDNN and torch.compile.
+"""On a machine with an NVIDIA GPU and PyTorch: the GPU's tests, and our speed beside PyTorch's.
 
-    python -m benchmarks.gpu [tests] [float32] [float16] [resnet50]
-
-It takes under 10 minutes and needs no network. Each part runs in a process of its own, so one that fails, hangs or
-ruins the CUDA context does not stop the others. TF32 is off on both sides. A "call" is timed by the wall clock until
-its result is ready on the GPU; time "on the device" is between events.
+By default it ends within 10 minutes and needs no network. An operator's peer is the library that PyTorch calls, such
+as cuBLAS or cuDNN, and a model's is torch.compile. Time on the device is between events, around a CUDA graph on both
+sides. A call is timed by the wall clock until its result is ready. TF32 is off on both sides. Errors are by norm,
+against PyTorch in float64. The engines take turns, so that a change in the GPU's clock touches all alike.
 """
 
 import argparse
+import copy
+import json
+import multiprocessing
 import os
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from importlib import metadata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 import tilewright as tw
-from benchmarks import gpu_resnet
-from tilewright.relay_like import Graph, GraphBuilder
+from benchmarks.gpu_cases import CASES, MODELS, OPERATORS
 from tilewright.runtime.cuda.driver import describe_device
-from tilewright.tools.profile.bench import measure_latency
+from tilewright.runtime.tensors import from_tensor
+from tilewright.tools.profile.bench import stopwatch
+from tilewright.tools.profile.kernels import profile
 
 ROOT = Path(__file__).parents[1]
-TOTAL_SECONDS = 570
-LIMITS = {"tests": 150, "float32": 90, "float16": 90, "resnet50": 330}  # The last gets what the others have left.
-TUNING_SECONDS = {"float32": 35, "float16": 35, "resnet50": 90}
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3}  # Of the largest magnitude.
-SIZE = 4096
-ROUNDS, ROUND_SECONDS = 7, 0.1
-PACKAGES = ("cuda-bindings", "llvmlite", "numpy", "torch", "platformdirs", "sqlite-utils", "xgboost", "xgboost-cpu")
+TOTAL_SECONDS, TEST_SECONDS = 570, 150
+ROUNDS, ROUND_SECONDS, REPEATS = 7, 0.02, 10
+ERROR_FACTOR, LEAST_ERROR = 3, 1e-5  # Our error may be so many times PyTorch's own, or else this much.
+SETS = {"operators": OPERATORS, "models": MODELS}
 
 
-def matmul(dtype: str) -> None:
-    torch, b = _torch(), GraphBuilder()
-    graph = b.finish({"c": b.matmul(*(b.input(name, (SIZE, SIZE), dtype) for name in "ab"))})
-    arrays = dict(zip("ab", np.random.default_rng(0).standard_normal((2, SIZE, SIZE), np.float32).astype(dtype)))
-    left, right = (torch.from_numpy(array).cuda() for array in arrays.values())
-    expected = left.double() @ right.double()
-
-    def report(name: str, model: tw.Model) -> None:
-        _check(name, model(left, right), expected, TOLERANCES[dtype])
-        rounds = [
-            (measure_latency(model, arrays, 0, runs=20).median, _on_device(lambda: left @ right)) for _ in range(ROUNDS)
-        ]
-        ours, theirs = map(statistics.median, zip(*rounds))
-        rates = [f"{seconds * 1e3:.3f} ms, {2 * SIZE**3 / seconds / 1e12:.1f} TFLOP/s" for seconds in (ours, theirs)]
-        print(f"{name}, on the device: {rates[0]}; cuBLAS {rates[1]}; {theirs / ours:.2f}x of cuBLAS's speed")
-        _race({name: lambda: model(left, right), "cuBLAS": lambda: left @ right})
-
-    report("default", tw.compile(graph, "cuda", log=False))
-    report("tuned", _tune(graph, TUNING_SECONDS[dtype]))
+def prepare(name: str, folder: Path) -> None:
+    module, inputs = CASES[name].example()
+    tw.compile(module, "cuda", example_inputs=inputs, log=False).save(folder / f"{name}.twm")
 
 
-def resnet50() -> None:
-    torch, rng = _torch(), np.random.default_rng(0)
-    network, array = gpu_resnet.seeded(rng), rng.standard_normal(gpu_resnet.IMAGE_SHAPE, np.float32)
-    graph, eager, image = gpu_resnet.to_graph(network), gpu_resnet.to_torch(network, "cuda"), torch.tensor(array).cuda()
-    engines: dict[str, Callable[[], Any]] = {"eager": lambda: eager(image)}
+def prepare_peer(name: str) -> None:
+    """This fills torch.compile's cache."""
+    module, inputs = _on_gpu(name)
+    torch.compile(module)(*inputs)
 
-    def enter(name: str, run: Callable[[Any], Any]) -> None:
-        _check(name, run(image), eager(image), TOLERANCES["float32"])
-        if isinstance(run, tw.Model):
-            print(f"{name}, on the device: {measure_latency(run, {'image': array}, 0.3).median * 1e3:.3f} ms")
-        engines[name] = lambda: run(image)
-        _race(engines)
 
-    entrants = {
-        "default": lambda: tw.compile(graph, "cuda", log=False),
-        "tuned": lambda: _tune(graph, TUNING_SECONDS["resnet50"]),
-        "torch.compile with CUDA graphs": lambda: torch.compile(eager, mode="reduce-overhead"),
+def measure(name: str, folder: Path, tuning_seconds: float, peers: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"case": name}
+    models = {"default": tw.load(folder / f"{name}.twm")}
+    if tuning_seconds:
+        module, inputs = CASES[name].example()
+        options = {"example_inputs": inputs, "seconds": tuning_seconds, "log": folder / "tuning.db", "progress": False}
+        result = tw.tune(module, "cuda", **options)
+        models["tuned"], row["trials"], row["failures"] = result.model, result.trials, dict(result.failures)
+    module, inputs = _on_gpu(name)
+    theirs = {"eager": module} | ({"compiled": torch.compile(module)} if CASES[name].is_model and peers else {})
+    expected = copy.deepcopy(module).double()(*(x.double() if x.is_floating_point() else x for x in inputs))
+    row["errors"] = {
+        engine: float((run(*inputs).double() - expected).norm() / expected.norm())
+        for engine, run in (models | theirs).items()
     }
-    failures = []
-    for name, make in entrants.items():
-        try:
-            enter(name, make())
-        except Exception as error:
-            print(f"{name} failed: {type(error).__name__}: {error}")
-            failures.append(error)
-    if failures:
-        raise failures[0]
+    del expected
+    torch.cuda.empty_cache()
+
+    feeds = {port.name: from_tensor(x.cpu()) for port, x in zip(models["default"].inputs, inputs, strict=True)}
+    graphs = {engine: _captured(partial(run, *inputs), 1) for engine, run in theirs.items()}
+    timers = {engine: stopwatch(model, feeds)[0] for engine, model in models.items()}
+    timers |= {engine: _by_events(partial(run, *inputs)) for engine, run in theirs.items()}
+    row["device_us"] = _take_turns(timers)
+    calls = {engine: partial(model, *inputs) for engine, model in models.items()}
+    calls |= {engine: graph.replay for engine, graph in graphs.items()}
+    row["call_us"] = _take_turns({engine: partial(_by_the_wall, call) for engine, call in calls.items()})
+    row["kernels"] = {
+        engine: [(kernel.name, round(kernel.seconds * 1e6, 1)) for kernel in profile(model, feeds, 0).kernels]
+        for engine, model in models.items()
+    }
+    return row
 
 
-def _torch() -> Any:
-    import torch
-
+def _on_gpu(name: str) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    module, inputs = CASES[name].example()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    torch.set_grad_enabled(False)
-    return torch
+    return module.requires_grad_(False).cuda(), [x.cuda() for x in inputs]
 
 
-def _tune(graph: Graph, seconds: float) -> tw.Model:
-    print(f"tuning for {seconds} s")
-    result = tw.tune(graph, "cuda", seconds=seconds, log=False, progress=False)
-    print(f"{result.trials} trials in {result.seconds:.0f} s; failed trials: {dict(result.failures) or 'none'}")
-    return result.model
-
-
-def _check(name: str, found: Any, expected: Any, tolerance: float) -> None:
-    error = float((found.double() - expected.double()).abs().max() / expected.abs().max())
-    print(f"{name}: the largest error is {error:.1e} of the largest value")
-    if found.shape != expected.shape or not error <= tolerance:
-        raise AssertionError(f"{name} gives a wrong result")
-
-
-def _on_device(run: Callable[[], Any], runs: int = 20) -> float:
-    """The runs are long enough that the host stays ahead of the GPU."""
-    start, end = (_torch().cuda.Event(enable_timing=True) for _ in range(2))
-    run()
-    start.record()
-    for _ in range(runs):
+def _captured(run: Callable[[], Any], repeats: int) -> Any:
+    for _ in range(3):
         run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e-3 / runs
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(repeats):
+            run()
+    return graph
 
 
-def _race(engines: Mapping[str, Callable[[], Any]]) -> None:
-    """In alternating blocks, so that a change in the GPU's clock touches all alike. The first round warms up."""
-    wait, times = _torch().cuda.synchronize, {name: [] for name in engines}
-    for warm in range(ROUNDS + 1):
-        for name, run in engines.items():
-            end = time.perf_counter() + ROUND_SECONDS
-            while (start := time.perf_counter()) < end:
-                run()
-                wait()
-                times[name] += [time.perf_counter() - start] * bool(warm)
-    print("a call:", "; ".join(f"{name} {statistics.median(each) * 1e3:.3f} ms" for name, each in times.items()))
+def _by_events(run: Callable[[], Any]) -> Callable[[], float]:
+    graph, (start, end) = _captured(run, REPEATS), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def seconds() -> float:
+        graph.replay()  # The host queues the rest meanwhile.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e-3 / REPEATS
+
+    return seconds
 
 
-def _run_apart(part: str, seconds: float, home: str) -> str:
-    tests = ["pytest", "-m", "gpu", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider", "tests/runtime/cuda"]
-    command = [sys.executable, "-m", *(tests if part == "tests" else ["benchmarks.gpu", "--here", part])]
-    environment = os.environ | {"PYTHONUNBUFFERED": "1", "TILEWRIGHT_HOME": home}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as process:
-        try:
-            return "failed" if process.wait(max(seconds, 0)) else "passed"
-        except subprocess.TimeoutExpired:
-            return f"stopped after {max(seconds, 0):.0f} s"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+def _by_the_wall(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
-def _version(package: str) -> str:
+def _take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    times: dict[str, list[float]] = {engine: [] for engine in timers}
+    for _ in range(ROUNDS):
+        for engine, timer in timers.items():
+            end, _ = time.perf_counter() + ROUND_SECONDS, timer()
+            times[engine].append(timer())
+            while time.perf_counter() < end:
+                times[engine].append(timer())
+    return {engine: round(statistics.median(each) * 1e6, 1) for engine, each in times.items()}
+
+
+def is_right(row: Mapping[str, Any]) -> bool:
+    allowed = max(ERROR_FACTOR * row["errors"]["eager"], LEAST_ERROR)
+    return all(row["errors"][engine] <= allowed for engine in row["kernels"])
+
+
+def describe(row: Mapping[str, Any]) -> str:
+    times, ours = row["device_us"], row["kernels"]
+    peer = min((engine for engine in times if engine not in ours), key=times.get)
+    cells = [
+        f"{engine} {times[engine]:8.1f} us {times[peer] / times[engine]:5.2f}x, call {row['call_us'][engine]:.0f}, "
+        f"error {row['errors'][engine]:.0e}"
+        for engine in ours
+    ]
+    cells.append(f"{peer} {times[peer]:.1f} us, call {row['call_us'][peer]:.0f}, error {row['errors'][peer]:.0e}")
+    cells += [f"{row['trials']} trials, failed {row['failures'] or 'none'}"] if "trials" in row else []
+    return f"{row['case']:<19}" + " | ".join(cells) + ("" if is_right(row) else " | WRONG")
+
+
+@contextmanager
+def _processes(count: int) -> Iterator[ProcessPoolExecutor]:
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
     try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "absent"
+        yield pool
+    finally:
+        pool.kill_workers() if hasattr(pool, "kill_workers") else [p.kill() for p in multiprocessing.active_children()]
+        pool.shutdown(cancel_futures=True)
+
+
+def run_cases(names: Sequence[str], options: argparse.Namespace, folder: Path, deadline: float) -> list[str]:
+    """Returns the cases that failed. One that hangs, or ruins the CUDA context, costs only its process."""
+    failed, peers = [], not options.without_compile
+
+    def finish(name: str, future: Any) -> Any:
+        try:
+            return future.result(max(deadline - time.monotonic(), 0)) or True
+        except Exception as error:
+            print(f"{name:<19}failed: {type(error).__name__}: {error}", flush=True)
+            failed.append(name)
+
+    with _processes(min(len(names) * 2, os.cpu_count() or 1)) as pool:
+        theirs = [(name, pool.submit(prepare_peer, name)) for name in names if CASES[name].is_model and peers]
+        for name, future in [(name, pool.submit(prepare, name, folder)) for name in reversed(names)] + theirs:
+            finish(name, future)
+    waiting = [name for name in names if name not in failed]
+    while waiting:
+        with _processes(1) as pool:
+            while waiting:
+                name = waiting.pop(0)
+                seconds = options.tune * CASES[name].is_model or options.tune_operators * (name in OPERATORS)
+                if not (row := finish(name, pool.submit(measure, name, folder, seconds, peers))):
+                    break
+                print(describe(row), flush=True)
+                failed += [name] * (not is_right(row))
+                if options.output:
+                    with options.output.open("a") as file:
+                        print(json.dumps(row), file=file)
+    return failed
+
+
+def run_tests() -> bool:
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
+    try:
+        return not subprocess.run(
+            [*command, "--on-gpu", "tests/runtime/cuda", "tests/targets/cuda"], cwd=ROOT, timeout=TEST_SECONDS
+        ).returncode
+    except subprocess.TimeoutExpired:
+        return False
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(LIMITS)}; by default all")
-    parser.add_argument("--here", choices=TUNING_SECONDS, help="run one benchmark in this process, with no time limit")
+    known = ["tests", *SETS, *CASES]
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; by default all")
+    can_tune = find_spec("xgboost") is not None
+    parser.add_argument("--tune", type=float, default=45 * can_tune, help="seconds for each model; needs XGBoost")
+    parser.add_argument("--tune-operators", type=float, default=0, help="seconds for each operator")
+    parser.add_argument("--without-compile", action="store_true", help="compare models with eager PyTorch alone")
+    parser.add_argument("--output", type=Path, help="add a line of JSON for each case, with its kernels' times")
     options = parser.parse_args()
-    if unknown := set(options.parts) - LIMITS.keys():
+    if unknown := set(options.parts) - set(known):
         parser.error(f"there is no part {min(unknown)!r}")
-    if options.here:
-        return resnet50() if options.here == "resnet50" else matmul(options.here)
-
-    deadline, outcomes = time.monotonic() + TOTAL_SECONDS, {}
-    print(", ".join(f"{package} {_version(package)}" for package in PACKAGES), flush=True)
+    parts, deadline = options.parts or known[:3], time.monotonic() + TOTAL_SECONDS
     try:
-        print(describe_device())
+        print(f"{describe_device().name}, PyTorch {torch.__version__}", flush=True)
     except tw.TargetError as error:
         sys.exit(str(error))
+    failed = ["tests"] if "tests" in parts and not run_tests() else []
     with tempfile.TemporaryDirectory() as home:
-        for part in options.parts or LIMITS:
-            print(f"\n== {part}", flush=True)
-            outcomes[part] = _run_apart(part, min(LIMITS[part], deadline - time.monotonic()), home)
-    print("", *(f"{part}: {outcome}" for part, outcome in outcomes.items()), sep="\n")
-    sys.exit(any(outcome != "passed" for outcome in outcomes.values()))
+        os.environ["TILEWRIGHT_HOME"] = home
+        if names := [name for part in parts if part != "tests" for name in SETS.get(part, [part])]:
+            failed += run_cases(names, options, Path(home), deadline)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else None)
 
 
 if __name__ == "__main__":

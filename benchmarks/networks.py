@@ -31,6 +31,10 @@ def resnet50() -> nn.Module:
     return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
 
 
+def seeded_resnet50() -> nn.Module:
+    return with_seeded_weights(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=CLASSES)))
+
+
 def mobilenetv2() -> nn.Module:
     config = transformers.MobileNetV2Config(num_labels=CLASSES)
     return with_seeded_weights(transformers.MobileNetV2ForImageClassification(config))
@@ -39,6 +43,11 @@ def mobilenetv2() -> nn.Module:
 def minilm() -> nn.Module:
     name = "sentence-transformers/all-MiniLM-L6-v2"
     return transformers.BertModel.from_pretrained(name, add_pooling_layer=False).eval()
+
+
+def seeded_minilm() -> nn.Module:
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    return with_seeded_weights(transformers.BertModel(config, add_pooling_layer=False))
 
 
 def dinov2() -> nn.Module:
