@@ -38,6 +38,7 @@ SCOPES = ("global", "local", "shared", "scratchpad")
 MAX_UNROLL = 1024  # Copies of one statement.
 MAX_REDUCTION_LANES = 256
 MAX_FACTOR = 1 << 31
+MAX_COPIES = 16
 
 
 def names(things: Iterable[Any]) -> str:
@@ -75,6 +76,7 @@ class Stage:
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.prefetches: list[Hint] = []
         self.copies = 1
+        self.swizzled = False
         self.block_terms = 0  # Of its sum, if that runs in blocks.
         self.arithmetic = ""  # What its float32 products have been narrowed to.
         self.is_sparse = False  # It is `select(test, value, 0)`, and is neither read nor written where the test fails.
@@ -357,13 +359,22 @@ class Stage:
         self.scope = scope
 
     @primitive
-    def double_buffer(self) -> None:
-        """Give the tile, and its accumulators, two places in turn, so that making one overlaps with using the other."""
+    def double_buffer(self, copies: int = 2) -> None:
+        """Give the tile, and its accumulators, several places in turn, so that making one overlaps with using another."""
         self._check_movable()
         self.check_computed()
         if self.storage:
             raise ScheduleError(f"{self} keeps its memory from one tile to the next, since store_at was called")
-        self.copies = 2
+        if positive(copies, "copies", least=2) > MAX_COPIES:
+            raise ScheduleError(f"a tile has at most {MAX_COPIES} copies, not {copies}")
+        self.copies = operator.index(copies)
+
+    @primitive
+    def swizzle(self) -> None:
+        """Lay a tile out so that a GPU's tensor cores read it from shared memory without bank conflicts or padding."""
+        self._check_movable()
+        self.check_computed()
+        self.swizzled = True
 
     @primitive
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:

@@ -33,7 +33,9 @@ class Buffer(Storage):
         scope: str = "global",
         strides: Sequence[Index] | None = None,
         copies: int = 1,
+        swizzled: bool = False,
     ) -> None:
+        self.swizzled = swizzled  # A GPU permutes its rows' pieces, so that a column of them lies in different banks.
         self.copies = copies  # Successive allocations take turns in this many places, where that lets them overlap.
         self.name, self.dtype, self.dims, self.scope = name, dtype, tuple(dims), scope
         self.strides = tuple(row_major(dims) if strides is None else strides)

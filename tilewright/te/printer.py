@@ -204,4 +204,4 @@ class _LoopPrinter(Printer):
             text += f', "{buffer.scope}"'
         if list(buffer.strides) != loops.row_major(buffer.dims):
             text += f", strides=[{', '.join(map(self.index, buffer.strides))}]"
-        return text + f", copies={buffer.copies}" * (buffer.copies > 1)
+        return text + f", copies={buffer.copies}" * (buffer.copies > 1) + ", swizzled" * buffer.swizzled

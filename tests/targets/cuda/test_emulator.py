@@ -17,7 +17,8 @@ from tilewright.targets.cuda.emulation.support import scheduler_module
 
 G, S = "ptr addrspace(1)", "ptr addrspace(3)"
 BARRIER = "call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)"
-WAIT = "call void @llvm.nvvm.cp.async.wait.all()"
+COMMIT = "call void @llvm.nvvm.cp.async.commit.group()"
+WAIT = f"{COMMIT}\ncall void @llvm.nvvm.cp.async.wait.group(i32 0)"
 INDICES = [f"{kind}.{axis}" for kind in ("tid", "ctaid") for axis in "xyz"]
 
 

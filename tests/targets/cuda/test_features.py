@@ -9,7 +9,7 @@ from tilewright.targets.cuda.hardware import KNOWN_GPUS
 
 
 def described(s):
-    values = features.describe(s, KNOWN_GPUS[80])
+    values = features.describe(s, KNOWN_GPUS["sm_80"])
     assert len(values) == features.COUNT
     return features.Launch(*[2**x - 1 for x in values[: len(features.Launch._fields)]])
 

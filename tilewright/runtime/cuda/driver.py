@@ -235,6 +235,11 @@ class Gpu(CudaDevice):
                 f"this code is for sm_{kernel.architecture}, which is newer than the {info.name} "
                 f'(sm_{info.architecture}); compile it with target="cuda" on this machine'
             )
+        if kernel.architecture != info.architecture and b".target sm_%da" % kernel.architecture in kernel.code:
+            raise TargetError(
+                f"this code is for sm_{kernel.architecture}a, and runs on no other architecture, such as the "
+                f'{info.name}\'s sm_{info.architecture}; compile it with target="cuda" on this machine'
+            )
         for launch in kernel.launches:
             if launch.shared_bytes > info.shared_bytes_per_block:
                 raise TargetError(

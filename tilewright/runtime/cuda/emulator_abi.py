@@ -57,14 +57,22 @@ THREAD = np.dtype(
         ("waiting", np.int64),  # A `Waiting`.
         ("line", np.int64),  # Where in the module it waits.
         ("exchange", np.int64),
-        ("first_copy", np.int64),  # Its asynchronous copies lie from here up to `next_copy`.
+        ("first_copy", np.int64),  # What it has started and not waited for lies from here up to `next_copy`.
         ("next_copy", np.int64),
         ("copy_limit", np.int64),
+        ("commits", np.int64, 2),  # How many groups it has closed in each `Queue`.
         ("tid", np.int32, 6),
     ]
 )
 
-COPY = np.dtype([("data", np.uint8, 16), ("target", np.int64), ("land", np.int64)])
+COPY = np.dtype(
+    [("data", np.uint8, 16), ("target", np.int64), ("land", np.int64), ("queue", np.int64), ("commit", np.int64)]
+)
+
+
+class Queue(IntEnum):
+    COPIES = 0
+    PRODUCTS = 1
 
 
 class Waiting(IntEnum):

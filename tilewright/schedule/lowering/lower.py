@@ -166,7 +166,7 @@ def buffer_of(tensor: Tensor, nest: Nest) -> Buffer:
             stride += (alignment[1] - stride) % alignment[0]
         strides.append(stride)
         stride *= dims[position]
-    buffer = Buffer(tensor.name, tensor.dtype, dims, stage.scope, strides[::-1], stage.copies)
+    buffer = Buffer(tensor.name, tensor.dtype, dims, stage.scope, strides[::-1], stage.copies, stage.swizzled)
     if stage.scope == "local" and buffer.nbytes.lo > MAX_LOCAL_BYTES:
         raise ScheduleError(
             f"{tensor.name} is local but needs {buffer.nbytes} bytes, and the limit is {MAX_LOCAL_BYTES}.\n"

@@ -109,17 +109,21 @@ def with_storage(
         touched = [read.indices[1:] for _, read in (*outside, *back, *now)]
         wanted = read_region(output.dims[:1], [read.indices[:1] for _, read in outside], {x.var for x in scan.outer})
         kept = window.last - wanted[0].start + 1 if outside else ONE
-        looks_back = 0 if _is_in_place(update, back) else op.lookback
+        looks_back = 0 if _is_in_place(stage.schedule[update], back, step_loops(scan)) else op.lookback
         in_time = folded(Range(ZERO, output.dims[0]), maximum(kept, as_index(looks_back + 1)))
         storage[output] = (in_time, *read_region(output.dims[1:], touched, fixed))
     return replace(scan, storage=storage)
 
 
-def _is_in_place(update: Tensor, back: Sequence[tuple[Nest, Load]]) -> bool:
-    """Whether each element of a state is read only to make its own next value."""
-    return all(
-        update in nest.stage.op.outputs
-        and not (nest.stage.op.reduction or nest.stage.tensorized)
-        and read.indices == (nest.element[0] - 1, *nest.element[1:])
-        for nest, read in back
-    )
+def _is_in_place(update: Stage, back: Sequence[tuple[Nest, Load]], step: Sequence[Loop]) -> bool:
+    """Whether each element of a state is read for the last time before its next value is stored."""
+    order, reduction = update.schedule.stages, update.op.reduction
+
+    def is_in_time(nest: Nest, read: Load) -> bool:
+        if nest.stage is update:
+            is_last = read.source not in reduction.reads if reduction else not update.tensorized
+            return is_last and read.indices == (nest.element[0] - 1, *nest.element[1:])
+        is_before = order.index(nest.stage) < order.index(update) and nest.outer == tuple(step)
+        return is_before and read.indices[0] == nest.element[0] - 1
+
+    return all(is_in_time(nest, read) for nest, read in back)

@@ -19,7 +19,7 @@ from tilewright.targets.cuda import codegen, features, ptx, rules
 from tilewright.targets.cuda.hardware import KNOWN_GPUS, Gpu
 from tilewright.te.loops import Function
 
-EMULATED_ARCHITECTURE = 80  # Unless another is asked for.
+EMULATED_ARCHITECTURE = "sm_80"  # Unless another is asked for.
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class CudaTarget(Target):
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CudaTarget:
-        architectures: list[int] = []
+        architectures: list[str] = []
         flags = {"emulate": False, "tf32": False}
         for item in items:
-            if (found := re.fullmatch(r"sm_(\d+)", item)) and int(found[1]) in KNOWN_GPUS and not architectures:
-                architectures.append(int(found[1]))
+            if item in KNOWN_GPUS and not architectures:
+                architectures.append(item)
             elif found := re.fullmatch(r"(emulate|tf32)\s*=\s*(true|false)", item.lower()):
                 flags[found[1]] = found[2] == "true"
             else:
-                known = ", ".join(f"sm_{number}" for number in KNOWN_GPUS)
+                known = ", ".join(KNOWN_GPUS)
                 raise TargetError(f"cuda takes one of {known}, and emulate=true and tf32=true; not {item!r}")
         if architectures or flags["emulate"]:
             return cls(KNOWN_GPUS[(*architectures, EMULATED_ARCHITECTURE)[0]], flags["emulate"], flags["tf32"], threads)
@@ -54,17 +54,13 @@ class CudaTarget(Target):
         return (
             Machine(host.name, host.triple, host.features)
             if self.emulate
-            else Machine(self._name, ptx.TRIPLE, frozenset())
+            else Machine(self.gpu.spelling, ptx.TRIPLE, frozenset())
         )
-
-    @property
-    def _name(self) -> str:
-        return f"sm_{self.gpu.architecture}"
 
     @property
     def key(self) -> str:
         device = f",device={self.gpu.name},multiprocessors={self.gpu.multiprocessors}" * bool(self.gpu.name)
-        return f"cuda:{self._name}{device}{',tf32=true' * self.tf32}{',emulate=true' * self.emulate}"
+        return f"cuda:{self.gpu.spelling}{device}{',tf32=true' * self.tf32}{',emulate=true' * self.emulate}"
 
     @property
     def compiler(self) -> str:
@@ -78,7 +74,7 @@ class CudaTarget(Target):
         if self.emulate:
             raise TargetError("the emulator's timings say nothing of a GPU's, so it cannot be tuned on")
         if (here := _this_gpu()).architecture != self.gpu.architecture:
-            raise TargetError(f"the target is {self._name}, but this machine's {here.name} is sm_{here.architecture}")
+            raise TargetError(f"the target is {self.gpu.spelling}, but this machine's {here.name} is sm_{here.architecture}")
 
     @property
     def precisions(self) -> Sequence[str]:
@@ -124,10 +120,11 @@ def _this_gpu() -> Gpu:
     from tilewright.runtime.cuda.driver import describe_device
 
     found = describe_device()
-    older = [gpu for number, gpu in KNOWN_GPUS.items() if number <= found.architecture]
+    older = [gpu for gpu in KNOWN_GPUS.values() if gpu.architecture <= found.architecture]
+    older = [gpu for gpu in older if gpu.architecture == found.architecture or not gpu.has_warpgroups]
     if not older:
         raise TargetError(
-            f"this machine's {found.name} is sm_{found.architecture}; the oldest that works is sm_{min(KNOWN_GPUS)}"
+            f"this machine's {found.name} is sm_{found.architecture}; the oldest that works is {min(KNOWN_GPUS)}"
         )
     return replace(
         older[-1], name=found.name, multiprocessors=found.multiprocessors, shared_bytes=found.shared_bytes_per_block

@@ -51,7 +51,7 @@ class _Inserter:
         result: list[Stmt] = []
         for stmt in block:
             own = Touched(*(buffers & self._shared for buffers in self._accesses(stmt)))
-            if stmt is BARRIER:
+            if _is_barrier(stmt):
                 pending = Touched()
             elif not isinstance(stmt, Store | Native) and (own.read & own.written or _needs_all_threads(stmt)):
                 stmt, pending = self._within(stmt, pending, result)
@@ -85,10 +85,15 @@ class _Inserter:
         return replace(stmt, body=body), after | Touched(own)
 
 
+def _is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Native) and stmt.function == BARRIER.function
+
+
 def _needs_all_threads(stmt: Stmt) -> bool:
     """Whether it holds a barrier, or something that the lanes of a warp do together."""
     return any(
-        each is BARRIER
+        _is_barrier(each)
+        or (isinstance(each, Native) and each.function == "transpose_in_quad")
         or any(isinstance(node, Call) and node.op == "shuffle" for node in nodes.walk(loops.expressions(each)))
         for each in loops.statements((stmt,))
     )

@@ -16,7 +16,7 @@ from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.runtime import abi
 from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch
 from tilewright.targets.base import KernelSource
-from tilewright.targets.cuda import instructions, mathematics
+from tilewright.targets.cuda import instructions, mathematics, swizzles, warpgroup_instructions
 from tilewright.targets.cuda.barriers import accesses, insert_barriers
 from tilewright.targets.cuda.expand import GpuExpander
 from tilewright.targets.cuda.fragments import use_tensor_cores
@@ -26,12 +26,15 @@ from tilewright.targets.cuda.launches import (
     allocated,
     is_scheduled,
     split_launches,
+    tensor_core_sums,
     spread,
     to_grid,
     with_single_writers,
 )
-from tilewright.targets.cuda.pipelines import double_buffer
+from tilewright.targets.cuda.pipelines import pipeline
+from tilewright.targets.cuda.recurrences import accumulate_in_place, peel_first_steps
 from tilewright.targets.cuda.virtual_threads import interleave
+from tilewright.targets.cuda.warpgroups import is_named
 from tilewright.targets.llvm_ir.assembler import Assembler, Value
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
@@ -52,7 +55,7 @@ def generate(function: Function, gpu: Gpu) -> KernelSource:
     if (count := len(function.params)) > MAX_TENSORS:
         raise UnsupportedError(f"one kernel takes {count:,} tensors, and the limit on a GPU is {MAX_TENSORS:,}")
     temporaries: list[Buffer] = []
-    grids = [_to_threads(stmt) for stmt in split_launches(function.body, temporaries)]
+    grids = [_to_threads(stmt, gpu) for stmt in split_launches(function.body, temporaries)]
     offsets, declarations, entries, launches = {}, dict[str, str](), [], []
     fixed = peak = 0
     for buffer in temporaries:
@@ -62,21 +65,24 @@ def generate(function: Function, gpu: Gpu) -> KernelSource:
         entries.append(writer.define(f"{_SYMBOL}_{number}", number, function.params, offsets))
         launches.append(Launch(f"{_SYMBOL}_{number}", grid.extents(BLOCKS), grid.extents(THREADS), writer.shared_bytes))
         peak = max(peak, writer.scratch_bytes)
-    shared = "@shared = external addrspace(3) global [0 x i8], align 128"
+    shared = "@shared = external addrspace(3) global [0 x i8], align 1024"
     text = "\n\n".join([shared, *entries, "\n".join(declarations.values())])
     symbol = "tw_" + hashlib.sha256(repr([text, launches]).encode()).hexdigest()[:24]
     named = tuple(launch._replace(entry=launch.entry.replace(_SYMBOL, symbol)) for launch in launches)
     return KernelSource(symbol, text.replace(_SYMBOL, symbol), scratch=as_index(max(peak, fixed)), launches=named)
 
 
-def _to_threads(stmt: Stmt) -> Grid:
+def _to_threads(stmt: Stmt, gpu: Gpu) -> Grid:
     """The passes, in order."""
     if is_scheduled(stmt):
         grid = to_grid(stmt)
-        grid = with_single_writers(use_tensor_cores(replace(grid, body=interleave(grid.body))))
-        grid = insert_barriers(double_buffer(grid))
+        body = interleave(grid.body)
+        if tensor_core_sums(body):
+            body = accumulate_in_place(peel_first_steps(body), frozenset(x for x in allocated(body) if x.scope != "shared"))
+        grid = insert_barriers(pipeline(with_single_writers(use_tensor_cores(replace(grid, body=body), gpu))))
     else:
         grid = spread(stmt)
+    grid = swizzles.cut_into_panels(grid)
     return replace(grid, body=GpuExpander().expand(grid.body))
 
 
@@ -99,6 +105,23 @@ class _GpuExpressions(ExpressionWriter):
             instructions.shuffle(self.asm, *args) if op == "shuffle" else mathematics.apply(self.asm, op, args, dtype)
         )
 
+    def address(self, buffer: Storage, offset: Index) -> Value:
+        if not (panel := swizzles.panel_of(buffer)):
+            return super().address(buffer, offset)
+        # The pattern repeats, so whole periods are added afterwards. What is left is the same in most iterations.
+        period = swizzles.ROWS * panel
+        rest = Index({term: scale for term, scale in offset.terms.items() if scale % period}, offset.const % period)
+        base = self.bindings[buffer].value
+
+        def start() -> Value:
+            return self.advance(buffer, base, swizzles.swizzled(self.asm, buffer, self.index(rest)))
+
+        pointer = start() if rest.opaque else self.asm.hoisted(self.depth_of(rest), ("swizzled", buffer, base, rest), start)
+        periods = offset - rest
+        for part in (periods - periods.const, as_index(periods.const)):
+            pointer = pointer if part == 0 else self.advance(buffer, pointer, self.index(part))
+        return pointer
+
     def alignment(self, buffer: Storage, offset: Index) -> int:
         return math.gcd(math.gcd(offset.step, offset.const) * dtypes.itemsize(buffer.dtype), ALIGNMENT)
 
@@ -108,6 +131,7 @@ class _EntryWriter(StatementWriter):
         super().__init__(_GpuExpressions(Assembler(declarations), _index_dtype(grid.body)))
         self.grid, self.gpu, self.scratch_bytes, self.shared_bytes = grid, gpu, scratch_bytes, 0
         self._shared: dict[Buffer, int] = {}
+        self._has_warpgroups = any(is_named(stmt, "wgmma") for stmt in loops.statements(grid.body))
 
     def define(self, name: str, number: int, params: Sequence[Buffer], temporaries: dict[Buffer, int]) -> str:
         asm, bindings = self.asm, self.exprs.bindings
@@ -123,6 +147,8 @@ class _EntryWriter(StatementWriter):
         for tag, var in self.grid.indices.items():
             if var.hi > 0:
                 bindings[var] = Binding(asm.convert("zext", instructions.index_of(asm, tag), self.exprs.integer))
+        if self.gpu.overlaps_launches:
+            instructions.follow_the_launch_before(asm, bindings[REPORT].value)
         self.block(self.grid.body)
         threads = ",".join(map(str, self.grid.extents(THREADS)))
         # Left alone, ptxas may spill a tile's accumulators to fit one more block. The rules have budgeted for those.
@@ -145,16 +171,25 @@ class _EntryWriter(StatementWriter):
                     exprs.bindings[buffer] = Binding(self._allocate(buffer), private=buffer.scope != "shared")
                     exprs.written(buffer)
                 self.block(body)
-            case Native(function, "", addresses):
+            case Native(function, "") if function.startswith("wgmma"):
+                warpgroup_instructions.write(exprs, stmt)
+                exprs.forget()
+            case Native(function, "", addresses, values):
                 pointers = [exprs.address(address.source, *address.indices) for address in addresses]
                 if function == "barrier":
+                    if self._has_warpgroups:
+                        warpgroup_instructions.publish_shared_memory(asm)
                     instructions.barrier(asm)
-                elif function == "wait" and self.gpu.has_async_copies:
-                    instructions.wait_for_copies(asm)
+                elif function == "copies.commit" and self.gpu.has_async_copies:
+                    instructions.commit_copies(asm)
+                elif function == "copies.wait" and self.gpu.has_async_copies:
+                    instructions.wait_for_copies(asm, exprs.value(values[0]))
                 elif function == "mma":
                     instructions.multiply(asm, self.gpu, (addresses[1].dtype, addresses[2].dtype), *pointers)
                 elif function.startswith("ldmatrix"):
                     instructions.load_matrices(asm, function, *pointers)
+                elif function == "transpose_in_quad":
+                    instructions.transpose_in_quad(asm, *pointers)
                 exprs.forget()
             case Prefetch():
                 pass
@@ -167,11 +202,12 @@ class _EntryWriter(StatementWriter):
             raise ScheduleError(f'{buffer.name} has the scope "scratchpad", which a GPU calls "shared"')
         if buffer.scope == "shared":
             if buffer not in self._shared:
-                self._shared[buffer], self.shared_bytes = self.shared_bytes, self.shared_bytes + nbytes
+                start = self.shared_bytes + -self.shared_bytes % (swizzles.ALIGNMENT if buffer.swizzled else 1)
+                self._shared[buffer], self.shared_bytes = start, start + nbytes
             if self.shared_bytes > self.gpu.shared_bytes:
                 raise ScheduleError(
                     f"with {buffer.name}, a block needs {self.shared_bytes:,} bytes of shared memory, and the limit of "
-                    f"sm_{self.gpu.architecture} is {self.gpu.shared_bytes:,}.\n"
+                    f"{self.gpu.spelling} is {self.gpu.shared_bytes:,}.\n"
                     "  Compute it at an inner loop, or make the tiles smaller."
                 )
             at = f"getelementptr i8, ptr addrspace(3) @shared, i32 {self._shared[buffer]}"

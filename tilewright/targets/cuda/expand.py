@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from tilewright import dtypes
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
+from tilewright.targets.cuda.swizzles import panel_of
 from tilewright.targets.llvm_ir.expressions import stays_inside
 from tilewright.targets.llvm_ir.unrolling import Expander
 from tilewright.te import loops, nodes
@@ -58,6 +59,11 @@ def _takes_one_path(block: Block, lane: Var) -> bool:
                     return False
                 case Load() if node.children:
                     return False
+                case Load(buffer, (offset,)) if lane in node.free and panel_of(buffer):
+                    # Only a piece of a swizzled tile lies together.
+                    piece = VECTOR_BYTES // dtypes.itemsize(node.dtype)
+                    if offset.stride(lane) != 1 or lane in (offset // piece).free:
+                        return False
                 case Call("select" | "and" | "or", (condition, *sides)) if lane in condition.free:
                     if not all(map(stays_inside, nodes.loads(sides))):
                         return False

@@ -1,205 +1,246 @@
-"""Tensorized loops as `mma.sync`. The lanes of a warp hold each matrix between them, in fragments.
+"""From the code of a warp to that of its lanes, in a launch that uses the tensor cores.
 
-With `g = lane // 4` and `t = lane % 4`, and counting the steps in 32-bit words, the PTX manual's layouts are:
+A schedule speaks of a warp as if it were one thread. The tensor cores spread each 16 by 8 results over its lanes:
 
-    left, 16 by 8 words:    register `r` is row `g + 8 * (r % 2)`, word `t + 4 * (r // 2)`
-    right, 8 words by 8:    register `r` is column `g`, word `t + 4 * r`
-    sums, 16 by 8:          register `r` is row `g + 8 * (r // 2)`, column `2 * t + r % 2`
+    a lane has the rows `lane // 4 + 8 * half`, and the columns `lane % 4 * 2 + pair`
 
-The other loops over the accumulators, which start them and apply the epilogue, are shared out in the same way.
+The four lanes that share their rows are a *quad*. Every loop that touches such results is shared out in the same way,
+and so is every private buffer that those loops write, and so on. An epilogue, or a softmax between two products, then
+never leaves the registers. A lane's part of a buffer is its *fragment*.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError
-from tilewright.targets.cuda.hardware import VECTOR_BYTES
+from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
 from tilewright.targets.cuda.launches import Grid, allocated, tensor_core_sums
+from tilewright.targets.cuda.products import Product, find_product, on_one_warp, unrolled
+from tilewright.targets.cuda.warpgroups import on_four_warps
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, Var, as_index
-from tilewright.te.loops import Allocate, Block, Buffer, For, If, LoopKind, Native, Stmt, Store
-from tilewright.te.nodes import Call, Load, Node, Storage
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, span
+from tilewright.te.loops import Allocate, Block, Buffer, For, If, Native, Stmt, Store
+from tilewright.te.nodes import Call, Holds, Load, Node, Storage
 
-Place = Callable[[Index, Index], Load]  # The element of a factor at a row or column, and a step.
-
-
-def use_tensor_cores(grid: Grid) -> Grid:
-    body = grid.body
-    _check_tiles(body)
-    private = {buffer for buffer in allocated(body) if buffer.scope != "shared"}
-    for buffer in tensor_core_sums(body):
-        assert isinstance(buffer, Buffer)
-        body = _Warp(buffer, as_index(grid.indices["threadIdx.x"]), private, _totals_of(buffer, body)).block(body)
-    return replace(grid, body=body)
+Role: TypeAlias = Literal["row", "column"]
+PIECE = {"row": 16, "column": 8}  # Of which each lane has two.
+QUAD = 4
 
 
-def _totals_of(sums: Buffer, block: Block) -> tuple[Buffer, ...]:
-    """A sum in blocks allocates its totals right inside its accumulators, and around the loops that update those."""
-    for stmt in loops.statements(block):
-        if isinstance(stmt, Allocate) and sums in stmt.buffers:
-            inner = [each for each in stmt.body if isinstance(each, Allocate) and sums in tensor_core_sums(each.body)]
-            return tuple(buffer for each in inner for buffer in each.buffers if buffer.scope == "local")
-    return ()
+def use_tensor_cores(grid: Grid, gpu: Gpu) -> Grid:
+    if not tensor_core_sums(grid.body):
+        return grid
+    return replace(grid, body=_Warp(grid, gpu).block(grid.body))
 
 
-def _check_tiles(block: Block) -> None:
-    """Another target's instruction leaves tensorized loops too."""
-    tiles = [stmt for stmt in loops.statements(block) if isinstance(stmt, For) and stmt.kind == "tensorized"]
-    for update in (stmt for stmt in loops.statements(tuple(tiles)) if isinstance(stmt, Store)):
-        sums, factor = update.targets[0], _factors(update)[0]
-        own = [tile.var for tile in tiles if update in loops.statements(tile.body)]
-        spatial = [int(var.hi) + 1 for var in own if var in sums.free]
-        steps = [(int(var.hi) + 1) * dtypes.itemsize(factor.dtype) for var in own if var not in sums.free]
-        if (len(spatial), len(steps)) != (2, 1) or spatial[0] % 16 or spatial[1] % 8 or steps[0] % 32:
-            raise ScheduleError("a GPU cannot run an intrinsic of the NPU; its own is tw.intrinsics.mma")
+def _is_product(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.kind == "tensorized"
 
 
-def _nest(variables: Sequence[Var], body: Block, innermost: LoopKind = "unrolled") -> Block:
-    for var in reversed(variables):
-        body = loops.loop(var, body, innermost if var is variables[-1] else "unrolled")
-    return body
+def _outside_products(block: Block) -> Iterator[Stmt]:
+    for stmt in block:
+        yield stmt
+        for inner in () if _is_product(stmt) else loops.blocks(stmt):
+            yield from _outside_products(inner)
+
+
+def _reads(block: Block) -> list[Load]:
+    return nodes.loads(node for stmt in loops.statements(block) for node in loops.expressions(stmt))
+
+
+def _find_roles(block: Block, private: frozenset[Storage]) -> dict[Var | tuple[Storage, int], Role]:
+    """Of loops, and of the dimensions of private buffers."""
+    roles: dict[Var | tuple[Storage, int], Role] = {}
+    statements = list(_outside_products(block))
+    for sums in (find_product(stmt).sums for stmt in statements if _is_product(stmt)):
+        roles |= {(sums.source, len(sums.indices) - 2): "row", (sums.source, len(sums.indices) - 1): "column"}
+    links: list[tuple[Var | tuple[Storage, int], Var | tuple[Storage, int]]] = []
+    for store in (stmt for stmt in statements if isinstance(stmt, Store)):
+        for access in nodes.loads(loops.expressions(store)):
+            for position, index in enumerate(access.indices if access.source in private else ()):
+                if isinstance(var := index.atom, Var):
+                    links.append(((access.source, position), var))
+                    links += [(var, (access.source, position))] * (access in store.targets)
+    while new := {to: roles[start] for start, to in links if start in roles and to not in roles}:
+        roles |= new
+    return roles
 
 
 class _Warp:
-    def __init__(self, sums: Buffer, lane: Index, private: Collection[Buffer], companions: Iterable[Buffer]) -> None:
-        self.sums, self.lane, self.private = sums, lane, private
-        *outer, self.rows, self.columns = sums.dims
-        dims = *outer, self.rows // 16, self.columns // 8, as_index(4)
-        self.fragments: dict[Storage, Buffer] = {
-            each: Buffer(each.name, each.dtype, dims, "local") for each in (sums, *companions)
-        }
+    def __init__(self, grid: Grid, gpu: Gpu) -> None:
+        self.grid, self.gpu, self.lane = grid, gpu, as_index(grid.indices["threadIdx.x"])
+        self.private: frozenset[Storage] = frozenset(x for x in allocated(grid.body) if x.scope != "shared")
+        self.roles = _find_roles(grid.body, self.private)
+        self.fragments: dict[Storage, Buffer] = {}
+        for buffer in allocated(grid.body):
+            if any((buffer, n) in self.roles for n in range(len(buffer.dims))):
+                roles = [self.roles.get((buffer, n)) for n in range(len(buffer.dims))]
+                dims = [ceil_div(dim, PIECE[role]) if role else dim for dim, role in zip(buffer.dims, roles)]
+                dims += [as_index(2) for role in roles if role]
+                self.fragments[buffer] = Buffer(buffer.name, buffer.dtype, dims, "local")
+        self.digits: dict[Var, tuple[Index, Index]] = {}  # Of each loop around: which piece, and which of its two.
+        self.together = True  # Whether all warps come here.
 
     def block(self, block: Block) -> Block:
         return loops.join(map(self._statement, block))
 
     def _statement(self, stmt: Stmt) -> Block:
+        if isinstance(stmt, For) and stmt.kind == "tensorized":
+            return self._product(find_product(stmt))
+        if isinstance(stmt, For) and stmt.var in self.roles:
+            if any(self.lane.free & read.free for read in _reads((stmt,))):
+                raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
+            return self._wide_stores(stmt) or (self._sweep(stmt) if self.digits else self._with_fast_path(stmt))
         if isinstance(stmt, Allocate):
             stmt = replace(stmt, buffers=tuple(self.fragments.get(each, each) for each in stmt.buffers))
-        reads = [read for each in loops.statements((stmt,)) for read in nodes.loads(loops.expressions(each))]
-        access = next((read for read in reads if read.source in self.fragments), None)
-        if access is None or not isinstance(stmt, For):
-            return loops.map_blocks(stmt, self.block)
-        if stmt.kind != "tensorized" and as_index(stmt.var) not in access.indices[-2:]:
-            return loops.map_blocks(stmt, self.block)
-        if any(self.lane.free & read.free for read in reads):
-            raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
-        return self._product(stmt, access) if stmt.kind == "tensorized" else self._sweep(stmt, access)
+        together = self.together
+        self.together &= not any(node.free & self.grid.threads for node in loops.expressions(stmt))
+        result = loops.map_blocks(loops.map_nodes(stmt, self._of_lane), self.block)
+        self.together = together
+        return result
 
-    def _check_sweep(self, stmt: Stmt, access: Load) -> None:
-        """Each lane has only its part of the sums, so they must go straight to where all lanes see them."""
-        if isinstance(stmt, Allocate):
-            raise ScheduleError(f"warps cannot combine their {self.sums.name}; split the sum with s.rfactor")
-        if not isinstance(stmt, Store) or (target := stmt.targets[0]).source in self.fragments:
-            return
-        if target in nodes.loads(stmt.values):
-            raise ScheduleError(
-                f"{self.sums.name} must stay in a warp's registers for the whole sum.\n"
-                "  Unroll the other loops inside the reduction's, or move them outside."
-            )
-        if target.source in self.private:
-            raise ScheduleError(
-                f"{target.source.name} is a thread's own, but a warp computes it.\n"
-                '  Give it the scope "shared", or store it directly: the sums are in registers anyway.'
-            )
+    def _position(self, var: Var) -> Index:
+        piece, which = self.digits[var]
+        if self.roles[var] == "row":
+            return piece * 16 + which * 8 + self.lane // QUAD
+        return piece * 8 + self.lane % QUAD * 2 + which
 
-    def _sweep(self, nest: For, access: Load) -> Block:
-        i, j = (next(iter(index.free)) for index in access.indices[-2:])
-        m, n, half, pair = Var("m", self.rows // 16), Var("n", self.columns // 8), Var("half", 2), Var("pair", 2)
-
+    def _of_lane(self, roots: Sequence[Node]) -> list[Node]:
         def own(node: Node) -> Node:
             if not (isinstance(node, Load) and node.source in self.fragments):
                 return node
-            at = *node.indices[:-2], as_index(m), as_index(n), as_index(half) * 2 + pair
-            return nodes.load(self.fragments[node.source], at)
+            pieces, which = list(node.indices), []
+            for position, index in enumerate(node.indices):
+                if role := self.roles.get((node.source, position)):
+                    if not isinstance(var := index.atom, Var) or var not in self.digits or self.roles[var] != role:
+                        raise _not_its_own(node.source)
+                    pieces[position] = self.digits[var][0]
+                    which.append(self.digits[var][1])
+            return nodes.load(self.fragments[node.source], [*pieces, *which])
 
-        def inside(stmt: Stmt) -> Block:
-            if isinstance(stmt, For) and stmt.var in (i, j):
-                within = nodes.all_of(map(nodes.holds, (as_index(stmt.var) - stmt.start, stmt.stop - 1 - stmt.var)))
-                return loops.branch(within, loops.join(map(inside, stmt.body)))
-            self._check_sweep(stmt, access)
-            return loops.map_blocks(stmt, lambda inner: loops.join(map(inside, inner)))
+        return nodes.substitute(nodes.rewrite(roots, own), {var: self._position(var) for var in self.digits})
 
-        body = loops.map_all_nodes(inside(nest), lambda roots: nodes.rewrite(roots, own))
-        row, column = as_index(m) * 16 + as_index(half) * 8 + self.lane // 4, as_index(n) * 8 + self.lane % 4 * 2 + pair
-        body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {i: row, j: column}))
-        return _nest([m, half, n, pair], body, "vectorized")
-
-    def _product(self, nest: For, access: Load) -> Block:
+    def _with_fast_path(self, nest: For) -> Block:
+        """Most tiles of scores lie wholly inside their mask. For those, one test of a corner stands for all."""
         statements = list(loops.statements((nest,)))
-        if any(isinstance(stmt, If) or _is_peeled(stmt) for stmt in statements):
-            raise ScheduleError(
-                f"the tile of {self.sums.name} may be cut short, and the tensor cores take only whole ones.\n"
-                '  Pad the factors with s.implicit_gemm, and split with tail="pad".'
-            )
-        i, j = (next(iter(index.free)) for index in access.indices[-2:])
-        [k] = [stmt.var for stmt in statements if isinstance(stmt, For) and stmt.var not in (i, j)]
-        left, right = sorted(_factors(statements[-1]), key=lambda read: (j in read.free, i not in read.free))
-        per_word = 4 // dtypes.itemsize(left.dtype)
-        step, m, n = (
-            Var("step", (int(k.hi) + 1) // (8 * per_word)),
-            Var("m", self.rows // 16),
-            Var("n", self.columns // 8),
-        )
-        a = Buffer("left", left.dtype, (self.rows // 16, as_index(4), as_index(per_word)), "local")
-        b = Buffer("right", right.dtype, (self.columns // 8, as_index(2), as_index(per_word)), "local")
+        stores = [stmt for stmt in statements if isinstance(stmt, Store)]
+        varying = frozenset(stmt.var for stmt in statements if isinstance(stmt, For))
+        if len(stores) != 1 or stores[0].targets[0].source not in self.fragments:
+            return self._sweep(nest)
+        selects = [x for x in nodes.walk(stores[0].values) if isinstance(x, Call) and x.op == "select"]
+        tests = [test for select in selects for test in nodes.conjuncts(select.args[0]) if isinstance(test, Holds)]
+        corners = {x: found[0] for x in tests if x.free & varying and (found := span(x.index, varying))}
+        if not corners:
+            return self._sweep(nest)
+        [fast] = loops.map_all_nodes((nest,), lambda xs: nodes.rewrite(xs, lambda x: nodes.TRUE if x in corners else x))
+        assert isinstance(fast, For)
+        return loops.branch(nodes.all_of(map(nodes.holds, corners.values())), self._sweep(fast), self._sweep(nest))
 
-        def place(read: Load, var: Var) -> Place:
-            def at(position: Index, depth: Index) -> Load:
-                return nodes.loads([read.substitute({var: position, k: as_index(step) * 8 * per_word + depth})])[-1]
+    def _sweep(self, loop: For) -> Block:
+        var, role = loop.var, self.roles[loop.var]
+        piece, which = Var("piece", ceil_div(var.extent or ZERO, PIECE[role])), Var(f"{role}", 2)
+        sums = self._sums_along(loop)
+        self.digits[var] = as_index(piece), as_index(which)
+        position = self._position(var)
+        within = nodes.all_of(map(nodes.holds, (position - loop.start, loop.stop - 1 - position)))
+        body = loops.branch(within, self.block(loop.body))
+        del self.digits[var]
+        is_vector = role == "column" and not sums and not any(isinstance(x, For) for x in loops.statements(body))
+        result = unrolled([piece], loops.loop(which, body, "vectorized" if is_vector else "unrolled"))
+        for total, op in sums.items():
+            [own] = nodes.loads(self._of_lane([total]))
+            for distance in (1, 2):
+                theirs = nodes.call("shuffle", nodes.const(distance, "int32"), own)
+                result += (loops.store(own, nodes.call(op, own, theirs)),)
+        return result
 
-            return at
+    def _sums_along(self, loop: For) -> dict[Load, str]:
+        """What a loop over columns reduces into, with the operation. Anything else must be stored for each iteration."""
+        inner, sums = set(allocated(loop.body)), {}
+        for store in (stmt for stmt in loops.statements(loop.body) if isinstance(stmt, Store)):
+            for target in store.targets:
+                if target.source in inner and target.source not in self.private:
+                    raise ScheduleError(f"warps cannot combine their {target.source.name}; split the sum with s.rfactor")
+                if target.source in inner or (loop.var in target.free and target.source not in self.private):
+                    continue
+                if as_index(loop.var) in target.indices:
+                    continue
+                match store.values:
+                    case [Call("add" | "max" | "min" as op, (total, _))] if total is target and not target.free:
+                        if self.roles[loop.var] == "column" and target.source in self.private:
+                            sums[target] = op
+                            continue
+                raise _not_its_own(target.source)
+        return sums
 
-        # Each register is one matrix of 8 by 4 words: its first row or column, and its first word.
-        body = self._load(a, left, i, k, place(left, i), lambda r: (r // 4 * 16 + r % 2 * 8, r % 4 // 2 * 4))
-        body += self._load(b, right, j, k, place(right, j), lambda r: (r // 2 * 8, r % 2 * 4))
-        addresses = [
-            nodes.load(self.fragments[self.sums], [*access.indices[:-2], as_index(m), as_index(n), ZERO]),
-            *(nodes.load(buffer, [as_index(var), ZERO, ZERO]) for buffer, var in ((a, m), (b, n))),
-        ]
-        return _nest([step], (Allocate((a, b), body + _nest([m, n], (Native("mma", "", tuple(addresses)),))),))
+    def _wide_stores(self, rows: For) -> Block:
+        """For 16-bit results. The lanes of a quad trade their pairs, so that each stores 8 neighbouring columns."""
+        row_exists, columns = _guarded(rows.body)
+        if not isinstance(columns, For) or [self.roles.get(x.var) for x in (rows, columns)] != ["row", "column"]:
+            return ()
+        exists, store = _guarded(columns.body)
+        if not isinstance(store, Store) or len(store.targets) > 1 or (target := store.targets[0]).source in self.private:
+            return ()
+        i, j, width = rows.var, columns.var, VECTOR_BYTES // 2
+        is_whole = all(x.start == 0 and x.stop == x.var.extent for x in (rows, columns)) and rows.stop % 16 == 0
+        if dtypes.itemsize(target.dtype) != 2 or not is_whole or columns.stop % (QUAD * width) != 0:
+            return ()
+        group, eight = Var("group", columns.stop // width), Var("element", width)
+        spread = {j: as_index(group) * width + eight}
+        start = loops.offset(target).substitute(spread) - eight
+        tests = [x.index.substitute(spread) // width if isinstance(x, Holds) else None for x in nodes.conjuncts(exists)]
+        if eight in start.free or start % width != 0 or any(x is None or eight in x.free for x in tests):
+            return ()
 
-    def _load(
-        self, to: Buffer, read: Load, side: Var, k: Var, at: Place, corner: Callable[[Index], tuple[Index, Index]]
-    ) -> Block:
-        count, per_word, lane = (to.dims[0] * to.dims[1]).const, to.dims[2].const, self.lane
+        m, half, n, pair = Var("piece", rows.stop // 16), Var("row", 2), Var("piece", QUAD), Var("column", 2)
+        four = Var("four", columns.stop // (QUAD * width))
+        results = Buffer("results", target.dtype, (as_index(four.extent or 0), as_index(width)), "local")
 
-        def register(number: Index, part: Index = ZERO) -> Load:
-            return nodes.load(to, [number // to.dims[1], number % to.dims[1], part])
+        def result(position: Index) -> Load:
+            return nodes.load(results, [as_index(four), position])
 
-        if (transposed := _is_transposed(read, side, k)) is None:
-            number, part = Var("register", count), Var("part", per_word)
-            first, word = corner(as_index(number))
-            value: Node = at(first + lane // 4, (word + lane % 4) * per_word + part)
-            return _nest([number, part], (loops.store(register(as_index(number), as_index(part)), value),))
-        # Each lane gives the address of one row of 16 bytes, and each 8 lanes one matrix.
-        width = 4 if count % 4 == 0 else 2
-        group = Var("group", count // width)
-        first, word = corner(as_index(group) * width + lane // 8 % width)
-        row = at(first, word * per_word + lane % 8) if transposed else at(first + lane % 8, word * per_word)
-        name = f"ldmatrix.x{width}" + ".trans" * transposed
-        return _nest([group], (Native(name, "", (register(as_index(group) * width), row)),))
+        self.digits = {i: (as_index(m), as_index(half)), j: (as_index(four) * QUAD + n, as_index(pair))}
+        row_exists, has_pair, value = self._of_lane([row_exists, exists, *store.values])
+        traded = {i: self._position(i), j: (as_index(four) * QUAD + self.lane % QUAD) * width + eight}
+        self.digits = {}
+        computed = loops.branch(has_pair, (loops.store(result(as_index(n) * 2 + pair), value),))
+        [place] = nodes.loads([target.substitute(traded)])[-1:]
+        stored = loops.branch(exists.substitute(traded), (loops.store(place, result(as_index(eight))),))
+        body = loops.branch(row_exists, unrolled([four, n], loops.loop(pair, computed, "vectorized")))
+        body += unrolled([four], (Native("transpose_in_quad", "", (result(ZERO),)),))
+        body += loops.branch(row_exists, unrolled([four], loops.loop(eight, stored, "vectorized")))
+        return unrolled([m, half], (Allocate((results,), body),))
+
+    def _product(self, product: Product) -> Block:
+        if any(self.lane.free & read.free for read in (product.sums, product.left, product.right)):
+            raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
+        if (left := product.left).source in self.fragments:
+            roles = [self.roles.get((left.source, n)) for n in range(len(left.indices))][-2:]
+            is_in_order = left.indices[-2:] == (as_index(product.i), as_index(product.k)) and roles == ["row", "column"]
+            if not is_in_order or dtypes.itemsize(left.dtype) != 2:
+                raise _not_its_own(left.source)
+        if product.right.source in self.fragments:
+            raise _not_its_own(product.right.source)
+        can_group = self.gpu.has_warpgroups and self.together
+        grouped = on_four_warps(product, self.grid, self.fragments) if can_group else ()
+        return grouped or on_one_warp(product, self.lane, self.fragments)
 
 
-def _is_peeled(stmt: Stmt) -> bool:
-    return isinstance(stmt, For) and stmt.stop - stmt.start != stmt.var.extent
+def _guarded(block: Block) -> tuple[Node, Stmt | None]:
+    """The one statement in a block, if it has only one, and the condition under which that runs."""
+    match block:
+        case (If(condition, then, ()),):
+            inner, stmt = _guarded(then)
+            return nodes.call("and", condition, inner), stmt
+    return nodes.TRUE, block[0] if len(block) == 1 else None
 
 
-def _factors(update: Stmt) -> list[Load]:
-    match update:
-        case Store(_, [Call("fma", (a, b, _)) | Call("add", (_, Call("mul", (a, b))))]):
-            return [nodes.loads([factor])[-1] for factor in (a, b)]
-    raise AssertionError(update)
-
-
-def _is_transposed(read: Load, side: Var, k: Var) -> bool | None:
-    """Whether `ldmatrix` must transpose the factor, or None if it cannot load it."""
-    offset, size = loops.offset(read), dtypes.itemsize(read.dtype)
-    for along in (k, side) if size == 2 and not offset.opaque else (k,):
-        rest = (offset - along) * size
-        aligned = rest.step % VECTOR_BYTES == 0 == rest.const % VECTOR_BYTES
-        if getattr(read.source, "scope", "") == "shared" and offset.stride(along) == 1 and aligned:
-            return along is side
-    return None
+def _not_its_own(buffer: Storage) -> ScheduleError:
+    return ScheduleError(
+        f"a warp computes {buffer.name} on the tensor cores, so each lane has only a part, and these loops need others.\n"
+        '  Give it the scope "shared", or store it directly: the sums are in registers anyway.'
+    )

@@ -22,15 +22,24 @@ class Gpu:
     shared_bytes: int  # The most that a block can ask for.
     threads_per_multiprocessor: int
     name: str = ""  # Of a real device. Without one it stands for any of its architecture.
+    has_warpgroups: bool = False  # Code that uses `wgmma` runs on no other architecture, not even a later one.
+
+    @property
+    def spelling(self) -> str:
+        return f"sm_{self.architecture}{'a' * self.has_warpgroups}"
 
     @property
     def has_async_copies(self) -> bool:
         return self.architecture >= 80
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.architecture >= 90
+
 
 # Each with the multiprocessors of a typical chip: T4, A100, A10, Jetson Orin, L4 and H100.
 KNOWN_GPUS = {
-    gpu.architecture: gpu
+    gpu.spelling: gpu
     for gpu in (
         Gpu(75, 40, 64 * KIB, 1024),
         Gpu(80, 108, 163 * KIB, 2048),
@@ -38,5 +47,6 @@ KNOWN_GPUS = {
         Gpu(87, 16, 163 * KIB, 1536),
         Gpu(89, 58, 99 * KIB, 1536),
         Gpu(90, 132, 227 * KIB, 2048),
+        Gpu(90, 132, 227 * KIB, 2048, has_warpgroups=True),
     )
 }

@@ -49,14 +49,37 @@ def copy_async(asm: Assembler, to: Value, source: Value, nbytes: int, exists: Va
     asm.call(f"llvm.nvvm.cp.async.{cache}.shared.global.{nbytes}.s", None, to, source, size)
 
 
-def wait_for_copies(asm: Assembler) -> None:
-    asm.call("llvm.nvvm.cp.async.wait.all", None)
+def commit_copies(asm: Assembler) -> None:
+    asm.call("llvm.nvvm.cp.async.commit.group", None)
+
+
+def wait_for_copies(asm: Assembler, groups_left: Value) -> None:
+    asm.call("llvm.nvvm.cp.async.wait.group", None, groups_left)
+
+
+def transpose_in_quad(asm: Assembler, registers: Value) -> None:
+    """Each of four neighbouring lanes has four words. Word `w` of lane `l` becomes word `l` of lane `w`."""
+    words, lane = load_words(asm, registers, "int32", 4), index_of(asm, "threadIdx.x")
+    for distance in (1, 2):
+        is_upper = asm.binary("icmp ne", asm.binary("and", lane, distance), 0)
+        for low, high in ((n, n + distance) for n in range(4) if not n & distance):
+            theirs = shuffle(asm, literal(distance, "int32"), asm.select(is_upper, words[low], words[high]))
+            words[low], words[high] = asm.select(is_upper, theirs, words[low]), asm.select(is_upper, words[high], theirs)
+    store_words(asm, registers, words)
+
+
+def follow_the_launch_before(asm: Assembler, status: Value) -> None:
+    """From sm_90 on, a launch may start before the one before it ends. It waits here, and then lets the next start."""
+    asm.call("llvm.nvvm.griddepcontrol.wait", None)
+    asm.call("llvm.nvvm.griddepcontrol.launch.dependents", None)
+    # This never returns. But a load of what the kernel only reads could move above the wait, and not above a branch.
+    asm.return_if(asm.emit(f"icmp eq {status}, null", "bool"), "void")
 
 
 def load_matrices(asm: Assembler, name: str, registers: Value, row: Value) -> None:
     """`name` is such as ldmatrix.x4.trans."""
     form = name.removeprefix("ldmatrix.")
-    _store(
+    store_words(
         asm, registers, _call(asm, f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.{form}.b16.p3", "int32", int(form[1]), [row])
     )
 
@@ -64,7 +87,7 @@ def load_matrices(asm: Assembler, name: str, registers: Value, row: Value) -> No
 def multiply(asm: Assembler, gpu: Gpu, kinds: tuple[str, str], sums: Value, left: Value, right: Value) -> None:
     """One product of 16 by 8 by 32 bytes, on the fragments at these addresses."""
     dtype = "float32" if dtypes.is_float(kinds[0]) else "int32"
-    c, a, b = _load(asm, sums, dtype, 4), _load(asm, left, "int32", 4), _load(asm, right, "int32", 2)
+    c, a, b = load_words(asm, sums, dtype, 4), load_words(asm, left, "int32", 4), load_words(asm, right, "int32", 2)
     if kinds[0] == "float16":
         a, b = ([asm.emit(f"bitcast {word} to <2 x half>", "half", 2) for word in words] for words in (a, b))
     elif kinds[0] == "float32":
@@ -88,7 +111,7 @@ def multiply(asm: Assembler, gpu: Gpu, kinds: tuple[str, str], sums: Value, left
         c = halves[0] + halves[1]
     else:
         raise TargetError(f"the tensor cores of sm_{gpu.architecture} take float16 and bytes; {kinds[0]} needs sm_80")
-    _store(asm, sums, c)
+    store_words(asm, sums, c)
 
 
 def _call(asm: Assembler, name: str, dtype: str, count: int, args: Sequence[Value]) -> list[Value]:
@@ -103,10 +126,10 @@ def _word(asm: Assembler, registers: Value, number: int) -> Value:
     return asm.emit(f"getelementptr i32, {registers}, i32 {number}", "pointer")
 
 
-def _load(asm: Assembler, registers: Value, dtype: str, count: int) -> list[Value]:
+def load_words(asm: Assembler, registers: Value, dtype: str, count: int) -> list[Value]:
     return [asm.emit(f"load {Value('', dtype).type}, {_word(asm, registers, n)}, align 4", dtype) for n in range(count)]
 
 
-def _store(asm: Assembler, registers: Value, words: Sequence[Value]) -> None:
+def store_words(asm: Assembler, registers: Value, words: Sequence[Value]) -> None:
     for number, word in enumerate(words):
         asm.line(f"store {word}, {_word(asm, registers, number)}, align 4")

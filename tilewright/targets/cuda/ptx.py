@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 
 TRIPLE = "nvptx64-nvidia-cuda"
 PTX_VERSION = 78  # The first that knows sm_90. Drivers since CUDA 11.8 read it.
+WARPGROUP_PTX_VERSION = 80  # The first that knows sm_90a. It needs the driver of CUDA 12.0.
 # The first in which an entry may take more than 512 pointers. It needs the driver of CUDA 12.1.
 WIDE_PTX_VERSION, MAX_NARROW_PARAMETERS = 81, 512
 
@@ -16,7 +17,9 @@ WIDE_PTX_VERSION, MAX_NARROW_PARAMETERS = 81, 512
 def to_ptx(text: str, architecture: int) -> str:
     module = llvm.parse_assembly(text, llvm.create_context())
     is_wide = any(len(list(function.arguments)) > MAX_NARROW_PARAMETERS for function in module.functions)
-    machine = _machine(architecture, WIDE_PTX_VERSION if is_wide else PTX_VERSION)
+    has_warpgroups = "wgmma.mma_async" in text  # Any other kernel can stay fit for later architectures.
+    version = WIDE_PTX_VERSION if is_wide else WARPGROUP_PTX_VERSION if has_warpgroups else PTX_VERSION
+    machine = _machine(f"sm_{architecture}{'a' * has_warpgroups}", version)
     module.triple, module.data_layout = TRIPLE, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -26,8 +29,8 @@ def to_ptx(text: str, architecture: int) -> str:
 
 
 @cache
-def _machine(architecture: int, version: int) -> Any:
+def _machine(architecture: str, version: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(TRIPLE)
-    return target.create_target_machine(f"sm_{architecture}", f"+ptx{version}", opt=2, codemodel="default")
+    return target.create_target_machine(architecture, f"+ptx{version}", opt=2, codemodel="default")

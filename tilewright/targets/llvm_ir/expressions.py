@@ -190,7 +190,7 @@ class ExpressionWriter:
         return self._once(index, lambda: self._sum(index, self.integer))
 
     def _once(self, index: Index, compute: Callable[[], Value]) -> Value:
-        return compute() if self._is_fleeting(index) else self.asm.hoisted(self._depth(index), index, compute)
+        return compute() if self._is_fleeting(index) else self.asm.hoisted(self.depth_of(index), index, compute)
 
     def _is_fleeting(self, part: Index | Atom) -> bool:
         """Whether it reads memory that may change, or that is safe to read only here."""
@@ -199,7 +199,7 @@ class ExpressionWriter:
         reads = [atom.value for atom in as_index(part).atoms() if isinstance(atom, Opaque)]
         return not all(isinstance(x, Load) and self.bindings[x.source].steady and _is_inside(x) for x in reads)
 
-    def _depth(self, part: Index | Atom) -> int:
+    def depth_of(self, part: Index | Atom) -> int:
         if self._is_fleeting(part):
             return len(self.asm.scopes) - 1
         return max((self.bindings[var].depth for var in part.free), default=0)
@@ -208,7 +208,7 @@ class ExpressionWriter:
         """The terms of `index`, grouped by the scope in which they can be computed, outermost first."""
         groups: defaultdict[float, dict[Term, int]] = defaultdict(dict)
         for term, scale in index.terms.items():
-            groups[max(self._depth(atom) + self._is_fleeting(atom) / 2 for atom in term)][term] = scale
+            groups[max(self.depth_of(atom) + self._is_fleeting(atom) / 2 for atom in term)][term] = scale
         return [Index(groups[depth]) for depth in sorted(groups)]
 
     def _vector_index(self, index: Index) -> Value:
@@ -237,11 +237,11 @@ class ExpressionWriter:
         assert isinstance(atom, Compound)
         if in_place:
             return self._compound(atom)
-        return self.asm.hoisted(self._depth(atom), atom, lambda: self._compound(atom))
+        return self.asm.hoisted(self.depth_of(atom), atom, lambda: self._compound(atom))
 
     def _hoisted_load(self, atom: Opaque) -> Value:
         mask, self.mask = self.mask, None
-        value = self.asm.hoisted(self._depth(atom), atom, lambda: self._load(atom.value))
+        value = self.asm.hoisted(self.depth_of(atom), atom, lambda: self._load(atom.value))
         self.mask = mask
         return value
 
@@ -273,9 +273,7 @@ class ExpressionWriter:
         asm, base = self.asm, self.bindings[buffer]
 
         def advance(pointer: Value, step: Index) -> Value:
-            steps = self.index(step)
-            element = type_name(_stored(buffer.dtype))
-            return asm.emit(f"getelementptr {element}, {pointer}, {steps}", pointer.dtype, steps.lanes)
+            return self.advance(buffer, pointer, self.index(step))
 
         if self.lane in offset.free:
             assert self.lane is not None
@@ -286,10 +284,14 @@ class ExpressionWriter:
         last = as_index(offset.const) if offset.const else self._by_depth(offset)[-1]
         if self._is_fleeting(offset) or offset.const:
             return advance(self.address(buffer, offset - last), last)
-        depth = max(base.depth, self._depth(offset))
+        depth = max(base.depth, self.depth_of(offset))
         # Each copy of peeled or unrolled code allocates a buffer anew, so the key needs the base too.
         key = buffer, base.value, offset
         return asm.hoisted(depth, key, lambda: advance(self.address(buffer, offset - last), last))
+
+    def advance(self, buffer: Storage, pointer: Value, steps: Value) -> Value:
+        element = type_name(_stored(buffer.dtype))
+        return self.asm.emit(f"getelementptr {element}, {pointer}, {steps}", pointer.dtype, steps.lanes)
 
     def _load(self, access: Load) -> Value:
         value = self._load_raw(access)

@@ -17,7 +17,7 @@ from tilewright.runtime.program import Machine
 from tilewright.targets.cpu.hardware import host
 from tilewright.targets.cpu.llvm import machine_for
 from tilewright.targets.cuda.emulation.rewrite import rewrite
-from tilewright.targets.cuda.emulation.support import scheduler_module, shared_module
+from tilewright.targets.cuda.emulation.support import scheduler_module, shared_module, warpgroup_module
 from tilewright.targets.cuda.emulation.warps import warp_module
 
 
@@ -28,6 +28,7 @@ def compile_for_host(text: str, launches: Sequence[Launch]) -> bytes:
         scheduler_module(host().is_arm),
         *map(shared_module, sorted(module.shared_sizes)),
         *map(warp_module, sorted(module.warp_operations)),
+        *([warpgroup_module()] if module.has_warpgroups else []),
     ]
     objects = *map(_routine_object, routines), _kernel_object(module.text)
     return HostCode(module.parameters, Machine(host().name, host().triple, host().features), objects).to_bytes()

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.cuda.emulator_abi import CELL_BYTES, Waiting, entry_symbol
+from tilewright.runtime.cuda.emulator_abi import CELL_BYTES, Queue, Waiting, entry_symbol
 from tilewright.targets.cuda.emulation.support import SCHEDULER_DECLARATIONS, expand, shared_declarations
 from tilewright.targets.cuda.emulation.warps import is_warp_operation
+from tilewright.targets.llvm_ir import arithmetic
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, type_name
 
 _NAME = r'(?:[-\w.$]+|"[^"]*")'
 _POINTER = rf"ptr addrspace\((?P<space>[13])\) (?P<pointer>[%@]{_NAME})"
@@ -33,6 +35,13 @@ _SPACE = re.compile(r" addrspace\([13]\)")
 _SHARED = re.compile(r"@shared(?![-\w.$])")
 _TYPE = re.compile(r"<?(?:(\d+) x )?(?:i(\d+)|(half|bfloat|float|double))>?")
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+_ASSEMBLY = re.compile(rf'(%{_NAME}) = call (\{{.*?\}}) asm sideeffect "(wgmma\.[^"]*);", "[^"]*"\((.*)\) convergent')
+_PRODUCT = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2 .*\$\d+, 1, 1, 1(?:, ([01]))?, ([01])")
+_ADDRESS = re.compile(rf"(%{_NAME}) = ptrtoint ptr addrspace\(3\) (%{_NAME}) to i32")
+_TO_BFLOAT = re.compile(rf"(%{_NAME}) = fptrunc (?:<(\d+) x )?float>? (.+) to (?:<\d+ x )?bfloat>?")
+_COMMITS = {"cp.async.commit.group": Queue.COPIES, "wgmma.commit_group.sync.aligned": Queue.PRODUCTS}
+# Launches run one after the other here, and shared memory has one path.
+_IGNORED = ("griddepcontrol.wait", "griddepcontrol.launch.dependents", "fence.proxy.async.shared_cta")
 _THREAD = "ptr %emulator.thread"
 
 
@@ -42,11 +51,13 @@ class HostModule:
     parameters: dict[str, int] = field(default_factory=dict)  # How many each entry takes.
     shared_sizes: set[int] = field(default_factory=set)  # Of its accesses to shared memory.
     warp_operations: set[str] = field(default_factory=set)
+    has_warpgroups: bool = False
 
     @property
     def text(self) -> str:
         declarations = map(shared_declarations, sorted(self.shared_sizes))
-        return "\n".join([SCHEDULER_DECLARATIONS, *declarations, *self.lines])
+        product = "declare void @tw_wgmma(ptr, i64, ptr, i64, i1, i64, i64, i64, <4 x i32>)"
+        return "\n".join([SCHEDULER_DECLARATIONS, product, *declarations, *self.lines])
 
 
 def rewrite(text: str) -> HostModule:
@@ -75,6 +86,13 @@ def _outside_entries(line: str, number: int) -> Iterator[str]:
             yield f"declare {result} @tw.{intrinsic}(ptr, i64, {_SPACE.sub('', parameters)})"
     elif (call := _CALL.fullmatch(line)) and call[3] == "f2tf32.rna":
         yield f"{call[1] or ''}call i32 @tw_round_to_tf32({call[4]})"
+    elif call and call[3] == "ex2.approx.ftz.f32":
+        yield f"{call[1] or ''}call float @llvm.exp2.f32({call[4]})"
+    elif rounding := _TO_BFLOAT.fullmatch(line):  # A host would call a library, or flush denormals.
+        asm = Assembler({})
+        bits = arithmetic.cast(asm, Value("%x", "float32", int(rounding[2] or 0)), "bfloat16")
+        asm.line(f"%y = bitcast {bits} to {type_name('bfloat', bits.lanes)}")
+        yield asm.text().replace("%v", f"%emulator.{number}.").replace("%x", rounding[3]).replace("%y", rounding[1])
     elif "addrspace" in line or "@llvm.nvvm." in line or (line.startswith("declare") and "@llvm." not in line):
         raise _unknown(line, number)
     else:
@@ -97,6 +115,12 @@ class _Entry:
         line = _SHARED.sub("%emulator.shared", line)
         if "@llvm.nvvm." in line and (call := _CALL.fullmatch(line)):
             yield self._intrinsic(call, number)
+        elif assembly := _ASSEMBLY.fullmatch(line):
+            yield from self._warpgroup(assembly, number)
+        elif address := _ADDRESS.fullmatch(line):
+            yield f"%emulator.{number}.from = ptrtoint ptr %emulator.shared to i32"
+            yield f"%emulator.{number}.to = ptrtoint ptr {address[2]} to i32"
+            yield f"{address[1]} = sub i32 %emulator.{number}.to, %emulator.{number}.from"
         elif "addrspace" not in line:
             yield from _outside_entries(line, number)
         elif access := _LOAD.fullmatch(line) or _STORE.fullmatch(line) or _EXCHANGE.fullmatch(line):
@@ -133,8 +157,12 @@ class _Entry:
             return f"{assigned}load i32, ptr %emulator.{index[1]}"
         if intrinsic == "barrier.cta.sync.aligned.all" and operands == "i32 0":
             return f"call void @tw_wait({_THREAD}, i64 {Waiting.AT_BARRIER.value}, i64 {number})"
-        if intrinsic == "cp.async.wait.all":
-            return f"call void @tw_land_copies({_THREAD})"
+        if intrinsic in _IGNORED:
+            return ""
+        if intrinsic in _COMMITS:
+            return f"call void @tw_commit({_THREAD}, i64 {_COMMITS[intrinsic].value})"
+        if intrinsic == "cp.async.wait.group":
+            return f"call void @tw_land({_THREAD}, i64 {Queue.COPIES.value}, i64 {operands.removeprefix('i32 ')})"
         if nbytes := _COPIES.get(intrinsic):
             self._module.shared_sizes.add(nbytes)
             source = operands.split(",")[1].split()[-1]
@@ -147,6 +175,30 @@ class _Entry:
             return f"{assigned}call {result} @tw.{intrinsic}({_THREAD}, i64 {number}, {operands})"
         return "".join(_outside_entries(call[0], number))
 
+    def _warpgroup(self, assembly: re.Match[str], number: int) -> Iterator[str]:
+        """The sums go through memory, whatever the instruction."""
+        result, structure, text, operands = assembly.groups()
+        count, sums = structure.count("float"), "ptr %emulator.sums"
+        factors = operands.split(", ")[:-count]
+        for n, operand in enumerate(operands.split(", ")[-count:]):
+            yield f"%emulator.{number}.{n} = getelementptr float, {sums}, i64 {n}"
+            yield f"store {operand}, ptr %emulator.{number}.{n}"
+        if product := _PRODUCT.fullmatch(text):
+            self._module.has_warpgroups = True
+            self._module.shared_sizes.add(16)
+            registers, left = "<4 x i32> poison", factors[0] if len(factors) == 2 else "i64 0"
+            for n, word in enumerate(factors[:-1] if len(factors) > 2 else ()):
+                yield f"%emulator.{number}.word{n} = insertelement {registers}, {word}, i32 {n}"
+                registers = f"<4 x i32> %emulator.{number}.word{n}"
+            form = f"i64 {product[1]}, i1 {int(product[2] == 'bf16')}"
+            transposed = int(product[3] or 0) + 2 * int(product[4])
+            yield f"call void @tw_wgmma({_THREAD}, i64 {number}, {sums}, {form}, {left}, {factors[-1]}, i64 {transposed}, {registers})"
+        elif text.startswith("wgmma.wait_group.sync.aligned "):
+            yield f"call void @tw_land({_THREAD}, i64 {Queue.PRODUCTS.value}, i64 {text.split()[1]})"
+        elif text != "wgmma.fence.sync.aligned":
+            raise _unknown(text, number)
+        yield f"{result} = load {structure}, {sums}"
+
     def _grants(self, pointer: str) -> str:
         """The first and the last parameter that the pointer may have come from."""
         return f"i64 {self._origins.get(pointer, 0)}, i64 {self._origins.get(pointer, self.parameter_count - 1)}"
@@ -154,6 +206,7 @@ class _Entry:
 
 def _prologue(parameters: list[str]) -> list[str]:
     lines = [
+        "%emulator.sums = alloca [128 x float]",
         "%emulator.block = load ptr, ptr %emulator.thread->block",
         "%emulator.cell = getelementptr i8, ptr %emulator.thread->cell, i64 0",
         "%emulator.tid = getelementptr i8, ptr %emulator.thread->tid, i64 0",

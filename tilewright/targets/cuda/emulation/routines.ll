@@ -34,25 +34,67 @@ found:
   ret void
 }
 
-; cp.async.wait_all: this thread's copies land.
-define void @tw_land_copies(ptr %thread) nounwind {
+; `land` will be called on `target`, with what the thread's cell holds now, once the thread waits for it.
+define void @tw_defer(ptr %thread, i64 %queue, ptr %land, ptr %target) nounwind {
+  %copy = load ptr, ptr %thread->next_copy
+  %following = getelementptr $COPY, ptr %copy, i64 1
+  %limit = load ptr, ptr %thread->copy_limit
+  %full = icmp ugt ptr %following, %limit
+  stop if %full: $TOO_MANY_COPIES
+  store ptr %following, ptr %thread->next_copy
+  call void @llvm.memcpy.p0.p0.i64(ptr %copy->data, ptr %thread->cell, i64 16, i1 false)
+  store ptr %target, ptr %copy->target
+  store ptr %land, ptr %copy->land
+  store i64 %queue, ptr %copy->queue
+  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
+  %commits = load i64, ptr %counter
+  store i64 %commits, ptr %copy->commit
+  ret void
+}
+
+define void @tw_commit(ptr %thread, i64 %queue) nounwind {
+  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
+  %before = load i64, ptr %counter
+  %after = add i64 %before, 1
+  store i64 %after, ptr %counter
+  ret void
+}
+
+; All groups of a queue land, but for the latest `spared`.
+define void @tw_land(ptr %thread, i64 %queue, i64 %spared) nounwind {
 entry:
   %first = load ptr, ptr %thread->first_copy
   %end = load ptr, ptr %thread->next_copy
-  store ptr %first, ptr %thread->next_copy
+  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
+  %commits = load i64, ptr %counter
+  %limit = sub i64 %commits, %spared
   br label %test
 test:
-  %copy = phi ptr [%first, %entry], [%following, %next]
+  %copy = phi ptr [%first, %entry], [%following, %now], [%following, %later]
+  %kept = phi ptr [%first, %entry], [%kept, %now], [%behind, %later]
+  %following = getelementptr $COPY, ptr %copy, i64 1
   %more = icmp ne ptr %copy, %end
   br i1 %more, label %next, label %done
 next:
+  %own = load i64, ptr %copy->queue
+  %commit = load i64, ptr %copy->commit
+  %same = icmp eq i64 %own, %queue
+  %old = icmp slt i64 %commit, %limit
+  %due = and i1 %same, %old
+  br i1 %due, label %now, label %later
+now:
   call void @llvm.memcpy.p0.p0.i64(ptr %thread->cell, ptr %copy->data, i64 16, i1 false)
   %target = load ptr, ptr %copy->target
   %land = load ptr, ptr %copy->land
   call void %land(ptr %thread, ptr %target, i64 1)
-  %following = getelementptr $COPY, ptr %copy, i64 1
+  br label %test
+later:
+  %whole = load $COPY, ptr %copy
+  store $COPY %whole, ptr %kept
+  %behind = getelementptr $COPY, ptr %kept, i64 1
   br label %test
 done:
+  store ptr %kept, ptr %thread->next_copy
   ret void
 }
 

@@ -62,15 +62,7 @@ issue:
   %writers = load ptr, ptr %block->writers
   %writer = getelementptr i16, ptr %writers, i64 %offset
   store <$N x i16> zeroinitializer, ptr %writer, align 2  ; The poison must not clash with another copy of the same data.
-  %copy = load ptr, ptr %thread->next_copy
-  %following = getelementptr $COPY, ptr %copy, i64 1
-  %limit = load ptr, ptr %thread->copy_limit
-  %full = icmp ugt ptr %following, %limit
-  stop if %full: $TOO_MANY_COPIES
-  store ptr %following, ptr %thread->next_copy
-  call void @llvm.memcpy.p0.p0.i64(ptr %copy->data, ptr %thread->cell, i64 $N, i1 false)
-  store ptr %target, ptr %copy->target
-  store ptr @tw_write_shared_$N, ptr %copy->land
+  call void @tw_defer(ptr %thread, i64 $COPIES, ptr @tw_write_shared_$N, ptr %target)
   ret void
 }
 

@@ -22,8 +22,8 @@ _CONSTANTS = {
     "POISON": abi.POISON,
     "STACK_BYTES": abi.STACK_BYTES,
     "EXCHANGE_BYTES": abi.EXCHANGE_BYTES,
-    **{name: f"[{record.itemsize} x i8]" for name, record in _RECORDS.items()},
-    **{member.name: member.value for member in (*abi.Waiting, *abi.Outcome)},
+    **{name: f"[{record.itemsize // 8} x i64]" for name, record in _RECORDS.items()},
+    **{member.name: member.value for member in (*abi.Waiting, *abi.Outcome, *abi.Queue)},
 }
 _FIELD = re.compile(r"(%[\w.]+)->(\w+)")
 _STOP = re.compile(r"\s*stop if (%\w+): (.*)")
@@ -32,7 +32,9 @@ SCHEDULER_DECLARATIONS = """
 declare void @tw_stop(ptr, i64, i64, i64, i64) noreturn
 declare void @tw_check_global(ptr, ptr, i64, i64, i64, i64)
 declare void @tw_wait(ptr, i64, i64)
-declare void @tw_land_copies(ptr)
+declare void @tw_defer(ptr, i64, ptr, ptr)
+declare void @tw_commit(ptr, i64)
+declare void @tw_land(ptr, i64, i64)
 declare i32 @tw_round_to_tf32(float)
 """
 
@@ -67,6 +69,10 @@ define internal void @switch(ptr %to, ptr %from) alwaysinline nounwind {{
 
 def shared_module(nbytes: int) -> str:
     return SCHEDULER_DECLARATIONS + expand(_source("shared.ll"), N=nbytes)
+
+
+def warpgroup_module() -> str:
+    return SCHEDULER_DECLARATIONS + expand(_source("warpgroups.ll"))
 
 
 def shared_declarations(nbytes: int) -> str:

@@ -12,7 +12,7 @@ from tilewright.targets.cuda.rules import contraction, pointwise, reductions, sc
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.long_sums import block_long_sums
 
-VERSION = "cuda@2"
+VERSION = "cuda@3"
 
 
 def apply_rules(schedule: Schedule, gpu: Gpu, tf32: bool) -> None:

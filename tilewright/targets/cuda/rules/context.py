@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tilewright import dtypes, te
 from tilewright.targets.context import StageContext, volume
 from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
+from tilewright.targets.llvm_ir.arithmetic import HALVES
+from tilewright.te import nodes
 from tilewright.te.expr import Axis
 
 
@@ -19,6 +21,12 @@ class Context(StageContext):
     def busy_threads(self) -> int:
         """So many keep every multiprocessor at work."""
         return self.gpu.multiprocessors * 256
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether its sum is rounded to 16 bits, at once or after an epilogue."""
+        wide = nodes.rewrite(self.op.body, lambda x: nodes.const(0, x.dtype) if x.dtype in HALVES else x)
+        return not any(x.reduces for x in wide)
 
     def bind(self, axis: Axis, tag: str) -> None:
         self.stage.bind(axis, te.thread_axis(tag))

@@ -23,7 +23,9 @@ from tilewright.schedule.stage import MAX_UNROLL
 from tilewright.targets.context import volume
 from tilewright.targets.cuda import intrinsics
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
+from tilewright.targets.cuda.recurrences import ROUNDED_BLOCK_TERMS
 from tilewright.targets.cuda.rules.context import Context
+from tilewright.targets.cuda.rules.fetches import fetch
 from tilewright.targets.cuda.rules.pointwise import inline_light_operands
 from tilewright.targets.cuda.rules.tilings import Product, Tiling, tilings
 from tilewright.targets.long_sums import PRODUCT_BLOCK_TERMS
@@ -34,8 +36,6 @@ from tilewright.te.nodes import Node
 from tilewright.te.tensor import Tensor
 
 MIN_SIDE, MIN_STEPS = 8, 4  # A narrower product uses each element too seldom to repay shared memory.
-# Totals would halve a warp's tile. Where TF32 or the result keeps 11 bits at most, such blocks are exact enough.
-ROUNDED_BLOCK_TERMS = 16384
 PROMISING = 2.5  # The tuner tries the tilings within this of the best estimate.
 
 
@@ -147,7 +147,7 @@ def _describe(c: Context, factors: Contraction[Node], roles: Roles) -> Product:
 def _block_terms(c: Context, tensor_cores: bool, factors: str) -> int:
     if not c.stage.sums_floats:
         return 0
-    rounds = factors == "float32" or c.op.outputs[0].dtype in ("float16", "bfloat16")
+    rounds = factors == "float32" or c.is_rounded
     return ROUNDED_BLOCK_TERMS if tensor_cores and rounds else PRODUCT_BLOCK_TERMS
 
 
@@ -157,12 +157,12 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> No
     row_blocks, rows = stage.split(gemm.rows, tiling.block[0], tail="pad")
     column_blocks, columns = stage.split(gemm.columns, tiling.block[1], tail="pad")
     tiles, steps = stage.split(gemm.steps, tiling.depth)
-    blocks = [axis for axis in (gemm.batch, row_blocks, column_blocks) if axis is not None]
+    blocks = [axis for axis in (gemm.batch, *_in_bands(c, row_blocks, column_blocks)) if axis is not None]
     if product.tensor_cores:
         (down, rows), (across, columns) = stage.split(rows, height), stage.split(columns, width)
-        c.order(*blocks, down, across, tiles, rows, columns, steps)
+        c.order(*blocks, across, down, tiles, rows, columns, steps)
         threads = WARP, volume([down, across])
-        c.bind(stage.fuse(down, across), "threadIdx.y")
+        c.bind(stage.fuse(across, down), "threadIdx.y")
         stage.tensorize(rows, intrinsics.mma(height, width, tiling.depth, gemm.left.dtype, gemm.right.dtype))
     else:
         # A thread's part is a few vectors that lie far apart, so that neighbouring threads read neighbouring vectors.
@@ -180,9 +180,22 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> No
             stage.unroll(axis)
         stage.vectorize(columns)
     c.bind(stage.fuse(*blocks), "blockIdx.x")
-    pipelined = volume([tiles]) > 1 and c.choose("double_buffer", (False, True), True)
     for tensor, side in zip((gemm.left, gemm.right), tiling.block):
-        _fetch(c, tensor, (side, tiling.depth), tiles, threads, pipelined)
+        shape = (side, tiling.depth) if _has_steps_last(c, tensor) else (tiling.depth, side)
+        s = c.schedule
+        # A constant factor is laid out at compile time, and its tiles are plain copies.
+        tile = s[s.cache_read(tensor, "shared", [stage])] if is_constant(s[tensor]) else s[tensor]
+        tile.compute_at(stage, tiles)
+        fetch(c.of(tile), shape, threads, tiling.copies if volume([tiles]) > 1 else 1, swizzles=product.tensor_cores)
+
+
+def _in_bands(c: Context, rows: Axis, columns: Axis) -> tuple[Axis, ...]:
+    """The order of the blocks. Those that run at once cover a square, which shares the most in the second cache."""
+    heights = [n for n in (1, 2, 4, 8, 16) if volume([rows]) % n == 0]
+    if volume([rows, columns]) <= 2 * c.gpu.multiprocessors or volume([columns]) < 8:
+        return rows, columns
+    bands, within = c.stage.split(rows, c.choose("band", heights, 8))
+    return bands, columns, within
 
 
 def _has_steps_last(c: Context, factor: Tensor) -> bool:
@@ -193,29 +206,3 @@ def _interleaved(stage: Stage, axis: Axis, size: int, vector: int) -> tuple[Axis
     rest, lanes = stage.split(axis, min(size, vector))
     far, threads = stage.split(rest, nparts=max(size // vector, 1))
     return far, threads, lanes
-
-
-def _fetch(
-    c: Context, tensor: Tensor, shape: tuple[int, int], at: Axis, threads: tuple[int, int], pipelined: bool
-) -> None:
-    """A constant factor is laid out at compile time, and its tiles are plain copies."""
-    s, itemsize = c.schedule, dtypes.itemsize(tensor.dtype)
-    length = shape[_has_steps_last(c, tensor)]
-    tile = s[s.cache_read(tensor, "shared", [c.stage])] if is_constant(s[tensor]) else s[tensor]
-    tile.set_scope("shared")
-    tile.compute_at(c.stage, at)
-    _, outer, inner = tile.op.axis
-    # With rows an odd number of 16 bytes apart, any eight of them lie in different banks.
-    unit = VECTOR_BYTES // itemsize
-    tile.storage_align(outer, 2 * unit, unit)
-    vector = min(unit, length, max(math.prod(shape) // math.prod(threads), 4 // itemsize, 1))
-    rest, lanes = tile.split(tile.fuse(outer, inner), vector)
-    rest, x = tile.split(rest, threads[0])
-    rest, y = tile.split(rest, threads[1])
-    fetch = c.of(tile)
-    fetch.bind(x, "threadIdx.x")
-    fetch.bind(y, "threadIdx.y")
-    tile.unroll(rest)
-    tile.vectorize(lanes)
-    if pipelined:
-        tile.double_buffer()

@@ -38,35 +38,49 @@ class Tiling(NamedTuple):
     block: tuple[int, int]
     worker: tuple[int, int]  # The tile of a thread or, on tensor cores, of a warp.
     depth: int  # Steps in a tile of shared memory.
+    copies: int  # Of that tile, which are fetched ahead.
 
 
 def threads_of(p: Product, t: Tiling) -> int:
     return math.prod(t.block) // math.prod(t.worker) * (WARP if p.tensor_cores else 1)
 
 
+def has_warpgroups(p: Product, t: Tiling) -> bool:
+    """Whether the products will be `wgmma`."""
+    in_fours = t.worker[0] == 16 and t.block[0] % 64 == 0 and t.worker[1] >= min(t.block[1], 64) >= 16
+    return p.gpu.has_warpgroups and p.tensor_cores and p.itemsize == 2 and in_fours
+
+
 @lru_cache(maxsize=256)
 def tilings(p: Product) -> dict[Tiling, float]:
     """All that are within the GPU's limits, with their cycles."""
     if p.tensor_cores:
-        workers, depths = itertools.product((16, 32, 64), (8, 16, 32, 64)), [n // p.itemsize for n in (32, 64, 128)]
+        workers = [*itertools.product((16, 32, 64), (8, 16, 32, 64)), (16, 128), (16, 256)]
+        depths = [n // p.itemsize for n in (32, 64, 128, 256)]
     else:
-        workers, depths = itertools.product((1, 2, 4, 8), (1, 2, 4, 8)), [8, 16, 32]
+        workers, depths = list(itertools.product((1, 2, 4, 8), (1, 2, 4, 8))), [8, 16, 32, 64]
     sizes = (8, 16, 32, 64, 128, 256)
-    everything = itertools.product(p.splits, itertools.product(sizes, sizes), workers, depths)
+    shapes = [x for x in itertools.product(itertools.product(sizes, sizes), workers) if _covers(p, *x)]
+    copies = (2, 3, 4, 6) if p.gpu.has_async_copies else (2,)
+    everything = ((parts, *shape, *rest) for parts, shape, *rest in itertools.product(p.splits, shapes, depths, copies))
     return {t: _cycles(p, t) for t in itertools.starmap(Tiling, everything) if _fits(p, t)}
 
 
-def _fits(p: Product, t: Tiling) -> bool:
-    for whole, block, worker, exact in zip((p.rows, p.columns), t.block, t.worker, p.exact):
+def _covers(p: Product, blocks: tuple[int, int], workers: tuple[int, int]) -> bool:
+    for whole, block, worker, exact in zip((p.rows, p.columns), blocks, workers, p.exact):
         if block % worker or (exact and whole % block) or block >= 4 * max(whole, 8):
             return False
-    threads, registers = threads_of(p, t), _registers(p, t)
-    within = WARP <= threads <= 256 and registers <= min(MAX_REGISTERS, REGISTER_FILE // threads)
-    return (
-        within
-        and _shared_bytes(p, t) <= p.gpu.shared_bytes
-        and t.depth < 2 * max(p.steps // t.parts, 32 // p.itemsize, 8)
-    )
+    shape = Tiling(1, blocks, workers, 0, 0)
+    is_grouped = has_warpgroups(p, shape)
+    return WARP <= threads_of(p, shape) <= (512 if is_grouped else 256) and (is_grouped or workers[1] <= 64)
+
+
+def _fits(p: Product, t: Tiling) -> bool:
+    steps = p.steps // t.parts
+    if t.depth >= 2 * max(steps, 32 // p.itemsize, 8) or t.copies > max(-(-steps // t.depth) + 1, 2):
+        return False
+    registers = min(MAX_REGISTERS, REGISTER_FILE // threads_of(p, t))
+    return _registers(p, t) <= registers and _shared_bytes(p, t) <= p.gpu.shared_bytes
 
 
 def _registers(p: Product, t: Tiling) -> int:
@@ -74,13 +88,14 @@ def _registers(p: Product, t: Tiling) -> int:
     (rows, columns), fetches = t.worker, sum(t.block) * t.depth * p.itemsize // (VECTOR_BYTES * threads_of(p, t))
     sums = rows * columns * (2 if 0 < p.block_terms < p.steps // t.parts else 1)
     if p.tensor_cores:
-        return sums // WARP + (rows + columns) // 2 + 3 * fetches + 32
+        return sums // WARP + (0 if has_warpgroups(p, t) else (rows + columns) // 2) + 3 * fetches + 32
     return (sums + 4 * rows + 2 * columns) * p.sum_words + 5 * fetches + 32
 
 
 def _shared_bytes(p: Product, t: Tiling) -> int:
-    """Twice, and with the padding of each row."""
-    return 2 * sum(side * t.depth * p.itemsize + VECTOR_BYTES * max(side, t.depth) + 128 for side in t.block)
+    """A tile is padded in each row, unless it is swizzled."""
+    padding = [0 if p.tensor_cores and side >= 16 else VECTOR_BYTES * max(side, t.depth) for side in t.block]
+    return sum(t.copies * (side * t.depth * p.itemsize + more) + 1024 for side, more in zip(t.block, padding))
 
 
 def _cycles(p: Product, t: Tiling) -> float:
@@ -91,7 +106,10 @@ def _cycles(p: Product, t: Tiling) -> float:
     resident = max(min(turns, MAX_BLOCKS, gpu.threads_per_multiprocessor // threads, *limits), 1)
     # Cycles of a multiprocessor for one tile of one block: its arithmetic, its reads of shared memory, and its fetch.
     products, workers = math.prod(t.block) * t.depth, math.prod(t.block) // math.prod(t.worker)
-    if p.tensor_cores:
+    if has_warpgroups(p, t):
+        arithmetic, reads = products / 2048, workers / 4 * (64 + columns) * t.depth * 2 / 128
+        threads *= 2
+    elif p.tensor_cores:
         arithmetic, reads = products * p.itemsize / 2048, workers * (rows + columns) * t.depth * p.itemsize / 128
     else:
         arithmetic, reads = products * p.sum_words / 128, workers * (rows + columns) * t.depth * p.sum_words / 64
@@ -99,5 +117,5 @@ def _cycles(p: Product, t: Tiling) -> float:
     # Its four schedulers want two warps each.
     busy = (max(arithmetic, reads, fetch) + (reads + fetch) / 4 + 20) / min(resident * threads / (8 * WARP), 1) ** 0.7
     tiles = -(-p.steps // t.parts // t.depth)
-    cycles = turns * (tiles * max(busy, LATENCY / resident) + math.prod(t.block) / 8 + LATENCY / resident)
+    cycles = turns * (tiles * max(busy, LATENCY / resident / (t.copies - 1)) + math.prod(t.block) / 8 + LATENCY / resident)
     return float(cycles + (t.parts > 1) * (LAUNCH + t.parts * p.batch * p.rows * p.columns / (2 * gpu.multiprocessors)))
