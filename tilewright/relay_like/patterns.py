@@ -31,6 +31,10 @@ def is_literal(node: Node, value: Value) -> bool:
     return not has_trait(node, Trait.QUANTIZED)
 
 
+def widens_halves(node: Node) -> bool:
+    return node.op == "cast" and node.inputs[0].dtype in ("float16", "bfloat16") and node.output.dtype == "float32"
+
+
 def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Placeholders for the node's inputs, and its results in terms of them."""
     return find_operator(node.op).sample([value.type for value in node.inputs], node.attrs)

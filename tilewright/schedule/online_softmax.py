@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
 from tilewright.schedule.stage import Stage
@@ -25,7 +26,7 @@ from tilewright.te.functions import exp, if_then_else
 from tilewright.te.index import ONE, ZERO, Index, Var, as_index, ceil_div
 from tilewright.te.nodes import Call, Const, Load, Node, Reduce
 from tilewright.te.recurrence import ScanOp, StateOp
-from tilewright.te.tensor import ComputeOp, Tensor, operations
+from tilewright.te.tensor import ComputeOp, Tensor
 
 if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
@@ -56,28 +57,45 @@ class Softmax:
     weight: Node  # The exponential.
     values: Sequence[tuple[str, Node]]  # Each multiplies or divides, and changes with the key.
     factors: Sequence[tuple[str, Node]]  # These do not.
+    cleaned: bool = False  # Whether a row whose weights are NaN has zeros in their place.
 
 
-def find_softmax(schedule: Schedule, stage: Stage) -> Softmax | None:
+def find_softmax(schedule: Schedule, stage: Stage, *, rounded: bool = False) -> Softmax | None:
+    """With `rounded`, the weights may pass through 16 bits, or have their NaN replaced, on their way to the sum."""
     reduction = stage.op.reduction
     if reduction is None or reduction.combiner.name != "sum" or len(stage.op.reduce_axis) != 1:
         return None
     [key] = stage.op.reduce_axis
     condition, term = _term(schedule, reduction)
-    parts = _factors(term, "mul")
+    parts, cleaned = _factors(term, "mul"), False
+    for n, (op, part) in enumerate(parts if rounded else ()):
+        bare, is_cleaned = _bare(part)
+        if op == "mul" and any(isinstance(x, Call) and x.op == "exp" for _, x in _factors(bare, op)):
+            parts, cleaned = parts[:n] + _factors(bare, op) + parts[n + 1 :], is_cleaned
+            break
     for n, (op, part) in enumerate(parts):
         match part:
             case Call("exp", (Call("sub", (score, peak)),)) if op == "mul" and part.dtype in ("float32", "float64"):
-                if _reduces(schedule, peak, "max", key) == (condition, score) and not is_unbounded(key.extent):
+                found = _reduces(schedule, peak, "max", key)
+                if found and found[1:] == (condition, score) and isinstance(found[0], Reduce) and not is_unbounded(key.extent):
                     others = parts[:n] + parts[n + 1 :]
                     values, factors = (
                         [x for x in others if (key.var in x[1].free) == moves] for moves in (True, False)
                     )
-                    return Softmax(key, condition, score, part, values, factors)
+                    return Softmax(key, condition, score, part, values, factors, cleaned)
     return None
 
 
-def _expanded(schedule: Schedule, root: Node) -> Node:
+def _bare(weight: Node) -> tuple[Node, bool]:
+    match weight:
+        case Call("cast", (inner,)) if dtypes.is_float(inner.dtype):
+            return _bare(inner)
+        case Call("select", (Call("ne", (a, b)), Const(0), inner)) if a is b is inner:
+            return _bare(inner)[0], True
+    return weight, False
+
+
+def expanded(schedule: Schedule, root: Node) -> Node:
     """With every stage that does not reduce substituted into it, so that no way of writing it down matters."""
 
     def expand(node: Node) -> Node:
@@ -85,14 +103,14 @@ def _expanded(schedule: Schedule, root: Node) -> Node:
             return node
         stage = schedule[node.source]
         is_plain = isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage.scan
-        return _expanded(schedule, stage.op.at(node.indices, node.source.position)) if is_plain else node
+        return expanded(schedule, stage.op.at(node.indices, node.source.position)) if is_plain else node
 
     return nodes.rewrite([root], expand)[0]
 
 
 def _term(schedule: Schedule, reduction: Reduce) -> tuple[Node, Node]:
     """The condition of a reduction's range, and its term."""
-    match source := _expanded(schedule, reduction.sources[0]):
+    match source := expanded(schedule, reduction.sources[0]):
         case Call("select", (condition, term, otherwise)) if otherwise is reduction.combiner.identity[0]:
             # A mask that puts -infinity among the scores looks the same, but is a part of the score.
             if isinstance(written := reduction.sources[0], Call) and written.op == "select":
@@ -107,18 +125,18 @@ def _factors(node: Node, op: str) -> list[tuple[str, Node]]:
     return [(op, node)]
 
 
-def _reduces(schedule: Schedule, node: Node, name: str, key: Axis) -> tuple[Node, Node] | None:
-    """If `node` reads a plain reduction of that name over as many keys: its condition and term, in terms of `key`."""
+def _reduces(schedule: Schedule, node: Node, name: str, key: Axis) -> tuple[Node, Node, Node] | None:
+    """If `node` reads a reduction of that name over as many keys: its formula, and in terms of `key` its condition and term."""
     if not (isinstance(node, Load) and isinstance(node.source, Tensor)) or key.var in node.free:
         return None
     op = schedule[node.source].op
-    if not isinstance(op, ComputeOp) or not isinstance(found := op.body[0], Reduce) or found.combiner.name != name:
+    if not isinstance(op, ComputeOp) or len(op.outputs) > 1 or (found := op.reduction) is None or found.combiner.name != name:
         return None
     if [axis.extent for axis in op.reduce_axis] != [key.extent]:
         return None
     ours = {axis.var: index for axis, index in zip(op.axis, node.indices)} | {found.axes[0]: as_index(key.var)}
     condition, term = nodes.substitute(_term(schedule, found), ours)
-    return condition, term
+    return op.at(node.indices, 0), condition, term
 
 
 def online_softmax(schedule: Schedule, stage: Stage, block: int) -> OnlineSoftmax:
@@ -140,24 +158,53 @@ def online_softmax(schedule: Schedule, stage: Stage, block: int) -> OnlineSoftma
     # Where every score is -infinity the two passes give NaN, and where there is no score at all they give 0.
     has_terms, nan = peak != -math.inf, Expr(nodes.const(math.nan, peak.dtype))
     undefined = if_then_else(has_terms & (total == 0), nan, 0)
-
-    def with_total(node: Node) -> Node:
-        is_total = _reduces(schedule, node, "sum", found.key) == (found.condition, found.weight)
-        return (total + undefined).node if is_total else node
-
-    weighted = if_then_else(has_terms, Expr(_product((sums + undefined).node, found.factors)), 0).node
-    marker = nodes.load(reducers.Parameter("sum", weighted.dtype), ())
-    epilogue = nodes.rewrite(stage.op.body, lambda node: marker if isinstance(node, Reduce) else node)
-    body = nodes.rewrite([_expanded(schedule, node) for node in epilogue], lambda x: weighted if x is marker else x)
-    stage.op = stage.op.with_body(nodes.rewrite(body, with_total))
-    replace_reduction_axes(stage, [])
-    schedule.drop_unread()
+    weighted = if_then_else(has_terms, Expr(multiplied((sums + undefined).node, found.factors)), 0)
+    finish(schedule, stage, found, weighted, total + undefined)
     scan = schedule[result.scan]
     schedule[result.scores].compute_at(scan, scan.op.scan_axis)
     return result
 
 
-def _product(first: Node, others: Sequence[tuple[str, Node]]) -> Node:
+def finish(schedule: Schedule, stage: Stage, found: Softmax, weighted: Expr, total: Expr) -> None:
+    """Make the stage read the results of the pass, in place of its own sum and of that of the weights."""
+
+    def with_total(node: Node) -> Node:
+        if (read := _reduces(schedule, node, "sum", found.key)) is None or read[1:] != (found.condition, found.weight):
+            return node
+        return nodes.rewrite(read[:1], lambda x: total.node if isinstance(x, Reduce) else x)[0]
+
+    marker = nodes.load(reducers.Parameter("sum", weighted.dtype), ())
+    epilogue = nodes.rewrite(stage.op.body, lambda node: marker if isinstance(node, Reduce) else node)
+    body = nodes.rewrite([expanded(schedule, x) for x in epilogue], lambda x: weighted.node if x is marker else x)
+    stage.op = stage.op.with_body(nodes.rewrite(body, with_total))
+    replace_reduction_axes(stage, [])
+    schedule.drop_unread()
+
+
+def add_scan(
+    schedule: Schedule,
+    stage: Stage,
+    states: Sequence[Tensor],
+    starts: Sequence[float],
+    updates: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+) -> ScanOp:
+    """Put a scan before the stage. `tensors` are all that lead to the updates, in the order to compute them in."""
+    firsts = [
+        ComputeOp(
+            f"{state.name}.start",
+            [Axis(f"i{n}", dim) for n, dim in enumerate((ONE, *state.dims[1:]))],
+            [nodes.const(start, state.dtype)],
+        ).outputs[0]
+        for state, start in zip(states, starts)
+    ]
+    scan = ScanOp(f"{stage}.scan", [*states, *firsts, *updates])
+    for tensor in (*states, *firsts, *tensors, scan.outputs[0]):
+        schedule.add_stage(tensor.op, "global", schedule.stages.index(stage))
+    return scan
+
+
+def multiplied(first: Node, others: Sequence[tuple[str, Node]]) -> Node:
     for op, node in others:
         if not (isinstance(node, Const) and node.value == 1):
             first = nodes.call(op, first, node)
@@ -207,7 +254,7 @@ class _Builder:
         def new_sums(at: Sequence[Index]) -> Any:
             def term(key: Index) -> Expr:
                 values = [(op, self._at(node, at, key)) for op, node in softmax.values]
-                return Expr(_product(weights[*at[:rank], key].node, values))
+                return Expr(multiplied(weights[*at[:rank], key].node, values))
 
             return before(states[2], at) * scale[at[:rank]] + over_keys(reducers.total, at, term)
 
@@ -216,14 +263,8 @@ class _Builder:
         weights = self._tensor("weights", keys, lambda at: exp(scores[at] - peak[at[:-1]]))
         scale = self._tensor("scale", [], rescaling)
         total, sums = self._tensor("total", [], new_total), self._tensor("sums", self.others, new_sums)
-        starts = [
-            ComputeOp(f"{state.name}.start", [Axis(f"i{n}", dim) for n, dim in enumerate((ONE, *state.dims[1:]))], [x])
-            for state, x in zip(states, [least.node, *[nodes.const(0, dtype)] * 2])
-        ]
-        scan = ScanOp(f"{self.stage}.scan", [*states, *(op.outputs[0] for op in starts), peak, total, sums])
-        for op in operations([scan]):
-            if op.outputs[0] in (*scan.cell, scores, *scan.outputs):
-                self.schedule.add_stage(op, "global", self.schedule.stages.index(self.stage))
+        order = scores, peak, scale, weights, total, sums
+        scan = add_scan(self.schedule, self.stage, states, (-math.inf, 0, 0), [peak, total, sums], order)
         return OnlineSoftmax(scan.outputs[2], scores, peak, weights, scale, total, sums)
 
     def last_step(self, scan: Tensor) -> list[Expr]:

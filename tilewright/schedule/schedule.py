@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import caches, gemm, grouping, narrowing, online_softmax, trace, winograd
+from tilewright.schedule import attention, caches, gemm, grouping, narrowing, online_softmax, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.stage import Stage, names, positive
@@ -187,11 +187,17 @@ class Schedule:
         return gemm.implicit_gemm(self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last)
 
     @primitive
-    def online_softmax(self, tensor: Tensor, block: int) -> online_softmax.OnlineSoftmax:
+    def online_softmax(self, tensor: Tensor, block: int, rows: int | None = None, parts: int = 1) -> Any:
         """Compute `sum(exp(score - max(score)) * value)`, and the sum that normalises it, in one pass over the scores.
 
-        The pass is a scan that takes `block` of them at each step, and rescales its sums as the maximum rises.
+        The pass is a scan that takes `block` of them at each step, and rescales its sums as the maximum rises. With
+        `rows`, it is attention for tensor cores: tiles of so many rows go through the keys, which may be in `parts`.
         """
+        if rows is not None:
+            sizes = positive(block, "the block"), positive(rows, "rows"), positive(parts, "parts")
+            return attention.tiled_softmax(self, self[tensor], *sizes)
+        if parts != 1:
+            raise ScheduleError("parts= needs rows= too")
         return online_softmax.online_softmax(self, self[tensor], positive(block, "the block"))
 
     @primitive

@@ -203,6 +203,11 @@ class Target(ABC):
         return 0
 
     @property
+    def multiplies_halves(self) -> bool:
+        """Whether its products take 16-bit floats as they are, which is what `fuse_operators` asks of a target."""
+        return False
+
+    @property
     def dot_depth(self) -> int:
         """With `byte_operand`, what `fit_integer_products` asks of a target."""
         return 1

@@ -5,6 +5,7 @@ A band is `(lowest, highest)`, where the main diagonal is 0, those above it are 
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeAlias
 
 from tilewright import te
@@ -22,6 +23,14 @@ Band: TypeAlias = "tuple[Size | None, Size | None]"
 def in_band(band: Band, row: te.Expr, column: te.Expr) -> Any:
     lowest, highest = (None if x is None else row + to_index(x, "a diagonal") for x in to_tuple("band", band, 2))
     return te.all(*[column >= x for x in [lowest] if x is not None], *[column <= x for x in [highest] if x is not None])
+
+
+@operator
+def hide_outside_band(x: te.Tensor, *, band: Band) -> te.Tensor:
+    """Scores, with -infinity in place of those that are outside the band."""
+    check_dtypes("floats", x)
+    _check_matrices(x)
+    return stage("visible", x.dims, lambda *i: te.select(in_band(band, *i[-2:]), x[i], -math.inf))
 
 
 @operator

@@ -19,7 +19,7 @@ from functools import cache
 
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
-from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole
+from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole, widens_halves
 from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.planning.provenance import Provenance
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
@@ -37,10 +37,14 @@ class _Group:
     members: list[Node] = field(default_factory=list)
 
 
-def fuse_operators(graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False) -> Graph:
-    """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain."""
+def fuse_operators(graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False, widens_freely: bool = False) -> Graph:
+    """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain.
+
+    With `widens_freely`, a cast from 16-bit floats to float32 counts as a view, so that only the narrow values are stored.
+    """
     graph = eliminate_dead_code(graph)
     patterns = {node: classify(node) for node in graph.nodes}
+    widening = {node for node in graph.nodes if widens_freely and widens_halves(node)}
     position = {node: n for n, node in enumerate(graph.nodes)}
     outputs = set(graph.outputs)
     homes: dict[Node, list[_Group]] = {}
@@ -50,11 +54,12 @@ def fuse_operators(graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool
 
     for node in graph.nodes:
         if patterns[node] is Pattern.CONTRACTION:
-            members = _epilogue(graph, node, free, position, outputs)
+            members = _epilogue(graph, node, free, position, outputs, widening)
             members = members if sampler.choose("epilogue", members, (True, len(members) == 1), True) else [node]
             group = _Group(members[-1], members)
             homes |= {member: [group] for member in members}
 
+    patterns |= dict.fromkeys(widening, Pattern.VIEW)
     contracted = {node.output for node in homes}
     provenance = cache(lambda: Provenance(graph))
 
@@ -181,12 +186,14 @@ def _epilogue(
     free: Callable[[Node], Pattern | None],
     position: Mapping[Node, int],
     outputs: set[Value],
+    widening: set[Node],
 ) -> list[Node]:
     """The anchor, and the longest run of its elementwise descendants from which only the last result escapes.
 
     A matmul can store its rows anywhere, so it also takes views. `free` is a node's pattern, unless the node is taken.
+    It does not end in one of the `widening` casts, which its readers can do.
     """
-    members, length = [anchor], 1
+    members, length, is_widened = [anchor], 1, False
     waiting: list[int] = []
     while len(members) < MAX_GROUP_NODES and members[-1].output not in outputs:
         for user in graph.users[members[-1].output]:
@@ -201,7 +208,8 @@ def _epilogue(
         elif free(following) is not Pattern.ELEMENTWISE or following.output.shape != members[-1].output.shape:
             break
         members.append(following)
-        if not waiting:
+        is_widened = following in widening or (is_widened and free(following) is Pattern.VIEW)
+        if not waiting and (not is_widened or following.output in outputs):
             length = len(members)
     return members[:length]
 

@@ -15,6 +15,7 @@ from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.fold_batch_norm import is_per_channel
 from tilewright.relay_like.passes.rewrite import VIEWS, is_plain
+from tilewright.relay_like.patterns import widens_halves
 from tilewright.relay_like.registry import attribute_key
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 
@@ -61,8 +62,8 @@ def _read_only_by_matmuls(graph: Graph, outputs: set[Value]) -> set[Value]:
     found: set[Value] = set()
     for node in reversed(graph.nodes):
         for value in node.outputs:
-            users = graph.users[value]
-            if value not in outputs and all(u.op == "matmul" or (u.op in VIEWS and u.output in found) for u in users):
+            others = [user for user in graph.users[value] if user.op != "matmul"]
+            if value not in outputs and all((x.op in VIEWS or widens_halves(x)) and x.output in found for x in others):
                 found.add(value)
     return found
 

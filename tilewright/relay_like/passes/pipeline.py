@@ -29,7 +29,7 @@ from tilewright.relay_like.passes.regroup_norms import regroup_norms
 from tilewright.relay_like.passes.separate_pools import separate_pools
 from tilewright.relay_like.passes.share_tables import share_tables
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
-from tilewright.relay_like.passes.skip_masked_keys import skip_masked_keys
+from tilewright.relay_like.passes.skip_masked_keys import hide_masked_keys, skip_masked_keys
 from tilewright.relay_like.passes.trim_attention import trim_attention
 from tilewright.relay_like.passes.widen_scatters import widen_scatters
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
@@ -69,6 +69,9 @@ class PassTarget(LayoutCosts, ByteProducts, Protocol):
     def panel_width(self) -> int: ...
 
     @property
+    def multiplies_halves(self) -> bool: ...
+
+    @property
     def passes(self) -> Mapping[str, Pass]:
         """Its own, by name."""
 
@@ -102,8 +105,8 @@ def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
         fold_constants,
         fold_quantization,
         fold_scales,
-        fuse_operators,
         guard_state,
+        hide_masked_keys,
         keep_weights_packed,
         merge_projections,
         recognize_composites,
@@ -118,6 +121,7 @@ def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
         **{function.__name__: function for function in generic},
         "assign_layouts": partial(assign_layouts, costs=target),
         "fit_integer_products": partial(fit_integer_products, target=target),
+        "fuse_operators": partial(fuse_operators, widens_freely=target.multiplies_halves),
         "share_tables": lambda graph: share_tables(graph, target.panel_width),
         **target.passes,
     }

@@ -34,7 +34,12 @@ MAX_STEPS = 16  # Of the arithmetic that makes a mask.
 MAX_TESTS = 4
 
 
-def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS) -> Graph:
+def hide_masked_keys(graph: Graph) -> Graph:
+    """For tensor cores, which take whole tiles: the band becomes a test of each score's position."""
+    return skip_masked_keys(graph, in_tiles=True)
+
+
+def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS, *, in_tiles: bool = False) -> Graph:
     @cache
     def formula(value: Value, steps: int = MAX_STEPS) -> te.Tensor | None:
         """The value as an expression in positions alone."""
@@ -52,7 +57,7 @@ def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS) -> Graph:
         is_by_rows = softmax.attrs["axis"] % weights.type.rank == weights.type.rank - 1 > 0
         if not (is_by_rows and values.type.rank > 1 and len(graph.users[softmax.output]) == 1 + cleaned):
             return None
-        pays = as_index(weights.shape[-2]).hi >= MIN_QUERIES
+        pays = in_tiles or as_index(weights.shape[-2]).hi >= MIN_QUERIES
         if weights in graph.outputs or (sampler is DEFAULTS and not pays):
             return None
         for scores, mask, shows in _readings(masking):
@@ -61,10 +66,13 @@ def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS) -> Graph:
                 if not sampler.choose("banded", [masking, softmax, product], (False, True), pays):
                     return None
                 b.sources = softmax.sources + masking.sources
-                weights = b.banded_softmax(scores, band=band)
+                if in_tiles:
+                    weights = b.softmax(b.hide_outside_band(scores, band=band), axis=scores.type.rank - 1)
+                else:
+                    weights = b.banded_softmax(scores, band=band)
                 weights = b.where(b.is_nan(weights), 0, weights) if cleaned else weights
                 b.sources = product.sources
-                return b.banded_matmul(weights, values, band=band)
+                return b.matmul(weights, values) if in_tiles else b.banded_matmul(weights, values, band=band)
         return None
 
     # PyTorch's exporter puts zeros in place of the weights of a row that sees nothing.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from tilewright.errors import TargetError
+from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.planning.kernels import Task
 from tilewright.runtime.cuda.kernels import ALIGNMENT, GpuKernel
 from tilewright.runtime.host import host_cpu
@@ -75,6 +76,17 @@ class CudaTarget(Target):
             raise TargetError("the emulator's timings say nothing of a GPU's, so it cannot be tuned on")
         if (here := _this_gpu()).architecture != self.gpu.architecture:
             raise TargetError(f"the target is {self.gpu.spelling}, but this machine's {here.name} is sm_{here.architecture}")
+
+    def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
+        names = super().pipeline(graph, opt_level)
+        if opt_level < 2:
+            return names
+        at = names.index("fuse_operators")
+        return (*names[:at], "hide_masked_keys", *names[at:])
+
+    @property
+    def multiplies_halves(self) -> bool:
+        return True
 
     @property
     def precisions(self) -> Sequence[str]:

@@ -20,7 +20,7 @@ from tilewright.targets.cuda import instructions, mathematics, swizzles, warpgro
 from tilewright.targets.cuda.barriers import accesses, insert_barriers
 from tilewright.targets.cuda.expand import GpuExpander
 from tilewright.targets.cuda.fragments import use_tensor_cores
-from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
+from tilewright.targets.cuda.hardware import REGISTER_FILE, VECTOR_BYTES, Gpu
 from tilewright.targets.cuda.launches import (
     Grid,
     allocated,
@@ -34,7 +34,6 @@ from tilewright.targets.cuda.launches import (
 from tilewright.targets.cuda.pipelines import pipeline
 from tilewright.targets.cuda.recurrences import accumulate_in_place, peel_first_steps
 from tilewright.targets.cuda.virtual_threads import interleave
-from tilewright.targets.cuda.warpgroups import is_named
 from tilewright.targets.llvm_ir.assembler import Assembler, Value
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
@@ -46,6 +45,7 @@ from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Stor
 MAX_PRIVATE_BYTES = 4096  # A thread's larger buffers lie in scratch memory.
 MAX_SCRATCH_BYTES = 4 << 30  # Of those, for all threads of a launch.
 MAX_TENSORS = 4093  # With the status and the scratch memory, they fill the 32,764 bytes of an entry's parameters.
+MODEST_REGISTERS = 128
 _SYMBOL = "tw_kernel"
 
 
@@ -131,7 +131,7 @@ class _EntryWriter(StatementWriter):
         super().__init__(_GpuExpressions(Assembler(declarations), _index_dtype(grid.body)))
         self.grid, self.gpu, self.scratch_bytes, self.shared_bytes = grid, gpu, scratch_bytes, 0
         self._shared: dict[Buffer, int] = {}
-        self._has_warpgroups = any(is_named(stmt, "wgmma") for stmt in loops.statements(grid.body))
+        self._warpgroup_products = [x for x in loops.statements(grid.body) if isinstance(x, Native) and x.function == "wgmma"]
 
     def define(self, name: str, number: int, params: Sequence[Buffer], temporaries: dict[Buffer, int]) -> str:
         asm, bindings = self.asm, self.exprs.bindings
@@ -151,12 +151,22 @@ class _EntryWriter(StatementWriter):
             instructions.follow_the_launch_before(asm, bindings[REPORT].value)
         self.block(self.grid.body)
         threads = ",".join(map(str, self.grid.extents(THREADS)))
-        # Left alone, ptxas may spill a tile's accumulators to fit one more block. The rules have budgeted for those.
-        tiled = ' "nvvm.minctasm"="1"' * any(buffer.scope == "shared" for buffer in allocated(self.grid.body))
+        tiled = f' "nvvm.minctasm"="{self._resident_blocks()}"' if self.shared_bytes else ""
         return (
             f"define ptx_kernel void @{name}({', '.join(header)}) #{number} {{\n{asm.text()}\n  ret void\n}}\n"
             f'attributes #{number} = {{ nounwind "nvvm.maxntid"="{threads}"{tiled} }}'
         )
+
+    def _resident_blocks(self) -> int:
+        """That ptxas must leave registers for. Left alone, it may spill a tile's accumulators to fit one more.
+
+        But `wgmma` needs few registers beside its sums, and a second block works while the first is at a barrier.
+        """
+        sums = {x.addresses[0].source: x.values[0].as_index().const // 2 for x in self._warpgroup_products}
+        if not 0 < sum(sums.values()) <= MODEST_REGISTERS - 32:
+            return 1
+        by_registers = REGISTER_FILE // (MODEST_REGISTERS * math.prod(self.grid.extents(THREADS)))
+        return max(min(by_registers, self.gpu.shared_bytes // (self.shared_bytes + 1024)), 1)
 
     def block(self, block: Block) -> None:
         for stmt in block:
@@ -177,7 +187,7 @@ class _EntryWriter(StatementWriter):
             case Native(function, "", addresses, values):
                 pointers = [exprs.address(address.source, *address.indices) for address in addresses]
                 if function == "barrier":
-                    if self._has_warpgroups:
+                    if self._warpgroup_products:
                         warpgroup_instructions.publish_shared_memory(asm)
                     instructions.barrier(asm)
                 elif function == "copies.commit" and self.gpu.has_async_copies:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tilewright.errors import ScheduleError
 from tilewright.targets.cuda.hardware import MAX_BLOCK, MAX_GRID, MAX_THREADS
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, product
+from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, product, total
 from tilewright.te.loops import BLOCKS, GPU_THREADS, THREADS, WARP, Allocate, Block, Buffer, For, Stmt, Store
 from tilewright.te.nodes import Storage
 
@@ -83,7 +83,16 @@ def to_grid(stmt: Stmt) -> Grid:
         )
     _check_limits(extents)
     indices = {tag: Var(tag, extent) for tag, extent in extents.items()}
-    return Grid(_bind((stmt,), indices), indices)
+    return Grid(_longest_first(_bind((stmt,), indices), indices["blockIdx.x"]), indices)
+
+
+def _longest_first(body: Block, block: Var) -> Block:
+    """Blocks start in order. If a loop grows with the block, as under a causal mask, the last would finish alone."""
+    trips = total(x.stop - x.start for x in loops.statements(body) if isinstance(x, For))
+    first, last = (trips.substitute({block: as_index(n)}).value for n in (0, int(block.hi)))
+    if first is None or last is None or last <= first:
+        return body
+    return loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {block: int(block.hi) - as_index(block)}))
 
 
 def _check_limits(extents: Mapping[str, int]) -> None:

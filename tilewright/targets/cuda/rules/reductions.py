@@ -10,13 +10,19 @@ combines.
 
 from __future__ import annotations
 
+import math
+
+from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
+from tilewright.schedule.constants import is_constant
 from tilewright.targets import chains
-from tilewright.targets.context import volume
+from tilewright.targets.context import Access, volume
+from tilewright.targets.cuda.hardware import VECTOR_BYTES
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.cuda.rules.pointwise import inline_light_operands
 from tilewright.te.expr import Axis
+from tilewright.te.index import product
 from tilewright.te.loops import WARP
 from tilewright.te.reducers import BUILT_IN
 
@@ -24,6 +30,7 @@ MIN_LENGTH = 16  # A shorter row is left to one thread.
 MIN_SPLIT = 4096  # Elements that are worth a block of their own.
 MAX_WINDOW = 256  # Taps. A larger window is shared among threads like any sum.
 BLOCK_THREADS = 128
+LOADS_IN_FLIGHT = 4  # Of each thread.
 
 
 def apply(c: Context) -> bool:
@@ -38,9 +45,11 @@ def apply(c: Context) -> bool:
         return False
     if volume(rows) * MIN_SPLIT * 16 < volume(columns) and volume(rows) < c.gpu.multiprocessors // 8:
         return False
-    threads = _threads_per_row(c, volume(rows), min(volume(columns), *(volume(s.op.reduce_axis) for s in sums)))
+    lengths = [volume(columns), *(volume(s.op.reduce_axis) for s in sums)]
+    widest = VECTOR_BYTES // dtypes.itemsize(c.op.outputs[0].dtype)
+    threads, width = _threads_per_row(c, volume(rows), min(lengths), math.gcd(widest, volume(columns[-1:]), *lengths))
     c.order(*rows, *columns)
-    thread = _share_row(c, c.stage.fuse(*columns), threads)
+    thread = _share_row(c, c.stage.fuse(*columns), threads, width)
     _bind_rows(c, rows, threads)
     for stage in followers:
         if volume(stage.op.axis) > volume(rows):
@@ -50,7 +59,7 @@ def apply(c: Context) -> bool:
         stage.compute_at(c.stage, thread)
         if steps := c.of(stage).reducing:
             c.of(stage).order(*steps)
-            _share_row(c.of(stage), stage.fuse(*steps), threads)
+            _share_row(c.of(stage), stage.fuse(*steps), threads, width)
     return True
 
 
@@ -63,6 +72,12 @@ def _apply_reduction(c: Context) -> bool:
         return False
     inline_light_operands(c)
     c.order(*rows, *sorted(c.reducing, key=lambda axis: axis in along))
+    largest = max(c.operands(), key=lambda access: access.tensor.nbytes, default=None)
+    if not along and largest and _can_be_packed(c, largest):
+        c.schedule.pack(largest.tensor, c.stage)  # The weights of each result then lie together.
+        along = c.reducing
+    widest = VECTOR_BYTES // dtypes.itemsize(largest.tensor.dtype) if largest else 1
+    widest = math.gcd(widest, volume((c.reducing if along else rows)[-1:]))
     steps = c.stage.fuse(*c.reducing)
     parts = [
         n
@@ -71,19 +86,32 @@ def _apply_reduction(c: Context) -> bool:
     ]
     if len(parts) > 1 and not c.is_added and (count := c.choose("parts", parts, parts[-1])) > 1:
         c.schedule.rfactor(c.op.outputs[0], c.stage.split(steps, nparts=count)[0], factor_axis=-1)
-        steps, length, along = c.reducing[0], count, c.reducing
+        steps, length, along, widest = c.reducing[0], count, c.reducing, 1
     if along or not rows:
-        threads = _threads_per_row(c, volume(rows), length)
-        _share_row(c, steps, threads)
+        threads, width = _threads_per_row(c, volume(rows), length, widest)
+        _share_row(c, steps, threads, width)
         _bind_rows(c, rows, threads)
         return True
     # Neighbouring results lie together, so a warp takes those, and the warps of a block share their sums.
     steps, share = c.stage.split(steps, c.choose("threads", (4, 8, 16, 32), 8 if length < 1024 else 16))
+    steps, few_steps = c.stage.split(steps, LOADS_IN_FLIGHT)
     c.bind(share, "threadIdx.y")
-    blocks, thread = c.stage.split(c.stage.fuse(*rows), WARP)
+    widths = [n for n in (1, 2, 4, 8) if n <= widest]
+    width = c.choose("vector", widths, max(volume(rows) // (WARP * c.gpu.multiprocessors), 1))
+    results, lanes = c.stage.split(c.stage.fuse(*rows), width)
+    blocks, thread = c.stage.split(results, WARP)
+    c.order(blocks, thread, share, steps, few_steps, lanes)
+    c.stage.unroll(few_steps)
+    c.stage.vectorize(lanes)
     c.bind(blocks, "blockIdx.x")
     c.bind(thread, "threadIdx.x")
     return True
+
+
+def _can_be_packed(c: Context, read: Access) -> bool:
+    """Whether it is of a constant, and takes each element once, as a product of a matrix and a vector does."""
+    is_whole = volume(c.spatial + c.reducing) == product(read.tensor.dims) and not read.offset.opaque
+    return is_whole and is_constant(c.schedule[read.tensor]) and c.reads_once(read.tensor) and not c.is_added
 
 
 def _commutes(stage: Stage) -> bool:
@@ -96,19 +124,25 @@ def _is_contiguous(c: Context, axis: Axis) -> bool:
     return bool(accesses) and max(accesses, key=lambda access: access.tensor.nbytes).stride(axis) == 1
 
 
-def _threads_per_row(c: Context, rows: int, length: int) -> int:
-    options = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if n <= max(length, 2) and n >= min(length // 2, WARP)]
-    threads: int = c.choose("row_threads", options or [2], min(max(c.busy_threads // rows, WARP), max(length // 4, 2)))
-    return threads
+def _threads_per_row(c: Context, rows: int, length: int, widest: int) -> tuple[int, int]:
+    """And the neighbouring elements that each takes at once."""
+    widths = [n for n in (1, 2, 4, 8, 16) if widest % n == 0 and length >= 2 * n] or [1]
+    width: int = c.choose("row_vector", widths, widths[-1] if rows * length >= 8 * c.busy_threads else length // 128 or 1)
+    vectors = length // width
+    options = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if min(vectors // 4, WARP) <= n < 2 * max(vectors, 2)]
+    usual = min(max(c.busy_threads // rows, vectors // LOADS_IN_FLIGHT, WARP), vectors, 256)
+    return c.choose("row_threads", options or [2], usual), width
 
 
-def _share_row(c: Context, row: Axis, threads: int) -> Axis:
-    """Neighbouring threads take neighbouring elements. Returns their loop."""
-    rest, thread = c.stage.split(row, threads, tail="pad")
+def _share_row(c: Context, row: Axis, threads: int, width: int) -> Axis:
+    """Neighbouring threads take neighbouring vectors. Returns their loop."""
+    vectors, lanes = c.stage.split(row, width)
+    rest, thread = c.stage.split(vectors, threads, tail="pad")
     c.stage.reorder(thread, rest)
     c.bind(thread, "threadIdx.x")
-    if volume([rest]) <= 8:
-        c.stage.unroll(rest)
+    c.stage.unroll(rest if volume([rest]) <= 8 else c.stage.split(rest, LOADS_IN_FLIGHT)[1])
+    # A sum keeps one accumulator for all its lanes, whose loads the back end joins.
+    c.stage.unroll(lanes) if row.is_reduction else c.stage.vectorize(lanes)
     return thread
 
 
