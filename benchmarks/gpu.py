@@ -28,7 +28,7 @@ import torch
 
 import tilewright as tw
 from benchmarks.gpu_cases import CASES, MODELS, OPERATORS
-from tilewright.runtime.cuda.driver import describe_device
+from tilewright.runtime.cuda.bindings import describe_device
 from tilewright.runtime.tensors import from_tensor
 from tilewright.tools.profile.bench import stopwatch
 from tilewright.tools.profile.kernels import profile
@@ -71,8 +71,11 @@ def measure(name: str, folder: Path, tuning_seconds: float, peers: bool) -> dict
 
     feeds = {port.name: from_tensor(x.cpu()) for port, x in zip(models["default"].inputs, inputs, strict=True)}
     graphs = {engine: _captured(partial(run, *inputs), 1) for engine, run in theirs.items()}
-    timers = {engine: stopwatch(model, feeds)[0] for engine, model in models.items()}
-    timers |= {engine: _by_events(partial(run, *inputs)) for engine, run in theirs.items()}
+    # A model's own graph is timed as it is. An operator is too short for that, so PyTorch captures ours too.
+    timers = {engine: stopwatch(model, feeds)[0] for engine, model in models.items() if CASES[name].is_model}
+    timers |= {
+        engine: _by_events(partial(run, *inputs)) for engine, run in (models | theirs).items() if engine not in timers
+    }
     row["device_us"] = _take_turns(timers)
     calls = {engine: partial(model, *inputs) for engine, model in models.items()}
     calls |= {engine: graph.replay for engine, graph in graphs.items()}

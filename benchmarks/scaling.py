@@ -1,4 +1,4 @@
-"""How the CPU's latency falls as threads are added, beside ONNX Runtime's. Its models are seeded: it needs no network."""
+"""How the CPU's latency falls as threads are added, beside ONNX Runtime's. It needs no network."""
 
 import argparse
 import multiprocessing

@@ -78,6 +78,9 @@ class Device(ABC):
         """The memory of another library's tensor, if that lies on a device of this kind."""
         return None
 
+    def lend(self, address: int) -> None:  # noqa: B027
+        """Another library has been given this allocation, and may go on reading it after it lets go."""
+
     def upload(self, address: int, array: Array) -> None:
         if array.nbytes:
             self.copy(address, memory.address(array), array.nbytes)

@@ -24,7 +24,7 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.state import State
-from tilewright.runtime.tensors import like_inputs
+from tilewright.runtime.tensors import is_tensor, like_inputs
 from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
 from tilewright.runtime.vm.executable import Executable
 
@@ -235,6 +235,8 @@ class Model:
     def _dispatch(self, values: Sequence[Any]) -> list[Any]:
         if (whole := self._whole) is not None and (outputs := whole.try_run(values)) is not None:
             return outputs
+        if whole is not None and (outputs := whole.try_queue(values)) is not None:
+            return outputs
         if any(map(is_on_gpu, values)) and not (self._state or self._is_dynamic):
             return self._run_on_device(values)
         return like_inputs(self._run(values), values)
@@ -259,6 +261,8 @@ class Model:
         assert device is not None, "only a device can have taken those inputs"
         outputs = [new_output(port, device, values) for port in program.outputs]
         executable.run_into(inputs, [argument(x, port, "output") for x, port in zip(outputs, program.outputs)])
+        if any(map(is_tensor, outputs)):
+            executable.allow_queueing()
         return outputs
 
     def _run(self, values: Sequence[Any]) -> list[Array]:

@@ -29,7 +29,19 @@ from tilewright.schedule.stage import Stage
 from tilewright.te import nodes, reducers
 from tilewright.te.expr import Axis, Expr
 from tilewright.te.functions import if_then_else
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, maximum, minimum, number_of, product, span
+from tilewright.te.index import (
+    ZERO,
+    Index,
+    Var,
+    as_index,
+    ceil_div,
+    digits_of,
+    maximum,
+    minimum,
+    number_of,
+    product,
+    span,
+)
 from tilewright.te.nodes import Call, Const, Holds, Load, Node, Reduce
 from tilewright.te.recurrence import StateOp
 from tilewright.te.tensor import ComputeOp, Tensor
@@ -51,7 +63,9 @@ class TiledSoftmax(NamedTuple):
     products: Tensor  # [.., row, key]
     sums: Tensor  # [.., row, column]
     steps: tuple[Tensor, ...]  # All others that a step computes, in order.
-    partial: Tensor | None  # With several parts, or one row: [batch, part, row, column], the sums, peak and total of each.
+    partial: (
+        Tensor | None
+    )  # Unless the stage can pad its rows: [batch, part, row, column], the sums, peak and total of each.
 
     def __repr__(self) -> str:
         return f"the result of online_softmax ({', '.join(self._fields)})"
@@ -102,6 +116,7 @@ def find_attention(schedule: Schedule, stage: Stage) -> Attention | None:
         return None
     columns = [axis for axis in axes if axis.var not in score.free]
     rows = [axis for axis in axes if axis not in columns and axis.var not in key.free | value.free]
+    rows.sort(key=lambda axis: axis not in stage.roots)
     roles = Roles([axis for axis in axes if axis not in columns + rows], rows, columns, [found.key])
     return Attention(found, roles, score, scores, query, key, value, depth)
 
@@ -132,11 +147,17 @@ def tiled_softmax(schedule: Schedule, stage: Stage, block: int, rows: int, parts
     result = builder.steps()
     position = invert(stage.relations, stage.roots)
     batch, row, column = (number_of([position[x] for x in axes], _extents(axes)) for axes in found.roles[:3])
-    if parts == 1 and found.roles.rows:
+    # Past the end of a loop that is part of an axis, a tile would run into the next part. And a lone row has no loop.
+    outermost = found.roles.rows[:1]
+    if parts == 1 and outermost and (outermost[0] in stage.roots or _size(found.roles.rows) % rows == 0):
         sums, _, total = builder.last_step(result.scan, [batch, ZERO, row, column])
     else:
-        # A lone row has no loop, which a tile would need to be padded.
-        extents = _size(found.roles.batch), as_index(parts), maximum(_size(found.roles.rows), as_index(2)), _size(found.roles.columns)
+        extents = (
+            _size(found.roles.batch),
+            as_index(parts),
+            maximum(_size(found.roles.rows), as_index(2)),
+            _size(found.roles.columns),
+        )
         axes = [Axis(name, extent) for name, extent in zip(("batch", "part", "row", "column"), extents)]
         last = builder.last_step(result.scan, [axis.value for axis in axes])
         op = ComputeOp(f"{stage}.partial", axes, [each.node for each in last])
@@ -146,7 +167,13 @@ def tiled_softmax(schedule: Schedule, stage: Stage, block: int, rows: int, parts
         sums, total = (reduce(Expr.__add__, [x[n] * builder.exp(x[1] - peak) for x in each]) for n in (0, 2))
         result = result._replace(partial=op.outputs[0])
     weighted = Expr(multiplied(sums.node, found.softmax.factors))
-    finish(schedule, stage, found.softmax, if_then_else(total > 0, weighted, 0) if found.softmax.cleaned else weighted, total)
+    finish(
+        schedule,
+        stage,
+        found.softmax,
+        if_then_else(total > 0, weighted, 0) if found.softmax.cleaned else weighted,
+        total,
+    )
     return result
 
 
@@ -154,7 +181,11 @@ class _Builder:
     def __init__(self, schedule: Schedule, stage: Stage, found: Attention, block: int, rows: int, parts: int) -> None:
         self.schedule, self.stage, self.found, self.block, self.rows = schedule, stage, found, block, rows
         self.length, self.parts = found.softmax.key.extent, parts
-        self.lanes = {"batch": _size(found.roles.batch), "part": as_index(parts), "group": ceil_div(_size(found.roles.rows), rows)}
+        self.lanes = {
+            "batch": _size(found.roles.batch),
+            "part": as_index(parts),
+            "group": ceil_div(_size(found.roles.rows), rows),
+        }
         self.count = ceil_div(ceil_div(self.length, block), parts) + 1  # The first step is that of the initial values.
         self.mask, self.score = _unmasked(found.score)
         self.sharpness = 1.0
@@ -183,8 +214,14 @@ class _Builder:
 
     def steps(self) -> TiledSoftmax:
         found, roles, dtype = self.found, self.found.roles, self.found.score.dtype
-        depth, columns = (ceil_div(x, DEPTH_MULTIPLE) * DEPTH_MULTIPLE for x in (found.depth.extent or ZERO, _size(roles.columns)))
-        lanes, row, key = {"step": self.count, **self.lanes}, {"row": as_index(self.rows)}, {"key": as_index(self.block)}
+        depth, columns = (
+            ceil_div(x, DEPTH_MULTIPLE) * DEPTH_MULTIPLE for x in (found.depth.extent or ZERO, _size(roles.columns))
+        )
+        lanes, row, key = (
+            {"step": self.count, **self.lanes},
+            {"row": as_index(self.rows)},
+            {"key": as_index(self.block)},
+        )
         dims = {"sums": lanes | row | {"column": columns}, "total": lanes | row, "peak": lanes | row}
         states = {name: StateOp(f"{self.stage}.{name}", [*x.values()], dtype).outputs[0] for name, x in dims.items()}
 
@@ -208,7 +245,9 @@ class _Builder:
                 values[found.depth] = digits["depth"]
                 sizes.append((digits["depth"], found.depth.extent or ZERO))
             if "column" in digits:
-                values |= dict(zip([x.var for x in roles.columns], digits_of(digits["column"], _extents(roles.columns))))
+                values |= dict(
+                    zip([x.var for x in roles.columns], digits_of(digits["column"], _extents(roles.columns)))
+                )
                 sizes.append((digits["column"], _size(roles.columns)))
             is_started = [nodes.holds(at[0] - 1)] * ("key" in digits)
             exists = nodes.all_of([*is_started, *(nodes.holds(size - 1 - index) for index, size in sizes)])
@@ -229,7 +268,9 @@ class _Builder:
             return where(masked, at, -math.inf, row=at[4], key=at[5])
 
         def new_peak(at: Sequence[Index]) -> Any:
-            return reducers.largest(before("peak", at), over(reducers.largest, "key", key["key"], lambda k: scores[*at, k]))
+            return reducers.largest(
+                before("peak", at), over(reducers.largest, "key", key["key"], lambda k: scores[*at, k])
+            )
 
         def new_total(at: Sequence[Index]) -> Any:
             return before("total", at) * scale[at] + over(reducers.total, "key", key["key"], lambda k: weights[*at, k])
@@ -243,7 +284,9 @@ class _Builder:
         tensor, deep = self._tensor, {"depth": depth}
         queries = tensor("queries", {"batch": lanes["batch"], "group": lanes["group"]} | row | deep, query)
         keys = tensor("keys", lanes | key | deep, lambda at: where(found.key, at, key=at[4], depth=at[5]))
-        values = tensor("values", lanes | key | {"column": columns}, lambda at: where(found.value, at, key=at[4], column=at[5]))
+        values = tensor(
+            "values", lanes | key | {"column": columns}, lambda at: where(found.value, at, key=at[4], column=at[5])
+        )
         products = tensor("products", lanes | row | key, product)
         scores = tensor("scores", lanes | row | key, score)
         highest = tensor("highest", lanes | row, new_peak)

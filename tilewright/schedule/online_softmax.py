@@ -77,7 +77,12 @@ def find_softmax(schedule: Schedule, stage: Stage, *, rounded: bool = False) -> 
         match part:
             case Call("exp", (Call("sub", (score, peak)),)) if op == "mul" and part.dtype in ("float32", "float64"):
                 found = _reduces(schedule, peak, "max", key)
-                if found and found[1:] == (condition, score) and isinstance(found[0], Reduce) and not is_unbounded(key.extent):
+                if (
+                    found
+                    and found[1:] == (condition, score)
+                    and isinstance(found[0], Reduce)
+                    and not is_unbounded(key.extent)
+                ):
                     others = parts[:n] + parts[n + 1 :]
                     values, factors = (
                         [x for x in others if (key.var in x[1].free) == moves] for moves in (True, False)
@@ -126,11 +131,19 @@ def _factors(node: Node, op: str) -> list[tuple[str, Node]]:
 
 
 def _reduces(schedule: Schedule, node: Node, name: str, key: Axis) -> tuple[Node, Node, Node] | None:
-    """If `node` reads a reduction of that name over as many keys: its formula, and in terms of `key` its condition and term."""
+    """If `node` reads a reduction of that name over as many keys: its formula, its condition and its term.
+
+    The last two are in terms of `key`.
+    """
     if not (isinstance(node, Load) and isinstance(node.source, Tensor)) or key.var in node.free:
         return None
     op = schedule[node.source].op
-    if not isinstance(op, ComputeOp) or len(op.outputs) > 1 or (found := op.reduction) is None or found.combiner.name != name:
+    if (
+        not isinstance(op, ComputeOp)
+        or len(op.outputs) > 1
+        or (found := op.reduction) is None
+        or found.combiner.name != name
+    ):
         return None
     if [axis.extent for axis in op.reduce_axis] != [key.extent]:
         return None

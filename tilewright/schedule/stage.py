@@ -360,7 +360,7 @@ class Stage:
 
     @primitive
     def double_buffer(self, copies: int = 2) -> None:
-        """Give the tile, and its accumulators, several places in turn, so that making one overlaps with using another."""
+        """Give the tile, and its accumulators, several places in turn, so that making one overlaps with using one."""
         self._check_movable()
         self.check_computed()
         if self.storage:

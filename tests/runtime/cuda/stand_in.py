@@ -37,7 +37,7 @@ ATTRIBUTES = {
 TWIN = b"\n// twin: "
 FAULT_FILE = "STAND_IN_FAULT_FILE"  # The process that first loads a third module removes this file, and that faults.
 CONTEXT = 0xC0DE
-_BEFORE_A_CONTEXT = ("cuInit", "cuDevice", "cuCtxPushCurrent")
+_BEFORE_A_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPushCurrent")
 _compile = CudaTarget.compile
 
 try:
@@ -89,11 +89,13 @@ class StandIn:
         return self._thread.__dict__.setdefault("stack", [])
 
     def alive(self):
-        """All that has not been freed, but for the stream."""
-        return [*(each.kind for each in self.objects.values() if each.kind != "CUstream"), *self.memory]
+        """All that has not been freed once the streams are idle, but for those and the event that orders them."""
+        self.cuCtxSynchronize()
+        kept = [each for each in self.objects.values() if each.kind != "CUstream" and getattr(each, "is_timed", True)]
+        return [*(each.kind for each in kept), *self.memory]
 
     def enqueue(self, stream, work):
-        self._get(real.CUstream(stream), "CUstream").queue.append(work)
+        self._stream(stream).queue.append(work)
 
     def call(self, name, arguments):
         function = getattr(real, name)
@@ -129,6 +131,9 @@ class StandIn:
         assert int(handle) in self.objects, f"the {kind} is not alive"
         return self.objects[int(handle)]
 
+    def _stream(self, handle):
+        return self._get(real.CUstream(int(handle)), "CUstream")
+
     def _destroy(self, handle, kind):
         self._get(handle, kind)
         del self.objects[int(handle)]
@@ -141,6 +146,9 @@ class StandIn:
     def cuInit(self, flags):
         assert flags == 0
         self._started = True
+
+    def cuDriverGetVersion(self):
+        return 12080
 
     def cuDeviceGet(self, ordinal):
         assert ordinal == 0
@@ -165,13 +173,14 @@ class StandIn:
         return real.CUcontext(self.stack.pop())
 
     def cuCtxSynchronize(self):
+        assert all(getattr(each, "captured", None) is None for each in self.objects.values()), "it ruins a capture"
         for handle, each in list(self.objects.items()):
             if each.kind == "CUstream":
                 self.cuStreamSynchronize(real.CUstream(handle))
 
     def cuStreamCreate(self, flags):
         assert flags in (0, 1)
-        return self._new("CUstream", queue=[])
+        return self._new("CUstream", queue=[], captured=None)
 
     def cuStreamSynchronize(self, stream):
         queue = self._get(stream, "CUstream").queue
@@ -181,6 +190,8 @@ class StandIn:
     def cuMemAlloc(self, nbytes):
         assert nbytes > 0, "of no bytes"
         if sum(self.memory.values()) + nbytes > self.capacity:
+            self.cuCtxSynchronize()
+        if sum(self.memory.values()) + nbytes > self.capacity:
             raise Status("CUDA_ERROR_OUT_OF_MEMORY")
         self.memory[address := self.emulator.allocate(nbytes)] = nbytes
         return real.CUdeviceptr(address)
@@ -188,6 +199,10 @@ class StandIn:
     def cuMemFree(self, address):
         assert self.memory.pop(address, None), "not the start of an allocation"
         self.emulator.free(address)
+
+    def cuMemFreeAsync(self, address, stream):
+        assert address in self.memory, "not the start of an allocation"
+        self._stream(stream).queue.append(lambda: self.cuMemFree(address))
 
     def cuMemcpyAsync(self, target, source, nbytes, stream):
         blocks = list(self.memory.items())
@@ -238,13 +253,42 @@ class StandIn:
         self._get(function, "CUfunction").shared = value
 
     def cuEventCreate(self, flags):
-        assert not flags & int(real.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        return self._new("CUevent", time=None)
+        is_timed = not flags & int(real.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return self._new("CUevent", time=None, is_timed=is_timed, after=lambda: None)
+
+    def cuEventRecord(self, event, stream):
+        queue, reached = self._stream(stream).queue, []
+        queue.append(lambda: reached.append(True))
+
+        def run_up_to_it():
+            while not reached:
+                queue.pop(0)()
+
+        self._get(event, "CUevent").after = run_up_to_it
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        assert flags == 0
+        self._stream(stream).queue.append(self._get(event, "CUevent").after)
+
+    def cuStreamIsCapturing(self, stream):
+        return real.CUstreamCaptureStatus(int(self._stream(stream).captured is not None))
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self._thread.mode = getattr(self._thread, "mode", real.CUstreamCaptureMode(0)), mode
+        return before
+
+    def cuLaunchKernel(self, function, *arguments):
+        *sizes, stream, table, extra = arguments
+        names = [f"{kind}Dim{axis}" for kind in ("grid", "block") for axis in "XYZ"] + ["sharedMemBytes"]
+        parameters = SimpleNamespace(func=function, kernelParams=table, extra=extra, **dict(zip(names, sizes)))
+        node, stream = self._kernel_node(parameters), self._stream(stream)
+        (stream.queue if stream.captured is None else stream.captured).append(lambda: self._execute(node))
 
     def cuEventDestroy(self, event):
         self._destroy(event, "CUevent")
 
     def cuEventElapsedTime(self, start, end):
+        assert all(self._get(event, "CUevent").is_timed for event in (start, end))
         start, end = (self._get(event, "CUevent").time for event in (start, end))
         assert start is not None and end is not None, "an event has not happened yet"
         return (end - start) * 1e3
@@ -280,7 +324,8 @@ class StandIn:
         nodes = list(self._get(instance, "CUgraphExec").nodes.values())
         for event in (node for node in nodes if isinstance(node, real.CUevent)):
             self._get(event, "CUevent").time = None
-        self._get(stream, "CUstream").queue.append(lambda: list(map(self._execute, nodes)))
+        assert self._stream(stream).captured is None, "into a stream that is being captured"
+        self._stream(stream).queue.append(lambda: list(map(self._execute, nodes)))
 
     def _add_node(self, graph, dependencies, count, node):
         nodes = self._get(graph, "CUgraph").nodes

@@ -1,85 +1,19 @@
 """Tensors that stay on the GPU."""
 
-import ctypes
 import gc
-import sys
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.runtime.cuda.programs import scale, two_layers
+from tests.runtime.cuda.tensors import Foreign, Tensor, place_of
 from tests.small_models import X, Y, dense
 from tilewright.dtypes import to_numpy
 from tilewright.relay_like import GraphBuilder
 from tilewright.runtime.cuda.driver import open_gpu
 from tilewright.runtime.device import Memory
-
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def place_of(capsule, versioned):
-    """The device's type and number in a capsule, at the offsets that dlpack.h gives them."""
-    start = _pointer(capsule, b"dltensor_versioned") + 32 if versioned else _pointer(capsule, b"dltensor")
-    return (ctypes.c_int32 * 2).from_address(start + 8)
-
-
-class Foreign:
-    """Another library's array. Its values arrive late, and only work on a stream that was made to wait sees them."""
-
-    def __init__(self, stand_in, values, view=lambda array: array, *, ordinal=0, old=False):
-        self._stand_in, self._ordinal, self._old, self._values = stand_in, ordinal, old, values
-        self.memory = Memory(open_gpu(), values.nbytes)
-        data = (self.memory.address, False)
-        self._view = view(np.asarray(SimpleNamespace(__array_interface__={**values.__array_interface__, "data": data})))
-        self.shape = self._view.shape
-
-    def __dlpack_device__(self):
-        return 2, self._ordinal
-
-    def __dlpack__(self, *, stream, **options):
-        if self._old and options:
-            raise TypeError("unexpected keyword")
-        memory, values = self.memory, self._values
-        self._stand_in.enqueue(stream, lambda: self._stand_in.emulator.upload(memory.address, values))
-        capsule = self._view.__dlpack__(**options)
-        place_of(capsule, options)[:] = self.__dlpack_device__()
-        return capsule
-
-    def numpy(self):
-        open_gpu().download(found := np.empty_like(self._values), self.memory.address)
-        return found
-
-
-class Tensor(Foreign):
-    """As much of a CUDA tensor as the runtime uses. PyTorch's own are tested on a GPU."""
-
-    is_cuda = True
-
-    def detach(self):
-        return self
-
-    resolve_neg = detach
-
-    def contiguous(self):
-        return self if self._view.flags.c_contiguous else self.clone()
-
-    def clone(self):
-        return Tensor(self._stand_in, self._values.ravel()[self._positions()])
-
-    def data_ptr(self):
-        return self._view.ctypes.data
-
-    def new_empty(self, shape, dtype):
-        return Tensor(self._stand_in, np.zeros(shape, dtype))
-
-    def _positions(self):
-        offsets = np.tensordot(self._view.strides, np.indices(self.shape), 1) + self.data_ptr() - self.memory.address
-        return offsets // self._values.itemsize
 
 
 class AsHost:
@@ -133,7 +67,9 @@ def test_pytorch_reads_an_output_and_keeps_its_memory_alive(stand_in, dtype):
     assert tensor.dtype == getattr(torch, dtype) and tensor.data_ptr() == address and address in stand_in.memory
     np.testing.assert_array_equal(tensor.float().numpy(), Y.astype(to_numpy(dtype)).astype("float32"))
     del tensor
-    assert memory() is None and address not in stand_in.memory
+    assert memory() is None and address in stand_in.memory, "work of PyTorch's may still read it"
+    Memory(open_gpu(), 1 << 20)
+    assert address not in stand_in.memory or stand_in.memory[address] == 1 << 20
 
 
 def test_an_output_is_not_exported_to_another_device(stand_in):
@@ -181,22 +117,14 @@ def test_a_kernel_writes_in_place(stand_in):
         kernel(x, Foreign(stand_in, values, lambda array: np.broadcast_to(array, (8,))))
 
 
-def test_tensors_in_give_tensors_out_whatever_their_layout(stand_in, monkeypatch):
-    model = tw.compile(dense(), "cuda")
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, float32="float32"))
+def test_tensors_in_give_tensors_out_whatever_their_layout(stand_in, request):
+    models = [tw.compile(dense(), "cuda") for _ in range(3)]
+    request.getfixturevalue("fake_torch")
     shifted = Tensor(stand_in, np.float32([0, *X.flat]), lambda array: array[1:].reshape(2, 3))
-    for x in (Tensor(stand_in, X), Tensor(stand_in, X.T.copy(), np.transpose), shifted):
+    for model, x in zip(models, (Tensor(stand_in, X), Tensor(stand_in, X.T.copy(), np.transpose), shifted)):
         y = model(x)
         assert isinstance(y, Tensor)
         np.testing.assert_array_equal(y.numpy(), Y, strict=True)
-
-
-@pytest.fixture
-def torch(gpu):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch is built without CUDA")
-    return torch
 
 
 @pytest.mark.gpu

@@ -10,8 +10,9 @@ import tilewright as tw
 from tests.runtime.cuda.programs import scale, tiled_product, two_layers
 from tests.runtime.cuda.stand_in import HAS_DRIVER, NAME
 from tests.small_models import X, Y, compiler_modules, dense, run_python
-from tilewright.runtime.cuda.driver import DeviceInfo, describe_device
-from tilewright.runtime.device import DeviceFault
+from tilewright.runtime.cuda.bindings import DeviceInfo, describe_device
+from tilewright.runtime.cuda.driver import open_gpu
+from tilewright.runtime.device import DeviceFault, Memory
 from tilewright.tools.profile.kernels import profile
 
 
@@ -60,7 +61,17 @@ def test_every_status_is_checked_and_the_model_recovers(stand_in):
     describe_device()
     stand_in.calls.clear()
     use(tw.compile(dense(), "cuda"))
-    tidying = ("Destroy", "Unload", "Free", "PopCurrent", "CtxSynchronize", "Retain", "StreamCreate")
+    tidying = (
+        "Destroy",
+        "Unload",
+        "Free",
+        "FreeAsync",
+        "CaptureMode",
+        "PopCurrent",
+        "CtxSynchronize",
+        "Retain",
+        "StreamCreate",
+    )
     functions = {name for name in stand_in.calls if not name.endswith(tidying)}
     assert len(functions) > 12
     for function in sorted(functions):
@@ -130,6 +141,8 @@ def test_everything_is_freed_with_the_model(stand_in):
     assert {"CUmodule", "CUgraph", "CUgraphExec", "CUevent"} < set(stand_in.alive())
     del model
     gc.collect()
+    assert set(stand_in.alive()) == {"CUmodule", "CUfunction"}, "to unload code waits for the GPU, as no finalizer may"
+    Memory(open_gpu(), 1)
     assert stand_in.alive() == []
 
 

@@ -19,7 +19,8 @@ needs_ptxas = pytest.mark.skipif(not HAS_PTXAS, reason="needs ptxas, from the CU
 
 # Approximations, flushed denormals, and arithmetic with no rounding mode, which the driver may contract. A function
 # that is only declared would have to come from the toolkit.
-_FORBIDDEN = re.compile(r"\.approx|\.full|\.ftz|\b(?:add|sub|mul|mad)\.b?f\d+|\.extern \.func")
+# The exception is the exponential of attention's weights, which are then rounded to 16 bits.
+_FORBIDDEN = re.compile(r"(?<!ex2)\.approx|\.full|(?<!ex2\.approx)\.ftz|\b(?:add|sub|mul|mad)\.b?f\d+|\.extern \.func")
 
 
 class Usage(NamedTuple):
@@ -37,9 +38,10 @@ def checked_ptx(module, architecture):
 
 
 def assemble(text, architecture):
-    command = ["ptxas", "--verbose", f"--gpu-name=sm_{architecture}", "--output-file=/dev/null", "-"]
+    name = f"sm_{architecture}a" if f".target sm_{architecture}a" in text else f"sm_{architecture}"
+    command = ["ptxas", "--verbose", f"--gpu-name={name}", "--output-file=/dev/null", "-"]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Performance Loss" not in done.stderr, done.stderr
     patterns = r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores"
     return Usage(*[max(map(int, re.findall(pattern, done.stderr)), default=0) for pattern in patterns])
 

@@ -20,7 +20,7 @@ from tilewright import dtypes
 from tilewright.errors import ExecutionError
 from tilewright.relay_like import GraphBuilder
 
-ARCHITECTURES = (80, 75, 90)
+ARCHITECTURES = (80, 75, "90a")
 
 
 @pytest.fixture(autouse=True)

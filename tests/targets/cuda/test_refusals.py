@@ -8,7 +8,7 @@ import tilewright as tw
 from tests.targets.cuda import recipes
 from tests.targets.cuda.recipes import BLOCK_X, BLOCK_Y, THREAD_X, THREAD_Y, THREAD_Z, VTHREAD, bind
 from tilewright import te
-from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda import bindings
 
 
 def refuses(s, arguments, message, target="cuda:sm_80"):
@@ -131,11 +131,15 @@ def test_tensor_cores_without_their_lanes(warps):
     refuses(s, arguments, "bind warps to threadIdx.y")
 
 
-def test_tensor_cores_whose_sums_leave_the_registers():
-    s, arguments, (rows, columns, steps) = one_warp(32, 16, 32)
-    s[arguments[2]].reorder(rows, steps, columns)
-    s[arguments[2]].bind(rows, BLOCK_X)
-    refuses(s, arguments, "must stay in a warp's registers")
+@pytest.mark.parametrize(("scope", "steps"), [("local", 16), ("shared", 8)])
+def test_a_tile_that_cannot_be_swizzled(scope, steps):
+    s, (A, B, C) = recipes.matmul(16, 16, 32, "float16")
+    tile = s[s.cache_read(A, scope, [C])]
+    outer, inner = s[C].split(C.op.reduce_axis[0], steps)
+    s[C].reorder(outer, *C.op.axis, inner)
+    tile.compute_at(s[C], outer)
+    tile.swizzle()
+    refuses(s, [A, B, C], "cannot be swizzled")
 
 
 def test_tensor_cores_whose_warps_share_a_sum():
@@ -167,6 +171,6 @@ def test_tiles_that_no_tensor_core_has(arguments):
 
 def test_without_a_driver_nothing_falls_back(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    driver._driver.cache_clear()
+    bindings.load_driver.cache_clear()
     with pytest.raises(tw.TargetError, match="emulate=true"):
         tw.build(*recipes.vector_add(100), "cuda")

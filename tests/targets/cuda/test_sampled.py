@@ -16,7 +16,7 @@ from tests.targets.cuda.random_layers import Layer
 from tilewright.relay_like import GraphBuilder
 from tilewright.targets.cuda import CudaTarget, rules
 
-ARCHITECTURES = 75, 80, 90
+ARCHITECTURES = 75, 80, "90a"
 # Of the largest result: a few roundings of the dtype. TF32 rounds a softmax's weights as float16 does.
 TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "tf32": 2**-9, "float16": 2**-9, "bfloat16": 2**-6}
 GROUP = 20

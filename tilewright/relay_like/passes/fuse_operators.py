@@ -19,7 +19,15 @@ from functools import cache
 
 from tilewright.relay_like.graph import FUSED, Graph, Node, Value
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
-from tilewright.relay_like.patterns import Pattern, classify, convolves, is_channelwise, is_literal, keeps_rows_whole, widens_halves
+from tilewright.relay_like.patterns import (
+    Pattern,
+    classify,
+    convolves,
+    is_channelwise,
+    is_literal,
+    keeps_rows_whole,
+    widens_halves,
+)
 from tilewright.relay_like.planning.aliases import stacks
 from tilewright.relay_like.planning.provenance import Provenance
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
@@ -37,10 +45,12 @@ class _Group:
     members: list[Node] = field(default_factory=list)
 
 
-def fuse_operators(graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False, widens_freely: bool = False) -> Graph:
+def fuse_operators(
+    graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False, widens_freely: bool = False
+) -> Graph:
     """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain.
 
-    With `widens_freely`, a cast from 16-bit floats to float32 counts as a view, so that only the narrow values are stored.
+    With `widens_freely`, a cast from 16-bit floats to float32 counts as a view, so only narrow values are stored.
     """
     graph = eliminate_dead_code(graph)
     patterns = {node: classify(node) for node in graph.nodes}

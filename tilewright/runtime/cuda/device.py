@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,7 +37,7 @@ class CudaDevice(Device):
     stream: int | None = None  # The queue, as DLPack names it to other libraries. None if they cannot reach it.
 
     def load(self, steps: Sequence[Step], code: Mapping[str, bytes]) -> Segment:
-        return _Graph(self, steps, {step.kernel: GpuKernel.from_bytes(code[step.kernel]) for step in steps})
+        return GraphSegment(self, steps, {step.kernel: GpuKernel.from_bytes(code[step.kernel]) for step in steps})
 
     def borrow(self, value: Any, name: str, dtype: str, *, written: bool = False) -> DeviceArray | None:
         if not dlpack.is_on_gpu(value):
@@ -64,8 +65,12 @@ class CudaDevice(Device):
         """A graph to use in place of `graph`, whose calls differ from these only in their pointers."""
         return self.record(calls)
 
+    def queue(self, calls: Sequence[Call], graph: Callable[[], Any], stream: int, *, is_awaited: bool) -> None:
+        """On another library's stream, if the device has a `stream` itself. `graph` gives one of the same calls."""
+        raise NotImplementedError
 
-class _Graph(Segment):
+
+class GraphSegment(Segment):
     def __init__(self, device: CudaDevice, steps: Sequence[Step], kernels: Mapping[str, GpuKernel]) -> None:
         functions = {symbol: device.functions(kernel) for symbol, kernel in kernels.items()}
         self._device, self._steps = device, steps
@@ -73,19 +78,46 @@ class _Graph(Segment):
         # Each step has a report of its own, so that an error can name the step.
         self._reports = np.zeros((len(steps), abi.REPORT_BYTES // 8), np.int64)
         self._status, self._reports_are_clear = Memory(device, self._reports.nbytes), False
-        self._regions: Sequence[Region] = ()  # That the graph points into.
+        self._regions: Sequence[Region] = ()  # That the calls point into.
+        self._is_torn = True  # Whether some may not, as after Ctrl-C.
         self._calls: list[list[Call]] = [[] for _ in steps]
+        self._all_calls: list[Call] = []
         self._graph: object = None
+        self._is_stale = True  # Whether the graph has yet to be pointed at those.
+        self._may_fail = any(kernel.may_fail for kernel in kernels.values())
+        self._users: defaultdict[int, set[int]] = defaultdict(set)  # The steps that take each region.
+        for position, step in enumerate(steps):
+            for base in (0, *(base for base, _ in step.arguments)):
+                self._users[base].add(position)
         self._stopwatches: dict[int | None, Stopwatch] = {}
         self._repeats: int | None = None
 
     def launch(self, regions: Sequence[Region]) -> None:
-        if regions != self._regions:
+        self._prepare(regions)
+        self._device.replay(self._pointed())
+
+    def queue(self, ports: Sequence[int], stream: int) -> Stop | None:
+        """Launch again, with the inputs and outputs at these addresses. It waits only if a check can fail."""
+        kept, sizes = self._regions[: abi.FIRST_PORT], [size for _, size in self._regions[abi.FIRST_PORT :]]
+        self._prepare([*kept, *zip(ports, sizes)])
+        self._device.queue(self._all_calls, self._pointed, stream, is_awaited=self._may_fail)
+        return self.wait() if self._may_fail else None
+
+    def _prepare(self, regions: Sequence[Region]) -> None:
+        if self._is_torn or regions != self._regions:
             self._point_into(regions)
         if not self._reports_are_clear:
             self._device.upload(self._status.address, np.zeros_like(self._reports))
-        self._reports_are_clear = False
-        self._device.replay(self._graph)
+        self._reports_are_clear = not self._may_fail
+
+    def _pointed(self) -> Any:
+        if self._is_stale:
+            calls = self._all_calls
+            self._graph = (
+                self._device.record(calls) if self._graph is None else self._device.repoint(self._graph, calls)
+            )
+            self._is_stale = False
+        return self._graph
 
     def wait(self) -> Stop | None:
         self._device.download(self._reports, self._status.address)
@@ -103,23 +135,18 @@ class _Graph(Segment):
             self._repeats = max(min(wanted, MAX_TIMED_LAUNCHES // max(len(self._all_calls), 1)), 1)
         return [max(self._stopwatch(self._repeats)()[0] / self._repeats, 1e-9)]
 
-    @property
-    def _all_calls(self) -> list[Call]:
-        return [call for calls in self._calls for call in calls]
-
     def _point_into(self, regions: Sequence[Region]) -> None:
-        moved = {n for n, region in enumerate(regions) if not self._regions or region != self._regions[n]}
-        self._regions, device, (scratch, scratch_bytes) = (), self._device, regions[0]
-        for position, (step, launches) in enumerate(zip(self._steps, self._launches)):
-            if 0 in moved or any(base in moved for base, _ in step.arguments):
-                report = self._status.address + position * abi.REPORT_BYTES
-                pointers = report, scratch, *(regions[base][0] + offset for base, offset in step.arguments)
-                sizes = abi.REPORT_BYTES, scratch_bytes, *step.sizes
-                self._calls[position] = [Call(function, launch, pointers, sizes) for function, launch in launches]
+        old, (scratch, scratch_bytes) = self._regions, regions[0]
+        moved = [self._users[n] for n, region in enumerate(regions) if self._is_torn or region != old[n]]
+        self._is_stale = self._is_torn = True
+        for position in set().union(*moved):
+            step, report = self._steps[position], self._status.address + position * abi.REPORT_BYTES
+            pointers = report, scratch, *[regions[base][0] + offset for base, offset in step.arguments]
+            sizes = abi.REPORT_BYTES, scratch_bytes, *step.sizes
+            self._calls[position] = [Call(*launch, pointers, sizes) for launch in self._launches[position]]
         self._stopwatches.clear()
-        calls = self._all_calls
-        self._graph = device.record(calls) if self._graph is None else device.repoint(self._graph, calls)
-        self._regions = regions
+        self._all_calls = [call for calls in self._calls for call in calls]
+        self._regions, self._is_torn = regions, False
 
     def _stopwatch(self, repeats: int | None) -> Stopwatch:
         """For that many runs together, or with None for each step of one."""

@@ -77,6 +77,7 @@ class GpuArray(DeviceArray):
         holder = SimpleNamespace(__array_interface__={**interface, "data": (self.address, False)}, array=self)
         options = {} if max_version is None or np.__version__.startswith("2.0.") else {"max_version": max_version}
         capsule = np.asarray(holder).__dlpack__(**options)
+        self._device.lend(self.address)
         tensor, _ = _open(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         tensor.code = _CODES[self.dtype.name.rstrip("0123456789")]

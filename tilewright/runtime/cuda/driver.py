@@ -1,102 +1,33 @@
-"""A GPU, through the CUDA driver. `cuda-bindings` is imported on first use."""
+"""A GPU, through the CUDA driver."""
 
 from __future__ import annotations
 
-import importlib
+import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from tilewright.errors import ExecutionError, TargetError, TilewrightError
-from tilewright.extras import install_command
+from tilewright.errors import ExecutionError, TargetError, TilewrightError, UnsupportedError
+from tilewright.runtime import forks
+from tilewright.runtime.cuda.bindings import Driver, Refusal, load_driver
 from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
-from tilewright.runtime.cuda.kernels import ORDINAL, GpuKernel
+from tilewright.runtime.cuda.kernels import GpuKernel
 from tilewright.runtime.device import DeviceFault
 
 FREELY_SHARED_BYTES = 48 << 10  # A kernel has to ask for more.
 JIT_LOG_BYTES = 8192
-
-_WITHOUT_A_GPU = (
-    'To compile without a GPU, name its architecture: "cuda:sm_90". To run without one: "cuda:sm_90,emulate=true".'
-)
-
-
-@dataclass(frozen=True)
-class DeviceInfo:
-    name: str
-    architecture: int  # 80 for sm_80.
-    multiprocessors: int
-    shared_bytes_per_block: int  # For a kernel that opts in.
-    shared_bytes_per_multiprocessor: int
-
-
-def describe_device() -> DeviceInfo:
-    """This creates no context, and so takes none of the GPU's memory."""
-    return _driver().info
+FEW_LAUNCHES = 2  # Launching so many takes less time than pointing a graph at new tensors.
+OVERLAPPING_DRIVER = 12030  # The first whose graphs can start a launch before the one before it ends.
 
 
 @cache
 def open_gpu() -> Gpu:
     """One stream serves the whole process."""
-    return Gpu(_driver())
-
-
-@cache
-def _driver() -> _Driver:
-    try:
-        bindings = importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise TargetError(
-            f"using a GPU needs the cuda-bindings package: {install_command('cuda')}\n  {_WITHOUT_A_GPU}"
-        ) from None
-    return _Driver(bindings)
-
-
-class _Refusal(ExecutionError):
-    def __init__(self, function: str, status: str) -> None:
-        super().__init__(f"{function} failed with {status}")
-        self.status = status
-
-
-class _Driver:
-    def __init__(self, bindings: Any) -> None:
-        self.bindings = bindings
-        try:
-            self.call("cuInit", 0)
-            self.handle = self.call("cuDeviceGet", ORDINAL)
-        except _Refusal as error:
-            absent = error.status in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_INVALID_DEVICE")
-            what = "there is no CUDA device" if absent else "the NVIDIA driver does not start"
-            raise TargetError(f"{what}: {error}.\n  {_WITHOUT_A_GPU}") from None
-        self.info = DeviceInfo(
-            self.call("cuDeviceGetName", 256, self.handle).partition(b"\0")[0].decode(errors="replace"),
-            10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR"),
-            self._attribute("MULTIPROCESSOR_COUNT"),
-            self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-        )
-
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Every call goes through here. The bindings return a status, and then what C would pass back by pointer."""
-        try:
-            status, *results = getattr(self.bindings, function)(*arguments)
-        except RuntimeError as error:  # The bindings found no library, or not this function in it.
-            raise TargetError(
-                f"there is no NVIDIA driver, or it is too old for cuda-bindings: {error}\n  {_WITHOUT_A_GPU}"
-            ) from None
-        if status != self.bindings.CUresult.CUDA_SUCCESS:
-            raise _Refusal(function, status.name)
-        return results[0] if results else None
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(self.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(self.call("cuDeviceGetAttribute", attribute, self.handle))
+    return Gpu(load_driver())
 
 
 @dataclass(eq=False)
@@ -110,6 +41,7 @@ class _Owned:
 class _Function:
     handle: Any
     module: _Owned
+    waits: bool  # For the launch before it, by itself. It may then be started early.
 
 
 @dataclass(eq=False)
@@ -124,43 +56,62 @@ class _Graph:
 class Gpu(CudaDevice):
     """The primary context is the one that PyTorch, CuPy and JAX use, so their pointers are good here."""
 
-    def __init__(self, driver: _Driver) -> None:
+    def __init__(self, driver: Driver) -> None:
         self.info, self._cu, self._call = driver.info, driver.bindings, driver.call
         self.name = self.clock = driver.info.name
         try:
             self._context = self._call("cuDevicePrimaryCtxRetain", driver.handle)
-        except _Refusal as error:
+        except Refusal as error:
             raise TargetError(f"the {self.name} is out of memory, or reserved by another process: {error}") from None
         with self._current():
             self._stream = self._call("cuStreamCreate", int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.stream = int(self._stream)
+            self._queued = self._call("cuEventCreate", int(self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self.stream, self._overlaps = int(self._stream), driver.version >= OVERLAPPING_DRIVER
+        self._lock, self._latest = forks.Lock(), int(self._stream)  # The stream that has the latest work.
+        self._lent: set[int] = set()
+        self._unwanted: list[tuple[str, Any]] = []  # What cannot be destroyed without waiting for the GPU, and how.
 
     def allocate(self, nbytes: int) -> int:
         with self._current(f"for {nbytes:,} more bytes"):
+            self._tidy()
             return int(self._call("cuMemAlloc", max(nbytes, 1)))
 
+    def lend(self, address: int) -> None:
+        self._lent.add(address)
+
     def free(self, address: int) -> None:
-        with self._current():
-            # Memory that was lent out through DLPack may still be read by work on another library's stream.
-            self._call("cuCtxSynchronize")
-            self._call("cuMemFree", address)
+        """Finalizers call this, at any moment. To wait then would ruin a graph that another library is capturing."""
+        if address in self._lent:  # Work on that library's stream may still read it.
+            self._lent.remove(address)
+            self._unwanted.append(("cuMemFree", address))
+            return
+        with self._current(), self._lock:
+            mode = self._call(
+                "cuThreadExchangeStreamCaptureMode", self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
+            try:
+                self._call("cuMemFreeAsync", address, self._own_stream())
+            finally:
+                self._call("cuThreadExchangeStreamCaptureMode", mode)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         with self._current():
-            # Addressing is unified, so the driver tells from each pointer whose memory it is.
-            self._call("cuMemcpyAsync", target, source, nbytes, self._stream)
+            with self._lock:  # Addressing is unified, so the driver tells from each pointer whose memory it is.
+                self._call("cuMemcpyAsync", target, source, nbytes, self._own_stream())
             self._call("cuStreamSynchronize", self._stream)
 
     def functions(self, kernel: GpuKernel) -> list[_Function]:
         self._check_fits(kernel)
         limit = self._cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._current():
-            module, functions = self._own(self._compile(kernel.code), "cuModuleUnload"), []
+            self._tidy()
+            module, functions = _Owned(self._compile(kernel.code)), []
+            weakref.finalize(module, self._unwanted.append, ("cuModuleUnload", module.handle)).atexit = False
             for launch in kernel.launches:
                 handle = self._call("cuModuleGetFunction", module.handle, launch.entry.encode())
                 if launch.shared_bytes > FREELY_SHARED_BYTES:
                     self._call("cuFuncSetAttribute", handle, limit, launch.shared_bytes)
-                functions.append(_Function(handle, module))
+                functions.append(_Function(handle, module, self._overlaps and b"griddepcontrol.wait" in kernel.code))
         return functions
 
     def record(self, calls: Sequence[Call]) -> _Graph:
@@ -169,15 +120,47 @@ class Gpu(CudaDevice):
     def repoint(self, graph: _Graph, calls: Sequence[Call]) -> _Graph:
         with self._current():
             for position, (node, old, new) in enumerate(zip(graph.nodes, graph.calls, calls)):
-                if new.pointers != old.pointers:
-                    with self._parameters(new) as parameters:
-                        self._call("cuGraphExecKernelNodeSetParams", graph.instance.handle, node, parameters)
+                if new is not old and new.pointers != old.pointers:
+                    table = _table(new)
+                    self._call(
+                        "cuGraphExecKernelNodeSetParams", graph.instance.handle, node, self._parameters(new, table)
+                    )
                     graph.calls[position] = new
         return graph
 
     def replay(self, graph: _Graph) -> None:
-        with self._current():
-            self._call("cuGraphLaunch", graph.instance.handle, self._stream)
+        with self._current(), self._lock:
+            self._call("cuGraphLaunch", graph.instance.handle, self._own_stream())
+
+    def queue(self, calls: Sequence[Call], graph: Callable[[], _Graph], stream: int, *, is_awaited: bool) -> None:
+        with self._current(), self._lock:
+            is_captured = bool(self._call("cuStreamIsCapturing", stream))
+            if is_captured and is_awaited:
+                raise UnsupportedError(
+                    "the model checks indices as it runs, and a CUDA graph that is being captured can raise no error"
+                )
+            if stream != self._latest and not is_captured:
+                if self._latest == self.stream:
+                    self._call("cuEventRecord", self._queued, self._stream)
+                self._call("cuStreamWaitEvent", stream, self._queued, 0)
+            if is_captured or len(calls) <= FEW_LAUNCHES:
+                for call in calls:
+                    (_, grid, block, shared), table = call.launch, _table(call)
+                    self._call(
+                        "cuLaunchKernel",
+                        call.function.handle,
+                        *grid,
+                        *block,
+                        shared,
+                        stream,
+                        ctypes.addressof(table),
+                        0,
+                    )
+            else:
+                self._call("cuGraphLaunch", graph().instance.handle, stream)
+            if not is_captured:
+                self._call("cuEventRecord", self._queued, stream)
+                self._latest = stream
 
     def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
         """The events are nodes of the graph, so the time that Python takes to launch it is not counted."""
@@ -192,6 +175,20 @@ class Gpu(CudaDevice):
 
         return measure
 
+    def _own_stream(self) -> Any:
+        """From now on it follows what was queued on another library's."""
+        if self._latest != self.stream:
+            self._call("cuStreamWaitEvent", self._stream, self._queued, 0)
+            self._latest = int(self._stream)
+        return self._stream
+
+    def _tidy(self) -> None:
+        with self._lock:
+            if count := len(self._unwanted):
+                self._call("cuCtxSynchronize")
+            for _ in range(count):
+                self._call(*self._unwanted.pop(0))
+
     @contextmanager
     def _current(self, need: str = "for code or a graph") -> Iterator[None]:
         """The calling thread gets back whichever context it had."""
@@ -199,13 +196,13 @@ class Gpu(CudaDevice):
             self._call("cuCtxPushCurrent", self._context)
             try:
                 yield
-            except _Refusal:
+            except Refusal:
                 self._check_alive()
                 raise
             finally:
-                with suppress(_Refusal):  # It fails only in a lost context, which the error on its way reports.
+                with suppress(Refusal):  # It fails only in a lost context, which the error on its way reports.
                     self._call("cuCtxPopCurrent")
-        except _Refusal as error:
+        except Refusal as error:
             if error.status == "CUDA_ERROR_OUT_OF_MEMORY":
                 raise ExecutionError(f"out of memory on the {self.name} {need}: {error}") from None
             raise ExecutionError(str(error)) from None
@@ -214,7 +211,7 @@ class Gpu(CudaDevice):
         """After a kernel's fault every call fails, and after any other error the context goes on working."""
         try:
             self._call("cuCtxSynchronize")
-        except _Refusal as error:
+        except Refusal as error:
             raise DeviceFault(
                 f"the {self.name} stopped with {error.status}; this process cannot use it again"
             ) from None
@@ -252,7 +249,7 @@ class Gpu(CudaDevice):
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         try:
             return self._call("cuModuleLoadDataEx", ptx + b"\0", len(options), options, [log, len(log)])
-        except _Refusal as error:
+        except Refusal as error:
             if not any(word in error.status for word in ("PTX", "JIT", "IMAGE", "BINARY")):
                 raise
             advice = "; a newer driver can" * (error.status == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION")
@@ -266,29 +263,45 @@ class Gpu(CudaDevice):
             chain: list[Any] = []
             nodes, events = [], []
 
-            def append(function: str, payload: Any) -> Any:
-                chain.append(self._call(function, template.handle, chain[-1:], len(chain[-1:]), payload))
+            def append(function: str, payload: Any, early: bool = False) -> Any:
+                before = [] if early else chain[-1:]
+                chain.append(self._call(function, template.handle, before, len(before), payload))
+                if early:
+                    self._start_early(template.handle, *chain[-2:])
                 return chain[-1]
 
             for group in ([], *groups):
-                for call in group:
-                    with self._parameters(call) as parameters:
-                        nodes.append(append("cuGraphAddKernelNode", parameters))
+                for position, call in enumerate(group):
+                    table, early = _table(call), position > 0 and call.function.waits
+                    nodes.append(append("cuGraphAddKernelNode", self._parameters(call, table), early))
                 if timed:
                     events.append(self._own(self._call("cuEventCreate", 0), "cuEventDestroy"))
                     append("cuGraphAddEventRecordNode", events[-1].handle)
             instance = self._own(self._call("cuGraphInstantiate", template.handle, 0), "cuGraphExecDestroy")
         return _Graph(instance, template, nodes, [call for group in groups for call in group], events)
 
-    @contextmanager
-    def _parameters(self, call: Call) -> Iterator[Any]:
-        """The driver takes a table of the parameters' addresses, and copies their values during the call."""
-        values = np.array(call.pointers, np.uint64)
-        table = np.arange(len(values), dtype=np.uint64) * values.itemsize + values.ctypes.data
+    def _start_early(self, graph: Any, first: Any, second: Any) -> None:
+        """The second launch may start once all blocks of the first have allowed it."""
+        edge = self._cu.CUgraphEdgeData()
+        edge.type = int(self._cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = self._cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        name = "cuGraphAddDependencies" + "_v2" * hasattr(self._cu, "cuGraphAddDependencies_v2")  # Its name in CUDA 12.
+        self._call(name, graph, [first], [second], [edge], 1)
+
+    def _parameters(self, call: Call, table: Any) -> Any:
         parameters = self._cu.CUDA_KERNEL_NODE_PARAMS()
         parameters.func = call.function.handle
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.launch.grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.launch.block
         parameters.sharedMemBytes = call.launch.shared_bytes
-        parameters.kernelParams = table.ctypes.data
-        yield parameters
+        parameters.kernelParams = ctypes.addressof(table)
+        return parameters
+
+
+def _table(call: Call) -> Any:
+    """The addresses of the parameters, and behind those their values, which the driver copies when it is given them."""
+    count = len(call.pointers)
+    table = (ctypes.c_uint64 * (2 * count))()
+    values = ctypes.addressof(table) + 8 * count
+    table[:] = [*range(values, values + 8 * count, 8), *call.pointers]
+    return table

@@ -34,6 +34,11 @@ class GpuKernel:
     launches: tuple[Launch, ...]
     code: bytes  # PTX, or for the emulator an object file for the host.
 
+    @property
+    def may_fail(self) -> bool:
+        """Whether it has a check. PTX loads only the parameters that it uses, and checks report to the first."""
+        return self.emulated or b"_param_0]" in self.code
+
     def to_bytes(self) -> bytes:
         return json.dumps([self.architecture, self.emulated, self.launches]).encode() + b"\n" + self.code
 

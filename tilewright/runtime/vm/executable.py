@@ -12,9 +12,12 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, TilewrightError
 from tilewright.runtime import abi
+from tilewright.runtime.cuda.device import GraphSegment
+from tilewright.runtime.cuda.queueing import TensorCalls
 from tilewright.runtime.device import AnyArray, DeviceArray, Memory, Stop
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Program
+from tilewright.runtime.tensors import from_tensor
 from tilewright.runtime.vm.bytecode import BASES
 from tilewright.runtime.vm.frames import Code, Frame
 from tilewright.runtime.vm.kernels import Kernels
@@ -46,6 +49,7 @@ class Executable:
         self._ports_at = slice(_FIRST_PORT, _FIRST_PORT + len(self._inputs) + len(self._outputs))
         self._idle: list[Frame] = []
         self._weights: Memory | None = None
+        self._tensor_calls: TensorCalls | None = None
         if device := self.kernels.device:
             self._weights = Memory(device, program.weights.nbytes)
             device.upload(self._weights.address, program.weights)
@@ -63,6 +67,21 @@ class Executable:
             raise self._failure(stop, values)
         self._idle.append(frame)
         return outputs
+
+    def allow_queueing(self) -> None:
+        """After a run on PyTorch's GPU tensors, which has set up all that later ones need."""
+        if isinstance(segment := self.kernels.segments.get(0), GraphSegment):
+            self._tensor_calls = self._tensor_calls or TensorCalls(self.program, segment)
+
+    def try_queue(self, values: Sequence[Any]) -> list[Any] | None:
+        """As `try_run`, for such tensors. The work may still be running when this returns."""
+        if self._tensor_calls is None:
+            return None
+        with self.kernels.turn:
+            result = self._tensor_calls.queue(values)
+        if isinstance(result, Stop):
+            raise self._failure(result, [from_tensor(x.cpu()) for x in values])
+        return result
 
     def new_frame(self) -> Frame:
         return Frame(self._code, self._weights.address if self._weights else address(self.program.weights))

@@ -75,7 +75,9 @@ class CudaTarget(Target):
         if self.emulate:
             raise TargetError("the emulator's timings say nothing of a GPU's, so it cannot be tuned on")
         if (here := _this_gpu()).architecture != self.gpu.architecture:
-            raise TargetError(f"the target is {self.gpu.spelling}, but this machine's {here.name} is sm_{here.architecture}")
+            raise TargetError(
+                f"the target is {self.gpu.spelling}, but this machine's {here.name} is sm_{here.architecture}"
+            )
 
     def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
         names = super().pipeline(graph, opt_level)
@@ -129,7 +131,7 @@ class CudaTarget(Target):
 
 def _this_gpu() -> Gpu:
     """A device that is newer than all that are known runs the PTX of the newest."""
-    from tilewright.runtime.cuda.driver import describe_device
+    from tilewright.runtime.cuda.bindings import describe_device
 
     found = describe_device()
     older = [gpu for gpu in KNOWN_GPUS.values() if gpu.architecture <= found.architecture]

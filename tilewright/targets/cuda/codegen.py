@@ -26,8 +26,8 @@ from tilewright.targets.cuda.launches import (
     allocated,
     is_scheduled,
     split_launches,
-    tensor_core_sums,
     spread,
+    tensor_core_sums,
     to_grid,
     with_single_writers,
 )
@@ -78,7 +78,9 @@ def _to_threads(stmt: Stmt, gpu: Gpu) -> Grid:
         grid = to_grid(stmt)
         body = interleave(grid.body)
         if tensor_core_sums(body):
-            body = accumulate_in_place(peel_first_steps(body), frozenset(x for x in allocated(body) if x.scope != "shared"))
+            body = accumulate_in_place(
+                peel_first_steps(body), frozenset(x for x in allocated(body) if x.scope != "shared")
+            )
         grid = insert_barriers(pipeline(with_single_writers(use_tensor_cores(replace(grid, body=body), gpu))))
     else:
         grid = spread(stmt)
@@ -116,7 +118,9 @@ class _GpuExpressions(ExpressionWriter):
         def start() -> Value:
             return self.advance(buffer, base, swizzles.swizzled(self.asm, buffer, self.index(rest)))
 
-        pointer = start() if rest.opaque else self.asm.hoisted(self.depth_of(rest), ("swizzled", buffer, base, rest), start)
+        pointer = (
+            start() if rest.opaque else self.asm.hoisted(self.depth_of(rest), ("swizzled", buffer, base, rest), start)
+        )
         periods = offset - rest
         for part in (periods - periods.const, as_index(periods.const)):
             pointer = pointer if part == 0 else self.advance(buffer, pointer, self.index(part))
@@ -131,7 +135,9 @@ class _EntryWriter(StatementWriter):
         super().__init__(_GpuExpressions(Assembler(declarations), _index_dtype(grid.body)))
         self.grid, self.gpu, self.scratch_bytes, self.shared_bytes = grid, gpu, scratch_bytes, 0
         self._shared: dict[Buffer, int] = {}
-        self._warpgroup_products = [x for x in loops.statements(grid.body) if isinstance(x, Native) and x.function == "wgmma"]
+        self._warpgroup_products = [
+            x for x in loops.statements(grid.body) if isinstance(x, Native) and x.function == "wgmma"
+        ]
 
     def define(self, name: str, number: int, params: Sequence[Buffer], temporaries: dict[Buffer, int]) -> str:
         asm, bindings = self.asm, self.exprs.bindings
@@ -148,7 +154,7 @@ class _EntryWriter(StatementWriter):
             if var.hi > 0:
                 bindings[var] = Binding(asm.convert("zext", instructions.index_of(asm, tag), self.exprs.integer))
         if self.gpu.overlaps_launches:
-            instructions.follow_the_launch_before(asm, bindings[REPORT].value)
+            instructions.follow_the_launch_before(asm, bindings[params[-1]].value)
         self.block(self.grid.body)
         threads = ",".join(map(str, self.grid.extents(THREADS)))
         tiled = f' "nvvm.minctasm"="{self._resident_blocks()}"' if self.shared_bytes else ""

@@ -69,11 +69,11 @@ def describe(schedule: Schedule, gpu: Gpu) -> tuple[float, ...]:
 
 
 def _count(some: Sequence[Loop], kinds: Sequence[str]) -> int:
-    return math.prod(loop.extent.const for loop in some if loop.kind in kinds)
+    return math.prod(int(loop.extent.hi) for loop in some if loop.kind in kinds)
 
 
 def _launch(root: Nest, nests: Sequence[Nest], gpu: Gpu) -> Launch:
-    tensorized = root.stage.tensorized is not None
+    tensorized = any(nest.stage.tensorized for nest in nests)
     everything = [loop for nest in nests for loop in nest.loops]
     shape = [max((loop.extent.const for loop in everything if loop.kind == tag), default=1) for tag in THREADS]
     shape[0] = WARP if tensorized else shape[0]
@@ -89,7 +89,7 @@ def _launch(root: Nest, nests: Sequence[Nest], gpu: Gpu) -> Launch:
         work += (
             _count(around, ("serial", "unrolled", "vectorized", "vthread")) * len(list(nodes.walk(nest.body))) / share
         )
-        barriers += _count(nest.outer, ("serial",)) * (nest.stage.scope == "shared") * (3 - nest.stage.copies)
+        barriers += _count(nest.outer, ("serial",)) * (nest.stage.scope == "shared") * (1 + (nest.stage.copies == 1))
         for access in _accesses(nest):
             if access.source not in private and not access.children:
                 traffic += _traffic(access, around, ids, buffers)
@@ -124,7 +124,7 @@ def _launch(root: Nest, nests: Sequence[Nest], gpu: Gpu) -> Launch:
         traffic["cycles"],
         traffic["cycles"] / max(traffic["least cycles"], 1),
         barriers,
-        any(buffer.copies > 1 for buffer in buffers.values()),
+        max((buffer.copies - 1 for buffer in buffers.values()), default=0),
         tensorized,
     )
 
@@ -156,4 +156,5 @@ def _traffic(
         return Counter(sectors=math.ceil(requests * sectors), bytes=math.ceil(requests * asked))
     words = np.unique(touched // 4)
     cycles, least = int(np.bincount(words % BANKS).max()), -(-len(words) // BANKS)
+    cycles = least if buffer.swizzled else cycles
     return Counter({"cycles": math.ceil(requests * cycles), "least cycles": math.ceil(requests * least)})

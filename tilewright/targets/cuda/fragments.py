@@ -93,7 +93,9 @@ class _Warp:
             return self._product(find_product(stmt))
         if isinstance(stmt, For) and stmt.var in self.roles:
             if any(self.lane.free & read.free for read in _reads((stmt,))):
-                raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
+                raise ScheduleError(
+                    "the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y"
+                )
             return self._wide_stores(stmt) or (self._sweep(stmt) if self.digits else self._with_fast_path(stmt))
         if isinstance(stmt, Allocate):
             stmt = replace(stmt, buffers=tuple(self.fragments.get(each, each) for each in stmt.buffers))
@@ -159,12 +161,14 @@ class _Warp:
         return result
 
     def _sums_along(self, loop: For) -> dict[Load, str]:
-        """What a loop over columns reduces into, with the operation. Anything else must be stored for each iteration."""
-        inner, sums = set(allocated(loop.body)), {}
+        """What a loop over columns reduces into, with the operation. All else must be stored for each iteration."""
+        inner, sums = set(allocated(loop.body)), dict[Load, str]()
         for store in (stmt for stmt in loops.statements(loop.body) if isinstance(stmt, Store)):
             for target in store.targets:
                 if target.source in inner and target.source not in self.private:
-                    raise ScheduleError(f"warps cannot combine their {target.source.name}; split the sum with s.rfactor")
+                    raise ScheduleError(
+                        f"warps cannot combine their {target.source.name}; split the sum with s.rfactor"
+                    )
                 if target.source in inner or (loop.var in target.free and target.source not in self.private):
                     continue
                 if as_index(loop.var) in target.indices:
@@ -183,7 +187,11 @@ class _Warp:
         if not isinstance(columns, For) or [self.roles.get(x.var) for x in (rows, columns)] != ["row", "column"]:
             return ()
         exists, store = _guarded(columns.body)
-        if not isinstance(store, Store) or len(store.targets) > 1 or (target := store.targets[0]).source in self.private:
+        if (
+            not isinstance(store, Store)
+            or len(store.targets) > 1
+            or (target := store.targets[0]).source in self.private
+        ):
             return ()
         i, j, width = rows.var, columns.var, VECTOR_BYTES // 2
         is_whole = all(x.start == 0 and x.stop == x.var.extent for x in (rows, columns)) and rows.stop % 16 == 0
@@ -241,6 +249,6 @@ def _guarded(block: Block) -> tuple[Node, Stmt | None]:
 
 def _not_its_own(buffer: Storage) -> ScheduleError:
     return ScheduleError(
-        f"a warp computes {buffer.name} on the tensor cores, so each lane has only a part, and these loops need others.\n"
+        f"a warp computes {buffer.name} on the tensor cores, so a lane has only a part, and these loops need others.\n"
         '  Give it the scope "shared", or store it directly: the sums are in registers anyway.'
     )

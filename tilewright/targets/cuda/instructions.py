@@ -64,16 +64,19 @@ def transpose_in_quad(asm: Assembler, registers: Value) -> None:
         is_upper = asm.binary("icmp ne", asm.binary("and", lane, distance), 0)
         for low, high in ((n, n + distance) for n in range(4) if not n & distance):
             theirs = shuffle(asm, literal(distance, "int32"), asm.select(is_upper, words[low], words[high]))
-            words[low], words[high] = asm.select(is_upper, theirs, words[low]), asm.select(is_upper, words[high], theirs)
+            words[low], words[high] = (
+                asm.select(is_upper, theirs, words[low]),
+                asm.select(is_upper, words[high], theirs),
+            )
     store_words(asm, registers, words)
 
 
-def follow_the_launch_before(asm: Assembler, status: Value) -> None:
+def follow_the_launch_before(asm: Assembler, tensor: Value) -> None:
     """From sm_90 on, a launch may start before the one before it ends. It waits here, and then lets the next start."""
     asm.call("llvm.nvvm.griddepcontrol.wait", None)
     asm.call("llvm.nvvm.griddepcontrol.launch.dependents", None)
     # This never returns. But a load of what the kernel only reads could move above the wait, and not above a branch.
-    asm.return_if(asm.emit(f"icmp eq {status}, null", "bool"), "void")
+    asm.return_if(asm.emit(f"icmp eq {tensor}, null", "bool"), "void")
 
 
 def load_matrices(asm: Assembler, name: str, registers: Value, row: Value) -> None:

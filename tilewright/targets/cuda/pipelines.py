@@ -73,7 +73,11 @@ def _pipeline(loop: For, allocation: Allocate, pipelined: set[Storage]) -> Block
     wait = Native("copies.wait", "", (), (nodes.const(ahead - 1, "int32"),))
     body = (wait, BARRIER, *((Allocate(others, work),) if others else work))
     early = Var("early", ahead)
-    return (Allocate(tuple(places.values()), (*loops.loop(early, fetch(loop.start + early)), replace(loop, body=body), *after)),)
+    return (
+        Allocate(
+            tuple(places.values()), (*loops.loop(early, fetch(loop.start + early)), replace(loop, body=body), *after)
+        ),
+    )
 
 
 def _with_places(tile: Buffer, copies: int) -> Buffer:

@@ -103,7 +103,9 @@ def load_left(p: Product, to: Buffer, slot: Index, step: Index, lane: Index, fra
     m, r, pair = Var("m", p.rows // 16), Var("register", 4), Var("pair", 2)
     at = [*p.left.indices[:-2], as_index(m), step * 2 + as_index(r) // 2, as_index(r) % 2, as_index(pair)]
     target = nodes.load(to, [slot, *map(as_index, (m, r, pair))])
-    return unrolled([m, r], loops.loop(pair, (loops.store(target, nodes.load(fragments[p.left.source], at)),), "vectorized"))
+    return unrolled(
+        [m, r], loops.loop(pair, (loops.store(target, nodes.load(fragments[p.left.source], at)),), "vectorized")
+    )
 
 
 def _load(to: Buffer, slot: Index, read: Load, side: Var, k: Var, step: Index, lane: Index, corner: Corner) -> Block:

@@ -56,16 +56,25 @@ def _merged(scope: Allocate, private: frozenset[Storage], trips: float) -> Block
         case _:
             return ()
     match value:
-        case Call("add", (rest, Load() as sums)) if [sums.source] == list(scope.buffers) == tensor_core_sums((product,)):
+        case Call("add", (rest, Load() as sums)) if (
+            [sums.source] == list(scope.buffers) == tensor_core_sums((product,))
+        ):
             pass
         case _:
             return ()
     steps = [x.var.hi + 1 for x in loops.statements((product,)) if isinstance(x, For) and x.var not in sums.free]
     fits = state.source in private and state.indices[-2:] == sums.indices and state.source.dims[-2:] == sums.source.dims
-    if not fits or sums.source in rest.reads or state.source in accesses(product).read or trips * steps[0] > ROUNDED_BLOCK_TERMS:
+    if (
+        not fits
+        or sums.source in rest.reads
+        or state.source in accesses(product).read
+        or trips * steps[0] > ROUNDED_BLOCK_TERMS
+    ):
         return ()
 
     def moved(roots: Sequence[Node]) -> list[Node]:
-        return [rest if root is value else nodes.rewrite([root], lambda x: state if x is sums else x)[0] for root in roots]
+        return [
+            rest if root is value else nodes.rewrite([root], lambda x: state if x is sums else x)[0] for root in roots
+        ]
 
     return loops.map_all_nodes((finish, product), moved)

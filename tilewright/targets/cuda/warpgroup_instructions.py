@@ -46,7 +46,7 @@ def publish_shared_memory(asm: Assembler) -> None:
 
 
 def _descriptor(exprs: ExpressionWriter, first: Load) -> Value:
-    """Where a tile starts, how far apart its panels and its groups of 8 rows are, and its swizzle. All count 16 bytes."""
+    """Where a tile starts, how far apart its panels and its groups of 8 rows are, and its swizzle, in 16 bytes."""
     asm, buffer, [offset] = exprs.asm, first.source, first.indices
     itemsize = dtypes.itemsize(first.dtype)
     width = swizzles.panel_of(buffer) * itemsize
@@ -70,6 +70,6 @@ def _on_sums(asm: Assembler, text: str, sums: Value, count: int, more: Sequence[
     inputs, returned = [*more, *load_words(asm, sums, "float32", count)], f"{{{', '.join(['float'] * count)}}}"
     kinds = ["l" if value.dtype == "int64" else "r" for value in more]
     constraints = ",".join([*["=f"] * count, *kinds, *map(str, range(count)), "~{memory}"])
-    result = asm.fresh()
-    asm.line(f'{result} = call {returned} asm sideeffect "{text};", "{constraints}"({", ".join(map(str, inputs))}) convergent')
+    result, operands = asm.fresh(), ", ".join(map(str, inputs))
+    asm.line(f'{result} = call {returned} asm sideeffect "{text};", "{constraints}"({operands}) convergent')
     store_words(asm, sums, [asm.emit(f"extractvalue {returned} {result}, {n}", "float32") for n in range(count)])

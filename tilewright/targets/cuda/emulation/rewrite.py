@@ -36,7 +36,9 @@ _SHARED = re.compile(r"@shared(?![-\w.$])")
 _TYPE = re.compile(r"<?(?:(\d+) x )?(?:i(\d+)|(half|bfloat|float|double))>?")
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 _ASSEMBLY = re.compile(rf'(%{_NAME}) = call (\{{.*?\}}) asm sideeffect "(wgmma\.[^"]*);", "[^"]*"\((.*)\) convergent')
-_PRODUCT = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2 .*\$\d+, 1, 1, 1(?:, ([01]))?, ([01])")
+_PRODUCT = re.compile(
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2 .*\$\d+, 1, 1, 1(?:, ([01]))?, ([01])"
+)
 _ADDRESS = re.compile(rf"(%{_NAME}) = ptrtoint ptr addrspace\(3\) (%{_NAME}) to i32")
 _TO_BFLOAT = re.compile(rf"(%{_NAME}) = fptrunc (?:<(\d+) x )?float>? (.+) to (?:<\d+ x )?bfloat>?")
 _COMMITS = {"cp.async.commit.group": Queue.COPIES, "wgmma.commit_group.sync.aligned": Queue.PRODUCTS}
@@ -192,7 +194,8 @@ class _Entry:
                 registers = f"<4 x i32> %emulator.{number}.word{n}"
             form = f"i64 {product[1]}, i1 {int(product[2] == 'bf16')}"
             transposed = int(product[3] or 0) + 2 * int(product[4])
-            yield f"call void @tw_wgmma({_THREAD}, i64 {number}, {sums}, {form}, {left}, {factors[-1]}, i64 {transposed}, {registers})"
+            operands = f"{sums}, {form}, {left}, {factors[-1]}, i64 {transposed}, {registers}"
+            yield f"call void @tw_wgmma({_THREAD}, i64 {number}, {operands})"
         elif text.startswith("wgmma.wait_group.sync.aligned "):
             yield f"call void @tw_land({_THREAD}, i64 {Queue.PRODUCTS.value}, i64 {text.split()[1]})"
         elif text != "wgmma.fence.sync.aligned":

@@ -180,7 +180,7 @@ define internal void @run_thread(ptr %thread) noreturn nounwind {
   %arguments = load ptr, ptr %block->arguments
   %flag = load ptr, ptr %arguments
   %status = load volatile i32, ptr %flag
-  %failed = icmp eq i32 %status, 1
+  %failed = icmp ne i32 %status, 0
   stop if %failed: $BAD_INDEX
   call void @tw_wait(ptr %thread, i64 $EXITED, i64 0)
   unreachable

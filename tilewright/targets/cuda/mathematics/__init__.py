@@ -35,7 +35,11 @@ def apply(asm: Assembler, op: str, args: Sequence[Value], dtype: str) -> Value:
     if op == "exp2":  # Within 2 ulp, and 0 for a denormal. Only `online_softmax` asks for it, before it rounds.
         [x], name = args, "llvm.nvvm.ex2.approx.ftz.f32"
         scalar = Value("", dtype)
-        return asm.per_lane(dtype, x.lanes, lambda n: asm.call(name, scalar, asm.lane(x, n))) if x.lanes else asm.call(name, x, x)
+        return (
+            asm.per_lane(dtype, x.lanes, lambda n: asm.call(name, scalar, asm.lane(x, n)))
+            if x.lanes
+            else asm.call(name, x, x)
+        )
     shared_with_cpu = op in transcendentals.FLOAT32 and dtype != "float64"
     if not dtypes.is_float(dtype) or op not in (*_FUNCTIONS, *_FLOORED) or shared_with_cpu:
         return arithmetic.apply(asm, op, args, dtype)

@@ -48,7 +48,12 @@ class Plan(NamedTuple):
 
 def apply(c: Context) -> bool:
     """False if the stage is not of this kind."""
-    if c.op.reduction is None or len(c.op.outputs) > 1 or not c.is_rounded or find_attention(c.schedule, c.stage) is None:
+    if (
+        c.op.reduction is None
+        or len(c.op.outputs) > 1
+        or not c.is_rounded
+        or find_attention(c.schedule, c.stage) is None
+    ):
         return False
     c.split_at_divisions()
     found = find_attention(c.schedule, c.stage)
@@ -69,7 +74,9 @@ def apply(c: Context) -> bool:
     return True
 
 
-def _write_loops(c: Context, tiled: TiledSoftmax, plan: Plan, sizes: Sizes, batch: list[Axis], rows: list[Axis], is_masked: bool) -> None:
+def _write_loops(
+    c: Context, tiled: TiledSoftmax, plan: Plan, sizes: Sizes, batch: list[Axis], rows: list[Axis], is_masked: bool
+) -> None:
     s, stage, dtype = c.schedule, c.stage, tiled.values.dtype
     columns = [axis for axis in c.spatial if axis not in batch + rows]
     c.order(*batch, *rows, *columns)
@@ -114,7 +121,9 @@ def _plans(gpu: Gpu, sizes: Sizes) -> dict[Plan, float]:
     parts = [n for n in (1, 2, 4, 8, 16, MAX_PARTS) if n == 1 or sizes.keys >= 128 * n]
     copies = (2, 3) if gpu.has_async_copies else (2,)
     everything = itertools.product(parts, (16, 32, 64, 128, 192, 256), (16, 32), (16, 32, 64, 128), copies)
-    return {plan: _cycles(gpu, sizes, plan) for plan in itertools.starmap(Plan, everything) if _resident(gpu, sizes, plan)}
+    return {
+        plan: _cycles(gpu, sizes, plan) for plan in itertools.starmap(Plan, everything) if _resident(gpu, sizes, plan)
+    }
 
 
 def _is_grouped(gpu: Gpu, plan: Plan) -> bool:
@@ -124,7 +133,11 @@ def _is_grouped(gpu: Gpu, plan: Plan) -> bool:
 def _resident(gpu: Gpu, sizes: Sizes, plan: Plan) -> int:
     """The blocks that a multiprocessor holds at once."""
     is_wasteful = plan.rows >= 2 * max(sizes.rows, 16) or plan.keys >= 2 * max(sizes.keys, 16)
-    if is_wasteful or plan.rows % plan.warp_rows or plan.warp_rows * max(sizes.columns, plan.keys) > intrinsics.MAX_TILE:
+    if (
+        is_wasteful
+        or plan.rows % plan.warp_rows
+        or plan.warp_rows * max(sizes.columns, plan.keys) > intrinsics.MAX_TILE
+    ):
         return 0
     sums = sizes.columns * (2 if sizes.keys // plan.parts > ROUNDED_BLOCK_TERMS else 1)
     registers = plan.warp_rows * (sums + plan.keys) // WARP + (32 if _is_grouped(gpu, plan) else 64)

@@ -127,7 +127,9 @@ def _is_contiguous(c: Context, axis: Axis) -> bool:
 def _threads_per_row(c: Context, rows: int, length: int, widest: int) -> tuple[int, int]:
     """And the neighbouring elements that each takes at once."""
     widths = [n for n in (1, 2, 4, 8, 16) if widest % n == 0 and length >= 2 * n] or [1]
-    width: int = c.choose("row_vector", widths, widths[-1] if rows * length >= 8 * c.busy_threads else length // 128 or 1)
+    width: int = c.choose(
+        "row_vector", widths, widths[-1] if rows * length >= 8 * c.busy_threads else length // 128 or 1
+    )
     vectors = length // width
     options = [n for n in (2, 4, 8, 16, 32, 64, 128, 256, 512) if min(vectors // 4, WARP) <= n < 2 * max(vectors, 2)]
     usual = min(max(c.busy_threads // rows, vectors // LOADS_IN_FLIGHT, WARP), vectors, 256)

@@ -117,5 +117,7 @@ def _cycles(p: Product, t: Tiling) -> float:
     # Its four schedulers want two warps each.
     busy = (max(arithmetic, reads, fetch) + (reads + fetch) / 4 + 20) / min(resident * threads / (8 * WARP), 1) ** 0.7
     tiles = -(-p.steps // t.parts // t.depth)
-    cycles = turns * (tiles * max(busy, LATENCY / resident / (t.copies - 1)) + math.prod(t.block) / 8 + LATENCY / resident)
+    cycles = turns * (
+        tiles * max(busy, LATENCY / resident / (t.copies - 1)) + math.prod(t.block) / 8 + LATENCY / resident
+    )
     return float(cycles + (t.parts > 1) * (LAUNCH + t.parts * p.batch * p.rows * p.columns / (2 * gpu.multiprocessors)))
