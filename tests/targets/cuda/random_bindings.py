@@ -90,7 +90,9 @@ class GpuScheduler(Scheduler):
                 axis, _ = self.bind_inner(stage, axis, counts[free[-1]], free.pop())
         self.share_sum(stage, counts, free)
         if self.rng.random() < 0.4:
-            stage.double_buffer()
+            stage.double_buffer(self.rng.choice([2, 2, 3, 5]))
+        if self.rng.random() < 0.1:
+            stage.swizzle()
         return True
 
     def bind_any(self):

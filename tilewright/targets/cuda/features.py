@@ -19,6 +19,7 @@ from tilewright.schedule.constants import kernel_inputs
 from tilewright.schedule.lowering.lower import buffer_of
 from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.lowering.nests import infer_nests
+from tilewright.targets.context import estimate
 from tilewright.targets.cuda.hardware import BANKS, MAX_BLOCKS, MAX_REGISTERS, REGISTER_FILE, VECTOR_BYTES, Gpu
 from tilewright.te import loops, nodes
 from tilewright.te.grid import ON_INDICES
@@ -69,7 +70,7 @@ def describe(schedule: Schedule, gpu: Gpu) -> tuple[float, ...]:
 
 
 def _count(some: Sequence[Loop], kinds: Sequence[str]) -> int:
-    return math.prod(int(loop.extent.hi) for loop in some if loop.kind in kinds)
+    return math.prod(estimate(loop.extent) for loop in some if loop.kind in kinds)
 
 
 def _launch(root: Nest, nests: Sequence[Nest], gpu: Gpu) -> Launch:

@@ -103,6 +103,11 @@ class _Warp:
         self.together &= not any(node.free & self.grid.threads for node in loops.expressions(stmt))
         result = loops.map_blocks(loops.map_nodes(stmt, self._of_lane), self.block)
         self.together = together
+        if isinstance(stmt, Store) and stmt.targets[0].source not in self.private:
+            # A row's value is in all lanes of a quad, and a column's in all quads. One of them stores it.
+            roles = {self.roles[var] for var in self.digits}
+            copy = self.lane % QUAD if roles == {"row"} else self.lane // QUAD if roles == {"column"} else ZERO
+            return loops.branch(nodes.holds(-copy), result)
         return result
 
     def _position(self, var: Var) -> Index:
@@ -144,6 +149,8 @@ class _Warp:
 
     def _sweep(self, loop: For) -> Block:
         var, role = loop.var, self.roles[loop.var]
+        if any(self.roles[other] == role for other in self.digits):
+            raise _not_its_own(next(x.source for x in _reads((loop,)) if x.source in self.fragments))
         piece, which = Var("piece", ceil_div(var.extent or ZERO, PIECE[role])), Var(f"{role}", 2)
         sums = self._sums_along(loop)
         self.digits[var] = as_index(piece), as_index(which)
@@ -155,6 +162,9 @@ class _Warp:
         result = unrolled([piece], loops.loop(which, body, "vectorized" if is_vector else "unrolled"))
         for total, op in sums.items():
             [own] = nodes.loads(self._of_lane([total]))
+            if op == "add":  # What it held before must count once.
+                first = nodes.call("select", nodes.holds(-(self.lane % QUAD)), own, nodes.const(0, own.dtype))
+                result = (loops.store(own, first), *result)
             for distance in (1, 2):
                 theirs = nodes.call("shuffle", nodes.const(distance, "int32"), own)
                 result += (loops.store(own, nodes.call(op, own, theirs)),)

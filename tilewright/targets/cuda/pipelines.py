@@ -15,7 +15,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.targets.cuda.barriers import BARRIER, accesses
-from tilewright.targets.cuda.launches import Grid, allocated
+from tilewright.targets.cuda.launches import Grid
 from tilewright.targets.cuda.warpgroups import is_named
 from tilewright.te import loops, nodes
 from tilewright.te.index import Index, Var, as_index
@@ -98,14 +98,14 @@ def _behind_first_commit(block: Block, more: Block) -> Block:
 
 def _fetched_ahead(block: Block) -> set[Storage]:
     """Tiles that are fetched once, and read only in a pipelined loop. They join its first group of copies."""
-    found: set[Storage] = set()
-    if len(block) == 1 and isinstance(allocation := block[0], Allocate):
-        pipelines = [x for x in loops.statements(block) if isinstance(x, For) and is_named(x.body[0], "copies.wait")]
-        inside = set(loops.statements(tuple(pipelines)))
-        for tile in (buffer for buffer in allocation.buffers if buffer.scope == "shared"):
-            users = [x for x in loops.statements(block) if not loops.blocks(x) and tile in set().union(*accesses(x))]
-            is_early = accesses(allocation.body[0]).written == {tile} and tile not in allocated(tuple(pipelines))
-            readers = set(users).difference(loops.statements(allocation.body[:1]))
-            if is_early and readers <= inside and not any(tile in accesses(x).written for x in readers):
-                found.add(tile)
-    return found
+    match block:
+        case (Allocate(buffers, (fetch, *rest)),) if len(written := accesses(fetch).written) == 1:
+            [tile], later = written, list(loops.statements(tuple(rest)))
+        case _:
+            return set()
+    pipelines = tuple(x for x in later if isinstance(x, For) and is_named(x.body[0], "copies.wait"))
+    readers = {x for x in later if any(tile in node.reads for node in loops.expressions(x))}
+    is_plain = tile not in accesses(fetch).read and not any(tile in accesses(x).written for x in rest)
+    is_shared = any(tile is buffer and buffer.scope == "shared" for buffer in buffers)
+    is_inside = readers and readers <= set(loops.statements(loops.join(x.body for x in pipelines)))
+    return {tile} if is_plain and is_shared and is_inside else set()
