@@ -18,6 +18,7 @@ BITS = {
     "float32": 32,
     "float64": 64,
 }
+HALVES = ("float16", "bfloat16")
 
 
 def dtype_name(dtype: Any) -> str:

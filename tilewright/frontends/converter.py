@@ -10,14 +10,13 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, TypeVar
 
+from tilewright.dtypes import HALVES
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.own_converters import call_with_symbols
 from tilewright.relay_like import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound="BaseConverter")
-
-HALVES = ("float16", "bfloat16")
 
 
 class AttributeGroup:

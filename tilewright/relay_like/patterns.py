@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
+from tilewright.dtypes import HALVES
 from tilewright.relay_like.graph import FUSED, Node, Value
 from tilewright.relay_like.registry import Trait, find_operator, has_trait
 from tilewright.te import nodes
@@ -32,7 +33,7 @@ def is_literal(node: Node, value: Value) -> bool:
 
 
 def widens_halves(node: Node) -> bool:
-    return node.op == "cast" and node.inputs[0].dtype in ("float16", "bfloat16") and node.output.dtype == "float32"
+    return node.op == "cast" and node.inputs[0].dtype in HALVES and node.output.dtype == "float32"
 
 
 def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tilewright.dtypes import HALVES
 from tilewright.errors import ScheduleError
 from tilewright.schedule.contractions import Roles
 from tilewright.schedule.gemm import narrowest
@@ -50,7 +51,6 @@ if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
 
 DEPTH_MULTIPLE = 16  # The sizes of a head are padded to this.
-HALVES = ("float16", "bfloat16")
 
 
 class TiledSoftmax(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tilewright.dtypes import HALVES
 from tilewright.errors import ScheduleError
 from tilewright.schedule.caches import replace_reduction_axes
 from tilewright.schedule.contractions import Contraction, Roles, find_contraction
@@ -58,7 +59,9 @@ def narrowest(factor: Node) -> Node:
     return factor.args[0] if isinstance(factor, Call) and factor.op == "cast" else factor
 
 
-def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool]) -> Gemm:
+def implicit_gemm(
+    schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool], dtype: str | None
+) -> Gemm:
     stage.check_computed()
     if (found := find_gemm(stage)) is None:
         raise ScheduleError(f"{stage} is not a sum of products, or one of its loops has been split with a tail")
@@ -67,6 +70,10 @@ def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], st
     for axis in stage.leaves:
         stage.check_loose(axis)
     factors, roles = found
+    if dtype is not None and (dtype not in HALVES or factors.left.dtype != "float32"):
+        raise ScheduleError(
+            f'factors in float32 can be rounded to "float16" or "bfloat16", not {factors.left.dtype} to {dtype!r}'
+        )
     position, length = invert(stage.relations, stage.roots), _size(roles.steps)
     steps = Axis("step", ceil_div(length, multiples[2]) * multiples[2], is_reduction=True)
 
@@ -79,7 +86,9 @@ def implicit_gemm(schedule: Schedule, stage: Stage, multiples: Sequence[int], st
         for axis, group in zip(axes, groups):
             values |= dict(zip([each.var for each in group], digits_of(as_index(axis.var), _extents(group))))
             inside.append(nodes.holds(_size(group) - 1 - axis.var))
-        element = narrowest(factor).substitute(values)
+        element = (
+            nodes.cast(factor, dtype) if dtype and narrowest(factor).dtype != dtype else narrowest(factor)
+        ).substitute(values)
         body = nodes.call("select", nodes.all_of(inside), element, nodes.const(0, element.dtype))
         at = [
             *(number_of([position[each] for each in group], _extents(group)) for group in groups[:2]),

@@ -172,19 +172,25 @@ class Schedule:
 
     @primitive
     def implicit_gemm(
-        self, tensor: Tensor, multiples: Sequence[int] = (1, 1, 1), steps_last: Sequence[bool] = (True, False)
+        self,
+        tensor: Tensor,
+        multiples: Sequence[int] = (1, 1, 1),
+        steps_last: Sequence[bool] = (True, False),
+        dtype: str | None = None,
     ) -> gemm.Gemm:
         """Make a matrix product of a sum of products, with a new tensor for each factor and one loop for each role.
 
         The factors are padded with zeros to these `multiples` of rows, columns and steps. `steps_last` says for each
-        whether its last dimension is that of the steps.
+        whether its last dimension is that of the steps. With `dtype`, they are rounded to that.
         """
         if not (isinstance(multiples, list | tuple) and isinstance(steps_last, list | tuple)) or (
             len(multiples),
             len(steps_last),
         ) != (3, 2):
             raise ScheduleError("multiples is (rows, columns, steps), and steps_last is a bool for each factor")
-        return gemm.implicit_gemm(self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last)
+        return gemm.implicit_gemm(
+            self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last, dtype
+        )
 
     @primitive
     def online_softmax(self, tensor: Tensor, block: int, rows: int | None = None, parts: int = 1) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
 from tilewright import dtypes
-from tilewright.dtypes import Array
+from tilewright.dtypes import HALVES, Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import MAX_ELEMENTS
 from tilewright.frontends.onnx.storage import ExternalData
@@ -130,6 +130,6 @@ def _from_numbers(tensor: TensorProto, dtype: str, count: int) -> Array:
     if len(numbers) != count:
         raise ModelError(f"it has {len(numbers)} values, and its shape needs {count}")
     stored = np.fromiter(numbers, to_dtype(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type)), count)
-    if dtype in ("float16", "bfloat16"):
+    if dtype in HALVES:
         return stored.astype(np.uint16).view(dtypes.to_numpy(dtype))  # The numbers are bit patterns.
     return stored.astype(dtype, copy=False)

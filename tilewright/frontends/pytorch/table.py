@@ -11,8 +11,9 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tilewright import dtypes
+from tilewright.dtypes import HALVES
 from tilewright.errors import OptionError, UnsupportedError
-from tilewright.frontends.converter import HALVES, BaseConverter, F, narrowed, registering
+from tilewright.frontends.converter import BaseConverter, F, narrowed, registering
 from tilewright.frontends.folding import FoldingBuilder
 
 Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tilewright import dtypes, te
+from tilewright.dtypes import HALVES
 from tilewright.te.expr import Size
 
 FEW_TERMS = 64  # So many can be summed or multiplied one by one in float32, to within 4e-6.
@@ -19,7 +20,7 @@ def stage(name: str, shape: Iterable[Size], element: Callable[..., Any]) -> te.T
 
 def widen(value: te.Expr) -> te.Expr:
     """An operator on 16-bit floats works in float32 and rounds once, at the end."""
-    return value.astype("float32") if value.dtype in ("float16", "bfloat16") else value
+    return value.astype("float32") if value.dtype in HALVES else value
 
 
 def running_dtype(dtype: str) -> str:

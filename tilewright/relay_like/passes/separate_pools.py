@@ -6,6 +6,7 @@ import math
 from functools import partial
 from typing import Any
 
+from tilewright.dtypes import HALVES
 from tilewright.relay_like.graph import Graph, Node
 from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, rewrite
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
@@ -21,7 +22,7 @@ def separate_pools(graph: Graph, sampler: GraphSampler = DEFAULTS) -> Graph:
 def _separate(sampler: GraphSampler, b: Rewriter, pool: Node) -> Replacement:
     """The first axis goes first. Its windows are whole lines apart, so it runs in vectors in any layout."""
     [x], kernel = pool.inputs, pool.attrs["kernel"]
-    if x.dtype in ("float16", "bfloat16") or not all(isinstance(size, int) for size in kernel):
+    if x.dtype in HALVES or not all(isinstance(size, int) for size in kernel):
         return None
     strides = pool.attrs["strides"] or (1,) * len(kernel)
     axis = next((axis for axis, size in enumerate(kernel) if size > 1), 0)

@@ -52,12 +52,25 @@ def _reads(block: Block) -> list[Load]:
     return nodes.loads(node for stmt in loops.statements(block) for node in loops.expressions(stmt))
 
 
+def _lies_as_sums(factor: Load, side: Var, k: Var) -> bool:
+    is_whole = factor.indices[-2:] == (as_index(side), as_index(k)) and (side.hi + 1) % 16 == 0
+    return is_whole and dtypes.itemsize(factor.dtype) == 2
+
+
 def _find_roles(block: Block, private: frozenset[Storage]) -> dict[Var | tuple[Storage, int], Role]:
     """Of loops, and of the dimensions of private buffers."""
     roles: dict[Var | tuple[Storage, int], Role] = {}
     statements = list(_outside_products(block))
-    for sums in (find_product(stmt).sums for stmt in statements if _is_product(stmt)):
-        roles |= {(sums.source, len(sums.indices) - 2): "row", (sums.source, len(sums.indices) - 1): "column"}
+    counters = {as_index(stmt.var) for stmt in statements if isinstance(stmt, For)}
+    targets = [target for stmt in statements if isinstance(stmt, Store) for target in stmt.targets]
+    for p in map(find_product, filter(_is_product, statements)):
+        # A factor that the warp works out for itself is spread too, if whole loops do that.
+        factors = [
+            x for x, side in ((p.left, p.i), (p.right, p.j)) if x.source in private and _lies_as_sums(x, side, p.k)
+        ]
+        factors = [x for x in factors if all(counters >= set(y.indices[-2:]) for y in targets if y.source is x.source)]
+        for each in (p.sums, *factors):
+            roles |= {(each.source, len(each.indices) - 2): "row", (each.source, len(each.indices) - 1): "column"}
     links: list[tuple[Var | tuple[Storage, int], Var | tuple[Storage, int]]] = []
     for store in (stmt for stmt in statements if isinstance(stmt, Store)):
         for access in nodes.loads(loops.expressions(store)):
@@ -236,13 +249,11 @@ class _Warp:
     def _product(self, product: Product) -> Block:
         if any(self.lane.free & read.free for read in (product.sums, product.left, product.right)):
             raise ScheduleError("the tensor cores need threadIdx.x for the lanes of a warp; bind warps to threadIdx.y")
-        if (left := product.left).source in self.fragments:
-            roles = [self.roles.get((left.source, n)) for n in range(len(left.indices))][-2:]
-            is_in_order = left.indices[-2:] == (as_index(product.i), as_index(product.k)) and roles == ["row", "column"]
-            if not is_in_order or dtypes.itemsize(left.dtype) != 2:
-                raise _not_its_own(left.source)
-        if product.right.source in self.fragments:
-            raise _not_its_own(product.right.source)
+        for factor, side in ((product.left, product.i), (product.right, product.j)):
+            roles = [self.roles.get((factor.source, n)) for n in range(len(factor.indices))][-2:]
+            is_in_place = roles == ["row", "column"] and _lies_as_sums(factor, side, product.k)
+            if factor.source in self.fragments and not is_in_place:
+                raise _not_its_own(factor.source)
         can_group = self.gpu.has_warpgroups and self.together
         grouped = on_four_warps(product, self.grid, self.fragments) if can_group else ()
         return grouped or on_one_warp(product, self.lane, self.fragments)

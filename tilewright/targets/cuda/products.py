@@ -6,7 +6,7 @@ With `g = lane // 4` and `t = lane % 4`, and counting the steps in 32-bit words,
     right, 8 words by 8:    register `r` is column `g`, word `t + 4 * r`
     sums, 16 by 8:          register `r` is row `g + 8 * (r // 2)`, column `2 * t + r % 2`
 
-So two pieces of sums, rounded to 16 bits, are a left factor as they lie.
+So two pieces of sums, rounded to 16 bits, are a left factor as they lie, or two right ones.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ def on_one_warp(p: Product, lane: Index, fragments: Fragments) -> Block:
     a = Buffer("left", p.left.dtype, [as_index(x) for x in (1, p.rows // 16, 4, p.depth // 8)], "local")
     b = Buffer("right", p.right.dtype, [as_index(x) for x in (1, p.columns // 8, 2, p.depth // 8)], "local")
     body = load_left(p, a, ZERO, as_index(step), lane, fragments)
-    body += _load(b, ZERO, p.right, p.j, p.k, as_index(step), lane, lambda r: (r // 2 * 8, r % 2 * 4))
+    body += _load(b, ZERO, p.right, p.j, p.k, as_index(step), lane, fragments, lambda r: (r // 2 * 8, r % 2 * 4))
     factors = (nodes.load(buffer, [ZERO, as_index(var), ZERO, ZERO]) for buffer, var in ((a, m), (b, n)))
     product = Native("mma", "", (p.piece_of_sums(fragments, as_index(m), as_index(n)), *factors))
     return unrolled([step], (Allocate((a, b), body + unrolled([m, n], (product,))),))
@@ -98,17 +98,20 @@ def on_one_warp(p: Product, lane: Index, fragments: Fragments) -> Block:
 
 def load_left(p: Product, to: Buffer, slot: Index, step: Index, lane: Index, fragments: Fragments) -> Block:
     """Fills `to[slot]`, which has the registers of each 16 rows, for one instruction's steps."""
-    if p.left.source not in fragments:
-        return _load(to, slot, p.left, p.i, p.k, step, lane, lambda r: (r // 4 * 16 + r % 2 * 8, r % 4 // 2 * 4))
-    m, r, pair = Var("m", p.rows // 16), Var("register", 4), Var("pair", 2)
-    at = [*p.left.indices[:-2], as_index(m), step * 2 + as_index(r) // 2, as_index(r) % 2, as_index(pair)]
-    target = nodes.load(to, [slot, *map(as_index, (m, r, pair))])
-    return unrolled(
-        [m, r], loops.loop(pair, (loops.store(target, nodes.load(fragments[p.left.source], at)),), "vectorized")
-    )
+    return _load(to, slot, p.left, p.i, p.k, step, lane, fragments, lambda r: (r // 4 * 16 + r % 2 * 8, r % 4 // 2 * 4))
 
 
-def _load(to: Buffer, slot: Index, read: Load, side: Var, k: Var, step: Index, lane: Index, corner: Corner) -> Block:
+def _load(
+    to: Buffer,
+    slot: Index,
+    read: Load,
+    side: Var,
+    k: Var,
+    step: Index,
+    lane: Index,
+    fragments: Fragments,
+    corner: Corner,
+) -> Block:
     """Each register is one matrix of 8 by 4 words."""
     _, pieces, per_piece, per_word = (dim.const for dim in to.dims)
 
@@ -118,9 +121,13 @@ def _load(to: Buffer, slot: Index, read: Load, side: Var, k: Var, step: Index, l
     def register(number: Index, part: Index = ZERO) -> Load:
         return nodes.load(to, [slot, number // per_piece, number % per_piece, part])
 
+    number, part = Var("register", pieces * per_piece), Var("part", per_word)
+    first, word = corner(as_index(number))
+    if read.source in fragments:
+        own = [*read.indices[:-2], first // 16, step * 2 + word // 4, first // 8 % 2, as_index(part)]
+        copy = loops.store(register(as_index(number), as_index(part)), nodes.load(fragments[read.source], own))
+        return unrolled([number], loops.loop(part, (copy,), "vectorized"))
     if (transposed := _is_transposed(read, side, k)) is None:
-        number, part = Var("register", pieces * per_piece), Var("part", per_word)
-        first, word = corner(as_index(number))
         value = at(first + lane // 4, (word + lane % 4) * per_word + part)
         return unrolled([number, part], (loops.store(register(as_index(number), as_index(part)), value),))
     # Each lane gives the address of one row of 16 bytes, and each 8 lanes one matrix.

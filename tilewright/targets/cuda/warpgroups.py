@@ -8,6 +8,7 @@ The instructions run in the background, from `wgmma.commit` to `wgmma.wait`.
 
 from __future__ import annotations
 
+from tilewright.dtypes import HALVES
 from tilewright.targets.cuda.launches import Grid
 from tilewright.targets.cuda.products import Fragments, Product, load_left, unrolled
 from tilewright.targets.cuda.swizzles import panel_of
@@ -23,7 +24,7 @@ MAX_COLUMNS = 256
 def on_four_warps(p: Product, grid: Grid, fragments: Fragments) -> Block:
     """Nothing, if the instruction does not fit."""
     warp, lane = grid.indices["threadIdx.y"], as_index(grid.indices["threadIdx.x"])
-    if (warp.hi + 1) % WARPS or p.rows != 16 or p.columns > MAX_COLUMNS or p.left.dtype not in ("float16", "bfloat16"):
+    if (warp.hi + 1) % WARPS or p.rows != 16 or p.columns > MAX_COLUMNS or p.left.dtype not in HALVES:
         return ()
     step = Var("step", (int(p.k.hi) + 1) // p.depth)
     if (right := _tile(p.right, p.j, p.k, as_index(step) * p.depth, warp, 0)) is None:

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import dtypes
+from tilewright.dtypes import HALVES
 from tilewright.targets.llvm_ir import in_float64, transcendentals
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal, type_name
-
-HALVES = ("float16", "bfloat16")
 
 _FLOAT_OPCODES = {
     "add": "fadd",

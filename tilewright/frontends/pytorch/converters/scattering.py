@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import dtypes
+from tilewright.dtypes import HALVES
 from tilewright.errors import ModelError
-from tilewright.frontends.converter import HALVES
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.pytorch.converters.arithmetic import floor_divide
 from tilewright.frontends.pytorch.converters.indexing import Subscript, embedding, from_the_front

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright import dtypes
+from tilewright.dtypes import HALVES
 from tilewright.targets.cuda.mathematics import exponentials, trigonometry
 from tilewright.targets.cuda.mathematics.numbers import Number
 from tilewright.targets.cuda.mathematics.remainders import truncmod
@@ -43,7 +44,7 @@ def apply(asm: Assembler, op: str, args: Sequence[Value], dtype: str) -> Value:
     shared_with_cpu = op in transcendentals.FLOAT32 and dtype != "float64"
     if not dtypes.is_float(dtype) or op not in (*_FUNCTIONS, *_FLOORED) or shared_with_cpu:
         return arithmetic.apply(asm, op, args, dtype)
-    if dtype in arithmetic.HALVES:
+    if dtype in HALVES:
         singles = [arithmetic.cast(asm, arg, "float32") for arg in args]
         return arithmetic.cast(asm, apply(asm, op, singles, "float32"), dtype)
     if op in _FLOORED:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright import dtypes, te
+from tilewright.dtypes import HALVES
 from tilewright.targets.context import StageContext, volume
 from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
-from tilewright.targets.llvm_ir.arithmetic import HALVES
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
 
@@ -25,6 +25,8 @@ class Context(StageContext):
     @property
     def is_rounded(self) -> bool:
         """Whether its sum is rounded to 16 bits, at once or after an epilogue."""
+        if self.is_added:  # It has partial sums.
+            return all(self.of(reader).is_rounded for reader in self.schedule.readers(self.stage))
         wide = nodes.rewrite(self.op.body, lambda x: nodes.const(0, x.dtype) if x.dtype in HALVES else x)
         return not any(x.reduces for x in wide)
 

@@ -11,8 +11,10 @@ Padding, the windows of a convolution and a softmax before the product happen in
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tilewright import dtypes
+from tilewright.dtypes import HALVES
 from tilewright.relay_like.planning.precision import EXACT, allowed_precision
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
@@ -27,6 +29,7 @@ from tilewright.targets.cuda.recurrences import ROUNDED_BLOCK_TERMS
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.cuda.rules.fetches import fetch
 from tilewright.targets.cuda.rules.pointwise import inline_light_operands
+from tilewright.targets.cuda.rules.quantized import is_quantized, unpack_in_registers
 from tilewright.targets.cuda.rules.tilings import Product, Tiling, tilings
 from tilewright.targets.long_sums import PRODUCT_BLOCK_TERMS
 from tilewright.te import loops, nodes
@@ -41,13 +44,22 @@ PROMISING = 2.5  # The tuner tries the tilings within this of the best estimate.
 
 def apply(c: Context) -> bool:
     """False if the stage is no product that is worth tiling."""
-    if find_gemm(c.stage) is None or len(c.op.outputs) > 1:
+    if (found := find_gemm(c.stage)) is None or len(c.op.outputs) > 1:
         return False
-    c.split_at_divisions()
+    unpacked = is_quantized(c, found[0].right)
+    if not unpacked:
+        c.split_at_divisions()
     if (found := find_gemm(c.stage)) is None:
         return False
     factors, roles = found
-    if min(volume(roles.rows), volume(roles.columns)) < MIN_SIDE or volume(roles.steps) < MIN_STEPS:
+    # Beside 16-bit activations, quantised weights take their type. Even one row then gains by the deep pipeline.
+    rounding = dtype if unpacked and (dtype := narrowest(factors.left).dtype) in HALVES and c.is_rounded else None
+    can_pad = rounding and (roles.rows or _lone_rows(c))
+    if (
+        (volume(roles.rows) < MIN_SIDE and not can_pad)
+        or volume(roles.columns) < MIN_SIDE
+        or volume(roles.steps) < MIN_STEPS
+    ):
         return False
     if any(read.children for read in nodes.loads([factors.left, factors.right])):
         return False
@@ -56,28 +68,33 @@ def apply(c: Context) -> bool:
     steps = sorted(roles.steps, key=lambda axis: -_stride(leader, axis))
     c.order(*steps)
     narrows = _takes_bfloat16(c)
-    product = _describe(c, _through_bfloat16(factors) if narrows else factors, roles._replace(steps=steps))
+    product = _describe(c, _through(factors, "bfloat16" if narrows else rounding), roles._replace(steps=steps))
+    product = replace(product, unpacks=bool(rounding) and product.tensor_cores)
     if not (cycles := tilings(product)):
         return False
-    tiling = c.choose_among(cycles, PROMISING)
-    if tiling.parts > 1:
+    best = min(cycles, key=cycles.__getitem__)
+    counts = sorted({each.parts for each in cycles if cycles[each] <= PROMISING * cycles[best]})
+    if (parts := c.choose("parts", counts, best.parts) if len(counts) > 1 else best.parts) > 1:
         # The partial products are a stage of their own, which comes here in its turn.
-        c.schedule.rfactor(c.op.outputs[0], c.stage.split(_cuttable(steps), nparts=tiling.parts)[0])
+        c.schedule.rfactor(c.op.outputs[0], c.stage.split(_cuttable(steps), nparts=parts)[0])
         return False
+    tiling = c.choose_among({each: cycles[each] for each in cycles if each.parts == 1}, PROMISING)
     inline_light_operands(c)
 
     def steps_last(factor: Node, side: list[Axis]) -> bool:
         """A tile lies as its source does, except that tensor cores can transpose only 16-bit factors."""
+        if unpacked and factor is factors.right and not (rounding or narrows):
+            return False
         if _is_constant(c, factor) or (product.tensor_cores and product.itemsize != 2):
             return product.tensor_cores
-        return _stride(factor, _last(steps)) < _stride(factor, side[-1])
+        return not side or _stride(factor, _last(steps)) < _stride(factor, side[-1])
 
     layouts = steps_last(factors.left, roles.rows), steps_last(factors.right, roles.columns)
     for rounded in c.schedule.narrow(c.op.outputs[0], "bfloat16") if narrows else ():
         if not is_constant(stage := c.schedule[rounded.values]):
             stage.compute_inline()  # Into the fetch.
-    gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts)
-    _write_loops(c, gemm, tiling, product)
+    gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts, rounding)
+    _write_loops(c, gemm, tiling, product, unpacked and not narrows)
     if product.block_terms:
         c.stage.sum_in_blocks(product.block_terms)
     return True
@@ -91,8 +108,8 @@ def _takes_bfloat16(c: Context) -> bool:
     return is_wide and c.choose("arithmetic", (EXACT, "bfloat16"), "bfloat16") != EXACT
 
 
-def _through_bfloat16(factors: Contraction[Node]) -> Contraction[Node]:
-    left, right = (nodes.cast(nodes.cast(x, "bfloat16"), "float32") for x in (factors.left, factors.right))
+def _through(factors: Contraction[Node], dtype: str | None) -> Contraction[Node]:
+    left, right = (nodes.cast(nodes.cast(x, dtype or x.dtype), x.dtype) for x in (factors.left, factors.right))
     return Contraction(left, right, factors.axes)
 
 
@@ -151,10 +168,10 @@ def _block_terms(c: Context, tensor_cores: bool, factors: str) -> int:
     return ROUNDED_BLOCK_TERMS if tensor_cores and rounds else PRODUCT_BLOCK_TERMS
 
 
-def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> None:
+def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product, is_unpacked: bool) -> None:
     stage, (height, width) = c.stage, tiling.worker
-    assert gemm.rows is not None and gemm.columns is not None
-    row_blocks, rows = stage.split(gemm.rows, tiling.block[0], tail="pad")
+    assert gemm.columns is not None
+    row_blocks, rows = stage.split(_lone_rows(c)[0] if gemm.rows is None else gemm.rows, tiling.block[0], tail="pad")
     column_blocks, columns = stage.split(gemm.columns, tiling.block[1], tail="pad")
     tiles, steps = stage.split(gemm.steps, tiling.depth)
     blocks = [axis for axis in (gemm.batch, *_in_bands(c, row_blocks, column_blocks)) if axis is not None]
@@ -180,13 +197,23 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product) -> No
             stage.unroll(axis)
         stage.vectorize(columns)
     c.bind(stage.fuse(*blocks), "blockIdx.x")
-    for tensor, side in zip((gemm.left, gemm.right), tiling.block):
+    copies = tiling.copies if volume([tiles]) > 1 else 1
+    for tensor, side in zip((gemm.left, gemm.right), (1 if gemm.rows is None else tiling.block[0], tiling.block[1])):
+        if product.unpacks and tensor is gemm.right:
+            unpack_in_registers(c.of(tensor), c, tiles, threads, copies)
+            continue
         shape = (side, tiling.depth) if _has_steps_last(c, tensor) else (tiling.depth, side)
         s = c.schedule
         # A constant factor is laid out at compile time, and its tiles are plain copies.
-        tile = s[s.cache_read(tensor, "shared", [stage])] if is_constant(s[tensor]) else s[tensor]
+        is_laid_out = is_constant(s[tensor]) and not (is_unpacked and tensor is gemm.right)
+        tile = s[s.cache_read(tensor, "shared", [stage])] if is_laid_out else s[tensor]
         tile.compute_at(stage, tiles)
-        fetch(c.of(tile), shape, threads, tiling.copies if volume([tiles]) > 1 else 1, swizzles=product.tensor_cores)
+        fetch(c.of(tile), shape, threads, copies, swizzles=product.tensor_cores)
+
+
+def _lone_rows(c: Context) -> list[Axis]:
+    """The loops of one iteration, any of which can be padded to a tile of rows."""
+    return [axis for axis in c.stage.leaves if axis.extent == 1 and axis in c.op.axis]
 
 
 def _in_bands(c: Context, rows: Axis, columns: Axis) -> tuple[Axis, ...]:

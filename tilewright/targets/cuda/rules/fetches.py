@@ -21,7 +21,7 @@ def fetch(c: Context, shape: tuple[int, int], threads: tuple[int, int], copies: 
     else:  # With rows an odd number of 16 bytes apart, any eight of them lie in different banks.
         tile.storage_align(outer, 2 * unit, unit)
     vector = min(unit, shape[1], max(math.prod(shape) // math.prod(threads), 4 // itemsize, 1))
-    rest, lanes = tile.split(tile.fuse(outer, inner), 1 << vector.bit_length() - 1)
+    rest, lanes = tile.split(tile.fuse(outer, inner), math.gcd(1 << vector.bit_length() - 1, shape[1]))
     rest, x = tile.split(rest, threads[0])
     rest, y = tile.split(rest, threads[1])
     c.bind(x, "threadIdx.x")

@@ -31,6 +31,7 @@ MIN_SPLIT = 4096  # Elements that are worth a block of their own.
 MAX_WINDOW = 256  # Taps. A larger window is shared among threads like any sum.
 BLOCK_THREADS = 128
 LOADS_IN_FLIGHT = 4  # Of each thread.
+RUN = 8  # Neighbouring steps that a thread takes. So many quantised weights share a word.
 
 
 def apply(c: Context) -> bool:
@@ -92,17 +93,19 @@ def _apply_reduction(c: Context) -> bool:
         _share_row(c, steps, threads, width)
         _bind_rows(c, rows, threads)
         return True
-    # Neighbouring results lie together, so a warp takes those, and the warps of a block share their sums.
-    steps, share = c.stage.split(steps, c.choose("threads", (4, 8, 16, 32), 8 if length < 1024 else 16))
-    steps, few_steps = c.stage.split(steps, LOADS_IN_FLIGHT)
-    c.bind(share, "threadIdx.y")
+    # Neighbouring results lie together, so neighbouring threads take those, and the rest of a block shares their sums.
+    across = c.choose("column_threads", (4, 8, 16, 32), 8 if length >= 2048 else WARP)
     widths = [n for n in (1, 2, 4, 8) if n <= widest]
-    width = c.choose("vector", widths, max(volume(rows) // (WARP * c.gpu.multiprocessors), 1))
+    width = c.choose("vector", widths, max(volume(rows) // (across * c.gpu.multiprocessors), 1))
+    shares = [n // across for n in (128, 256, 512)]
+    steps, run = c.stage.split(steps, RUN)
+    steps, share = c.stage.split(steps, c.choose("threads", shares, shares[1 if length < 1024 else 2]))
     results, lanes = c.stage.split(c.stage.fuse(*rows), width)
-    blocks, thread = c.stage.split(results, WARP)
-    c.order(blocks, thread, share, steps, few_steps, lanes)
-    c.stage.unroll(few_steps)
+    blocks, thread = c.stage.split(results, across)
+    c.order(blocks, thread, share, steps, run, lanes)
+    c.stage.unroll(run)
     c.stage.vectorize(lanes)
+    c.bind(share, "threadIdx.y")
     c.bind(blocks, "blockIdx.x")
     c.bind(thread, "threadIdx.x")
     return True

@@ -29,6 +29,7 @@ class Product:
     exact: tuple[bool, bool]  # Whether the tile must divide the rows, and the columns.
     splits: tuple[int, ...]  # The numbers of parts in which the sum may be cut.
     block_terms: int  # A longer sum runs in blocks, and has a total beside each accumulator. 0 for integers.
+    unpacks: bool = False  # Whether warps work out the right factor in their registers, 16 columns at a time.
 
 
 class Tiling(NamedTuple):
@@ -48,7 +49,7 @@ def threads_of(p: Product, t: Tiling) -> int:
 def has_warpgroups(p: Product, t: Tiling) -> bool:
     """Whether the products will be `wgmma`."""
     in_fours = t.worker[0] == 16 and t.block[0] % 64 == 0 and t.worker[1] >= min(t.block[1], 64) >= 16
-    return p.gpu.has_warpgroups and p.tensor_cores and p.itemsize == 2 and in_fours
+    return p.gpu.has_warpgroups and p.tensor_cores and p.itemsize == 2 and in_fours and not p.unpacks
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +73,8 @@ def _covers(p: Product, blocks: tuple[int, int], workers: tuple[int, int]) -> bo
             return False
     shape = Tiling(1, blocks, workers, 0, 0)
     is_grouped = has_warpgroups(p, shape)
+    if p.unpacks and workers[1] % 16:
+        return False
     return WARP <= threads_of(p, shape) <= (512 if is_grouped else 256) and (is_grouped or workers[1] <= 64)
 
 
@@ -88,7 +91,8 @@ def _registers(p: Product, t: Tiling) -> int:
     (rows, columns), fetches = t.worker, sum(t.block) * t.depth * p.itemsize // (VECTOR_BYTES * threads_of(p, t))
     sums = rows * columns * (2 if 0 < p.block_terms < p.steps // t.parts else 1)
     if p.tensor_cores:
-        return sums // WARP + (0 if has_warpgroups(p, t) else (rows + columns) // 2) + 3 * fetches + 32
+        unpacked = p.unpacks * columns * t.depth // (2 * WARP)
+        return sums // WARP + unpacked + (0 if has_warpgroups(p, t) else (rows + columns) // 2) + 3 * fetches + 32
     return (sums + 4 * rows + 2 * columns) * p.sum_words + 5 * fetches + 32
 
 
@@ -111,6 +115,7 @@ def _cycles(p: Product, t: Tiling) -> float:
         threads *= 2
     elif p.tensor_cores:
         arithmetic, reads = products * p.itemsize / 2048, workers * (rows + columns) * t.depth * p.itemsize / 128
+        arithmetic += p.unpacks * workers * columns * t.depth / 24
     else:
         arithmetic, reads = products * p.sum_words / 128, workers * (rows + columns) * t.depth * p.sum_words / 64
     fetch = sum(t.block) * t.depth * p.itemsize / FETCH_BYTES_PER_CYCLE
