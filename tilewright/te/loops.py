@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal, TypeAlias, get_args
 
 from tilewright import dtypes
@@ -217,10 +218,11 @@ def _is_flag(memory: Storage) -> bool:
 
 def statements(block: Block) -> Iterator[Stmt]:
     """Every statement, outer ones first."""
-    for stmt in block:
-        yield stmt
-        for inner in blocks(stmt):
-            yield from statements(inner)
+    pending = list(reversed(block))
+    while pending:
+        yield (stmt := pending.pop())
+        for inner in reversed(blocks(stmt)):
+            pending += reversed(inner)
 
 
 def has_checks(block: Block) -> bool:
@@ -250,9 +252,10 @@ def map_blocks(stmt: Stmt, function: Callable[[Block], Block]) -> Block:
     match stmt:
         case If():
             return branch(stmt.condition, function(stmt.then), function(stmt.otherwise), peel=stmt.peel)
-        case For() | Allocate():
-            body = function(stmt.body)
-            return (replace(stmt, body=body),) if body else ()
+        case For():
+            return (For(stmt.var, stmt.stop, body, stmt.kind, stmt.start),) if (body := function(stmt.body)) else ()
+        case Allocate():
+            return (Allocate(stmt.buffers, body),) if (body := function(stmt.body)) else ()
     return (stmt,)
 
 
@@ -278,4 +281,4 @@ def map_all_nodes(block: Block, function: Callable[[Sequence[Node]], Sequence[An
 
 
 def join(parts: Iterable[Block]) -> Block:
-    return tuple(stmt for part in parts for stmt in part)
+    return tuple(chain.from_iterable(parts))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from tilewright import dtypes
 from tilewright.targets.cpu.interleaving import TOGETHER, interleave, is_long_chain
@@ -41,11 +42,15 @@ def _runs_whole(loop: For) -> bool:
     return loop.start == 0 and loop.stop == loop.var.extent
 
 
-def _inside_first(body: Block, lane: Var) -> Block:
-    """Indices that are clamped to an edge are read lane by lane. Most vectors are near none, and get plain loads."""
+def _clamps(body: Block) -> list[Compound]:
     everything = [node for stmt in loops.statements(body) for node in loops.expressions(stmt)]
     atoms = (atom for read in nodes.loads(everything) for atom in read.indices[0].atoms())
-    clamps = [x for x in dict.fromkeys(atoms) if isinstance(x, Compound) and x.op in ("min", "max") and lane in x.free]
+    return [x for x in dict.fromkeys(atoms) if isinstance(x, Compound) and x.op in ("min", "max")]
+
+
+def _inside_first(body: Block, lane: Var) -> Block:
+    """Indices that are clamped to an edge are read lane by lane. Most vectors are near none, and get plain loads."""
+    clamps = [clamp for clamp in _clamps(body) if lane in clamp.free]
     if not clamps or any(clamp.opaque for clamp in clamps):
         return body
     slacks: list[Index] = []
@@ -74,6 +79,7 @@ class _Expander(Expander):
     def __init__(self, vector_bytes: int) -> None:
         self.vector_bytes = vector_bytes
         super().__init__()
+        self._has_clamps = cache(lambda body: bool(_clamps(body)))
         self._vector_shapes: dict[Block, tuple[int, int] | None] = {}
 
     def loop(self, loop: For, values: Mapping[Var, Index]) -> Block | None:
@@ -120,7 +126,8 @@ class _Expander(Expander):
 
         def vector(first: Index, lanes: int, masked: bool = False) -> Block:
             lane = self.lane(lanes)
-            body = _inside_first(self.block(loop.body, {**values, loop.var: first + loop.start + lane}), lane)
+            body = self.block(loop.body, {**values, loop.var: first + loop.start + lane})
+            body = _inside_first(body, lane) if self._has_clamps(loop.body) else body
             return loops.loop(
                 lane, loops.branch(nodes.holds(length - 1 - first - lane), body) if masked else body, "vectorized"
             )
