@@ -16,6 +16,7 @@ from tilewright.autotune.cost_model import CostModel
 from tilewright.autotune.devices import Devices, Outcome, Request, Workload
 from tilewright.autotune.search import Search
 from tilewright.autotune.space import Candidate
+from tilewright.autotune.transfer import NEIGHBOURS
 from tilewright.te.intrinsic import INTRINSICS, TensorIntrin
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog
 
@@ -23,6 +24,7 @@ MIN_GAIN = 0.01  # A candidate must beat the incumbent in its second timing by t
 PATIENCE = 384  # A task has converged after this many trials without a new winner.
 MAX_FAILED_STARTS = 16
 MAX_RETIMED = 2  # Candidates from one batch that get a second timing.
+MAX_BORROWED = 2  # Candidates in one batch that follow the winners of other tasks.
 NOTHING_LEFT = 0.03  # The share of the time above the roofline, below which a search is pointless.
 LEAST_EFFORT = 0.05  # Seconds.
 GRACE_SECONDS = 0.3  # A candidate that is found at the very end is still worth its second timing.
@@ -46,6 +48,7 @@ class TaskState:
     exhausted: bool = False
     floor: float = 0  # The seconds that the roofline allows, if that is known.
     effort: float = 0  # The seconds that a trial has lately taken the job.
+    borrowed: set[Candidate] = field(default_factory=set)  # Winners of other tasks, whose decisions it has tried.
     intrinsics: dict[str, TensorIntrin] = field(default_factory=dict)  # Those that `workload` carries.
 
     @property
@@ -113,11 +116,23 @@ class Tuner:
             if self._model is not None:
                 self._model.update()
             state, done = max(unfinished, key=self._expected_gain), self.trials
+            self._borrow(state)
             self._devices.meanwhile = partial(state.search.breed_ahead, size)
             self._batch({state: int(min(size if state.incumbent else 1, trials - self.trials))}, deadline)
             self._devices.meanwhile = lambda: False
             if deadline < math.inf:  # A job that is given only a number of trials does not look at the clock.
                 state.effort = (time.monotonic() - began) / max(self.trials - done, 1)
+
+    def _borrow(self, state: TaskState) -> None:
+        """What has just won on a similar kernel of the model is the likeliest to win on this one."""
+        if self._model is None or state.incumbent is None:
+            return
+        others = [x for x in self.states if x is not state and x.rule == state.rule and x.stale < x.trials - 1]
+        others.sort(key=lambda other: math.dist(other.info.descriptor, state.info.descriptor))
+        winners = [x.incumbent for x in others[:NEIGHBOURS] if x.incumbent and x.incumbent not in state.borrowed]
+        state.borrowed.update(winners := winners[:MAX_BORROWED])
+        own = state.incumbent.choices
+        state.search.seed(state.search.space.near(own | winner.choices) for winner in winners)
 
     def _reason_to_stop(self, unfinished: Sequence[TaskState]) -> str:
         if not unfinished:

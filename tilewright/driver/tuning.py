@@ -71,6 +71,7 @@ class Tuning:
             check_schedule(self._builds.first(graph.tasks[key]).kernel)
         if kernels or settings.own_rules:
             settings = replace(settings, only=_keys_to_tune(planned.graphs[0], kernels, self._builds))
+        self._searches_graph = settings.defaults  # Random schedules would say nothing of two ways to plan a region.
         self._has_template = settings.template is not None
         self.tasks = Tasks(target, log, settings, self._builds.winner, _weight_bytes(graph))
         if samples:
@@ -78,7 +79,8 @@ class Tuning:
             self.tasks.inputs = kernel_inputs(graph, self._builds, samples)
 
     def run(self, tuner: Tuner) -> Ending:
-        ending = Job(self._brief, self.tasks, tuner, self._builds, self._log).run(self._start, self._planning)
+        job = Job(self._brief, self.tasks, tuner, self._builds, self._log)
+        ending = job.run(self._start, self._planning if self._searches_graph else None)
         if self._has_template and (
             times := compare_merged(self._builds, self._log, self._groupings[-1], self._groupings[0])
         ):
