@@ -97,6 +97,13 @@ def is_channelwise(node: Node) -> bool:
     return bool(windows) and all(read.indices[1:2] == (as_index(op.axis[1].var),) for read in windows)
 
 
+def is_transcendental(node: Node) -> bool:
+    """Whether each element takes a long chain of arithmetic."""
+    stages = [op for op in operations([expression(node)[1][0].op]) if isinstance(op, ComputeOp)]
+    calls = [x for op in stages for x in nodes.walk(op.body) if isinstance(x, nodes.Call)]
+    return any(call.op in ("exp", "log", "tanh", "erf", "pow", "sin", "cos") for call in calls)
+
+
 def keeps_rows_whole(node: Node) -> bool:
     """Whether a view has each element once, and only reorders, splits or merges axes, but splits or moves no row."""
     op = expression(node)[1][0].op

@@ -204,8 +204,13 @@ class Target(ABC):
 
     @property
     def multiplies_halves(self) -> bool:
-        """Whether its products take 16-bit floats as they are, which is what `fuse_operators` asks of a target."""
+        """Whether its products take 16-bit floats as they are, as `fuse_operators` asks of a target."""
         return False
+
+    @property
+    def lanes(self) -> int:
+        """Of a vector of float32, if it has such vectors. `fuse_operators` asks that too."""
+        return 0
 
     @property
     def dot_depth(self) -> int:

@@ -25,6 +25,7 @@ from tilewright.relay_like.patterns import (
     convolves,
     is_channelwise,
     is_literal,
+    is_transcendental,
     keeps_rows_whole,
     widens_halves,
 )
@@ -46,11 +47,12 @@ class _Group:
 
 
 def fuse_operators(
-    graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False, widens_freely: bool = False
+    graph: Graph, sampler: GraphSampler = DEFAULTS, *, bare: bool = False, widens_freely: bool = False, lanes: int = 0
 ) -> Graph:
     """With `bare`, a contraction takes its elementwise epilogue and nothing else: no views, and no chain.
 
     With `widens_freely`, a cast from 16-bit floats to float32 counts as a view, so only narrow values are stored.
+    `lanes` are those of a vector, if the target puts a convolution's channels in them.
     """
     graph = eliminate_dead_code(graph)
     patterns = {node: classify(node) for node in graph.nodes}
@@ -65,7 +67,8 @@ def fuse_operators(
     for node in graph.nodes:
         if patterns[node] is Pattern.CONTRACTION:
             members = _epilogue(graph, node, free, position, outputs, widening)
-            members = members if sampler.choose("epilogue", members, (True, len(members) == 1), True) else [node]
+            pays = not (_leaves_lanes_idle(node, lanes) and any(map(is_transcendental, members[1:])))
+            members = members if sampler.choose("epilogue", members, (True, len(members) == 1), pays) else [node]
             group = _Group(members[-1], members)
             homes |= {member: [group] for member in members}
 
@@ -109,6 +112,13 @@ def fuse_operators(
     groups = [homes[node][0] for node in graph.nodes if homes[node][0].last is node]
     groups = groups if bare else _chain(graph, groups, homes, patterns, sampler)
     return replace(graph, nodes=tuple(as_one_node(sorted(set(g.members), key=position.__getitem__)) for g in groups))
+
+
+def _leaves_lanes_idle(anchor: Node, lanes: int) -> bool:
+    """As a convolution to the few channels of an image or a mask does. A kernel of its own has full vectors."""
+    result = anchor.output.type
+    is_large = anchor.op in ("conv", "conv_transpose") and as_index(result.size).lo >= MIN_STACKED
+    return is_large and as_index(result.shape[1]).hi < lanes
 
 
 def _is_large(concat: Node) -> bool:

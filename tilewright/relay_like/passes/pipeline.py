@@ -72,6 +72,9 @@ class PassTarget(LayoutCosts, ByteProducts, Protocol):
     def multiplies_halves(self) -> bool: ...
 
     @property
+    def lanes(self) -> int: ...
+
+    @property
     def passes(self) -> Mapping[str, Pass]:
         """Its own, by name."""
 
@@ -121,7 +124,7 @@ def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
         **{function.__name__: function for function in generic},
         "assign_layouts": partial(assign_layouts, costs=target),
         "fit_integer_products": partial(fit_integer_products, target=target),
-        "fuse_operators": partial(fuse_operators, widens_freely=target.multiplies_halves),
+        "fuse_operators": partial(fuse_operators, widens_freely=target.multiplies_halves, lanes=target.lanes),
         "share_tables": lambda graph: share_tables(graph, target.panel_width),
         **target.passes,
     }

@@ -91,6 +91,10 @@ class CpuTarget(Target):
         return layouts.cycles(kernel, self.cpu)
 
     @property
+    def lanes(self) -> int:
+        return self.cpu.vector_bytes // 4
+
+    @property
     def panel_width(self) -> int:
         return self.cpu.panel_width
 
