@@ -138,9 +138,9 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
-def start_job(folder, *options, **popen):
+def start_job(folder, *options, graph=None, **popen):
     """`tilewright tune` on a small model, with its log in `folder`."""
-    save_text(layers(96, 128, 80), folder / "model.twir")
+    save_text(graph or layers(96, 128, 80), folder / "model.twir")
     command = [sys.executable, "-m", "tilewright", "tune", "model.twir", "--log", "tuning.db", "--threads", "1"]
     return subprocess.Popen(
         [*command, *options], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **popen

@@ -4,10 +4,13 @@ import random
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 
-from tests.autotune.jobs import count, rows, start_job, wait_until
+import tilewright as tw
+from tests.autotune.jobs import count, network, rows, start_job, wait_until
+from tests.graphs import run_graph
 from tilewright.tuning_logs import TuningLog
 
 
@@ -56,6 +59,23 @@ def test_killed_jobs_lose_no_trial_and_resume(tmp_path, log):
     before, job = count(log), start_job(tmp_path, "--trials", "4")
     errors = job.communicate(timeout=120)[1]
     assert (job.returncode, count(log)) == (0, before + 4), errors
+
+
+@pytest.mark.full
+def test_a_job_that_is_killed_in_its_search_of_the_graph_keeps_its_decisions_and_resumes(tmp_path, log):
+    (graph, feeds), kept = network(), []
+    for _ in range(3):
+        job = start_job(tmp_path, "--seconds", "200", graph=graph)
+        wait_until(lambda kept=kept: count(log) and len(rows(log, "uid", "decisions")) > len(kept))
+        kept = rows(log, "uid", "decisions")
+        stop(job, log, signal.SIGKILL, trials=0)
+        assert set(kept) <= set(rows(log, "uid", "decisions"))
+        [found] = tw.compile(graph, log=log, threads=1).run(feeds)
+        np.testing.assert_allclose(found, run_graph(graph, feeds)[0], rtol=0, atol=1e-4)
+    job = start_job(tmp_path, "--seconds", "15", graph=graph)
+    errors = job.communicate(timeout=120)[1]
+    assert job.returncode == 0, errors
+    assert set(kept) <= set(rows(log, "uid", "decisions"))
 
 
 @pytest.mark.full
