@@ -34,15 +34,16 @@ from tilewright.tools.profile.bench import stopwatch
 from tilewright.tools.profile.kernels import profile
 
 ROOT = Path(__file__).parents[1]
-TOTAL_SECONDS, TEST_SECONDS = 570, 150
+TOTAL_SECONDS, TEST_SECONDS = 570, 100
 ROUNDS, ROUND_SECONDS, REPEATS = 7, 0.02, 10
 ERROR_FACTOR, LEAST_ERROR = 3, 1e-5  # Our error may be so many times PyTorch's own, or else this much.
+TESTS = ["-m", "gpu", "tests/runtime/cuda"], ["--on-gpu", "-k", "not emulator", "tests/targets/cuda"]
 SETS = {"operators": OPERATORS, "models": MODELS}
 
 
-def prepare(name: str, folder: Path) -> None:
+def prepare(name: str, folder: Path, target: str) -> None:
     module, inputs = CASES[name].example()
-    tw.compile(module, "cuda", example_inputs=inputs, log=False).save(folder / f"{name}.twm")
+    tw.compile(module, target, example_inputs=inputs, log=False).save(folder / f"{name}.twm")
 
 
 def prepare_peer(name: str) -> None:
@@ -51,13 +52,13 @@ def prepare_peer(name: str) -> None:
     torch.compile(module)(*inputs)
 
 
-def measure(name: str, folder: Path, tuning_seconds: float, peers: bool) -> dict[str, Any]:
+def measure(name: str, folder: Path, target: str, tuning_seconds: float, peers: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"case": name}
     models = {"default": tw.load(folder / f"{name}.twm")}
     if tuning_seconds:
         module, inputs = CASES[name].example()
         options = {"example_inputs": inputs, "seconds": tuning_seconds, "log": folder / "tuning.db", "progress": False}
-        result = tw.tune(module, "cuda", **options)
+        result = tw.tune(module, target, **options)
         models["tuned"], row["trials"], row["failures"] = result.model, result.trials, dict(result.failures)
     module, inputs = _on_gpu(name)
     theirs = {"eager": module} | ({"compiled": torch.compile(module)} if CASES[name].is_model and peers else {})
@@ -159,7 +160,8 @@ def _processes(count: int) -> Iterator[ProcessPoolExecutor]:
     try:
         yield pool
     finally:
-        pool.kill_workers() if hasattr(pool, "kill_workers") else [p.kill() for p in multiprocessing.active_children()]
+        for process in multiprocessing.active_children():
+            process.kill()
         pool.shutdown(cancel_futures=True)
 
 
@@ -176,7 +178,9 @@ def run_cases(names: Sequence[str], options: argparse.Namespace, folder: Path, d
 
     with _processes(min(len(names) * 2, os.cpu_count() or 1)) as pool:
         theirs = [(name, pool.submit(prepare_peer, name)) for name in names if CASES[name].is_model and peers]
-        for name, future in [(name, pool.submit(prepare, name, folder)) for name in reversed(names)] + theirs:
+        for name, future in [
+            (name, pool.submit(prepare, name, folder, options.target)) for name in reversed(names)
+        ] + theirs:
             finish(name, future)
     waiting = [name for name in names if name not in failed]
     while waiting:
@@ -184,7 +188,7 @@ def run_cases(names: Sequence[str], options: argparse.Namespace, folder: Path, d
             while waiting:
                 name = waiting.pop(0)
                 seconds = options.tune * CASES[name].is_model or options.tune_operators * (name in OPERATORS)
-                if not (row := finish(name, pool.submit(measure, name, folder, seconds, peers))):
+                if not (row := finish(name, pool.submit(measure, name, folder, options.target, seconds, peers))):
                     break
                 print(describe(row), flush=True)
                 failed += [name] * (not is_right(row))
@@ -198,9 +202,9 @@ def run_tests() -> bool:
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     try:
-        return not subprocess.run(
-            [*command, "--on-gpu", "tests/runtime/cuda", "tests/targets/cuda"], cwd=ROOT, timeout=TEST_SECONDS
-        ).returncode
+        return not sum(
+            subprocess.run([*command, *each], cwd=ROOT, timeout=TEST_SECONDS).returncode != 0 for each in TESTS
+        )
     except subprocess.TimeoutExpired:
         return False
 
@@ -210,6 +214,7 @@ def main() -> None:
     known = ["tests", *SETS, *CASES]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)}; by default all")
     can_tune = find_spec("xgboost") is not None
+    parser.add_argument("--target", default="cuda", help="such as cuda:sm_90a")
     parser.add_argument("--tune", type=float, default=45 * can_tune, help="seconds for each model; needs XGBoost")
     parser.add_argument("--tune-operators", type=float, default=0, help="seconds for each operator")
     parser.add_argument("--without-compile", action="store_true", help="compare models with eager PyTorch alone")

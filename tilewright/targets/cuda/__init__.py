@@ -134,8 +134,7 @@ def _this_gpu() -> Gpu:
     from tilewright.runtime.cuda.bindings import describe_device
 
     found = describe_device()
-    older = [gpu for gpu in KNOWN_GPUS.values() if gpu.architecture <= found.architecture]
-    older = [gpu for gpu in older if gpu.architecture == found.architecture or not gpu.has_warpgroups]
+    older = [gpu for gpu in KNOWN_GPUS.values() if gpu.architecture <= found.architecture and not gpu.has_warpgroups]
     if not older:
         raise TargetError(
             f"this machine's {found.name} is sm_{found.architecture}; the oldest that works is {min(KNOWN_GPUS)}"

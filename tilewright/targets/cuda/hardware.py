@@ -34,7 +34,8 @@ class Gpu:
 
     @property
     def overlaps_launches(self) -> bool:
-        return self.architecture >= 90
+        """All of sm_90 could, but what has not run on hardware is for those who ask for it."""
+        return self.has_warpgroups
 
 
 # Each with the multiprocessors of a typical chip: T4, A100, A10, Jetson Orin, L4 and H100.
