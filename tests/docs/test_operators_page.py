@@ -17,6 +17,7 @@ from tilewright.frontends.onnx.reading import Reader
 from tilewright.frontends.onnx.schemas import NEWEST_CHECKED_OPSET, OLDEST_OPSET
 from tilewright.frontends.onnx.storage import ExternalData
 from tilewright.frontends.onnx.table import find_converter
+from tilewright.frontends.pytorch.table import COMPLEX_CONVERTERS, PART_BY_PART
 from tilewright.frontends.tflite import reading as tflite
 from tilewright.relay_like.registry import OPERATORS
 
@@ -109,7 +110,9 @@ def torch_section():
     def entry(op, overloads):
         return f"`{op}`" if overloads in ([], ["default"]) else f"`{op}` ({', '.join(overloads)})"
 
-    return "\n\n".join(paragraph(f"**{space}:**", map(entry, ops, ops.values())) for space, ops in spaces.items())
+    on_complex = sorted({f"`{name.split('.')[1]}`" for name in (*COMPLEX_CONVERTERS, *PART_BY_PART)})
+    paragraphs = [paragraph(f"**{space}:**", map(entry, ops, ops.values())) for space, ops in spaces.items()]
+    return "\n\n".join([*paragraphs, paragraph("**On complex tensors:**", on_complex)])
 
 
 def tflite_section():

@@ -88,18 +88,17 @@ def test_a_body_goes_by_the_name_of_the_calling_node():
 
 def test_what_bodies_lack_is_listed_with_the_rest():
     model = calling(
-        "a = local.F (x) \n b = local.F (a) \n c = Bernoulli(b) \n y = RandomNormalLike(c)",
+        "a = local.F (x) \n b = local.F (a) \n y = ImageDecoder(b)",
         "F (x) => (y) { a = local.Warp(x) \n y = Relu <slope = 1> (a) }",
     )
     with pytest.raises(tw.UnsupportedError) as caught:
         tw.compile(model)
     assert [" ".join(line.split()) for line in str(caught.value).splitlines()] == [
-        "the model uses 4 operators that cannot be imported:",
+        "the model uses 3 operators that cannot be imported:",
         'local.Warp (opset 1) 2 nodes, first "F_0": inside local.F (opset 1)',
         'Relu (opset 20) 2 nodes, first "F_0": inside local.F (opset 1): '
         'the attribute "slope" is unknown in this opset',
-        'RandomUniformLike (opset 15) "Bernoulli_2": inside Bernoulli (opset 20)',
-        'RandomNormalLike (opset 20) "RandomNormalLike_3"',
+        'ImageDecoder (opset 20) "ImageDecoder_2"',
     ]
 
 

@@ -69,7 +69,7 @@ def test_a_long_reversed_chain_of_unnamed_nodes():
 
 
 def test_what_no_output_needs_may_be_unsupported():
-    nodes = [node("RandomNormalLike", "x", "unused"), node("MaxPool", "x", "y indices", kernel_shape=[1])]
+    nodes = [node("ImageDecoder", "x", "unused"), node("MaxPool", "x", "y indices", kernel_shape=[1])]
     feeds = {"x": floats(1, 1, 3)}
     assert_close(run_model(make_model(nodes, feeds), feeds)[0], feeds["x"])
 

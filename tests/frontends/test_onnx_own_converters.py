@@ -50,7 +50,7 @@ def test_each_opset_takes_the_latest_converter_before_it():
 
 def test_a_converter_takes_precedence_over_a_function():
     register(lambda b, x: b.neg(x))
-    function = '<domain: "acme", opset_import: ["": 20]> Scale (x) => (y) { y = RandomNormalLike(x) }'
+    function = '<domain: "acme", opset_import: ["": 20]> Scale (x) => (y) { y = ImageDecoder(x) }'
     assert_close(tw.compile(scaling("(x)", rest=function), log=False)(X), -X)
 
 

@@ -177,7 +177,7 @@ def test_loading_lists_everything_unsupported_at_once():
         node("Warp", "a", "b", domain="com.acme"),
         node("Pad", "b pads", "c", mode="mirror", name="head/pad"),
         node("Relu", "c", "d", slope=0.5, name="head/relu"),
-        node("Multinomial", "d", "e"),
+        node("ImageDecoder", "d", "e"),
         node("If", "x", then_branch=body, else_branch=body),
     ]
     model = make_model(nodes, {"x": X}, {"pads": [0] * 4})
@@ -189,7 +189,7 @@ def test_loading_lists_everything_unsupported_at_once():
         '  com.acme.Warp (opset 1)    2 nodes, first "neck/warp_0"',
         '  Pad (opset 20)             "head/pad": mode "mirror" is not one of constant, edge, reflect, wrap',
         '  Relu (opset 20)            "head/relu": the attribute "slope" is unknown in this opset',
-        '  Multinomial (opset 20)     "Multinomial_4"',
+        '  ImageDecoder (opset 20)    "ImageDecoder_4"',
     ]
 
 

@@ -30,16 +30,34 @@ def test_the_default_axis(opset, axis):
     check(*one_node("DFT", x, opset=opset), [as_parts(np.fft.fft(as_complex(x), axis=axis))], levels=[0])
 
 
-@pytest.mark.parametrize(("parts", "transform"), [(1, np.fft.rfft), (2, np.fft.fft)])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(10, 200))])
+def test_any_length(seed):
+    """Powers of two, primes and products of both, from a signal that is shorter, as long or longer."""
+    rng = np.random.default_rng(seed)
+    name, parts = [("fft", 1), ("fft", 2), ("ifft", 2), ("rfft", 1), ("irfft", 2)][seed % 5]
+    length = int(rng.choice([2 ** rng.integers(15), rng.integers(1, 400), rng.integers(400, 9000), 401, 2 * 397]))
+    size = int(rng.choice([length, rng.integers(1, length + 9)]))
+    x, options = (
+        floats(rng.integers(1, 4), size, 2, parts),
+        {"inverse": int(name[0] == "i"), "onesided": int("r" in name)},
+    )
+    expected = as_parts(getattr(np.fft, name)(as_complex(x.astype("float64")), length, 1))
+    found = run_node("DFT", x, np.int64(length), np.int64(1), **options)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert np.linalg.norm(found - expected) <= 1e-6 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("parts", "transform"), [((1,), np.fft.rfft), ((), np.fft.rfft), ((2,), np.fft.fft)])
 def test_stft(parts, transform):
-    x, window = floats(2, 50, parts), floats(12)
-    frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), 12, 1)[:, ::5]
-    check(*one_node("STFT", x, np.int64(5), window, onesided=2 - parts), [as_parts(transform(frames * window))])
+    x, window = floats(2, 50, *parts), floats(12)
+    frames = np.lib.stride_tricks.sliding_window_view(as_complex(x) if parts else x, 12, 1)[:, ::5]
+    node = one_node("STFT", x, np.int64(5), window, onesided=int(transform is np.fft.rfft))
+    check(*node, [as_parts(transform(frames * window))])
 
 
-def test_the_limit_of_a_transform():
+def test_a_length_beyond_the_limit():
     with pytest.raises(tw.UnsupportedError, match="the limit is"):
-        run_node("DFT", floats(1, 4097, 2))
+        run_node("DFT", floats(1, 4, 2), np.int64(2**40))
 
 
 @pytest.mark.parametrize(("bands", "length", "rate", "edges"), [(8, 16, 8192, (0, 4096)), (40, 400, 16000, (20, 7600))])

@@ -40,8 +40,8 @@ def test_every_converter_names_an_operator_that_exists():
 
 def test_all_unsupported_operators_are_listed_at_once():
     with pytest.raises(tw.UnsupportedError, match="Function uses 3 operators") as caught:
-        compiled(Function(lambda x: shifted(shifted(x)).lgamma() + torch.rand(3)))
-    for expected in ("aten.lgamma.default", "aten.rand.default", '2 nodes, first "shifted"'):
+        compiled(Function(lambda x: shifted(shifted(x)).lgamma() + torch.poisson(x)))
+    for expected in ("aten.lgamma.default", "aten.poisson.default", '2 nodes, first "shifted"'):
         assert expected in str(caught.value)
 
 

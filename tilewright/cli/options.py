@@ -44,6 +44,12 @@ States = Annotated[
         help="An input that stays in the model, and takes an output's value. A * in both is the same text. Repeatable.",
     ),
 ]
+RandomSeed = Annotated[
+    int | None,
+    Option(
+        "--random-seed", metavar="N", help="Starts the generator of a model that draws random numbers. By default, 0."
+    ),
+]
 Weights = Annotated[
     str | None,
     Option("--weights", metavar="KIND", help="Store float weights as int8, int4, or with a group size as in int4:64."),

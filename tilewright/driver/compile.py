@@ -63,6 +63,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     state: Mapping[str, str] | None = None,
+    random_seed: int | None = None,
     weights: str | None = None,
     precision: str = EXACT,
     error_budget: float | None = None,
@@ -85,6 +86,7 @@ def compile(
     the model. `weights` is "int8" or "int4", to store float weights as that. `precision` is the arithmetic that
     products of floats may use where it is faster: "int16", "bfloat16" or "int8". `error_budget` instead takes the
     fastest arithmetic for each kernel with which `tw.tune` has measured this very model to stay within that error.
+    `random_seed` starts the generator of a model that draws random numbers; by default it is 0.
     Each kernel takes the best schedule in `log`: None is the user's default log, and False uses no records at all.
     With `require_tuned`, a kernel without a record is an error.
     `dump_ir` names a folder to write each form of the model to. `signature` chooses among those of a TFLite file or a
@@ -107,7 +109,8 @@ def compile(
         Compiler(each, opt_level, log, require_tuned, Dump(dump_ir), schedules, precision, error_budget)
         for each in targets
     ]
-    model = with_options(open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights)
+    model = open_source(source, example_inputs, example_kwargs, signature, entry)
+    model = with_options(model, dims, state, weights, random_seed)
     if schedule is not None:
         model.use_schedule(schedule)
         try_intrinsics(schedule, targets[0])

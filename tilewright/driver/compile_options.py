@@ -22,6 +22,7 @@ class CompileOptions:
     shapes: Mapping[str, tuple[int, ...]] | None = None
     dims: Mapping[str, tuple[int, int]] | None = None
     state: Mapping[str, str] | None = None
+    random_seed: int | None = None
     weights: str | None = None
     precision: str = "float32"
     error_budget: float | None = None
@@ -56,7 +57,7 @@ class CompileOptions:
 
         load_plugins(self.plugins)
         source = open_source(model, signature=self.signature, entry=self.entry)
-        return with_options(source, self.dims, self.state, self.weights)
+        return with_options(source, self.dims, self.state, self.weights, self.random_seed)
 
     def compiler(self, dump: Dump) -> Compiler:
         from tilewright.driver.compile import Compiler

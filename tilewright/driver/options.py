@@ -1,4 +1,4 @@
-"""The options that change what a source means: ranges of dimensions, state, and the storage of weights."""
+"""The options that change what a source means: ranges of dimensions, state, the seed, and the storage of weights."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.errors import OptionError
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.randomness import GENERATOR, seeded
 from tilewright.relay_like import Value
 from tilewright.relay_like.weight_rounding import check_kind
 from tilewright.runtime.sizing import MAX_SIZE, Dimension
@@ -19,7 +21,9 @@ from tilewright.runtime.state import StateSlot
 MAX_LISTED_NAMES = 12
 
 
-def with_options(source: Source, dims: Any = None, state: Any = None, weights: str | None = None) -> Source:
+def with_options(
+    source: Source, dims: Any = None, state: Any = None, weights: str | None = None, random_seed: Any = None
+) -> Source:
     if not isinstance(dims, Mapping | None):
         raise OptionError(f"dims maps dimensions to ranges, such as {{'sequence_length': (1, 512)}}, not {dims!r}")
     if not isinstance(state, Mapping | None):
@@ -32,9 +36,20 @@ def with_options(source: Source, dims: Any = None, state: Any = None, weights: s
     if state and isinstance(source, ImportedSource):
         sides = (ports[: len(ports) - len(source.state)] for ports in (source.inputs, source.outputs))
         _pair(source, _spelled_out(state, *([port.name for port in ports] for ports in sides)))
+    if random_seed is not None:
+        _seed(source, random_seed)
     source.weights = weights
     source.ranges = {**source.ranges, **{name: _range(source, name, given) for name, given in (dims or {}).items()}}
     return source
+
+
+def _seed(source: Source, seed: Any) -> None:
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 1 << 64):
+        raise OptionError(f"random_seed is a whole number from 0 to 2**64 - 1, not {seed!r}")
+    if isinstance(source, ImportedSource):
+        slots = zip(source.inputs[len(source.inputs) - len(source.state) :], source.state)
+        source.state = tuple(seeded(int(seed)) if port == GENERATOR else slot for port, slot in slots)
+        source.function = replace(source.function, state=source.state)
 
 
 def _range(source: Source, name: str, given: Any) -> Dimension:

@@ -81,6 +81,7 @@ def tune(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     state: Mapping[str, str] | None = None,
+    random_seed: int | None = None,
     weights: str | None = None,
     precision: str = EXACT,
     error_budget: float | None = None,
@@ -135,9 +136,8 @@ def tune(
     with ExitStack() as stack:
         # The workers start while the model is imported.
         devices = stack.enter_context(closing(_open_devices(cluster, machine)))
-        model = with_options(
-            open_source(source, example_inputs, example_kwargs, signature, entry), dims, state, weights
-        )
+        model = open_source(source, example_inputs, example_kwargs, signature, entry)
+        model = with_options(model, dims, state, weights, random_seed)
         if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
             raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
         inputs = model.with_shapes(shapes)

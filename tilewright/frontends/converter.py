@@ -31,6 +31,7 @@ class BaseConverter:
     _: KW_ONLY
     in_float32: bool = False  # Whether it is given 16-bit floats as float32, so that they are rounded only once.
     symbolic_sizes: bool = True  # Whether it knows that a shape may hold an `Index`, and needs no protection.
+    draws: bool = False  # Whether it draws random numbers, so that the model needs a generator.
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -79,6 +79,7 @@ class FoldingBuilder(ShorthandBuilder):
         """With `facts`, the graph is for all the sizes that those allow."""
         self.partitioner, self.facts = Partitioner(self, answers), facts
         super().__init__()
+        self.generator: Value | None = None  # Of random numbers, as it is after those that have been drawn.
         self._sizes: dict[Value, Array] = {}  # The contents of the values that hold dynamic sizes.
         self._computed: dict[Value, Array] = {}
         self._from_constants: set[Value] = set()

@@ -47,14 +47,28 @@ def repeat(b: FoldingBuilder, loop: Loop, max_nodes: int = MAX_UNROLLED_NODES) -
             raise ModelError(f"the loop's {what} cannot be a {limit.type}")
     if count is None and condition is None:
         raise ModelError("the loop has neither a count nor a condition, so it would never end")
-    checks = len(b.partitioner.checks)
+    checks, generator = len(b.partitioner.checks), b.generator
     unrolled = _unroll(b, loop, max_nodes)
     if unrolled is not None:
         return unrolled
     del b.partitioner.checks[checks:]
     if b.facts:
         raise NeedsFixedSizes("it is a loop that cannot be unrolled, since its steps are too many or not known")
-    return _as_partition(b, loop)
+    if generator is None:
+        return _as_partition(b, loop)
+    b.generator, *results = _as_partition(b, _carrying(generator, loop))
+    return results
+
+
+def _carrying(generator: Value, loop: Loop) -> Loop:
+    """With the generator of random numbers as its first carried value."""
+
+    def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
+        b.generator, *own = values
+        result = loop.step(b, number, going, own, outer)
+        return result._replace(carried=[b.generator, *result.carried])
+
+    return loop._replace(step=step, carried=[generator, *loop.carried])
 
 
 def _unroll(b: FoldingBuilder, loop: Loop, max_nodes: int) -> list[Any] | None:

@@ -35,6 +35,7 @@ class Function:
     output_names: tuple[str, ...]
     state: tuple[StateSlot, ...] = ()  # The last inputs and outputs are its own.
     ranges: Mapping[str, Dimension] = field(default_factory=dict)
+    draws: bool = False  # Whether its builder must be given a generator of random numbers.
 
 
 @dataclass(frozen=True)

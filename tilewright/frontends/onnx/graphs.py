@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tilewright.errors import ModelError, UnsupportedError
@@ -43,6 +44,11 @@ class SourceGraph:
     nodes: tuple[SourceNode, ...] = field(repr=False)
     weights: Mapping[str, Value] = field(repr=False)
     reads: Mapping[str, int] = field(repr=False)  # How often nodes and outputs use each value.
+
+    @cached_property
+    def draws(self) -> bool:
+        bodies = [x for node in self.nodes for x in node.keywords.values() if isinstance(x, SourceGraph)]
+        return any(node.converter.draws for node in self.nodes) or any(body.draws for body in bodies)
 
     def build(self, b: FoldingBuilder, inputs: Sequence[Any], captured: Mapping[str, Any], name: str = "") -> list[Any]:
         """Add the graph's nodes to `b`, and return its outputs. `name` is the model's, if this is its own graph."""

@@ -49,7 +49,7 @@ class OnnxModel:
 
     @property
     def function(self) -> Function:
-        return Function(self.inputs, self._build, self._graph.outputs)
+        return Function(self.inputs, self._build, self._graph.outputs, draws=self._graph.draws)
 
     def to_graph(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         """The graph for inputs of these shapes, if the model is one. Only those with dynamic shapes need one."""

@@ -95,6 +95,7 @@ def onnx_converter(
     domain: str = "",
     in_float32: bool = False,
     stops: bool = False,
+    draws: bool = False,
     symbolic_sizes: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as the meaning of `op`, from the opset `since` until the next one that is registered.
@@ -107,9 +108,10 @@ def onnx_converter(
 
     With `in_float32`, 16-bit floats are widened on the way in, and the first result gets the first input's dtype.
     That is for formulas of several steps, which would otherwise round or overflow at each. With `stops`, a node is
-    there to check something, and is converted even if no output depends on it. A dynamic size in a shape stands in
-    for an integer, and if the function needs its value, the model is compiled for each shape. `symbolic_sizes` drops
-    that protection, for a function that deals with the compiler's own symbols.
+    there to check something, and is converted even if no output depends on it. With `draws`, it may use
+    `frontends.recipes.randomness`. A dynamic size in a shape stands in for an integer, and if the function needs its
+    value, the model is compiled for each shape. `symbolic_sizes` drops that protection, for a function that deals with
+    the compiler's own symbols.
     """
     if not (isinstance(op, str) and isinstance(domain, str) and type(since) is int):
         raise OptionError(
@@ -120,7 +122,7 @@ def onnx_converter(
         parameters = inspect.signature(function).parameters.values() if callable(function) else ()
         if not any(each.kind < each.KEYWORD_ONLY for each in parameters):
             raise OptionError(f"the converter for {op} must be a function that takes the builder first; {_FORM}")
-        made = Converter(function, stops, in_float32=in_float32, symbolic_sizes=symbolic_sizes)
+        made = Converter(function, stops, in_float32=in_float32, symbolic_sizes=symbolic_sizes, draws=draws)
         CONVERTERS[domain_name(domain), op, since] = made
         return function
 

@@ -11,7 +11,15 @@ import torch
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.converters.training import TRAINING
 from tilewright.frontends.pytorch.exporting import torch_failures
-from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
+from tilewright.frontends.pytorch.table import (
+    COMPLEX_CONVERTERS,
+    CONVERTERS,
+    Converter,
+    converter_of,
+    operator_name,
+    subgraphs,
+    touches_complex,
+)
 from tilewright.frontends.pytorch.writes import copied_module, is_in_place, is_unobserved, twin, with_buffers_returned
 
 
@@ -24,7 +32,8 @@ def decomposed(program: Any) -> Any:
     refused = {operator_name(node.target) for node in nodes if _objects(node)}
     if refused or any(find_converter(node) is None for node in nodes):
         writes = any(map(is_in_place, nodes))
-        kept = CONVERTERS.keys() - refused - {operator_name(x.target) for x in nodes if writes and _may_be_view(x)}
+        refused |= {operator_name(x.target) for x in nodes if (writes and _may_be_view(x)) or not converter_of(x)}
+        kept = {*CONVERTERS, *(COMPLEX_CONVERTERS if any(map(touches_complex, nodes)) else ())} - refused
         with torch_failures("PyTorch cannot decompose its operators"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             program = _without_dropout(program) if writes else program
@@ -42,8 +51,8 @@ def decomposed(program: Any) -> Any:
 def find_converter(node: Any) -> Converter | None:
     """An operator that works in place is taken for its pure twin where nothing could tell them apart."""
     if not is_in_place(node):
-        return CONVERTERS.get(operator_name(node.target))
-    return twin(node) if is_unobserved(node) else None
+        return converter_of(node)
+    return twin(node) if is_unobserved(node) and not touches_complex(node) else None
 
 
 def _calls(graph: Any) -> Iterator[Any]:
@@ -72,7 +81,7 @@ def _may_be_view(node: Any) -> bool:
 
 def _objects(node: Any) -> bool:
     """Whether a converter refuses the node's arguments. PyTorch may then have a decomposition that takes them."""
-    found = CONVERTERS.get(operator_name(node.target)) or (twin(node) if is_in_place(node) else None)
+    found = converter_of(node) or (twin(node) if is_in_place(node) else None)
     try:
         if found:
             found.bind(node)

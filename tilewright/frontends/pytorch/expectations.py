@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import shape_of
-from tilewright.frontends.pytorch.table import dtype_of
+from tilewright.frontends.pytorch.table import Complex, part_dtype
 from tilewright.frontends.symbolic.integers import assume, least, most
 from tilewright.relay_like import Value
 
@@ -25,11 +25,12 @@ class Expected:
     dtype: str
     shape: tuple[Any, ...] | None  # Integers and sympy expressions. None is a Python number.
     number: Any = None  # The expression for a Python integer.
+    is_complex: bool = False  # Then the dtype is that of its parts.
 
 
 def expected_of(example: Any) -> Expected | None:
     if isinstance(example, torch.Tensor):
-        return Expected(dtype_of(example.dtype), tuple(map(_size, example.shape)))
+        return Expected(part_dtype(example.dtype), tuple(map(_size, example.shape)), is_complex=example.is_complex())
     kind = next((dtype for dtype, types in NUMBERS.items() if isinstance(example, types)), None)
     return None if kind is None else Expected(kind, None, _size(example) if kind == "int64" else None)
 
@@ -54,6 +55,7 @@ class Symbols:
     def learn(self, expected: Expected | None, value: Any) -> None:
         if expected is None:
             return
+        value = value.real if isinstance(value, Complex) else value
         pairs = zip(expected.shape or (), shape_of(value)) if isinstance(value, Value) else [(expected.number, value)]
         for size, actual in pairs:
             if isinstance(size, sympy.Symbol):
@@ -81,7 +83,11 @@ class Symbols:
     def check(self, expected: Expected | None, result: Any) -> None:
         if expected is None or expected.shape is None:
             return self.learn(expected, result)
-        if not isinstance(result, Value):
+        if expected.is_complex and isinstance(result, Complex):
+            for part in (result.real, result.imag):
+                self.check(replace(expected, is_complex=False), part)
+            return
+        if expected.is_complex or not isinstance(result, Value):
             raise ModelError(f"its converter returned a {type(result).__name__}, and PyTorch gives a tensor")
         self.learn(expected, result)
         sizes = list(map(self.evaluate, expected.shape))

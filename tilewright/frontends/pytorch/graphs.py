@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,14 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch.decomposing import find_converter
 from tilewright.frontends.pytorch.expectations import Expected, Symbols, expected_of
-from tilewright.frontends.pytorch.table import Converter, attribute, check_tensors, dtype_of, operator_name
+from tilewright.frontends.pytorch.table import (
+    Converter,
+    attribute,
+    check_tensors,
+    operator_name,
+    part_dtype,
+    touches_complex,
+)
 from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.walking import walk
 
@@ -45,6 +53,11 @@ class SourceGraph:
     nodes: tuple[_SourceNode, ...] = field(repr=False)
     reads: Mapping[str, int] = field(repr=False)  # How many nodes use each value. Being an output counts as one.
 
+    @cached_property
+    def draws(self) -> bool:
+        bodies = [x for node in self.nodes for x in node.args if isinstance(x, SourceGraph)]
+        return any(node.converter.draws for node in self.nodes) or any(body.draws for body in bodies)
+
     def build(self, b: FoldingBuilder, inputs: Sequence[Any], name: str = "") -> list[Any]:
         """Add the graph's nodes to `b`, and return its outputs. `name` is the model's, if this is its own graph."""
         values, symbols = {}, Symbols()
@@ -72,11 +85,9 @@ def read_graph(graph: Any, weights: Weights, refusals: Refusals) -> SourceGraph:
         if isinstance(x, torch.fx.Node) and x.op == "get_attr":
             held = attribute(x)
             return (
-                read_graph(held.graph, weights, refusals) if hasattr(held, "graph") else weights.constant(held, x.name)
+                read_graph(held.graph, weights, refusals) if hasattr(held, "graph") else weights.operand(held, x.name)
             )
-        if isinstance(x, complex):
-            raise UnsupportedError("complex numbers are not supported")
-        return _Read(x.name) if isinstance(x, torch.fx.Node) else dtype_of(x) if isinstance(x, torch.dtype) else x
+        return _Read(x.name) if isinstance(x, torch.fx.Node) else part_dtype(x) if isinstance(x, torch.dtype) else x
 
     output, nodes = graph.output_node(), []
     needed = {output}
@@ -87,8 +98,8 @@ def read_graph(graph: Any, weights: Weights, refusals: Refusals) -> SourceGraph:
         if node in needed and node.op not in ("placeholder", "get_attr", "output"):
             with refusals.watch(node.name, operator := operator_name(node.target)):
                 if (found := find_converter(node)) is None:
-                    raise UnsupportedError("")
-                check_tensors([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+                    raise UnsupportedError("it is not supported on complex numbers" * touches_complex(node))
+                check_tensors([each.meta.get("val") for each in (node, *node.all_input_nodes)], inner=True)
                 args, keywords = found.bind(node)
                 is_single = not isinstance(example := node.meta.get("val"), tuple | list)
                 results = tuple(map(expected_of, [example] if is_single else example))

@@ -24,7 +24,7 @@ from tilewright.frontends.pytorch.expectations import Expected, expected_of
 from tilewright.frontends.pytorch.first_calls import prepared_tensors
 from tilewright.frontends.pytorch.graphs import SourceGraph, read_graph
 from tilewright.frontends.pytorch.guards import check_guards
-from tilewright.frontends.pytorch.table import check_tensors
+from tilewright.frontends.pytorch.table import Complex, check_tensors
 from tilewright.frontends.pytorch.tracing import Traced, trace_module
 from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.pytorch.writes import CHANGES, changed_buffers, inputs_of
@@ -85,7 +85,8 @@ class TorchModel:
     @property
     def function(self) -> Function:
         names, state = tuple(port.name for port in self.outputs), tuple(slot for _, slot in self._state.values())
-        return Function(self.inputs, self._build, names, state, self._dimensions.ranges)
+        draws = any(each and each.graph.draws for each in (self._first, self._program))
+        return Function(self.inputs, self._build, names, state, self._dimensions.ranges, draws)
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         varying = [leaf for leaf in self.call.arguments if not leaf.is_constant]
@@ -110,7 +111,7 @@ class TorchModel:
 @dataclass(frozen=True, eq=False)
 class _Program:
     graph: SourceGraph
-    held: Mapping[int, tuple[str, Value | None]]  # The name and the value of each input that is no argument.
+    held: Mapping[int, tuple[str, Value | Complex | None]]  # The name and the value of each input that is no argument.
     changed: Sequence[str]  # Their new values are the first outputs.
     created: Sequence[str]  # These are the last.
 
@@ -128,7 +129,7 @@ class _Program:
 
 def _read(name: str, traced: Traced, weights: Weights) -> tuple[_Program, Traced]:
     """Also returns the call as it has been decomposed."""
-    refusals, held = Refusals(), dict[int, tuple[str, Value | None]]()
+    refusals, held = Refusals(), dict[int, tuple[str, Value | Complex | None]]()
     with blame(name):
         program = decomposed(traced.program)
         graph = read_graph(program.graph, weights, refusals)
@@ -145,7 +146,7 @@ def _read(name: str, traced: Traced, weights: Weights) -> tuple[_Program, Traced
                 raise UnsupportedError(f'it takes "{node.name}", a {spec.kind.name.lower()}, which is not a tensor')
             else:
                 is_state = label in changed and not traced.changes
-                held[position] = label, None if is_state else weights.constant(stored[label], label)
+                held[position] = label, None if is_state else weights.operand(stored[label], label)
         _refuse_overlaps(changed, [label for label, x in held.values() if x is not None], _stored(traced))
     return _Program(graph, held, changed, traced.created), replace(traced, program=program)
 

@@ -9,7 +9,7 @@ import torch
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.problems import blame
-from tilewright.frontends.pytorch.table import check_tensors
+from tilewright.frontends.pytorch.table import Complex, check_tensors
 from tilewright.relay_like import TensorType, Value
 from tilewright.runtime.tensors import from_tensor
 
@@ -19,6 +19,13 @@ class Weights:
 
     def __init__(self) -> None:
         self._seen: dict[Any, Value] = {}
+        self._held: list[Any] = []  # Tensors are told apart by their addresses, which must not be used again.
+
+    def operand(self, tensor: Any, name: str) -> Value | Complex:
+        if not tensor.is_complex():
+            return self.constant(tensor, name)
+        self._held.append(tensor := tensor.detach().resolve_conj())
+        return Complex(self.constant(tensor.real, f"{name}.real"), self.constant(tensor.imag, f"{name}.imag"))
 
     def constant(self, tensor: Any, name: str) -> Value:
         with blame(f'the weight "{name}"'):

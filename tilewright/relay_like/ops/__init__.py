@@ -17,6 +17,7 @@ from tilewright.relay_like.ops import (  # noqa: F401
     packed_weights,
     quantized,
     quantized_softmax,
+    randomness,
     recurrent,
     reductions,
     regions,

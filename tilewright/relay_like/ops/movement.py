@@ -94,6 +94,17 @@ def slice_(
 
 
 @operator
+def windows(x: te.Tensor, *, axis: int, size: Size, step: int) -> te.Tensor:
+    """As `torch.Tensor.unfold`: `axis` counts windows that start `step` apart, and a new last axis runs along each."""
+    axis, [length] = to_axis(axis, x.ndim), to_sizes("size", (size,))
+    if to_integers("step", (step,), 1)[0] < 1:
+        raise ModelError(f"the step is {step}, and must be positive")
+    check_at_least(x.dims[axis], length, f"axis {axis} has {x.dims[axis]} elements, and a window {length}")
+    dims = (*replaced(x.dims, axis, (x.dims[axis] - length) // step + 1), length)
+    return stage("windows", dims, lambda *i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
+
+
+@operator
 def pad(x: te.Tensor, *, pads: tuple[tuple[Size, Size], ...], mode: str = "constant", value: float = 0) -> te.Tensor:
     """Add (before, after) elements along each axis. The modes are those of `numpy.pad`."""
     margins = to_pads(pads, x.ndim)

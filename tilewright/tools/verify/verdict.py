@@ -56,7 +56,7 @@ def verify(
         raise OptionError(f"the seed is a whole number from 0, not {seed}")
     compiler = options.compiler(recorder := Recorder(options.dump_ir))
     subject = _open_reference(path, options.signature, options.entry)
-    source = with_options(subject.source, options.dims, options.state, options.weights)
+    source = with_options(subject.source, options.dims, options.state, options.weights, options.random_seed)
     ports = source.with_shapes(options.shapes)
     given = read_inputs(ports[: len(ports) - len(source.state)])
     model, dynamic_sizes = compiler.model(source, ports), None

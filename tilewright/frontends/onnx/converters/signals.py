@@ -7,12 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
 from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.onnx.tensors import to_dtype
-from tilewright.frontends.recipes.fourier import count_parts, dft, dft_table
+from tilewright.frontends.recipes.fourier import fft, times
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
+from tilewright.relay_like.ops.checks import to_axis
+
+
+def _parts(b: FoldingBuilder, x: Value) -> list[Value]:
+    if x.type.rank < 2 or x.shape[-1] not in (1, 2) or not dtypes.is_float(x.dtype):
+        raise ModelError(f"{x.type} is not a signal: that is floats, whose last axis has 1 or 2 parts")
+    return [b.take(x, b.constant(part), x.type.rank - 1) for part in range(shape_of(x)[-1])]
 
 
 @converter("DFT", in_float32=True)
@@ -26,9 +35,13 @@ def transform(
     onesided: Flag,
     axis: int = -2,
 ) -> Any:
-    axis = axis if axis_input is None else b.number(axis_input, "the axis")
-    length = b.number(length_input, "the length") if length_input else None
-    return dft(b, x, axis, length, inverse=bool(inverse), onesided=bool(onesided))
+    parts, rank = _parts(b, x), x.type.rank
+    if (axis := to_axis(axis if axis_input is None else b.number(axis_input, "the axis"), rank)) == rank - 1:
+        raise ModelError("the last axis holds the real and imaginary parts, and cannot be transformed")
+    size = shape_of(x)[axis]
+    length = b.number(length_input, "the length") if length_input else 2 * size - 2 if inverse and onesided else size
+    result = b.stack(fft(b, parts, axis, length, inverse=bool(inverse), onesided=bool(onesided)), rank - 1)
+    return b.mul(result, 1 / int(length)) if inverse else result
 
 
 @converter("STFT", in_float32=True)
@@ -41,25 +54,16 @@ def stft(
     *,
     onesided: Flag,
 ) -> Any:
-    """A convolution, whose filters are the windowed waves."""
-    parts, step = count_parts(x), b.number(step_input, "the frame step")
-    if x.type.rank != 3 or (window and window.type.rank != 1):
-        raise ModelError("the signal needs 3 dimensions, and the window 1")
-    count, size, _ = shape_of(x)
+    """PyTorch's exporters write a real signal without the axis of parts, which ONNX Runtime accepts."""
+    if x.type.rank not in (2, 3) or (window and window.type.rank != 1):
+        raise ModelError("the signal needs 2 or 3 dimensions, and the window 1")
+    parts, size = _parts(b, x if x.type.rank == 3 else b.unsqueeze(x, 2)), shape_of(x)[1]
+    step = int(b.number(step_input, "the frame step"))
     length = b.number(length_input, "the frame length") if length_input else shape_of(window)[0] if window else size
-    if step < 1 or length > size or (window and window.shape != (length,)):
+    if step < 1 or not assume(length <= size) or (window and not assume(shape_of(window)[0] == length)):
         raise ModelError(f"frames of {length} samples, {step} apart, do not fit the signal {x.type} or the window")
-    table = dft_table(length, length, parts, x.dtype, inverse=False, onesided=bool(onesided))
-    bins = table.shape[2]
-    waves = b.constant(table.reshape(length, parts, 2 * bins).transpose(2, 0, 1))
-    if window:
-        waves = b.mul(waves, b.reshape(window, shape=(length, 1)))
-    signal, filters = (
-        b.reshape(x, shape=(count, 1, size * parts)),
-        b.reshape(waves, shape=(2 * bins, 1, length * parts)),
-    )
-    frames = b.transpose(b.conv(signal, filters, strides=(step * parts,)), perm=(0, 2, 1))
-    return b.reshape(frames, shape=(*frames.shape[:2], bins, 2))
+    frames = [b.windows(part, axis=1, size=length, step=step) for part in parts]
+    return b.stack(fft(b, times(b, frames, [window]) if window else frames, 2, length, onesided=bool(onesided)), 3)
 
 
 @converter("MelWeightMatrix")

@@ -113,10 +113,7 @@ def diagonal(b: FoldingBuilder, x: Value, offset: int, first: int, second: int) 
 def unfold(b: FoldingBuilder, x: Value, dim: int, size: int, step: int) -> Any:
     if not x.shape:
         return b.broadcast_to(x, shape=(size,))
-    axis = axis_of(x, dim)
-    starts = b.mul(b.positions((shape_of(x)[axis] - size) // step + 1, trailing_axes=1), step)
-    windows = b.gather(x, b.add(starts, b.positions(size)), axis=axis)
-    return b.transposed(windows, [*range(axis + 1), *range(axis + 2, x.type.rank + 1), axis + 1])
+    return b.windows(x, axis=axis_of(x, dim), size=size, step=step)
 
 
 def _lies_otherwise(given: Mapping[str, Any]) -> str | None:

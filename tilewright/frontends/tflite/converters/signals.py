@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.recipes.formulas import hypot
-from tilewright.frontends.recipes.fourier import dft
+from tilewright.frontends.recipes.fourier import fft
 from tilewright.frontends.tflite.operands import Operand
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value
@@ -18,10 +18,9 @@ def rfft2d(b: FoldingBuilder, x: Operand, lengths: Operand) -> Any:
     sizes = b.integers(lengths.value, "the lengths")
     if len(sizes) != 2 or x.value.type.rank < 2 or x.tensor.dtype != "float32":
         raise ModelError(f"it needs matrices of float32 and two lengths, not {x.value.type} and {list(sizes)}")
-    pairs = dft(b, b.reshape(x.value, shape=(*x.value.shape, 1)), -2, sizes[1], onesided=True)
-    if (sizes[0], x.value.shape[-2]) != (1, 1):
-        pairs = dft(b, pairs, -3, sizes[0])
-    return [b.take(pairs, b.constant(part), pairs.type.rank - 1) for part in (0, 1)]
+    last = x.value.type.rank - 1
+    parts = fft(b, [x.value], last, sizes[1], onesided=True)
+    return parts if (sizes[0], x.value.shape[-2]) == (1, 1) else fft(b, parts, last - 1, sizes[0])
 
 
 def _parts(x: Operand) -> tuple[Value, Value]:
