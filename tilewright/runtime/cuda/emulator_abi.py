@@ -1,4 +1,7 @@
-"""What the emulator shares with the host code that `targets/cuda/emulation` makes for it."""
+"""What the emulator shares with the host code that `targets/cuda/emulation` makes for it.
+
+A .twm file stores that code, so no field of `BLOCK` or `THREAD` may move, and neither may their sizes change.
+"""
 
 from __future__ import annotations
 
@@ -60,13 +63,13 @@ THREAD = np.dtype(
         ("first_copy", np.int64),  # What it has started and not waited for lies from here up to `next_copy`.
         ("next_copy", np.int64),
         ("copy_limit", np.int64),
-        ("commits", np.int64, 2),  # How many groups it has closed in each `Queue`.
         ("tid", np.int32, 6),
     ]
 )
 
+# Its age is the number of groups that have been closed in its `Queue` since it was started.
 COPY = np.dtype(
-    [("data", np.uint8, 16), ("target", np.int64), ("land", np.int64), ("queue", np.int64), ("commit", np.int64)]
+    [("data", np.uint8, 16), ("target", np.int64), ("land", np.int64), ("queue", np.int64), ("age", np.int64)]
 )
 
 

@@ -46,17 +46,29 @@ define void @tw_defer(ptr %thread, i64 %queue, ptr %land, ptr %target) nounwind 
   store ptr %target, ptr %copy->target
   store ptr %land, ptr %copy->land
   store i64 %queue, ptr %copy->queue
-  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
-  %commits = load i64, ptr %counter
-  store i64 %commits, ptr %copy->commit
+  store i64 0, ptr %copy->age
   ret void
 }
 
 define void @tw_commit(ptr %thread, i64 %queue) nounwind {
-  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
-  %before = load i64, ptr %counter
-  %after = add i64 %before, 1
-  store i64 %after, ptr %counter
+entry:
+  %first = load ptr, ptr %thread->first_copy
+  %end = load ptr, ptr %thread->next_copy
+  br label %test
+test:
+  %copy = phi ptr [%first, %entry], [%following, %next]
+  %more = icmp ne ptr %copy, %end
+  br i1 %more, label %next, label %done
+next:
+  %own = load i64, ptr %copy->queue
+  %same = icmp eq i64 %own, %queue
+  %step = zext i1 %same to i64
+  %before = load i64, ptr %copy->age
+  %after = add i64 %before, %step
+  store i64 %after, ptr %copy->age
+  %following = getelementptr $COPY, ptr %copy, i64 1
+  br label %test
+done:
   ret void
 }
 
@@ -65,9 +77,6 @@ define void @tw_land(ptr %thread, i64 %queue, i64 %spared) nounwind {
 entry:
   %first = load ptr, ptr %thread->first_copy
   %end = load ptr, ptr %thread->next_copy
-  %counter = getelementptr i64, ptr %thread->commits, i64 %queue
-  %commits = load i64, ptr %counter
-  %limit = sub i64 %commits, %spared
   br label %test
 test:
   %copy = phi ptr [%first, %entry], [%following, %now], [%following, %later]
@@ -77,9 +86,9 @@ test:
   br i1 %more, label %next, label %done
 next:
   %own = load i64, ptr %copy->queue
-  %commit = load i64, ptr %copy->commit
+  %age = load i64, ptr %copy->age
   %same = icmp eq i64 %own, %queue
-  %old = icmp slt i64 %commit, %limit
+  %old = icmp sgt i64 %age, %spared
   %due = and i1 %same, %old
   br i1 %due, label %now, label %later
 now:
