@@ -8,7 +8,7 @@ import pytest
 
 from tilewright.errors import TargetError
 from tilewright.files import cache_folder, default_log
-from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda import bindings
 from tilewright.tools.doctor import findings as doctor
 
 
@@ -46,7 +46,7 @@ def test_what_is_missing_or_broken_is_explained(command, no_self_test, monkeypat
         raise TargetError("there is no CUDA device")
 
     monkeypatch.setattr(metadata, "version", no_package)
-    monkeypatch.setattr(driver, "_driver", no_gpu)
+    monkeypatch.setattr(bindings, "load_driver", no_gpu)
     default_log().write_text("not a database")
     cache_folder().write_text("not a folder")
     printed = " ".join(command("doctor").out.split())

@@ -122,7 +122,7 @@ def test_a_missing_file_is_one_message(command, name):
 @pytest.mark.parametrize("name", ["run", "bench", "profile"])
 def test_flags_without_effect_are_named(command, files, name):
     flags = "--target npu --state a=b --weights int8 --signature s --entry e -O1 --no-log --require-tuned --dump-ir d"
-    flags += " --schedules k.py --plugin p.py --precision int16 --error-budget 0.1"
+    flags += " --schedules k.py --plugin p.py --precision int16 --error-budget 0.1 --random-seed 1"
     flags += " --shape x=2x3 --dim n=1" * (name == "run")
     warning = command(f"{name} {LINES[name].format(m='m')} {flags} --threads 1").err.splitlines()[0]
     assert warning.startswith("warning: m.twm is compiled already") and warning.endswith("have no effect")

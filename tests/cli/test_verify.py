@@ -39,9 +39,11 @@ def wrong_converter(monkeypatch):
 def spoiling(real):
     """A tanh goes wrong, but only if it can be fused with what it reads."""
 
-    def fuse_operators(graph):
+    def fuse_operators(graph, **options):
         spoilt = [x for x in graph.nodes if x.op == "tanh" and x.inputs[0] not in graph.outputs]
-        return real(replace(graph, nodes=tuple(replace(x, op="erf") if x in spoilt else x for x in graph.nodes)))
+        return real(
+            replace(graph, nodes=tuple(replace(x, op="erf") if x in spoilt else x for x in graph.nodes)), **options
+        )
 
     return fuse_operators
 
@@ -74,6 +76,14 @@ def test_a_wrong_converter(command, model, wrong_converter):
     assert first == again != other and not first["divergence"]["hidden"]
     assert 0.05 < first["divergence"]["value"]["error"] < 0.09  # erf and tanh are at most 0.081 apart.
     command("verify chain.onnx --tolerance 0.1")
+
+
+def test_a_model_with_noise(command, folder):
+    nodes = [node("RandomNormalLike", "x", "r", name="draw"), node("Mul", "r scale", "s"), node("Add", "x s", "y")]
+    for scale in (0, 1):
+        onnx.save(make_model(nodes, {"x": floats(2, 30)}, {"scale": np.float32(scale)}), f"noise{scale}.onnx")
+    assert [each["name"] for each in verdict(command, "noise0.onnx --random-seed 4")["outputs"]] == ["y"]
+    assert blamed(command, "noise1.onnx") == ("draw", False)
 
 
 def test_a_fault_that_exposing_every_value_hides(command, model, wrong_fusion):

@@ -37,6 +37,7 @@ def test_a_node():
 def test_what_is_supported():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA")
     assert onnx_backend.is_compatible(MODEL) and not onnx_backend.is_compatible(MODEL, "CUDA")
+    assert onnx_backend.is_compatible(one_node("RandomNormalLike", X)[0])
     assert not onnx_backend.is_compatible(one_node("ImageDecoder", X)[0])
     assert not onnx_backend.is_compatible(one_node("Dropout", X, np.float32(0.5), True)[0])
 

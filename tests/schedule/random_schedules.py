@@ -39,7 +39,7 @@ class Scheduler:
             [self.split] * 6 + [self.tile, self.tile, self.fuse, self.fuse, self.reorder, self.reorder, self.rfactor],
             [self.reorder, self.reorder, self.register_tile, self.rows_of_lanes, self.pack],
             [self.compute_at] * 8
-            + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer]
+            + [self.compute_root, self.set_scope, self.storage_align, self.double_buffer, self.swizzle]
             + [self.store_at] * 4
             + [self.slide] * 4,
             [self.tensorize] * 3 + [self.vectorize] * 4 + [self.unroll] * 3 + [self.parallel] * 2 + [self.prefetch],
@@ -255,7 +255,12 @@ class Scheduler:
         self.pick(self.stages(), self.movable).set_scope(self.rng.choice(["local", "local", "global"]))
 
     def double_buffer(self):
-        self.pick(self.stages(), lambda stage: self.movable(stage) and not stage.storage).double_buffer()
+        self.pick(self.stages(), lambda stage: self.movable(stage) and not stage.storage).double_buffer(
+            self.rng.choice([2, 3])
+        )
+
+    def swizzle(self):
+        self.pick(self.stages(), self.movable).swizzle()
 
     def storage_align(self):
         stage = self.pick(self.stages(), self.movable)

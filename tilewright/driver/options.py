@@ -12,7 +12,7 @@ from typing import Any
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.errors import OptionError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.recipes.randomness import GENERATOR, seeded
+from tilewright.frontends.recipes.randomness import GENERATOR, seeded, with_generator
 from tilewright.relay_like import Value
 from tilewright.relay_like.weight_rounding import check_kind
 from tilewright.runtime.sizing import MAX_SIZE, Dimension
@@ -36,20 +36,26 @@ def with_options(
     if state and isinstance(source, ImportedSource):
         sides = (ports[: len(ports) - len(source.state)] for ports in (source.inputs, source.outputs))
         _pair(source, _spelled_out(state, *([port.name for port in ports] for ports in sides)))
-    if random_seed is not None:
-        _seed(source, random_seed)
+    _seed(source, random_seed)
     source.weights = weights
     source.ranges = {**source.ranges, **{name: _range(source, name, given) for name, given in (dims or {}).items()}}
     return source
 
 
 def _seed(source: Source, seed: Any) -> None:
-    if not (isinstance(seed, Integral) and 0 <= int(seed) < 1 << 64):
+    """A graph has its generator already, if it needs one. Any other source gets it here, as its last state."""
+    if not (seed is None or (isinstance(seed, Integral) and 0 <= int(seed) < 1 << 64)):
         raise OptionError(f"random_seed is a whole number from 0 to 2**64 - 1, not {seed!r}")
-    if isinstance(source, ImportedSource):
-        slots = zip(source.inputs[len(source.inputs) - len(source.state) :], source.state)
-        source.state = tuple(seeded(int(seed)) if port == GENERATOR else slot for port, slot in slots)
-        source.function = replace(source.function, state=source.state)
+    if not isinstance(source, ImportedSource):
+        return
+    function = source.function
+    if function.draws:
+        function, source.outputs = with_generator(function), (*source.outputs, GENERATOR)
+        source.inputs = function.inputs
+    if seed is not None:
+        slots = zip(function.inputs[len(function.inputs) - len(function.state) :], function.state)
+        function = replace(function, state=tuple(seeded(int(seed)) if x == GENERATOR else slot for x, slot in slots))
+    source.function, source.state = function, function.state
 
 
 def _range(source: Source, name: str, given: Any) -> Dimension:

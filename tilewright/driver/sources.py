@@ -17,7 +17,6 @@ from tilewright.errors import InputError, ModelError, OptionError, ScheduleError
 from tilewright.frontends.any_size import import_for_any_size
 from tilewright.frontends.folding import FoldingBuilder, import_partition, shape_of
 from tilewright.frontends.partitioning import Function, Partition
-from tilewright.frontends.recipes.randomness import GENERATOR, with_generator
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume
 from tilewright.frontends.symbolic.size_facts import SizeFacts, facts_about
 from tilewright.relay_like.dimensions import DynamicShapes
@@ -120,8 +119,6 @@ class ImportedSource(Source):
     """What a frontend has read."""
 
     def __init__(self, function: Function, outputs: Sequence[Port] = (), convention: Convention | None = None) -> None:
-        if function.draws:
-            function, outputs = with_generator(function), (*outputs, GENERATOR)
         self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
         self.convention, self.state, self.ranges = convention, function.state, function.ranges
 

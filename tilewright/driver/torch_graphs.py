@@ -58,14 +58,14 @@ def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mappi
     part = read_graph(graph, weights, refusals)
     refusals.raise_if_any("the graph")
     known = {x.name: constants[x] for x in outside if x in constants}
-    known |= {name: weights.constant(x, name) for name, x in known.items() if isinstance(x, torch.Tensor)}
+    known |= {name: weights.operand(x, name) for name, x in known.items() if isinstance(x, torch.Tensor)}
     ports, order = tuple(_port(x) for x in outside if x not in constants), [x.name for x in outside]
 
     def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         values = known | {port.name: value for port, value in zip(ports, inputs)}
         return part.build(b, [values[name] for name in order], "the graph")
 
-    return ImportedSource(Function(ports, build, tuple(node.name for node in outputs)))
+    return ImportedSource(Function(ports, build, tuple(node.name for node in outputs), draws=part.draws))
 
 
 def _port(node: Node) -> Port:

@@ -15,6 +15,7 @@ from onnx.backend import base
 
 from tilewright.driver.compile import compile
 from tilewright.driver.opening import open_source
+from tilewright.driver.options import with_options
 from tilewright.driver.sources import static_shapes
 from tilewright.errors import InputError, ModelError, TargetError, UnsupportedError
 from tilewright.runtime import Model
@@ -41,7 +42,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Imports the model as far as its shapes are known, and compiles nothing."""
         try:
-            source = open_source(model)
+            source = with_options(open_source(model))
             if (shapes := static_shapes(source.with_shapes(kwargs.get("shapes")))) is not None:
                 source.partition(shapes)
         except (UnsupportedError, ModelError):

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from tilewright.autotune.calibration import Calibration
 from tilewright.autotune.output_error import check_budget
 from tilewright.driver.opening import open_source
+from tilewright.driver.options import with_options
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.files import job
 from tilewright.frontends.formats import Format, recognize
@@ -164,7 +165,7 @@ def is_onnx(source: Any) -> bool:
 def _open(source: Any, options: Sequence[Any], scheme: Scheme | None) -> Imported | Outline:
     """An ONNX model takes none of the `options`, and `open_source` says so."""
     if not is_onnx(source) or any(option is not None for option in options):
-        return Imported(open_source(source, *options), weights_only=scheme is not None)
+        return Imported(with_options(open_source(source, *options)), weights_only=scheme is not None)
     if scheme is None:
         return Outline(absorb(load_network(source)))
     return Outline(load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source))

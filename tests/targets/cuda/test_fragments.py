@@ -34,7 +34,7 @@ def in_warps_of_16_rows(block, depth, copies, *, dtype="float16", transposed=(Fa
     return s, [A, B, C]
 
 
-@pytest.mark.parametrize("transposed", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize(
     ("block", "depth", "copies", "dtype"),
     [((64, 16), 16, 1, "float16"), ((128, 96), 32, 2, "bfloat16"), ((64, 128), 128, 4, "float16")],

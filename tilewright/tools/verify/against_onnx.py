@@ -53,7 +53,9 @@ class OnnxSubject(Subject):
 
     def exposing(self, inputs: Arrays, names: Sequence[str]) -> tuple[Source, Arrays]:
         graph, name = self._read(names), os.fspath(self._path)
-        function = Function(self.source.inputs, lambda b, values: graph.build(b, values, {}, name), tuple(names))
+        function = Function(
+            self.source.inputs, lambda b, values: graph.build(b, values, {}, name), tuple(names), draws=graph.draws
+        )
         return ImportedSource(function), inputs
 
     def _read(self, outputs: Sequence[str]) -> SourceGraph:

@@ -63,7 +63,7 @@ class TorchSubject(Subject):
 
     def values(self, inputs: Arrays, names: Sequence[str]) -> dict[str, Array]:
         found = self._run(self._program, self._bound(self._program, inputs), names)
-        return {name: from_tensor(x) for name, x in found.items() if isinstance(x, torch.Tensor)}
+        return {name: from_tensor(x) for name, x in found.items() if isinstance(x, torch.Tensor) and not x.is_complex()}
 
     def exposing(self, inputs: Arrays, names: Sequence[str]) -> tuple[Source, Arrays]:
         program = self._program

@@ -13,6 +13,7 @@ from tilewright import dtypes
 from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, ModelError, TilewrightError
+from tilewright.frontends.recipes.randomness import GENERATOR
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.runtime.arrays import check_shapes
 from tilewright.runtime.model import Model, first_program
@@ -83,7 +84,8 @@ class Caller:
 
     @property
     def _state_ports(self) -> Sequence[Port]:
-        return self.ports[len(self.model.inputs) :]
+        """The reference has a generator of its own."""
+        return [port for port in self.ports[len(self.model.inputs) :] if port != GENERATOR]
 
     def _choices(self, given: Arrays, state: Arrays) -> list[dict[str, int]]:
         """Sizes from small to large, for the dimensions that neither the given inputs nor the state have settled."""
@@ -112,9 +114,9 @@ class Caller:
         actual += [kept[port.name] for port in self._state_ports]
         inputs = {**inputs, **(state or self._first_state(inputs))}
         expected = self.reference.outputs(inputs)
-        if self.source.outputs != self.reference.source.outputs:  # Pairing has moved some to the end.
+        if (outputs := compared_outputs(self.source)) != self.reference.source.outputs:  # Pairing has moved some.
             by_name = {port.name: array for port, array in zip(self.reference.source.outputs, expected)}
-            expected = [by_name[port.name] for port in self.source.outputs]
+            expected = [by_name[port.name] for port in outputs]
         return Call(self._sizes(inputs), inputs, actual, expected)
 
     def _first_state(self, inputs: Arrays) -> Arrays:
@@ -124,6 +126,10 @@ class Caller:
         state = State(slots, ports, list(self.source.ranges.values()))
         arrays = zip(self._state_ports, slots, state.initial([inputs[port.name] for port in self.model.inputs]))
         return {port.name: np.moveaxis(x, 0, slot.axis) if slot.axis else x for port, slot, x in arrays}
+
+
+def compared_outputs(source: Source) -> tuple[Port, ...]:
+    return tuple(port for port in source.outputs if port != GENERATOR)
 
 
 def _draw(port: Port, rng: np.random.Generator, integer: int | None) -> Array:

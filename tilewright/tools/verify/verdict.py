@@ -24,7 +24,7 @@ from tilewright.runtime.ports import Port
 from tilewright.tools.anatomy import Recorder
 from tilewright.tools.verify.against_tensorflow import TensorflowReference
 from tilewright.tools.verify.against_tflite import TfliteSubject
-from tilewright.tools.verify.calls import Call, Caller
+from tilewright.tools.verify.calls import Call, Caller, compared_outputs
 from tilewright.tools.verify.errors import Comparison, compare
 from tilewright.tools.verify.search import Arrays, Divergence, Reference, Subject, first_divergence
 
@@ -64,7 +64,7 @@ def verify(
         # As a .twm file has it, with no compiler behind it for the sizes that miss its guards.
         model, dynamic_sizes = Model.of(program, model.threads), recorder.latest.sizes
     calls = Caller(model, source, ports, dynamic_sizes, subject).calls(given, seed)
-    names, compared = [port.name for port in source.outputs], []
+    names, compared = [port.name for port in compared_outputs(source)], []
     for call in calls:
         compared.append([compare(*each, tolerance) for each in zip(names, call.actual, call.expected, strict=True)])
         if not all(each.matches for each in compared[-1]):
