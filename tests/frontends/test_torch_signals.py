@@ -60,7 +60,7 @@ def test_complex_arithmetic():
         return {
             "sums": (z + w - y) + (2 - 1j) + torch.sub(y, z, alpha=2j),
             "products": z * w * y * 0.5j,
-            "quotients": z / w + y / w + z / 3,
+            "quotients": z / w + y / w + z / 3 + 2 / w,
             "parts": z.real * z.conj().imag + z.abs() + z.angle(),
             "exp": (1j * y).exp() + z.exp().mean(0),
             "matmul": z @ w.T + torch.einsum("ik,jk->ij", z, z.conj()),

@@ -188,14 +188,17 @@ def test_the_parts_around_an_unsupported_operator_are_compiled(built):
     assert len(built) == 2 and all(report.weight_bytes for report in built)
 
 
-@pytest.mark.full
-def test_complex_numbers_stay_in_pytorch(built):
-    def model(x):
+def test_complex_numbers_are_compiled_unless_they_leave_the_graph(built):
+    def magnitudes(x):
         return torch.fft.rfft(x.tanh()).abs() + 1
 
+    def spectrum(x):
+        return torch.fft.rfft(x.tanh())
+
+    agree(compiled(magnitudes), magnitudes, X)
+    assert len(built) == 1
     with one_warning("fft", "complex64"):
-        agree(compiled(model), model, X)
-    assert len(built) == 2
+        torch.testing.assert_close(compiled(spectrum)(X), spectrum(X))
 
 
 @pytest.mark.parametrize("used", [True, False])

@@ -54,6 +54,7 @@ def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mappi
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
 
+    check_tensors([node.meta.get("val") for node in outputs])
     weights, refusals = Weights(), Refusals()
     part = read_graph(graph, weights, refusals)
     refusals.raise_if_any("the graph")
