@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import tilewright as tw
-from tests.autotune.jobs import count, network, rows, start_job, wait_until
+from tests.autotune.jobs import count, layers, network, rows, start_job, wait_until
 from tests.graphs import run_graph
 from tilewright.tuning_logs import TuningLog
 
@@ -49,14 +49,14 @@ def test_ctrl_c_loses_no_trial_and_leaves_no_worker(tmp_path, log):
 
 @pytest.mark.full
 def test_killed_jobs_lose_no_trial_and_resume(tmp_path, log):
-    rng = random.Random(0)
+    rng, graph = random.Random(0), layers(97, 3, 131, 83)  # Too awkward to reach the roofline, which would end a job.
     for _ in range(20):
         # Some moments fall in the start-up, and the others in the search.
         trials, delay = (0, rng.uniform(0, 2)) if rng.random() < 0.3 else (count(log) + 1, rng.uniform(0, 0.3))
-        job = start_job(tmp_path, "--trials", "5000")
+        job = start_job(tmp_path, "--trials", "5000", graph=graph)
         stop(job, log, signal.SIGKILL, trials, delay)
         assert job.returncode == -signal.SIGKILL
-    before, job = count(log), start_job(tmp_path, "--trials", "4")
+    before, job = count(log), start_job(tmp_path, "--trials", "4", graph=graph)
     errors = job.communicate(timeout=120)[1]
     assert (job.returncode, count(log)) == (0, before + 4), errors
 

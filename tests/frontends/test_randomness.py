@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import tilewright as tw
-from tests.frontends.onnx_models import one_node, parse
+from tests.frontends.onnx_models import floats, make_model, node, one_node, parse
 from tests.frontends.torch_models import Function
 from tilewright.relay_like import GraphBuilder
 
@@ -143,6 +143,12 @@ def test_each_turn_of_a_loop_draws_anew(count):
     model, stream = tw.compile(parse(looping), log=False), tw.compile(parse(NOISE), log=False)
     for _ in range(2):
         np.testing.assert_array_equal(np.append(*model(np.array(3))), stream(np.zeros(16, np.float32)))
+
+
+def test_noise_is_no_error_of_quantising():
+    nodes = [node("MatMul", "x w", "p"), node("RandomNormalLike", "p", "r"), node("Add", "p r", "y")]
+    model = make_model(nodes, {"x": floats(16, 64)}, {"w": floats(64, 64) / 8})
+    assert 0 < tw.quantize(model, {"x": floats(4, 16, 64)}, progress=False).error < 0.05
 
 
 @pytest.mark.parametrize("seed", [-1, 2**64, 1.5])

@@ -35,6 +35,7 @@ class Probe:
         self._model = compile(write(self.graph), threads=threads, log=False)
 
     def __call__(self, batch: Batch) -> Values:
+        self._model.reset()  # Runs that are compared must draw the same random numbers.
         return {x: batch[x.name] for x in self.graph.inputs} | dict(zip(self.graph.outputs, self._model.run(batch)))
 
 
