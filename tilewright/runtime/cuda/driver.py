@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -83,8 +84,11 @@ class Gpu(CudaDevice):
         """Finalizers call this, at any moment. To wait then would ruin a graph that another library is capturing."""
         if address in self._lent:  # Work on that library's stream may still read it.
             self._lent.remove(address)
-            self._unwanted.append(("cuMemFree", address))
-            return
+        elif not _is_capturing():
+            return self._free_in_turn(address)
+        self._unwanted.append(("cuMemFree", address))
+
+    def _free_in_turn(self, address: int) -> None:
         with self._current(), self._lock:
             mode = self._call(
                 "cuThreadExchangeStreamCaptureMode", self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -218,6 +222,8 @@ class Gpu(CudaDevice):
 
     def _own(self, handle: Any, destroy: str) -> _Owned:
         def release() -> None:
+            if _is_capturing():
+                return self._unwanted.append((destroy, handle))
             with suppress(TilewrightError), self._current():
                 self._call(destroy, handle)
 
@@ -296,6 +302,12 @@ class Gpu(CudaDevice):
         parameters.sharedMemBytes = call.launch.shared_bytes
         parameters.kernelParams = ctypes.addressof(table)
         return parameters
+
+
+def _is_capturing() -> bool:
+    """Whether PyTorch is capturing a graph on this thread's stream. Freeing anything then would ruin it."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def _table(call: Call) -> Any:

@@ -34,7 +34,7 @@ class Gpu:
 
     @property
     def overlaps_launches(self) -> bool:
-        """All of sm_90 could, but what has not run on hardware is for those who ask for it."""
+        """All of sm_90 could, but only this has been tested with it on hardware."""
         return self.has_warpgroups
 
 
