@@ -104,7 +104,7 @@ def fill_log(job: Job, path: Path, trials: int) -> None:
 
     target = parse_target("cpu", job.threads)
     source = open_source(job.path)
-    tasks = source.kernels(source.partition(job.shapes), target, 2, Dump())[0].tasks
+    tasks = source.kernels(source.for_values(job.shapes), target, 2, Dump())[0].tasks
     traces = {key: to_json(sample_schedule(task, target.schedule)) for key, task in tasks.items()}
     with TuningLog.open(path, write=True) as log:
         log.add_all(Trial(key, target.key, "default@1", trace, "ok", 0.5, winner=True) for key, trace in traces.items())

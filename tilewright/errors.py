@@ -1,5 +1,6 @@
 """The exceptions that users catch. Whatever a user can cause raises one of these."""
 
+import copy
 import re
 from typing import Any
 
@@ -66,6 +67,8 @@ class LogError(FileError):
 def within(place: str, error: TilewrightError) -> TilewrightError:
     """The error, said of a place in a model. An ill-formed expression or a bad index there is the model's fault."""
     message = f"{place}: {error}" if place else str(error)
-    if isinstance(error, SizeMismatch):
-        return SizeMismatch(message, error.sizes)
+    if isinstance(error, ModelError):  # An importer acts on the kind of error, and on what it holds.
+        twin = copy.copy(error)
+        twin.args = (message,)
+        return twin
     return UnsupportedError(message) if isinstance(error, UnsupportedError) else ModelError(message)

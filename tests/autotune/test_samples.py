@@ -25,10 +25,11 @@ CASES = [(seed, "cpu:x86-64-v3" if seed % 2 == 0 else "cpu:cascadelake") for see
 
 
 def tasks_of(seed, target, monkeypatch):
-    tasks = []
-    monkeypatch.setattr(compiling, "build_program", lambda graph, *_: (tasks.extend(graph.tasks.values()), None))
+    graphs = []
+    monkeypatch.setattr(compiling, "build_program", lambda graph, *_: (graphs.append(graph), None))
+    monkeypatch.setattr(compiling.Compiler, "finish", lambda *_: None)
     tw.compile(random_network(seed)[0], target, log=False)
-    return tasks
+    return list(graphs[0].tasks.values())
 
 
 def results(task, inputs):

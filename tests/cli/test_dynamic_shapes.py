@@ -35,15 +35,14 @@ def decoder():
 
 @pytest.fixture(autouse=True)
 def models(folder):
-    """even.onnx needs an even size, and found.onnx is partitioned."""
+    """even.onnx needs an even size, and in found.onnx a size decides a rank."""
     onnx.save(decoder(), "decoder.onnx")
     bodies = {
         "even": "shape = Constant<value_ints = [-1, 2]>() y = Reshape(x, shape)",
-        "found": '["find"] y = NonZero(x)',
+        "found": 'axes = Cast<to = 7>(x) ["find"] y = Expand(x, axes)',
     }
     for name, body in bodies.items():
-        result = "int64" if name == "found" else "float"
-        onnx.save(parsed(f"g (float[n] x) => ({result}[a, b] y) {{ {body} }}"), f"{name}.onnx")
+        onnx.save(parsed(f"g (float[n] x) => (float[a, b] y) {{ {body} }}"), f"{name}.onnx")
 
 
 @pytest.fixture
@@ -114,7 +113,7 @@ def test_weights_are_rounded_by_every_command(command, answer):
 def test_a_specialised_model_says_why(command, answer):
     assert "is a multiple of 2" in answer("compile even.onnx")["requirements"][0]
     assert answer("run even.onnx -i 4xf32")["specialised"] is None
-    for line in ("run found.onnx -i 4xf32=1", f"bench found.onnx -i 4xf32=1 {QUICK}"):
+    for line in ("run found.onnx -i 1xf32=1", f"bench found.onnx -i 1xf32=1 {QUICK}"):
         done = command(f"{line} --json")
         assert '"find"' in json.loads(done.out)["specialised"] and "specialised" in done.err
 

@@ -142,9 +142,9 @@ def test_open_dimensions_come_from_the_inputs(command):
     assert result["macs"] == sum(MACS.values()) // ROWS * 8
 
 
-def test_a_model_that_runs_in_stages_is_not_timed_on_the_simulator(command):
+def test_a_model_that_is_compiled_for_its_values_is_not_timed_on_the_simulator(command):
     onnx.save(make_model([node("NonZero", "x")], {"x": np.ones(4, np.int8)}), "staged.onnx")
-    assert "is partitioned" in command("bench staged.onnx --target npu", 1).err
+    assert "compiled for the values" in command("bench staged.onnx --target npu", 1).err
 
 
 def test_a_model_of_which_the_npu_takes_nothing(command):

@@ -43,7 +43,7 @@ def test_the_sound_file_has_version_3_and_loads(original, tmp_path):
         ("sizing requirements 0 2", [3]),
         ("sizing outputs 0", [0]),
         ("sizing memory", [0, 0]),
-        ("sizing measured", 1000),
+        ("sizing measured", 1 << 40),
         ("inputs 0 shape 2", "unknown"),
         ("outputs 2 dtype", "int8"),
         ("steps 0 added", []),

@@ -149,21 +149,30 @@ def test_bad_ranges_are_refused(dims, message):
         tw.compile(ENCODER, dims=dims)
 
 
-def test_sizes_that_break_an_assumption_are_compiled_for_by_themselves(tmp_path):
+def test_sizes_that_break_an_assumption_run_all_the_same(tmp_path):
     source = onnx_model("m (float[n, 3] a, float[m, 3] b) => (float[?, 3] y) { y = Add(a, b) }")
     model, a, b = tw.compile(source), floats(4, 3), floats(1, 3)
     assert model.report.requirements == ('node "Add_0" needs that m is n',)
     assert_close([model(a, a), model(a, b)], [a + a, a + b])
-    with pytest.raises(tw.InputError, match="needs that m is n, but n is 4 and m is 1"):
-        saved(model, tmp_path)(a, b)
+    loaded = saved(model, tmp_path)
+    assert_close([loaded(a, a), loaded(a, b), loaded(b, a), loaded(a[:0], b)], [a + a, a + b, a + b, a[:0]])
+    with pytest.raises(tw.InputError, match=r"(?s)needs that m is n, but n is 4 and m is 2.*do not broadcast"):
+        loaded(a, a[:2])
+
+
+def test_one_name_may_stand_for_two_sizes(tmp_path):
+    source = onnx_model("m (float[n, 3] a, float[n, 3] b) => (float[n, 3] y) { y = Concat<axis = 0>(a, b) }")
+    model, a, b = tw.compile(source), floats(4, 3), floats(1, 3)
+    for each in (model, saved(model, tmp_path)):
+        assert_close([each(a, a), each(a, b)], [np.concatenate([a, a]), np.concatenate([a, b])])
 
 
 def test_a_node_that_needs_fixed_sizes_is_named(tmp_path):
-    source = onnx_model("m (float[n] x) => (int64[1, ?] y) { y = NonZero(x) }")
+    source = onnx_model("m (int64[n] x) => (float[?] y) { y = ConstantOfShape(x) }")
     source.graph.node[0].name = "finder"
     model = tw.compile(source)
     assert '"finder"' in model.specialised
-    assert model(np.float32([0, 2, 0, 1])).tolist() == [[1, 3]]
+    assert model(np.int64([1, 2])).tolist() == [[0, 0]]
     with pytest.raises(tw.OptionError, match=r'(?s)"finder".*--shape x=N'):
         model.save(tmp_path / "model.twm")
 

@@ -67,9 +67,9 @@ def test_buffers_keep_their_initial_values_and_their_sizes(kind, passes, tmp_pat
     module, pick = kind(), torch.tensor([3])
     program = torch.export.export(copy.deepcopy(module), (torch.zeros(3, 8), pick))
     graph = through_text(apply_passes(import_graph(program), passes, CPU))
-    assert len(graph.sizes.measured) == bool(passes)
+    assert sum(node.op == "measure" for node in graph.nodes) == bool(passes)
     model = saved(tw.compile(graph), tmp_path)
-    assert first_program(model).sizing.measured == (kind is Masked)
+    assert first_program(model).sizing.variables == (kind is Masked)
     for x in torch.randn(3, 3, 8):
         assert_close([model(x.numpy(), pick.numpy())], [module(x, pick).numpy()])
     assert_close([model.state["values"]], [module.values.numpy()])

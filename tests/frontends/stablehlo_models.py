@@ -8,7 +8,7 @@ from jax.interpreters.mlir import ir, make_ir_context
 from jaxlib.mlir.dialects import stablehlo
 
 import tilewright as tw
-from tilewright.frontends.folding import import_partition
+from tilewright.frontends.specialising import import_for_values
 from tilewright.frontends.stablehlo.model import StablehloModel
 
 jax.config.update("jax_platforms", "cpu")
@@ -32,7 +32,7 @@ def compiled(source, **options):
 
 def imported(source):
     model = StablehloModel.load(source)
-    return import_partition(model.function, {port.name: port.shape for port in model.inputs}, ()).whole_graph()
+    return import_for_values(model.function, {port.name: port.shape for port in model.inputs}, ()).whole_graph()
 
 
 def assert_same(actual, expected, tolerance=1e-5):

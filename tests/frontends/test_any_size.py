@@ -7,7 +7,7 @@ import pytest
 
 from tilewright.frontends.any_size import import_for_any_size
 from tilewright.frontends.folding import shape_of
-from tilewright.frontends.partitioning import Function
+from tilewright.frontends.function import Function
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.runtime.ports import Port

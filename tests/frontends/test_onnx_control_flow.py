@@ -1,6 +1,8 @@
 """Control flow and shapes that depend on values, against ONNX Runtime and values worked out on paper."""
 
+import tempfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +10,13 @@ from onnx import TensorProto, helper
 
 import tilewright as tw
 from tests.frontends.onnx_models import assert_close, floats, make_model, node, run_reference
+from tests.small_models import run_python
+from tilewright.driver.graphs import apply_passes, import_graph
 from tilewright.frontends import loops
+from tilewright.relay_like import to_text
+from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.runtime import model as runtime_model
+from tilewright.targets import parse_target
 
 FLOAT, INT, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 
@@ -32,11 +39,14 @@ def typed_model(nodes, feeds, weights, outputs, opset=20):
 
 
 def check(model, *calls, **options):
-    compiled = tw.compile(model, threads=2, log=False, **options)
+    """It is run from its file, so nothing is compiled for a call."""
+    with tempfile.TemporaryDirectory() as folder:
+        tw.compile(model, threads=2, log=False, **options).save(Path(folder, "m.twm"))
+        loaded = tw.load(Path(folder, "m.twm"))
     for feeds in calls:
-        for found, wanted in zip(compiled.run(feeds), run_reference(model, feeds), strict=True):
+        for found, wanted in zip(loaded.run(feeds), run_reference(model, feeds), strict=True):
             assert_close(found, wanted, 1e-4, 1e-5)
-    return compiled
+    return loaded
 
 
 @pytest.fixture
@@ -55,30 +65,37 @@ def reshape_by_input():
     ), feeds
 
 
-def test_a_model_is_compiled_once_for_each_value_that_decides_a_shape(compilations):
+def test_values_may_decide_a_shape():
     model, feeds = reshape_by_input()
-    check(model, *[feeds | {"shape": np.int64(shape)} for shape in ([3, 4], [2, -1], [3, 4], [2, -1])])
-    assert len(compilations) == 3
+    check(model, *[feeds | {"shape": np.int64(shape)} for shape in ([3, 4], [2, -1], [-1, 1], [0, 1])])
 
 
 def test_a_bad_value_names_the_node_and_leaves_the_model_usable():
     model, feeds = reshape_by_input()
     compiled = tw.compile(model, log=False)
-    with pytest.raises(tw.ModelError, match='"view"'):
+    with pytest.raises(tw.InputError, match='"view": 12 elements cannot fill'):
         compiled.run(feeds | {"shape": np.int64([5, 5])})
     assert compiled.run(feeds)[0].shape == (3, 4)
 
 
-def test_a_model_in_partitions_says_why_it_cannot_be_saved(tmp_path):
-    with pytest.raises(tw.UnsupportedError, match=r'cannot be saved\.\n.*node "view": the shape depends on values'):
-        tw.compile(reshape_by_input()[0], log=False).save(tmp_path / "m.twm")
+def ranked_by_values():
+    nodes = [node("Compress", "sizes x", "shape"), node("ConstantOfShape", "shape", name="fill")]
+    return typed_model(nodes, {"x": np.ones(3, bool)}, {"sizes": np.int64([2, 3, 4])}, {"y": FLOAT})
 
 
-def test_old_specialisations_are_dropped(monkeypatch, compilations):
+def test_a_rank_that_values_decide_is_compiled_for_and_cannot_be_saved(tmp_path):
+    model = tw.compile(ranked_by_values(), log=False)
+    assert [model(np.array(x, bool)).shape for x in ([1, 0, 1], [0, 0, 0], [0, 1, 0])] == [(2, 4), (), (3,)]
+    with pytest.raises(tw.UnsupportedError, match=r"cannot be saved\.\n.*depends on values"):
+        model.save(tmp_path / "m.twm")
+
+
+def test_old_specialisations_are_dropped(monkeypatch):
     monkeypatch.setattr(runtime_model, "MAX_SPECIALISATIONS", 2)
-    model, feeds = reshape_by_input()
-    compiled = check(model, *[feeds | {"shape": np.int64([rows, -1])} for rows in (1, 2, 3, 2, 1)])
-    assert len(compilations) == 5 and len(compiled._partitions) == 3
+    model = tw.compile(ranked_by_values(), log=False)
+    for at in (0, 1, 2, 0):
+        assert model(np.arange(3) == at).shape == (at + 2,)
+    assert sum(not ready.compiled.question for ready in model._programs.values()) == 2
 
 
 def branching():
@@ -102,13 +119,12 @@ def test_branches_may_differ_in_shape(opt_level):
     check(branching(), *[{"x": np.abs(floats(2, 4)) * sign} for sign in (1, -1, 1)], opt_level=opt_level)
 
 
-def test_a_later_stage_does_not_compute_again_what_an_earlier_one_has():
+def test_a_branch_does_not_compute_again_what_comes_before_it():
     compiled = check(branching(), {"x": -np.abs(floats(2, 4))})
-    steps = [step.name for ready in compiled._partitions.values() for step in ready.partition.program.steps]
-    assert sum("matmul" in name for name in steps) == 1
+    assert sum("matmul" in step.name for step in runtime_model.first_program(compiled).steps) == 2
 
 
-def test_partitions_are_safe_to_meet_from_several_threads():
+def test_threads_may_take_different_branches_at_once():
     model, results = branching(), {}
     compiled, feeds = tw.compile(model, log=False), [{"x": np.abs(floats(2, 4)) * sign} for sign in (1, -1) * 3]
     threads = [threading.Thread(target=lambda n=n: results.update({n: compiled.run(feeds[n])})) for n in range(6)]
@@ -119,9 +135,10 @@ def test_partitions_are_safe_to_meet_from_several_threads():
         assert_close(results[n][0], run_reference(model, feeds[n])[0], 1e-4, 1e-5)
 
 
-def test_the_first_stage_can_be_tuned(tmp_path):
+def test_the_kernels_inside_a_branch_are_tuned(tmp_path):
     model, feeds = branching(), {"x": floats(2, 4)}
-    result = tw.tune(model, trials=2, threads=1, log=tmp_path / "log.db", progress=False)
+    result = tw.tune(model, trials=24, threads=1, log=tmp_path / "log.db", progress=False)
+    assert not [name for name, _ in result.model.report.misses if "matmul" in name]
     assert_close(result.model.run(feeds)[0], run_reference(model, feeds)[0], 1e-4, 1e-5)
 
 
@@ -151,10 +168,9 @@ def test_a_loop_of_known_length_is_one_program(tmp_path):
     assert tw.load(tmp_path / "m.twm").run(X)[2].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_count_that_is_an_input_compiles_the_body_once(compilations):
+def test_a_count_may_be_an_input():
     calls = [X | {"n": np.array(count)} for count in (3, 0, 40, -2, 3)]
     check(doubling("n", "true", calls[0]), *calls)
-    assert len(compilations) == 2 + 3  # The first partition, the body, and the end for each length of the results.
 
 
 @pytest.mark.parametrize("count", ["-", "n"])
@@ -178,7 +194,7 @@ def test_a_very_long_loop_is_not_unrolled(compilations):
     nodes = [node("Loop", "n true x", body=body)]
     model = typed_model(nodes, X, {"n": np.int64(loops.MAX_UNROLLED_NODES * 2 - 1), "true": True}, {"y": FLOAT})
     assert_close(tw.compile(model, log=False)(X["x"]), X["x"] * loops.MAX_UNROLLED_NODES * 2)
-    assert len(compilations) == 3
+    assert [node.op for node in compilations[0].graph.nodes] == ["while"]
 
 
 def test_a_carried_value_may_grow_and_a_body_may_branch():
@@ -206,7 +222,7 @@ def scanning(length, **attributes):
 @pytest.mark.parametrize("unrolled", [True, False])
 def test_scan_walks_any_axes_in_any_direction(unrolled, monkeypatch):
     if not unrolled:
-        monkeypatch.setattr(loops, "_unroll", lambda *_: None)
+        monkeypatch.setattr(loops.repeat, "__defaults__", (0, None))
     check(*scanning(4, scan_input_directions=[1, 0], scan_output_axes=[2], scan_output_directions=[1]))
 
 
@@ -233,7 +249,7 @@ def test_an_unknown_operator_in_a_branch_is_refused_before_anything_runs():
         tw.compile(model)
 
 
-def test_a_loop_whose_body_branches_on_values_is_compiled_once_for_each_branch(compilations):
+def test_a_body_may_branch_on_values():
     then, otherwise = (graph([node(op, "v x", "r")], {}, {"r": FLOAT}) for op in ("Sub", "Add"))
     steps = [
         node("ReduceSum", "v", "total", keepdims=0),
@@ -244,4 +260,46 @@ def test_a_loop_whose_body_branches_on_values_is_compiled_once_for_each_branch(c
     body = graph(steps, {"i": (INT, []), "going": (BOOL, []), "v": FLOAT}, {"more": (BOOL, []), "next": FLOAT})
     constants = {"n": np.int64(50), "true": True, "limit": np.float32(9)}
     check(typed_model([node("Loop", "n true x", body=body)], X, constants, {"y": FLOAT}), X)
-    assert len(compilations) == 2 + 3  # Before and after the loop; the body's start, and its two ends.
+
+
+def test_what_no_trip_changes_is_computed_before_the_loop():
+    steps = [node("MatMul", "x w", "fixed"), node("MatMul", "row w", "mapped"), node("Sum", "v fixed mapped", "next")]
+    body = graph(steps, {"v": FLOAT, "row": FLOAT}, {"next": FLOAT})
+    feeds = {"x": floats(2, 5), "rows": floats(7, 2, 5)}
+    model = typed_model(
+        [node("Scan", "x rows", body=body, num_scan_inputs=1)], feeds, {"w": floats(5, 5)}, {"y": FLOAT}
+    )
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "length"
+    check(model, feeds, feeds | {"rows": floats(1, 2, 5)})
+    [loop] = [x for x in apply_passes(import_graph(model), passes_at(2), parse_target("cpu", 1)).nodes if x.regions]
+    assert "matmul" not in to_text(loop.regions[0])
+
+
+def test_ctrl_c_stops_a_loop_that_never_ends(tmp_path):
+    body = graph([node("Neg", "v", "next")], {"i": INT, "going": BOOL, "v": FLOAT}, {"going": BOOL, "next": FLOAT})
+    model = typed_model([node("Loop", "- c x", body=body)], X | {"c": np.array(True)}, {}, {"y": FLOAT})
+    tw.compile(model, log=False).save(tmp_path / "m.twm")
+    code = """
+        import os, signal, sys, threading, numpy as np, tilewright
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model, x = tilewright.load(sys.argv[1]), np.ones(3, "float32")
+        model(x, np.array(False))
+        signal.alarm(20)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            model(x, np.array(True))
+        except KeyboardInterrupt:
+            assert (model(x, np.array(False)) == x).all()
+        else:
+            sys.exit(1)
+    """
+    run_python(code, tmp_path / "m.twm")
+
+
+def test_a_tensor_past_the_limit_is_an_error_and_leaves_the_model_usable():
+    feeds = {"x": floats(1, 1), "shape": np.int64([2, 3])}
+    model = check(typed_model([node("Expand", "x shape", name="big")], feeds, {}, {"y": FLOAT}), feeds)
+    for size in (1 << 20, (1 << 31) - 1):
+        with pytest.raises(tw.TilewrightError, match=r"limit|too large"):
+            model.run(feeds | {"shape": np.int64([size, size])})
+    assert model.run(feeds)[0].shape == (2, 3)

@@ -157,7 +157,7 @@ def test_a_past_may_be_empty(tmp_path):
 
 def test_squeezing_all_axes_depends_on_the_sizes():
     compiled = tw.compile(model_of(ROWS, "y = Squeeze(x)"), log=False)
-    assert "Squeeze" in compiled.specialised
+    assert "Squeeze" in compiled.report.requirements[0]
     assert [compiled.run({"x": floats(n, 2, 8)})[0].shape for n in (1, 3)] == [(2, 8), (3, 2, 8)]
 
 
@@ -170,7 +170,7 @@ def test_a_converter_may_declare_that_it_takes_symbols(monkeypatch):
         np.testing.assert_array_equal(compiled.run({"x": floats(batch, 2, 8)})[0], -floats(batch, 2, 8))
 
 
-def test_a_users_converter_sees_only_numbers(monkeypatch):
+def test_a_users_converter_may_branch_on_a_size(monkeypatch):
     monkeypatch.setattr("tilewright.frontends.onnx.table.CONVERTERS", dict(CONVERTERS))
 
     @tw.onnx_converter("Odd", domain="local")
@@ -178,6 +178,5 @@ def test_a_users_converter_sees_only_numbers(monkeypatch):
         return b.neg(x) if x.shape[0] == 1 else x
 
     compiled = tw.compile(model_of(ROWS, "y = local.Odd(x)"), log=False)
-    assert "Odd" in compiled.specialised
     for batch, sign in ((1, -1), (2, 1)):
         np.testing.assert_array_equal(compiled.run({"x": floats(batch, 2, 8)})[0], sign * floats(batch, 2, 8))

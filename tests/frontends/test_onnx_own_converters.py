@@ -140,6 +140,5 @@ def rows_or_none(x):
 def test_a_converter_that_needs_a_number_gets_one(is_one_row):
     register(lambda b, x, *, by: b.neg(x) if is_one_row(b, x) else x)
     model = tw.compile(scaling(rows="n"), log=False)
-    assert "Scale" in model.specialised
     assert_close(model(X[:1]), -X[:1])
     assert_close(model(X), X)

@@ -45,7 +45,7 @@ def test_ranges(ends):
 
 
 def test_a_range_that_stands_still():
-    with pytest.raises(tw.ModelError, match="delta is 0"):
+    with pytest.raises(tw.ExecutionError, match="delta is 0"):
         check(*applied("Range", *map(np.array, (0, 5, 0))), [None])
 
 

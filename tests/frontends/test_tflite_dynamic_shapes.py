@@ -38,5 +38,5 @@ def test_squeezing_all_axes_depends_on_the_sizes(tmp_path):
     net.op("SQUEEZE", [open_input(net, (2, 1), [2, -1])], options("Squeeze"))
     path = net.save(tmp_path)
     model = tw.compile(path, log=False)
-    assert "SQUEEZE" in model.specialised
+    assert "SQUEEZE" in model.report.requirements[0]
     compare(model, path, net, (2, 1), (2, 3))

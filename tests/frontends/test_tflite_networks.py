@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from tests.frontends.tflite_models import MLPERF, interpreter, invoke, needs_mlperf
 from tilewright.driver.graphs import apply_passes, import_graph
-from tilewright.frontends.folding import import_partition
+from tilewright.frontends.specialising import import_for_values
 from tilewright.frontends.tflite.model import TfliteModel
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.targets import parse_target
@@ -33,7 +33,7 @@ def test_integer_models_are_exact_at_the_logits_and_the_output(name):
     source, reference = TfliteModel.load(path), interpreter(path, experimental_preserve_all_tensors=True)
     last = source.graph.nodes[-1]
     wanted = {"logits": last.inputs[0], "output": last.outputs[0]}
-    graph = import_partition(source.returning(list(wanted.items())), source.default_shapes, ()).whole_graph()
+    graph = import_for_values(source.returning(list(wanted.items())), source.default_shapes, ()).whole_graph()
     exposed, whole, seen = tw.compile(graph, log=False), tw.compile(path, log=False), set()
     for signal in signals(whole.inputs[0].shape):
         x = signal.clip(-128, 127).astype(np.int8)

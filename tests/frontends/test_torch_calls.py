@@ -92,7 +92,7 @@ def test_weights_are_copied_and_tied_ones_are_one_constant():
     second.weight = first.weight
     module = nn.Sequential(first, second)
     source = open_source(module, {"input": x})
-    assert len(source.partition(static_shapes(source.inputs)).whole_graph().constants) == 1
+    assert len(source.for_values(static_shapes(source.inputs)).whole_graph().constants) == 1
     program = torch.export.export(module, (x,), dynamic_shapes=[{0: Dim("n")}])
     model, expected = tw.compile(program, log=False), module(x)
     first.weight.data.zero_()

@@ -120,5 +120,5 @@ def test_guards_may_compare_floats_and_many_sizes():
 def test_a_mask_that_broadcasts_selects_by_the_real_sizes():
     module, program = exported(lambda x: x.masked_select(x[..., :1] > 0), ROWS[0], (0, 1))
     model = tw.compile(program, log=False)
-    assert "masked_select" in model.specialised
+    assert not model.specialised
     assert_same(model(normal(3, 2, 8)), module(normal(3, 2, 8)))

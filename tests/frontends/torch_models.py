@@ -56,4 +56,4 @@ def check(function, *inputs, layers=(), core=False):
 
 def imported_operators(module, *inputs):
     source = open_source(module, inputs)
-    return [node.op for node in source.partition(static_shapes(source.inputs)).whole_graph().nodes]
+    return [node.op for node in source.for_values(static_shapes(source.inputs)).whole_graph().nodes]

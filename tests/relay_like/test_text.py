@@ -240,7 +240,7 @@ def test_a_bad_file_is_refused(old, new, error, message):
 
 
 def test_bodies_nest_only_so_deep():
-    with pytest.raises(ModelError, match="fused nodes nest deeper than 32"):
+    with pytest.raises(ModelError, match="fused nodes and regions nest deeper than 32"):
         parse(*["%y = fused() {"] * 5000)
     with pytest.raises(ModelError, match="the body that opens in line 4 has no closing"):
         parse("%y = fused() {")

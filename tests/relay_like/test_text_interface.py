@@ -44,12 +44,13 @@ def test_version_2_runs():
         (" as [n, 2]", " as [n, 3]", "does not fit"),
         (" >= 0)", ")", "expected `>=`"),
         (" >= 0)", " >= 0, n >= 1)", "one comparison"),
-        (" >= 0)", " >= filled)", "cannot read a measured size"),
+        (" >= 0)", " >= filled)", "cannot read a size that values decide"),
         ("axis 1", "axis 2", "has no axis 2"),
         ("initial %4", "initial %x", "must be a constant"),
         ('%past = "present"', '%past = "y"', "must be the last inputs and the last outputs"),
         ("state %past", "state %x", "must be the last inputs and the last outputs"),
-        ('output "filled"', 'output "other"', "an output for each measured size"),
+        ("at=0", "at=1", "has no integer at position 1"),
+        ("defines=[filled]", "defines=[n]", "n is defined twice|defines"),
     ],
 )
 def test_refusals(old, new, message):

@@ -244,8 +244,8 @@ def test_a_fork_while_another_thread_compiles_for_a_new_shape(saved):
         from tests.small_models import X, Y, unranked
         forks.PATIENCE_SECONDS = 1000
         model, compiling = tilewright.compile(unranked(), log=False), threading.Event()
-        compile_for = model._compile_for
-        model._compile_for = lambda *arguments: compiling.set() or compile_for(*arguments)
+        compile_for = model._compile
+        model._compile = lambda *arguments: compiling.set() or compile_for(*arguments)
         signal.alarm(20)
         (thread := threading.Thread(target=model, args=[X])).start()
         compiling.wait()

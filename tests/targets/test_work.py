@@ -20,7 +20,7 @@ CPU = parse_target("cpu:x86-64-v3", 2)
 
 def of_graph(b, output):
     source, shapes = open_source(b.finish(output)), {x.name: x.shape for x in b.inputs}
-    [graph] = source.kernels(source.partition(shapes), CPU, 1, Dump(None))
+    [graph] = source.kernels(source.for_values(shapes), CPU, 1, Dump(None))
     [call] = graph.calls
     return count_work(lower_task(call.task, default_schedule(call.task, CPU), CPU))
 

@@ -8,9 +8,9 @@ import pytest
 
 import tilewright as tw
 from benchmarks.models import CASES
-from tilewright.driver.compile import first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
+from tilewright.driver.importing import first_import
 from tilewright.relay_like import GraphBuilder, save_text
 from tilewright.tools.kernel.program import kernel_program
 
@@ -23,8 +23,8 @@ def floats(*shape):
 
 def kernels_of(path, options):
     compiler, source = options.compiler(Dump()), options.open(path)
-    partition, _ = first_partition(source, source.with_shapes(options.shapes), compiler.target)
-    choices = compiler.choose(*compiler.kernels(source, partition, whole=True))[1]
+    imported, _ = first_import(source, source.with_shapes(options.shapes), compiler.target)
+    choices = compiler.choose(*compiler.kernels(source, imported, whole=True))[1]
     return {choice.kernel.task.name: choice.kernel for choice in choices.values()}
 
 

@@ -19,6 +19,7 @@ from tilewright.targets.programs.assemble import assemble
 from tilewright.tuning_logs import Trial
 
 MAX_KEPT_BYTES = 1 << 30  # Of packed weights.
+MAX_TRIPS = 16  # Of a loop on made-up inputs, which might never end it.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Builds:
     def program(self, graph: KernelGraph, traces: Mapping[str, str] | None = None) -> Program:
         """A task that has no trace is as the job began with it."""
         kernels = {key: self.kernel(task, (traces or {}).get(key)) for key, task in graph.tasks.items()}
-        return assemble(graph.passing(), kernels, self.target, self.packed)
+        return assemble(graph.passing(None if self._calls else MAX_TRIPS), kernels, self.target, self.packed)
 
     @property
     def packed(self) -> dict[Hashable, Array]:

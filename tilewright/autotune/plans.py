@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +38,10 @@ class Region:
 
 
 def with_numbered_nodes(graph: Graph) -> Graph:
-    return replace(graph, nodes=tuple(replace(node, sources=(str(n),)) for n, node in enumerate(graph.nodes)))
+    numbers = map(str, itertools.count())
+    return graph.transform(
+        lambda x: replace(x, nodes=tuple(replace(node, sources=(next(numbers),)) for node in x.nodes))
+    )
 
 
 def with_numbered_calls(graph: KernelGraph) -> KernelGraph:

@@ -63,8 +63,8 @@ class Tasks:
     def states(self, graph: KernelGraph) -> list[TaskState]:
         """Of those of its tasks that are to be tuned."""
         calls = defaultdict[str, float](float)
-        for call in graph.calls:
-            calls[call.task.key] += self.frequency(call, graph)
+        for call, repeats in zip(graph.calls, graph.repeats()):
+            calls[call.task.key] += self.frequency(call, graph) * repeats
         tasks = [task for task in graph.tasks.values() if self._is_tuned(task)]
         states = [self.state(task) for task in tasks]
         self._log.add_all(state.info for state in states)
@@ -91,7 +91,7 @@ class Tasks:
     def seconds_by_call(self, graph: KernelGraph) -> list[float]:
         """As far as they have been measured."""
         known = {key: state.seconds for key, state in self._states.items()}
-        return [known.get(call.task.key, 0) * self.frequency(call, graph) for call in graph.calls]
+        return [known.get(x.task.key, 0) * self.frequency(x, graph) * n for x, n in zip(graph.calls, graph.repeats())]
 
     def _is_tuned(self, task: Task) -> bool:
         only = self._settings.only

@@ -46,7 +46,7 @@ def kernel_inputs(graph: KernelGraph, builds: Builds, samples: Sequence[Batch]) 
     holders = [x for x in dict.fromkeys(graph.locate(each)[0] for each in wanted) if x not in graph.inputs]
     inner = [x for x in holders if x not in graph.outputs]
     outputs, names = (*inner, *graph.outputs), (*(f"<{n}>" for n in range(len(inner))), *graph.output_names)
-    # The positions of state and of measured sizes count from the end.
+    # The positions of state count from the end.
     probe = replace(graph, outputs=outputs, output_names=names)
     samples = list({tuple(x.shape for x in sample.values()): sample for sample in samples}.values())
     results = builds.outputs(builds.program(probe), samples) if holders else [[] for _ in samples]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tilewright.autotune.by_hand import check_schedule
@@ -13,30 +13,37 @@ from tilewright.autotune.output_error import check_budget
 from tilewright.autotune.records import Choice, Records, log_path, open_records
 from tilewright.driver.collector import rare_full_collections
 from tilewright.driver.dump import Dump
+from tilewright.driver.importing import (
+    first_import,
+    general_import,
+    has_loose_names,
+    import_for_shapes,
+    import_for_values,
+)
 from tilewright.driver.kernel import try_intrinsics
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
 from tilewright.driver.own_schedules import match_schedules, read_schedules, with_own_rules
-from tilewright.driver.planning import PartitionPlanner, Planned
-from tilewright.driver.sources import ImportedSource, Source, static_shapes
+from tilewright.driver.planning import ModelPlanner, Planned
+from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
 from tilewright.errors import LogError, OptionError, TargetError
 from tilewright.files import PathLike, current_job, job
-from tilewright.frontends.partitioning import Partition
+from tilewright.frontends.specialising import Imported
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.plugins import load_plugins
-from tilewright.relay_like.dimensions import DynamicShapes
-from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.relay_like.passes.pipeline import passes_at
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.precision import EXACT, check_precision
+from tilewright.runtime.arrays import check_shapes
 from tilewright.runtime.model import (
-    CompiledPartition,
+    Answer,
+    Compiled,
     CompileReport,
     Model,
     Shapes,
     dynamic_shapes_error,
-    partitioned_error,
+    needs_values_error,
 )
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, best_variant
@@ -45,6 +52,7 @@ from tilewright.schedule import Schedule
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
 from tilewright.targets.programs.assemble import assemble
+from tilewright.targets.programs.sharing import with_general
 from tilewright.tuning_logs import Mixture
 
 MAX_LISTED_MISSES = 20
@@ -119,41 +127,58 @@ def compile(
 
 
 def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequence[Port]) -> Model:
-    reports: dict[Program, CompileReport] = {}
-    partition, cause = first_partition(source, inputs, compilers[0].target)
-    if partition is None:
+    imported, cause = first_import(source, inputs, compilers[0].target)
+    if imported is None:
         raise dynamic_shapes_error(inputs, "have several variants", cause)
+    if imported.question:
+        raise needs_values_error(imported.question, "have several variants")
+    reports: dict[Program, CompileReport] = {}
     for compiler in compilers:
-        built = compiler.build(source, partition, whole=not partition.question)
-        if built.program is None or built.report is None or built.question:
-            raise partitioned_error(built.question, "have several variants")
-        reports[built.program] = built.report
+        built = compiler.build(source, imported, whole=True)
+        assert built.report is not None
+        reports[_Later(compiler, source, inputs, imported).complete(built.program)] = built.report
     best = best_variant(reports)
     report = next(report for program, report in reports.items() if program.machine == best.machine)
     misses = [(kernel, f"for {p.machine.name}, {why}") for p, each in reports.items() for kernel, why in each.misses]
     return Model.of(best, compilers[0].target.threads, replace(report, misses=tuple(misses)), source.convention)
 
 
-def first_partition(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Partition | None, str]:
-    """What serves every call, if anything does. If it could not have dynamic sizes or its state in place: why not."""
-    fixed, cause = static_shapes(inputs), ""
-    if fixed is not None and not target.takes_sizes:
-        partition = source.partition(fixed)
-        if source.state and partition.graph and not partition.question:
-            graph = replace(partition.graph, sizes=DynamicShapes(tuple(inputs)), state=source.state)
-            return Partition(guard_state(graph)), ""
-        return partition, "it is partitioned" * bool(source.state)
-    if fixed is None or source.state:
-        if not target.takes_sizes:
-            cause = "only kernels for the CPU take their sizes as they run"
-        elif unranked := [port.name for port in inputs if port.shape is None]:
-            cause = f"the input {unranked[0]!r} has no known number of dimensions"
-        else:
-            try:
-                return source.dynamic_partition(source.facts(inputs)), ""
-            except NeedsFixedSizes as error:
-                cause = str(error)
-    return None if fixed is None else source.partition(fixed), cause
+class _Later:
+    """What a model compiles after `compile` has returned."""
+
+    def __init__(self, compiler: Compiler, source: Source, inputs: Sequence[Port], first: Imported | None) -> None:
+        self._compiler, self._source, self._inputs, self._job = compiler, source, inputs, current_job()
+        sizes = first.graph.sizes if first and first.graph and not source.state else None
+        self._is_narrowed = bool(sizes and sizes.dimensions and (sizes.is_narrowed or has_loose_names(source, inputs)))
+        self._general: Program | None = None
+
+    def is_needed_by(self, program: Program) -> bool:
+        guards = program.sizing.guards if program.sizing else ()
+        assumes = guards or self._is_narrowed or any(control.op == "assume" for control in program.flow)
+        return bool(assumes) and not program.state
+
+    def check_shapes(self, shapes: Shapes) -> None:
+        ports, ranges = self._inputs, list(self._source.ranges.values())
+        check_shapes(ports, shapes, ranges, names_bind=self._source.names_bind or bool(self._source.state))
+
+    def specialise(self, shapes: Shapes, answers: Sequence[Answer] | None) -> Compiled:
+        source, target = self._source, self._compiler.target
+        with self._job.running(), rare_full_collections():
+            if answers is None:
+                return self._compiler.build(source, import_for_shapes(source, shapes, target))
+            return self._compiler.build(source, import_for_values(source, shapes, answers, target))
+
+    def complete(self, program: Program) -> Program:
+        if self._is_narrowed and self._general is None:
+            with self._job.running(), rare_full_collections():
+                try:
+                    imported = general_import(self._source, self._inputs)
+                except NeedsFixedSizes as error:
+                    self._is_narrowed = False
+                    warnings.warn(f"the file will take only sizes that meet its guards, since {error}", stacklevel=3)
+                else:
+                    self._general = self._compiler.plainly().build(self._source, imported).program
+        return with_general(program, self._general) if self._general else program
 
 
 class Compiler:
@@ -177,7 +202,7 @@ class Compiler:
         if error_budget is not None and (precision != EXACT or schedules):
             other = "schedules" if schedules else "precision"
             raise OptionError(f"error_budget chooses each kernel's arithmetic and schedule, so it takes no {other}")
-        self._job, self._schedules = current_job(), read_schedules(schedules)
+        self._schedules = read_schedules(schedules)
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
@@ -185,53 +210,53 @@ class Compiler:
     def has_schedules(self) -> bool:
         return bool(self._schedules)
 
-    def model(self, source: Source, inputs: Sequence[Port], *, is_body: bool = False) -> Model:
-        partition, cause = first_partition(source, inputs, self.target)
-        whole = partition is not None and not partition.question and not is_body
-        if self._schedules and not (whole or is_body):
+    def plainly(self) -> Compiler:
+        """For a program that seldom runs: no tuned kernels are required of it, and it is not dumped."""
+        twin = copy.copy(self)
+        twin.require_tuned, twin.dump, twin.error_budget = False, Dump(), None
+        return twin
+
+    def model(self, source: Source, inputs: Sequence[Port]) -> Model:
+        imported, cause = first_import(source, inputs, self.target)
+        whole = imported is not None and not imported.question
+        if self._schedules and not whole:
             warnings.warn(
                 "the model is compiled as it runs, so a schedule whose name fits no kernel is ignored", stacklevel=2
             )
-        first = self.build(source, partition, whole=whole) if partition else None
-        return self.finish(source, inputs, first, cause)
+        first = self.build(source, imported, whole=whole) if imported else None
+        return self.finish(source, inputs, imported, first, cause)
 
-    def finish(self, source: Source, inputs: Sequence[Port], first: CompiledPartition | None, cause: str = "") -> Model:
-        threads, later = self.target.threads, partial(self.later_partition, source)
-        if first and first.program and not first.question and len(first.program.state) == len(source.state):
-            # Unless some sizes are left to be compiled for by themselves, this lets go of the source's weights.
-            leaves = first.program.sizing and first.program.sizing.guards and not source.state
-            return Model.of(first.program, threads, first.report, source.convention, later if leaves else None)
+    def finish(
+        self, source: Source, inputs: Sequence[Port], imported: Imported | None, first: Compiled | None, cause: str = ""
+    ) -> Model:
+        threads, later = self.target.threads, _Later(self, source, inputs, imported)
+        if first and not first.question and len(first.program.state) == len(source.state):
+            # Unless some calls are left to be compiled for by themselves, this lets go of the source's weights.
+            needed = later if later.is_needed_by(first.program) else None
+            return Model.of(first.program, threads, first.report, source.convention, needed)
         ranges = list(source.ranges.values())
         state = State(source.state, inputs, ranges) if source.state else None
         return Model(inputs, source.outputs, threads, later, first, source.convention, state, ranges, cause)
 
-    def later_partition(self, source: Source, shapes: Shapes, answers: Sequence[Hashable]) -> CompiledPartition:
-        with self._job.running(), rare_full_collections():
-            return self.build(source, source.partition(shapes, answers))
-
-    def build(self, source: Source, partition: Partition, *, whole: bool = False) -> CompiledPartition:
-        """If the partition is the `whole` model, each of the user's schedules must find its kernel there."""
-        planned, own_rules = self.kernels(source, partition, whole=whole)
-        if not planned.graphs:
-            return self.completed(partition, None, None)
+    def build(self, source: Source, imported: Imported, *, whole: bool = False) -> Compiled:
+        """If that is the `whole` model, each of the user's schedules must find its kernel there."""
+        planned, own_rules = self.kernels(source, imported, whole=whole)
         graph, choices = self.choose(planned, own_rules)
         for key in own_rules if source.schedule is None else ():
             check_schedule(choices[key].kernel)
-        return self.completed(partition, *build_program(graph, choices, self.target, self.dump, planned.mixture))
+        return Compiled(*build_program(graph, choices, self.target, self.dump, planned.mixture), imported.question)
 
-    def kernels(self, source: Source, partition: Partition, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
-        """The ways to group a partition into kernels, and the user's functions by the keys of their tasks."""
-        planner = PartitionPlanner(source, partition, self.target, self.opt_level, self.dump)
+    def kernels(self, source: Source, imported: Imported, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
+        """The ways to group a model into kernels, and the user's functions by the keys of their tasks."""
+        planner = ModelPlanner(source, imported, self.target, self.opt_level, self.dump)
         with open_records(self.log, self.target, warns=False) as records:
-            if self.error_budget is not None and (partition.graph or not isinstance(source, ImportedSource)):
+            if self.error_budget is not None:
                 planned = planner.by_mixture(records, self.error_budget, required=self.require_tuned)
             else:
                 planned = planner.by_decisions(records, self.precision)
         return self.with_own_rules(planned, source, whole=whole)
 
     def with_own_rules(self, planned: Planned, source: Source, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
-        if not planned.graphs:
-            return planned, {}
         functions, last = (
             {name: source.rule(function) for name, function in self._schedules.items()},
             planned.graphs[-1],
@@ -249,14 +274,6 @@ class Compiler:
         if self.require_tuned:
             _refuse_misses(choices)
         return graph, choices
-
-    def completed(
-        self, partition: Partition, program: Program | None, report: CompileReport | None
-    ) -> CompiledPartition:
-        body = (
-            self.model(ImportedSource(partition.body), partition.body.inputs, is_body=True) if partition.body else None
-        )
-        return CompiledPartition(program, report, partition.reads, partition.question, body)
 
 
 def best_grouping(graphs: Sequence[KernelGraph], records: Records) -> KernelGraph:

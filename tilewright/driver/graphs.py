@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.driver.compile import first_partition
 from tilewright.driver.compile_options import CompileOptions
+from tilewright.driver.importing import first_import
 from tilewright.driver.sources import ExpressionSource, IrSource, Source
 from tilewright.errors import ModelError
 from tilewright.relay_like.dimensions import DynamicShapes
@@ -29,10 +29,10 @@ def import_graph(model: Any, shapes: Mapping[str, Sequence[int]] | None = None, 
 
 
 def _imported(source: Source, inputs: tuple[Port, ...]) -> Graph:
-    partition, cause = first_partition(source, inputs, parse_target("cpu"))
-    if partition is None:
+    imported, cause = first_import(source, inputs, parse_target("cpu"))
+    if imported is None:
         raise dynamic_shapes_error(inputs, "be imported", cause)
-    graph = partition.whole_graph()
+    graph = imported.whole_graph()
     return replace(graph, sizes=graph.sizes or DynamicShapes(inputs), state=source.state) if source.state else graph
 
 

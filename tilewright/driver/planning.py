@@ -1,4 +1,4 @@
-"""Cutting a partition into kernels as the tuning log says: by its decisions about graphs, or by a stored mixture."""
+"""Cutting a model into kernels as the tuning log says: by its decisions about graphs, or by a stored mixture."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.autotune.records import Records, decisions_key
 from tilewright.driver.dump import Dump
 from tilewright.driver.sources import Source
 from tilewright.errors import LogError, TilewrightError
-from tilewright.frontends.partitioning import Partition
+from tilewright.frontends.specialising import Imported
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.precision import EXACT, allowed_precision, with_precision
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler, subgraph_key
@@ -32,16 +32,16 @@ class Planned:
     mixture: Mixture | None = None
 
 
-class PartitionPlanner:
-    def __init__(self, source: Source, partition: Partition, target: Target, opt_level: int, dump: Dump) -> None:
-        self._source, self._partition, self._target, self._level, self._dump = (
+class ModelPlanner:
+    def __init__(self, source: Source, imported: Imported, target: Target, opt_level: int, dump: Dump) -> None:
+        self._source, self._imported, self._target, self._level, self._dump = (
             source,
-            partition,
+            imported,
             target,
             opt_level,
             dump,
         )
-        self.passes = source.planner(partition, target, opt_level, dump)
+        self.passes = source.planner(imported, target, opt_level, dump)
 
     @property
     def takes_decisions(self) -> bool:
@@ -50,7 +50,7 @@ class PartitionPlanner:
     @cached_property
     def model_key(self) -> str:
         """Equal only for the same graph with the same weights."""
-        if (graph := self._partition.graph) is None:
+        if (graph := self._imported.graph) is None:
             parts = [key for each in self.graphs({})[:1] for key in each.tasks]
         else:
             parts = [subgraph_key(graph.nodes, with_weights=True), *graph.output_names]
@@ -59,7 +59,7 @@ class PartitionPlanner:
     def graphs(self, preferred: Mapping[str, Any], *, dumped: bool = True) -> list[KernelGraph]:
         """A decision that no longer fits gives way to the default."""
         if self.passes is None:
-            return self._source.kernels(self._partition, self._target, self._level, self._dump)
+            return self._source.kernels(self._imported, self._target, self._level, self._dump)
         watch = self._dump.graph if dumped else Dump().graph
         if preferred and self.takes_decisions:
             try:

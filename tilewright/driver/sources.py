@@ -6,7 +6,7 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
 from types import MappingProxyType
@@ -15,20 +15,22 @@ from typing import Any
 from tilewright.driver.dump import Dump
 from tilewright.errors import InputError, ModelError, OptionError, ScheduleError
 from tilewright.frontends.any_size import import_for_any_size
-from tilewright.frontends.folding import FoldingBuilder, import_partition, shape_of
-from tilewright.frontends.partitioning import Function, Partition
+from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.function import Function
+from tilewright.frontends.replay import replay
+from tilewright.frontends.specialising import Imported, import_for_values
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes, as_size, assume
 from tilewright.frontends.symbolic.size_facts import SizeFacts, facts_about
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.graph import Graph, Value
-from tilewright.relay_like.passes.fix_sizes import fix_sizes
+from tilewright.relay_like.passes.fix_sizes import fix_sizes, fixed
 from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, expression_kernels
 from tilewright.relay_like.planning.shape_buckets import with_shape_buckets
 from tilewright.relay_like.sampling import DEFAULTS
 from tilewright.relay_like.types import Dim
 from tilewright.runtime.arrays import check_names, check_shapes
-from tilewright.runtime.model import Convention, Shapes
+from tilewright.runtime.model import Answer, Convention, Shapes
 from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension
 from tilewright.runtime.state import StateSlot
@@ -49,28 +51,29 @@ class Source(ABC):
     state: tuple[StateSlot, ...] = ()  # The last inputs and outputs are its own.
     ranges: Mapping[str, Dimension] = MappingProxyType({})
     weights: str | None = None  # What float weights are to be quantised to.
+    names_bind = True  # As a `Function` has it.
     schedule: Rule | None = None  # For all of it, if the user has written one.
 
     @abstractmethod
-    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
-        """The model, given the shape of every input. If it has several partitions, the one that follows the answers."""
+    def for_values(self, shapes: Shapes, answers: Sequence[Answer] = (), facts: SizeFacts | None = None) -> Imported:
+        """The model for these shapes, or as far as the first value that it needs beyond the answers."""
 
     @abstractmethod
-    def dynamic_partition(self, facts: SizeFacts) -> Partition:
+    def for_any_size(self, facts: SizeFacts) -> Imported:
         """The model for all the sizes that the facts allow. Raises `NeedsFixedSizes` if there is none."""
 
-    def planner(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> Planner | None:
-        """None unless the partition is a graph."""
-        if (graph := partition.graph) is None:
+    def planner(self, imported: Imported, target: Target, opt_level: int, dump: Dump) -> Planner | None:
+        """None unless it is a graph."""
+        if (graph := imported.graph) is None:
             return None
         dump.graph("imported", graph)
         return target.planner(
             graph, opt_level, dump.graph, [f"quantize_weights={self.weights}"] if self.weights else []
         )
 
-    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        """Those of a partition by default, if it has any. Further entries are other ways to divide the same work."""
-        planner = self.planner(partition, target, opt_level, dump)
+    def kernels(self, imported: Imported, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        """Those that it has by default. Further entries are other ways to divide the same work."""
+        planner = self.planner(imported, target, opt_level, dump)
         return [planner.plan(DEFAULTS, dump.graph)] if planner else []
 
     def rule(self, function: Rule) -> Rule:
@@ -83,10 +86,10 @@ class Source(ABC):
             "schedules={name: function}"
         )
 
-    def facts(self, inputs: Sequence[Port]) -> SizeFacts:
+    def facts(self, inputs: Sequence[Port], *, exact: bool = False) -> SizeFacts:
         count = len(inputs) - len(self.state)
         given, kept = ({str(dim) for port in ports for dim in port.shape or ()} for ports in (inputs[:count], inputs))
-        return SizeFacts(inputs, self.ranges, kept - given)
+        return SizeFacts(inputs, self.ranges, kept - given, exact=exact)
 
     def with_shapes(self, shapes: Mapping[str, Any] | None) -> tuple[Port, ...]:
         """The inputs, narrowed by the `shapes` option. A size given for one input holds for all that share it."""
@@ -121,12 +124,13 @@ class ImportedSource(Source):
     def __init__(self, function: Function, outputs: Sequence[Port] = (), convention: Convention | None = None) -> None:
         self.function, self.inputs, self.outputs = function, function.inputs, tuple(outputs)
         self.convention, self.state, self.ranges = convention, function.state, function.ranges
+        self.names_bind = function.names_bind
 
-    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
-        return import_partition(self.function, shapes, answers)
+    def for_values(self, shapes: Shapes, answers: Sequence[Answer] = (), facts: SizeFacts | None = None) -> Imported:
+        return import_for_values(self.function, shapes, answers, facts)
 
-    def dynamic_partition(self, facts: SizeFacts) -> Partition:
-        return Partition(import_for_any_size(self.function, facts))
+    def for_any_size(self, facts: SizeFacts) -> Imported:
+        return Imported(import_for_any_size(self.function, facts))
 
 
 class IrSource(ImportedSource):
@@ -142,24 +146,26 @@ class IrSource(ImportedSource):
         else:
             self._dims = {value.name: [as_index(dim) for dim in value.shape] for value in graph.inputs}
         inputs = tuple(port(value.name, self._dims[value.name], value.dtype) for value in graph.inputs)
-        names = graph.output_names[: len(graph.outputs) - len(sizes.measured)]
+        names = graph.output_names
         outputs = tuple(port(name, x.shape, x.dtype) for name, x in zip(names, graph.outputs))
         ranges = {dimension.name: dimension for dimension in sizes.dimensions.values() if not dimension.element}
         super().__init__(Function(inputs, self._build, names, graph.state, ranges), outputs)
 
-    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
-        if self.state or self.symbolic.sizes:
-            return super().partition(shapes, answers)
-        return Partition(self._with_sizes(_sizes(self._dims, shapes)))
+    def for_values(self, shapes: Shapes, answers: Sequence[Answer] = (), facts: SizeFacts | None = None) -> Imported:
+        graph = self.symbolic
+        if self.state or graph.sizes or any(node.is_control for node in graph.nodes):
+            return super().for_values(shapes, answers, facts)
+        sizes, is_static = _sizes(self._dims, shapes), all(x.type.is_static for x in (*graph.inputs, *graph.producers))
+        return Imported(graph if is_static else fix_sizes(graph, sizes))
 
-    def dynamic_partition(self, facts: SizeFacts) -> Partition:
+    def for_any_size(self, facts: SizeFacts) -> Imported:
         """Dimensions that follow from others must be known as such before the inputs get their types."""
         if forms := self._dynamic.forms:
             sizes = self._solve({port.name: facts.shape(port) for port in facts.ports}, facts.element)
             for symbol, form in forms.items():
                 if sizes[symbol].terms and form.free <= sizes.keys():
                     facts.equate(symbol.name, form.substitute(sizes))
-        return super().dynamic_partition(facts)
+        return super().for_any_size(facts)
 
     def _solve(self, shapes: Mapping[str, Sequence[Dim]], element: Callable[[int, int], Index]) -> dict[Var, Index]:
         """The value of each symbol, under the graph's guards. `element` reads a number from the input at a position."""
@@ -172,33 +178,24 @@ class IrSource(ImportedSource):
                     _guard(slack, f"{symbol.name} must be at least {dimension.least} and at most {dimension.most}")
         for index, message in self._dynamic.guards.items():
             _guard(index.substitute(sizes), message)
-        # At its limit a measured size skips nothing, which is right whatever the graph has measured.
-        return sizes | {symbol: as_index(limit) for symbol, limit in self._dynamic.measured.items()}
-
-    def _with_sizes(self, sizes: Mapping[Var, Index]) -> Graph:
-        graph = self.symbolic
-        static = not graph.sizes and all(value.type.is_static for value in (*graph.inputs, *graph.producers))
-        return graph if static else fix_sizes(graph, sizes)
+        return sizes
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         def element(position: int, number: int) -> Index:
-            if b.facts:
+            if b.facts and b.is_symbolic:
                 return b.facts.element(position, number)
             if number >= (array := b.array(b.inputs[position], "a size")).size:
                 raise InputError(f"input {b.inputs[position].name!r} has no element at position {number}")
             return as_index(int(array.flat[number]))
 
-        graph = self._with_sizes(self._solve({value.name: value.shape for value in b.inputs}, element))
-        ours = dict(zip(graph.inputs, inputs))
-        for old, new in ours.items():
-            if old.shape != new.shape:  # They must be equal, but may be spelled differently.
-                if not all(assume(first == second) for first, second in zip(shape_of(old), shape_of(new))):
-                    raise InputError(f"input {new.name!r} has shape {new.shape}, but the graph needs {old.shape}")
-                ours[old] = b.slice(new, starts=(0,) * new.type.rank, sizes=old.shape)
-        for node in graph.nodes:
-            b.sources = node.sources
-            b.adopt(replace(node, inputs=tuple(ours.get(x, x) for x in node.inputs)))
-        return [ours.get(x, x) for x in graph.outputs[: len(self.outputs)]]
+        sizes, given = self._solve({value.name: value.shape for value in b.inputs}, element), []
+        for old, new in zip(self.symbolic.inputs, inputs):
+            if (shape := fixed(old.shape, sizes)) != new.shape:  # They must be equal, but may be spelled differently.
+                if not all(assume(as_size(first) == second) for first, second in zip(shape, shape_of(new))):
+                    raise InputError(f"input {new.name!r} has shape {new.shape}, but the graph needs {shape}")
+                new = b.slice(new, starts=(0,) * new.type.rank, sizes=shape)
+            given.append(new)
+        return replay(b, self.symbolic, given, sizes)
 
 
 def _guard(index: Index, message: str) -> None:
@@ -209,7 +206,7 @@ def _guard(index: Index, message: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Expressions(Partition):
+class _Expressions(Imported):
     """Tensor expressions in place of a graph."""
 
     tensors: Sequence[Tensor] = ()
@@ -232,24 +229,24 @@ class ExpressionSource(Source):
         self.inputs = tuple(port.input(name, t.dims, t.dtype) for name, t in named if name in self._dims)
         self.outputs = tuple(port(name, t.dims, t.dtype) for name, t in named if name not in self._dims)
 
-    def partition(self, shapes: Shapes, answers: Sequence[Hashable] = ()) -> Partition:
+    def for_values(self, shapes: Shapes, answers: Sequence[Answer] = (), facts: SizeFacts | None = None) -> Imported:
         return _Expressions(None, tensors=self._with_shapes(shapes))
 
-    def dynamic_partition(self, facts: SizeFacts) -> Partition:
+    def for_any_size(self, facts: SizeFacts) -> Imported:
         tensors = self._with_shapes({port.name: facts.shape(port) for port in facts.ports})
         for op in operations(tensor.op for tensor in tensors):
             if not all(assume(as_size(dim) >= 0) for dim in op.outputs[0].dims):
                 raise NeedsFixedSizes(f"{op.name} has a negative size")
         return _Expressions(None, tensors=tensors, sizes=facts.result())
 
-    def kernels(self, partition: Partition, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
-        assert isinstance(partition, _Expressions)
-        as_written = expression_kernels(partition.tensors, self._names, as_written=True)
+    def kernels(self, imported: Imported, target: Target, opt_level: int, dump: Dump) -> list[KernelGraph]:
+        assert isinstance(imported, _Expressions)
+        as_written = expression_kernels(imported.tensors, self._names, as_written=True)
         is_free = self.schedule is None
-        groupings = [expression_kernels(partition.tensors, self._names)] if opt_level and is_free else []
+        groupings = [expression_kernels(imported.tensors, self._names)] if opt_level and is_free else []
         groupings.append(as_written)
-        if partition.sizes:
-            groupings = [with_shape_buckets(replace(x, sizes=partition.sizes), several=is_free) for x in groupings]
+        if imported.sizes:
+            groupings = [with_shape_buckets(replace(x, sizes=imported.sizes), several=is_free) for x in groupings]
         return list(map(with_unique_names, groupings))
 
     def rule(self, function: Rule) -> Rule:

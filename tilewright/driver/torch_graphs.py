@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.partitioning import Function
+from tilewright.frontends.function import Function
 from tilewright.frontends.problems import Refusals
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.expectations import is_static

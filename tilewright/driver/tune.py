@@ -28,9 +28,10 @@ from tilewright.autotune.roofline import Roofline
 from tilewright.autotune.simulated import SimulatedDevices
 from tilewright.autotune.tuner import Tuner
 from tilewright.driver.collector import rare_full_collections
-from tilewright.driver.compile import Compiler, first_partition
+from tilewright.driver.compile import Compiler
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
+from tilewright.driver.importing import first_import
 from tilewright.driver.opening import open_source
 from tilewright.driver.options import with_options
 from tilewright.driver.roofline import RooflineMeter
@@ -40,7 +41,7 @@ from tilewright.errors import InputError, OptionError, UnsupportedError
 from tilewright.files import PathLike, job
 from tilewright.plugins import load_plugins
 from tilewright.relay_like.planning.precision import EXACT
-from tilewright.runtime.model import Model, dynamic_shapes_error, partitioned_error
+from tilewright.runtime.model import Model, dynamic_shapes_error, needs_values_error
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import CPU
 from tilewright.schedule import trace
@@ -141,12 +142,11 @@ def tune(
         if template is not None and not (callable(template) and isinstance(model, ExpressionSource)):
             raise OptionError("a template is a function of a schedule, and tunes a list of tensor expressions")
         inputs = model.with_shapes(shapes)
-        # Of a partitioned model, only the first partition is known before it runs.
-        partition, cause = first_partition(model, inputs, machine)
-        if partition is None:
+        imported, cause = first_import(model, inputs, machine)
+        if imported is None:
             raise dynamic_shapes_error(inputs, "be tuned", cause)
-        if partition.question and calibration is not None:
-            raise partitioned_error(partition.question, "be tuned on samples")
+        if imported.question and calibration is not None:  # Only the part before its question is known.
+            raise needs_values_error(imported.question, "be tuned on samples")
         ports = inputs[: len(inputs) - len(model.state)]
         brief = Brief(
             _name(source),
@@ -164,13 +164,13 @@ def tune(
         rule, use_shipped = template and model.rule(template), log is not False and transfer and defaults
         settings = Settings(int(seed), strategy, transfer, defaults, rule, shipped=use_shipped)
         opened = stack.enter_context(_open_log(log))
-        tuning = Tuning(compiler, model, partition, opened, devices, settings, brief, kernels)
+        tuning = Tuning(compiler, model, imported, opened, devices, settings, brief, kernels)
         with _progress_bar(start, budget, trials, progress, "simulated ms" if machine.simulation else "ms") as show:
             tuner: Tuner = Tuner(devices, opened, tuning.tasks.model, lambda: show(tuner))
             ending = tuning.run(tuner)
         built, choices, mixture = tuning.build()
     return TuneResult(
-        compiler.finish(model, inputs, built, cause),
+        compiler.finish(model, inputs, imported, built, cause),
         tuner.trials,
         time.monotonic() - start,
         ending.before,
@@ -210,12 +210,12 @@ def check_savable(model: Any, options: CompileOptions) -> None:
     """Refuse what `Model.save` would, before minutes go into a result that could not be saved."""
     source = options.open(model)
     inputs = source.with_shapes(options.shapes)
-    partition, cause = first_partition(source, inputs, parse_target(options.target))
-    if partition is None:
+    imported, cause = first_import(source, inputs, parse_target(options.target))
+    if imported is None:
         raise dynamic_shapes_error(inputs, "be saved", cause)
-    if partition.question:
-        raise partitioned_error(partition.question, "be saved")
-    if source.state and not (partition.graph and partition.graph.state):
+    if imported.question:
+        raise needs_values_error(imported.question, "be saved")
+    if source.state and not (imported.graph and imported.graph.state):
         raise UnsupportedError(f"the model has state, and cannot be saved: {cause}")
 
 

@@ -1,4 +1,4 @@
-"""Setting a tuning job up for one partition of a model, and building what it leaves in the log."""
+"""Setting a tuning job up for a model, and building what it leaves in the log."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from tilewright.autotune.real_inputs import kernel_inputs, sizes_of, to_time
 from tilewright.autotune.records import Choice, Records
 from tilewright.autotune.tuner import Tuner
 from tilewright.driver.compile import Compiler, best_grouping, build_program
-from tilewright.driver.planning import PartitionPlanner, Planned
+from tilewright.driver.planning import ModelPlanner, Planned
 from tilewright.driver.sources import Source
-from tilewright.frontends.partitioning import Partition
+from tilewright.frontends.specialising import Imported
 from tilewright.relay_like.planning.kernel_names import find_kernels
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.precision import with_precision
 from tilewright.relay_like.planning.shape_buckets import BUCKETS, bucket_points
 from tilewright.relay_like.sampling import GraphSampler, decision_name
-from tilewright.runtime.model import CompiledPartition, partitioned_error
+from tilewright.runtime.model import Compiled
 from tilewright.targets.lowered import Rule
 from tilewright.tuning_logs import GraphDecision, Mixture, TuningLog
 
@@ -36,7 +36,7 @@ class Tuning:
         self,
         compiler: Compiler,
         source: Source,
-        partition: Partition,
+        imported: Imported,
         log: TuningLog,
         devices: Devices,
         settings: Settings,
@@ -44,9 +44,9 @@ class Tuning:
         kernels: Sequence[str] | None,
     ) -> None:
         """`kernels` names the only ones to tune."""
-        self._compiler, self._source, self._partition, self._log = compiler, source, partition, log
+        self._compiler, self._source, self._imported, self._log = compiler, source, imported, log
         target, samples = compiler.target, brief.samples
-        self._planner = PartitionPlanner(source, partition, target, compiler.opt_level, compiler.dump)
+        self._planner = ModelPlanner(source, imported, target, compiler.opt_level, compiler.dump)
         self._brief = replace(brief, model_key=self._planner.model_key) if brief.error_budget else brief
         self._log_buckets()
 
@@ -59,8 +59,6 @@ class Tuning:
             self._start = self._planning(self._records.decisions(brief.decisions_key))
         else:
             planned, own_rules = self._planned(dumped=False)
-            if not planned.graphs:
-                raise partitioned_error(partition.question, "be tuned")
             self._records = Records(target, log, use_shipped=settings.shipped, own_rules=own_rules)
             self._groupings, settings = planned.graphs, replace(settings, own_rules=own_rules)
             self._start = Plan(with_numbered_calls(planned.graphs[-1 if settings.template else 0]), GraphSampler())
@@ -87,7 +85,7 @@ class Tuning:
             return replace(ending, before=times[0], after=times[1])
         return ending
 
-    def build(self) -> tuple[CompiledPartition, Mapping[str, Choice], Mixture | None]:
+    def build(self) -> tuple[Compiled, Mapping[str, Choice], Mixture | None]:
         """What `compile` now makes of the log."""
         compiler, budget = self._compiler, self._brief.error_budget
         planned = (
@@ -98,11 +96,11 @@ class Tuning:
         choices = {key: self._builds.choose(task) for key, task in graph.tasks.items()}
         built = build_program(graph, choices, compiler.target, compiler.dump, planned.mixture, self._builds.packed)
         self._builds.packed.clear()  # The job's objects refer to each other, so they may outlive it by long.
-        return compiler.completed(self._partition, *built), choices, planned.mixture
+        return Compiled(*built, self._imported.question), choices, planned.mixture
 
     def _planned(self, *, dumped: bool = True) -> tuple[Planned, dict[str, Rule]]:
         planned = self._planner.by_decisions(self._records, self._compiler.precision, dumped=dumped)
-        return self._compiler.with_own_rules(planned, self._source, whole=not self._partition.question)
+        return self._compiler.with_own_rules(planned, self._source, whole=not self._imported.question)
 
     def _log_buckets(self) -> None:
         """The samples decide them, and no timing does."""
@@ -113,7 +111,7 @@ class Tuning:
             self._log.set_decisions([GraphDecision.of(name, brief.decisions_key, points)])
 
 
-def _planning(planner: PartitionPlanner, precision: str) -> Planning | None:
+def _planning(planner: ModelPlanner, precision: str) -> Planning | None:
     if not (planner.passes and planner.takes_decisions):
         return None
     passes = replace(planner.passes, graph=with_numbered_nodes(planner.passes.graph))

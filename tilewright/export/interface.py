@@ -34,6 +34,7 @@ SIZED_FUNCTIONS = (
     "prepare",
     "current_input",
     "current_output",
+    "result",
     "reset",
     "error",
 )

@@ -15,7 +15,7 @@ from tilewright.runtime.vm.translation import Translation
 
 ROUTINES = (
     *("start", "size", "run", "commit", "undo", "reset", "release"),
-    *("describe", "set_sizes", "set_shapes", "enter", "publish", "confirm"),
+    *("describe", "set_sizes", "set_shapes", "enter", "publish", "confirm", "report"),
 )
 _PORT_FIELDS, _SHAPE, _BYTES = 6, 3, 4  # Of the header's tw_port.
 
@@ -38,7 +38,7 @@ class _Routines(Translation):
     """Each takes the caller's list, if it needs one, in ARGUMENT."""
 
     def __init__(self, program: Program) -> None:
-        super().__init__(program)
+        super().__init__(program, pauses=False)
         asm, self._program, self._ports = self.asm, program, (*program.inputs, *program.outputs)
         self._has_sizes, self.records = asm.register(), asm.register()
         self._fields = [self.records, *(asm.register() for _ in range(_PORT_FIELDS * len(self._ports)))]
@@ -47,15 +47,15 @@ class _Routines(Translation):
             for n, port in enumerate(self._ports)
         ]
         self._outputs = range(len(program.inputs), len(program.inputs) + len(program.callers_outputs))
+        self._decided = {len(program.inputs) + n for n in program.decided_outputs}
 
     def describe(self) -> None:
         """Copy the ports as the header declares them, and give each a shape of its own."""
         asm, start = self.asm, self.asm.register()
         asm.hold_address(start, self.records)
         asm.emit(Op.COPY, start, ARGUMENT, asm.constant(8 * _PORT_FIELDS * len(self._ports)))
-        for n, (port, record) in enumerate(zip(self._ports, self._records)):
-            for dim, axis in zip(port.shape or (), record.shape):
-                asm.emit(Op.SET, axis, dim if isinstance(dim, int) else -1)
+        for n, record in enumerate(self._records):
+            self._clear(n)
             if record.shape:
                 asm.hold_address(shape := asm.register(), record.shape[0])
                 asm.emit(Op.MOVE, self._fields[_PORT_FIELDS * n + _SHAPE], shape)
@@ -95,15 +95,33 @@ class _Routines(Translation):
 
     def publish(self) -> None:
         for n, shape in zip(self._outputs, self.output_shapes):
-            self._reshape(n, shape, list(self.sizes.dimensions))
+            if n in self._decided:
+                self._clear(n, nbytes=-1)
+            else:
+                self._reshape(n, shape, list(self.sizes.dimensions))
+
+    def report(self) -> None:
+        """After a run, the shapes that it has decided."""
+        for n, shape in zip(self._outputs, self.output_shapes):
+            if n in self._decided:
+                self._reshape(n, shape, [])
 
     def confirm(self) -> None:
         """The caller's memory is for the shapes that were last published, so no others may be written."""
         for n, shape in zip(self._outputs, self.output_shapes if self._program.sizing else ()):
+            if n in self._decided:
+                self._clear(n, nbytes=0)  # So the caller's pointer is never looked at.
+                continue
             message = f"the shape of output {self._ports[n].name!r} is new; call prepare, and make room for it"
             self.asm.require_order(ZERO, self._records[n].nbytes, Cause.UNPREPARED, message)
             for published, size in zip(self._records[n].shape, shape):
                 self.asm.require_equal(published, size, Cause.UNPREPARED, message)
+
+    def _clear(self, n: int, nbytes: int | None = None) -> None:
+        for dim, axis in zip(self._ports[n].shape or (), self._records[n].shape):
+            self.asm.emit(Op.SET, axis, dim if isinstance(dim, int) else -1)
+        if nbytes is not None:
+            self.asm.emit(Op.SET, self._records[n].nbytes, nbytes)
 
     def _forget_sizes(self, needs_list: bool) -> None:
         """A failure leaves none, so that a caller who misses it cannot run with the old ones on new arrays."""

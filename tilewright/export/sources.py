@@ -25,6 +25,9 @@ def source_files(
     summary = [f"CPU: {_quoted(program.machine.name)}" for program in variants]
     for kind, ports in (("Input", inputs), ("Output", outputs), ("State", first.inputs[len(inputs) :])):
         summary += [f"{kind} {number}: {_described(port)}" for number, port in enumerate(ports)]
+    summary += [
+        f"Known after a run: the shape of output {n}" for n in sorted(first.decided_outputs) if n < len(outputs)
+    ]
     for number, each in enumerate(own + others):
         kind = f"Dimension {number}" if each in own else "Read as it runs"
         summary.append(f"{kind}: {_quoted(each.name)}, from {each.least} to {each.most}")

@@ -1,12 +1,12 @@
-"""Importing a model once for all the sizes of its dynamic dimensions."""
+"""Importing a model once for all sizes: those of its dynamic dimensions, and those that values decide."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.errors import SizeMismatch, TilewrightError
-from tilewright.frontends.folding import import_partition
-from tilewright.frontends.partitioning import Function
+from tilewright.errors import ModelError, SizeMismatch, TilewrightError
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.function import Function
 from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.frontends.symbolic.size_facts import SizeFacts
 from tilewright.relay_like.graph import Graph
@@ -20,17 +20,20 @@ def import_for_any_size(function: Function, facts: SizeFacts) -> Graph:
 
     A fault of the model ends that way too. It is reported for what it is once the model is imported for some shapes.
     """
-    mismatch = ""  # The first that could not be mended, which is the one at the typical sizes.
+    first_error = ""  # That could not be mended, which is the one at the typical sizes.
     for _ in range(MAX_STARTS):
+        b = FoldingBuilder(facts)
         try:
-            partition = import_partition(function, {port.name: facts.shape(port) for port in facts.ports}, (), facts)
-            return replace(partition.whole_graph(), sizes=facts.result(), state=function.state)
-        except SizeMismatch as error:
-            first, second = map(as_index, error.sizes)
-            if not facts.learn(first, second):
-                mismatch = mismatch or str(error)
-                if not facts.reconsider(first.free | second.free):
-                    raise NeedsFixedSizes(mismatch) from None
+            inputs = [b.input(port.name, facts.shape(port), port.dtype) for port in facts.ports]
+            graph = b.graph(function.build(b, inputs), function.output_names)
+            return replace(graph, sizes=facts.result(), state=function.state)
+        except ModelError as error:
+            sizes = list(map(as_index, error.sizes)) if isinstance(error, SizeMismatch) else []
+            if sizes and facts.learn(*sizes):
+                continue
+            first_error = first_error or str(error)
+            if not ((sizes and facts.reconsider(sizes[0].free | sizes[1].free)) or facts.turn_back()):
+                raise NeedsFixedSizes(first_error) from None
         except TilewrightError as error:
             raise NeedsFixedSizes(str(error)) from None
     raise NeedsFixedSizes(f"{facts.place}: the dimensions depend on each other in more than {MAX_STARTS} ways")

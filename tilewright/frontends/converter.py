@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from tilewright.dtypes import HALVES
+from tilewright.errors import SizeMismatch
+from tilewright.frontends.branches import by_cases
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.own_converters import call_with_symbols
+from tilewright.frontends.symbolic.integers import NeedsFixedSizes
 from tilewright.relay_like import Value
+
+MAX_RESPELLINGS = 16
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound="BaseConverter")
@@ -81,9 +86,20 @@ class BaseConverter:
         for name, fields in self.groups.items():
             given = {field: keywords.pop(field) for field in fields if field in keywords}
             keywords[name] = self.signature.parameters[name].annotation(**given)
-        if self.symbolic_sizes or not b.facts:
+        if not b.is_symbolic:
             return self.function(b, *inputs, **keywords)
-        return call_with_symbols(self.function, b, *inputs, **keywords)
+        return by_cases(b, lambda: self._with_symbols(b, inputs, keywords))
+
+    def _with_symbols(self, b: FoldingBuilder, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """If it finds two sizes spelled differently that can be checked as the model runs, it is run again."""
+        function = self.function if self.symbolic_sizes else partial(call_with_symbols, self.function)
+        for _ in range(MAX_RESPELLINGS):
+            try:
+                return function(b, *inputs, **keywords)
+            except SizeMismatch as error:
+                respelled = b.decided.equate(error, [x for x in inputs if isinstance(x, Value)])
+                inputs = [respelled.get(x, x) if isinstance(x, Value) else x for x in inputs]
+        raise NeedsFixedSizes("the sizes of its operands depend on each other in too many ways")
 
 
 def registering(table: dict[str, C], names: Collection[str], make: Callable[..., C], **traits: Any) -> Callable[[F], F]:

@@ -44,7 +44,7 @@ class Backend(base.Backend):
         try:
             source = with_options(open_source(model))
             if (shapes := static_shapes(source.with_shapes(kwargs.get("shapes")))) is not None:
-                source.partition(shapes)
+                source.for_values(shapes)
         except (UnsupportedError, ModelError):
             return False
         return cls.supports_device(device)

@@ -58,7 +58,7 @@ class CompiledGraph:
             try:
                 with torch.no_grad():
                     return plan.run(arguments)
-            except REFUSALS as error:  # From a later partition, which is compiled only as the model runs.
+            except REFUSALS as error:  # From a part that is compiled only as the model runs.
                 self._give_up(str(error))
         return self._capture.module(*given)
 

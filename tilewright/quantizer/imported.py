@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.driver.compile import first_partition
 from tilewright.driver.graphs import apply_passes
+from tilewright.driver.importing import first_import
 from tilewright.driver.sources import ExpressionSource, Source
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.relay_like.dimensions import DynamicShapes
@@ -31,13 +31,13 @@ class Imported:
         if isinstance(source, ExpressionSource):
             raise ModelError("tensor expressions have no layers to quantise")
         self.ports, target = source.with_shapes(None), parse_target("cpu")
-        partition, cause = first_partition(source, self.ports, target)
-        if partition is None:
+        first, cause = first_import(source, self.ports, target)
+        if first is None:
             raise UnsupportedError(
                 f"the model is not one graph for all sizes: {cause}. Fix them with `tilewright import --shape`, "
                 "and quantise the file that it writes"
             )
-        imported = partition.whole_graph()
+        imported = first.whole_graph()
         if source.state:
             imported = replace(imported, sizes=imported.sizes or DynamicShapes(self.ports), state=source.state)
         if any(has_trait(node, Trait.QUANTIZED) or node.op.startswith("packed_") for node in imported.nodes):

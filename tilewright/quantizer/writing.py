@@ -14,7 +14,7 @@ from tilewright.quantizer.grids import SMALLEST_SCALE, Grid, quantize_bias, quan
 from tilewright.quantizer.outliers import RowScaling
 from tilewright.quantizer.placement import Layer, make_plan
 from tilewright.relay_like.builder import GraphBuilder
-from tilewright.relay_like.graph import INTERNAL, Graph, Node, Value
+from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.runtime.ports import Port
 
 
@@ -64,7 +64,7 @@ def write_switchable(recipe: Recipe, layers: Sequence[Layer]) -> tuple[Graph, di
     ends = {layer.nodes[-1]: layer for layer in layers}
     for node in recipe.graph.nodes:
         if layer := ends.get(node):
-            flag = b.input(f"{INTERNAL}switch {len(switches)}>", (), "bool")
+            flag = b.input(f"<switch {len(switches)}>", (), "bool")
             [exact], rounded = b.copy(node, node.inputs), b.layer(layer)
             b.define(layer.result, b.where(flag, rounded, exact))
             switches[layer] = Switch(flag, exact, rounded)

@@ -10,6 +10,7 @@ from tilewright.runtime.sizing import MAX_SIZE, Dimension
 from tilewright.te.index import Index, Var, as_index
 
 USUAL_MOST = {"batch": 16, "length": 512, "history": 512}  # Where a dimension is given no range.
+USUAL_COUNT = 256
 POSITIONS = (0.5, 0.9)  # In the ranges, for the buckets of a kernel: see `typical_value`.
 MIDDLE = 0.7
 
@@ -31,19 +32,14 @@ class DynamicShapes:
     guards: Mapping[Index, str] = field(default_factory=dict)  # Each must be at least 0, and says why.
     usual: Mapping[Var, Dimension] = field(default_factory=dict)  # The ranges, as far as the guards allow.
     forms: Mapping[Var, Index] = field(default_factory=dict)  # Of the dimensions that follow from others.
-    # Sizes that a kernel works out as the model runs, each with its limit. They are the last outputs of the graph.
-    measured: Mapping[Var, int] = field(default_factory=dict)
     points: tuple[Mapping[str, int], ...] = ()  # Sizes by name that a user's samples have, for the shape buckets.
-
-    @property
-    def is_symbolic(self) -> bool:
-        return bool(self.dimensions or self.measured)
+    is_narrowed: bool = False  # Whether some guards rule out sizes that the source model takes.
 
     @property
     def is_unconstrained(self) -> bool:
         """Whether every symbol is a dimension of an input, and may have any value."""
         free = all((d.least, d.most, d.element) == (0, MAX_SIZE, None) for d in self.dimensions.values())
-        return free and not (self.guards or self.forms or self.measured)
+        return free and not (self.guards or self.forms)
 
     def samples(self) -> tuple[dict[str, int], ...]:
         """Sizes by name, from small to large, that meet the guards."""
@@ -58,8 +54,9 @@ class DynamicShapes:
         return tuple(found)
 
 
-def measured_size(name: str, limit: int) -> Var:
-    return Var(name, typical=limit // 4 + 1)
+def typical_count(limit: int) -> int:
+    """For a size that values decide."""
+    return min(limit // 4 + 1, USUAL_COUNT)
 
 
 def typical_value(dimension: Dimension, position: float = MIDDLE) -> int:

@@ -1,10 +1,10 @@
-"""The graph IR: a flat list of pure operators on typed tensors. A pass makes a new graph and changes none."""
+"""The graph IR: a list of pure operators on typed tensors. A pass makes a new graph and changes none."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -14,10 +14,14 @@ from tilewright.dtypes import Array
 from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.types import Dim, TensorType
 from tilewright.runtime.state import StateSlot
+from tilewright.te.index import Index, Var
 
 FUSED = "fused"
 CHECK = "check"  # The one operator that does more than compute a result: it may stop the model.
-INTERNAL = "<"  # Starts the name of an input that is not the model's, but a result of an earlier partition.
+# `control.py` describes these. They have no tensor expressions, and become no kernels.
+MEASURE, DEFINE, REQUIRE, REFIT, IF, WHILE = "measure", "define", "require", "refit", "if", "while"
+LOWERED = "<control>"  # What `planning/flow.py` makes of them.
+CONTROL = frozenset((MEASURE, DEFINE, REQUIRE, REFIT, IF, WHILE, LOWERED))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,7 @@ class Node:
     outputs: tuple[Value, ...]
     sources: tuple[str, ...] = ()  # The nodes of the source model that this one came from.
     body: Graph | None = None
+    regions: tuple[Graph, ...] = ()  # Of a branch or a loop.
 
     def __repr__(self) -> str:
         return f"a node of {self.op}"
@@ -65,6 +70,33 @@ class Node:
     def output(self) -> Value:
         [value] = self.outputs
         return value
+
+    @property
+    def is_control(self) -> bool:
+        return self.op in CONTROL
+
+    @cached_property
+    def has_effect(self) -> bool:
+        """Whether it is there to stop the model, and so is needed though nothing reads it."""
+        return self.op in (CHECK, REQUIRE) or any(node.has_effect for region in self.regions for node in region.nodes)
+
+    @property
+    def defines(self) -> tuple[Var, ...]:
+        """The sizes that it decides."""
+        return tuple(size.atom for size in self.attrs.get("defines", ())) if self.is_control else ()
+
+    @cached_property
+    def symbols(self) -> frozenset[Var]:
+        """The sizes that it needs to be defined before it."""
+        items: list[Any] = [*self.attrs.values(), *(value.shape for value in (*self.inputs, *self.outputs))]
+        inner = [node for graph in (*filter(None, [self.body]), *self.regions) for node in graph.nodes]
+        found = {symbol for node in inner for symbol in node.symbols}
+        for item in items:
+            if isinstance(item, tuple):
+                items += item
+            elif isinstance(item, Index):
+                found |= item.free
+        return frozenset(found.difference(self.defines, *(node.defines for node in inner)))
 
     def substitute(self, values: Mapping[Value, Value]) -> Node:
         """With those of its inputs and outputs replaced that are among `values`."""
@@ -89,9 +121,8 @@ class Graph:
     nodes: tuple[Node, ...] = field(repr=False)
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...]
-    sizes: DynamicShapes | None = (
-        None  # The ranges and guards of its symbolic integers. A graph with state always has them.
-    )
+    # The ranges and guards of its dimensions. A graph with state or control always has them, and a region never.
+    sizes: DynamicShapes | None = None
     state: tuple[StateSlot, ...] = ()  # One for each of the `state_pairs`.
 
     def __str__(self) -> str:
@@ -106,10 +137,28 @@ class Graph:
     def state_pairs(self) -> list[tuple[int, int]]:
         """The position of each input that is state, and of the output that it takes at the next call.
 
-        They are the last inputs and the last outputs, but that the outputs for measured sizes follow them.
+        They are the last inputs and the last outputs.
         """
-        end = len(self.outputs) - len(self.sizes.measured if self.sizes else ())
-        return [(len(self.inputs) + n, end + n) for n in range(-len(self.state), 0)]
+        return [(len(self.inputs) + n, len(self.outputs) + n) for n in range(-len(self.state), 0)]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Also those of its regions, at any depth."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.all_nodes()
+
+    def transform(self, function: Callable[[Graph], Graph]) -> Graph:
+        """Apply a function to each of its regions, the innermost first, and then to the graph itself."""
+        if not any(node.regions for node in self.nodes):
+            return function(self)
+        nodes = (
+            replace(node, regions=tuple(region.transform(function) for region in node.regions))
+            if node.regions
+            else node
+            for node in self.nodes
+        )
+        return function(replace(self, nodes=tuple(nodes)))
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:

@@ -19,7 +19,7 @@ class Pattern(Enum):
     INJECTIVE = auto()  # Any other operator without a reduction: pad, concat, gather.
     REDUCTION = auto()  # Reduces, but uses each element once: sum, softmax, the norms.
     CONTRACTION = auto()  # Reduces, and uses each element many times: matmul, convolution, pooling.
-    OPAQUE = auto()  # Has hand-written loops or several results, or is fused already.
+    OPAQUE = auto()  # Has hand-written loops or several results, is fused already, or is control.
 
 
 def is_literal(node: Node, value: Value) -> bool:
@@ -42,7 +42,7 @@ def expression(node: Node) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
 
 
 def classify(node: Node) -> Pattern:
-    if node.op == FUSED or len(node.outputs) > 1:
+    if node.op == FUSED or node.is_control or len(node.outputs) > 1:
         return Pattern.OPAQUE
     ops = [op for op in operations([expression(node)[1][0].op]) if not isinstance(op, PlaceholderOp)]
     stages = [op for op in ops if isinstance(op, ComputeOp)]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright import te
 from tilewright.errors import ExpressionError, ModelError, UnsupportedError, within
-from tilewright.relay_like.graph import FUSED, Node
+from tilewright.relay_like.graph import CONTROL, FUSED, Node
 from tilewright.relay_like.types import TensorType
 from tilewright.te.expr import from_index, to_index, to_size
 from tilewright.te.index import Index
@@ -94,7 +94,7 @@ def operator(define: Any = None, /, *, traits: Trait = Trait.NONE) -> Any:
         return partial(operator, traits=traits)
     name = define.__name__.removesuffix("_")
     known = OPERATORS.get(name)  # A module may define its own again, as a notebook does when a cell is run twice.
-    if not name.isidentifier() or name == FUSED or (known and known.define.__module__ != define.__module__):
+    if not name.isidentifier() or name in (FUSED, *CONTROL) or (known and known.define.__module__ != define.__module__):
         raise ModelError(f"an operator cannot be called {name}: the name is taken, or is not an identifier")
     OPERATORS[name] = Operator(name, define, inspect.signature(define), traits)
     return define
@@ -124,7 +124,7 @@ def find_operator(name: str) -> Operator:
 
 
 def has_trait(node: Node, trait: Trait) -> bool:
-    return node.op != FUSED and trait in find_operator(node.op).traits
+    return node.op != FUSED and not node.is_control and trait in find_operator(node.op).traits
 
 
 def attribute_key(value: Any) -> Any:
@@ -134,6 +134,11 @@ def attribute_key(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(attribute_key, value))
     return repr(value) if isinstance(value, bool | float) else value
+
+
+def forget_samples() -> None:
+    """An operator adds the guards that it needs only when it is sampled, so this is due when any are forgotten."""
+    _sample.cache_clear()
 
 
 @lru_cache(maxsize=2048)

@@ -53,7 +53,8 @@ def decision_name(kind: str, nodes: Iterable[Node]) -> str:
 def subgraph_key(nodes: Iterable[Node], *, with_weights: bool = False) -> str:
     numbers: dict[Value, int] = {}
     digest = hashlib.sha256()
-    for node in (member for each in nodes for member in each.members()):
+    inner = (x for node in nodes for x in (node, *(x for region in node.regions for x in region.all_nodes())))
+    for node in (member for each in inner for member in each.members()):
         ports = []
         for value in (*node.inputs, *node.outputs):
             if with_weights and value.data is not None and value not in numbers:

@@ -11,7 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.runtime.ports import Port
-from tilewright.runtime.sizing import Dimension
+from tilewright.runtime.sizing import Dimension, UnmetRequirement
 from tilewright.runtime.tensors import from_tensor, is_tensor
 
 
@@ -46,13 +46,18 @@ def to_native(array: Array) -> Array:
 
 
 def check_shapes(
-    ports: Sequence[Port], shapes: Mapping[str, tuple[int | None, ...]], ranges: Sequence[Dimension] = ()
+    ports: Sequence[Port],
+    shapes: Mapping[str, tuple[int | None, ...]],
+    ranges: Sequence[Dimension] = (),
+    *,
+    names_bind: bool = True,
 ) -> dict[str, int]:
     """The size of each dynamic dimension. Refuses shapes that the ports or the ranges do not allow.
 
-    Inputs that share a dimension must agree on it. A size of None fits anything.
+    With `names_bind`, inputs that share a dimension must agree on it. A size of None fits anything.
     """
     seen: dict[str, tuple[int, str]] = {}
+    limits = {dimension.name: dimension for dimension in ranges}
     for port in ports:
         shape = shapes.get(port.name)
         if shape is None or port.shape is None:
@@ -62,12 +67,15 @@ def check_shapes(
         ):
             raise InputError(f"input {port.name!r} has shape {shape}, but the model takes {port}")
         for dim, size in zip(port.shape, shape):
-            if isinstance(dim, str) and size is not None and seen.setdefault(dim, (size, port.name))[0] != size:
+            if not isinstance(dim, str) or size is None:
+                continue
+            if dim in limits:
+                limits[dim].check(size)
+            if seen.setdefault(dim, (size, port.name))[0] != size and names_bind:
                 first, where = seen[dim]
-                raise InputError(f"the dimension {dim} is {first} in input {where!r}, but {size} in {port.name!r}")
-    for dimension in ranges:
-        if dimension.name in seen:
-            dimension.check(seen[dimension.name][0])
+                raise UnmetRequirement(
+                    f"the dimension {dim} is {first} in input {where!r}, but {size} in {port.name!r}"
+                )
     return {name: size for name, (size, _) in seen.items()}
 
 

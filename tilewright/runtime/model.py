@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeAlias, cast
@@ -19,7 +19,6 @@ from tilewright.runtime.cuda.dlpack import is_on_gpu, new_output
 from tilewright.runtime.device import AnyArray, DeviceArray
 from tilewright.runtime.format import twm
 from tilewright.runtime.host import resolve_threads
-from tilewright.runtime.partitions import Question
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
@@ -29,6 +28,9 @@ from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
 from tilewright.runtime.vm.executable import Executable
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Answer: TypeAlias = tuple[
+    tuple[int, ...], bytes
+]  # The shape and the contents of a value that an importer has asked for.
 
 # A model that is compiled as it runs keeps the code for this many shapes or values,
 # and drops that which was used longest ago.
@@ -61,30 +63,43 @@ class CompileReport:
 
 
 @dataclass(frozen=True, eq=False)
-class CompiledPartition:
-    """A compiled model for some shapes or, if it has a question, the part up to that. See `partitions.py`."""
+class Compiled:
+    """A model's program or, if there is a `question`, one that computes only the value that the importer needs.
 
-    program: Program | None
+    The model is then compiled for that value, as it is for shapes: see `frontends/specialising.py`.
+    """
+
+    program: Program
     report: CompileReport | None = None
-    reads: tuple[int, ...] | None = None  # The slots that the program takes. None is the model's inputs.
-    question: Question | None = None
-    body: Model | None = None  # Of the loop that the question runs.
+    question: str = ""  # Which node asks, and why.
 
     @property
     def nbytes(self) -> int:
-        return self.program.weights.nbytes + self.program.arena_bytes if self.program else 0
+        return self.program.weights.nbytes + self.program.arena_bytes
 
 
 @dataclass(eq=False)
 class _Ready:
-    partition: CompiledPartition
-    executable: Executable | None
+    compiled: Compiled
+    executable: Executable
     last_used: float = 0
 
 
-CompileFor: TypeAlias = Callable[[Shapes, Sequence[Hashable]], CompiledPartition]
-_Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes, and then the answers so far.
+class Source(Protocol):
+    """What a model that has been compiled in this process can go back to."""
+
+    def specialise(self, shapes: Shapes, answers: Sequence[Answer] | None) -> Compiled:
+        """With `answers`, for those values too."""
+
+    def check_shapes(self, shapes: Shapes) -> None: ...
+
+    def complete(self, program: Program) -> Program:
+        """As it is to be saved: able to take all sizes without any help from here."""
+
+
+_Key: TypeAlias = tuple[Any, ...]  # The inputs' shapes. If values count too, then None and the answers so far.
 _ANY_SHAPES: _Key = (None,)
+_GENERAL: _Key = ("general",)
 
 
 class Convention(Protocol):
@@ -106,31 +121,28 @@ class Model:
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         threads: int,
-        compile_for: CompileFor | None,
-        first: CompiledPartition | None = None,
+        source: Source | None,
+        first: Compiled | None = None,
         convention: Convention | None = None,
         state: State | None = None,
         dimensions: Sequence[Dimension] = (),
         specialised: str = "",
     ) -> None:
-        """`inputs` and `outputs` end with those of the state. `first` is the first partition, if one serves all calls.
-
-        Without `compile_for`, no other partition can be had.
-        """
+        """`inputs` and `outputs` end with those of the state. `first` is what every call starts with, if any."""
         self._ports, self._state, hidden = tuple(inputs), state, len(state.slots) if state else 0
         self.inputs, self.outputs = (tuple(ports[: len(ports) - hidden]) for ports in (inputs, outputs))
         self.threads = threads
         self.report = first.report if first else None  # Of the latest compilation; None for a loaded model.
         self.specialised = specialised  # If the model is compiled for each shape that it meets: what forced that.
-        self._compile_for, self._convention, self._dimensions = compile_for, convention, tuple(dimensions)
+        self._source, self._convention, self._dimensions = source, convention, tuple(dimensions)
         self._names = frozenset(port.name for port in self.inputs)
-        self._first, self._sources = first, dict(current_job().inputs)
-        file = first.program.file if first and first.program else None
+        self._first, self._files = first, dict(current_job().inputs)
+        file = first.program.file if first else None
         self._file = file if file and file.is_shared else None  # That others may write into.
-        self._is_dynamic = bool(first and first.program and first.program.sizing)
-        self._partitions: dict[_Key, _Ready] = {}
+        self._is_dynamic = bool(first and first.program.sizing and not first.question)
+        self._programs: dict[_Key, _Ready] = {}
         self._whole: Executable | None = None  # Once it is linked, if the model is one program for fixed shapes.
-        self._compiling = forks.Lock()  # Held to change `_partitions`, and never to run.
+        self._compiling = forks.Lock()  # Held to change `_programs`, and never to run.
 
     @classmethod
     def of(
@@ -139,16 +151,16 @@ class Model:
         threads: int,
         report: CompileReport | None = None,
         convention: Convention | None = None,
-        compile_for: CompileFor | None = None,
+        source: Source | None = None,
     ) -> Model:
         """The model that runs one program. It is linked on first use, so one for another CPU can still be saved.
 
-        `compile_for` serves the sizes that do not meet the program's guards.
+        `source` serves the sizes that do not meet the program's guards.
         """
         dimensions = program.sizing.dimensions if program.sizing else ()
         state = FrameState(program.state, program.inputs, dimensions) if program.state else None
-        first = CompiledPartition(program, report)
-        return cls(program.inputs, program.outputs, threads, compile_for, first, convention, state, dimensions)
+        first = Compiled(program, report)
+        return cls(program.inputs, program.outputs, threads, source, first, convention, state, dimensions)
 
     @property
     def dims(self) -> dict[str, tuple[int, int]]:
@@ -170,7 +182,7 @@ class Model:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
 
         If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there;
-        a model that has state or is partitioned takes none there.
+        a model that has state or control flow takes none there.
         """
         if not isinstance(inputs, (dict, Mapping)):
             raise InputError(
@@ -201,12 +213,12 @@ class Model:
         """Write the model as one `.twm` file."""
         if self._first is None:
             raise dynamic_shapes_error(self._ports, "be saved", self.specialised)
-        if self._first.program is None or self._first.question:
-            raise partitioned_error(self._first.question, "be saved")
+        if self._first.question:
+            raise needs_values_error(self._first.question, "be saved")
         if self._state and not self._first.program.state:
             raise UnsupportedError(f"the model has state, and cannot be saved: {self.specialised}")
-        with job(self._sources):
-            twm.write(self._first.program, path)
+        with job(self._files):
+            twm.write(self._source.complete(self._first.program) if self._source else self._first.program, path)
 
     def __copy__(self) -> Model:
         twin = object.__new__(type(self))
@@ -233,8 +245,11 @@ class Model:
         return self._file.compute(self._dispatch, values, repeatable=not self._state)
 
     def _dispatch(self, values: Sequence[Any]) -> list[Any]:
-        if (whole := self._whole) is not None and (outputs := whole.try_run(values)) is not None:
-            return outputs
+        try:
+            if (whole := self._whole) is not None and (outputs := whole.try_run(values)) is not None:
+                return outputs
+        except UnmetRequirement:
+            pass  # Another program may take them.
         if whole is not None and (outputs := whole.try_queue(values)) is not None:
             return outputs
         if any(map(is_on_gpu, values)) and not (self._state or self._is_dynamic):
@@ -246,8 +261,8 @@ class Model:
         # DLPack does not promise a `shape`. Without one, what the capsule says is checked below.
         shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
         ready = self._ready(self._key(tuple(map(tuple, shapes))))
-        if (executable := ready.executable) is None or ready.partition.question:
-            raise partitioned_error(ready.partition.question, "take tensors that are on the GPU")
+        if (executable := ready.executable).program.sizing or ready.compiled.question:
+            raise UnsupportedError("values decide the model's course, so it takes no tensors that are on the GPU")
 
         def argument(value: Any, port: Port, role: str) -> AnyArray:
             name = f"{role} {port.name!r}"
@@ -272,66 +287,73 @@ class Model:
         return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays)
 
     def _run_arrays(self, arrays: list[Array]) -> list[Array]:
-        if not self._is_dynamic:
-            return self._run_partitions(arrays)
-        try:
-            return cast(Executable, self._ready(_ANY_SHAPES).executable).run(arrays)
-        except UnmetRequirement as unmet:
-            if self._compile_for is None:
-                raise
-            try:
-                return self._run_partitions(arrays)
-            except ModelError as error:
-                raise UnmetRequirement(f"{unmet}.\n  Compiled for these sizes: {error}") from None
-
-    def _run_partitions(self, slots: list[Array]) -> list[Array]:
-        key = self._key(tuple([array.shape for array in slots]))
+        shapes = tuple([array.shape for array in arrays])
+        key, first_refusal = _ANY_SHAPES if self._is_dynamic else self._key(shapes), None
         while True:
-            ready = self._ready(key)
-            partition, results = ready.partition, []
-            if ready.executable is not None:
-                results = ready.executable.run(
-                    slots if partition.reads is None else [slots[n] for n in partition.reads]
-                )
-            if partition.question is None:
+            try:
+                ready = self._ready(key)
+                results = ready.executable.run(arrays)
+            except UnmetRequirement as unmet:
+                if (wider := self._fallback(key, shapes)) is None:
+                    raise first_refusal or unmet from None
+                key, first_refusal = wider, first_refusal or unmet
+                continue
+            except (ModelError, InputError) as error:
+                if first_refusal is None:
+                    raise
+                raise UnmetRequirement(f"{first_refusal}.\n  Without assuming that: {error}") from None
+            if not ready.compiled.question:
                 return results
-            slots += results
-            key = (*key, partition.question.answer(slots, partition.body._run if partition.body else None))
+            key = (key[0], None, *key[2:], (results[0].shape, results[0].tobytes()))
+
+    def _fallback(self, key: _Key, shapes: tuple[tuple[int, ...], ...]) -> _Key | None:
+        """The program to try if this one has assumed what is not so."""
+        if self._source is None:
+            return _GENERAL if key is _ANY_SHAPES and self._first and self._first.program.general else None
+        if key is _ANY_SHAPES and self._dimensions:
+            return self._key(shapes)
+        return (*self._key(shapes), None) if len(key) == 1 else None
 
     def _arrays(self, values: Sequence[Any]) -> list[Array]:
         return [to_native(to_array(x, f"input {port.name!r}", port.dtype)) for port, x in zip(self.inputs, values)]
 
     def _key(self, shapes: tuple[tuple[int, ...], ...]) -> _Key:
-        if (shapes,) not in self._partitions:
-            check_shapes(self._ports, {port.name: shape for port, shape in zip(self._ports, shapes)}, self._dimensions)
+        if (shapes,) not in self._programs:
+            named = {port.name: shape for port, shape in zip(self._ports, shapes)}
+            self._source.check_shapes(named) if self._source else check_shapes(self._ports, named, self._dimensions)
         return (shapes,)
 
     def _ready(self, key: _Key) -> _Ready:
-        ready = self._partitions.get(key) or self._prepare(key)
+        ready = self._programs.get(key) or self._prepare(key)
         ready.last_used = time.monotonic()
         return ready
 
     def _prepare(self, key: _Key) -> _Ready:
         with self._compiling:
-            if found := self._partitions.get(key):
+            if found := self._programs.get(key):
                 return found
-            shapes, *answers = key
-            if (partition := None if answers or (self._is_dynamic and key != _ANY_SHAPES) else self._first) is None:
-                assert self._compile_for is not None
-                partition = self._compile_for({port.name: shape for port, shape in zip(self._ports, shapes)}, answers)
-            self.report = partition.report or self.report
-            # Each call uses one last partition, so counting those never drops one that the newest calls need.
-            held, ends = partition.nbytes, 1
-            for old, other in sorted(self._partitions.items(), key=lambda entry: -entry[1].last_used):
-                held, ends = held + other.partition.nbytes, ends + (other.partition.question is None)
-                if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and old != key[: len(old)]:
-                    del self._partitions[old]
-            self._partitions[key] = ready = _Ready(
-                partition, link(partition.program, self.threads) if partition.program else None
-            )
-            if partition is self._first and not partition.question and partition.reads is None and not self._state:
+            compiled = self._compile(key)
+            self.report = compiled.report or self.report
+            # Each call ends in one program, so counting those never drops one that the newest calls need.
+            held, ends = compiled.nbytes, 1
+            for old, other in sorted(self._programs.items(), key=lambda entry: -entry[1].last_used):
+                held, ends = held + other.compiled.nbytes, ends + (not other.compiled.question)
+                is_needed = other.compiled is self._first or old == key[: len(old)]
+                if (ends > MAX_SPECIALISATIONS or held > MAX_SPECIALISED_BYTES) and not is_needed:
+                    del self._programs[old]
+            self._programs[key] = ready = _Ready(compiled, link(compiled.program, self.threads))
+            if compiled is self._first and not compiled.question and not self._state:
                 self._whole = ready.executable
             return ready
+
+    def _compile(self, key: _Key) -> Compiled:
+        if self._first and (key is _ANY_SHAPES or not (self._is_dynamic or key[1:])):
+            return self._first
+        if self._first and self._first.program.general and key is _GENERAL:
+            return Compiled(self._first.program.general)
+        assert self._source is not None
+        shapes = {port.name: shape for port, shape in zip(self._ports, key[0])}
+        return self._source.specialise(shapes, key[2:] if key[1:] else None)
 
 
 def link(program: Program, threads: int) -> Executable:
@@ -345,15 +367,15 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Arra
     arrays = model._arrays([inputs[port.name] for port in model.inputs])
     arrays += model._state.initial(arrays) if model._state else []
     ready = model._ready(_ANY_SHAPES if model._is_dynamic else model._key(tuple(array.shape for array in arrays)))
-    if ready.executable is None or ready.partition.question:
-        raise partitioned_error(ready.partition.question, "be profiled")
+    if ready.compiled.question:
+        raise needs_values_error(ready.compiled.question, "be profiled")
     return ready.executable, arrays
 
 
 def clock_of(model: Model) -> str | None:
     """The name of the device that the model has run on, if that times its own work."""
-    executables = [ready.executable for ready in list(model._partitions.values())]
-    return next((each.kernels.clock for each in executables if each and each.kernels.clock), None)
+    executables = [ready.executable for ready in list(model._programs.values())]
+    return next((each.kernels.clock for each in executables if each.kernels.clock), None)
 
 
 def first_program(model: Model) -> Program | None:
@@ -361,10 +383,10 @@ def first_program(model: Model) -> Program | None:
     return model._first.program if model._first else None
 
 
-def partitioned_error(question: Question | None, purpose: str) -> UnsupportedError:
+def needs_values_error(question: str, purpose: str) -> UnsupportedError:
     return UnsupportedError(
-        f"the model is partitioned as it runs, so it cannot {purpose}.\n"
-        f"  The first partition ends at {question and question.origin}.\n"
+        f"the model is compiled for the values that it meets, so it cannot {purpose}.\n"
+        f"  The first is at {question}.\n"
         "  Make those values constants of the model, or export the part before that node by itself."
     )
 

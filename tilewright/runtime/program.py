@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import pairwise
+from typing import TypeAlias
 
 from tilewright.dtypes import Array
 from tilewright.errors import TargetError
+from tilewright.runtime import abi
 from tilewright.runtime.failures import Check, Stray, explain
+from tilewright.runtime.flow import Control
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
 from tilewright.runtime.mapping import MappedFile
@@ -18,6 +21,8 @@ from tilewright.runtime.sizing import Dimension, Sizing
 from tilewright.runtime.state import StateSlot
 
 CPU = "cpu"
+
+Flow: TypeAlias = Control[int, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -83,12 +88,11 @@ class Step:
     failure: str = ""  # What it means if an index is out of range.
 
 
-def segments(steps: Sequence[Step]) -> Iterator[tuple[int, Sequence[Step]]]:
-    """Each run of steps on one device, with the position of its first."""
-    first = 0
-    for _, group in groupby(steps, lambda step: step.device):
-        yield first, (run := list(group))
-        first += len(run)
+def segments(steps: Sequence[Step], flow: Sequence[Flow] = ()) -> Iterator[tuple[int, Sequence[Step]]]:
+    """Each run of steps on one device with no control between them, and the position of its first."""
+    changes = {n for n in range(1, len(steps)) if steps[n].device != steps[n - 1].device}
+    for first, end in pairwise(sorted({0, len(steps), *changes, *(control.before for control in flow)})):
+        yield first, steps[first:end]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,24 @@ class Program:
     state: tuple[StateSlot, ...] = ()
     file: MappedFile | None = None  # That the weights lie in, and that others may write into.
     npu: Npu | None = None  # The description that it was compiled for. A file need not have it.
+    flow: tuple[Flow, ...] = ()  # Only with a `Sizing`.
+    # For sizes that fail its guards: the same model, compiled without assuming them. The two share their weights.
+    general: Program | None = None
+
+    @property
+    def first_variable(self) -> int:
+        """Its base. The one before, behind the ports, holds the address of all bases."""
+        return abi.FIRST_PORT + len(self.inputs) + len(self.outputs) + 1
+
+    @property
+    def bases(self) -> int:
+        return self.first_variable + self.sizing.variables if self.sizing else self.first_variable - 1
+
+    @property
+    def decided_outputs(self) -> set[int]:
+        """The positions of those whose shapes are known only after a run. The program allocates them."""
+        formulas, outputs = (self.sizing.varying, self.sizing.outputs) if self.sizing else (set(), ())
+        return {position for position, shape in enumerate(outputs) if not formulas.isdisjoint(shape)}
 
     @property
     def variants(self) -> list[Program]:

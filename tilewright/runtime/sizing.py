@@ -1,7 +1,8 @@
 """How a program that serves many shapes finds the numbers for one call.
 
 The sizes that its kernels take, the places of its tensors and the choice among a kernel's buckets are all formulas
-of the dynamic dimensions. They stand in one list, in which each refers to earlier ones by position.
+of the dynamic dimensions, and of the variables of `flow.py`. They stand in one list,
+in which each refers to earlier ones by position.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class Dimension:
 
 
 class Formula(NamedTuple):
-    """The "number" `left`, the "dimension" at that position, or an operation on two earlier formulas."""
+    """The "number" `left`, the "dimension" or the "variable" at that position, or an operation on earlier formulas."""
 
     op: str
     left: int
@@ -58,5 +59,14 @@ class Sizing:
     guards: tuple[Guard, ...]
     outputs: tuple[tuple[int, ...], ...]  # The shapes. These and `memory` are formulas.
     memory: tuple[int, int, int]  # The bytes of the arena, of scratch memory, and of each thread's.
-    measured: int = 0  # How many sizes its kernels work out for later ones.
+    variables: int = 0
     samples: tuple[Mapping[str, int], ...] = ()  # Sizes across the ranges, at which it is tuned. A file lacks them.
+
+    @property
+    def varying(self) -> set[int]:
+        """The formulas that read a variable, and so can be worked out only as the program runs."""
+        found: set[int] = set()
+        for position, (op, left, right) in enumerate(self.formulas):
+            if op == "variable" or (op in OPERATIONS and (left in found or right in found)):
+                found.add(position)
+        return found

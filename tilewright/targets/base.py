@@ -13,7 +13,6 @@ from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import DECIDING, Pass, passes_at, run_passes
 from tilewright.relay_like.planning.kernel_names import with_unique_names
 from tilewright.relay_like.planning.kernels import KernelGraph, Task, extract_kernels
-from tilewright.relay_like.planning.measured_sizes import measure_first
 from tilewright.relay_like.planning.shape_buckets import with_bucket_points, with_shape_buckets
 from tilewright.relay_like.planning.state import update_in_place
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
@@ -85,6 +84,7 @@ class Target(ABC):
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
+    runs_control = False  # Whether branches and loops can stand between its kernels.
     runs_plain_loops = True  # Whether it can run a kernel that has no schedule.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
     device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.
@@ -151,9 +151,7 @@ class Target(ABC):
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
         kernels = extract_kernels(graph, opt_level, self.alignment)
-        return (
-            with_shape_buckets(update_in_place(measure_first(kernels))) if graph.sizes and self.takes_sizes else kernels
-        )
+        return with_shape_buckets(update_in_place(kernels)) if graph.sizes and self.takes_sizes else kernels
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""

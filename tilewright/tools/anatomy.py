@@ -58,9 +58,8 @@ class Recorder(Dump):
         """Of the steps that `ran`, or of all."""
         graph, offsets = self.latest, plan_memory(self.latest)[0]
         if ran is not None and graph.sizes and (program := first_program(model)):
-            outputs = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)]
             calls = tuple(_call_of(step, graph, program) for step in ran)
-            graph = replace(graph, calls=calls, outputs=outputs)
+            graph = replace(graph, calls=calls, flow=())
         steps: defaultdict[str, list[int]] = defaultdict(list)
         for step, call in enumerate(graph.calls):
             steps[call.task.key].append(step)

@@ -43,9 +43,12 @@ run:
   %succeeded = icmp eq i32 %ran, 0
   %ending = select i1 %succeeded, i64 $DO_COMMIT, i64 $DO_UNDO
   call i32 @perform(ptr %handle, i64 %ending, ptr null)
+  br i1 %succeeded, label %report, label %done
+report:
+  %reported = call i32 @perform(ptr %handle, i64 $DO_REPORT, ptr null)
   br label %done
 done:
-  %status = phi i32 [%sized, %size], [$TW_BAD_ARGUMENT, %bind], [%ran, %run]
+  %status = phi i32 [%sized, %size], [$TW_BAD_ARGUMENT, %bind], [%ran, %run], [%reported, %report]
   ret i32 %status
 }
 

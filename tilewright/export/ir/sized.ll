@@ -54,6 +54,21 @@ define ptr @${NAME}_current_output(ptr %handle, i32 %index) nounwind {
   ret ptr %port
 }
 
+define ptr @${NAME}_result(ptr %handle, i32 %index) nounwind {
+entry:
+  %port = call ptr @${NAME}_current_output(ptr %handle, i32 %index)
+  %none = icmp eq ptr %port, null
+  br i1 %none, label %nothing, label %found
+nothing:
+  ret ptr null
+found:
+  %bases = getelementptr i64, ptr %handle, i64 $PORT_BASES
+  %outputs = getelementptr i64, ptr %bases, i64 $FIRST_OUTPUT
+  %result.at = getelementptr i64, ptr %outputs, i32 %index
+  %result = load ptr, ptr %result.at
+  ret ptr %result
+}
+
 define internal ptr @current_port(ptr %handle, i32 %index, i64 %first, i32 %count) nounwind {
 entry:
   %has.handle = icmp ne ptr %handle, null

@@ -21,12 +21,18 @@ static void fail(const char *what, const char *why) {
     exit(1);
 }
 
-static void *allocate(const char *kind, const tw_port *port) {
-    void *data = calloc((size_t)port->bytes + 1, 1);
-    if (!data) fail(port->name, "out of memory");
+static void describe(const char *kind, const tw_port *port) {
     printf("%s %s: %s[", kind, port->name, port->dtype);
     for (int axis = 0; axis < port->rank; axis++) printf("%s%lld", axis ? ", " : "", (long long)port->shape[axis]);
     printf("]\n");
+}
+
+/* An output whose shape values decide has no size yet, and the context has the memory for it. */
+static void *allocate(const char *kind, const tw_port *port) {
+    if (port->bytes < 0) return NULL;
+    void *data = calloc((size_t)port->bytes + 1, 1);
+    if (!data) fail(port->name, "out of memory");
+    describe(kind, port);
     return data;
 }
 
@@ -39,7 +45,7 @@ static void read_file(const char *path, void *data, size_t bytes) {
 
 static void write_file(const char *path, const void *data, size_t bytes) {
     FILE *file = fopen(path, "wb");
-    if (!file || fwrite(data, 1, bytes, file) != bytes || fclose(file)) fail(path, "cannot be written");
+    if (!file || (bytes && fwrite(data, 1, bytes, file) != bytes) || fclose(file)) fail(path, "cannot be written");
 }
 
 //if sized
@@ -94,8 +100,9 @@ int main(int argc, char **argv) {
 
     for (int n = 0; n < ${MACRO}_OUTPUTS; n++) {
 //if sized
-        size_t bytes = (size_t)${NAME}_current_output(context, n)->bytes;
-        if (argument < argc) write_file(argv[argument++], outputs[n], bytes);
+        const tw_port *port = ${NAME}_current_output(context, n);
+        if (!outputs[n]) describe("output", port);
+        if (argument < argc) write_file(argv[argument++], ${NAME}_result(context, n), (size_t)port->bytes);
 //else
         if (argument < argc) write_file(argv[argument++], outputs[n], (size_t)${NAME}_output(n)->bytes);
 //end

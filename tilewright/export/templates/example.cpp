@@ -61,16 +61,20 @@ int main(int argc, char **argv) {
 //else
     for (int n = 0; const tw_port *port = ${NAME}_output(n); n++) {
 //end
-        outputs.emplace_back(port->bytes);
+        outputs.emplace_back(port->bytes < 0 ? 0 : port->bytes);  // Values decide its shape, if it has no size yet.
         results.push_back(outputs.back().data());
     }
 
     if (model.run(sources.data(), results.data()) != TW_OK) return fail("the model failed", model.message());
     std::cout << "ran the code for " << ${NAME}_cpu() << '\n';
 
-    for (const auto &output : outputs) {
-        if (argument >= argc) break;
+    for (int n = 0; n < ${MACRO}_OUTPUTS && argument < argc; n++) {
         std::ofstream file(argv[argument++], std::ios::binary);
-        if (!file.write(output.data(), output.size()).flush()) return fail(argv[argument - 1], "cannot be written");
+//if sized
+        file.write(static_cast<const char *>(model.result(n)), model.output(n)->bytes);
+//else
+        file.write(outputs[n].data(), outputs[n].size());
+//end
+        if (!file.flush()) return fail(argv[argument - 1], "cannot be written");
     }
 }

@@ -86,8 +86,8 @@ const char *${NAME}_failed_step(const ${NAME}_context *context);
 const char *${NAME}_cpu(void);
 //if sized
 
-/* This model has dynamic dimensions or state. A call takes three steps: set the sizes, prepare, and run. While the sizes
- * stay the same the first can be left out, and while the outputs' shapes do, the second.
+/* This model has dynamic sizes, control flow or state. A call takes three steps: set the sizes, prepare, and run.
+ * While the sizes stay the same the first can be left out, and while the outputs' shapes do, the second.
  *
  * In the ports above, a dynamic axis and `bytes` are -1. State is no port: each context has its own, which a run changes
  * only if it succeeds. */
@@ -109,6 +109,13 @@ tw_status ${NAME}_prepare(${NAME}_context *context, const void *const *inputs);
  * to the context, and change with it. Null past the last. */
 const tw_port *${NAME}_current_input(const ${NAME}_context *context, int index);
 const tw_port *${NAME}_current_output(const ${NAME}_context *context, int index);
+
+/* The elements of an output, after a run that has succeeded.
+ *
+ * If the list at the top says that its shape is known only after a run, the context has the memory for it, and keeps
+ * that until the next call. `prepare` then gives -1 for its `bytes`, the pointer that `run` is given for it is ignored,
+ * and `current_output` has its shape after the run. For any other output this is the pointer that `run` was given. */
+const void *${NAME}_result(const ${NAME}_context *context, int index);
 
 /* Puts the state back to what it was before the first run. The sizes stay. */
 tw_status ${NAME}_reset(${NAME}_context *context);
@@ -151,6 +158,7 @@ class $NAME {
 
     const tw_port *input(int index) const { return ${NAME}_current_input(context_, index); }
     const tw_port *output(int index) const { return ${NAME}_current_output(context_, index); }
+    const void *result(int index) const { return ${NAME}_result(context_, index); }
 
     /* Of the construction, or of the last call. */
 //else

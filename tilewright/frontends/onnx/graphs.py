@@ -14,7 +14,6 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import Converter
 from tilewright.frontends.problems import Refusals, blame
-from tilewright.frontends.walking import walk
 from tilewright.relay_like import Value
 
 
@@ -57,13 +56,15 @@ class SourceGraph:
         values = {**{each: captured[each] for each in self.captures}, **self.weights, **dict(zip(self.inputs, inputs))}
         refusals, caller = Refusals(), b.sources
         try:
-            with walk(b, self.nodes, values, self.reads) as nodes:
-                for node in nodes:
+            for node in self.nodes:
+                # Nothing is known about what follows a refused node, so that is passed over.
+                if all(each in values for each in node.reads):
                     b.sources = caller if self.inlined else (*caller[:1], node.name)
                     with blame(name), refusals.watch(node.name, node.operator):
                         self._convert(node, b, values)
         finally:
-            # Also if the import stops at a question, so that the user need not run a partition to hear of these.
+            b.sources = caller
+            # Also if the import stops at a question, so that the user need not run the model to hear of these.
             if name:
                 refusals.raise_if_any(name)
             refusals.pass_up(self.inlined)

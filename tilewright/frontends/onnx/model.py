@@ -11,7 +11,8 @@ import onnx
 
 from tilewright.errors import ModelError, OptionError, UnsupportedError
 from tilewright.files import PathLike
-from tilewright.frontends.folding import FoldingBuilder, import_partition
+from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.function import Function
 from tilewright.frontends.onnx.functions import read_functions
 from tilewright.frontends.onnx.graphs import SourceGraph
 from tilewright.frontends.onnx.ports import UNKNOWN, read_ports
@@ -19,8 +20,8 @@ from tilewright.frontends.onnx.reading import Reader
 from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.values import KINDS
-from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import blame
+from tilewright.frontends.specialising import import_for_values
 from tilewright.relay_like import Graph, Value
 from tilewright.runtime.ports import Port
 
@@ -49,14 +50,14 @@ class OnnxModel:
 
     @property
     def function(self) -> Function:
-        return Function(self.inputs, self._build, self._graph.outputs, draws=self._graph.draws)
+        return Function(self.inputs, self._build, self._graph.outputs, draws=self._graph.draws, names_bind=False)
 
     def to_graph(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         """The graph for inputs of these shapes, if the model is one. Only those with dynamic shapes need one."""
         if lacking := [port for port in self.inputs if port.name not in shapes and not port.is_static]:
             raise OptionError(f"{self.name} needs a shape for its input {lacking[0]}")
         fixed = {port.name: tuple(map(int, shapes.get(port.name, port.shape or ()))) for port in self.inputs}
-        return import_partition(self.function, fixed, ()).whole_graph()
+        return import_for_values(self.function, fixed).whole_graph()
 
     def _build(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         with blame(self.name):

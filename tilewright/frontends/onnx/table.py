@@ -62,7 +62,7 @@ class Converter(BaseConverter):
             if type(x) is NarrowValue and NarrowValue not in kinds:
                 raise UnsupportedError(f"its input number {position + 1} is {KINDS[NarrowValue]}; dequantise it first")
             if x is not None and type(x) not in kinds:
-                wanted = " or ".join(KINDS[kind] for kind in kinds if kind is not NarrowValue)
+                wanted = " or ".join(dict.fromkeys(KINDS[kind] for kind in kinds if kind is not NarrowValue))
                 raise ModelError(f"its input number {position + 1} is {KINDS[type(x)]}, and must be {wanted}")
         results = _checked_results(b, self.call(b, *inputs, **keywords))
         if self.in_float32 and inputs and inputs[0]:

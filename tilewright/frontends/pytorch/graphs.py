@@ -24,7 +24,6 @@ from tilewright.frontends.pytorch.table import (
     touches_complex,
 )
 from tilewright.frontends.pytorch.weights import Weights
-from tilewright.frontends.walking import walk
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,14 @@ class SourceGraph:
             values[each] = value
         refusals, caller = Refusals(), b.sources
         try:
-            with walk(b, self.nodes, values, self.reads) as nodes:
-                for node in nodes:
+            for node in self.nodes:
+                # Nothing is known about what follows a refused node, so that is passed over.
+                if all(each in values for each in node.reads):
                     b.sources = (*caller[:1], node.name)
                     with blame(name), refusals.watch(node.name, node.operator):
                         values[node.name] = _convert(node, b, values, symbols)
         finally:
+            b.sources = caller
             refusals.raise_if_any(name or "its body")
         return list(_filled(self.outputs, values))
 

@@ -14,7 +14,7 @@ import torch
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.partitioning import Function
+from tilewright.frontends.function import Function
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.symbolic.integers import is_exact, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis, to_integers
 from tilewright.relay_like.ops.stages import replaced
@@ -51,5 +52,15 @@ def select_rows(b: FoldingBuilder, condition: Value, x: Value, y: Value) -> Any:
 
 def flipped(b: FoldingBuilder, x: Value, axes: Collection[int]) -> Any:
     steps = [-1 if axis in axes and size else 1 for axis, size in enumerate(x.shape)]
-    starts = [size - 1 if step < 0 else 0 for step, size in zip(steps, shape_of(x))]
+    starts = [
+        (most(size - 1, 0) if is_exact(size) else size - 1) if step < 0 else 0 for step, size in zip(steps, shape_of(x))
+    ]
     return b.slice(x, starts=starts, sizes=x.shape, steps=steps)
+
+
+def padded_with(b: FoldingBuilder, x: Value, margins: Sequence[Sequence[int]], fill: Value | None) -> Any:
+    """By default with zeros."""
+    if fill is None or b.is_constant(fill):
+        return b.pad(x, pads=margins, value=0 if fill is None else b.number(fill, "the padding"))
+    inside = b.pad(b.broadcast_to(True, shape=x.shape), pads=margins, value=0)
+    return b.where(inside, b.pad(x, pads=margins, value=0), b.reshape(fill, shape=()))

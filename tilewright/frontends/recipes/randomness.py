@@ -13,7 +13,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.converter import at_least_float32
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.partitioning import Function
+from tilewright.frontends.function import Function
 from tilewright.frontends.recipes.stopping import require
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port

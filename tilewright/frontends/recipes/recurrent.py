@@ -30,7 +30,7 @@ from tilewright.relay_like.ops.recurrent import ACTIVATIONS
 from tilewright.te.index import as_index
 
 MAX_UNROLLED_STEPS = 256  # Each takes some milliseconds to compile.
-# A thousand steps of an LSTM. A longer sequence that is no scan is stepped through from Python.
+# A thousand steps of an LSTM. A longer sequence that is no scan is a loop.
 MAX_UNROLLED_NODES = 24_000
 
 Activation: TypeAlias = Callable[[FoldingBuilder, Value], Any]
@@ -154,7 +154,7 @@ def lstm(
 
 def _scanning(op: _Scan, activations: Sequence[Activation], *more: Value, **attributes: Any) -> _Scan | None:
     """The operator with its attributes, unless it lacks one of the activations."""
-    trial = FoldingBuilder((), None)
+    trial = FoldingBuilder()
     x = trial.input("x", (2,))
     nodes = [trial.producers.get(activation(trial, x)) for activation in activations]
     names = tuple(node.op for node in nodes if node and node.op in ACTIVATIONS and node.inputs == (x,))
@@ -222,17 +222,17 @@ def _run(
     states = [b.reshape(at_least_float32(b, state or zeros), shape=(1, *shape)) for state in initial]
     masks = _masks(b, lengths, steps, batch)
 
-    def step(b: FoldingBuilder, number: Value, going: Value, old: Sequence[Value], outer: Sequence[Value]) -> Iteration:
+    def step(number: Value, old: Sequence[Value]) -> Iteration:
         at = b.reshape(b.sub(steps - 1, number) if reverse else number, shape=(1,))
-        row, *mask = (b.take(each, at) for each in outer[len(own) :])
-        new = cell(b, row, old, outer[: len(own)])
+        row, *mask = (b.take(each, at) for each in (rows, *masks))
+        new = cell(b, row, old, own)
         if mask:
             new = [b.where(mask[0], after, before) for after, before in zip(new, old)]
         return Iteration(new, [b.reshape(new[0], shape=shape)])
 
-    count, invariant = b.constant(steps, "int64"), [*own, rows, *masks]
-    *states, y = repeat(b, Loop(step, count, None, states, invariant, [(shape, rows.dtype)]), MAX_UNROLLED_NODES)
-    if reverse and steps:
+    loop = Loop(step, b.constant(steps, "int64"), None, states, [(shape, rows.dtype)])
+    *states, y = repeat(b, loop, MAX_UNROLLED_NODES)
+    if reverse:
         y = flipped(b, y, [0])
     if masks:
         y = b.where(masks[0], y, 0.0)
@@ -244,6 +244,6 @@ def _masks(b: FoldingBuilder, lengths: Value | None, steps: int, batch: int) -> 
     if lengths is None:
         return []
     lengths = checked_lengths(b, lengths, batch, steps)
-    if b.is_constant(lengths) and (b.array(lengths, "the lengths") == steps).all():
+    if b.is_constant(lengths) and not is_symbolic(steps) and (b.array(lengths, "the lengths") == steps).all():
         return []
     return [b.less(b.positions(steps, trailing_axes=2), b.reshape(lengths, shape=(batch, 1)))]

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
@@ -24,6 +26,8 @@ def repeated(b: FoldingBuilder, x: Value, axis: int, count: int, *, as_a_whole: 
 
 def tiled(b: FoldingBuilder, x: Value, counts: Sequence[int]) -> Any:
     """As `numpy.tile`."""
+    if not all(assume(count >= 0) for count in counts):
+        raise ModelError(f"the multiples {list(counts)} must not be negative")
     pairs = list(zip(counts, (1,) * (len(counts) - x.type.rank) + shape_of(x)))
     if any(as_index(count) != 1 for count in counts):
         x = b.reshape(x, shape=[n for _, size in pairs for n in (1, size)])

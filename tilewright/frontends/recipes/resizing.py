@@ -1,4 +1,7 @@
-"""Resizing. Resampling is separable, so it goes one axis at a time, by tables worked out here."""
+"""Resizing. Resampling is separable, so it goes one axis at a time.
+
+The tables of positions and weights are computed by operators, in float64. For fixed sizes they are constants.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial, reduce
-from itertools import compress
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontends.branches import branch
 from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
-from tilewright.frontends.recipes.dynamic_resizing import MAX_DENOMINATOR, resize_dynamic_axis
+from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import repeated
-from tilewright.frontends.symbolic.integers import NeedsFixedSizes, is_symbolic
+from tilewright.frontends.recipes.resampling import along, blend, pick
+from tilewright.frontends.recipes.stopping import require
+from tilewright.frontends.symbolic.integers import assume, is_exact, is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
+from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
 Transformation: TypeAlias = Literal[
@@ -35,17 +40,11 @@ Transformation: TypeAlias = Literal[
 ]
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_unless_shrinking"]
+Real: TypeAlias = float | Value  # A scalar, if it is known only when the model runs.
 
-MAX_UNROLLED_TAPS = 4
-DECIMALS = 9  # Coordinates are rounded to so many before any decision, so that rounding errors never break a tie.
+MAX_DENOMINATOR = 4096  # Of the fraction that a scale is taken for.
+PRECISION = 1e9  # Coordinates are rounded to its reciprocal before any decision, so that errors never break a tie.
 WHOLE_AXIS = (0.0, 1.0)
-
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
 @dataclass(frozen=True)
@@ -55,58 +54,73 @@ class _Stretch:
     axis: int
     old: int
     new: int
-    scale: float
-    region: tuple[float, float]
+    scale: Real
+    region: tuple[Real, Real] = WHOLE_AXIS
 
-    def coordinates(self, transformation: Transformation) -> Array:
+    @property
+    def is_fixed(self) -> bool:
+        return not is_symbolic((self.old, self.new))
+
+    @property
+    def changes(self) -> bool:
+        return as_index(self.new) != as_index(self.old) or (self.scale, *self.region) != (1, *WHOLE_AXIS)
+
+    def coordinates(self, b: FoldingBuilder, transformation: Transformation) -> Any:
         """Where in the input each element of the result lies."""
-        at = np.arange(self.new, dtype=np.float64)
-        centres = (at + 0.5) / self.scale - 0.5
+        at, (old, new, scale) = b.convert(b.positions(self.new), "float64"), _reals(b, self.old, self.new, self.scale)
+        centres = b.sub(b.div(b.add(at, 0.5), scale), 0.5)
         match transformation:
             case "half_pixel":
                 return centres
             case "half_pixel_symmetric":
-                return centres + (self.old - self.new / self.scale) / 2
+                return b.add(centres, b.div(b.sub(old, b.div(new, scale)), 2))
             case "pytorch_half_pixel":
-                return centres if self.new > 1 else at
+                return b.where(b.less(1, new), centres, at)
             case "align_corners":
-                return at * (self.old - 1) / max(self.new - 1, 1)
+                return b.div(b.mul(at, b.sub(old, 1)), b.maximum(b.sub(new, 1), 1))
             case "asymmetric":
-                return at / self.scale
+                return b.div(at, scale)
             case "tf_half_pixel_for_nn":
-                return centres + 0.5
+                return b.add(centres, 0.5)
             case "tf_crop_and_resize":
-                start, end = self.region
-                return (start + (end - start) * (at / (self.new - 1) if self.new > 1 else at + 0.5)) * (self.old - 1)
+                start, end = _reals(b, *self.region)
+                share = b.where(b.less(1, new), b.div(at, b.maximum(b.sub(new, 1), 1)), 0.5)
+                return b.mul(b.add(start, b.mul(b.sub(end, start), share)), b.sub(old, 1))
 
 
 @dataclass(frozen=True)
 class _Filter:
-    weight: Callable[[Array], Array]  # Of an element at some distance.
+    weight: Callable[[FoldingBuilder, Value], Any]  # Of an element at some distance.
     radius: int
     antialias: bool = False
     exclude_outside: bool = False
 
-    def tables(self, stretch: _Stretch, coordinates: Array) -> tuple[Array, Array]:
-        """For each element of the result, a row of positions in the input and a row of their weights."""
-        squeeze = min(stretch.scale, 1) if self.antialias else 1
-        reach = math.ceil(self.radius / squeeze)
-        check_table(2 * reach * stretch.new)
-        positions = np.floor(coordinates.round(DECIMALS))[:, None] + np.arange(1 - reach, reach + 1)
-        weights = self.weight(np.abs(positions - coordinates[:, None]) * squeeze)
+    def apply(self, b: FoldingBuilder, x: Value, stretch: _Stretch, transformation: Transformation) -> Any:
+        squeeze = b.minimum(*_reals(b, stretch.scale if self.antialias else 1, 1))
+        reach = _whole(b, b.ceil(b.div(self.radius, squeeze)), "the filter's width")
+        if not is_symbolic(count := 2 * reach * stretch.new):
+            check_table(count)
+        # A row for each element of the result.
+        centres = b.unsqueeze(stretch.coordinates(b, transformation), 1)
+        taps = b.convert(b.add(b.positions(2 * reach), 1 - reach), "float64")
+        positions = b.add(b.floor(_rounded(b, centres)), taps)
+        weights = self.weight(b, b.mul(b.abs(b.sub(positions, centres)), squeeze))
         if self.exclude_outside:
-            weights = np.where((positions < 0) | (positions >= stretch.old), 0, weights)
-        totals = weights.sum(axis=1, keepdims=True)
-        return positions.clip(0, stretch.old - 1), weights / np.where(totals == 0, 1, totals)
+            weights = b.where(_is_inside(b, positions, stretch), weights, 0)
+        if self.exclude_outside or self.antialias:
+            totals = b.reduce_sum(weights, axes=(1,), keepdims=True)
+            weights = b.div(weights, b.where(b.equal(totals, 0), 1, totals))
+        return blend(b, x, stretch.axis, positions, weights, ragged=self.antialias)
 
 
-def _linear(distance: Array) -> Array:
-    return np.where(distance < 1, 1 - distance, 0)
+def _linear(b: FoldingBuilder, distance: Value) -> Any:
+    return b.maximum(b.sub(1, distance), 0)
 
 
-def _cubic(a: float, distance: Array) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    return np.where(distance < 1, near, np.where(distance < 2, a * (distance - 1) * (distance - 2) ** 2, 0))
+def _cubic(a: float, b: FoldingBuilder, distance: Value) -> Any:
+    near = b.add(b.mul(b.sub(b.mul(distance, a + 2), a + 3), b.mul(distance, distance)), 1)
+    rest = b.maximum(b.sub(2, distance), 0)
+    return b.where(b.less(distance, 1), near, b.mul(b.mul(b.sub(distance, 1), float(a)), b.mul(rest, rest)))
 
 
 def resize(
@@ -117,15 +131,15 @@ def resize(
     transformation: Transformation = "half_pixel",
     axes: Sequence[int] | None = None,
     sizes: Sequence[int] | None = None,
-    scales: Sequence[float | None] | None = None,
+    scales: Sequence[Real | None] | None = None,
     antialias: bool = False,
     rounding: Rounding = "round_prefer_floor",
     cubic_coefficient: float = -0.75,
     exclude_outside: bool = False,
     policy: Policy = "stretch",
-    regions: Sequence[tuple[float, float]] | None = None,
+    regions: Sequence[tuple[Real, Real]] | None = None,
     fill: float = 0.0,
-) -> Value:
+) -> Any:
     """Resize `axes`, by default all, to `sizes` or by `scales`. The options mean what those of ONNX's Resize do.
 
     With both, the sizes give the shape, and each scale that is not None the coordinates. That is PyTorch's rule.
@@ -133,91 +147,143 @@ def resize(
     modes are `half_pixel` or `align_corners`; with antialiasing they exclude the outside, and the coefficient is -0.5.
     """
     axes = range(x.type.rank) if axes is None else to_axes(tuple(axes), x.type.rank)
-    ends = [WHOLE_AXIS] * len(axes) if regions is None else [(_as_meant(lo), _as_meant(hi)) for lo, hi in regions]
     factors = (None,) * len(axes) if scales is None else to_tuple("scales", tuple(scales), len(axes))
-    if not all(sizes is not None if factor is None else 0 < factor < math.inf for factor in factors):
-        raise ModelError(f"the scales {list(factors)} must be positive and finite")
-    wanted: Sequence[Any] = (None,) * len(axes) if sizes is None else to_tuple("sizes", tuple(sizes), len(axes))
-    fixed = [not is_symbolic((x.shape[axis], new)) for axis, new in zip(axes, wanted)]
-    for axis, new, by, region, is_fixed in zip(axes, wanted, factors, ends, fixed):
-        changes = by not in (None, 1) or (new is not None and as_index(new) != x.shape[axis])
-        is_plain = mode == "nearest" or (x.dtype in ("float32", "float64") and not (antialias or exclude_outside))
-        if not is_fixed and (policy != "stretch" or region != WHOLE_AXIS or (changes and not is_plain)):
-            raise NeedsFixedSizes("with these options, only axes of a fixed size can be resized")
-        if not is_fixed and changes:
-            method = rounding if mode == "nearest" else cubic_coefficient if mode == "cubic" else None
-            x = resize_dynamic_axis(b, x, axis, new, by and _as_meant(by), transformation, method)
-    axes, ends, factors = list(compress(axes, fixed)), list(compress(ends, fixed)), tuple(compress(factors, fixed))
+    for factor in factors:
+        complaint = "the scales must be positive and finite"
+        if isinstance(factor, Value):
+            require(b, b.logical_and(b.less(0, factor), b.less(factor, math.inf)), complaint)
+        elif sizes is None if factor is None else not 0 < factor < math.inf:
+            raise ModelError(f"{complaint}, not {factor}")
+    factors = tuple(factor and _as_meant(b, factor) for factor in factors)
+    ends = [(_as_meant(b, start), _as_meant(b, end)) for start, end in regions or [WHOLE_AXIS] * len(axes)]
     if sizes is None:
-        stretches = _by_scales(x, axes, tuple(filter(None, factors)), ends)
+        stretches = list(map(partial(_by_scale, b, x), axes, factors, ends))
     else:
-        stretches = _by_sizes(x, axes, tuple(compress(wanted, fixed)), ends, policy)
-        stretches = [replace(each, scale=_as_meant(by)) if by else each for each, by in zip(stretches, factors)]
+        stretches = _by_sizes(b, x, axes, to_tuple("sizes", tuple(sizes), len(axes)), policy)
+        stretches = [replace(each, scale=by or each.scale, region=to) for each, by, to in zip(stretches, factors, ends)]
     stretches = _in_order(x, stretches)
 
     if mode == "nearest":
-        for stretch in stretches:
-            x = _nearest(b, x, stretch, transformation, rounding)
+        x = _each_axis(b, x, stretches, partial(_nearest, transformation=transformation, rounding=rounding))
     else:
         weight, radius = (_linear, 1) if mode == "linear" else (partial(_cubic, cubic_coefficient), 2)
-        x = _interpolate(b, x, stretches, transformation, _Filter(weight, radius, antialias, exclude_outside))
+        kernel = _Filter(weight, radius, antialias, exclude_outside)
+        x = _interpolate(b, x, stretches, partial(kernel.apply, transformation=transformation))
     for stretch in stretches if transformation == "tf_crop_and_resize" else ():
-        coordinates = stretch.coordinates(transformation).round(DECIMALS)
-        if (outside := (coordinates < 0) | (coordinates > stretch.old - 1)).any():
-            x = b.where(_along(b, x, stretch.axis, outside, "bool"), b.convert(b.constant(fill, "float32"), x.dtype), x)
+        inside = along(b, x, stretch.axis, _is_inside(b, _rounded(b, stretch.coordinates(b, transformation)), stretch))
+        if inside.data is None or not inside.data.all():
+            x = b.where(inside, x, b.convert(b.constant(fill, "float32"), x.dtype))
     return x
 
 
-def _as_meant(number: float) -> float:
+def _reals(b: FoldingBuilder, *numbers: Any) -> list[Value]:
+    return [b.convert(x, "float64") if isinstance(x, Value) else b.constant(x, "float64") for x in numbers]
+
+
+def _rounded(b: FoldingBuilder, x: Value) -> Any:
+    return b.div(b.round(b.mul(x, PRECISION)), PRECISION)
+
+
+def _whole(b: FoldingBuilder, x: Value, what: str) -> int:
+    return cast(int, b.number(b.convert(x, "int64"), what))
+
+
+def _is_inside(b: FoldingBuilder, positions: Value, stretch: _Stretch) -> Any:
+    return b.logical_and(b.less_equal(0, positions), b.less_equal(positions, *_reals(b, stretch.old - 1)))
+
+
+def _as_meant(b: FoldingBuilder, number: Real) -> Real:
     """The simple fraction that a float32 stands for, if there is one: 3 / 0.6 must be 5, and not just below it."""
-    fraction = float(Fraction(number).limit_denominator(MAX_DENOMINATOR))
-    return fraction if float(np.float32(fraction)) == number else number
+    if not isinstance(number, Value):
+        fraction = float(Fraction(number).limit_denominator(MAX_DENOMINATOR))
+        return fraction if float(np.float32(fraction)) == number else number
+    number, denominators = b.convert(number, "float64"), np.arange(1.0, MAX_DENOMINATOR + 1)
+    fractions = b.div(b.round(b.mul(number, denominators)), denominators)
+    closest = b.gather(fractions, position_of(b, "reduce_min", b.abs(b.sub(fractions, number)), axis=0, keepdims=False))
+    return cast(Value, b.where(b.equal(*_reals(b, b.convert(closest, "float32"), number)), closest, number))
 
 
-def _by_scales(
-    x: Value, axes: Sequence[int], scales: tuple[float, ...], regions: Sequence[tuple[float, float]]
-) -> list[_Stretch]:
-    stretches = []
-    for axis, scale, (start, end) in zip(axes, map(_as_meant, scales), regions):
-        old = shape_of(x)[axis]
-        new = math.floor(round(old * (end - start) * scale, DECIMALS))
-        stretches.append(_Stretch(axis, old, new, scale, (start, end)))
-    return stretches
+def _by_scale(b: FoldingBuilder, x: Value, axis: int, scale: Any, region: tuple[Real, Real]) -> _Stretch:
+    old = shape_of(x)[axis]
+    simple = None if isinstance(scale, Value) else Fraction(scale).limit_denominator(MAX_DENOMINATOR)
+    if simple and float(simple) == scale and region == WHOLE_AXIS:  # As a formula, it stays related to other sizes.
+        return _Stretch(axis, old, old * simple.numerator // simple.denominator, scale)
+    size, factor, start, end = _reals(b, old, scale, *region)
+    new = b.floor(_rounded(b, b.mul(b.mul(size, b.sub(end, start)), factor)))
+    return _Stretch(axis, old, _whole(b, new, "the new size"), scale, region)
 
 
 def _by_sizes(
-    x: Value, axes: Sequence[int], sizes: tuple[int, ...], regions: Sequence[tuple[float, float]], policy: Policy
+    b: FoldingBuilder, x: Value, axes: Sequence[int], sizes: tuple[int, ...], policy: Policy
 ) -> list[_Stretch]:
     olds = [shape_of(x)[axis] for axis in axes]
-    scales = [Fraction(new, old or 1) for new, old in zip(sizes, olds)]
+    scales = list(map(partial(_ratio, b), sizes, olds))
     if policy != "stretch":
-        common = (min if policy == "not_larger" else max)(scales)
-        scales, sizes = [common] * len(axes), tuple(math.floor(common * old + Fraction(1, 2)) for old in olds)
-    return list(map(_Stretch, axes, olds, sizes, map(float, scales), regions))
+        common = reduce(b.minimum if policy == "not_larger" else b.maximum, _reals(b, *scales))
+        lengths = [b.floor(_rounded(b, b.add(b.mul(common, old), 0.5))) for old in _reals(b, *olds)]
+        sizes = tuple(_whole(b, length, "the new size") for length in lengths)
+        scales = [common if common.data is None else float(common.data)] * len(axes)
+    return list(map(_Stretch, axes, olds, sizes, scales))
+
+
+def _ratio(b: FoldingBuilder, new: int, old: int) -> Real:
+    if not is_symbolic((new, old)):
+        return new / old if old else 1.0
+    if is_symbolic(old) and (factor := (as_index(new) // as_index(old)).value) and as_index(new - factor * old) == 0:
+        return float(factor)
+    top, bottom = _reals(b, new, old)
+    return cast(Value, b.div(b.maximum(top, 1), b.maximum(bottom, 1)))
 
 
 def _in_order(x: Value, stretches: Sequence[_Stretch]) -> list[_Stretch]:
     """Those that change something, after a check. Shrinking comes first, which leaves less for the others to do."""
     for each in stretches:
-        if each.new < 0 or (each.new and not each.old):
-            raise ModelError(f"axis {each.axis} of {x.type} cannot be resized to {each.new} elements")
-        check_table(each.new)
-    changes = [each for each in stretches if (each.new, each.scale, each.region) != (each.old, 1, WHOLE_AXIS)]
-    return sorted((each for each in changes if each.old), key=lambda each: (each.new / each.old, -each.axis))
+        complaint = f"axis {each.axis} of {x.type} cannot be resized to {each.new} elements"
+        if not (assume(each.new >= 0, complaint) and assume((each.old > 0) | (each.new <= 0), complaint)):
+            raise ModelError(complaint)
+        if each.is_fixed:
+            check_table(each.new)
+    changes = [each for each in stretches if each.changes and as_index(each.old) != 0]
+    return sorted(changes, key=lambda x: (as_index(x.new).typical / max(as_index(x.old).typical, 1), -x.axis))
+
+
+_Method: TypeAlias = Callable[[FoldingBuilder, Value, _Stretch], Any]
+
+
+def _each_axis(b: FoldingBuilder, x: Value, stretches: Sequence[_Stretch], method: _Method) -> Any:
+    for stretch in stretches:
+        if as_index(stretch.new) == 0:
+            x = b.slice_along(x, stretch.axis, 0, 0)
+        elif isinstance(stretch.scale, Value) and (is_exact(stretch.new) or stretch.is_fixed) and b.is_symbolic:
+            # Most often such an axis is the batch or the channels, whose elements must not be mixed.
+            stays = [b.equal(*_reals(b, *pair)) for pair in zip((stretch.scale, *stretch.region), (1, *WHOLE_AXIS))]
+            same = partial(b.reshape_to, x, replaced(x.shape, stretch.axis, stretch.new))
+            x = branch(b, reduce(b.logical_and, stays), same, partial(method, b, x, stretch))
+        else:
+            x = method(b, x, stretch)
+    return x
 
 
 def _nearest(b: FoldingBuilder, x: Value, stretch: _Stretch, transformation: Transformation, rounding: str) -> Any:
-    if stretch.new == 0:
-        return b.slice_along(x, stretch.axis, 0, 0)
-    if rounding == "floor_unless_shrinking":
-        rounding = "ceil" if stretch.scale < 1 else "floor"
-    positions = _ROUNDINGS[rounding](stretch.coordinates(transformation).round(DECIMALS))
-    return pick(b, x, stretch.axis, positions.clip(0, stretch.old - 1))
+    def positions(stretch: _Stretch) -> Any:
+        at = _rounded(b, stretch.coordinates(b, transformation))
+        if rounding == "floor_unless_shrinking":
+            return b.where(b.less(*_reals(b, stretch.scale, 1)), b.ceil(at), b.floor(at))
+        if rounding.startswith("round"):
+            return b.ceil(b.sub(at, 0.5)) if rounding == "round_prefer_floor" else b.floor(b.add(at, 0.5))
+        return b.call(rounding, at)
+
+    # By a whole factor the positions repeat, so a short axis shows whether each element is just copied.
+    factor = 0 if isinstance(stretch.scale, Value) or stretch.is_fixed else int(stretch.scale)
+    is_whole = factor == stretch.scale and as_index(stretch.new) == as_index(stretch.old * factor)
+    if is_whole and transformation not in ("align_corners", "tf_crop_and_resize"):
+        sample = b.array(positions(replace(stretch, old=3, new=3 * factor)), "the positions")
+        if np.array_equal(sample, np.arange(3).repeat(factor)):
+            return repeated(b, x, stretch.axis, factor)
+    return pick(b, x, stretch.axis, positions(stretch))
 
 
-def _interpolate(
-    b: FoldingBuilder, x: Value, stretches: Sequence[_Stretch], transformation: Transformation, kernel: _Filter
-) -> Any:
+def _interpolate(b: FoldingBuilder, x: Value, stretches: Sequence[_Stretch], method: _Method) -> Any:
     """Integers are interpolated as floats, and then rounded and saturated."""
     dtype = x.dtype
     if dtype == "bool":
@@ -225,53 +291,10 @@ def _interpolate(
     if not stretches:
         return x
     x = b.convert(x, "float32" if dtype == "float32" or dtypes.BITS[dtype] <= 16 else "float64")
-    for stretch in stretches:
-        if stretch.new == 0:
-            x = b.slice_along(x, stretch.axis, 0, 0)
-        else:
-            positions, weights = kernel.tables(stretch, stretch.coordinates(transformation))
-            x = blend(b, x, stretch.axis, positions, weights, ragged=kernel.antialias)
+    x = _each_axis(b, x, stretches, method)
     x = b.convert(b.round(x) if dtypes.is_integer(dtype) else x, dtype)
     # Constant folding takes a much enlarged constant to be cheaper to compute than to store, which is not so here.
     if b.is_constant(x):
         with suppress(UnsupportedError):
             return b.constant(b.array(x, "the result"))
     return x
-
-
-def blend(b: FoldingBuilder, x: Value, axis: int, positions: Array, weights: Array, ragged: bool = False) -> Any:
-    """Element `i` along the axis becomes the sum over `k` of `weights[i, k]` times the element `positions[i, k]`.
-
-    In `ragged` rows a weight of 0 only fills the table, so a NaN at its position must not count.
-    """
-
-    def weighted(elements: Value, by: Array) -> Any:
-        terms = b.mul(elements, _along(b, x, axis, by, x.dtype))
-        return b.where(_along(b, x, axis, by != 0, "bool"), terms, 0) if ragged and not by.all() else terms
-
-    used = weights.any(axis=0) if weights.any() else slice(1)
-    positions, weights = positions[:, used], weights[:, used]
-    if weights.shape[1] == 1 and (weights == 1).all():
-        return pick(b, x, axis, positions[:, 0])
-    if weights.shape[1] <= MAX_UNROLLED_TAPS:
-        return reduce(b.add, [weighted(pick(b, x, axis, at), by) for at, by in zip(positions.T, weights.T)])
-    neighbours = b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    return b.reduce_sum(weighted(neighbours, weights), axes=(axis + 1,))
-
-
-def pick(b: FoldingBuilder, x: Value, axis: int, positions: Array) -> Any:
-    """The elements at `positions`: a view, which its readers absorb, if they are evenly spaced and repeated."""
-    repeats = int(np.argmax(positions != positions[0])) or len(positions)
-    distinct = positions[::repeats]
-    first, count = int(positions[0]), len(distinct)
-    step = int(distinct[1]) - first if count > 1 else 1
-    if step == 0 or not np.array_equal(positions, np.repeat(first + step * np.arange(count), repeats)):
-        return b.gather(x, b.constant(positions, "uint32"), axis=axis)
-    if (first, count) != (0, x.shape[axis]):
-        x = b.slice_along(x, axis, first, count, step)
-    return x if repeats == 1 else repeated(b, x, axis, repeats)
-
-
-def _along(b: FoldingBuilder, x: Value, axis: int, table: Array, dtype: str) -> Value:
-    """`table` as a constant that broadcasts over the axes of `x` that follow `axis`."""
-    return b.constant(table.reshape(*table.shape, *[1] * (x.type.rank - 1 - axis)), dtype)

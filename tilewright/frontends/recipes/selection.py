@@ -1,4 +1,4 @@
-"""Choosing elements by their values. Unless those are constant, the rest of the model is compiled for each count."""
+"""Choosing elements by their values. How many there are is a size that those decide."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ class Distinct(NamedTuple):
 def flat_nonzero(b: FoldingBuilder, x: Value) -> Any:
     """As `numpy.flatnonzero`: int64[count]."""
     mask = b.reshape(b.convert(x, "bool"), shape=(size_of(x),))
-    if b.is_constant(mask) or not size_of(mask):
+    if b.is_constant(mask) or mask.type.size == 0:
         return b.constant(np.flatnonzero(b.array(mask, "the mask")), "int64")
     positions, count = b.true_positions(mask)
-    return b.slice_along(positions, 0, 0, b.number(count, "the number of selected elements"))
+    return b.slice_along(positions, 0, 0, b.count(count, size_of(mask), "the number of selected elements"))
 
 
 def nonzero(b: FoldingBuilder, x: Value) -> Any:
     """The indices of the elements that are not zero, in row-major order: int64[rank, count]."""
     flat, shape = flat_nonzero(b, x), shape_of(x)
-    if not shape or not size_of(flat):
-        return b.constant(np.empty((len(shape), size_of(flat)), np.int64))
+    if not shape or flat.type.size == 0:
+        return b.zeros((len(shape), size_of(flat)), "int64")
     # A divisor that is one number becomes a literal, and its division a multiplication.
     row = b.reshape(flat, shape=(1, size_of(flat)))
     digits = [b.mod(b.div(row, math.prod(shape[axis + 1 :])), size, fmod=True) for axis, size in enumerate(shape)]
@@ -48,12 +48,12 @@ def unique(b: FoldingBuilder, x: Value, *, axis: int | None, ascending: bool) ->
     if axis is None:
         x, axis = b.reshape(x, shape=(size_of(x),)), 0
     shape, others = shape_of(x), [each for each in range(x.type.rank) if each != axis]
-    if not shape[axis]:
+    if x.shape[axis] == 0:
         nothing = b.positions(0)
         return Distinct(x, nothing, nothing, nothing)
-    rows = b.reshape(b.transpose(x, perm=(axis, *others)), shape=(shape[axis], size_of(x) // shape[axis]))
+    rows = b.reshape(b.transpose(x, perm=(axis, *others)), shape=(shape[axis], math.prod(shape[n] for n in others)))
     firsts, inverse, counts, total = b.distinct_rows(rows, ascending=ascending)
-    count = b.number(total, "the number of distinct elements")
+    count = b.count(total, shape[axis], "the number of distinct elements")
     firsts = b.slice_along(firsts, 0, 0, count)
     return Distinct(b.gather(x, firsts, axis=axis), firsts, inverse, b.slice_along(counts, 0, 0, count))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.symbolic.integers import assume
+from tilewright.frontends.symbolic.integers import assume, is_exact
 from tilewright.relay_like import Value
 from tilewright.te.index import as_index
 
@@ -35,6 +35,8 @@ def checked_power(b: FoldingBuilder, x: Value, exponent: Value) -> Any:
 
 def _is_never_zero(b: FoldingBuilder, y: Value) -> bool:
     if (sizes := b.dynamic_sizes(y)) is not None:
+        if any(map(is_exact, sizes.flat)):
+            return all((size != 0) is True for size in sizes.flat)
         return all(assume(size > 0 if as_index(size).typical >= 0 else size < 0) for size in sizes.flat)
     return bool(b.array(y, "the divisor").all()) if b.is_constant(y) else _is_positive(b, y)
 

@@ -12,7 +12,6 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.problems import blame
 from tilewright.frontends.stablehlo.operands import Operand, sizes
-from tilewright.frontends.walking import walk
 
 if TYPE_CHECKING:
     from tilewright.frontends.stablehlo.table import Converter
@@ -117,11 +116,12 @@ class Body:
     def run(self, b: FoldingBuilder, arguments: Sequence[Operand]) -> list[Operand]:
         """Add the block's nodes to `b`, and return its results."""
         values = {**self.captured, **dict(zip(self.block.arguments, arguments))}
-        with walk(b, self.block.operations, values, self.block.reads) as operations:
-            for operation in operations:
-                b.sources = (operation.name,)
-                with blame(f'node "{operation.name}", {operation.kind}'):
-                    bodies = [Body(each, {name: values[name] for name in each.captures}) for each in operation.regions]
-                    results = operation.converter.run(b, operation, [values[x] for x in operation.operands], bodies)
-                values.update((name, x) for name, x in zip(operation.results, results) if name in self.block.reads)
+        caller = b.sources
+        for operation in self.block.operations:
+            b.sources = (operation.name,)
+            with blame(f'node "{operation.name}", {operation.kind}'):
+                bodies = [Body(each, {name: values[name] for name in each.captures}) for each in operation.regions]
+                results = operation.converter.run(b, operation, [values[x] for x in operation.operands], bodies)
+            values.update(zip(operation.results, results))
+        b.sources = caller
         return [values[name] for name in self.block.results]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.partitioning import Function
+from tilewright.frontends.function import Function
 from tilewright.frontends.problems import blame
 from tilewright.frontends.stablehlo.blocks import Block, Body, Declared
 from tilewright.frontends.stablehlo.operands import whole

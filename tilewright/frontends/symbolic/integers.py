@@ -1,9 +1,9 @@
 """Sizes that converters can compute with although they are known only when the model runs.
 
 An `SymInt` stands in for an integer. Arithmetic on it is recorded, and a comparison gives a bool if its outcome
-follows from what is known of the dimensions. Whatever needs more than that raises `NeedsFixedSizes`, and the model is
-then compiled for each shape instead. So a converter that was written for integers is either right for all sizes, or
-not used for them.
+follows from what is known of the dimensions. If Python branches on any other, the converter is run for both outcomes
+(`branches.by_cases`). Whatever needs more than that raises `NeedsFixedSizes`, and the model is then compiled for each
+shape instead. So a converter that was written for integers is either right for all sizes, or not used for them.
 """
 
 from __future__ import annotations
@@ -48,6 +48,12 @@ class NeedsFixedSizes(ModelError):
         REFUSALS.get([]).append(self)
 
 
+class Undecided(NeedsFixedSizes):
+    def __init__(self, message: str, condition: Any = None) -> None:
+        super().__init__(message)
+        self.condition = condition
+
+
 # While a user's converter runs: those that were raised, since it may catch them.
 REFUSALS: ContextVar[list[NeedsFixedSizes]] = ContextVar("refusals")
 
@@ -74,7 +80,7 @@ def _arithmetic(function: Callable[[Index, Index], Index], *, swap: bool = False
 
 
 def _quotient(a: Index, b: Index) -> Index:
-    if b.hi < 0:
+    if b.hi < 0 or (any(symbol.lo < 0 for symbol in b.free) and as_size(b) < 0):
         return _quotient(-a, -b)
     if not assume(as_size(b) > 0):
         raise NeedsFixedSizes("a size is divided by zero")
@@ -178,7 +184,7 @@ class SymInt(_StandIn):
 
 
 class Condition(_StandIn):
-    """That `index >= 0`, which depends on the sizes. It can be assumed, but Python cannot branch on it."""
+    """That `index >= 0`, which depends on the sizes. It can be assumed, or the graph can branch on it."""
 
     def __init__(self, index: Index) -> None:
         self.index = index
@@ -192,7 +198,9 @@ class Condition(_StandIn):
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        raise NeedsFixedSizes(f"it depends on {self}")
+        if (known := _condition(self.index)) in (True, False):
+            return bool(known)
+        raise Undecided(f"it depends on {self}", self)
 
     def __repr__(self) -> str:
         return f"whether {describe(self.index)}"
@@ -207,21 +215,44 @@ def negated(condition: Any) -> Any:
     return Condition(-1 - condition.index) if isinstance(condition, Condition) else not condition
 
 
-def assume(condition: Any) -> bool:
+def assume(condition: Any, message: str = "") -> bool:
     """Whether a condition holds. One that depends on the sizes is taken to, and is checked at each call."""
     if isinstance(condition, Condition):
-        facts_about(condition.index).require(condition.index)
+        facts, index = facts_about(condition.index), condition.index
+        facts.require(index, message=message and f"{facts.place or 'the model'}: {message}")
         return True
     return bool(condition)
 
 
 def likely(condition: Any) -> bool:
     """The outcome at the dimensions' typical sizes, which is then assumed unless the model's shapes contradict it."""
-    if not isinstance(condition, Condition):
+    if not isinstance(condition, Condition) or is_exact(condition.index):
         return bool(condition)
     holds = condition.index.typical >= 0
     facts_about(condition.index).guess(condition.index if holds else -1 - condition.index)
     return holds
+
+
+def is_exact(size: Any) -> bool:
+    """Whether it is a dynamic size of which nothing may be assumed that the source model does not need."""
+    return bool((index := as_index(size)).terms) and facts_about(index).is_exact(index)
+
+
+def is_certainly(size: Any, other: Any) -> bool:
+    """Whether two sizes are known to be equal."""
+    return (as_size(size) == as_size(other)) is True
+
+
+def indicator(condition: Any) -> Any:
+    """1 if it holds, and otherwise 0."""
+    if not isinstance(condition, Condition):
+        return int(condition)
+    return as_size(minimum(maximum(condition.index, as_index(-1)), as_index(0)) + 1)
+
+
+def from_the_front(at: Any, size: Any) -> Any:
+    """A position that counts from the back if it is negative."""
+    return at + size * (indicator(at < 0) if is_exact(at) else likely(at < 0))
 
 
 def least(first: Any, second: Any) -> Any:

@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,13 +40,18 @@ _REDUCTIONS = {"sum": operator.add, "prod": operator.mul, "min": least, "max": m
 
 def compute_sizes(node: Node, operands: Sequence[Array]) -> Array:
     """The result of a node, as an array of integers, symbolic or not. Raises `NeedsFixedSizes` if it is none."""
-    placeholders, [result] = expression(node)
-    known: dict[Storage, Array] = dict(zip(placeholders, operands))
-    found = np.empty(result.shape, object)
-    for at in np.ndindex(*result.shape):
-        value = _value(nodes.load(result, map(as_index, at)), known)
-        found[at] = bool(value) if result.dtype == "bool" else value
+    found = np.empty(cast(tuple[int, ...], node.output.shape), object)
+    for at in np.ndindex(*found.shape):
+        found[at] = compute_element(node, operands, at)
     return found
+
+
+def compute_element(node: Node, operands: Sequence[Array], at: Sequence[int]) -> Any:
+    """A bool may be a `Condition`."""
+    if node.is_control or node.body:
+        raise NeedsFixedSizes("it computes a size by more than integer arithmetic")
+    placeholders, [result] = expression(node)
+    return _value(nodes.load(result, map(as_index, at)), dict(zip(placeholders, operands)))
 
 
 def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
@@ -80,10 +85,14 @@ def _value(node: nodes.Node, known: Mapping[Storage, Array]) -> Any:
         case Call("cast", (inner,)):
             value = _value(inner, known)
             return (
-                value != 0 if node.dtype == "bool" else _fitting(value if inner.dtype != "bool" else +bool(value), node)
+                (value if inner.dtype == "bool" else value != 0)
+                if node.dtype == "bool"
+                else _fitting(value if inner.dtype != "bool" else +bool(value), node)
             )
-        case Call(op, args) if op in _OPERATIONS:
+        case Call(op, args) if op in _OPERATIONS and (args[0].dtype != "bool" or op in ("and", "or", "not")):
             return _fitting(_OPERATIONS[op](*[_value(arg, known) for arg in args]), node)
+        case Call(op, args) if op in _OPERATIONS:
+            return _OPERATIONS[op](*[bool(_value(arg, known)) for arg in args])
         case Reduce(combiner, [term], axes) if combiner.name in _REDUCTIONS and dtypes.is_integer(node.dtype):
             points = itertools.product(*[range(operator.index(as_size(axis.extent or 0))) for axis in axes])
             terms = [_value(term.substitute(dict(zip(axes, map(as_index, at)))), known) for at in points]

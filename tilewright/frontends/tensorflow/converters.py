@@ -14,14 +14,14 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx import table
 from tilewright.frontends.onnx.converters import activations, shapes
 from tilewright.frontends.recipes import formulas
+from tilewright.frontends.recipes.axes import read_axis
 from tilewright.frontends.recipes.formulas import UNARY, binary, unary
 from tilewright.frontends.recipes.indexing import diagonal_numbers, one_hot, select_rows
 from tilewright.frontends.recipes.selection import checked_lengths, never_negative
+from tilewright.frontends.recipes.slicing import pieces
 from tilewright.frontends.recipes.stopping import divisor, require
 from tilewright.frontends.symbolic.integers import most
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis
-from tilewright.te.index import as_index
 
 DOMAIN = "tensorflow"
 
@@ -109,7 +109,7 @@ def scatter_nd(b: FoldingBuilder, indices: Value, updates: Value, shape: Value) 
     """Updates of one element add up, where tf2onnx keeps the last."""
     sizes = b.integers(shape, "the shape")
     zeros = b.zeros(sizes, updates.dtype)
-    beyond_all = max(sizes, default=0)
+    beyond_all = reduce(most, sizes, 0)
     return b.scatter_nd(zeros, never_negative(b, indices, beyond_all), updates, reduction="add")
 
 
@@ -171,9 +171,7 @@ def slice_(b: FoldingBuilder, x: Value, starts: Value, sizes: Value) -> Any:
 @converter("SplitV")
 def split(b: FoldingBuilder, x: Value, sizes: Value, axis: Value) -> Any:
     """A size of -1 means the rest, which tf2onnx works out only for fixed shapes."""
-    along, given = to_axis(b.number(axis, "the axis"), x.type.rank), b.integers(sizes, "the sizes")
-    rest = shape_of(x)[along] - sum(given) - 1
-    return b.split(x, along, [rest if as_index(length) == -1 else length for length in given])
+    return pieces(b, x, read_axis(b, axis, x.type.rank), b.integers(sizes, "the sizes"))
 
 
 @converter("ResizeBicubic")

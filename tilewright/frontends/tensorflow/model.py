@@ -10,8 +10,8 @@ import onnx
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.function import Function
 from tilewright.frontends.onnx import OnnxModel
-from tilewright.frontends.partitioning import Function
 from tilewright.frontends.problems import blame
 from tilewright.frontends.tensorflow import converters as converters
 from tilewright.frontends.tensorflow import stopping as stopping

@@ -10,12 +10,12 @@ from typing import Any
 from tilewright.errors import ExecutionError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters import indexing
+from tilewright.frontends.recipes.axes import read_axis
 from tilewright.frontends.recipes.indexing import gather_in_batches
 from tilewright.frontends.recipes.stopping import checked_power, require, unsigned
 from tilewright.frontends.symbolic.integers import assume, most
 from tilewright.frontends.tensorflow.converters import converter
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis
 
 check = partial(converter, stops=True)
 
@@ -61,7 +61,7 @@ converter("GatherNd")(lambda b, x, indices: indexing.gather_nd(b, x, unsigned(b,
 @converter("Gather")
 @converter("GatherV2")
 def gather(b: FoldingBuilder, x: Value, indices: Value, axis: Value | None = None, *, batch_dims: int = 0) -> Any:
-    along = 0 if axis is None else to_axis(b.number(axis, "the axis"), x.type.rank)
+    along = 0 if axis is None else read_axis(b, axis, x.type.rank)
     shared = batch_dims + indices.type.rank * (batch_dims < 0)
     return gather_in_batches(b, x, unsigned(b, indices), max(along, shared), shared)
 

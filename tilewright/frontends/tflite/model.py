@@ -13,13 +13,11 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.files import PathLike
-from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.partitioning import Function
-from tilewright.frontends.problems import Refusals, blame
-from tilewright.frontends.tflite.operands import Operand
-from tilewright.frontends.tflite.reading import LEFT_OUT, Subgraph, read_subgraph
+from tilewright.frontends.function import Function
+from tilewright.frontends.problems import blame
+from tilewright.frontends.tflite.reading import read_subgraph
+from tilewright.frontends.tflite.subgraphs import Subgraph
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
-from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.state import StateSlot
 
@@ -66,30 +64,8 @@ class TfliteModel:
     def returning(self, outputs: Sequence[tuple[str, int]]) -> Function:
         """The model with these tensors as its outputs, under these names."""
         names, indices = zip(*outputs)
-        return Function(self.inputs, partial(self._build, indices), names)
-
-    def _build(self, outputs: Sequence[int], b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
-        tensors, refusals = self.graph.tensors, Refusals()
-        known: dict[int, Operand | None] = {LEFT_OUT: None}
-        known |= {index: Operand(x, b.constant(x.data)) for index, x in tensors.items() if x.data is not None}
-        given = zip([*self.graph.inputs, *self.graph.variables], inputs)
-        known |= {index: Operand(tensors[index], value) for (_, index), value in given}
-        try:
-            for node in self.graph.nodes:
-                # Nothing is known about what follows a refused node, so that is passed over.
-                if not all(index in known for index in node.inputs):
-                    continue
-                b.sources = (node.name,)
-                # Scales may be extreme, and what overflows with them is caught where it is used.
-                with blame(self.name), refusals.watch(node.name, node.operator), np.errstate(all="ignore"):
-                    read, written = [known[index] for index in node.inputs], [tensors[index] for index in node.outputs]
-                    results, updated = node.converter.run(b, read, written, node.options)
-                    known |= {index: updated[position] for position, index in node.updates.items()}
-                    known.update(zip(node.outputs, results))
-        finally:
-            # Also if the import stops at a question, so that the user need not run a partition to hear of these.
-            refusals.raise_if_any(self.name)
-        return [operand.value for index in outputs if (operand := known[index])]
+        build = partial(self.graph.build, outputs=indices, name=self.name)
+        return Function(self.inputs, build, names, draws=self.graph.draws)
 
 
 def _initial(variable: Tensor) -> Array | None:

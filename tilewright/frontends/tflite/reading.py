@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import tflite
@@ -14,44 +12,15 @@ import tilewright.frontends.tflite.converters  # noqa: F401  # Importing them re
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.problems import Refusals, blame, choose_signature
 from tilewright.frontends.tflite.schema import MAX_LIST, entry, names_of, numbers, read_options, reading, tables, text
-from tilewright.frontends.tflite.table import CONVERTERS, QUANTIZED_CONVERTERS, Converter, find_converter
+from tilewright.frontends.tflite.subgraphs import LEFT_OUT, SourceNode, Subgraph
+from tilewright.frontends.tflite.table import CONVERTERS, QUANTIZED_CONVERTERS, find_converter
 from tilewright.frontends.tflite.tensors import Tensor, read_tensor
 
 SCHEMA_VERSION = 3
 MAX_OPERATORS = 100_000
 MAX_OPERANDS = 1_000_000  # Of all operators together.
-LEFT_OUT = -1
+MAX_NESTING = 32  # Of branches and loops.
 _NEW_CODE_FIELD = 10
-
-
-@dataclass(frozen=True)
-class SourceNode:
-    name: str  # An operator has none of its own, so it goes by that of its first output.
-    operator: str
-    converter: Converter
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    options: Mapping[str, Any]
-    updates: Mapping[int, int]  # The variables that it overwrites, by their position among its inputs.
-
-
-@dataclass(frozen=True, eq=False)
-class Subgraph:
-    """Tensors go by their numbers. Inputs and outputs are in the subgraph's order, under the signature's names."""
-
-    signature: str | None
-    number: int
-    inputs: tuple[tuple[str, int], ...]
-    outputs: tuple[tuple[str, int], ...]
-    nodes: tuple[SourceNode, ...] = field(repr=False)
-    tensors: Mapping[int, Tensor] = field(repr=False)
-
-    @cached_property
-    def variables(self) -> tuple[tuple[str, int], ...]:
-        """The tensors that keep their values from one call to the next."""
-        ports, given = {name for name, _ in (*self.inputs, *self.outputs)}, {index for _, index in self.inputs}
-        kept = [(x.name, index) for index, x in self.tensors.items() if x.is_state and index not in given]
-        return tuple((f"{name}#{index}" if name in ports else name, index) for name, index in kept)
 
 
 def read_subgraph(content: bytes, signature: str | None, name: str) -> Subgraph:
@@ -64,39 +33,46 @@ def read_subgraph(content: bytes, signature: str | None, name: str) -> Subgraph:
             raise ModelError(f"its schema has the version {model.Version()}, and only {SCHEMA_VERSION} exists")
         signatures: dict[Any, Any] = {text(x.SignatureKey()): x for x in tables(model, "SignatureDefs", MAX_LIST)}
         chosen = signatures.get(key := choose_signature(list(signatures), signature, name))
-        reader = _Reader(model, content, chosen.SubgraphIndex() if chosen else 0)
+        reader = _Reader(file := _File(model, content), (chosen.SubgraphIndex() if chosen else 0,))
         nodes = reader.nodes()
-    reader.refusals.raise_if_any(name)
+    file.refusals.raise_if_any(name)
     with blame(name), reading():
-        inputs, outputs = (reader.ports(side, chosen) for side in ("Inputs", "Outputs"))
-        if not outputs:
-            raise ModelError("the graph has no outputs")
-        subgraph = Subgraph(key, reader.number, inputs, outputs, nodes, reader.tensors)
-        _check_order(subgraph)
-    return subgraph
+        return reader.subgraph(nodes, key, chosen)
+
+
+@dataclass
+class _File:
+    """What the readers of its subgraphs share."""
+
+    model: Any
+    content: bytes
+    refusals: Refusals = field(default_factory=Refusals)
+    subgraphs: dict[int, Subgraph | None] = field(default_factory=dict)  # None if a node of it has been refused.
+    operands: int = 0
 
 
 class _Reader:
     """Reads only the tensors that are used."""
 
-    def __init__(self, model: Any, content: bytes, number: int) -> None:
-        self._model, self._content, self.number = model, content, number
-        self._graph = entry(model, "Subgraphs", number)
+    def __init__(self, file: _File, path: tuple[int, ...]) -> None:
+        """`path` has the numbers of the subgraphs that lead to this one, and then its own."""
+        self._file, self._model, self._path = file, file.model, path
+        self._graph = entry(file.model, "Subgraphs", path[-1])
         self.tensors: dict[int, Tensor] = {}
-        self.refusals = Refusals()
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
 
     def nodes(self) -> tuple[SourceNode, ...]:
-        found, operands = [], 0
+        found, file = [], self._file
         for position, table in enumerate(tables(self._graph, "Operators", MAX_OPERATORS)):
             with blame(f"operator number {position}"):
                 operator, problem = _operator(entry(self._model, "OperatorCodes", table.OpcodeIndex()))
                 inputs, outputs = numbers(table, "Inputs"), numbers(table, "Outputs")
                 name = self._name(outputs[0]) if outputs else f"operator{position}"
-            if (operands := operands + len(inputs) + len(outputs)) > MAX_OPERANDS:
+            file.operands += len(inputs) + len(outputs)
+            if file.operands > MAX_OPERANDS:
                 raise ModelError(f"its operators have more than {MAX_OPERANDS} operands")
-            with self.refusals.watch(name, operator):
+            with file.refusals.watch(name, operator):
                 if problem is not None:
                     raise UnsupportedError(problem)
                 if not outputs:
@@ -107,12 +83,33 @@ class _Reader:
                 converter = find_converter(operator, read, list(map(self._tensor, outputs)))
                 options, changed = read_options(table)
                 converter.check(read, options, changed)
+                for option in [option for option in options if option.endswith("_subgraph_index")]:
+                    options[option] = self._inner(options[option])
                 # A state that is no variable is only read.
                 kept = {n: inputs[n] for n in converter.updates if n < len(read) and (x := read[n]) and x.is_state}
                 found.append(SourceNode(name, operator, converter, inputs, outputs, options, kept))
         return tuple(found)
 
-    def ports(self, side: str, signature: Any) -> tuple[tuple[str, int], ...]:
+    def subgraph(self, nodes: tuple[SourceNode, ...], key: str | None = None, signature: Any = None) -> Subgraph:
+        inputs, outputs = (self._ports(side, signature) for side in ("Inputs", "Outputs"))
+        if not outputs:
+            raise ModelError("the graph has no outputs")
+        _check_order(subgraph := Subgraph(key, self._path[-1], inputs, outputs, nodes, self.tensors))
+        return subgraph
+
+    def _inner(self, number: int) -> Subgraph | None:
+        if number in self._path or len(self._path) > MAX_NESTING:
+            raise ModelError(f"subgraph {number} runs itself, or lies more than {MAX_NESTING} deep")
+        if number not in (known := self._file.subgraphs):
+            with blame(f"subgraph {number}"):
+                reader = _Reader(self._file, (*self._path, number))
+                is_whole = len(nodes := reader.nodes()) == reader._graph.OperatorsLength()
+                known[number] = graph = reader.subgraph(nodes) if is_whole else None
+            if graph and graph.variables:
+                raise UnsupportedError(f"subgraph {number} has variable tensors, which only the main one may")
+        return known[number]
+
+    def _ports(self, side: str, signature: Any) -> tuple[tuple[str, int], ...]:
         indices = numbers(self._graph, side)
         named = [(self._tensor(index).name, index) for index in indices]
         if signature is not None:
@@ -136,7 +133,7 @@ class _Reader:
             name = self._name(index)
             try:
                 with reading():
-                    self.tensors[index] = read_tensor(self._graph.Tensors(index), name, self._model, self._content)
+                    self.tensors[index] = read_tensor(self._graph.Tensors(index), name, self._model, self._file.content)
             except ModelError as error:
                 raise ModelError(f'the tensor "{name}": {error}') from None
         return self.tensors[index]

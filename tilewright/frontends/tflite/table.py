@@ -112,7 +112,11 @@ QUANTIZED_CONVERTERS: dict[str, Converter] = {}
 
 
 def converter(
-    *operators: str, quantized: Quantized = "refused", takes_operands: bool = False, updates: Sequence[int] = ()
+    *operators: str,
+    quantized: Quantized = "refused",
+    takes_operands: bool = False,
+    updates: Sequence[int] = (),
+    draws: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as the meaning of some operators.
 
@@ -123,7 +127,7 @@ def converter(
     The new values of the inputs that it `updates` follow its results.
     """
     traits = {"quantized": quantized, "takes_operands": takes_operands, "exact": quantized != "real"}
-    return registering(CONVERTERS, operators, Converter, updates=updates, **traits)
+    return registering(CONVERTERS, operators, Converter, updates=updates, draws=draws, **traits)
 
 
 def quantized_converter(

@@ -140,7 +140,7 @@ class _Builder:
         try:
             # Some converters refuse only once they see the shapes.
             if source := self._source(group):
-                source.partition(static_shapes(source.inputs) or {})
+                source.for_values(static_shapes(source.inputs) or {})
         except REFUSALS as error:
             return str(error).rpartition('": ')[2]
         return None

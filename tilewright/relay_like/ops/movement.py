@@ -162,3 +162,14 @@ def concat(*xs: te.Tensor, axis: int) -> te.Tensor:
         return te.select(index[axis] < offsets[middle], pick(index, first, middle), pick(index, middle, stop))
 
     return stage("concat", replaced(xs[0].dims, axis, offsets[-1]), lambda *i: pick(i, 0, len(parts)))
+
+
+@operator
+def stretch(x: te.Tensor, *, shape: tuple[Size, ...]) -> te.Tensor:
+    """As `broadcast_to` for sizes that may turn out to be 1: the last element of an axis repeats as far as needed."""
+    dims = to_sizes("shape", shape, x.ndim)
+
+    def source(at: te.Expr, own: Index, size: Index) -> Any:
+        return at if own == size else te.min(at, maximum(own - 1, ZERO))
+
+    return stage("stretch", dims, lambda *i: x[list(map(source, i, x.dims, dims))])

@@ -53,7 +53,8 @@ def _find_bloated(graph: Graph) -> dict[Value, bool]:
     made_from = {value: _count(value) for value in graph.constants}
     bloated = {}
     for node in graph.nodes:
-        if all(value in made_from for value in node.inputs) and all(value.type.is_static for value in node.outputs):
+        is_static = not node.is_control and all(value.type.is_static for value in node.outputs)
+        if is_static and all(value in made_from for value in node.inputs):
             counts = [made_from[value] for value in dict.fromkeys(node.inputs)]
             # Other operators' operands often stem from the same constants, and a sum would count those twice.
             count = sum(counts) if node.op == "concat" else max(counts, default=0)

@@ -149,7 +149,7 @@ def _chain(
     patterns: Mapping[Node, Pattern],
     sampler: GraphSampler,
 ) -> list[_Group]:
-    makers, outputs = {group.last.outputs[0]: group for group in groups}, set(graph.outputs)
+    makers, outputs = {x: group for group in groups for x in group.last.outputs[:1]}, set(graph.outputs)
     merged: set[_Group] = set()
 
     def members(group: _Group, pattern: Pattern) -> list[Node]:

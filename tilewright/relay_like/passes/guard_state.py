@@ -18,11 +18,15 @@ def guard_state(graph: Graph) -> Graph:
     for taken, given in graph.state_pairs:
         port, new = sizes.ports[taken], graph.outputs[given]
         dims = port.shape or ()
-        fits = len(dims) == new.type.rank and all(isinstance(dim, str) or dim == n for dim, n in zip(dims, new.shape))
+        fits = len(dims) == new.type.rank and all(
+            isinstance(dim, str) or dim == n or as_index(n).free - sizes.dimensions.keys()
+            for dim, n in zip(dims, new.shape)
+        )
         if not fits or port.dtype != new.dtype:
             raise ModelError(f"the state {port} cannot take its next value, which is {new.type}")
         for dim, size in zip(dims, map(as_index, new.shape)):
-            if not isinstance(dim, str) or (growth := size - symbols[dim]) == 0:
+            # A size that values decide is checked once they have.
+            if not isinstance(dim, str) or (growth := size - symbols[dim]) == 0 or size.free - sizes.dimensions.keys():
                 continue
             allowed, state = sizes.dimensions[symbols[dim]], f"the state {port.name!r}"
             if (most := allowed.most) < MAX_SIZE:

@@ -21,8 +21,10 @@ from tilewright.relay_like.passes.fold_quantization import fold_quantization
 from tilewright.relay_like.passes.fold_scales import fold_scales
 from tilewright.relay_like.passes.fuse_operators import fuse_operators
 from tilewright.relay_like.passes.guard_state import guard_state
+from tilewright.relay_like.passes.hoist_invariants import hoist_invariants
 from tilewright.relay_like.passes.keep_weights_packed import keep_weights_packed
 from tilewright.relay_like.passes.merge_projections import merge_projections
+from tilewright.relay_like.passes.prune_regions import prune_regions
 from tilewright.relay_like.passes.quantize_weights import quantize_weights
 from tilewright.relay_like.passes.recognize_composites import recognize_composites
 from tilewright.relay_like.passes.regroup_norms import regroup_norms
@@ -50,6 +52,8 @@ SIMPLIFICATION = (
     "fold_batch_norm",
     "fold_scales",
     "simplify_algebra",  # Folding leaves biases of zero behind.
+    "prune_regions",
+    "hoist_invariants",
     "merge_projections",
     "fit_integer_products",
     "share_tables",
@@ -89,9 +93,12 @@ def passes_at(opt_level: int, *, has_state: bool = False) -> tuple[str, ...]:
 def run_passes(
     graph: Graph, names: Sequence[str], target: PassTarget, sampler: GraphSampler = DEFAULTS
 ) -> Iterator[tuple[str, Graph]]:
-    """Each pass's name, and the graph after it. One takes an argument, as in `quantize_weights=int8`."""
+    """Each pass's name, and the graph after it has run there and in all regions.
+
+    One takes an argument, as in `quantize_weights=int8`.
+    """
     for name, function in [(name, _find_pass(name, target, sampler)) for name in names]:
-        graph = function(graph)
+        graph = graph.transform(function)
         yield name.partition("=")[0], graph
 
 
@@ -110,8 +117,10 @@ def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
         fold_scales,
         guard_state,
         hide_masked_keys,
+        hoist_invariants,
         keep_weights_packed,
         merge_projections,
+        prune_regions,
         recognize_composites,
         regroup_norms,
         separate_pools,

@@ -130,7 +130,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Apply the first rule that fits to each node, and drop the nodes that are then unused.
 
     A replacement whose shape or dtype differs is ignored, so a rule for `x * 1` need not ask whether the ones
-    broadcast `x`. Rules never see a fused node, or one with a layout on an input or a result.
+    broadcast `x`. Rules never see a fused node, control, or one with a layout on an input or a result.
     """
     return Rewriter(eliminate_dead_code(graph), rules).sweep()
 
@@ -248,5 +248,6 @@ class Rewriter(GraphBuilder):
 
 
 def is_plain(node: Node) -> bool:
-    """Whether `node` may be rewritten: it is not fused, and touches no layout."""
-    return node.op != FUSED and not any(value.type.layout for value in (*node.inputs, *node.outputs))
+    """Whether `node` may be rewritten: it is an operator, and touches no layout."""
+    has_layout = any(value.type.layout for value in (*node.inputs, *node.outputs))
+    return node.op != FUSED and not (node.is_control or has_layout)

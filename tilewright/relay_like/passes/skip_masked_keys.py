@@ -18,7 +18,7 @@ from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.ops.bands import Band, in_band
 from tilewright.relay_like.ops.stages import stage
-from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, rewrite, scalar_of
+from tilewright.relay_like.passes.rewrite import Pattern, Replacement, Rewriter, is_plain, rewrite, scalar_of
 from tilewright.relay_like.registry import find_operator
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.te import nodes
@@ -45,7 +45,7 @@ def skip_masked_keys(graph: Graph, sampler: GraphSampler = DEFAULTS, *, in_tiles
         """The value as an expression in positions alone."""
         if value.data is not None:
             return _formula_of(value.data)
-        if (node := graph.producers.get(value)) is None or len(node.outputs) > 1 or node.body or not steps:
+        if (node := graph.producers.get(value)) is None or len(node.outputs) > 1 or not (is_plain(node) and steps):
             return None
         inputs = [x for x in itertools.takewhile(bool, (formula(x, steps - 1) for x in node.inputs)) if x]
         return find_operator(node.op).express(inputs, node.attrs)[0] if len(inputs) == len(node.inputs) else None

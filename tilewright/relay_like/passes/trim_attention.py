@@ -16,14 +16,16 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.relay_like.builder import GraphBuilder
-from tilewright.relay_like.dimensions import measured_size
-from tilewright.relay_like.graph import Graph, Node, Value
+from tilewright.relay_like.control import control_node
+from tilewright.relay_like.dimensions import typical_value
+from tilewright.relay_like.graph import MEASURE, Graph, Node, Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.passes.eliminate_common_subexpressions import eliminate_common_subexpressions
 from tilewright.relay_like.passes.eliminate_dead_code import eliminate_dead_code
 from tilewright.relay_like.passes.rewrite import VIEWS, is_elementwise
 from tilewright.relay_like.passes.skip_masked_keys import MIN_QUERIES
 from tilewright.relay_like.registry import attribute_key
+from tilewright.runtime.sizing import Dimension
 from tilewright.te.expr import from_index
 from tilewright.te.index import Index, Var, as_index, minimum
 
@@ -35,10 +37,10 @@ _STEADY = {"div": (1,), "where": (0,)} | dict.fromkeys(("add", "sub", "mul", "ca
 
 
 def trim_attention(graph: Graph) -> Graph:
-    """The caches are the state. The values of the measured sizes become the last outputs."""
+    """The caches are the state."""
     caches = {graph.inputs[n] for n, _ in graph.state_pairs}
-    cached, sizes = _from_caches(graph, caches), graph.sizes
-    if not sizes or sizes.measured or not any(x.op == "matmul" and x.inputs[1] in cached for x in graph.nodes):
+    cached = _from_caches(graph, caches)
+    if not any(x.op == "matmul" and x.inputs[1] in cached for x in graph.nodes):
         return graph
     # Layers then share their mask, and with it its length.
     graph = eliminate_common_subexpressions(graph)
@@ -46,9 +48,7 @@ def trim_attention(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not (node.op == "matmul" and node.inputs[1] in cached and b.trim(node)):
             b.append(node)
-    outputs, names = (*graph.outputs, *b.measures), (*graph.output_names, *(symbol.name for symbol in b.limits))
-    graph = replace(graph, nodes=tuple(b.nodes), outputs=outputs, output_names=names)
-    return eliminate_dead_code(replace(graph, sizes=replace(sizes, measured=b.limits)))
+    return eliminate_dead_code(replace(graph, nodes=tuple(b.nodes)))
 
 
 def _from_caches(graph: Graph, caches: set[Value]) -> set[Value]:
@@ -67,8 +67,6 @@ class _Trimmer(GraphBuilder):
         super().__init__()
         self._cached = cached
         self.inputs += graph.inputs
-        self.limits: dict[Var, int] = {}
-        self.measures: list[Value] = []
         self._sizes: dict[tuple[str, Value], Index] = {}
         self._biases: dict[Hashable, Value] = {}
 
@@ -130,9 +128,10 @@ class _Trimmer(GraphBuilder):
             counts = self.reduce_max(counts, axes=(-1,))
             if what == "reach":
                 counts = self.sub(counts, self.add(self.arange(count=bias.shape[-2]), 1))
-            self.measures.append(self.maximum(self.reduce_max(counts), 0))
-            symbol = measured_size(f"{what}{len(self.limits)}", capacity)
-            self.limits[symbol], self._sizes[what, bias] = capacity, minimum(as_index(symbol), as_index(capacity))
+            symbol = Var(f"{what}{len(self._sizes)}", typical=typical_value(Dimension(what, 0, capacity, "history")))
+            found = [self.maximum(self.reduce_max(counts), 0)]
+            self.append(control_node(MEASURE, found, (), (), self.sources, limit=capacity, defines=[symbol]))
+            self._sizes[what, bias] = minimum(as_index(symbol), as_index(capacity))
         return self._sizes[what, bias]
 
     def _shortened(self, value: Value, length: Index, steps: int = MAX_STEPS) -> Any:

@@ -5,7 +5,7 @@ So the operands of a concatenation are written where they belong, and a view tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -25,19 +25,25 @@ def stacks(node: Node, result: TensorType) -> bool:
     return whole_blocks and all(size == 1 for size in result.physical_shape[:axis])
 
 
-def find_places(graph: Graph, shift: Callable[[Node], int | None], alignment: int = 1) -> tuple[Sequence[Node], Places]:
+def find_places(
+    graph: Graph, shift: Callable[[Node], int | None], alignment: int = 1, pinned: Collection[Value] = ()
+) -> tuple[Sequence[Node], Places]:
     """The nodes that still need a kernel, and the places that spare the others.
 
     `shift` gives the offset of the run of bytes that a node copies from its one input, if that is all it does.
+    Values that are `pinned` keep memory of their own.
     """
     places: Places = {}
-    outputs, kept = set(graph.outputs), []
+    outputs, kept = {*graph.outputs, *pinned}, []
 
     def is_movable(value: Value) -> bool:
         return value in graph.producers and value not in outputs and value not in places
 
     # Going backwards, a value is placed in a later one before it could be placed in an earlier, so no cycle can form.
     for node in reversed(graph.nodes):
+        if node.is_control:
+            kept.append(node)
+            continue
         result = node.outputs[0]
         if stacks(node, result.type) and all(x.type.nbytes % alignment == 0 for x in node.inputs[:-1]):
             parts = [x for x in node.inputs if x.type.size != 0]

@@ -25,7 +25,9 @@ _MAX_DEPTH = 8  # Of an activation's formula.
 
 def decided_products(graph: Graph) -> set[Node]:
     """The nodes with a product whose result reaches a decision by way of no other product."""
-    return _follow_back(graph, ())[0]
+    products, decided = _follow_back(graph, ())
+    # What a loop writes at the end of a trip, it reads at the start of the next.
+    return _follow_back(graph, decided)[0] if any(node.is_control for node in graph.nodes) else products
 
 
 def _follow_back(graph: Graph, ends: Iterable[Value]) -> tuple[set[Node], set[Value]]:

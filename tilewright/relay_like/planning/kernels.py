@@ -12,11 +12,13 @@ import numpy as np
 from tilewright import dtypes, te
 from tilewright.errors import ModelError
 from tilewright.relay_like.dimensions import DynamicShapes
+from tilewright.relay_like.equal_constants import originals
 from tilewright.relay_like.graph import CHECK, Graph, Node, Value
 from tilewright.relay_like.ops.stages import replaced
 from tilewright.relay_like.patterns import is_literal
 from tilewright.relay_like.planning.aliases import Places, find_places
 from tilewright.relay_like.planning.decisions import decided_products
+from tilewright.relay_like.planning.flow import Flattened, Limits, PlannedControl
 from tilewright.relay_like.planning.provenance import Provenance, expression_checks
 from tilewright.relay_like.planning.sliced_inputs import sliced_inputs
 from tilewright.relay_like.planning.sparse_filters import has_sparse_filters
@@ -28,7 +30,7 @@ from tilewright.schedule.convolutions import find_convolution
 from tilewright.te import loops
 from tilewright.te.builder import ExternOp
 from tilewright.te.canonical import canonical_text
-from tilewright.te.index import ZERO, Index, Var, as_index
+from tilewright.te.index import ZERO, Index, Var, as_index, minimum
 from tilewright.te.nodes import Load, load
 from tilewright.te.normalize import normalize
 from tilewright.te.sizes import size_symbols
@@ -107,6 +109,8 @@ class KernelGraph:
     places: Places = field(default_factory=dict)
     sizes: DynamicShapes | None = field(default=None, kw_only=True)  # If it is for many shapes, or has state.
     state: tuple[StateSlot, ...] = field(default=(), kw_only=True)
+    flow: tuple[PlannedControl, ...] = field(default=(), kw_only=True)
+    limits: Limits = field(default_factory=dict, kw_only=True)
 
     def locate(self, value: Value) -> tuple[Value, int]:
         """The value in whose memory `value` lies, and where."""
@@ -123,11 +127,29 @@ class KernelGraph:
         calls = (replace(call, task=tasks[call.task]) if call.task in tasks else call for call in self.calls)
         return replace(self, calls=tuple(calls))
 
-    def passing(self) -> KernelGraph:
-        """With the model's own checks all satisfied, so that it can be timed on made-up inputs."""
+    def repeats(self) -> list[int]:
+        """For each call, a guess at how often it runs in one inference."""
+        counts, open_blocks = [1] * len(self.calls), []
+        for control in self.flow:
+            if control.op in ("if", "while"):
+                open_blocks.append(control)
+            elif control.op == "end" and (opening := open_blocks.pop()).op == "while":
+                for position in range(opening.before, control.before):
+                    counts[position] *= max(opening.sizes[1].typical, 1)
+        return counts
+
+    def passing(self, max_trips: int | None = None) -> KernelGraph:
+        """With the model's own checks all satisfied and its loops cut short, so that it can run on made-up inputs."""
+
+        def ending(control: PlannedControl) -> PlannedControl:
+            if control.op != "while" or max_trips is None or (control.sizes[0] + control.sizes[1]).value is not None:
+                return control
+            holds, trips = control.sizes
+            return control._replace(sizes=(minimum(holds, max_trips - 1 - trips), trips))
+
         true = Value("", TensorType((), "bool"), np.array(True))
         calls = (replace(call, inputs=(true,) * len(call.inputs)) if call.task.asserts else call for call in self.calls)
-        return replace(self, calls=tuple(calls))
+        return replace(self, calls=tuple(calls), flow=tuple(map(ending, self.flow)))
 
 
 def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelGraph:
@@ -135,13 +157,14 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
 
     A tensor that lies inside another starts at a multiple of `alignment` bytes.
     """
-    nodes, outputs = list(graph.nodes), list(graph.outputs)
+    flat = Flattened(graph)
+    nodes, outputs = flat.nodes, list(graph.outputs)
     for position, value in enumerate(outputs):
-        if value not in graph.producers or value in outputs[:position]:
+        if value not in graph.producers or value in outputs[:position] or value in flat.places:
             # The caller owns each output, so one that is an input, a constant or a repeat is copied.
             outputs[position] = Value(value.name, replace(value.type, layout=None))
             nodes.append(Node("reshape", (value,), {"shape": value.shape}, (outputs[position],)))
-    nodes = [node for node in nodes if any(value.type.size != 0 for value in node.outputs)]
+    nodes = [node for node in nodes if node.is_control or any(value.type.size != 0 for value in node.outputs)]
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
     first_alike: dict[Hashable, Node] = {}
     decided = decided_products(graph)
@@ -154,13 +177,24 @@ def extract_kernels(graph: Graph, opt_level: int, alignment: int = 1) -> KernelG
         return reused or _kernel_call(node, opt_level < 2 or node in decided, alignment)
 
     needed, places = (
-        (nodes, {}) if opt_level < 2 else find_places(graph, lambda node: _shift(call_for(node)), alignment)
+        (nodes, {}) if opt_level < 2 else find_places(graph, lambda x: _shift(call_for(x)), alignment, flat.pinned)
     )
-    calls = _with_checks(graph, tuple(_direct_if_sparse(call_for(node)) for node in needed))
-    places |= {part: place for call in calls for part, place in call.places.items()}
-    return KernelGraph(
-        graph.inputs, calls, graph.outputs, graph.output_names, places, sizes=graph.sizes, state=graph.state
-    )
+    calls, flow = list[KernelCall](), []
+    for node in needed:
+        if not node.is_control:
+            calls.append(_direct_if_sparse(call_for(node)))
+        elif control := node.attrs["control"]:
+            flow.append(control._replace(before=len(calls)))
+    places |= flat.places | {part: place for call in calls for part, place in call.places.items()}
+    checked = _with_checks(graph, tuple(_sharing_constants(calls) if flow else calls))
+    kernels = KernelGraph(graph.inputs, checked, graph.outputs, graph.output_names, places)
+    return replace(kernels, sizes=graph.sizes, state=graph.state, flow=tuple(flow), limits=flat.limits)
+
+
+def _sharing_constants(calls: Sequence[KernelCall]) -> list[KernelCall]:
+    """Branches that use the same weights have each folded them by themselves."""
+    same = originals(dict.fromkeys(x for call in calls for x in call.inputs if x.data is not None))
+    return [replace(call, inputs=tuple(same.get(x, x) for x in call.inputs)) for call in calls]
 
 
 def _reused(call: KernelCall, first: Node, node: Node) -> KernelCall | None:
@@ -291,8 +325,8 @@ def _kernel_call(node: Node, direct: bool, alignment: int) -> KernelCall:
     direct = direct or not any(isinstance(t.op, ComputeOp) and find_convolution(t.op) for t in renewed.values())
     task = Task(_name(names, node.outputs[0]), tuple(renewed[tensor] for tensor in stored), direct)
     task = replace(task, asserts=node.op == CHECK)
-    originals = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
-    inputs = tuple(originals[tensor] for tensor in task.inputs)
+    sources = {renewed[tensor]: value for tensor, value in values.items() if tensor in renewed}
+    inputs = tuple(sources[tensor] for tensor in task.inputs)
     return KernelCall(task, inputs, node.outputs, node.sources, places, node)
 
 
@@ -313,10 +347,10 @@ def expression_kernels(tensors: Sequence[Tensor], names: Sequence[str], *, as_wr
     everything = [tensor for op in operations(t.op for t in outputs) for tensor in op.outputs]
     renewed = dict(zip(everything, everything)) if as_written else normalize(outputs)
     task = Task(outputs[-1].name, tuple(renewed[tensor] for tensor in outputs))
-    originals = {new: old for old, new in renewed.items()}
-    if missing := [originals[tensor].name for tensor in task.inputs if originals[tensor] not in values]:
+    written = {new: old for old, new in renewed.items()}
+    if missing := [written[tensor].name for tensor in task.inputs if written[tensor] not in values]:
         raise ModelError(f"the list of tensors lacks the placeholder {missing[0]}")
-    call = KernelCall(task, tuple(values[originals[t]] for t in task.inputs), tuple(values[t] for t in outputs))
+    call = KernelCall(task, tuple(values[written[t]] for t in task.inputs), tuple(values[t] for t in outputs))
     call = replace(call, checks=expression_checks(outputs, dict(zip(tensors, names))))
     return KernelGraph(
         tuple(values[t] for t in inputs), (call,), call.outputs, tuple(value.name for value in call.outputs)

@@ -1,57 +1,96 @@
-"""Memory planning: tensors that are never alive at the same time share a place in one arena."""
+"""Memory planning: tensors that are never alive at the same time share a place in one arena.
+
+If values decide a tensor's size and no modest bound is known, it lies in a *block* instead, which is allocated as the
+model runs. Blocks are shared in the same way.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 
 from tilewright.relay_like.graph import Value
+from tilewright.relay_like.planning.flow import Limits, upper_bound
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.occupancy import Occupancy
 from tilewright.runtime.abi import ALIGNMENT, aligned
+from tilewright.runtime.flow import OPERANDS
 from tilewright.te.index import ZERO, Index, as_index, ceil_div, maximum
+
+MAX_BOUNDED_BYTES = 16 << 20  # That the arena holds ready for a tensor which may turn out to need less.
+
+
+def planned_bytes(nbytes: Index, limits: Limits) -> Index | None:
+    """What can be set aside for so many bytes before the run, if anything can."""
+    if limits.keys().isdisjoint(nbytes.free):
+        return nbytes
+    bound = upper_bound(nbytes, limits)
+    return bound if bound is not None and bound.typical <= MAX_BOUNDED_BYTES else None
 
 
 def plan_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
     """Each tensor's offset, and the arena's size. The largest tensors are placed first."""
     lives = live_ranges(graph)
-    if graph.sizes and graph.sizes.is_symbolic:
-        return _in_slots(lives)
-    sizes = {value: aligned(value.type.nbytes) for value in sorted(lives, key=lambda x: -aligned(x.type.nbytes))}
+    rooms = {x: room for x in lives if (room := planned_bytes(x.type.room, graph.limits)) is not None}
+    if any(room.terms for room in rooms.values()):
+        return _in_slots(rooms, lives)
+    sizes = {x: aligned(max(rooms[x].const, 0)) for x in sorted(rooms, key=lambda x: -aligned(rooms[x].const))}
     offsets = first_fit(sizes, lives)
-    end = max((offsets[value] + sizes[value] for value in lives), default=0)
+    end = max((offsets[value] + sizes[value] for value in rooms), default=0)
     return {value: as_index(offset) for value, offset in offsets.items()}, as_index(end)
 
 
-def _in_slots(lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:
+def plan_blocks(graph: KernelGraph) -> dict[Value, int]:
+    """The number of a block for each tensor that is not in the arena."""
+    lives = live_ranges(graph) if graph.limits else {}
+    unbounded = [x for x in lives if planned_bytes(x.type.room, graph.limits) is None]
+    return first_fit(dict.fromkeys(sorted(unbounded, key=lambda x: -x.type.room.typical), 1), lives)
+
+
+def _in_slots(rooms: Mapping[Value, Index], lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:
     """With symbolic sizes no gap is known to be large enough, so tensors share slots, each as large as its largest."""
     slots: defaultdict[int, list[Value]] = defaultdict(list)
-    largest_first = sorted(lives, key=lambda x: -x.type.room.typical)
+    largest_first = sorted(rooms, key=lambda x: -rooms[x].typical)
     for value, slot in first_fit(dict.fromkeys(largest_first, 1), lives).items():
         slots[slot].append(value)
     offsets: dict[Value, Index] = {}
     end = ZERO
     for values in slots.values():
         offsets |= dict.fromkeys(values, end)
-        end += ceil_div(reduce(maximum, dict.fromkeys(value.type.room for value in values)), ALIGNMENT) * ALIGNMENT
+        # In a branch that is not taken, a size may be negative.
+        end += ceil_div(reduce(maximum, dict.fromkeys(map(rooms.__getitem__, values)), ZERO), ALIGNMENT) * ALIGNMENT
     return offsets, end
 
 
 def live_ranges(graph: KernelGraph) -> dict[Value, range]:
-    """The steps during which each tensor needs its memory.
+    """The steps during which each tensor needs its memory. Controls count as steps.
 
     A tensor lives from the kernel that writes it to the last that reads it, both included, so a kernel's output
-    never overlaps its inputs. One that holds others lives while any of them does.
-    The model's own inputs and outputs are the caller's arrays.
+    never overlaps its inputs. One that holds others lives while any of them does, and one from before a loop to the
+    end of that. The model's own inputs and outputs are the caller's arrays.
     """
     lives: dict[Value, range] = {}
-    ports = {*graph.inputs, *graph.outputs}
-    for step, call in enumerate(graph.calls):
-        read, written = ([graph.locate(value)[0] for value in values] for values in (call.inputs, call.outputs))
+    ports, open_blocks = {*graph.inputs, *graph.outputs}, []
+    for step, (op, *sides) in enumerate(_accesses(graph)):
+        read, written = ([graph.locate(value)[0] for value in values] for values in sides)
+        if op in ("if", "while"):
+            open_blocks.append(step if op == "while" else 0)
+        elif op == "end" and (start := open_blocks.pop()):
+            read = [value for value, life in lives.items() if life.start < start < life.stop]
         lives |= {value: range(step, step + 1) for value in written if value not in ports and value not in lives}
         lives |= {value: range(lives[value].start, step + 1) for value in read + written if value in lives}
     return lives
+
+
+def _accesses(graph: KernelGraph) -> Iterator[tuple[str, Sequence[Value], Sequence[Value]]]:
+    """For each control or kernel in order: what it is, what it reads, and what it writes."""
+    done = 0
+    for control in graph.flow:
+        yield from (("", call.inputs, call.outputs) for call in graph.calls[done : control.before])
+        done, targets = control.before, OPERANDS[control.op][1].count("target")
+        yield control.op, control.tensors[targets:], control.tensors[:targets]
+    yield from (("", call.inputs, call.outputs) for call in graph.calls[done:])
 
 
 def first_fit(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.relay_like.graph import CHECK, INTERNAL, Graph, Node, Value
+from tilewright.relay_like.graph import CHECK, Graph, Node, Value
 from tilewright.relay_like.patterns import expression
 from tilewright.runtime.failures import Check
 from tilewright.te.lookups import Lookup, find_lookups
@@ -106,7 +106,7 @@ class Provenance:
 
     def _names(self, origin: _Origin) -> tuple[str, ...]:
         names = tuple(x.name for x in self._inputs if x in origin.inputs)
-        return () if len(names) > MAX_BLAMED_INPUTS or any(name.startswith(INTERNAL) for name in names) else names
+        return () if len(names) > MAX_BLAMED_INPUTS else names
 
 
 def expression_checks(outputs: Sequence[Tensor], names: Mapping[Tensor, str] | None = None) -> tuple[Check, ...]:

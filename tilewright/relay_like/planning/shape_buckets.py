@@ -10,7 +10,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate, pairwise
 
 from tilewright.relay_like.dimensions import MIDDLE, POSITIONS, DynamicShapes, typical_value
@@ -22,11 +22,12 @@ from tilewright.runtime.sizing import Dimension
 from tilewright.schedule.sampling import Decision
 from tilewright.te.canonical import symbols_in_order
 from tilewright.te.index import ONE, ZERO, Index, Var, as_index, minimum, product
-from tilewright.te.sizes import with_sizes
+from tilewright.te.sizes import evaluate_size, with_sizes
 from tilewright.te.tensor import ComputeOp, operations
 
 MIN_RATIO = 2  # Between the rows of two buckets.
 FAR = 4  # A default bucket stays only if no sample has rows within this factor of its own.
+MAX_TRIED = 2048  # Values of a dimension, to find the range that some guards leave it.
 BUCKETS, MAX_POINTS = "buckets", 3
 # The note on tasks that must all read one copy of their weights, whatever else their schedules decide.
 SHARES_WEIGHTS = "shared weights"
@@ -63,22 +64,46 @@ def with_shape_buckets(graph: KernelGraph, *, several: bool = True) -> KernelGra
     Without `several`, one task serves all sizes.
     """
     assert graph.sizes is not None
-    buckets = {task: _buckets(task, graph.sizes, several) for task in dict.fromkeys(call.task for call in graph.calls)}
+    sizes = graph.sizes
+    buckets = cache(lambda task, ranges: _buckets(task, replace(sizes, usual={**sizes.usual, **dict(ranges)}), several))
     calls: list[KernelCall] = []
     moved = []
-    for call in graph.calls:
+    for call, ranges in zip(graph.calls, _ranges_in_regions(graph)):
         moved.append(len(calls))
         undoes = None if call.undoes is None else moved[call.undoes]
-        for task, inputs, sizes, when in buckets[call.task]:
+        for task, inputs, symbols, when in buckets(call.task, ranges):
             values = tuple(call.inputs[position] for position in inputs)
-            calls.append(replace(call, task=task, inputs=values, sizes=sizes, when=when, undoes=undoes))
-    return replace(graph, calls=tuple(calls))
+            calls.append(replace(call, task=task, inputs=values, sizes=symbols, when=when, undoes=undoes))
+    moved.append(len(calls))
+    return replace(graph, calls=tuple(calls), flow=tuple(x._replace(before=moved[x.before]) for x in graph.flow))
+
+
+def _ranges_in_regions(graph: KernelGraph) -> list[tuple[tuple[Var, Dimension], ...]]:
+    """For each call, the dimensions that the guards of the regions around it narrow."""
+    assert graph.sizes is not None
+    found: list[dict[Var, Dimension]] = [{} for _ in graph.calls]
+    blocks: list[tuple[int, list[Index]]] = [(0, [])]  # Those that are open, each with its start and its claims.
+    for control in graph.flow:
+        if control.op in ("require", "assume"):
+            blocks[-1][1].append(control.sizes[0])
+        if control.op in ("else", "end"):
+            start, claims = blocks.pop()
+            for symbol, dimension in graph.sizes.usual.items():
+                own = [claim for claim in claims if claim.free == {symbol}]
+                tried = range(dimension.least, min(dimension.most, MAX_TRIED) + 1) if own else ()
+                if allowed := [n for n in tried if all(evaluate_size(x, {symbol: n}) >= 0 for x in own)]:
+                    most = allowed[-1] if allowed[-1] < MAX_TRIED else dimension.most
+                    for ranges in found[start : control.before]:
+                        ranges.setdefault(symbol, replace(dimension, least=allowed[0], most=most))
+        if control.op in ("if", "else", "while"):
+            blocks.append((control.before, []))
+    return [tuple(ranges.items()) for ranges in found]
 
 
 def _buckets(task: Task, sizes: DynamicShapes, several: bool) -> list[tuple[Task, list[int], tuple[Var, ...], Index]]:
     """Each with the positions of its inputs among the task's, what its symbols stand for, and when it runs."""
     symbols = symbols_in_order(task.outputs) if task.symbols else []
-    ranges = {s: sizes.usual.get(s) or Dimension(s.name, most=sizes.measured[s], role="history") for s in symbols}
+    ranges = {s: sizes.usual.get(s) or Dimension(s.name, s.typical, s.typical, "history") for s in symbols}
     # What sets the number of results. The length of a reduction changes little in a schedule.
     counted = [s for s in symbols if ranges[s].role != "history" and s in product(task.outputs[0].dims).free]
     stages = [op for op in operations(tensor.op for tensor in task.outputs) if isinstance(op, ComputeOp)]
@@ -104,7 +129,7 @@ def _buckets(task: Task, sizes: DynamicShapes, several: bool) -> list[tuple[Task
     ]
     found = []
     # One row, as in decoding or a batch of one, is common enough for a kernel whose sizes are plain numbers.
-    if _can_be_one(counted, sizes):
+    if _can_be_one(counted, sizes, stages):
         is_one = minimum(rows - 1, 1 - rows)
         found.append((*_for_sizes(replace(shared, bucket="one"), points[0], counted), is_one))
         tests[0].append(-1 - is_one)
@@ -113,10 +138,11 @@ def _buckets(task: Task, sizes: DynamicShapes, several: bool) -> list[tuple[Task
     return found
 
 
-def _can_be_one(symbols: Sequence[Var], sizes: DynamicShapes) -> bool:
+def _can_be_one(symbols: Sequence[Var], sizes: DynamicShapes, stages: Sequence[ComputeOp]) -> bool:
     ones = dict.fromkeys(symbols, ONE)
-    in_range = all(sizes.dimensions[symbol].least <= 1 <= sizes.dimensions[symbol].most for symbol in symbols)
-    return in_range and all(index.substitute(ones).hi >= 0 for index in sizes.guards)
+    in_range = all(sizes.usual[symbol].least <= 1 <= sizes.usual[symbol].most for symbol in symbols)
+    claims = [*sizes.guards, *(dim for op in stages for dim in op.outputs[0].dims)]
+    return in_range and all(index.substitute(ones).hi >= 0 for index in claims)
 
 
 def _for_sizes(

@@ -27,7 +27,9 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
     calls, places, slots = list(graph.calls), dict(graph.places), list(graph.state)
     made_at = {value: step for step, call in enumerate(calls) for value in call.outputs}
     last_read = {graph.locate(value)[0]: step for step, call in enumerate(calls) for value in call.inputs}
-    outputs, undoing = graph.outputs[: len(graph.outputs) - len(graph.sizes.measured)], []
+    for control in graph.flow:
+        last_read |= {x: max(last_read.get(x, 0), control.before) for x, _ in map(graph.locate, control.tensors)}
+    outputs, undoing = graph.outputs, []
 
     def overwrites(node: Node, step: int) -> bool:
         if node.op not in ("append_rows", "clear_slices", "scatter_nd", "scatter_elements"):
@@ -35,7 +37,8 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
         x, *others = (graph.locate(value)[0] for value in node.inputs)
         plain = x is node.inputs[0] and not any(value.type.layout for value in (*node.inputs, node.output))
         unread = last_read.get(x, 0) <= step and x not in others and x not in outputs
-        return plain and (node.op == "append_rows" or unread)
+        is_planned = graph.limits.keys().isdisjoint(node.output.type.room.free)  # Its room is made before the run.
+        return plain and is_planned and (node.op == "append_rows" or unread)
 
     for n in range(-len(slots), 0):
         chain, value = [], outputs[n]

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.relay_like.dimensions import USUAL_MOST, DynamicShapes, measured_size, typical_value
+from tilewright.relay_like.control import as_signed
+from tilewright.relay_like.dimensions import USUAL_MOST, DynamicShapes, typical_value
 from tilewright.relay_like.graph import Graph, Value
 from tilewright.relay_like.text.terms import TermParser
 from tilewright.relay_like.text.tokens import Label, Line, quote
@@ -26,14 +27,12 @@ class InterfaceParser:
         self._dimensions: dict[Var, Dimension] = {}
         self._guards: dict[Index, str] = {}
         self._forms: dict[Var, Index] = {}
-        self._measured: dict[Var, int] = {}
         self._state: list[tuple[Value, str, StateSlot]] = []
 
     def size(self, line: Line, name: str) -> Var:
-        if line.accept("measured"):
-            symbol = measured_size(name, limit := line.integer("the limit of the size"))
-            self._measured[symbol] = limit
-            return symbol
+        if line.next.text in ("decided", "signed"):
+            is_signed, symbol = line.advance() == "signed", Var(name, typical=line.integer("its typical value"))
+            return as_signed(symbol) if is_signed else symbol
         if any(each.name == name for each in self._dimensions.values()):
             raise ModelError(f"two dimensions are called {quote(name)}, and callers tell them apart by name")
         least, most = _pair(line, "an end of the range") if line.accept("range") else (0, MAX_SIZE)
@@ -74,7 +73,7 @@ class InterfaceParser:
             raise ModelError("a guard is one comparison, as in `guard (n >= 2)`")
         [(larger, smaller)] = comparisons
         if not (slack := larger - smaller).free <= self._dimensions.keys():
-            raise ModelError("a guard is checked before the model runs, so it cannot read a measured size")
+            raise ModelError("a guard is checked before the model runs, so it cannot read a size that values decide")
         has_message = line.next.kind == "string"
         self._guards[slack] = line.string("why") if has_message else f"the model needs that {larger} >= {smaller}"
 
@@ -94,14 +93,12 @@ class InterfaceParser:
         for dimension in self._dimensions.values():
             self._check_given(dimension, graph)
         values, names = tuple(value for value, *_ in self._state), tuple(name for _, name, _ in self._state)
-        names += tuple(symbol.name for symbol in self._measured)
         if graph.inputs[::-1][: len(values)] != values[::-1] or graph.output_names[::-1][: len(names)] != names[::-1]:
             raise ModelError(
-                "state must be the last inputs and the last outputs, in the order of the `state` statements. "
-                "Only an output for each measured size, of its name, comes after it"
+                "state must be the last inputs and the last outputs, in the order of the `state` statements"
             )
         dimensions = self._dimensions
-        sizes = DynamicShapes(tuple(self._ports), dimensions, self._guards, dimensions, self._forms, self._measured)
+        sizes = DynamicShapes(tuple(self._ports), dimensions, self._guards, dimensions, self._forms)
         return replace(graph, sizes=sizes, state=tuple(slot for *_, slot in self._state))
 
     def _check_given(self, dimension: Dimension, graph: Graph) -> None:

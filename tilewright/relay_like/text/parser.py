@@ -8,7 +8,8 @@ from typing import Any
 
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, TilewrightError
-from tilewright.relay_like.graph import FUSED, Graph, Node, Value
+from tilewright.relay_like.control import ATTRIBUTES, REGIONS, control_node
+from tilewright.relay_like.graph import FUSED, IF, WHILE, Graph, Node, Value
 from tilewright.relay_like.registry import find_operator
 from tilewright.relay_like.text.container import MAGIC, block_elements, located, unpack
 from tilewright.relay_like.text.interface import InterfaceParser
@@ -44,9 +45,10 @@ class _Call:
 
 @dataclass
 class _Scope:
-    """A graph that is being read: the whole one, or the body of `owner`."""
+    """A graph that is being read: the whole one, or a body or region of `owner`."""
 
     owner: _Call | None = None
+    earlier: tuple[Graph, ...] = ()  # The owner's regions before this one.
     values: dict[Label, Value] = field(default_factory=dict)
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -57,7 +59,7 @@ class _Scope:
     def define(self, label: Label, type_: TensorType, data: Array | None = None) -> Value:
         if label in self.values:
             raise ModelError(f"{label.as_value()} is defined twice")
-        if type_.layout and self.owner:
+        if type_.layout and self.owner and self.owner.op == FUSED:
             raise ModelError(f"{label.as_value()} is inside a fused node, so it cannot have a layout")
         self.values[label] = Value(label.name or "", type_, data)
         return self.values[label]
@@ -75,7 +77,7 @@ class _Scope:
         self._ports.add((kind, name))
 
     def graph(self) -> Graph:
-        if not self.outputs:
+        if not (self.outputs or (self.owner and self.owner.op == IF)):
             raise ModelError('a graph needs at least one output, such as `output "y" = %y`')
         return Graph(tuple(self.inputs), tuple(self.nodes), tuple(self.outputs), tuple(self.output_names))
 
@@ -102,7 +104,7 @@ class _Parser:
             "state": lambda line: self._top_level("state").state(line, self._scope.find),
             "}": self._close_body,
         }
-        if line.next.kind == "value":
+        if line.next.kind == "value" or line.next.text in ATTRIBUTES:
             self._node(line, number)
         elif line.next.text in keywords:
             keywords[line.advance()](line)
@@ -121,7 +123,7 @@ class _Parser:
         if self._interface is None:
             raise ModelError(f"`{keyword}` needs the first line to be `{MAGIC} 2`")
         if self._scope.owner:
-            raise ModelError(f"`{keyword}` cannot stand inside a fused node")
+            raise ModelError(f"`{keyword}` cannot stand inside a fused node or a region")
         return self._interface
 
     def _size(self, line: Line) -> None:
@@ -131,7 +133,7 @@ class _Parser:
             raise ModelError(f"{spelling} is a reserved word; as a size it is written {label.as_size()}")
         if label in self._symbols:
             raise ModelError(f"the size {spelling} is declared twice")
-        if line.next.text in ("range", "role", "element", "measured"):
+        if line.next.text in ("range", "role", "element", "decided", "signed"):
             self._top_level(line.next.text)
         name = label.name or ""
         self._symbols[label] = self._interface.size(line, name) if self._interface else Var(name)
@@ -144,6 +146,7 @@ class _Parser:
         if owner := self._scope.owner:
             position = len(self._scope.inputs)
             given = owner.inputs[position].type if position < len(owner.inputs) else None
+            given = type_ if given and owner.op == WHILE else given  # The loop is checked as a whole.
             if not given or not agrees(type_, given):
                 raise ModelError(f"{label.as_value()} is declared as {type_}, but the node passes {given or 'no more'}")
             type_ = replace(given, layout=None)
@@ -191,13 +194,17 @@ class _Parser:
 
     def _node(self, line: Line, number: int) -> None:
         call = self._call(line, number)
-        if call.op != FUSED:
+        if call.op in ATTRIBUTES and self._interface is None:
+            raise ModelError(f"`{call.op}` needs the first line to be `{MAGIC} 2`")
+        if call.op in ATTRIBUTES and any(scope.owner and scope.owner.op == FUSED for scope in self._scopes):
+            raise ModelError(f"`{call.op}` cannot stand inside a fused node")
+        if call.op not in (FUSED, *REGIONS):
             line.finish()
-            self._add(*_infer(call))
+            self._add_control(call, ()) if call.op in ATTRIBUTES else self._add(*_infer(call))
             return
         line.expect("{")
         if len(self._scopes) > MAX_NESTING:
-            raise ModelError(f"fused nodes nest deeper than {MAX_NESTING}")
+            raise ModelError(f"fused nodes and regions nest deeper than {MAX_NESTING}")
         self._scopes.append(_Scope(call))
 
     def _call(self, line: Line, number: int) -> _Call:
@@ -215,24 +222,42 @@ class _Parser:
                 raise ModelError(f"the attribute {name} is given twice")
             attrs[name] = terms.attribute()
 
-        results = line.separated(lambda: (line.value(), terms.type() if line.accept(":") else None))
-        line.expect("=")
+        results = []
+        if line.next.kind == "value":
+            results = line.separated(lambda: (line.value(), terms.type() if line.accept(":") else None))
+            line.expect("=")
         op = line.take("word", "an operator")
         line.enclosed("()", argument)
         sources = line.separated(lambda: line.string("the name of a source node")) if line.accept("from") else []
         return _Call(results, op, tuple(inputs), attrs, tuple(sources), number)
 
-    def _close_body(self, _: Line) -> None:
+    def _close_body(self, line: Line) -> None:
         call = self._scope.owner
         if call is None:
             raise ModelError("this `}` closes nothing")
-        body = self._scopes.pop().graph()
+        scope = self._scopes.pop()
+        body = scope.graph()
+        if call.op == IF and line.accept("else"):
+            line.expect("{")
+            self._scopes.append(_Scope(call, (*scope.earlier, body)))
+            return
         try:
+            if call.op != FUSED:
+                self._add_control(call, (*scope.earlier, body))
+                return
             if len(call.inputs) != len(body.inputs):
                 raise ModelError(f"its body takes {len(body.inputs)} of its {len(call.inputs)} inputs")
             self._add(call, [value.type for value in body.outputs], body)
         except ModelError as error:
-            raise ModelError(f"the fused node in line {call.line_number}: {error}") from None
+            raise ModelError(f"the {call.op} node in line {call.line_number}: {error}") from None
+
+    def _add_control(self, call: _Call, regions: Sequence[Graph]) -> None:
+        if untyped := [label for label, declared in call.results if declared is None]:
+            raise ModelError(f"{untyped[0].as_value()} needs a type, as each result of {call.op} does")
+        types = [declared for _, declared in call.results if declared]
+        node = control_node(call.op, call.inputs, types, regions, call.sources, **call.attrs)
+        outputs = tuple(self._scope.define(label, each) for (label, _), each in zip(call.results, types))
+        self._scope.nodes.append(replace(node, outputs=outputs))
 
     def _add(self, call: _Call, types: Sequence[TensorType], body: Graph | None = None) -> None:
         if len(types) != len(call.results):

@@ -66,8 +66,11 @@ class _Printer:
         self.blocks: dict[int, tuple[int, Array]] = {}  # By the array's identity: bodies may share a constant.
         self._elide_constants = elide_constants
         self._numbers = itertools.count()
-        self.sizes = graph.sizes if graph.sizes and (graph.state or not graph.sizes.is_unconstrained) else None
-        declared = {*self.sizes.dimensions, *self.sizes.measured} if self.sizes else set()
+        self.sizes = graph.sizes
+        if self.sizes and self.sizes.is_unconstrained and not (graph.state or any(x.is_control for x in graph.nodes)):
+            self.sizes = None
+        self._decided = {symbol for node in graph.all_nodes() for symbol in node.defines}
+        declared = set(self.sizes.dimensions if self.sizes else ())
         copies: Counter[str] = Counter()
         # Symbols are declared in the order of their making, which is what orders the terms of a size.
         for symbol in sorted(declared.union(*(size.free for size in _sizes(graph))), key=lambda var: var.order):
@@ -76,8 +79,8 @@ class _Printer:
 
     def declaration(self, symbol: Var) -> str:
         text = f"size {self.symbols[symbol]}"
-        if self.sizes and symbol in self.sizes.measured:
-            return f"{text} measured {self.sizes.measured[symbol]}"
+        if symbol in self._decided:
+            return f"{text} {'signed' if symbol.lo < 0 else 'decided'} {symbol.typical}"
         if self.sizes and (dimension := self.sizes.dimensions.get(symbol)):
             ends = dimension.least, dimension.most
             text += f" range {self._attribute(ends)}" * (ends != (0, MAX_SIZE))
@@ -96,10 +99,11 @@ class _Printer:
             yield f"{indent}input {scope.define(value, keep_name=not indent)}: {self._type(value.type)}{port}"
         for node in graph.nodes:
             yield from self._constants(node.inputs, scope, indent)
-            yield indent + self._node(node, scope) + (" {" if node.body else "")
-            if node.body:
-                yield from self.graph(node.body, indent + "  ")
-                yield indent + "}"
+            bodies = (node.body,) if node.body else node.regions
+            yield indent + self._node(node, scope) + " {" * bool(bodies)
+            for position, body in enumerate(bodies, 1):
+                yield from self.graph(body, indent + "  ")
+                yield indent + "}" + " else {" * (position < len(bodies))
         yield from self._constants(graph.outputs, scope, indent)
         for name, value in zip(graph.output_names, graph.outputs, strict=True):
             yield f"{indent}output {quote(name)} = {scope.label(value)}"
@@ -126,7 +130,7 @@ class _Printer:
         arguments += [f"{name}={self._attribute(value)}" for name, value in node.attrs.items()]
         results = ", ".join(f"{scope.define(value)}: {self._type(value.type)}" for value in node.outputs)
         sources = " from " + ", ".join(map(quote, node.sources)) if node.sources else ""
-        return f"{results} = {node.op}({', '.join(arguments)}){sources}"
+        return f"{results}{' = ' * bool(results)}{node.op}({', '.join(arguments)}){sources}"
 
     def _constants(self, values: tuple[Value, ...], scope: _Scope, indent: str) -> Iterator[str]:
         for value in values:
@@ -164,8 +168,8 @@ def _sizes(graph: Graph) -> Iterator[Index]:
     items: list[Any] = [value.shape for value in graph.inputs]
     for node in graph.nodes:
         items += [*node.attrs.values(), *(value.shape for value in node.outputs)]
-        if node.body:
-            yield from _sizes(node.body)
+        for body in (node.body,) if node.body else node.regions:
+            yield from _sizes(body)
     while items:
         item = items.pop()
         if isinstance(item, tuple):

@@ -67,7 +67,7 @@ def _body(name: str, findings: Findings, anatomy: Anatomy | None) -> str:
 
 
 def _is_dynamic(program: Program) -> bool:
-    return bool(program.sizing and (program.sizing.dimensions or program.sizing.measured))
+    return bool(program.sizing and (program.sizing.dimensions or program.sizing.variables))
 
 
 def _labelled(title: str, findings: Findings) -> str:

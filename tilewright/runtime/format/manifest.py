@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,17 +11,18 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.runtime import abi
 from tilewright.runtime.failures import Check
+from tilewright.runtime.flow import OPERANDS, Control
 from tilewright.runtime.memory import address
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
-from tilewright.runtime.program import CPU, Machine, Program, Step
+from tilewright.runtime.program import CPU, Flow, Machine, Program, Step
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Guard, Sizing
 from tilewright.runtime.state import StateSlot
 
 PAGE = 1 << 16  # The weights start at a multiple of this, which is a page boundary on every system.
-_STORED_AS = {"guards": "requirements"}
+MAX_VARIABLES = 1 << 20
+_STORED_AS = {"guards": "requirements", "variables": "measured"}
 _OF_SIZED_STEPS = ("added", "when", "undoes", "failure")
 
 
@@ -35,7 +37,9 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
     sized: dict[str, Any] = {}
     if program.sizing:
         sizing = {_STORED_AS.get(key, key): value for key, value in asdict(program.sizing).items() if key != "samples"}
-        sized = {"sizing": sizing, "state": list(map(slot, program.state))}
+        sized = {"sizing": sizing, "state": list(map(slot, program.state)), "flow": program.flow}
+    if program.general:
+        sized["general"] = to_manifest(program.general, weights_start)
     return {
         "machine": {**asdict(program.machine), "features": sorted(program.machine.features)},
         "inputs": [asdict(port) for port in program.inputs],
@@ -84,13 +88,17 @@ def from_manifest(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
         npu=Npu(**manifest["npu"]) if "npu" in manifest else None,
     )
     program = _with_sizing(program, manifest) if is_sized else program
-    bases = abi.FIRST_PORT + len(program.inputs) + len(program.outputs)
-    bases += 1 + program.sizing.measured if program.sizing else 0
-    if any(s.kernel not in kernels or any(b >= bases for b, _ in s.arguments) for s in program.steps):
+    if any(s.kernel not in kernels or any(b >= program.bases for b, _ in s.arguments) for s in program.steps):
         raise ValueError("the steps do not fit the code")
     # The CPU can work in the NPU's memory, but not in a GPU's.
     if {step.device for step in program.steps} - {program.device, *[CPU] * program.is_simulated}:
         raise ValueError("its steps are for devices that share no memory")
+    if "general" in manifest:
+        general = from_manifest({k: x for k, x in manifest["general"].items() if k != "general"}, code, weights)
+        ours, theirs = ([(x.name, x.dtype) for x in (*each.inputs, *each.outputs)] for each in (program, general))
+        if ours != theirs or program.state or general.state or not (program.sizing and general.sizing):
+            raise ValueError("its general program is for another model")
+        program = replace(program, general=general)
     return program
 
 
@@ -134,7 +142,8 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     named = {dim for port in program.inputs for dim in port.shape or () if isinstance(dim, str)}
     if named != {d.name for d in dimensions if not d.element} or len({d.name for d in dimensions}) < len(dimensions):
         raise ValueError("its dimensions are not those of its inputs")
-    formulas = tuple(_formula(each, n, len(dimensions)) for n, each in enumerate(entry["formulas"]))
+    variables = _count(entry["measured"], MAX_VARIABLES)
+    formulas = tuple(_formula(each, n, len(dimensions), variables) for n, each in enumerate(entry["formulas"]))
 
     def known(numbers: Any, count: int | None = None) -> tuple[int, ...]:
         if count not in (None, len(numbers)):
@@ -160,16 +169,44 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     )
     outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))
     arena, scratch, thread_scratch = known(entry["memory"])
-    measured = _count(entry["measured"], len(program.steps) + 1)
     count = _count(len(manifest["state"]), min(len(program.inputs), len(program.outputs)) + 1)
-    if formulas[0] != Formula("number", 0) or (program.device != CPU and (dimensions or measured)):
+    if formulas[0] != Formula("number", 0) or (program.device != CPU and dimensions):
         raise ValueError("the sizes do not fit the steps")
-    return replace(
+    sizing = Sizing(dimensions, formulas, guards, outputs, (arena, scratch, thread_scratch), variables)
+    if not sizing.varying.isdisjoint([*sizing.memory, *(guard.formula for guard in guards)]):
+        raise ValueError("what is needed before a run depends on that run")
+    program = replace(
         program,
         steps=tuple(map(step, program.steps, manifest["steps"])),
-        sizing=Sizing(dimensions, formulas, guards, outputs, (arena, scratch, thread_scratch), measured),
+        sizing=sizing,
         state=tuple(map(slot, manifest["state"], *(ports[-count:] for ports in (program.inputs, program.outputs)))),
     )
+    return replace(program, flow=tuple(_flow(manifest.get("flow", ()), program, formulas)))
+
+
+def _flow(entries: Any, program: Program, formulas: Sequence[Formula]) -> Iterator[Flow]:
+    blocks, position = list[str](), 0
+    for op, sizes, tensors, text, before in entries:
+        control = Control(_name(op), sizes, tensors, tuple(map(_name, text)), _count(before, len(program.steps) + 1))
+        checked = control.converted(
+            lambda size: _count(size, len(formulas)),
+            lambda place: (_count(place[0], program.bases), _count(place[1], len(formulas))),
+        )
+        roles, places = OPERANDS[op]
+        shown = len(text) - 1 if op in ("require", "assume") else 0
+        is_whole = (len(sizes), len(tensors)) == (len(roles) + shown, len(places))
+        is_whole &= len(text) == 1 or op not in ("load", "allocate")
+        written = [formulas[size].op for size, role in zip(sizes, roles) if role.startswith("variable")]
+        if not is_whole or before < position or set(written) - {"variable"}:
+            raise ValueError(f"its {op} has the wrong operands")
+        if op == "load" and dtypes.is_float(dtypes.dtype_name(*text)):
+            raise ValueError("it reads a size from floats")
+        if op in ("else", "end") and (not blocks or (blocks.pop() != "if" and op == "else")):
+            raise ValueError(f"its {op} belongs to nothing")
+        blocks, position = blocks + [op] * (op in ("if", "else", "while")), before
+        yield checked
+    if blocks:
+        raise ValueError(f"its {blocks[-1]} has no end")
 
 
 def _dimension(entry: Any, program: Program) -> Dimension:
@@ -183,12 +220,12 @@ def _dimension(entry: Any, program: Program) -> Dimension:
     return Dimension(name, _count(entry["least"], most + 1), most, _name(entry["role"]), element)
 
 
-def _formula(entry: Any, position: int, dimensions: int) -> Formula:
+def _formula(entry: Any, position: int, dimensions: int, variables: int) -> Formula:
     op, left, right = entry
     if op in OPERATIONS:
         return Formula(op, _count(left, position), _count(right, position))
-    if op == "dimension":
-        return Formula(op, _count(left, dimensions))
+    if op in ("dimension", "variable"):
+        return Formula(op, _count(left, dimensions if op == "dimension" else variables))
     if op != "number" or type(left) is not int or abs(left) > 2 * MAX_VALUE:
         raise ValueError(f"{entry!r:.40} is not a formula")
     return Formula(op, left)

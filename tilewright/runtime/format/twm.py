@@ -28,7 +28,7 @@ from tilewright.runtime.program import Program, best_variant
 from tilewright.version import VERSION as RELEASE
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 3  # The earlier ones differ only in the runtime that they carry, which `vm/support.py` replaces.
+VERSION = 3  # The earlier ones lack control flow, and carry another runtime, which `vm/support.py` replaces.
 MAX_MANIFEST_BYTES = 256 << 20
 
 # Magic, version, CRC-32 of the weights, and the sizes of manifest, code and weights. A SHA-256 follows.
@@ -74,7 +74,8 @@ def _parts(program: Program) -> list[bytes | memoryview]:
     weights = lay_out_weights(variants)
     first, *others = map(to_manifest, variants, weights.starts)
     text = json.dumps({"release": RELEASE, **first, "variants": others}).encode()
-    code = b"".join(part for each in variants for part in (each.support, *each.kernels.values()))
+    programs = [program for each in variants for program in (each, each.general) if program]
+    code = b"".join(part for each in programs for part in (each.support, *each.kernels.values()))
     crc = 0
     for part in weights.parts:
         crc = zlib.crc32(part, crc)

@@ -58,22 +58,50 @@ def ample(asm: Assembler, nbytes: Register) -> Register:
     return asm.compute(Op.ADD, nbytes, asm.compute(Op.DIVIDE, nbytes, asm.constant(4)))
 
 
+class Scratch(Block):
+    """For kernels that need more scratch memory than could be known before the run."""
+
+    def __init__(self, asm: Assembler) -> None:
+        super().__init__(asm, ())
+        self._shared, self._stride = asm.register(), asm.register()
+
+    def reserve(self, shared: Register, each_thread: Register) -> None:
+        """At least as much as there is, so that it serves the other kernels too."""
+        asm = self._asm
+        for held, needed in ((self._shared, shared), (self._stride, each_thread)):
+            asm.emit(Op.MOVE, held, _whole_lines(asm, needed))
+        asm.emit(Op.MAX, self._stride, self._stride, abi.THREAD_STRIDE)
+        before = asm.compute(
+            Op.ADD, Register(abi.THREAD_SCRATCH), asm.product([Register(abi.SCRATCH), asm.constant(-1)])
+        )
+        asm.emit(Op.MAX, self._shared, self._shared, before)
+        total = asm.compute(Op.ADD, self._shared, asm.product([THREADS, self._stride]))
+        self.fit(total, ample(asm, total), working=True)
+        asm.emit(Op.MOVE, abi.SCRATCH, self.address)
+        asm.emit(Op.ADD, abi.THREAD_SCRATCH, abi.SCRATCH, self._shared)
+        asm.emit(Op.MOVE, abi.THREAD_STRIDE, self._stride)
+
+
+def _rounded_up(asm: Assembler, value: Register, unit: Register) -> Register:
+    return asm.compute(Op.ADD, value, asm.compute(Op.MODULO, asm.product([value, asm.constant(-1)]), unit))
+
+
+def _whole_lines(asm: Assembler, nbytes: Register) -> Register:
+    limited = asm.compute(Op.MIN, asm.compute(Op.MAX, nbytes, ZERO), asm.constant(_MAX_BYTES))
+    return _rounded_up(asm, limited, asm.constant(abi.ALIGNMENT))
+
+
 def fit_working_memory(asm: Assembler, block: Block, needs: Sequence[Register], *, may_grow: bool) -> None:
     """One block holds the arena, the scratch memory, and that of each thread. `needs` has the bytes of those three."""
     add, line = partial(asm.compute, Op.ADD), asm.constant(abi.ALIGNMENT)
-
-    def rounded_up(value: Register, unit: Register) -> Register:
-        return add(value, asm.compute(Op.MODULO, asm.product([value, asm.constant(-1)]), unit))
-
-    limited = [asm.compute(Op.MIN, asm.compute(Op.MAX, each, ZERO), asm.constant(_MAX_BYTES)) for each in needs]
-    arena, scratch, stride = (rounded_up(each, line) for each in limited)
+    arena, scratch, stride = (_whole_lines(asm, each) for each in needs)
     total, alignment = add(add(arena, scratch), asm.product([THREADS, stride])), asm.register()
     asm.emit(Op.MOVE, alignment, line)
     with asm.if_less(asm.constant(HUGE_PAGE // 2), total):
         asm.emit(Op.SET, alignment, HUGE_PAGE)
     padded = add(total, add(alignment, alignment))  # So that both ends lie in whole pages.
     block.fit(padded, ample(asm, padded) if may_grow else padded, working=True)
-    asm.emit(Op.MOVE, base(abi.ARENA), rounded_up(block.address, alignment))
+    asm.emit(Op.MOVE, base(abi.ARENA), _rounded_up(asm, block.address, alignment))
     asm.emit(Op.ADD, abi.SCRATCH, base(abi.ARENA), arena)
     asm.emit(Op.ADD, abi.THREAD_SCRATCH, abi.SCRATCH, scratch)
     asm.emit(Op.MOVE, abi.THREAD_STRIDE, stride)

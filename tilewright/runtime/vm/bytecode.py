@@ -37,6 +37,7 @@ class Op(IntEnum):
     MIN = auto()
     MAX = auto()
     BRANCH = auto()  # If [a] >= [b], go on c words from here.
+    NOW = auto()  # [a] = the time in nanoseconds.
     # The rest are the functions of a device. They are the CPU's, or if the number is negated, the program's device's.
     ALLOCATE = auto()  # [a] = the address of [b] bytes, or 0. They are zeros, unless c marks them as working memory.
     RELEASE = auto()  # Give back the [b] bytes at [a], unless that is 0.
@@ -45,6 +46,7 @@ class Op(IntEnum):
     # The CPU calls kernel a. Any other device is given the whole segment that starts at that step.
     LAUNCH = auto()
     WAIT = auto()  # For the segment that starts at step b.
+    PAUSE = auto()  # Always negated. The host does nothing but go on, and Python can then act on Ctrl-C.
 
 
 STEP_FAILED = -1  # What the interpreter returns if a kernel fails. STEP then says which.
@@ -156,6 +158,16 @@ class Assembler:
         self.emit(Op.BRANCH, left, right)
         yield
         self._words[start + 3] = len(self._words) - start
+
+    @property
+    def here(self) -> int:
+        return len(self._words)
+
+    def jump_back(self, word: int) -> None:
+        self.emit(Op.BRANCH, ZERO, ZERO, word - self.here)
+
+    def pause(self) -> None:
+        self._words += -Op.PAUSE, 0, 0, 0
 
     def require_order(self, low: Register, high: Register, cause: Cause, *message: str | Register) -> None:
         """Stop with a fault unless `low <= high`."""

@@ -10,14 +10,25 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
+from tilewright.runtime import abi
 from tilewright.runtime.arrays import check_shapes, to_native
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Program
 from tilewright.runtime.state import State
+from tilewright.runtime.vm.bytecode import ZERO, Register, base
 from tilewright.runtime.vm.executable import Executable, are_plain
 from tilewright.runtime.vm.frames import Frame
 
 MAX_REMEMBERED = 128  # Sets of shapes whose sizes are kept.
+
+
+def _copied(frame: Frame, start: Register, shape: Sequence[Register], dtype: np.dtype[Any]) -> Array:
+    try:
+        array = np.empty([frame.registers[axis] for axis in shape], dtype)
+    except (MemoryError, ValueError) as error:
+        raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+    frame.copy(address(array), frame.registers[start], array.nbytes)
+    return array
 
 
 class DynamicExecutable(Executable):
@@ -29,6 +40,8 @@ class DynamicExecutable(Executable):
         self._reads_numbers = any(each.element for each in sizes.derived)
         self._dtypes = [dtype for _, dtype in self._inputs]
         self._results = [(shape, dtype) for shape, (_, dtype) in zip(self._translation.output_shapes, self._outputs)]
+        self._decided = sorted(n for n in program.decided_outputs if n < len(self._results))
+        self._planned = [(shape if n not in self._decided else [ZERO], x) for n, (shape, x) in enumerate(self._results)]
         self._met: dict[tuple[object, ...], list[tuple[int, int]]] = {}
 
     def try_run(self, values: Sequence[Any]) -> list[Array] | None:
@@ -64,12 +77,15 @@ class DynamicExecutable(Executable):
             self._met.clear()
         self._met[shapes] = sizes
         try:
-            outputs = [np.empty([registers[axis] for axis in shape], dtype) for shape, dtype in self._results]
+            outputs = [np.empty([registers[axis] for axis in shape], dtype) for shape, dtype in self._planned]
         except (MemoryError, ValueError) as error:
             raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
         frame.bind(outputs, len(self._inputs))
         try:
             self._run_steps(frame, inputs, times)
+            for n in self._decided:
+                shape, dtype = self._results[n]
+                outputs[n] = _copied(frame, base(abi.FIRST_PORT + len(self._inputs) + n), shape, dtype)
             if self._slots.all:
                 frame.perform("commit")
         except BaseException:  # Also Ctrl-C, which takes effect as the native call returns.
@@ -79,11 +95,8 @@ class DynamicExecutable(Executable):
 
     def state_in(self, frame: Frame) -> list[Array]:
         """A copy of it, or nothing until a call has succeeded."""
-        arrays, registers = [], frame.registers
-        for slot in self._slots.all if registers[self._slots.started] else ():
-            arrays.append(array := np.empty([registers[axis] for axis in slot.shape], dtypes.to_numpy(slot.port.dtype)))
-            frame.copy(address(array), registers[slot.block.address], array.nbytes)
-        return arrays
+        slots = self._slots.all if frame.registers[self._slots.started] else ()
+        return [_copied(frame, slot.block.address, slot.shape, dtypes.to_numpy(slot.port.dtype)) for slot in slots]
 
     def adopt(self, frame: Frame, arrays: Sequence[Array]) -> None:
         for slot, array in zip(self._slots.all, arrays):

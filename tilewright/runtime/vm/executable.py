@@ -40,7 +40,7 @@ class Executable:
     def __init__(self, program: Program, threads: int) -> None:
         program.machine.check_host()
         self.program, self._translation = program, Translation(program)
-        self.kernels = Kernels(program.steps, program.kernels, program.device, program.support, threads)
+        self.kernels = Kernels(program.steps, program.kernels, program.device, program.support, threads, program.flow)
         self._code = Code(self._translation.asm.finish(), self.kernels)
         self._inputs, self._outputs = (
             [(cast(tuple[int, ...], port.shape), dtypes.to_numpy(port.dtype)) for port in ports]

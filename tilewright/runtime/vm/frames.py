@@ -44,7 +44,8 @@ class Code:
             at = (registers[ASKED] - self._start) // 8
             op, a, b, c = self.bytecode.words[at : at + 4].tolist()
             end = at + 4 + 3 * c * (-op == Op.LAUNCH)
-            if stop := self._call_device(registers, Op(-op), a, b, c, self.bytecode.words[at + 4 : end]):
+            arguments = self.bytecode.words[at + 4 : end]
+            if -op != Op.PAUSE and (stop := self._call_device(registers, Op(-op), a, b, c, arguments)):
                 return stop
             result = self.kernels.support.interpret(registers, ctypes.c_void_p(self._start + 8 * end))
         return result
@@ -67,7 +68,8 @@ class Code:
                 if stop := segments[b].wait():
                     return stop._replace(step=b + stop.step)
                 if registers[CLOCK] and (seconds := segments[b].time(each_step=True)):
-                    view(registers[CLOCK] + 8 * b, 8 * len(seconds)).view(np.int64)[:] = np.multiply(seconds, 1e9) + 1
+                    times = view(registers[CLOCK] + 8 * b, 8 * len(seconds)).view(np.int64)
+                    times += np.multiply(seconds, 1e9).astype(np.int64) + 1
         return None
 
     def release(self, registers: _Registers) -> None:
@@ -112,7 +114,7 @@ class Frame:
         return self._finish(result) if result else None
 
     def time_into(self, nanoseconds: Array | None) -> None:
-        """From now on, each step that runs writes its time to its element. The caller keeps the array alive."""
+        """From now on, each step that runs adds its time to its element. The caller keeps the array alive."""
         self.registers[CLOCK] = 0 if nanoseconds is None else address(nanoseconds)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:

@@ -36,7 +36,7 @@ decode:
   switch i64 %op, label %compute [
     i64 $STOP, label %stop  i64 $SET, label %write  i64 $MOVE, label %move  i64 $LOAD, label %load
     i64 $BRANCH, label %branch  i64 $ALLOCATE, label %allocate  i64 $RELEASE, label %release
-    i64 $COPY, label %copy  i64 $LAUNCH, label %call  i64 $WAIT, label %advance
+    i64 $COPY, label %copy  i64 $LAUNCH, label %call  i64 $WAIT, label %advance  i64 $NOW, label %now
   ]
 stop:
   ret i64 %a
@@ -52,12 +52,16 @@ compute:
   %right = load i64, ptr %rc
   %computed = call i64 @compute(ptr %frame, i64 %op, i64 %left, i64 %right)
   br label %write
+now:
+  %time = call i64 @nanoseconds()
+  br label %write
 allocate:
   %wanted = load i64, ptr %rb
   %allocated = call i64 @allocate(i64 %wanted, i64 %c)
   br label %write
 write:
-  %value = phi i64 [%b, %decode], [%moved, %move], [%loaded, %load], [%computed, %compute], [%allocated, %allocate]
+  %value = phi i64 [%b, %decode], [%moved, %move], [%loaded, %load], [%computed, %compute],
+    [%time, %now], [%allocated, %allocate]
   store i64 %value, ptr %ra
   br label %advance
 branch:
@@ -90,7 +94,7 @@ failed:
   ret i64 $STEP_FAILED
 }
 
-; Unless CLOCK is null, it is a table that receives the nanoseconds of each step.
+; Unless CLOCK is null, it is a table to which the nanoseconds of each step are added.
 define internal i1 @call(ptr %frame, i64 %number, i64 %step, i64 %count, ptr %arguments) nounwind {
 entry:
   %step.at = getelementptr i64, ptr %frame, i64 $STEP
@@ -137,7 +141,9 @@ timed:
   %elapsed = sub i64 %end, %start
   %counted = call i64 @llvm.smax.i64(i64 %elapsed, i64 1)
   %time.at = getelementptr i64, ptr %clock, i64 %step
-  store i64 %counted, ptr %time.at
+  %earlier = load i64, ptr %time.at
+  %total = add i64 %earlier, %counted
+  store i64 %total, ptr %time.at
   br label %done
 done:
   %status = phi i32 [%plain.status, %plain], [%timed.status, %timed]

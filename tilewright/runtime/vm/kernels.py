@@ -11,14 +11,20 @@ from tilewright.runtime.arrays import to_array
 from tilewright.runtime.device import AnyArray, Segment
 from tilewright.runtime.devices import open_device
 from tilewright.runtime.linking import Library
-from tilewright.runtime.program import CPU, Step, segments
+from tilewright.runtime.program import CPU, Flow, Step, segments
 from tilewright.runtime.vm.native import load_support
 from tilewright.runtime.vm.support import support_for
 
 
 class Kernels:
     def __init__(
-        self, steps: Sequence[Step], code: Mapping[str, bytes], device: str, support: bytes, threads: int
+        self,
+        steps: Sequence[Step],
+        code: Mapping[str, bytes],
+        device: str,
+        support: bytes,
+        threads: int,
+        flow: Sequence[Flow] = (),
     ) -> None:
         """`device` has the memory, and runs each step that is not the CPU's."""
         self.support, self.threads = load_support(support_for(support)), threads
@@ -26,7 +32,9 @@ class Kernels:
         self.library = Library([code[symbol] for symbol in on_cpu], on_cpu)
         self.device = open_device(device, [code[symbol] for symbol in code if symbol not in on_cpu], threads)
         self.segments: dict[int, Segment] = {  # By their first steps.
-            first: self.device.load(run, code) for first, run in segments(steps) if self.device and run[0].device != CPU
+            first: self.device.load(run, code)
+            for first, run in segments(steps, flow)
+            if self.device and run[0].device != CPU
         }
         self.clock = self.device.clock if self.device else None
         # A device's memory is scarce, so calls take turns with one frame.

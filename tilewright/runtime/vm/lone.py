@@ -37,6 +37,7 @@ class LoneFrame(Frame):
     def time(self) -> float | None:
         """The seconds of the kernel alone, or None if it fails. A device repeats its first run, with no copies."""
         if self._kernel.clock is None:
+            self._nanoseconds[0] = 0
             self.time_into(self._nanoseconds)
             return None if self.run() else int(self._nanoseconds[0]) * 1e-9
         self._has_run = self._has_run or not self.run()

@@ -14,13 +14,46 @@ from tilewright.runtime.vm.bytecode import OVERFLOW, ZERO, Assembler, Cause, Op,
 _OPERATIONS = {"+": Op.ADD, "*": Op.MULTIPLY, "//": Op.DIVIDE, "%": Op.MODULO, "min": Op.MIN, "max": Op.MAX}
 
 
+def load_width(dtype: str) -> int:
+    """As `Op.LOAD` takes it."""
+    return dtypes.itemsize(dtype) * (-1 if dtypes.to_numpy(dtype).kind == "i" else 1)
+
+
 class Sizes:
     def __init__(self, asm: Assembler, program: Program) -> None:
         self._asm, self._inputs, self._sizing = asm, program.inputs, program.sizing
         self.given, self.derived = program.split_dimensions()
         self.dimensions = {each.name: each for each in (*self.given, *self.derived)}
         self.registers = {name: asm.register() for name in self.dimensions}  # The host writes those that it gives.
-        self.values: list[Register] = []  # Of the formulas, once they are evaluated.
+        self._first_variable, self._varying = (
+            program.first_variable,
+            program.sizing.varying if program.sizing else set(),
+        )
+        self._values = {0: ZERO}  # Of the formulas that have been evaluated.
+
+    def value(self, formula: int) -> Register:
+        """One that reads variables is evaluated here, unless it has been since they last changed."""
+        pending = [formula]
+        while pending:
+            if (position := pending.pop()) in self._values:
+                continue
+            assert self._sizing is not None
+            op, left, right = self._sizing.formulas[position]
+            if op == "number":
+                self._values[position] = self._asm.constant(left)
+            elif op == "dimension":
+                self._values[position] = self.registers[self._sizing.dimensions[left].name]
+            elif op == "variable":
+                self._values[position] = base(self._first_variable + left)
+            elif left in self._values and right in self._values:
+                self._values[position] = self._asm.compute(_OPERATIONS[op], self._values[left], self._values[right])
+            else:
+                pending += position, left, right
+        return self._values[formula]
+
+    def forget(self) -> None:
+        """A variable has changed, or control can come here by another way."""
+        self._values = {formula: held for formula, held in self._values.items() if formula not in self._varying}
 
     def shape(self, port: Port) -> list[Register]:
         """Of an input."""
@@ -74,33 +107,29 @@ class Sizes:
                 base(abi.FIRST_PORT + position),
                 f"the model reads {dimension.name}",
             )
-            count, width = asm.product(self.shape(port)), dtypes.itemsize(port.dtype)
+            count, width = asm.product(self.shape(port)), load_width(port.dtype)
             asm.require_order(
                 asm.constant(number + 1), count, Cause.SIZE, f"{reads}, but that input has no such element"
             )
             asm.require_order(asm.constant(1), data, Cause.MISUSE, f"{reads}, but the pointer to that input is null")
-            size = asm.load(data, number * width, -width if dtypes.to_numpy(port.dtype).kind == "i" else width)
+            size = asm.load(data, number * abs(width), width)
             asm.emit(Op.MOVE, self.registers[dimension.name], size)
             with asm.if_less(asm.constant(-1), size):  # A guard refuses a negative one, in its own words.
                 self.check_range(dimension, size)
 
     def evaluate(self) -> None:
-        asm, sizing, values = self._asm, self._sizing, self.values
+        """All formulas that read no variable, and the guards."""
+        asm, sizing = self._asm, self._sizing
         asm.emit(Op.SET, OVERFLOW, 0)
         if sizing is None:
-            values.append(ZERO)
             return
         names = [dimension.name for dimension in sizing.dimensions]
         if any(op == "number" and abs(n) > MAX_VALUE for op, n, _ in sizing.formulas):
             asm.emit(Op.SET, OVERFLOW, 1)
-        for op, left, right in sizing.formulas:
-            if op == "number":
-                values.append(asm.constant(left))
-            elif op == "dimension":
-                values.append(self.registers[names[left]])
-            else:
-                values.append(asm.compute(_OPERATIONS[op], values[left], values[right]))
+        for formula in range(len(sizing.formulas)):
+            if formula not in self._varying:
+                self.value(formula)
         self.check_overflow(names)
         for formula, text, about in sizing.guards:
             sizes = self.spelled(", but", [names[n] for n in about])
-            asm.require_order(ZERO, values[formula], Cause.GUARD, text, *sizes)
+            asm.require_order(ZERO, self.value(formula), Cause.GUARD, text, *sizes)

@@ -6,7 +6,7 @@ call has succeeded.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.runtime import abi
@@ -69,14 +69,18 @@ class Slots:
         for name, (size, _) in known.items():
             asm.emit(Op.MOVE, sizes.registers[name], size)
 
-    def make_room(self, shapes: Sequence[Sequence[Register]]) -> None:
-        """For next values of these shapes, which must be such as the next call can take."""
-        asm, sizes = self._asm, self._sizes
-        with asm.if_less(self.is_trial, asm.constant(1)):
-            for slot, shape in zip(self.all, shapes):
+    def check_next(self, shapes: Mapping[Slot, Sequence[Register]]) -> None:
+        """That the next call can take values of these shapes."""
+        with self._asm.if_less(self.is_trial, self._asm.constant(1)):
+            for slot, shape in shapes.items():
                 prefix = f"the state {slot.port.name!r} is full, or cannot take its next value: "
-                sizes.check_shape(slot.port, shape, {}, prefix)
-        for slot, shape in zip(self.all, shapes):
+                self._sizes.check_shape(slot.port, shape, {}, prefix)
+
+    def make_room(self, shapes: Mapping[Slot, Sequence[Register]]) -> None:
+        """For next values of these shapes."""
+        asm, sizes = self._asm, self._sizes
+        self.check_next(shapes)
+        for slot, shape in shapes.items():
             needed = sizes.nbytes(slot.port, shape)
             if slot.next_block is slot.block:
                 slot.block.fit(needed, self._reserve(slot, shape, needed), keep=sizes.nbytes(slot.port, slot.shape))

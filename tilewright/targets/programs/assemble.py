@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
+from tilewright.relay_like.planning.flow import PlannedControl
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import plan_memory
+from tilewright.relay_like.planning.memory import plan_blocks, plan_memory, planned_bytes
 from tilewright.runtime import abi
+from tilewright.runtime.flow import Control
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
 from tilewright.targets import Target
@@ -31,31 +33,21 @@ def assemble(
 ) -> Program:
     """`kernels` has an entry for the key of each task. `packed` is as for `Weights`."""
     weights, formulas = Weights(kernels, packed), Formulas(graph.sizes)
-    places, arena = _places(graph)
-    measured = list(graph.sizes.measured if graph.sizes else ())
-    outputs = graph.outputs[: len(graph.outputs) - len(measured)]
-    # A measured size is written into the table of bases, where later kernels find it as they find their tensors.
-    table = abi.FIRST_PORT + len(graph.inputs) + len(outputs)
-    slots = {symbol: table + 1 + n for n, symbol in enumerate(measured)}
-    places |= {x: (table, as_index(8 * slot)) for x, slot in zip(graph.outputs[len(outputs) :], slots.values())}
-    for value in graph.places:
-        holder, offset = graph.locate(value)
-        base, start = places.get(holder, (abi.ARENA, ZERO))
-        places[value] = base, start + offset
+    layout = _Layout(graph, weights, formulas)
 
     def arguments(call: KernelCall) -> Iterator[_Place]:
         kernel = kernels[call.task.key]
         values = dict(zip(kernel.task.inputs, call.inputs))
         for tensor in kernel.inputs:
             if tensor in values and values[tensor].data is None:
-                # An empty tensor has no kernel to write it and no place, and is never read.
-                yield places.get(values[tensor], (abi.ARENA, ZERO))
+                yield layout.place(values[tensor])
             else:
                 yield abi.WEIGHTS, as_index(weights.place(tensor, call))
-        yield from (places[value] for value in call.outputs)
+        yield from map(layout.place, call.outputs)
         for symbol in map(dict(zip(kernel.task.symbols, call.sizes)).__getitem__, kernel.function.sizes):
-            yield (slots[symbol], ZERO) if symbol in slots else (abi.NOTHING, as_index(symbol))
+            yield abi.NOTHING, as_index(symbol)
 
+    flow = [control.converted(lambda size: size, layout.place) for control in layout.flow()]
     calls = [(call, tuple(arguments(call))) for call in weights.shared_by_buckets(graph.calls)]
     starts = [weights.place_array(slot.initial) for slot in graph.state]
     used = {call.task.key: kernels[call.task.key] for call, _ in calls}
@@ -80,31 +72,69 @@ def assemble(
 
     steps = tuple(step(call, args) for call, args in calls)
     scratch = thread_scratch = ZERO
-    for key, sizes in dict.fromkeys((call.task.key, call.sizes) for call, _ in calls):
-        own, each_thread = compiled[key].memory(sizes)
-        scratch, thread_scratch = maximum(scratch, own), maximum(thread_scratch, each_thread)
+    needs = {(call.task.key, call.sizes): [ZERO, ZERO] for call, _ in calls}
+    for key, sizes in list(needs):
+        needs[key, sizes] = list(compiled[key].memory(sizes))
+        own, each_thread = (planned_bytes(nbytes, graph.limits) for nbytes in needs[key, sizes])
+        if own is not None and each_thread is not None:
+            scratch, thread_scratch = maximum(scratch, own), maximum(thread_scratch, each_thread)
+            del needs[key, sizes]
+    for position, (call, _) in enumerate(calls):
+        if later := needs.get((call.task.key, call.sizes)):
+            flow.append(Control("reserve", tuple(later), before=position))
+    controls = tuple(
+        control.converted(formulas.number, lambda place: (place[0], formulas.number(place[1])))
+        for control in sorted(flow, key=lambda control: control.before)
+    )
     program = Program(
         target.machine,
         graph.sizes.ports if graph.sizes else tuple(_port(value.name, value) for value in graph.inputs),
-        tuple(map(_port, graph.output_names, outputs)),
+        tuple(map(_port, graph.output_names, graph.outputs)),
         steps,
         {kernel.symbol: kernel.code for kernel in compiled.values()},
         support_code(target),
         block,
-        max(arena.typical, 0),
+        max(layout.arena.typical, 0),
         scratch.typical,
         thread_scratch.typical,
-        sizing=formulas.sizing(outputs, (arena, scratch, thread_scratch)),
+        sizing=formulas.sizing(graph.outputs, (layout.arena, scratch, thread_scratch)),
         state=tuple(slot.lying_in(block, start) for slot, start in zip(graph.state, starts)),
+        flow=controls,
     )
     return target.link(program, graph)
 
 
-def _places(graph: KernelGraph) -> tuple[dict[Value, _Place], Index]:
-    """Of the values that have memory of their own, and the size of the arena."""
-    offsets, nbytes = plan_memory(graph)
-    ports = {value: (abi.FIRST_PORT + n, ZERO) for n, value in enumerate((*graph.inputs, *graph.outputs))}
-    return {value: (abi.ARENA, offset) for value, offset in offsets.items()} | ports, nbytes
+class _Layout:
+    """Where every tensor lies."""
+
+    def __init__(self, graph: KernelGraph, weights: Weights, formulas: Formulas) -> None:
+        self._graph, self._weights = graph, weights
+        (offsets, self.arena), blocks, ports = plan_memory(graph), plan_blocks(graph), (*graph.inputs, *graph.outputs)
+        first_variable = abi.FIRST_PORT + len(ports) + 1
+        self._places: dict[Value, _Place] = {value: (abi.ARENA, offset) for value, offset in offsets.items()}
+        self._places |= {value: (first_variable + formulas.variable(block), ZERO) for value, block in blocks.items()}
+        self._places |= {value: (abi.FIRST_PORT + n, ZERO) for n, value in enumerate(ports)}
+        decided = [x for x in graph.outputs if any(as_index(dim).free & graph.limits.keys() for dim in x.shape)]
+        self._allocated = {*blocks, *decided}
+
+    def place(self, value: Value) -> _Place:
+        holder, offset = self._graph.locate(value)
+        if holder.data is not None and holder not in self._places:
+            self._places[holder] = abi.WEIGHTS, as_index(self._weights.place_array(holder.data) or 0)
+        # An empty tensor has no kernel to write it and no place, and is never read.
+        base, start = self._places.get(holder, (abi.ARENA, ZERO))
+        return base, start + offset
+
+    def flow(self) -> Iterator[PlannedControl]:
+        """The graph's controls, with an allocation for just those tensors that need one. They are not in order."""
+        yield from (x for x in self._graph.flow if x.op != "allocate" or x.tensors[0] in self._allocated)
+        waiting = set(self._allocated)
+        for position, call in enumerate(self._graph.calls):
+            for holder in (self._graph.locate(value)[0] for value in call.outputs):
+                if holder in waiting:
+                    waiting.remove(holder)
+                    place = f'node "{call.sources[-1]}"' if call.sources else call.task.name
+                    yield Control("allocate", (holder.type.room, ZERO), (holder,), (f"a result of {place}",), position)
 
 
 def _port(name: str, value: Value) -> Port:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 
 from tilewright.relay_like.dimensions import DynamicShapes
@@ -17,9 +17,14 @@ class Formulas:
         self._is_needed, self._symbols = sizes is not None, list(self._sizes.dimensions)
         self._formulas: dict[Formula, int] = {Formula("number", 0): 0}
         self._known: dict[Index, int] = {}
+        self._variables: dict[Hashable, int] = {}
+
+    def variable(self, holds: Hashable) -> int:
+        """The position of the variable for a size, or for the address of a block."""
+        return self._variables.setdefault(holds, len(self._variables))
 
     def number(self, size: Index) -> int:
-        """The position of the formula for a size. One that is measured as the model runs is taken at its limit."""
+        """The position of the formula for a size."""
         if size not in self._known:
             terms = [
                 self._chain("*", [*map(self._atom, term), *[self._add("number", scale)] * (scale != 1)])
@@ -43,7 +48,7 @@ class Formulas:
             guards,
             shapes,
             (arena, scratch, thread_scratch),
-            len(self._sizes.measured),
+            len(self._variables),
             self._sizes.samples(),
         )
 
@@ -51,8 +56,9 @@ class Formulas:
         if isinstance(atom, Compound):
             return self._add(atom.op, self.number(atom.left), self.number(atom.right))
         assert isinstance(atom, Var)
-        limit = self._sizes.measured.get(atom)
-        return self._add("dimension", self._symbols.index(atom)) if limit is None else self._add("number", limit)
+        if atom in self._sizes.dimensions:
+            return self._add("dimension", self._symbols.index(atom))
+        return self._add("variable", self.variable(atom))
 
     def _chain(self, op: str, operands: list[int]) -> int:
         return reduce(lambda left, right: self._add(op, left, right), operands)

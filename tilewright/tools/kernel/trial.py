@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from tilewright.autotune.by_hand import check_schedule, time_schedule
-from tilewright.driver.compile import first_partition
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.driver.dump import Dump
+from tilewright.driver.importing import first_import
 from tilewright.driver.own_schedules import explaining
 from tilewright.driver.sources import carried_over, check_tensors
 from tilewright.errors import OptionError
 from tilewright.files import job
 from tilewright.relay_like.planning.kernel_names import check_one_kernel, find_kernels
 from tilewright.relay_like.planning.kernels import Task
-from tilewright.runtime.model import dynamic_shapes_error, partitioned_error
+from tilewright.runtime.model import dynamic_shapes_error
 from tilewright.targets.lowered import Lowered, Rule, lower_task, sample_schedule
 from tilewright.te.index import Var, as_index
 from tilewright.te.sizes import with_sizes
@@ -71,18 +71,17 @@ def try_schedule(
 
 
 def find_kernel(model: Any, name: str, options: CompileOptions) -> Lowered:
-    """With the schedule that `compile` would give it. Of a partitioned model, only the first partition is known."""
+    """With the schedule that `compile` would give it."""
     compiler, source = options.compiler(Dump(options.dump_ir)), options.open(model)
     inputs = source.with_shapes(options.shapes)
-    partition, cause = first_partition(source, inputs, compiler.target)
-    if partition is None:
+    imported, cause = first_import(source, inputs, compiler.target)
+    if imported is None:
         raise dynamic_shapes_error(inputs, "show its kernels", cause)
-    planned, rules = compiler.kernels(source, partition, whole=not partition.question)
-    if not (graphs := planned.graphs):
-        raise partitioned_error(partition.question, "show its kernels")
+    planned, rules = compiler.kernels(source, imported, whole=not imported.question)
+    graphs = planned.graphs
     check_one_kernel(name, tasks := find_kernels(graphs[-1], name), all_buckets=False)
     calls = tuple(call for call in graphs[-1].calls if call.task.key in tasks)
-    [choice] = compiler.choose(replace(planned, graphs=[replace(graphs[-1], calls=calls)]), rules)[1].values()
+    [choice] = compiler.choose(replace(planned, graphs=[replace(graphs[-1], calls=calls, flow=())]), rules)[1].values()
     return choice.kernel
 
 

@@ -88,7 +88,9 @@ def stopwatch(model: Model, inputs: Mapping[str, Array]) -> tuple[Callable[[], f
         return by_the_wall, None
     try:
         executable, arrays = bind(model, inputs)
-    except UnsupportedError:  # It is partitioned, and the host's work between them counts.
+    except UnsupportedError:  # It is several programs, and the host's work between them counts.
+        return by_the_wall, device
+    if executable.program.flow:
         return by_the_wall, device
     executable.run(arrays)
     return executable.kernels.time_on_device, device

@@ -90,9 +90,7 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
 
 def _with_true_counts(step: Step, program: Program) -> Step:
     """The counts of a kernel that takes sizes are for typical ones, and not for those of the call."""
-    # The sizes that are measured as the model runs have the bases behind those of its tensors.
-    last_tensor = abi.FIRST_PORT + len(program.inputs) + len(program.outputs)
-    takes_sizes = any(base == abi.NOTHING or base > last_tensor for base, _ in step.arguments)
+    takes_sizes = any(base == abi.NOTHING or base >= program.first_variable for base, _ in step.arguments)
     return replace(step, flops=None, nbytes=None, weight_bytes=None) if takes_sizes else step
 
 

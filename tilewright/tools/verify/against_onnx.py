@@ -17,11 +17,11 @@ from tilewright import dtypes
 from tilewright.driver.sources import ImportedSource, Source
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
+from tilewright.frontends.function import Function
 from tilewright.frontends.onnx.graphs import SourceGraph
 from tilewright.frontends.onnx.model import read_graph
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import external_bytes
-from tilewright.frontends.partitioning import Function
 from tilewright.runtime.arrays import to_native
 from tilewright.tools.verify.search import Arrays, Step, Subject, running
 

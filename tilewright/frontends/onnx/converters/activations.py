@@ -80,7 +80,7 @@ def dropout_by_attribute(b: FoldingBuilder, x: Value, *, ratio: float) -> Any:
 def dropout(
     b: FoldingBuilder, x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
 ) -> Any:
-    training = training_mode is not None and b.number(training_mode, "training_mode")
+    training = training_mode is not None and bool(b.truth(training_mode, "training_mode"))
     if training and (ratio is None or b.number(ratio, "the ratio") != 0):
         raise UnsupportedError("training mode is not supported; export the model for inference")
     return x, b.broadcast_to(True, shape=x.shape)

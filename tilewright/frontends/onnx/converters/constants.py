@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Literal
 
 import numpy as np
 
-from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.onnx.tensors import to_dtype
 from tilewright.frontends.recipes.indexing import diagonal_numbers
-from tilewright.frontends.symbolic.integers import is_symbolic, most
+from tilewright.frontends.recipes.ranges import stepped
 from tilewright.relay_like import Value
 
 
@@ -51,34 +49,7 @@ converter("Size")(lambda b, x: b.constant(size_of(x), "int64"))
 
 @converter("Range", in_float32=True)
 def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value, *, stash_type: Literal[1] = 1) -> Any:
-    """Only the length is asked for, so a range that moves along, as a decoder's positions do, is compiled once."""
-    if not start.dtype == limit.dtype == delta.dtype:
-        raise ModelError(f"the operands mix {start.dtype}, {limit.dtype} and {delta.dtype}")
-    if any(size_of(each) != 1 for each in (start, limit, delta)):
-        raise ModelError(f"each operand must be one number, not {start.type}, {limit.type} and {delta.type}")
-    start, limit, delta = (b.reshape(each, shape=()) for each in (start, limit, delta))
-    if b.is_constant(delta) and b.number(delta, "the delta") == 0:
-        raise ModelError("the delta is 0")
-    if dtypes.is_float(start.dtype):
-        # In the operands' own precision 0.3 / 0.1 is 3; after widening float32 ones, it is a little more.
-        length = b.ceil(b.div(b.sub(limit, start), delta))
-        steps = b.number(b.convert(length, "int64") if b.facts and not b.is_constant(length) else length, "the length")
-    elif b.facts:
-        first, end, step = (b.number(each, "the length") for each in (start, limit, delta))
-        steps = -((first - end) // step)
-    else:
-        steps = _integer_steps(b, *(b.convert(each, "int64") for each in (start, limit, delta)))
-    if not (is_symbolic(steps) or math.isfinite(steps)):
-        raise ModelError("the range has no end: its delta is 0, or an operand is not finite")
-    return b.add(b.mul(b.convert(b.positions(most(math.trunc(steps), 0)), start.dtype), delta), start)
-
-
-def _integer_steps(b: FoldingBuilder, start: Value, limit: Value, delta: Value) -> float:
-    """The distance may exceed an int64, so it is taken as unsigned."""
-    first, last = b.where(b.less(delta, 0), limit, start), b.where(b.less(delta, 0), start, limit)
-    distance, step = b.convert(b.sub(last, first), "uint64"), b.convert(b.abs(delta), "uint64")
-    steps = b.where(b.less(first, last), b.add(b.div(b.sub(distance, 1), step), 1), 0)
-    return float(b.number(b.where(b.equal(delta, 0), math.inf, b.convert(steps, "float64")), "the length"))
+    return stepped(b, start, limit, delta)
 
 
 @converter("EyeLike")

@@ -10,6 +10,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes import formulas
+from tilewright.frontends.recipes.axes import read_axes
 from tilewright.frontends.recipes.formulas import Formula
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
@@ -47,7 +48,7 @@ def _reduction(
     noop_with_empty_axes: int = 0,
 ) -> Any:
     if axes_input is not None:
-        axes = b.integers(axes_input, "the axes")
+        axes = read_axes(b, axes_input, x.type.rank)
     if not axes and not noop_with_empty_axes:
         axes = tuple(range(x.type.rank))
     distinct = sorted({to_axis(axis, x.type.rank) for axis in axes})

@@ -10,7 +10,8 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, is_short_list, size_of
 from tilewright.frontends.onnx.table import converter
-from tilewright.frontends.recipes.resizing import Policy, Transformation, resize
+from tilewright.frontends.recipes.resizing import Policy, Real, Transformation, resize
+from tilewright.frontends.recipes.stopping import require
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_flag, to_tuple
 
@@ -26,9 +27,8 @@ def resize_from_the_corner(
     scales: tuple[float, ...] = (),
 ) -> Any:
     """These opsets name no rounding. Their node tests round down when enlarging, and up when shrinking."""
-    if scales_input is not None:
-        scales = _floats(b, scales_input, "the scales")
-    return resize(b, x, mode=mode, transformation="asymmetric", scales=scales, rounding="floor_unless_shrinking")
+    factors = scales if scales_input is None else _floats(b, scales_input, "the scales")
+    return resize(b, x, mode=mode, transformation="asymmetric", scales=factors, rounding="floor_unless_shrinking")
 
 
 @converter("Resize", since=11)
@@ -74,16 +74,23 @@ def resize_(
     )
 
 
-def _floats(b: FoldingBuilder, value: Value, what: str) -> tuple[float, ...]:
+def _floats(b: FoldingBuilder, value: Value, what: str) -> tuple[Real, ...]:
     if not dtypes.is_float(value.dtype) or value.type.rank != 1 or not is_short_list(value):
         raise ModelError(f"{what} must be a short list of floats, not {value.type}")
+    if b.is_symbolic and not b.is_constant(value):
+        # The batch and the channels tend to have constants, and so keep their sizes.
+        if (node := b.producers.get(value)) and node.op == "concat":
+            return tuple(number for part in node.inputs for number in _floats(b, part, what))
+        return tuple(b.take(value, b.constant(n)) for n in range(size_of(value)))
     return tuple(b.array(value, what).astype(np.float64).tolist())
 
 
-def _regions(b: FoldingBuilder, roi: Value | None, count: int) -> list[tuple[float, float]]:
+def _regions(b: FoldingBuilder, roi: Value | None, count: int) -> list[tuple[Real, Real]]:
     if roi is None:
         raise ModelError("tf_crop_and_resize needs a roi")
     ends = to_tuple("roi", _floats(b, roi, "the roi"), 2 * count)
-    if not all(abs(end) <= LARGEST for end in ends):
+    if not b.is_constant(roi):
+        require(b, b.less_equal(b.abs(b.convert(roi, "float64")), LARGEST), "the roi is nowhere near the input")
+    if not all(isinstance(end, Value) or abs(end) <= LARGEST for end in ends):
         raise ModelError(f"the roi {list(ends)} is nowhere near the input, which lies between 0 and 1")
     return list(zip(ends, ends[count:]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tilewright.frontends.recipes.sampling import (
 )
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
+from tilewright.runtime.sizing import MAX_SIZE
 
 Pooling: TypeAlias = Literal["avg", "max"]
 
@@ -161,8 +162,10 @@ def _checked(b: FoldingBuilder, images: Value, x: Value) -> Any:
 
 
 def _bound(b: FoldingBuilder, counts: Sequence[Value]) -> int:
-    """At least every count. It is a power of two, so that the rest of the model is compiled for only a few."""
+    """At least every count. Where the model is compiled for each, it is a power of two, so that there are few."""
     rows, columns = (b.reduce_max(b.convert(count, "int32")) for count in counts)
+    if b.is_symbolic:
+        return cast(int, b.count(b.maximum(b.maximum(rows, columns), 1), MAX_SIZE, "the number of samples in a bin"))
     rest = b.sub(b.maximum(b.maximum(rows, columns), 1), 1)
     digits = b.reduce_sum(b.convert(b.less_equal(b.constant(1 << np.arange(31), "int32"), rest), "int32"))
     return 1 << int(b.number(digits, "the number of samples in a bin"))

@@ -9,6 +9,7 @@ from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.table import Flag, converter
+from tilewright.frontends.recipes.axes import read_axis
 from tilewright.frontends.recipes.selection import checked_lengths
 from tilewright.relay_like import Value
 
@@ -16,7 +17,9 @@ from tilewright.relay_like import Value
 def _cumulative(kind: str, b: FoldingBuilder, x: Value, axis: Value, *, exclusive: Flag, reverse: Flag) -> Any:
     if not dtypes.is_integer(axis.dtype):
         raise ModelError(f"the axis must be an integer, not {axis.type}")
-    return b.cumulative(x, axis=b.number(axis, "the axis"), kind=kind, exclusive=bool(exclusive), reverse=bool(reverse))
+    return b.cumulative(
+        x, axis=read_axis(b, axis, x.type.rank), kind=kind, exclusive=bool(exclusive), reverse=bool(reverse)
+    )
 
 
 converter("CumSum")(partial(_cumulative, "sum"))

@@ -11,9 +11,10 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.recipes import selection
-from tilewright.frontends.symbolic.integers import assume
+from tilewright.frontends.symbolic.integers import assume, least
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.checks import to_axis
+from tilewright.relay_like.ops.checks import check_same, to_axis
+from tilewright.te.index import as_index
 
 
 @converter("TopK", since=10)
@@ -37,7 +38,7 @@ def compress(b: FoldingBuilder, x: Value, condition: Value, *, axis: int | None 
     if axis is None:
         x, axis = b.reshape(x, shape=(size_of(x),)), 0
     axis, chosen = to_axis(axis, x.type.rank), selection.flat_nonzero(b, condition)
-    if chosen.data is not None and (last := chosen.data.max(initial=-1)) >= shape_of(x)[axis]:
+    if chosen.data is not None and not assume((last := int(chosen.data.max(initial=-1))) < shape_of(x)[axis]):
         raise ModelError(f"the condition is true at {last}, which is past the end of axis {axis} of {x.type}")
     return b.gather(x, chosen, axis=axis)
 
@@ -58,13 +59,13 @@ def non_max_suppression(
     *,
     center_point_box: Flag,
 ) -> Any:
-    if scores.type.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-        raise ModelError(f"{boxes.type} and {scores.type} are not [batch, boxes, 4] and [batch, classes, boxes]")
+    complaint = f"{boxes.type} and {scores.type} are not [batch, boxes, 4] and [batch, classes, boxes]"
+    check_same(boxes.shape, (*scores.shape[::2], 4) if scores.type.rank == 3 else (), complaint)
     batch, classes, capacity = shape_of(scores)
     limit = _scalar(b, limit, "max_output_boxes_per_class") or b.constant(0, "int64")
     if b.is_constant(limit):
-        capacity = min(max(int(b.number(limit, "the limit")), 0), capacity)
-    if not batch * classes * capacity:
+        capacity = least(max(int(b.number(limit, "the limit")), 0), capacity)
+    if as_index(batch * classes * capacity) == 0:
         return b.constant(np.empty((0, 3), np.int64))
 
     first, second = (b.slice_along(boxes, 2, start, 2) for start in (0, 2))
@@ -76,7 +77,6 @@ def non_max_suppression(
     bars = filter(None, [_scalar(b, score_threshold, "score_threshold")])
     kept = b.suppress_boxes(low, high, scores, limit, overlap, *bars, capacity=capacity)
 
-    # Without a reader from before the count is asked for, the next partition would suppress the boxes again.
     numbers = b.reshape(kept, shape=(size_of(kept),))
     places = selection.flat_nonzero(b, b.less_equal(0, kept))
     places = b.reshape(places, shape=(size_of(places), 1))

@@ -6,36 +6,25 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.errors import ModelError
-from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
+from tilewright.frontends.folding import FoldingBuilder, is_short_list, shape_of, size_of
 from tilewright.frontends.onnx.table import Integers, converter
+from tilewright.frontends.recipes.axes import read_axes
+from tilewright.frontends.recipes.indexing import padded_with
 from tilewright.frontends.recipes.repeating import repeated
+from tilewright.frontends.recipes.reshaping import reshape_with_gaps
 from tilewright.frontends.recipes.slicing import clamped_run
+from tilewright.frontends.recipes.stopping import require
 from tilewright.frontends.symbolic.integers import assume, is_symbolic, most
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.broadcasting import broadcast_dims
-from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
+from tilewright.relay_like.ops.checks import to_axes, to_axis, to_tuple
 from tilewright.te.index import as_index
 
 
 @converter("Reshape")
 def reshape(b: FoldingBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Any:
-    asked = b.integers(shape, "the shape")
-    if not allowzero and not all(assume(size != 0) for size in asked[x.type.rank :]):
-        raise ModelError(f"a 0 in the shape {list(asked)} copies a dimension that {x.type} lacks")
-    sizes = list(asked)
-    for axis, size in enumerate(() if allowzero else asked[: x.type.rank]):
-        if as_index(size) == x.shape[axis] or not assume(size > 0 if is_symbolic(size) else size != 0):
-            sizes[axis] = shape_of(x)[axis]
-    if free := [axis for axis, size in enumerate(sizes) if as_index(size) == -1]:
-        known = -math.prod(sizes)
-        if free[1:] or not assume(known > 0) or (not is_symbolic((size_of(x), known)) and size_of(x) % known):
-            raise ModelError(f"{x.type} cannot take the shape {list(asked)}")
-        sizes[free[0]] = size_of(x) // known
-    return b.reshape(x, shape=sizes)
+    return reshape_with_gaps(b, x, b.integers(shape, "the shape"), zero_copies=not allowzero)
 
 
 @converter("Flatten")
@@ -48,7 +37,8 @@ def flatten(b: FoldingBuilder, x: Value, *, axis: int) -> Any:
 @converter("Squeeze")
 def squeeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axes: Integers | None = None) -> Any:
     if axes_input is not None:
-        axes = b.integers(axes_input, "the axes")
+        ones = [n for n, size in enumerate(shape_of(x)) if (size == 1) is not False]
+        axes = read_axes(b, axes_input, x.type.rank, among=ones)
     dropped = [n for n, size in enumerate(shape_of(x)) if size == 1] if axes is None else to_axes(axes, x.type.rank)
     if not all(assume(shape_of(x)[axis] == 1) for axis in dropped):
         raise ModelError(f"the axes {list(dropped)} of {x.type} do not all have size 1")
@@ -58,7 +48,7 @@ def squeeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axe
 @converter("Unsqueeze")
 def unsqueeze(b: FoldingBuilder, x: Value, axes_input: Value | None = None, *, axes: Integers = ()) -> Any:
     if axes_input is not None:
-        axes = b.integers(axes_input, "the axes")
+        axes = read_axes(b, axes_input, x.type.rank + size_of(axes_input))
     sizes = list(x.shape)
     for axis in sorted(to_axes(axes, x.type.rank + len(axes))):
         sizes.insert(axis, 1)
@@ -72,14 +62,15 @@ def transpose(b: FoldingBuilder, x: Value, *, perm: Integers | None = None) -> A
 
 @converter("Expand")
 def expand(b: FoldingBuilder, x: Value, shape: Value) -> Any:
-    return b.broadcast_to(x, shape=broadcast_dims(x.shape, b.integers(shape, "the shape")))
+    return b.broadcast_to(x, shape=b.broadcast_shape(x.shape, b.integers(shape, "the shape")))
 
 
 @converter("Tile")
 def tile(b: FoldingBuilder, x: Value, repeats: Value) -> Any:
     counts = to_tuple("repeats", b.integers(repeats, "the repeats"), x.type.rank)
-    to_integers("repeats", tuple(count for count in counts if not is_symbolic(count)), least=0)
     for axis, count in enumerate(counts):
+        if not assume(count >= 0):
+            raise ModelError(f"repeats holds {count}, which is less than 0")
         if as_index(count) != 1:
             x = repeated(b, x, axis, count, as_a_whole=True)
     return x
@@ -123,32 +114,57 @@ converter("Slice")(lambda b, x, *, starts, ends, axes=None: _slice(b, x, starts,
 def slice_(
     b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Any:
-    listed = None if axes is None else b.integers(axes, "the axes")
-    strides = None if steps is None else b.integers(steps, "the steps")
-    if b.is_constant(starts) or b.facts:
+    fixed_walk = all(each is None or b.is_constant(each) for each in (axes, steps))
+    if (fixed_walk or not b.is_symbolic) and (b.is_symbolic or b.is_constant(starts)):
+        listed, strides = (
+            None if x is None else b.integers(x, f"the {what}") for x, what in ((axes, "axes"), (steps, "steps"))
+        )
         return _slice(b, x, b.integers(starts, "the starts"), b.integers(ends, "the ends"), listed, strides)
-    if any(each.type.rank > 1 or not dtypes.is_signed(each.dtype) for each in (starts, ends)):
-        raise ModelError(f"the starts and the ends must be lists of integers, not {starts.type} and {ends.type}")
-    return _moving_slice(b, x, starts, ends, *_axes_and_steps(x, size_of(starts), size_of(ends), listed, strides))
+    given = [each for each in (starts, ends, axes, steps) if each]
+    if any(not (is_short_list(each) and dtypes.is_signed(each.dtype)) or dtypes.is_float(each.dtype) for each in given):
+        raise ModelError(f"it takes lists of integers, not {', '.join(str(each.type) for each in given)}")
+    if len({size_of(each) for each in given}) > 1:
+        raise ModelError("the starts, ends, axes and steps differ in length")
+    count = size_of(starts)
+    return _moving_slice(b, x, starts, ends, axes or b.positions(count), steps or b.constant([1] * count, "int64"))
 
 
-def _moving_slice(b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Integers, steps: Integers) -> Any:
-    """Only the lengths are asked for, so a window that moves along `x` is compiled once. See `clamped_run`."""
-    sizes = np.array([shape_of(x)[axis] for axis in axes], "int64")
-    strides = np.clip(np.array(steps, "int64"), -sizes - 1, sizes + 1)
-    backward = (strides < 0).astype("int64")
+def _moving_slice(b: FoldingBuilder, x: Value, starts: Value, ends: Value, axes: Value, steps: Value) -> Any:
+    """Only the lengths become sizes, so a window that moves along `x` is compiled once. See `clamped_run`."""
+    rank, whole = x.type.rank, shape_of(x)
+    sliced = to_axes(b.integers(axes, "the axes"), rank) if b.is_constant(axes) else range(rank)
+    sizes = b.constant(whole, "int64")
+    starts, ends, steps = (
+        _by_axis(b, each, axes, b.expanded(b.constant(default, "int64"), (rank,)))
+        for each, default in ((starts, 0), (ends, (1 << 63) - 1), (steps, 1))
+    )
+    require(b, b.logical_not(b.equal(steps, 0)), "a step is 0")
+    strides = b.clamp(steps, b.sub(-1, sizes), b.add(sizes, 1))
+    backward = b.convert(b.less(strides, 0), "int64")
 
-    def clamped(ends: Value, lowest: Any) -> Any:
-        at = b.reshape(b.convert(ends, "int64"), shape=(len(axes),))
-        return b.clamp(b.where(b.less(at, 0), b.add(at, sizes), at), lowest, sizes - backward)
+    def clamped(at: Value, lowest: Any) -> Any:
+        return b.clamp(b.where(b.less(at, 0), b.add(at, sizes), at), lowest, b.sub(sizes, backward))
 
     firsts = clamped(starts, 0)
-    distances = b.add(b.sub(clamped(ends, -backward), firsts), strides - np.sign(strides))
-    lengths = b.integers(b.maximum(b.div(distances, strides), 0), "the size of the slice")
-    for n, (axis, length, stride) in enumerate(zip(axes, lengths, strides.tolist())):
-        if (length, stride) != (sizes[n], 1):
-            x = b.gather(x, b.add(b.take(firsts, b.constant(n)), b.mul(b.positions(length), stride)), axis=axis)
+    distances = b.add(b.sub(clamped(ends, b.neg(backward)), firsts), b.sub(strides, b.sign(strides)))
+    lengths = b.maximum(b.div(distances, strides), 0)
+    asked = None if b.is_symbolic else b.integers(lengths, "the size of the slice")
+    for axis in sliced:
+        first, length, stride = (b.take(each, b.constant(axis)) for each in (firsts, lengths, strides))
+        count = asked[axis] if asked else b.count(length, whole[axis], "the size of the slice")
+        x = b.gather(x, b.add(first, b.mul(b.positions(count), stride)), axis=axis)
     return x
+
+
+def _by_axis(b: FoldingBuilder, numbers: Value, axes: Value, defaults: Value) -> Any:
+    """One for every axis, from those for the listed ones."""
+    places = b.reshape(axes, shape=(count := size_of(axes), 1))
+    if not b.is_constant(axes):
+        uses = b.scatter_nd(b.mul(defaults, 0), places, b.constant([1] * count, "int64"), reduction="add")
+        require(b, b.less_equal(uses, 1), "the axes name one axis twice")
+    is_listed = b.equal(b.gather(b.positions(size_of(defaults)), places), b.positions(size_of(defaults)))
+    given = b.where(is_listed, b.reshape(b.convert(numbers, "int64"), shape=(count, 1)), 0)
+    return b.where(b.reduce_max(is_listed, axes=(0,)), b.reduce_sum(given, axes=(0,)), defaults)
 
 
 def _axes_and_steps(
@@ -179,7 +195,7 @@ def _slice(
 def pad_by_attributes(
     b: FoldingBuilder, x: Value, *, pads: Integers, mode: Literal["constant", "edge", "reflect"], value: float
 ) -> Any:
-    return _pad(b, x, pads, range(x.type.rank), mode, value)
+    return _pad(b, x, pads, range(x.type.rank), mode, b.constant(value, "float64"))
 
 
 @converter("Pad", since=11)
@@ -192,17 +208,18 @@ def pad(
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"],
 ) -> Any:
+    if axes is not None and b.is_symbolic and not b.is_constant(axes) and pads.shape == (2 * size_of(axes),):
+        nothing = b.constant([0] * x.type.rank, "int64")
+        pads, axes = (
+            b.concat(*[_by_axis(b, x, axes, nothing) for x in b.split(pads, 0, [size_of(axes)] * 2)], axis=0),
+            None,
+        )
     amounts = b.integers(pads, "the pads")
     padded_axes = range(x.type.rank) if axes is None else to_axes(b.integers(axes, "the axes"), x.type.rank)
-    if value is None or mode != "constant":
-        return _pad(b, x, amounts, padded_axes, mode, 0)
-    if value.data is not None:
-        return _pad(b, x, amounts, padded_axes, mode, b.number(value, "the value"))
-    inside = _pad(b, b.broadcast_to(True, shape=x.shape), amounts, padded_axes, mode, 0)
-    return b.where(inside, _pad(b, x, amounts, padded_axes, mode, 0), b.reshape(value, shape=()))
+    return _pad(b, x, amounts, padded_axes, mode, value)
 
 
-def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mode: str, value: float) -> Any:
+def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mode: str, value: Value | None) -> Any:
     to_tuple("pads", amounts, 2 * len(axes))
     by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :])))
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.type.rank)]
@@ -216,9 +233,9 @@ def _pad(b: FoldingBuilder, x: Value, amounts: Integers, axes: Sequence[int], mo
         return x if is_whole else b.slice(x, starts=[most(n, 0) - n for n, _ in pairs], sizes=sizes)
 
     def extend(x: Value) -> Any:
-        return (
-            b.pad(x, pads=margins, mode=mode, value=value) if is_symbolic(amounts) or max(amounts, default=0) > 0 else x
-        )
+        if not is_symbolic(amounts) and max(amounts, default=0) <= 0:
+            return x
+        return padded_with(b, x, margins, value) if mode == "constant" else b.pad(x, pads=margins, mode=mode)
 
     # A negative pad crops. It may reach into a constant border, but the other modes repeat only what it leaves.
     return crop(extend(x)) if mode == "constant" else extend(crop(x))

@@ -12,6 +12,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of
 from tilewright.frontends.onnx.table import Flag, converter
 from tilewright.frontends.onnx.tensors import to_dtype
+from tilewright.frontends.recipes.axes import read_axis
 from tilewright.frontends.recipes.fourier import fft, times
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
@@ -36,7 +37,7 @@ def transform(
     axis: int = -2,
 ) -> Any:
     parts, rank = _parts(b, x), x.type.rank
-    if (axis := to_axis(axis if axis_input is None else b.number(axis_input, "the axis"), rank)) == rank - 1:
+    if (axis := to_axis(axis, rank) if axis_input is None else read_axis(b, axis_input, rank)) == rank - 1:
         raise ModelError("the last axis holds the real and imaginary parts, and cannot be transformed")
     size = shape_of(x)[axis]
     length = b.number(length_input, "the length") if length_input else 2 * size - 2 if inverse and onesided else size

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.branches import branch
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.loops import Iteration, Loop, repeat
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.symbolic.integers import indicator
 from tilewright.relay_like import Value
 
 
@@ -23,45 +26,41 @@ converter("higher_order.wrap_with_autocast", unless=_casts)(lambda b, *given: gi
 
 @converter("higher_order.cond")
 def cond(b: FoldingBuilder, condition: Any, yes: Any, no: Any, operands: Sequence[Any]) -> Any:
-    """Only the branch that is taken is imported."""
-    holds = b.number(b.convert(condition, "bool"), "the condition") if isinstance(condition, Value) else condition
-    return (yes if holds else no).build(b, operands)
+    return branch(b, condition, partial(yes.build, b, operands), partial(no.build, b, operands))
 
 
 @converter("higher_order.while_loop")
 def while_loop(b: FoldingBuilder, test: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
-    if not all(isinstance(x, Value) for x in carried):
-        raise UnsupportedError("a loop can carry only tensors")
+    """A Python integer is carried as a tensor."""
 
-    def holds(b: FoldingBuilder, operands: Sequence[Any]) -> Value:
-        [result] = test.build(b, operands)
-        return b.reshape(result, shape=()) if isinstance(result, Value) else b.constant(result)
+    def as_tensors(operands: Sequence[Any]) -> list[Value]:
+        return [x if isinstance(x, Value) else b.constant(x, "int64") for x in operands]
 
-    def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
-        results = body.build(b, [*values, *_restored(others, outer)])
-        return Iteration(results, condition=holds(b, [*results, *_restored(others, outer)]))
+    def as_given(tensors: Sequence[Value]) -> list[Any]:
+        return [x if isinstance(first, Value) else b.number(x, "a counter") for x, first in zip(tensors, carried)]
 
-    return repeat(b, Loop(step, None, holds(b, [*carried, *others]), carried, _tensors(others)))
+    def holds(operands: Sequence[Any]) -> Value:
+        [result] = test.build(b, [*operands, *others])
+        return (
+            b.reshape(result, shape=())
+            if isinstance(result, Value)
+            else b.convert(b.constant(indicator(result)), "bool")
+        )
+
+    def step(number: Value, values: Sequence[Any]) -> Iteration:
+        results = body.build(b, [*as_given(values), *others])
+        return Iteration(as_tensors(results), condition=holds(results))
+
+    return as_given(repeat(b, Loop(step, None, holds(carried), as_tensors(carried))))
 
 
 @converter("higher_order.map_impl")
 def map_rows(b: FoldingBuilder, body: Any, mapped: Sequence[Value], others: Sequence[Any]) -> Any:
-    def step(b: FoldingBuilder, number: Value, going: Value, values: Sequence[Any], outer: Sequence[Any]) -> Iteration:
-        rows = [b.take(x, number) for x in outer[: len(mapped)]]
-        return Iteration((), body.build(b, [*rows, *_restored(others, outer[len(mapped) :])]))
+    def step(number: Value, values: Sequence[Any]) -> Iteration:
+        return Iteration((), body.build(b, [*[b.take(x, number) for x in mapped], *others]))
 
-    if not (count := shape_of(mapped[0])[0]):
+    if mapped[0].shape[0] == 0:
         raise UnsupportedError("it maps over an empty axis")
-    # No result is ever empty, so only their number matters.
+    # No unrolled result is ever empty, so only their number matters.
     empty = [((), "float32")] * len(body.outputs)
-    return repeat(b, Loop(step, b.constant(count, "int64"), None, (), [*mapped, *_tensors(others)], empty))
-
-
-def _tensors(operands: Sequence[Any]) -> list[Value]:
-    return [x for x in operands if isinstance(x, Value)]
-
-
-def _restored(operands: Sequence[Any], tensors: Sequence[Value]) -> list[Any]:
-    """`operands`, with the tensors as a loop's body knows them. Numbers are the same everywhere."""
-    rest = iter(tensors)
-    return [next(rest) if isinstance(x, Value) else x for x in operands]
+    return repeat(b, Loop(step, b.constant(shape_of(mapped[0])[0], "int64"), None, (), empty))

@@ -14,7 +14,6 @@ from tilewright.frontends.pytorch.converters.operands import aten, axis_of, with
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.selection import nonzero
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.broadcasting import broadcast_dims
 from tilewright.te.index import product
 
 
@@ -58,7 +57,7 @@ def coordinates_of_nonzeros(b: FoldingBuilder, x: Value) -> list[Value]:
 
 @converter(*aten("masked_select"))
 def masked_select(b: FoldingBuilder, x: Value, mask: Value) -> Any:
-    shape = broadcast_dims(x.shape, mask.shape)
+    shape = b.broadcast_shape(x.shape, mask.shape)
     x, mask = (b.reshaped(b.expanded(each, shape), (product(shape),)) for each in (x, mask))
     return index(b, x, [mask])
 

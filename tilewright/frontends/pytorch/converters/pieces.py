@@ -14,7 +14,7 @@ from tilewright.frontends.pytorch.converters.operands import Integers, as_dtype,
 from tilewright.frontends.pytorch.converters.shapes import with_last
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.slicing import clamped_run
-from tilewright.frontends.symbolic.integers import assume, is_symbolic, least, likely, most
+from tilewright.frontends.symbolic.integers import assume, from_the_front, is_symbolic, least, likely, most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 from tilewright.relay_like.ops.stages import replaced
@@ -38,7 +38,7 @@ def _run(size: int, start: int | None, end: int | None, step: int) -> tuple[int,
 
 @converter(*aten("narrow", "narrow_copy"))
 def narrow(b: FoldingBuilder, x: Value, dim: int, start: int, length: int) -> Any:
-    start += shape_of(x)[dim] * likely(start < 0)
+    start = from_the_front(start, shape_of(x)[dim])
     return slice_(b, x, dim, start, start + length)
 
 
@@ -112,7 +112,7 @@ def slice_scatter(
 def select_scatter(b: FoldingBuilder, x: Value, new: Value, dim: int, index: int) -> Any:
     axis = axis_of(x, dim)
     length = shape_of(x)[axis]
-    at = index + length * likely(index < 0)
+    at = from_the_front(index, length)
     if not (assume(at >= 0) and assume(at < length)):
         raise ModelError(f"the index {index} is out of range for axis {axis} of {x.type}")
     row = b.reshaped(b.expanded(new, replaced(x.shape, axis)), replaced(x.shape, axis, 1))

@@ -21,6 +21,7 @@ from tilewright.frontends.pytorch.converters.scattering import scatter
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes import selection
 from tilewright.frontends.recipes.stopping import require
+from tilewright.frontends.symbolic.integers import most
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.stages import replaced
 
@@ -41,7 +42,7 @@ def search_sorted(
     table, x = b.convert(table, dtype), as_dtype(b, x, dtype)
     is_before = b.less if right or side == "right" else b.less_equal
     low, high = (b.expanded(b.constant(n, "int64"), x.shape) for n in (0, length))
-    for _ in range(length.bit_length()):
+    for _ in range(length.bit_length() if isinstance(length, int) else 31):
         middle = b.shift_right(b.add(low, high), 1)
         at = b.minimum(middle, length - 1)
         found = b.gather(table, at) if table.type.rank == 1 else b.gather_elements(table, at, axis=table.type.rank - 1)
@@ -57,10 +58,10 @@ def bucketize(b: FoldingBuilder, x: Operand, edges: Value, out_int32: bool, righ
 
 @converter(*aten("repeat_interleave.Tensor"))
 def repeated_positions(b: FoldingBuilder, counts: Value, total: int | None, *, result_dtype: str) -> Any:
-    """Each position, as often as `counts` says. Given the `total`, the model need not be partitioned."""
+    """Each position, as often as `counts` says."""
     counts = b.convert(counts, "int64")
     found = b.reduce_sum(counts)
-    total = max(b.number(found, "the number of repeats"), 0) if total is None else total
+    total = most(b.number(found, "the number of repeats"), 0) if total is None else total
     ends = b.cumulative(counts, axis=0)
     require(b, b.less_equal(0, counts), "a number of repeats is negative")
     require(b, b.equal(found, total), "the numbers of repeats do not add up to output_size")

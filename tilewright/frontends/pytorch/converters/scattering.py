@@ -66,7 +66,7 @@ def index_put(b: FoldingBuilder, x: Value, indices: Sequence[Value | None], valu
     values = b.convert(values, x.dtype)
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(given) == 1 and given[0][1].dtype == "bool" and values.type.size == 1 and not accumulate:
-        # One number for all that a mask selects needs no count of those, and so no second partition.
+        # One number for all that a mask selects needs no count of those.
         [(axis, mask)] = given
         mask = b.reshaped(mask, (*mask.shape, *[1] * (x.type.rank - axis - mask.type.rank)))
         return b.where(mask, b.reshaped(values, ()), x)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.errors import InputError, ModelError, UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.pytorch.converters.operands import OpenFloat, as_dtype, aten
@@ -43,6 +44,14 @@ _ON_FLOATS = {
     "torch.sym_float": "cast",
 }
 _ROUNDINGS = {"math.floor": "floor", "math.ceil": "ceil", "math.trunc": "trunc", "torch.sym_int": "trunc"}
+_COMPARISONS: dict[str, Callable[[FoldingBuilder, Value, Value], Any]] = {
+    "operator.eq": lambda b, x, y: b.equal(x, y),
+    "operator.ne": lambda b, x, y: b.logical_not(b.equal(x, y)),
+    "operator.lt": lambda b, x, y: b.less(x, y),
+    "operator.le": lambda b, x, y: b.less_equal(x, y),
+    "operator.gt": lambda b, x, y: b.less(y, x),
+    "operator.ge": lambda b, x, y: b.less_equal(y, x),
+}
 
 
 def _has_tensors(given: Mapping[str, Any]) -> str | None:
@@ -63,6 +72,12 @@ def _evaluate(name: str, b: FoldingBuilder, *numbers: Any, result_dtype: str | N
         return _open_float(b, _ON_FLOATS[name], numbers)
     if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat) and numbers[0].ratio is not None:
         return on_floats(_ROUNDINGS[name], [numbers[0].ratio], "float64")
+    if name in _ROUNDINGS and isinstance(numbers[0], OpenFloat):
+        whole = numbers[0].value if _ROUNDINGS[name] == "trunc" else b.call(_ROUNDINGS[name], numbers[0].value)
+        require(b, b.less(b.abs(whole), 2.0**62), "a float that is not finite, or is too large, is made an integer")
+        return b.number(b.convert(whole, "int64"), "a rounded float")
+    if name in _COMPARISONS and any(isinstance(x, OpenFloat) for x in numbers):
+        return b.truth(_COMPARISONS[name](b, *[as_dtype(b, x, "float64") for x in numbers]), "a comparison")
     try:
         return _FUNCTIONS[name](*numbers)
     except (ArithmeticError, ValueError) as error:
@@ -84,16 +99,27 @@ def get_item(b: FoldingBuilder, results: Sequence[Any], index: int, *, result_dt
 
 converter(*aten("sym_size.int"))(lambda b, x, dim: shape_of(x)[dim])
 converter(*aten("sym_numel"))(lambda b, x: size_of(x))
-converter(*aten("item", "_local_scalar_dense"))(lambda b, x: b.number(x, "the item"))
-converter(*aten("is_nonzero"))(lambda b, x: b.number(b.convert(x, "bool"), "the condition"))
+converter(*aten("is_nonzero"))(lambda b, x: b.truth(x, "the condition"))
+
+
+@converter(*aten("item", "_local_scalar_dense"))
+def item(b: FoldingBuilder, x: Value) -> Any:
+    if x.dtype == "bool":
+        return b.truth(x, "the item")
+    if b.is_symbolic and dtypes.is_float(x.dtype) and not b.is_constant(x):
+        return OpenFloat(b.reshaped(b.convert(x, "float64"), ()), None)
+    return b.number(x, "the item")
 
 
 @converter(*aten("_assert_scalar", "_assert_async.default|msg"))
 def assertion(b: FoldingBuilder, condition: Any, message: str = "a tensor must be true") -> None:
     if isinstance(condition, Value):
         require(b, condition, f'the assertion "{message}" fails')
-    elif not assume(condition):
-        raise InputError(b.origin(f"the inputs fail a check in the program: {message}"))
+        return
+    complaint = f"the inputs fail a check in the program: {message}"
+    # PyTorch's own wording is in terms of symbols that the caller has never seen.
+    if not assume(condition, "" if message.startswith("Runtime assertion failed") else complaint):
+        raise InputError(b.origin(complaint))
 
 
 @converter(*aten("sym_constrain_range", "sym_constrain_range_for_size"))

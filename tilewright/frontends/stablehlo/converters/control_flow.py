@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.branches import branch
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.loops import Iteration, Loop, repeat
 from tilewright.frontends.stablehlo.blocks import Body
-from tilewright.frontends.stablehlo.operands import Operand, compact, number_in, sizes, stretched, whole
+from tilewright.frontends.stablehlo.operands import Operand, compact, number_in, whole
 from tilewright.frontends.stablehlo.regions import spelled
 from tilewright.frontends.stablehlo.table import converter
 from tilewright.relay_like import Value
@@ -21,16 +23,23 @@ _ONLY_IF_TAKEN = ("while", "dot", "convolution", "dynamic_conv", "sort", "chlo.t
 
 
 @converter("case")
-def case(b: FoldingBuilder, index: Value, *, bodies: Sequence[Body]) -> Sequence[Operand]:
-    """An index that is out of range means the last branch. Cheap branches all run, so the model stays one graph."""
+def case(b: FoldingBuilder, index: Value, *, bodies: Sequence[Body]) -> Any:
+    """An index that is out of range means the last branch. Cheap branches all run, so that they fuse with the rest."""
     last = len(bodies) - 1
     index = b.where(b.less(index, 0), last, b.minimum(index, last))
     if b.is_constant(index) or not _are_cheap(bodies):
-        return bodies[int(b.number(index, "the branch"))].run(b, ())
+        return _switch(b, b.count(index, last, "the branch"), bodies)
     results = [whole(b, x) for x in bodies[last].run(b, ())]
     for number, body in enumerate(bodies[:last]):
         results = [b.where(b.equal(index, number), whole(b, x), other) for x, other in zip(body.run(b, ()), results)]
     return results
+
+
+def _switch(b: FoldingBuilder, index: int, bodies: Sequence[Body]) -> Any:
+    if not (half := len(bodies) // 2):
+        return [whole(b, x) for x in bodies[0].run(b, ())]
+    low, high = partial(_switch, b, index, bodies[:half]), partial(_switch, b, index - half, bodies[half:])
+    return branch(b, index < half, low, high)
 
 
 def _are_cheap(branches: Sequence[Body]) -> bool:
@@ -47,20 +56,16 @@ def while_(b: FoldingBuilder, *operands: Operand, bodies: Sequence[Body]) -> lis
     """What the body returns unchanged is not carried, so that weights stay constants."""
     test, body = bodies
     changing = [n for n, (old, new) in enumerate(zip(body.block.arguments, body.block.results)) if old != new]
-    fixed: dict[Any, Operand] = {n: x for n, x in enumerate(operands) if n not in changing}
-    fixed |= {**test.captured, **body.captured}
     count = _count(b, test, body, operands, changing)
 
-    def step(b: FoldingBuilder, number: Value, going: Value, carried: Sequence[Any], outer: Sequence[Any]) -> Iteration:
-        known = {key: stretched(value, sizes(x)) for (key, x), value in zip(fixed.items(), outer)}
-        known.update(zip(changing, carried))
-        named = {key: x for key, x in known.items() if isinstance(key, str)}
-        results = Body(body.block, named).run(b, [known[n] for n in range(len(operands))])
-        condition = None if count else whole(b, Body(test.block, named).run(b, results)[0])
+    def step(number: Value, carried: Sequence[Any]) -> Iteration:
+        current = dict(zip(changing, carried))
+        results = body.run(b, [current.get(n, x) for n, x in enumerate(operands)])
+        condition = None if count else whole(b, test.run(b, results)[0])
         return Iteration([whole(b, results[n]) for n in changing], condition=condition)
 
     going = None if count else whole(b, test.run(b, operands)[0])
-    loop = Loop(step, count, going, [whole(b, operands[n]) for n in changing], list(map(compact, fixed.values())))
+    loop = Loop(step, count, going, [whole(b, operands[n]) for n in changing])
     final = dict(zip(changing, repeat(b, loop)))
     return [_stacked(b, final[n]) if n in final else x for n, x in enumerate(operands)]
 
@@ -95,7 +100,7 @@ def _stacked(b: FoldingBuilder, x: Value) -> Any:
         if (at := number_in(index)) is None or row.shape != (1, *x.shape[1:]):
             break
         rows.setdefault(at, row)
-    return b.concat(*[rows[at] for at in sorted(rows)], axis=0) if rows and len(rows) == shape_of(x)[0] else x
+    return b.concat(*[rows[at] for at in sorted(rows)], axis=0) if rows and len(rows) == x.shape[0] else x
 
 
 converter("call", lazy=True)(lambda b, *operands, bodies: bodies[0].run(b, operands))

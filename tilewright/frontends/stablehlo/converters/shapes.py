@@ -77,7 +77,7 @@ def _holds(b: FoldingBuilder, condition: Value) -> bool:
     node = b.producers.get(condition)
     if node and node.op in _COMPARISONS and dtypes.is_integer(node.inputs[0].dtype):
         return assume(_COMPARISONS[node.op](*[b.number(x, "a size") for x in node.inputs]))
-    return bool(b.number(condition, "the assertion"))
+    return assume(b.truth(condition, "the assertion"))
 
 
 @converter("broadcast_in_dim", lazy=True)

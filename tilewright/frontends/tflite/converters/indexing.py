@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.recipes.axes import read_axis
 from tilewright.frontends.recipes.indexing import gather_in_batches, one_hot
 from tilewright.frontends.recipes.selection import never_negative, nonzero
-from tilewright.frontends.recipes.slicing import clamped, clamped_run
-from tilewright.frontends.symbolic.integers import assume, is_symbolic, likely
-from tilewright.frontends.tflite.converters.reductions import read_axis
+from tilewright.frontends.recipes.slicing import clamped, clamped_run, or_the_rest, pieces
+from tilewright.frontends.symbolic.integers import assume, from_the_front, is_symbolic
 from tilewright.frontends.tflite.table import converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis, to_integers, to_tuple
 from tilewright.relay_like.ops.stages import replaced
-from tilewright.te.index import as_index
 
 
 @converter("SLICE", quantized="stored")
@@ -27,11 +25,11 @@ def slice_(b: FoldingBuilder, x: Value, begin: Value, size: Value) -> Any:
     sizes = to_tuple("the sizes", b.integers(size, "the sizes"), x.type.rank)
     for name, numbers, least in (("the starts", starts, 0), ("the sizes", sizes, -1)):
         to_integers(name, tuple(n for n in numbers if not is_symbolic(n)), least=least)
-    counts = [
-        whole - start if as_index(count) == -1 else count for whole, start, count in zip(shape_of(x), starts, sizes)
-    ]
+    counts = [or_the_rest(count, whole - start) for whole, start, count in zip(shape_of(x), starts, sizes)]
     for whole, start, count in zip(shape_of(x), starts, counts):
-        if is_symbolic((whole, start, count)) and not (assume(start >= 0) and assume(start + count <= whole)):
+        if is_symbolic((whole, start, count)) and not all(
+            map(assume, (start >= 0, count >= 0, start + count <= whole))
+        ):
             raise ModelError(f"{x.type} does not hold {list(counts)} elements from {list(starts)} on")
     return b.slice(x, starts=starts, sizes=counts)
 
@@ -76,7 +74,7 @@ def strided_slice(
             size, at = next(sizes), 0 if begin_mask >> n & 1 else start
             if not (assume(at >= -size) and assume(at < size)):
                 raise ModelError(f"the index {at} is out of range for an axis of {size} elements")
-            runs.append((at + size * likely(at < 0), 1, 1))
+            runs.append((from_the_front(at, size), 1, 1))
         else:
             size = next(sizes)
             ends = (0, size) if step > 0 else (size, -size - 1)
@@ -89,30 +87,23 @@ def strided_slice(
     return b.reshape(x, shape=shape)
 
 
-def _pieces(b: FoldingBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Any]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-        raise ModelError(f"axis {axis} of {x.type} cannot be cut into pieces of {list(sizes)}")
-    return b.split(x, axis, sizes)
-
-
 @converter("SPLIT", quantized="stored")
 def split(b: FoldingBuilder, axis: Value, x: Value, *, output_count: int) -> Any:
     along = read_axis(b, axis, x.type.rank)
-    return _pieces(b, x, along, [shape_of(x)[along] // output_count] * output_count)
+    return pieces(b, x, along, [shape_of(x)[along] // output_count] * output_count)
 
 
 @converter("SPLIT_V", quantized="stored")
 def split_v(b: FoldingBuilder, x: Value, sizes: Value, axis: Value, *, output_count: int) -> Any:
-    along, counts = read_axis(b, axis, x.type.rank), to_integers("sizes", b.integers(sizes, "the sizes"), output_count)
-    if counts.count(-1) == 1:
-        counts = replaced(counts, counts.index(-1), shape_of(x)[along] - sum(counts) - 1)
-    return _pieces(b, x, along, counts)
+    return pieces(
+        b, x, read_axis(b, axis, x.type.rank), to_tuple("sizes", b.integers(sizes, "the sizes"), output_count)
+    )
 
 
 @converter("UNPACK", quantized="stored")
 def unpack(b: FoldingBuilder, x: Value, *, output_count: int, axis: int = 0) -> Any:
     axis = to_axis(axis, x.type.rank)
-    return [b.reshape(piece, shape=replaced(x.shape, axis)) for piece in _pieces(b, x, axis, [1] * output_count)]
+    return [b.reshape(piece, shape=replaced(x.shape, axis)) for piece in pieces(b, x, axis, [1] * output_count)]
 
 
 def _checked(b: FoldingBuilder, indices: Value, size: int) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.frontends.folding import FoldingBuilder, shape_of
+from tilewright.frontends.recipes.axes import read_axes, read_axis
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.tflite.fixed_point import split
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
@@ -15,14 +16,10 @@ from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 
 
-def read_axis(b: FoldingBuilder, axis: Value, rank: int) -> int:
-    return to_axis(b.number(axis, "the axis"), rank)
-
-
 def _axes(b: FoldingBuilder, x: Value, axes: Value) -> list[int]:
     """An axis may be named twice, and a scalar ignores them all."""
     rank = x.type.rank
-    return sorted({to_axis(axis, rank) for axis in b.integers(axes, "the axes")}) if rank else []
+    return sorted({to_axis(axis, rank) for axis in read_axes(b, axes, rank)}) if rank else []
 
 
 def _reduce(op: str, b: FoldingBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of
-from tilewright.frontends.recipes.resizing import blend, pick
+from tilewright.frontends.recipes.resampling import blend, pick
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.frontends.tflite.converters.windows import channels_first, channels_last
 from tilewright.frontends.tflite.operands import Operand
 from tilewright.frontends.tflite.table import converter, quantized_converter
@@ -25,7 +25,8 @@ UNIT = 1 << 10  # One element, in the coordinates of the int8 kernel.
 def _axes(b: FoldingBuilder, x: Value, size: Value) -> list[tuple[int, int, int]]:
     """Each spatial axis of an image whose channels are first, with its old size and its new one."""
     sizes = b.integers(size, "the size")
-    if len(sizes) != 2 or min(*sizes, *shape_of(x)[2:]) < 1 or max(sizes) > MAX_SIZE:
+    is_filled = all(assume(length >= 1) for length in (*sizes, *shape_of(x)[2:]))
+    if len(sizes) != 2 or not is_filled or not all(assume(length <= MAX_SIZE) for length in sizes):
         raise ModelError(f"an image of {list(x.shape[2:])} cannot be resized to {list(sizes)}")
     return list(zip((2, 3), shape_of(x)[2:], sizes))
 
@@ -35,28 +36,28 @@ class _Alignment(AttributeGroup):
     align_corners: bool = False
     half_pixel_centers: bool = False
 
-    def spans(self, old: int, new: int) -> tuple[int, int]:
+    def spans(self, b: FoldingBuilder, old: int, new: int) -> list[Value]:
         """Lengths in the input and in the result that cover the same part of the image."""
-        return (old - 1, new - 1) if self.align_corners and new > 1 else (old, new)
+        lengths = [b.constant(length, "int64") for length in (old, new)]
+        return [b.sub(x, b.convert(b.less(1, lengths[1]), "int64")) for x in lengths] if self.align_corners else lengths
 
-    def centres(self, old: int, new: int) -> Any:
-        step = np.divide(*self.spans(old, new), dtype=np.float32)
-        return (np.arange(new, dtype=np.float32) + 0.5 * self.half_pixel_centers) * step
+    def centres(self, b: FoldingBuilder, old: int, new: int) -> Any:
+        step = b.div(*[b.convert(x, "float32") for x in self.spans(b, old, new)])
+        return b.mul(b.add(b.convert(b.positions(new), "float32"), 0.5 * self.half_pixel_centers), step)
 
 
-def _neighbours(at: Array, old: int, unit: int = 1) -> tuple[Array, Array]:
+def _neighbours(b: FoldingBuilder, at: Value, low: Value, high: Value, old: int, unit: int = 1) -> tuple[Value, Value]:
     """The two elements around each coordinate, and their weights, which add up to `unit`."""
-    low, high = np.clip(at // unit, 0, old - 1), np.clip(-(-at // unit), 0, old - 1)
-    share = at - low * unit
-    return np.stack([low, high], axis=1).astype(np.int64), np.stack([unit - share, share], axis=1)
+    share = b.sub(at, b.mul(b.clamp(low, 0, old - 1), unit))
+    return b.stack([low, high], 1), b.stack([b.sub(unit, share), share], 1)
 
 
 @converter("RESIZE_NEAREST_NEIGHBOR", quantized="stored")
 def resize_nearest(b: FoldingBuilder, x: Value, size: Value, *, alignment: _Alignment) -> Any:
     x = channels_first(b, x)
     for axis, old, new in _axes(b, x, size):
-        at = alignment.centres(old, new).astype(np.float64)
-        x = pick(b, x, axis, np.floor(at + 0.5 * alignment.align_corners).clip(0, old - 1))
+        at = b.convert(alignment.centres(b, old, new), "float64")
+        x = pick(b, x, axis, b.floor(b.add(at, 0.5 * alignment.align_corners)))
     return channels_last(b, x)
 
 
@@ -67,7 +68,8 @@ def resize_bilinear(b: FoldingBuilder, x: Value, size: Value, *, alignment: _Ali
         raise ModelError("align_corners and half_pixel_centers contradict each other")
     x = channels_first(b, x)
     for axis, old, new in reversed(_axes(b, x, size)):
-        x = blend(b, x, axis, *_neighbours(alignment.centres(old, new) - 0.5 * alignment.half_pixel_centers, old))
+        at = b.sub(alignment.centres(b, old, new), 0.5 * alignment.half_pixel_centers)
+        x = blend(b, x, axis, *_neighbours(b, at, b.floor(at), b.ceil(at), old))
     return channels_last(b, x)
 
 
@@ -80,8 +82,9 @@ def quantized_resize_bilinear(b: FoldingBuilder, x: Operand, size: Operand, *, a
         return b.convert(b.add(reals, 0.5), dtype)
     image = b.convert(channels_first(b, x.value), "int32")
     for axis, old, new in reversed(_axes(b, image, size.value)):
-        source, result = alignment.spans(old, new)
-        step = (UNIT * source + result // 2) // result
-        at = np.arange(new) * step + (step // 2 - UNIT // 2) * alignment.half_pixel_centers
-        image = blend(b, image, axis, *_neighbours(at, old, UNIT))
+        source, result = alignment.spans(b, old, new)
+        step = b.div(b.add(b.mul(source, UNIT), b.div(result, 2)), result)
+        first = b.mul(b.sub(b.div(step, 2), UNIT // 2), int(alignment.half_pixel_centers))
+        at = b.add(b.mul(b.positions(new), step), first)
+        image = blend(b, image, axis, *_neighbours(b, at, b.div(at, UNIT), b.div(b.add(at, UNIT - 1), UNIT), old, UNIT))
     return channels_last(b, b.requantize(image, np.float64(UNIT**-2), np.zeros((), dtype), rounding="once"))

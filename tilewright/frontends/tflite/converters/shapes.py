@@ -11,18 +11,20 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.folding import LARGEST, FoldingBuilder, shape_of, size_of
-from tilewright.frontends.recipes.indexing import flipped
+from tilewright.frontends.recipes.axes import read_axes, read_axis
+from tilewright.frontends.recipes.indexing import flipped, padded_with
+from tilewright.frontends.recipes.ranges import stepped
 from tilewright.frontends.recipes.repeating import tiled
+from tilewright.frontends.recipes.resampling import pick
+from tilewright.frontends.recipes.reshaping import reshape_with_gaps
+from tilewright.frontends.recipes.stopping import require
 from tilewright.frontends.symbolic.integers import as_size, assume, most
-from tilewright.frontends.tflite.converters.reductions import read_axis
 from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.frontends.tflite.tensors import MAX_RANK
 from tilewright.relay_like import Value
-from tilewright.relay_like.ops.broadcasting import broadcast_dims
-from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers
+from tilewright.relay_like.ops.checks import to_axes, to_axis, to_integers, to_tuple
 from tilewright.relay_like.ops.quantized import QUANTIZED
-from tilewright.relay_like.ops.stages import replaced
 from tilewright.te.index import as_index
 
 stored = partial(converter, quantized="stored")
@@ -39,10 +41,7 @@ def reshape(b: FoldingBuilder, x: Value, shape: Value | None = None, *, new_shap
     sizes = () if new_shape == (0,) else new_shape  # That is how early converters wrote a scalar.
     if shape is not None and shape.type.rank == 1:
         sizes = _sizes(b, shape)
-    free = [axis for axis, size in enumerate(sizes) if as_index(size) == -1]
-    if len(free) == 1 and assume((rest := -math.prod(sizes)) > 0):
-        sizes = replaced(sizes, free[0], size_of(x) // rest)
-    return b.reshape(x, shape=sizes)
+    return reshape_with_gaps(b, x, sizes)
 
 
 @stored("SQUEEZE")
@@ -52,16 +51,16 @@ def squeeze(b: FoldingBuilder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) 
     return b.reshape(x, shape=[size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-stored("REVERSE_V2")(lambda b, x, axes: flipped(b, x, to_axes(_sizes(b, axes, "the axes"), x.type.rank)))
+stored("REVERSE_V2")(lambda b, x, axes: flipped(b, x, to_axes(read_axes(b, axes, x.type.rank), x.type.rank)))
 stored("EXPAND_DIMS")(lambda b, x, axis: b.unsqueeze(x, read_axis(b, axis, x.type.rank + 1)))
-stored("TRANSPOSE")(lambda b, x, perm: b.transpose(x, perm=_sizes(b, perm, "the permutation")))
+stored("TRANSPOSE")(lambda b, x, perm: b.transpose(x, perm=read_axes(b, perm, x.type.rank, ordered=True)))
 stored("BROADCAST_TO")(lambda b, x, shape: b.broadcast_to(x, shape=_sizes(b, shape)))
 stored("FILL")(lambda b, shape, value: b.broadcast_to(b.reshape(value, shape=()), shape=_sizes(b, shape)))
 converter("ZEROS_LIKE")(lambda b, x: b.zeros(x.shape, x.dtype))
 stored("SHAPE")(lambda b, x, *, dtype: b.convert(b.constant(shape_of(x), "int64"), dtype))
 stored("RANK")(lambda b, x: b.constant(x.type.rank, "int32"))
 converter("CONCATENATION")(lambda b, *xs, axis=0: b.concat(*xs, axis=axis))
-stored("TILE")(lambda b, x, times: tiled(b, x, to_integers("multiples", _sizes(b, times), x.type.rank, least=0)))
+stored("TILE")(lambda b, x, times: tiled(b, x, to_tuple("multiples", _sizes(b, times), x.type.rank)))
 stored("PACK")(lambda b, *xs, axis=0: b.stack(xs, to_axis(axis, xs[0].type.rank + 1)))
 
 
@@ -83,13 +82,15 @@ def quantized_concatenation(b: FoldingBuilder, *xs: Operand, output: Grid, axis:
 def _margins(b: FoldingBuilder, pads: Value, rank: int) -> list[list[int]]:
     if pads.shape != (rank, 2) or not dtypes.is_integer(pads.dtype):
         raise ModelError(f"the margins must be {rank} pairs of integers, not {pads.type}")
-    margins: list[list[int]] = b.array(pads, "the margins").tolist()
+    margins: list[list[int]] = b.sizes_in(pads, "the margins").tolist()
+    if not all(assume(margin >= 0) for pair in margins for margin in pair):
+        raise ModelError(f"the margins {margins} must not be negative")
     return margins
 
 
 @converter("PAD", "PADV2")
 def pad(b: FoldingBuilder, x: Value, pads: Value, fill: Value | None = None) -> Any:
-    return b.pad(x, pads=_margins(b, pads, x.type.rank), value=0 if fill is None else b.number(fill, "the padding"))
+    return padded_with(b, x, _margins(b, pads, x.type.rank), fill)
 
 
 @quantized_converter("PAD", "PADV2", dtypes=QUANTIZED)
@@ -101,14 +102,14 @@ def quantized_pad(b: FoldingBuilder, x: Operand, pads: Operand, fill: Operand | 
 def mirror_pad(b: FoldingBuilder, x: Value, pads: Value, *, mode: str) -> Any:
     margins = _margins(b, pads, x.type.rank)
     rooms = [most(size - (mode == "REFLECT"), 0) for size in shape_of(x)]
-    if not all(min(pair) >= 0 and assume(max(pair) <= room) for pair, room in zip(margins, rooms)):
+    if not all(assume(margin <= room) for pair, room in zip(margins, rooms) for margin in pair):
         raise ModelError(f"{x.type} has too few elements to mirror for the margins {margins}")
     if mode == "REFLECT":
         return b.pad(x, pads=margins, mode="reflect")
     for axis, (pair, size) in enumerate(zip(margins, shape_of(x))):
-        if any(pair):
-            positions = np.pad(b.array(b.positions(size), "the positions"), pair, "symmetric")
-            x = b.gather(x, positions.astype(np.uint32), axis=axis)
+        if as_index(sum(pair)) != 0:
+            at = b.sub(b.positions(size + sum(pair)), pair[0])
+            x = pick(b, x, axis, b.minimum(b.maximum(at, b.sub(-1, at)), b.sub(2 * size - 1, at)))
     return x
 
 
@@ -164,12 +165,16 @@ def batch_to_space(b: FoldingBuilder, x: Value, block: Value, crops: Value) -> A
 @converter("BROADCAST_ARGS")
 def broadcast_args(b: FoldingBuilder, first: Value, second: Value) -> Any:
     return b.convert(
-        b.constant(list(map(as_size, broadcast_dims(_sizes(b, first), _sizes(b, second)))), "int64"), first.dtype
+        b.constant(list(map(as_size, b.broadcast_shape(_sizes(b, first), _sizes(b, second)))), "int64"), first.dtype
     )
 
 
 @converter("RANGE")
 def range_(b: FoldingBuilder, start: Value, limit: Value, delta: Value) -> Any:
+    if not all(map(b.is_constant, (start, limit, delta))):
+        backwards = b.where(b.less(delta, 0), b.less(start, limit), b.less(limit, start))
+        require(b, b.logical_not(backwards), "its steps do not lead from its start to its limit")
+        return stepped(b, start, limit, delta)
     first, stop, step = (b.array(b.reshape(x, shape=()), "the range")[()] for x in (start, limit, delta))
     if start.dtype == "bool" or len({start.dtype, limit.dtype, delta.dtype}) > 1 or not (stop - first) / step >= 0:
         raise ModelError(f"steps of {step} do not lead from {first} to {stop}")

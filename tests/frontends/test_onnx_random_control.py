@@ -1,0 +1,32 @@
+"""Random models with control flow compile once, and their files agree with NumPy."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.frontends.random_control import random_control
+from tilewright.driver.graphs import import_graph
+from tilewright.relay_like import from_text, to_text
+
+QUICK, ALL = 16, 2000
+
+
+def assert_agrees(model, calls):
+    for feeds, expected in calls:
+        for found, wanted in zip(model.run(feeds), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= QUICK)) for n in range(ALL)])
+def test_a_saved_model_agrees_with_numpy(seed, tmp_path):
+    source, calls = random_control(seed)
+    tw.compile(source, log=False, threads=1 + seed % 2, opt_level=(2, 2, 1, 0, 2)[seed % 5]).save(tmp_path / "m.twm")
+    assert_agrees(tw.load(tmp_path / "m.twm"), calls)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 4)) for n in range(150)])
+def test_the_text_form_keeps_the_meaning(seed):
+    source, calls = random_control(ALL + seed)
+    text = to_text(import_graph(source))
+    assert to_text(graph := from_text(text)) == text
+    assert_agrees(tw.compile(graph, log=False), calls)
