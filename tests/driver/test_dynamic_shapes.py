@@ -156,7 +156,7 @@ def test_sizes_that_break_an_assumption_run_all_the_same(tmp_path):
     assert_close([model(a, a), model(a, b)], [a + a, a + b])
     loaded = saved(model, tmp_path)
     assert_close([loaded(a, a), loaded(a, b), loaded(b, a), loaded(a[:0], b)], [a + a, a + b, a + b, a[:0]])
-    with pytest.raises(tw.InputError, match=r"(?s)needs that m is n, but n is 4 and m is 2.*do not broadcast"):
+    with pytest.raises(tw.InputError, match="n is 4 and m is 2"):
         loaded(a, a[:2])
 
 

@@ -184,7 +184,8 @@ def test_a_size_that_is_a_number_in_an_input(in_state):
         found = assert_same(client, model, x, *[np.int32([end])] * (not in_state))
         np.testing.assert_array_equal(found[0], x[:end])
     if not in_state:
-        np.testing.assert_array_equal(assert_same(client, model, x, np.int32([-1]))[0], x[:-1])
+        with pytest.raises(Refused, match=r"end\[0\] must be at least 0, but end\[0\] is -1"):
+            client(x, np.int32([-1]))
         with pytest.raises(Refused, match=r"TW_BAD_ARGUMENT: the model reads end\[0\]"):
             client.prepare(4)
 

@@ -191,7 +191,7 @@ class Block:
         inputs = [(number, INT, []), (going, BOOL, []), *[(name, FLOAT, None) for name in carried]]
         graph = body.graph(inputs, list(zip(results, [BOOL, FLOAT, FLOAT, FLOAT], [[], None, None, [3]])))
         outputs = self.add("Loop", meaning, count, start, x, other, count=3, body=graph)
-        self.rng.shuffle(outputs)
+        outputs = self.rng.sample(outputs, 3)
         self.tables += outputs[:2]
         return outputs[2]
 

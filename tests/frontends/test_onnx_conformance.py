@@ -74,6 +74,8 @@ def outcome(case):
     """One of "passed" and "refused", or what went wrong."""
     try:
         model = tw.compile(case.model, threads=2, log=False)
+        if (first := model._first) is None or first.question:
+            return f"it cannot be saved: {first.question if first else model.specialised}"
         for inputs, expected in case.data_sets:
             expected = [EXACT[case.name](*inputs)] if case.name in EXACT else expected
             results = model.run({port.name: as_array(x) for port, x in zip(case.model.graph.input, inputs)})

@@ -5,7 +5,8 @@ import pytest
 
 import tilewright as tw
 from tests.frontends.random_control import random_control
-from tilewright.driver.graphs import import_graph
+from tilewright.driver.importing import general_import
+from tilewright.driver.opening import open_source
 from tilewright.relay_like import from_text, to_text
 
 QUICK, ALL = 16, 2000
@@ -27,6 +28,7 @@ def test_a_saved_model_agrees_with_numpy(seed, tmp_path):
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 4)) for n in range(150)])
 def test_the_text_form_keeps_the_meaning(seed):
     source, calls = random_control(ALL + seed)
-    text = to_text(import_graph(source))
-    assert to_text(graph := from_text(text)) == text
+    opened = open_source(source)
+    graph = from_text(text := to_text(general_import(opened, opened.inputs).whole_graph()))
+    assert to_text(graph) == text
     assert_agrees(tw.compile(graph, log=False), calls)

@@ -50,7 +50,7 @@ def test_version_2_runs():
         ('%past = "present"', '%past = "y"', "must be the last inputs and the last outputs"),
         ("state %past", "state %x", "must be the last inputs and the last outputs"),
         ("at=0", "at=1", "has no integer at position 1"),
-        ("defines=[filled]", "defines=[n]", "n is defined twice|defines"),
+        ("defines=[filled]", "defines=[n]", "n is a dimension"),
     ],
 )
 def test_refusals(old, new, message):

@@ -34,7 +34,7 @@ class StateSlot:
 
 
 class State:
-    """As arrays, for a model of many programs: one that is compiled for its shapes or values. Any other has a `FrameState`."""
+    """As arrays, for a model that is compiled for its shapes or values. Any other has a `FrameState`."""
 
     def __init__(self, slots: Sequence[StateSlot], inputs: Sequence[Port], ranges: Sequence[Dimension]) -> None:
         self.slots, self._ranges = tuple(slots), ranges

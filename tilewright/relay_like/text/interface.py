@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright import dtypes
@@ -45,6 +45,10 @@ class InterfaceParser:
         dimension = Dimension(name, least, most, role, element)
         self._dimensions[symbol := Var(name, typical=typical_value(dimension))] = dimension
         return symbol
+
+    def check_defined(self, symbols: Sequence[Var]) -> None:
+        if given := [symbol.name for symbol in symbols if symbol in self._dimensions]:
+            raise ModelError(f"{given[0]} is a dimension, and a node can define only a size that is `decided`")
 
     def input(self, line: Line, value: Value) -> None:
         inner = [as_index(dim) for dim in value.shape]

@@ -256,6 +256,8 @@ class _Parser:
             raise ModelError(f"{untyped[0].as_value()} needs a type, as each result of {call.op} does")
         types = [declared for _, declared in call.results if declared]
         node = control_node(call.op, call.inputs, types, regions, call.sources, **call.attrs)
+        assert self._interface is not None
+        self._interface.check_defined(node.defines)
         outputs = tuple(self._scope.define(label, each) for (label, _), each in zip(call.results, types))
         self._scope.nodes.append(replace(node, outputs=outputs))
 
