@@ -68,7 +68,7 @@ def measure(case, options, roofline):
     runs = {"ours": partial(model.run, feeds), "peer": partial(session.run, None, feeds)}
     error, times = relative_error(runs["ours"](), runs["peer"]()), in_turns(runs)
     seconds, least = statistics.median(times["ours"]), float("nan")
-    with suppress(tw.UnsupportedError):  # A partitioned model has no one program.
+    with suppress(tw.UnsupportedError):  # A model that is compiled for its values has no one program.
         program = bind(model, feeds)[0].program
         level = roofline.level(program.weights.nbytes)
         least = sum(least_nanoseconds(step, roofline, level)[0] or 0 for step in program.steps) * 1e-9

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,11 @@ class Client:
 
     def __init__(self):
         self._library, self._context = ctypes.CDLL(Path("m/libtw_m.so").absolute()), ctypes.c_void_p()
-        self._library.tw_m_error.restype = ctypes.c_char_p
-        self._library.tw_m_current_output.restype = ctypes.POINTER(Port)
+        self._is_sized, self._library.tw_m_output.restype = hasattr(self._library, "tw_m_prepare"), ctypes.POINTER(Port)
+        if self._is_sized:
+            self._library.tw_m_error.restype = ctypes.c_char_p
+            self._library.tw_m_current_output.restype = ctypes.POINTER(Port)
+            self._library.tw_m_result.restype = ctypes.c_void_p
         assert self._library.tw_m_create(b"m/tw_m.weights", 2, ctypes.byref(self._context)) == 0
 
     def __del__(self):
@@ -69,17 +73,28 @@ class Client:
 
     def __call__(self, *inputs):
         shapes, outputs = [np.array(x.shape, np.int64) for x in inputs], []
-        self.do("set_shapes", pointers(shapes))
-        self.do("prepare", pointers(inputs))
-        while found := self._library.tw_m_current_output(self._context, len(outputs)):
-            outputs.append(np.empty(found[0].shape[: found[0].rank], found[0].dtype.decode()))
-            assert outputs[-1].nbytes == found[0].bytes
+        port = self._library.tw_m_output
+        if self._is_sized:
+            self.do("set_shapes", pointers(shapes))
+            self.do("prepare", pointers(inputs))
+            port = partial(self._library.tw_m_current_output, self._context)
+        while found := port(len(outputs)):
+            outputs.append(None if found[0].bytes < 0 else room_for(found[0]))
         self.do("run", pointers(inputs), pointers(outputs))
+        for n in [n for n, output in enumerate(outputs) if output is None]:  # The run has decided their shapes.
+            outputs[n] = room_for(port(n)[0])
+            ctypes.memmove(outputs[n].ctypes.data, self._library.tw_m_result(self._context, n), outputs[n].nbytes)
         return outputs
 
 
+def room_for(port):
+    array = np.empty(port.shape[: port.rank], port.dtype.decode())
+    assert array.nbytes == port.bytes
+    return array
+
+
 def pointers(arrays):
-    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    return (ctypes.c_void_p * len(arrays))(*(None if array is None else array.ctypes.data for array in arrays))
 
 
 def both(source, options=None, target="cpu"):

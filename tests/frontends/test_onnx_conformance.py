@@ -21,6 +21,8 @@ REFUSED = set(REFUSED_FILE.read_text().split())
 INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 ELEMENT_TYPES = {getattr(TensorProto, name) for name in ("BOOL", *INTEGERS, "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")}
 SAMPLED = 60
+# Values decide a rank in these, or a window's size or step, or a table. All others are one program.
+BY_VALUES = ("test_affine_grid", "test_col2im", "test_stft", "test_melweightmatrix")
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +76,7 @@ def outcome(case):
     """One of "passed" and "refused", or what went wrong."""
     try:
         model = tw.compile(case.model, threads=2, log=False)
-        if (first := model._first) is None or first.question:
+        if ((first := model._first) is None or first.question) and not case.name.startswith(BY_VALUES):
             return f"it cannot be saved: {first.question if first else model.specialised}"
         for inputs, expected in case.data_sets:
             expected = [EXACT[case.name](*inputs)] if case.name in EXACT else expected

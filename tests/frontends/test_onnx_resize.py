@@ -1,8 +1,12 @@
 """Resize and Upsample against ONNX Runtime and values worked out on paper, and what they become in the graph."""
 
+import random
+from typing import get_args
+
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.frontends.onnx_models import (
     assert_close,
     floats,
@@ -15,6 +19,7 @@ from tests.frontends.onnx_models import (
 )
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.onnx import OnnxModel
+from tilewright.frontends.recipes.resizing import Policy, Transformation
 from tilewright.relay_like.patterns import Pattern, classify
 
 IMAGE = floats(2, 3, 10, 7)
@@ -146,3 +151,31 @@ def test_scales_may_be_an_input():
     feeds = {"x": IMAGE, "scales": np.float32([1, 1, 2, 2])}
     [result] = run_model(make_model([node("Resize", "x - scales")], feeds), feeds)
     assert_close(result, IMAGE.repeat(2, axis=2).repeat(2, axis=3))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 6)) for n in range(150)])
+def test_a_file_for_any_sizes_and_scales_gives_what_a_build_for_each_does(seed, tmp_path):
+    rng = random.Random(seed)
+    mode, by_sizes = rng.choice(["nearest", "linear", "cubic"]), rng.random() < 0.5
+    transformation = rng.choice([each for each in get_args(Transformation) if each != "tf_half_pixel_for_nn"])
+    attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
+    attributes |= {"antialias": rng.randrange(2), "exclude_outside": rng.randrange(2)} if mode != "nearest" else {}
+    attributes |= {"keep_aspect_ratio_policy": rng.choice(get_args(Policy))} if by_sizes else {}
+    nodes = [node("Resize", "x roi - sizes" if by_sizes else "x roi scales", **attributes)]
+
+    def draw():
+        x = floats(2, rng.randint(1, 9), rng.randint(1, 9))
+        x[0, 0, 0] = np.inf if attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch" else 0
+        sizes = {"sizes": np.int64([2, rng.randint(1, 12), rng.randint(1, 12)])}
+        scales = {"scales": np.float32([1, rng.choice([0.6, 1, 2, 1.7]), rng.uniform(1, 3)])}
+        return x, {"roi": np.float32([0, 0.1, -0.2, 1, 0.8, 1.1]), **(sizes if by_sizes else scales)}
+
+    x, operands = draw()
+    source = make_model(nodes, {"x": x, **operands})
+    for dim, name in zip(source.graph.input[0].type.tensor_type.shape.dim[1:], "hw"):
+        dim.dim_param = name
+    tw.compile(source, log=False).save(tmp_path / "m.twm")
+    for x, operands in (draw() for _ in range(3)):
+        expected = tw.compile(make_model(nodes, {"x": x}, operands), log=False)(x)
+        # The infinity in the first image must not reach the second.
+        assert_close(tw.load(tmp_path / "m.twm").run({"x": x, **operands})[0][1:], expected[1:], 1e-5, 1e-5)

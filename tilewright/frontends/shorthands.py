@@ -45,6 +45,8 @@ class ShorthandBuilder(GraphBuilder):
 
     def slice_along(self, x: Value, axis: int, start: int, count: int, step: int | None = None) -> Any:
         """`count` elements along one axis."""
+        if x.shape[axis] == 0 and not (isinstance(start, int) and isinstance(count, int)):
+            return x  # Sizes that values decide have been checked to fit.
         starts, steps = (replaced((rest,) * x.type.rank, axis, own) for rest, own in ((0, start), (1, step)))
         return self.slice(x, starts=starts, sizes=replaced(x.shape, axis, count), steps=None if step is None else steps)
 

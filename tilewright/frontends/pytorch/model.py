@@ -18,6 +18,7 @@ from tilewright.frontends.function import Function
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.pytorch import calls
 from tilewright.frontends.pytorch.archive import read_archive
+from tilewright.frontends.pytorch.converters.operands import OpenFloat
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.dimensions import Dimensions
 from tilewright.frontends.pytorch.expectations import Expected, expected_of
@@ -28,6 +29,7 @@ from tilewright.frontends.pytorch.table import Complex, check_tensors
 from tilewright.frontends.pytorch.tracing import Traced, trace_module
 from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.pytorch.writes import CHANGES, changed_buffers, inputs_of
+from tilewright.frontends.symbolic.integers import Condition, indicator
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.state import StateSlot
@@ -104,8 +106,14 @@ class TorchModel:
             held[_CALLED] = b.constant(True)
         built, updates = self._program.build(b, arguments, held, self.name)
         results = [(leaf, x) for leaf, x in zip(self.call.results, built) if not leaf.is_constant]
-        outputs = [b.constant(x, leaf.number) if leaf.number else x for leaf, x in results]
+        outputs = [_as_tensor(b, x, leaf.number) if leaf.number else x for leaf, x in results]
         return outputs + [updates.get(label, held[label]) for label in self._state]
+
+
+def _as_tensor(b: FoldingBuilder, number: Any, dtype: str) -> Value:
+    if isinstance(number, Condition):
+        return b.convert(b.constant(indicator(number), "int64"), dtype)
+    return b.convert(number.value, dtype) if isinstance(number, OpenFloat) else b.constant(number, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.recipes.repeating import repeated
 from tilewright.frontends.recipes.resampling import along, blend, pick
 from tilewright.frontends.recipes.stopping import require
-from tilewright.frontends.symbolic.integers import assume, is_exact, is_symbolic
+from tilewright.frontends.symbolic.integers import assume, is_symbolic
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axes, to_tuple
 from tilewright.relay_like.ops.stages import replaced
@@ -254,8 +254,8 @@ def _each_axis(b: FoldingBuilder, x: Value, stretches: Sequence[_Stretch], metho
     for stretch in stretches:
         if as_index(stretch.new) == 0:
             x = b.slice_along(x, stretch.axis, 0, 0)
-        elif isinstance(stretch.scale, Value) and (is_exact(stretch.new) or stretch.is_fixed) and b.is_symbolic:
-            # Most often such an axis is the batch or the channels, whose elements must not be mixed.
+        elif isinstance(stretch.scale, Value) and b.is_symbolic and not (stretch.axis and is_symbolic(stretch.old)):
+            # This may well be the batch or the channels, which keep their size, and whose elements must not be mixed.
             stays = [b.equal(*_reals(b, *pair)) for pair in zip((stretch.scale, *stretch.region), (1, *WHOLE_AXIS))]
             same = partial(b.reshape_to, x, replaced(x.shape, stretch.axis, stretch.new))
             x = branch(b, reduce(b.logical_and, stays), same, partial(method, b, x, stretch))

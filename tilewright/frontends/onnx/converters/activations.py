@@ -10,6 +10,7 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.onnx.table import converter
 from tilewright.frontends.recipes import formulas
 from tilewright.frontends.recipes.formulas import Formula
+from tilewright.frontends.recipes.stopping import require
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.broadcasting import check_stretches
 
@@ -80,9 +81,14 @@ def dropout_by_attribute(b: FoldingBuilder, x: Value, *, ratio: float) -> Any:
 def dropout(
     b: FoldingBuilder, x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
 ) -> Any:
-    training = training_mode is not None and bool(b.truth(training_mode, "training_mode"))
-    if training and (ratio is None or b.number(ratio, "the ratio") != 0):
-        raise UnsupportedError("training mode is not supported; export the model for inference")
+    complaint = "training mode is not supported; export the model for inference"
+    if training_mode is not None:
+        keeps_all = b.logical_or(
+            b.logical_not(training_mode), b.constant(False) if ratio is None else b.equal(ratio, 0)
+        )
+        if b.is_constant(keeps_all) and not b.array(keeps_all, "training_mode").all():
+            raise UnsupportedError(complaint)
+        require(b, keeps_all, complaint)
     return x, b.broadcast_to(True, shape=x.shape)
 
 

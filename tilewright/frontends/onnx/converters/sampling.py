@@ -22,6 +22,7 @@ from tilewright.frontends.recipes.sampling import (
     pixel_table,
     read_pixels,
 )
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
 from tilewright.runtime.sizing import MAX_SIZE
@@ -169,3 +170,19 @@ def _bound(b: FoldingBuilder, counts: Sequence[Value]) -> int:
     rest = b.sub(b.maximum(b.maximum(rows, columns), 1), 1)
     digits = b.reduce_sum(b.convert(b.less_equal(b.constant(1 << np.arange(31), "int32"), rest), "int32"))
     return 1 << int(b.number(digits, "the number of samples in a bin"))
+
+
+@converter("AffineGrid", in_float32=True)
+def affine_grid(b: FoldingBuilder, theta: Value, size: Value, *, align_corners: Flag) -> Any:
+    """The standard's own body squeezes whatever has one element, so its ranks would depend on the sizes."""
+    sizes = b.integers(size, "the size")
+    rank, spatial = len(sizes) - 2, sizes[2:]
+    if rank not in (2, 3) or theta.shape[1:] != (rank, rank + 1) or not assume(shape_of(theta)[0] == sizes[0]):
+        raise ModelError(f"{theta.type} holds no affine map for each image of {list(sizes)}")
+    columns = [b.reshape(x, shape=(theta.shape[0], *[1] * rank, rank)) for x in b.split(theta, 2, [1] * (rank + 1))]
+    grid = columns[-1]
+    for axis, (length, column) in enumerate(zip(spatial[::-1], columns)):
+        doubled = b.convert(b.add(b.mul(b.positions(length, axis + 1), 2), 1 - align_corners), theta.dtype)
+        span = b.maximum(b.constant(length - align_corners, theta.dtype), 1)
+        grid = b.add(grid, b.mul(b.sub(b.div(doubled, span), 1), column))
+    return grid

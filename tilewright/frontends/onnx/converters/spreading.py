@@ -9,6 +9,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.windows import Window, count_windows, with_bias
 from tilewright.frontends.onnx.table import Integers, converter
+from tilewright.frontends.symbolic.integers import assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_integers
 
@@ -47,8 +48,8 @@ def col_to_im(b: FoldingBuilder, x: Value, image_shape: Value, block_shape: Valu
     sizes, kernel = b.integers(image_shape, "the image's shape"), b.integers(block_shape, "the block's shape")
     window = placement.on((1, 1, *sizes), kernel)
     counts, rests = zip(*count_windows(sizes, kernel, window))
-    if x.type.rank != 3 or shape_of(x)[1] % math.prod(kernel) or x.shape[2] != math.prod(counts):
+    if x.type.rank != 3 or shape_of(x)[1] % math.prod(kernel) or not assume(shape_of(x)[2] == math.prod(counts)):
         raise ModelError(f"{x.type} does not hold {math.prod(counts)} blocks of shape {list(kernel)} for each channel")
     window["pads"] = [(before, after - rest) for (before, after), rest in zip(window["pads"], rests)]
-    blocks = b.reshape(x, shape=(x.shape[0], shape_of(x)[1] // math.prod(kernel), *kernel, *counts))
+    blocks = b.reshape_to(x, (x.shape[0], shape_of(x)[1] // math.prod(kernel), *kernel, *counts))
     return b.add_windows(blocks, **window)

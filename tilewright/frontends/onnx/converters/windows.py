@@ -12,7 +12,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.onnx.converters.reductions import p_norm
 from tilewright.frontends.onnx.table import Flag, Integers, converter
 from tilewright.frontends.recipes.padding import same_padding
-from tilewright.frontends.symbolic.integers import as_size
+from tilewright.frontends.symbolic.integers import as_size, assume
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_same, to_integers
 
@@ -112,7 +112,7 @@ def count_windows(sizes: Integers, kernel: Integers, window: dict[str, Any]) -> 
         sizes, kernel, window["strides"], window["pads"], window["dilations"]
     ):
         steps, rest = divmod(size + sum(pads) - (taps - 1) * dilation - 1, stride)
-        if steps < 0 or taps < 1:
+        if not (assume(steps >= 0) and assume(taps >= 1)):
             raise ModelError(f"a kernel of shape {list(kernel)} does not fit into an image of shape {list(sizes)}")
         counts.append((steps + 1, rest))
     return counts
