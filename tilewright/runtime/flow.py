@@ -22,6 +22,7 @@ OPERANDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "load": (("variable", "offset"), ("source",)),  # The text is the dtype.
     "store": (("value",), ("target",)),  # As an int64.
     "copy": (("offset", "bytes"), ("target", "source")),  # To that offset in the target.
+    "swap": ((), ("target", "source")),  # Of two blocks, in place of a copy from one that is not read again.
     "allocate": (("bytes", "kept bytes"), ("target",)),  # The text says what for.
     "reserve": (("scratch bytes", "bytes for each thread"), ()),
     # Unless the first size is at least 0, stop. The message is the text, with any further sizes between its pieces.

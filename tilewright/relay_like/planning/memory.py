@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 
 from tilewright.relay_like.graph import Value
-from tilewright.relay_like.planning.flow import Limits, upper_bound
+from tilewright.relay_like.planning.flow import Limits, PlannedControl, upper_bound
 from tilewright.relay_like.planning.kernels import KernelGraph
 from tilewright.relay_like.planning.occupancy import Occupancy
 from tilewright.runtime.abi import ALIGNMENT, aligned
@@ -46,6 +46,17 @@ def plan_blocks(graph: KernelGraph) -> dict[Value, int]:
     lives = live_ranges(graph) if graph.limits else {}
     unbounded = [x for x in lives if planned_bytes(x.type.room, graph.limits) is None]
     return first_fit(dict.fromkeys(sorted(unbounded, key=lambda x: -x.type.room.typical), 1), lives)
+
+
+def with_swaps(graph: KernelGraph, blocks: Mapping[Value, int]) -> Iterator[PlannedControl]:
+    """The graph's controls, where a block that is copied whole at the end of its life changes owners instead."""
+    lives = live_ranges(graph) if blocks else {}
+    for earlier, control in enumerate(graph.flow):
+        if control.op == "copy" and control.sizes[0] == 0 and control.tensors[0] in blocks:
+            holder, offset = graph.locate(control.tensors[1])
+            if holder in blocks and offset == 0 and lives[holder].stop == earlier + control.before + 1:
+                control = control._replace(op="swap", sizes=())
+        yield control
 
 
 def _in_slots(rooms: Mapping[Value, Index], lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:

@@ -109,6 +109,11 @@ class Steps:
                 asm.ask(Op.COPY, target, self._word_address, asm.constant(8))
             case "copy", [offset, nbytes], [target, source]:
                 asm.ask(Op.COPY, asm.compute(Op.ADD, target, offset), source, nbytes)
+            case "swap", [], _:
+                first, second = (self._blocks[number] for number, _ in control.tensors)
+                first.swap(second)
+                for number, _ in control.tensors:
+                    asm.emit(Op.MOVE, base(number), self._blocks[number].address)
             case "allocate", [nbytes, kept], _:
                 self._allocate(control.tensors[0][0], nbytes, kept, *control.text)
             case "reserve", needs, []:

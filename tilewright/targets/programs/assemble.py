@@ -10,14 +10,14 @@ from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Value
 from tilewright.relay_like.planning.flow import PlannedControl
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph
-from tilewright.relay_like.planning.memory import plan_blocks, plan_memory, planned_bytes
+from tilewright.relay_like.planning.memory import plan_blocks, plan_memory, planned_bytes, with_swaps
 from tilewright.runtime import abi
 from tilewright.runtime.flow import Control
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
 from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered
-from tilewright.targets.programs.code_cache import compile_kernel, support_code
+from tilewright.targets.programs.code_cache import compile_kernels, support_code
 from tilewright.targets.programs.formulas import Formulas
 from tilewright.targets.programs.weights import Weights
 from tilewright.targets.programs.work import count_work
@@ -54,7 +54,7 @@ def assemble(
     # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
     with ThreadPoolExecutor(PACKING_THREADS) as packers:
         block, packing = weights.fill(packers)
-        compiled = {key: compile_kernel(kernel) for key, kernel in used.items()}
+        compiled = dict(zip(used, compile_kernels(used.values())))
         works = {key: count_work(kernel) for key, kernel in used.items()}
         list(packing)
 
@@ -115,7 +115,7 @@ class _Layout:
         self._places |= {value: (first_variable + formulas.variable(block), ZERO) for value, block in blocks.items()}
         self._places |= {value: (abi.FIRST_PORT + n, ZERO) for n, value in enumerate(ports)}
         decided = [x for x in graph.outputs if any(as_index(dim).free & graph.limits.keys() for dim in x.shape)]
-        self._allocated = {*blocks, *decided}
+        self._blocks, self._allocated = blocks, {*blocks, *decided}
 
     def place(self, value: Value) -> _Place:
         holder, offset = self._graph.locate(value)
@@ -127,7 +127,8 @@ class _Layout:
 
     def flow(self) -> Iterator[PlannedControl]:
         """The graph's controls, with an allocation for just those tensors that need one. They are not in order."""
-        yield from (x for x in self._graph.flow if x.op != "allocate" or x.tensors[0] in self._allocated)
+        controls = with_swaps(self._graph, self._blocks)
+        yield from (x for x in controls if x.op != "allocate" or x.tensors[0] in self._allocated)
         waiting = set(self._allocated)
         for position, call in enumerate(self._graph.calls):
             for holder in (self._graph.locate(value)[0] for value in call.outputs):

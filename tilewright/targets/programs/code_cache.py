@@ -6,9 +6,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +24,7 @@ from tilewright.version import VERSION
 
 LIMIT_VARIABLE = "TILEWRIGHT_CACHE_MB"
 DEFAULT_LIMIT_MB = 500
+SWITCH_SECONDS = 2e-4
 _ENTRY_FORMAT = 2
 
 
@@ -41,6 +44,24 @@ class Compiled:
 
 
 def compile_kernel(kernel: Lowered) -> Compiled:
+    return _prepared(kernel)()
+
+
+def compile_kernels(kernels: Iterable[Lowered]) -> list[Compiled]:
+    """LLVM releases the GIL, so it compiles one kernel while Python generates the next."""
+    backend, interval = ThreadPoolExecutor(1), sys.getswitchinterval()
+    # After each of its many calls, that thread would wait for the GIL as long as the interval, which is 5 ms.
+    if is_ours := interval > 2 * SWITCH_SECONDS:
+        sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        return [job.result() for job in [backend.submit(_prepared(kernel)) for kernel in kernels]]
+    finally:
+        backend.shutdown(cancel_futures=True)
+        if is_ours:
+            sys.setswitchinterval(interval)
+
+
+def _prepared(kernel: Lowered) -> Callable[[], Compiled]:
     """A kernel that is found by its expression and its trace needs no code generation either."""
     # The trace has only the names of intrinsics, and a plugin's target may have a code generator of its own.
     if kernel.has_user_intrinsics or not kernel.target.is_built_in():
@@ -53,7 +74,7 @@ def compile_kernel(kernel: Lowered) -> Compiled:
 @cache
 def support_code(target: Target) -> bytes:
     source = target.support()
-    return _cached([source.text], target, lambda: source).code
+    return _cached([source.text], target, lambda: source)().code
 
 
 def kernel_store() -> DiskStore:
@@ -65,17 +86,22 @@ def kernel_store() -> DiskStore:
 
 def _cached(
     ingredients: list[str], target: Target, generate: Callable[[], KernelSource], symbols: Sequence[Var] = ()
-) -> Compiled:
+) -> Callable[[], Compiled]:
+    """The source is generated now if need be. The function that is returned compiles it."""
     key = hashlib.sha256(json.dumps([VERSION, _ENTRY_FORMAT, target.compiler, *ingredients]).encode()).digest()
     store = kernel_store()
     if (entry := store.get(key)) is not None:
         header, _, code = entry.partition(b"\n")
-        return Compiled(*json.loads(header), code=code)  # type: ignore[misc]
+        return partial(Compiled, *json.loads(header), code=code)  # type: ignore[misc]
     source = generate()
-    code = target.compile(source)
     facts = source.symbol, _stored(source.scratch, symbols), _stored(source.thread_scratch, symbols)
-    store.put(key, json.dumps(facts).encode() + b"\n" + code)
-    return Compiled(*facts, code)
+
+    def finish() -> Compiled:
+        code = target.compile(source)
+        store.put(key, json.dumps(facts).encode() + b"\n" + code)
+        return Compiled(*facts, code)
+
+    return finish
 
 
 def _stored(size: Index, symbols: Sequence[Atom]) -> _Stored:
