@@ -9,6 +9,8 @@ import pytest
 
 import tilewright as tw
 from tests.frontends.onnx_models import make_model, node
+from tests.frontends.test_onnx_control_flow import X as START
+from tests.frontends.test_onnx_control_flow import doubling
 from tests.small_models import compiler_modules, run_python
 from tilewright.relay_like import GraphBuilder, save_text
 from tilewright.runtime.npu.counters import ARRAY_STALLS
@@ -145,6 +147,8 @@ def test_open_dimensions_come_from_the_inputs(command):
 def test_a_model_that_is_compiled_for_its_values_is_not_timed_on_the_simulator(command):
     onnx.save(make_model([node("NonZero", "x")], {"x": np.ones(4, np.int8)}), "staged.onnx")
     assert "compiled for the values" in command("bench staged.onnx --target npu", 1).err
+    onnx.save(doubling("n", "true", START | {"n": np.int64(2)}), "loop.onnx")
+    assert "not counted" in command("bench loop.onnx --target npu", 1).err
 
 
 def test_a_model_of_which_the_npu_takes_nothing(command):

@@ -17,9 +17,9 @@ FLOAT, INT, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 class Block:
     """A graph under construction. `tables` are the names that it can read."""
 
-    def __init__(self, rng, names, tables, depth=0):
+    def __init__(self, rng, names, tables, kinds, depth=0):
         self.rng, self.names, self.tables, self.depth = rng, names, list(tables), depth
-        self.nodes, self.steps = [], []
+        self.nodes, self.steps, self.kinds = [], [], kinds
 
     def add(self, op, meaning, *inputs, count=1, **attributes):
         """`meaning` takes the operands' arrays, or for a node with graphs all that are known."""
@@ -47,12 +47,14 @@ class Block:
 
     def fill(self, count):
         for _ in range(count):
-            kinds = PLAIN + NESTED * (4 if self.depth < MAX_DEPTH else 0)
+            kinds = self.kinds + NESTED * (4 if self.depth < MAX_DEPTH else 0)
             self.tables.append(self.rng.choice(kinds)(self, self.table()))
         return self
 
     def inner(self, *tables):
-        return Block(self.rng, self.names, [*self.tables, *tables], self.depth + 1).fill(self.rng.randint(0, 2))
+        return Block(self.rng, self.names, [*self.tables, *tables], self.kinds, self.depth + 1).fill(
+            self.rng.randint(0, 2)
+        )
 
     def table(self):
         return self.tables[-1 - min(int(self.rng.expovariate(0.7)), len(self.tables) - 1)]
@@ -203,10 +205,12 @@ PLAIN = [
 ]
 
 
-def random_control(seed):
+def random_control(seed, without=()):
     """The model, and some calls: each the inputs and the outputs that they must give."""
     rng = random.Random(seed)
-    block = Block(rng, (f"v{n}" for n in itertools.count()), ["x", "z"]).fill(rng.randint(1, 4))
+    block = Block(rng, (f"v{n}" for n in itertools.count()), ["x", "z"], [x for x in PLAIN if x not in without]).fill(
+        rng.randint(1, 4)
+    )
     outputs = [block.add("Identity", np.copy, name) for name in block.tables[-2:]]
     rows = [rng.choice([name, name, 1, 4]) for name in ("n", "m")]
     inputs = [(name, FLOAT, [size, 3]) for name, size in zip("xz", rows)]

@@ -88,6 +88,8 @@ def outcome(case):
     except tw.UnsupportedError:
         return "refused"
     except Exception as error:
+        if "training mode is not supported" in str(error):  # That is an input, so the run finds it.
+            return "refused"
         return f"{type(error).__name__}: {error}"
     return "passed"
 

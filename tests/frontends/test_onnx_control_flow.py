@@ -303,3 +303,28 @@ def test_a_tensor_past_the_limit_is_an_error_and_leaves_the_model_usable():
         with pytest.raises(tw.TilewrightError, match=r"limit|too large"):
             model.run(feeds | {"shape": np.int64([size, size])})
     assert model.run(feeds)[0].shape == (2, 3)
+
+
+@pytest.mark.parametrize("target", ["cuda:emulate=true", "npu"])
+def test_branches_and_loops_on_a_device(target, tmp_path):
+    looping = [X | {"limit": np.array(limit, np.float32)} for limit in (100, 0, 1e6)]
+    either = [{"x": np.abs(floats(2, 4)) * sign} for sign in (1, -1)]
+    steps, inputs = [node("Add", "v x", "next")], {"i": (INT, []), "going": (BOOL, []), "v": FLOAT}
+    counting = graph(steps, inputs, {"going": (BOOL, []), "next": FLOAT})
+    counted = [X | {"n": np.array(count)} for count in (0, 3, 500)]
+    plain = typed_model([node("Loop", "n true x", body=counting)], counted[0], {"true": True}, {"y": FLOAT})
+    bytes_ = [{"x": np.int8(floats(4, 64) * 20), "n": np.array(count)} for count in (2, 0)]
+    steps = [node("QLinearMatMul", "v one zero w small zero one zero", "next")]
+    body = graph(steps, inputs | {"v": TensorProto.INT8}, {"going": (BOOL, []), "next": TensorProto.INT8})
+    weights = {"true": True, "w": np.int8(floats(64, 64) * 9), "one": np.float32(1), "small": np.float32(1 / 64)}
+    product = typed_model(
+        [node("Loop", "n true x", body=body)], bytes_[0], weights | {"zero": np.int8(0)}, {"y": TensorProto.INT8}
+    )
+    products = (product, bytes_) if target == "npu" else (branching(), either)  # The NPU multiplies no floats.
+    for source, calls in ((doubling("-", "true", looping[0]), looping), products, (plain, counted)):
+        model = tw.compile(source, target, log=False)
+        for feeds in calls:
+            for found, wanted in zip(model.run(feeds), run_reference(source, feeds), strict=True):
+                assert_close(found, wanted, 1e-4, 1e-5)
+    model.save(tmp_path / "m.twm")
+    assert_close(tw.load(tmp_path / "m.twm").run(counted[1])[0], X["x"] * 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontends.random_control import random_control
+from tests.frontends.random_control import Block, random_control
 from tilewright.driver.importing import general_import
 from tilewright.driver.opening import open_source
 from tilewright.relay_like import from_text, to_text
@@ -32,3 +32,12 @@ def test_the_text_form_keeps_the_meaning(seed):
     graph = from_text(text := to_text(general_import(opened, opened.inputs).whole_graph()))
     assert to_text(graph) == text
     assert_agrees(tw.compile(graph, log=False), calls)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["cuda:emulate=true", "npu"])
+@pytest.mark.parametrize("seed", range(30))
+def test_a_device_agrees_too(target, seed):
+    """Its kernels take no sizes, so most of these are compiled for their values. The NPU takes no float products."""
+    source, calls = random_control(seed, without=[Block.product])
+    assert_agrees(tw.compile(source, target, log=False), calls[:2])

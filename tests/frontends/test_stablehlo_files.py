@@ -75,6 +75,7 @@ def test_dynamic_sizes():
     def function(x, y):
         flat = x.reshape(-1) + jnp.arange(x.size)
         image = lax.conv_general_dilated(x.T[None], normal(1, 3, 2), (2,), "SAME")
+        image += lax.reduce_window(x.T[None, :1], -np.inf, lax.max, (1, 1, 3), (1, 1, 2), "SAME")
         rest = jnp.pad(x[1:], [(0, y.size), (0, 0)])
         return (
             flat,
@@ -89,7 +90,9 @@ def test_dynamic_sizes():
     [n] = jax.export.symbolic_shape("n")
     model = compiled(export(function, *(jax.ShapeDtypeStruct(shape, "float32") for shape in ((n, 3), (2 * n,)))))
     assert [port.shape for port in model.inputs] == [("n", 3), ("2*n",)]
-    assert_same(model(x := normal(4, 3), y := normal(8)), jax.jit(function)(x, y))
+    assert not model.specialised
+    for rows in (4, 5):
+        assert_same(model(x := normal(rows, 3), y := normal(2 * rows)), jax.jit(function)(x, y))
     with pytest.raises(tw.InputError, match=r"2\*n"):
         model(normal(4, 3), normal(7))
 

@@ -81,7 +81,7 @@ def has_loose_names(source: Source, inputs: Sequence[Port]) -> bool:
 
 
 def _facts(source: Source, shapes: Shapes, target: Target) -> SizeFacts | None:
-    if not (target.runs_control and isinstance(source, ImportedSource)):
+    if not isinstance(source, ImportedSource):
         return None
     ports = [Port(port.name, tuple(shapes[port.name]), port.dtype) for port in source.inputs]
     return SizeFacts(ports, {}, exact=True, in_kernels=target.takes_sizes)

@@ -84,7 +84,6 @@ class Target(ABC):
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
-    runs_control = False  # Whether branches and loops can stand between its kernels.
     runs_plain_loops = True  # Whether it can run a kernel that has no schedule.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
     device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.

@@ -13,6 +13,7 @@ from tilewright.frontends.converter import BaseConverter, F, narrowed, registeri
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.stablehlo.blocks import Body, Operation
 from tilewright.frontends.stablehlo.operands import Operand, compact, stretched, whole
+from tilewright.frontends.symbolic.integers import as_size, assume, is_exact
 from tilewright.relay_like.ops.checks import check_same
 
 # What a converter is given for an operand that is a broadcast:
@@ -75,7 +76,12 @@ class Converter(BaseConverter):
     def _run_elementwise(self, b: FoldingBuilder, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Operand:
         shape, *others = dict.fromkeys(x.shape for x in operands if x.shape) or [()]
         for other in others:
-            check_same(shape, other, f"its operands have the shapes {list(shape)} and {list(other)}")
+            complaint, pairs = f"its operands have the shapes {list(shape)} and {list(other)}", list(zip(shape, other))
+            if len(shape) != len(other) or not all(x == y or is_exact(x) or is_exact(y) for x, y in pairs):
+                check_same(shape, other, complaint)
+            if not all(assume(as_size(x) == as_size(y), "its operands differ in shape") for x, y in pairs):
+                raise ModelError(complaint)
+            operands = [b.reshape_to(whole(b, x), shape) if x.shape == other else x for x in operands]
         result = self.call(b, *map(compact, operands), **keywords)
         return stretched(narrowed(b, result, operands[0].dtype) if self.in_float32 else result, shape)
 

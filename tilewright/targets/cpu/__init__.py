@@ -26,7 +26,7 @@ class CpuTarget(Target):
     threads: int
     kind = "cpu"
     rule = rules.VERSION
-    takes_sizes = runs_control = has_variants = True
+    takes_sizes = has_variants = True
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CpuTarget:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -61,9 +62,12 @@ def number_in(memory: Array, view: View) -> Immediate:
 def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
     """`program` has a step for each kernel. The regions of DRAM are the bases of `abi`, with scratch memory first."""
     planned = graph if isinstance(graph, NpuKernels) else NpuKernels(**vars(replace(graph)))
-    linker, steps, kernels, done = _Linker(program, planned, npu), [], {}, 0
-    for on_cpu, pairs in itertools.groupby(zip(program.steps, graph.calls), lambda pair: pair[1].task.notes == ON_CPU):
-        run = list(pairs)
+    linker, steps, kernels, done = _Linker(program, planned, npu), list[Step](), {}, 0
+    cuts, moved = sorted({control.before for control in program.flow}), dict[int, int]()
+    kinds = [(call.task.notes == ON_CPU, bisect_right(cuts, n)) for n, call in enumerate(graph.calls)]
+    for (on_cpu, _), same in itertools.groupby(kinds):
+        run = [(program.steps[n], graph.calls[n]) for n, _ in enumerate(same, done)]
+        moved |= {done + n: len(steps) + n for n in range(len(run))}
         if on_cpu:
             for step, call in run:
                 reason, macs = planned.reasons[call.outputs[0]], planned.macs.get(call.outputs[0], 0)
@@ -77,7 +81,8 @@ def link(program: Program, graph: KernelGraph, npu: Npu) -> Program:
             steps.append(Step(symbol, (), f"npu_{len(run)}_layers", sources, device="npu", macs=macs))
             kernels[symbol] = code
         done += len(run)
-    return replace(program, steps=tuple(steps), kernels=kernels, npu=npu)
+    flow = tuple(control._replace(before=moved.get(control.before, len(steps))) for control in program.flow)
+    return replace(program, steps=tuple(steps), kernels=kernels, npu=npu, flow=flow)
 
 
 class _Linker:
@@ -101,6 +106,7 @@ class _Linker:
             layers.append(Layer(step.name, step.sources, graph.macs.get(call.outputs[0], 0)))
         read = {graph.locate(x)[0] for _, call in run for x in call.inputs}
         made = [*graph.inputs, *(x for call in graph.calls[:first] for x in call.outputs)]
+        made += [x for control in graph.flow if control.before <= first for x in control.tensors if x.data is None]
         given = [(*self._address(x), x.type.nbytes) for x in made if graph.locate(x)[0] in read and x.type.nbytes]
         return NpuProgram(self._npu, tuple(map(tuple, streams)), tuple(layers), tuple(given), (abi.WEIGHTS,))
 

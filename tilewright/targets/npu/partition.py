@@ -65,6 +65,8 @@ class Partition:
     def place(self, call: KernelCall, kernels: KernelGraph) -> Placement:
         """As far as the rules can tell."""
         sources = [kernels.locate(x)[0] for x in call.inputs]
+        if not all(x.type.is_static for x in sources):
+            return Placement("it reads a result of a loop whose size values decide", self._npu.scratchpad_bytes)
         given = any(dtypes.is_float(x.dtype) and x in kernels.inputs for x in sources)
         if given and call.outputs[0].dtype in BYTES:
             reason = "it quantises an input of the model, which leaves a quarter of the bytes to transfer"

@@ -47,7 +47,8 @@ def plan_kernels(graph: Graph, opt_level: int, npu: Npu, watch: Watch) -> NpuKer
     check_quantized(graph)
     partition, kernels = Partition(npu, pipelined=opt_level > 0), extract_kernels(graph, 2)
     placements = {call.outputs[0]: partition.place(call, kernels) for call in kernels.calls}
-    macs = {node.outputs[0]: multiply_adds(node) for node in graph.nodes}
+    macs = {node.outputs[0]: multiply_adds(node) for node in graph.nodes if not node.is_control}
+    opt_level = min(opt_level, 1) if kernels.flow else opt_level  # The host must reach what it branches on or carries.
     # Only its code, for its final shape and share of the scratchpad, shows for sure that the NPU can take a kernel.
     while True:
         layers = _Layers(graph, kernels, placements, macs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tilewright.dtypes import Array
+from tilewright.errors import UnsupportedError
 from tilewright.runtime.cycles import NpuProfile, profile_program
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.ports import Port
@@ -17,4 +18,9 @@ def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str,
 
 
 def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
-    return profile_program(bind(model, blank_inputs(model.inputs, given))[0].program)
+    program = bind(model, blank_inputs(model.inputs, given))[0].program
+    if any(control.op in ("if", "while") for control in program.flow):
+        raise UnsupportedError(
+            "the model has branches or loops, so its values decide its cycles, which are not counted"
+        )
+    return profile_program(program)

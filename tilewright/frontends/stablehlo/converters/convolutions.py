@@ -14,6 +14,7 @@ from tilewright.frontends.stablehlo.blocks import Operation
 from tilewright.frontends.stablehlo.converters.products import multiplied
 from tilewright.frontends.stablehlo.converters.shapes import padded, reverse
 from tilewright.frontends.stablehlo.table import converter
+from tilewright.frontends.symbolic.integers import is_symbolic
 from tilewright.relay_like import Value
 
 
@@ -57,7 +58,7 @@ def convolution(
     if not input_spatial_dimensions:
         x, weights = (b.reshape(each, shape=(*each.shape, 1)) for each in (x, weights))
     rank = x.type.rank - 2
-    padding = b.array(dynamic_padding, "the padding") if dynamic_padding else padding
+    padding = b.sizes_in(dynamic_padding, "the padding") if dynamic_padding else padding
     pads = (padding if padding is not None and padding.size else np.zeros((rank, 2), int)).tolist()
     strides, spacings, dilations = (each or (1,) * rank for each in (window_strides, lhs_dilation, rhs_dilation))
     groups = feature_group_count * batch_group_count
@@ -77,7 +78,7 @@ def _batch_as_groups(b: FoldingBuilder, x: Value, groups: int) -> Any:
 def _correlate(b: FoldingBuilder, x: Value, weights: Value, spacings: Any, dtype: str, **window: Any) -> Value:
     """`spacings` are the distances between the elements of `x`, with zeros between them."""
     (filters, depth, *kernel), pads, groups = shape_of(weights), window["pads"], window["groups"]
-    if max(spacings) > 1 and max(window["strides"]) == 1:
+    if max(spacings) > 1 and max(window["strides"]) == 1 and not is_symbolic(pads):
         # That is how JAX writes a transposed convolution, which has no need to multiply the zeros.
         weights = reverse(b, weights, dimensions=range(2, x.type.rank))
         parts, perm = (groups, filters // groups, depth, *kernel), (0, 2, 1, *range(3, x.type.rank + 1))
@@ -85,7 +86,7 @@ def _correlate(b: FoldingBuilder, x: Value, weights: Value, spacings: Any, dtype
         axes = zip(kernel, window["dilations"], pads)
         crops = [[(taps - 1) * step - pad for pad in pair] for taps, step, pair in axes]
         return multiplied(b, "conv_transpose", x, weights, dtype, **window | {"strides": spacings, "pads": crops})
-    if max(spacings) > 1 or min(map(min, pads)) < 0:
+    if max(spacings) > 1 or is_symbolic(pads) or min(map(min, pads)) < 0:
         x = padded(b, x, b.constant(0, x.dtype), [(0, 0), (0, 0), *pads], [0, 0, *[each - 1 for each in spacings]])
         window["pads"] = [(0, 0)] * len(pads)
     return multiplied(b, "conv", x, weights, dtype, **window)

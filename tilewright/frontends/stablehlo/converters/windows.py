@@ -16,7 +16,7 @@ from tilewright.frontends.stablehlo.converters.shapes import padded, sizes_in
 from tilewright.frontends.stablehlo.operands import as_dims, part
 from tilewright.frontends.stablehlo.regions import applied, check_scalar_regions, combiner, promoted
 from tilewright.frontends.stablehlo.table import converter
-from tilewright.frontends.symbolic.integers import most
+from tilewright.frontends.symbolic.integers import is_symbolic, most
 from tilewright.relay_like import Value
 
 MAX_POOL_PAD = 32
@@ -52,7 +52,14 @@ def reduce_window(
     [body], count, ones = bodies, len(operands) // 2, (1,) * len(window_dimensions)
     values, starts = promoted(b, body, operands[:count]), promoted(b, body, operands[count:])
     pads = [(0, 0)] * len(ones) if padding is None else list(map(tuple, padding.tolist()))
-    if any(pad < 0 for pair in pads for pad in pair) or (base_dilations or ones) != ones:
+    is_running = any(
+        as_dims(pair) in _running_pads(taps) for taps, pair in zip(window_dimensions, pads) if is_symbolic(taps)
+    )
+    if (
+        (is_symbolic(pads) and not is_running)
+        or any(pad < 0 for pair in pads for pad in pair)
+        or (base_dilations or ones) != ones
+    ):
         gaps = [each - 1 for each in base_dilations or ones]
         values, pads = [padded(b, x, start, pads, gaps) for x, start in zip(values, starts)], [(0, 0)] * len(ones)
     windows = list(map(_Window, window_dimensions, window_strides or ones, window_dilations or ones, pads))
@@ -88,21 +95,26 @@ def dynamic_reduce_window(b: FoldingBuilder, *operands: Value, bodies: Sequence[
         window_strides=strides,
         base_dilations=spacings,
         window_dilations=dilations,
-        padding=b.array(operands[-1], "the padding"),
+        padding=b.sizes_in(operands[-1], "the padding"),
         bodies=bodies,
     )
 
 
 def _running(b: FoldingBuilder, x: Value, kind: str | None, windows: Sequence[_Window]) -> Any:
     """JAX writes `cumsum` as a window that is as long as the axis."""
-    moving = [axis for axis, window in enumerate(windows) if window != _Window()]
+    moving = [axis for axis, window in enumerate(windows) if is_symbolic(window) or window != _Window()]
     if kind not in _RUNNING or len(moving) != 1:
         return None
     size = shape_of(x)[axis := moving[0]]
-    forms = [_Window(size, pads=(size - 1, 0)), _Window(size, pads=(0, size - 1))]
-    if windows[axis] not in forms:
+    *steps, pads = windows[axis]
+    if as_dims(steps) != as_dims((size, 1, 1)) or as_dims(pads) not in (forms := _running_pads(size)):
         return None
-    return b.cumulative(x, axis=axis, kind=_RUNNING[kind], reverse=windows[axis] == forms[1])
+    return b.cumulative(x, axis=axis, kind=_RUNNING[kind], reverse=as_dims(pads) == forms[1])
+
+
+def _running_pads(size: int) -> list[Any]:
+    """Forwards, and backwards."""
+    return [as_dims((size - 1, 0)), as_dims((0, size - 1))]
 
 
 def _pooled(b: FoldingBuilder, x: Value, kind: str | None, windows: Sequence[_Window]) -> Value | None:
