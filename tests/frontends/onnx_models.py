@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from onnx import helper, numpy_helper
 
 import tilewright as tw
@@ -77,3 +78,20 @@ def assert_matches_reference(model, *calls):
         for found, wanted in zip(compiled.run(feeds), run_reference(model, feeds), strict=True):
             assert_close(found, wanted, 1e-4, 1e-5)
     return compiled
+
+
+def foreign(op, inputs, outputs=1, domain="com.microsoft", constants=(), **attributes):
+    """A model of one node, and its feeds. None leaves an input out, and `constants` are the weights' positions."""
+    arrays = {f"x{n}": np.asarray(x) for n, x in enumerate(inputs) if x is not None}
+    weights = {name: x for name, x in arrays.items() if int(name[1:]) in constants}
+    feeds, results = {k: x for k, x in arrays.items() if k not in weights}, " ".join(f"y{n}" for n in range(outputs))
+    names = " ".join("-" if x is None else f"x{n}" for n, x in enumerate(inputs))
+    model = make_model([node(op, names, results, domain=domain, **attributes)], feeds, weights, outputs=results)
+    model.opset_import.append(helper.make_opsetid(domain, 1 if "micro" in domain else 5 if op == "TreeEnsemble" else 3))
+    return model, feeds
+
+
+def seeds(count, quick=1):
+    return pytest.mark.parametrize(
+        "seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= quick)) for n in range(count)]
+    )

@@ -34,6 +34,7 @@ def run_model(
     """Run a model once, and print or save its outputs."""
     from tilewright.cli.inputs import note_input_files, parse_inputs
     from tilewright.files.arrays import check_format, write_arrays
+    from tilewright.runtime.model import in_numbers
 
     if output:
         claim_output(output)
@@ -43,7 +44,7 @@ def run_model(
     if output:
         check_format(output, len(set(names)))
     arrays = parse_inputs(inputs or [], ready.inputs)
-    results = list(zip(names, ready.run(arrays)))
+    results = list(zip(names, in_numbers(ready).run(arrays)))
     specialised = tell_if_specialised(ready, arrays)
     if output:
         write_arrays(output, dict(results))

@@ -136,11 +136,16 @@ def _with_variants(compilers: Sequence[Compiler], source: Source, inputs: Sequen
     for compiler in compilers:
         built = compiler.build(source, imported, whole=True)
         assert built.report is not None
-        reports[_Later(compiler, source, inputs, imported).complete(built.program)] = built.report
+        reports[_Later(compiler, source, inputs, imported).complete(_with_labels(built.program, source))] = built.report
     best = best_variant(reports)
     report = next(report for program, report in reports.items() if program.machine == best.machine)
     misses = [(kernel, f"for {p.machine.name}, {why}") for p, each in reports.items() for kernel, why in each.misses]
     return Model.of(best, compilers[0].target.threads, replace(report, misses=tuple(misses)), source.convention)
+
+
+def _with_labels(program: Program, source: Source) -> Program:
+    labels = {port.name: port.labels for port in source.outputs}
+    return replace(program, outputs=tuple(replace(port, labels=labels.get(port.name)) for port in program.outputs))
 
 
 class _Later:
@@ -230,6 +235,7 @@ class Compiler:
         self, source: Source, inputs: Sequence[Port], imported: Imported | None, first: Compiled | None, cause: str = ""
     ) -> Model:
         threads, later = self.target.threads, _Later(self, source, inputs, imported)
+        first = first and replace(first, program=_with_labels(first.program, source))
         if first and not first.question and len(first.program.state) == len(source.state):
             # Unless some calls are left to be compiled for by themselves, this lets go of the source's weights.
             needed = later if later.is_needed_by(first.program) else None

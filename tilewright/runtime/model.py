@@ -131,6 +131,7 @@ class Model:
         """`inputs` and `outputs` end with those of the state. `first` is what every call starts with, if any."""
         self._ports, self._state, hidden = tuple(inputs), state, len(state.slots) if state else 0
         self.inputs, self.outputs = (tuple(ports[: len(ports) - hidden]) for ports in (inputs, outputs))
+        self._labels = [(n, port.labels) for n, port in enumerate(self.outputs) if port.labels]
         self.threads = threads
         self.report = first.report if first else None  # Of the latest compilation; None for a loaded model.
         self.specialised = specialised  # If the model is compiled for each shape that it meets: what forced that.
@@ -241,8 +242,12 @@ class Model:
 
     def _run_like(self, values: Sequence[Any]) -> list[Any]:
         if self._file is None:
-            return self._dispatch(values)
-        return self._file.compute(self._dispatch, values, repeatable=not self._state)
+            outputs = self._dispatch(values)
+        else:
+            outputs = self._file.compute(self._dispatch, values, repeatable=not self._state)
+        for position, labels in self._labels:
+            outputs[position] = labels.applied_to(outputs[position])
+        return outputs
 
     def _dispatch(self, values: Sequence[Any]) -> list[Any]:
         try:
@@ -370,6 +375,12 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Arra
     if ready.compiled.question:
         raise needs_values_error(ready.compiled.question, "be profiled")
     return ready.executable, arrays
+
+
+def in_numbers(model: Model) -> Model:
+    """The same model, but that a classifier returns positions and scores, as it does in C."""
+    (twin := model.__copy__())._labels = []
+    return twin
 
 
 def clock_of(model: Model) -> str | None:

@@ -2,7 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.dtypes import Array
+
+
+class Labels(NamedTuple):
+    """What the numbers in a classifier's output stand for."""
+
+    names: tuple[int | str, ...]
+    are_keys: bool = False  # Whether they name the columns of scores. Otherwise the numbers are positions among them.
+
+    def applied_to(self, numbers: Array) -> Any:
+        if self.are_keys:
+            return [dict(zip(self.names, row)) for row in np.atleast_2d(numbers).tolist()]
+        return np.array(self.names, object)[np.asarray(numbers).ravel()].reshape(numbers.shape)
 
 
 @dataclass(frozen=True)
@@ -12,6 +29,7 @@ class Port:
     name: str
     shape: tuple[int | str, ...] | None
     dtype: str
+    labels: Labels | None = field(default=None, repr=False)
 
     @property
     def is_static(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -15,6 +15,7 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.function import Function
 from tilewright.frontends.onnx.functions import read_functions
 from tilewright.frontends.onnx.graphs import SourceGraph
+from tilewright.frontends.onnx.labels import in_numbers
 from tilewright.frontends.onnx.ports import UNKNOWN, read_ports
 from tilewright.frontends.onnx.reading import Reader
 from tilewright.frontends.onnx.schemas import read_opsets
@@ -43,10 +44,11 @@ class OnnxModel:
         name = "the model" if path is None else os.fspath(path)
         with blame(name):
             proto = source if isinstance(source, onnx.ModelProto) else read_proto(Path(source))
-        files = ExternalData(path)
+        files, (proto, labels) = ExternalData(path), in_numbers(proto)
         graph = read_graph(proto, files, name)
         with blame(name):
-            return cls(name, *read_ports(proto), graph, files)
+            inputs, outputs = read_ports(proto)
+        return cls(name, inputs, tuple(replace(x, labels=labels.get(x.name)) for x in outputs), graph, files)
 
     @property
     def function(self) -> Function:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,9 +18,12 @@ from tilewright.frontends.onnx.functions import Key, LocalFunction, callee
 from tilewright.frontends.onnx.graphs import SourceGraph, SourceNode
 from tilewright.frontends.onnx.ordering import defined_names, needed_nodes, weight_names
 from tilewright.frontends.onnx.schemas import (
+    BEFORE_7,
+    IDLE_BEFORE_7,
     OLDEST_OPSET,
     check_node,
     count_outputs,
+    defaults_of,
     describe_operator,
     find_schema,
     is_standard,
@@ -78,9 +81,13 @@ class Reader:
             if domain not in self.opsets:
                 raise UnsupportedError("the model declares no opset for its domain")
             opset = self.opsets[domain]
-            if converter := find_converter(domain, op, opset if domain else max(opset, OLDEST_OPSET)):
+            is_old = not domain and opset < OLDEST_OPSET
+            converter = find_converter(BEFORE_7, op, opset) if is_old else None
+            if converter := converter or find_converter(domain, op, OLDEST_OPSET if is_old else opset):
                 defaults = check_node(node, find_schema(op, opset)) if is_standard(domain, op) else {}
-                keywords, captures = self._keywords(node, converter, defaults)
+                if is_old and is_standard(domain, op):
+                    defaults = defaults_of(find_schema(op, OLDEST_OPSET)) | defaults
+                keywords, captures = self._keywords(node, converter, defaults, IDLE_BEFORE_7 if is_old else ())
                 inputs = converter.check_call(tuple(node.input), keywords)
                 return SourceNode(name, operator, converter, inputs, tuple(node.output), keywords, captures)
             if not (is_standard(domain, op) and has_body(op, opset)):
@@ -90,12 +97,12 @@ class Reader:
         return SourceNode(name, operator, call, tuple(node.input), outputs, {"body": self._body(node)})
 
     def _keywords(
-        self, node: onnx.NodeProto, converter: Converter, defaults: Mapping[str, AttributeProto]
+        self, node: onnx.NodeProto, converter: Converter, defaults: Mapping[str, AttributeProto], idle: Collection[str]
     ) -> tuple[dict[str, Any], tuple[str, ...]]:
         """The converter's keyword arguments, and the outer values that the graphs among them read."""
         keywords = {name: attribute_value(x, self.files) for name, x in converter.accepted(defaults).items()}
         captures: dict[str, None] = {}
-        for attribute in node.attribute:
+        for attribute in (each for each in node.attribute if each.name not in idle):
             with blame(f'the attribute "{attribute.name}"'):
                 if attribute.type == AttributeProto.GRAPH:
                     keywords[attribute.name] = graph = self.read(attribute.g)

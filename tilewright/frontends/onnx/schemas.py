@@ -12,7 +12,12 @@ from onnx.defs import OpSchema
 
 from tilewright.errors import ModelError, UnsupportedError
 
-OLDEST_OPSET = 7  # In an older one, only the operators that are the same in this one can be imported.
+OLDEST_OPSET = 7  # That ordinary converters are written for.
+BEFORE_7 = "(before opset 7)"  # The domain under which those for an older form of an operator are registered.
+# In those opsets these are hints for memory, or allow what later ones always do.
+IDLE_BEFORE_7 = ("consumed_inputs", "is_test", "broadcast", "output_sequence")
+# ONNX Runtime needs no opset for these domains, and had this operator before the standard did.
+IMPLIED_OPSETS, EARLY_OPERATORS = {"com.microsoft": 1, "ai.onnx.ml": 5}, {"LayerNormalization": 17}
 # A later version of an operator may change its meaning and keep its signature, so it is refused until it is checked.
 NEWEST_CHECKED_OPSET = 29
 
@@ -23,7 +28,7 @@ def domain_name(name: str) -> str:
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     """The version of each domain."""
-    opsets = {domain_name(entry.domain): entry.version for entry in imports}
+    opsets = IMPLIED_OPSETS | {domain_name(entry.domain): entry.version for entry in imports}
     version, newest = opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if version < 1:
         raise ModelError(f"there is no opset {version}; the model may be truncated")
@@ -48,13 +53,9 @@ def is_standard(domain: str, op: str) -> bool:
 @lru_cache(maxsize=1024)
 def find_schema(op: str, opset: int) -> OpSchema:
     try:
-        schema = onnx.defs.get_schema(op, opset)
+        schema = onnx.defs.get_schema(op, max(opset, EARLY_OPERATORS.get(op, 0)))
     except onnx.defs.SchemaError:
         raise UnsupportedError("this opset has no such operator") from None
-    if opset < OLDEST_OPSET and schema.since_version != onnx.defs.get_schema(op, OLDEST_OPSET).since_version:
-        raise UnsupportedError(
-            f"it differs in opsets older than {OLDEST_OPSET}; upgrade the model with onnx.version_converter"
-        )
     if schema.since_version > NEWEST_CHECKED_OPSET:
         raise UnsupportedError(f"it changed in opset {schema.since_version}; export for opset {NEWEST_CHECKED_OPSET}")
     return schema
@@ -74,7 +75,11 @@ def check_node(node: onnx.NodeProto, schema: OpSchema) -> dict[str, AttributePro
     for name, formal in unused.items():
         if formal.required:
             raise ModelError(f'the attribute "{name}" is missing')
-    return {name: default for name, formal in unused.items() if (default := formal.default_value).type}
+    return {name: default for name, default in defaults_of(schema).items() if name in unused}
+
+
+def defaults_of(schema: OpSchema) -> dict[str, AttributeProto]:
+    return {name: default for name, formal in schema.attributes.items() if (default := formal.default_value).type}
 
 
 def count_outputs(node: onnx.NodeProto) -> int:

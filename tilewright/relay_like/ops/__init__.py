@@ -27,5 +27,6 @@ from tilewright.relay_like.ops import (  # noqa: F401
     sorting,
     spreading,
     suppression,
+    trees,
     windows,
 )

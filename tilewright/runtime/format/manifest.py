@@ -15,7 +15,7 @@ from tilewright.runtime.failures import Check
 from tilewright.runtime.flow import OPERANDS, Control
 from tilewright.runtime.memory import address
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.ports import Port
+from tilewright.runtime.ports import Labels, Port
 from tilewright.runtime.program import CPU, Flow, Machine, Program, Step
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, OPERATIONS, Dimension, Formula, Guard, Sizing
 from tilewright.runtime.state import StateSlot
@@ -30,6 +30,9 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
     def step(each: Step) -> dict[str, Any]:
         return {key: value for key, value in asdict(each).items() if program.sizing or key not in _OF_SIZED_STEPS}
 
+    def port(each: Port) -> dict[str, Any]:
+        return {key: value for key, value in asdict(each).items() if key != "labels" or value}
+
     def slot(each: StateSlot) -> dict[str, Any]:
         start = None if each.initial is None else address(each.initial) - address(program.weights)
         return {"initial": start, "in_place": each.in_place, "axis": each.axis}
@@ -42,8 +45,8 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
         sized["general"] = to_manifest(program.general, weights_start)
     return {
         "machine": {**asdict(program.machine), "features": sorted(program.machine.features)},
-        "inputs": [asdict(port) for port in program.inputs],
-        "outputs": [asdict(port) for port in program.outputs],
+        "inputs": list(map(port, program.inputs)),
+        "outputs": list(map(port, program.outputs)),
         "support": len(program.support),
         "kernels": [[symbol, len(code)] for symbol, code in program.kernels.items()],
         "steps": list(map(step, program.steps)),
@@ -62,7 +65,9 @@ def from_manifest(manifest: Any, code: io.BytesIO, weights: Array) -> Program:
 
     def port(entry: Any) -> Port:
         shape = tuple(dim if is_sized and type(dim) is str else _count(dim) for dim in entry["shape"])
-        return Port(_name(entry["name"]), shape, dtypes.dtype_name(_name(entry["dtype"])))
+        names, are_keys = entry.get("labels", ((), False))
+        labels = Labels(tuple(x if type(x) is int else _name(x) for x in names), bool(are_keys)) if names else None
+        return Port(_name(entry["name"]), shape, dtypes.dtype_name(_name(entry["dtype"])), labels)
 
     def take(size: int) -> bytes:
         if not 0 <= size <= code.getbuffer().nbytes - code.tell():

@@ -19,6 +19,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ModelError
 from tilewright.frontends.function import Function
 from tilewright.frontends.onnx.graphs import SourceGraph
+from tilewright.frontends.onnx.labels import in_numbers
 from tilewright.frontends.onnx.model import read_graph
 from tilewright.frontends.onnx.storage import ExternalData, read_proto
 from tilewright.frontends.onnx.tensors import external_bytes
@@ -28,7 +29,7 @@ from tilewright.tools.verify.search import Arrays, Step, Subject, running
 
 class OnnxSubject(Subject):
     def __init__(self, path: Path, source: Source) -> None:
-        self.source, self._path, self._proto = source, path, read_proto(path)
+        self.source, self._path, (self._proto, self._labels) = source, path, in_numbers(read_proto(path))
         self._results = [value.name for value in self._proto.graph.output]
         self._runtime = _import_runtime()
         self.framework = (
@@ -74,7 +75,7 @@ class OnnxSubject(Subject):
             try:
                 if any(port.dtype == "bfloat16" for port in (*self.source.inputs, *self.source.outputs)):
                     raise ModelError("ONNX Runtime cannot take or return bfloat16 arrays")
-                return self._session(os.fspath(self._path))
+                return self._session(self._with_data().SerializeToString() if self._labels else os.fspath(self._path))
             except ModelError as error:
                 warnings.warn(str(error), stacklevel=2)
                 self.framework = f"onnx.reference {onnx.__version__}, since ONNX Runtime cannot run the model"
@@ -109,7 +110,7 @@ class OnnxSubject(Subject):
 
     def _with_data(self) -> onnx.ModelProto:
         """Our reader is used for the weights, because onnx's refuses the links of Hugging Face's cache."""
-        proto, files = read_proto(self._path), ExternalData(self._path)
+        proto, files = in_numbers(read_proto(self._path))[0], ExternalData(self._path)
         for tensor in proto.graph.initializer:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 tensor.raw_data = bytes(external_bytes(tensor, files))

@@ -19,7 +19,7 @@ from tilewright.driver.sources import Source
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, OptionError, TilewrightError
 from tilewright.frontends.formats import Format, recognize
-from tilewright.runtime.model import Model, first_program
+from tilewright.runtime.model import Model, first_program, in_numbers
 from tilewright.runtime.ports import Port
 from tilewright.tools.anatomy import Recorder
 from tilewright.tools.verify.against_tensorflow import TensorflowReference
@@ -63,7 +63,7 @@ def verify(
     if (program := first_program(model)) and program.sizing:
         # As a .twm file has it, with no compiler behind it for the sizes that miss its guards.
         model, dynamic_sizes = Model.of(program, model.threads), recorder.latest.sizes
-    calls = Caller(model, source, ports, dynamic_sizes, subject).calls(given, seed)
+    calls = Caller(in_numbers(model), source, ports, dynamic_sizes, subject).calls(given, seed)
     names, compared = [port.name for port in compared_outputs(source)], []
     for call in calls:
         compared.append([compare(*each, tolerance) for each in zip(names, call.actual, call.expected, strict=True)])

@@ -136,7 +136,7 @@ def instance_norm(b: FoldingBuilder, x: Value, scale: Value, bias: Value, *, eps
     return b.layer_norm(x, b.reshape(scale, shape=shape), b.reshape(bias, shape=shape), axis=2, epsilon=epsilon)
 
 
-def _group_norm(
+def group_norm(
     by_channel: bool, b: FoldingBuilder, *inputs: Value, num_groups: int, epsilon: float, stash_type: Literal[1] = 1
 ) -> Any:
     x, *affine = inputs
@@ -148,8 +148,8 @@ def _group_norm(
     return b.reshape(b.layer_norm(grouped, *affine, axis=2, epsilon=epsilon), shape=x.shape)
 
 
-converter("GroupNormalization", since=18)(partial(_group_norm, False))
-converter("GroupNormalization", since=21)(partial(_group_norm, True))
+converter("GroupNormalization", since=18)(partial(group_norm, False))
+converter("GroupNormalization", since=21)(partial(group_norm, True))
 
 
 @converter("LpNormalization", in_float32=True)

@@ -116,6 +116,33 @@ def gemm(
     return quantize(b, product, given(scale), zero or b.constant(0, left.dtype)) if scale or zero else product
 
 
+@contrib("MatMulIntegerToFloat")
+def scaled_product(
+    b: FoldingBuilder,
+    x: Input,
+    weights: Input,
+    x_scale: Input,
+    weight_scale: Input,
+    x_zero: Input = None,
+    weight_zero: Input = None,
+    bias: Input = None,
+) -> Any:
+    total = b.convert(matmul_integer(b, given(x), given(weights), x_zero, weight_zero), "float32")
+    factors = [b.convert(given(each), "float32") for each in (x_scale, weight_scale)]
+    result = b.convert(b.mul(total, b.mul(*factors)), given(x_scale).dtype)
+    return b.add(result, bias) if bias else result
+
+
+@contrib("DynamicQuantizeMatMul")
+def product_in_bytes(
+    b: FoldingBuilder, x: Input, weights: Input, scale: Input, zero: Input = None, bias: Input = None
+) -> Any:
+    low, high = b.minimum(b.reduce_min(given(x)), 0.0), b.relu(b.reduce_max(x))
+    step = b.where(b.equal(low, high), 1.0, b.div(b.sub(high, low), 255.0))
+    offset = b.convert(b.round(b.clamp(b.div(b.neg(low), step), 0.0, 255.0)), "uint8")
+    return scaled_product(b, quantize(b, given(x), step, offset), weights, step, scale, offset, zero, bias)
+
+
 def _in_floats(b: FoldingBuilder, function: Callable[..., Any], count: int, *inputs: Input) -> Any:
     """The inputs are `count` operands, each with its scale and zero point, and then those two for the result."""
     if len(inputs) not in (3 * count + 1, 3 * count + 2):

@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], dict[str, float | None]]] = {
 
 
 @dataclass(frozen=True)
-class _Layer(AttributeGroup):
+class Layer(AttributeGroup):
     direction: Literal["forward", "reverse", "bidirectional"]
     layout: Flag = 0
     hidden_size: int | None = None
@@ -49,25 +49,25 @@ class _Layer(AttributeGroup):
 
 
 @converter("RNN")
-def rnn(b: FoldingBuilder, *inputs: Value | None, layer: _Layer) -> Any:
+def rnn(b: FoldingBuilder, *inputs: Value | None, layer: Layer) -> Any:
     # The standard's default names two activations, even for one direction.
     if layer.directions == 1 and len(set(layer.activations)) == 1:
         layer = replace(layer, activations=layer.activations[:1])
-    recipes = [partial(recurrent.rnn, activation=_clipped(f, layer.clip)) for [f] in _activations(layer, "Tanh")]
+    recipes = [partial(recurrent.rnn, activation=_clipped(f, layer.clip)) for [f] in activations_of(layer, "Tanh")]
     return _directions(b, layer, recipes, inputs)
 
 
 @converter("GRU")
-def gru(b: FoldingBuilder, *inputs: Value | None, layer: _Layer, linear_before_reset: int) -> Any:
+def gru(b: FoldingBuilder, *inputs: Value | None, layer: Layer, linear_before_reset: int) -> Any:
     recipe = partial(recurrent.gru, linear_before_reset=bool(linear_before_reset))
-    chosen = [[_clipped(f, layer.clip) for f in functions] for functions in _activations(layer, "Sigmoid", "Tanh")]
+    chosen = [[_clipped(f, layer.clip) for f in functions] for functions in activations_of(layer, "Sigmoid", "Tanh")]
     return _directions(b, layer, [partial(recipe, activations=functions) for functions in chosen], inputs)
 
 
 @converter("LSTM")
-def lstm(b: FoldingBuilder, *inputs: Value | None, layer: _Layer, input_forget: Flag) -> Any:
+def lstm(b: FoldingBuilder, *inputs: Value | None, layer: Layer, input_forget: Flag) -> Any:
     """`clip` bounds the four gates before their activations, and not the cell before its own."""
-    functions, recipes = _activations(layer, "Sigmoid", "Tanh", "Tanh"), []
+    functions, recipes = activations_of(layer, "Sigmoid", "Tanh", "Tanh"), []
     peepholes = _per_direction(b, "P", inputs[7] if len(inputs) > 7 else None, 2, layer.directions)
     for (gate, candidate, squash), holes in zip(functions, peepholes):
         chosen = _clipped(gate, layer.clip), _clipped(candidate, layer.clip), squash
@@ -75,7 +75,7 @@ def lstm(b: FoldingBuilder, *inputs: Value | None, layer: _Layer, input_forget: 
     return _directions(b, layer, recipes, inputs[:7])
 
 
-def _directions(b: FoldingBuilder, layer: _Layer, recipes: Sequence[Formula], operands: Sequence[Any]) -> list[Value]:
+def _directions(b: FoldingBuilder, layer: Layer, recipes: Sequence[Formula], operands: Sequence[Any]) -> list[Value]:
     """Y and the last states, by one recipe for each direction."""
     x, w, r, bias, lengths, *initial = list(operands) + [None] * (5 - len(operands))
     count, layout, hidden_size = layer.directions, layer.layout, layer.hidden_size
@@ -110,7 +110,7 @@ def _per_direction(b: FoldingBuilder, name: str, x: Value | None, rank: int, cou
     return [x and b.take(x, b.constant(n), axis) for n in range(count)]
 
 
-def _activations(layer: _Layer, *defaults: str) -> list[list[Activation]]:
+def activations_of(layer: Layer, *defaults: str) -> list[list[Activation]]:
     """Those of each direction. An activation that has an alpha or a beta takes the next one that is given."""
     names, count = layer.activations, len(defaults) * layer.directions
     known = {name.lower(): name for name in _ACTIVATIONS}

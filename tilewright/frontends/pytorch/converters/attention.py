@@ -1,4 +1,4 @@
-"""Attention, as the two products and the softmax between them, which fusion makes one kernel."""
+"""PyTorch's forms of attention."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.errors import ModelError
 from tilewright.frontends.converter import AttributeGroup
 from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.pytorch.converters.operands import aten, with_an_axis
 from tilewright.frontends.pytorch.converters.training import drops_out
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.attention import attend, for_each_head, scores_of
 from tilewright.frontends.recipes.indexing import diagonal_numbers
-from tilewright.frontends.recipes.repeating import repeated
 from tilewright.relay_like import Value
 
 
@@ -29,16 +28,15 @@ class _Options(AttributeGroup):
 def attention(b: FoldingBuilder, query: Value, key: Value, value: Value, *, options: _Options, enable_gqa: bool) -> Any:
     attn_mask, scale = options.attn_mask, options.scale
     if enable_gqa:
-        key, value = (_for_each_head(b, x, shape_of(query)[-3]) for x in (key, value))
-    scores, depth = b.matmul(query, b.transpose_matrices(key)), shape_of(query)[-1]
-    scores = b.mul(scores, max(depth, 1) ** -0.5 if scale is None else float(scale))
+        key, value = (for_each_head(b, x, shape_of(query)[-3]) for x in (key, value))
+    scores = scores_of(b, query, key, scale=scale)
     zero, never = (b.constant(x, scores.dtype) for x in (0, -math.inf))
     bias = attn_mask and with_an_axis(b, attn_mask)
     if bias is not None:
         bias = b.where(bias, zero, never) if bias.dtype == "bool" else b.convert(bias, scores.dtype)
     if options.is_causal:
         bias = b.where(b.less_equal(diagonal_numbers(b, *scores.shape[-2:]), 0), bias or zero, never)
-    result = b.matmul(b.softmax(scores if bias is None else b.add(scores, bias), axis=scores.type.rank - 1), value)
+    result = attend(b, scores if bias is None else b.add(scores, bias), value)
     if attn_mask is None:
         return result
     # A row that may see nothing gives zeros. The mask tells which those are, so that a NaN in the data stays one.
@@ -49,12 +47,3 @@ def attention(b: FoldingBuilder, query: Value, key: Value, value: Value, *, opti
 def flash_attention(b: FoldingBuilder, query: Value, key: Value, value: Value, *, options: _Options) -> Any:
     """The second result serves the backward pass."""
     return attention(b, query, key, value, options=options, enable_gqa=True), None
-
-
-def _for_each_head(b: FoldingBuilder, x: Value, heads: int) -> Any:
-    """Keys or values that groups of heads share, as a view with one for each."""
-    if (groups := shape_of(x)[-3]) in (1, heads):
-        return x
-    if groups == 0 or heads % groups:
-        raise ModelError(f"{heads} heads cannot share {groups} keys and values")
-    return repeated(b, x, x.type.rank - 3, heads // groups)
