@@ -54,6 +54,29 @@ def check(function, *inputs, layers=(), core=False):
     return model
 
 
+def check_saved(function, folder, *inputs, layers=()):
+    """Also after saving and loading. The function may write to its inputs, which no step of ours may do."""
+    module, before = Function(function, *layers), [x.clone() for x in inputs]
+    model = tw.compile(module, example_inputs=inputs, log=False)
+    model.save(folder / "model.twm")
+    expected = module(*[x.clone() for x in inputs])
+    assert_same(model(*inputs), expected)
+    assert_same(pytree.tree_leaves(tw.load(folder / "model.twm")(*inputs)), pytree.tree_leaves(expected))
+    torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
+    return model
+
+
+def mixture(family, **options):
+    """A small language model of transformers with experts, and random weights."""
+    import transformers  # Importing it takes seconds, and few tests need it.
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{family}Config")(**sizes | options, use_cache=False, initializer_range=0.1)
+    torch.manual_seed(0)
+    return getattr(transformers, f"{family}ForCausalLM")(config).eval()
+
+
 def imported_operators(module, *inputs):
     source = open_source(module, inputs)
     return [node.op for node in source.for_values(static_shapes(source.inputs)).whole_graph().nodes]

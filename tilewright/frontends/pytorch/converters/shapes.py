@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder, check_table, shape_of, size_of
 from tilewright.frontends.pytorch.converters.operands import Integers, aten, axis_of
 from tilewright.frontends.pytorch.table import converter
+from tilewright.frontends.recipes.bits import reinterpreted
 from tilewright.frontends.recipes.indexing import flipped
 from tilewright.frontends.recipes.repeating import repeated, tiled
 from tilewright.frontends.symbolic.integers import assume, is_symbolic, least, most
@@ -32,9 +34,16 @@ def cast(b: FoldingBuilder, x: Value, dtype_or_example: Any, *, copy: bool = Fal
     return b.convert(x, result_dtype)
 
 
-def _changes_width(given: Mapping[str, Any]) -> str | None:
-    is_same = given["self"].meta["val"].dtype.itemsize == given["dtype"].itemsize
-    return None if is_same else "a tensor can be viewed only as a dtype of the same width"
+@converter(*aten("view.dtype", "view_copy.dtype"))
+def view_as_dtype(b: FoldingBuilder, x: Value, dtype: str) -> Any:
+    """The last axis grows or shrinks as the elements get narrower or wider."""
+    old, new = dtypes.BITS[x.dtype], dtypes.BITS[dtype]
+    if old == new:
+        return reinterpreted(b, x, dtype)
+    *outer, last = shape_of(x)
+    if old > new:
+        return b.reshaped(reinterpreted(b, x, dtype), (*outer, last * (old // new)))
+    return reinterpreted(b, b.reshaped(x, (*outer, last // (new // old), new // old)), dtype)
 
 
 def _completed(shape: Integers, count: int) -> list[int]:
@@ -140,5 +149,4 @@ converter(*aten("expand_as"))(lambda b, x, other: b.expanded(x, other.shape))
 converter(*aten("permute", "permute_copy"))(lambda b, x, dims: b.transposed(x, [axis_of(x, dim) for dim in dims]))
 converter(*aten("numpy_T"))(lambda b, x: b.transposed(x, list(reversed(range(x.type.rank)))))
 converter(*aten("mT"))(lambda b, x: transpose(b, x, -2, -1) if x.shape else x)
-converter(*aten("view.dtype", "view_copy.dtype"), unless=_changes_width)(lambda b, x, to: b.bit_cast(x, dtype=to))
 converter(*aten("repeat"))(tiled)
