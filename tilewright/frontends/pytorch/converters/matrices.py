@@ -12,6 +12,7 @@ from tilewright.frontends.pytorch.converters.operands import as_dtype, aten
 from tilewright.frontends.pytorch.converters.reductions import vector_norm
 from tilewright.frontends.pytorch.table import converter
 from tilewright.frontends.recipes.einsum import einsum
+from tilewright.frontends.recipes.experts import grouped_product, groups_of
 from tilewright.frontends.recipes.formulas import binary
 from tilewright.relay_like import Value
 
@@ -39,6 +40,23 @@ def add_product(b: FoldingBuilder, bias: Value, x: Value, y: Value, beta: Any, a
 
     product = scaled(b.matmul(x, y), alpha)
     return product if beta == 0 else b.add(product, scaled(bias, beta))
+
+
+@converter(*aten("_grouped_mm"), "transformers.grouped_mm_fallback.default")
+def grouped(
+    b: FoldingBuilder, x: Value, y: Value, ends: Value | None, *, out_dtype: Any = None, result_dtype: str
+) -> Any:
+    """`ends` divide the rows of a plain `x`, the columns of a plain `y`, or if both are plain the terms of the sum."""
+    x, y = b.convert(x, result_dtype), b.convert(y, result_dtype)
+    if ends is None:
+        return b.matmul(x, y)
+    if y.type.rank == 3:
+        return grouped_product(b, x, y, ends)
+    if x.type.rank == 3:
+        return b.transposed(grouped_product(b, b.transposed(y, (1, 0)), b.transposed(x, (0, 2, 1)), ends), (1, 0))
+    count = shape_of(ends)[0]
+    is_own = b.equal(groups_of(b, shape_of(x)[1], ends), b.positions(count, trailing_axes=2))
+    return b.masked_matmul(b.expanded(x, (count, *x.shape)), y, is_own)
 
 
 @converter(*aten("einsum"))
