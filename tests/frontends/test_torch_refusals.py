@@ -74,19 +74,9 @@ def test_training_mode_is_refused(layer):
         compiled(nn.Sequential(nn.Linear(3, 3), layer))
 
 
-def test_changing_an_input_is_refused():
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.zeros(()))
-
-        def forward(self, x):
-            self.calls += 1
-            x[0] = 0
-            return x * 2
-
-    with pytest.raises(tw.UnsupportedError, match='it changes the input "x" in place'):
-        compiled(Counter())
+def test_changing_the_shape_of_an_input_is_refused():
+    with pytest.raises(tw.UnsupportedError, match=r"strides of an input in place, with aten\.t_"):
+        compiled(Function(lambda x: x.relu_().t_() + 1))
 
 
 def test_a_failure_to_trace_keeps_its_cause():

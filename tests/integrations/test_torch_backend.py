@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import tilewright as tw
+from tests.frontends.torch_models import mixture
 from tilewright.driver.compile import Compiler
 from tilewright.integrations.dynamo import weights
 
@@ -236,14 +237,61 @@ def test_a_module_changes_itself_as_in_eager_mode():
     assert (module.n.item(), module.h.item(), module.calls) == (3, 3, 3)
 
 
-def test_writes_to_inputs_happen():
-    def model(x):
-        x[0].add_(1)
-        return x * 2
+def agree_on_writes(model, make_inputs):
+    ours, theirs = make_inputs(), make_inputs()
+    results = compiled(model)(*ours)
+    torch.testing.assert_close((results, ours), (model(*theirs), theirs), check_stride=True)
+    return results, ours
 
-    ours, theirs = X.clone(), X.clone()
-    with one_warning("in place"):
-        torch.testing.assert_close((compiled(model)(ours), ours), (model(theirs), theirs))
+
+def test_writes_to_inputs_happen(built):
+    def model(x, y, z):
+        old = x.clone()
+        x[0].add_(y[1])
+        torch._foreach_copy_([z], [old])
+        return x.relu_()[1:], x * 2 + z
+
+    (view, _), (x, _, _) = agree_on_writes(model, lambda: (X.clone(), X + 1, X.t().contiguous().t()))
+    assert view.data_ptr() == x[1:].data_ptr()
+    assert len(built) == 1
+
+
+@pytest.mark.full
+def test_a_graph_that_only_writes_is_compiled(built):
+    agree_on_writes(lambda x: x.mul_(2).relu_(), lambda: (X.clone(),))
+    assert len(built) == 1
+
+
+@pytest.mark.full
+def test_writes_to_inputs_happen_in_a_divided_graph():
+    with one_warning("lgamma"):
+        agree_on_writes(lambda x: x.copy_(x.abs_().add_(1).lgamma()) * 2, lambda: (X.clone(),))
+
+
+@pytest.mark.parametrize(
+    "views", [lambda x: (x[1:], x[:-1]), pytest.param(lambda x: (x[0].expand(2, -1), X[:2]), marks=pytest.mark.full)]
+)
+def test_a_write_to_shared_memory_stays_in_pytorch(views):
+    def model(x, y):
+        x[0].add_(1)
+        return x + y
+
+    with one_warning("in place", "share memory"):
+        agree_on_writes(model, lambda: views(X.clone()))
+
+
+@pytest.mark.full
+def test_an_input_that_is_transposed_in_place_is_so_for_the_caller():
+    with one_warning("strides of an input"):
+        agree_on_writes(lambda x: x.to(torch.float32).relu_().t_() + 1, lambda: (X.clone(),))
+
+
+@pytest.mark.full
+def test_a_mixture_of_experts_is_compiled_whole(built):
+    module = mixture("Mixtral")
+    tokens = torch.randint(50, (1, 9))
+    agree(compiled(lambda x: module(x).logits), lambda x: module(x).logits, tokens)
+    assert len(built) == 1
 
 
 def test_training_mode_updates_its_statistics(built):

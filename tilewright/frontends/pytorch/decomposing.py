@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.converters.training import TRAINING
 from tilewright.frontends.pytorch.exporting import torch_failures
+from tilewright.frontends.pytorch.foreach import without_foreach
 from tilewright.frontends.pytorch.table import (
     COMPLEX_CONVERTERS,
     CONVERTERS,
@@ -20,32 +22,44 @@ from tilewright.frontends.pytorch.table import (
     subgraphs,
     touches_complex,
 )
-from tilewright.frontends.pytorch.writes import copied_module, is_in_place, is_unobserved, twin, with_buffers_returned
+from tilewright.frontends.pytorch.writes import (
+    copied_module,
+    is_in_place,
+    is_unobserved,
+    refuse_reshaped_inputs,
+    twin,
+    with_buffers_returned,
+    without_new_inputs,
+)
 
 
-def decomposed(program: Any) -> Any:
-    """The program itself if it will do, since tracing it again takes longer than compiling it."""
-    with torch_failures("its writes to buffers cannot be followed"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns of its own use of it.
-        program = with_buffers_returned(program)
+def decomposed(program: Any, *, keep_input_writes: bool = False) -> Any:
+    """The program itself if it will do, since tracing it again takes longer than compiling it.
+
+    With `keep_input_writes`, the last value of each input that it writes to is an output, before its own.
+    """
+    refuse_reshaped_inputs(program)
+    with _rewriting("its writes in place cannot be followed"):
+        program = with_buffers_returned(without_foreach(program))
     nodes = list(_calls(program.graph))
     refused = {operator_name(node.target) for node in nodes if _objects(node)}
     if refused or any(find_converter(node) is None for node in nodes):
         writes = any(map(is_in_place, nodes))
         refused |= {operator_name(x.target) for x in nodes if (writes and _may_be_view(x)) or not converter_of(x)}
         kept = {*CONVERTERS, *(COMPLEX_CONVERTERS if any(map(touches_complex, nodes)) else ())} - refused
-        with torch_failures("PyTorch cannot decompose its operators"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        with _rewriting("PyTorch cannot decompose its operators"):
             program = _without_dropout(program) if writes else program
             table: Any = torch.export.default_decompositions()
             program = program.run_decompositions({op: rule for op, rule in table.items() if str(op) not in kept})
-    specs = program.graph_signature.output_specs
-    if changed := [f'the input "{s.target}"' for s in specs if s.kind.name == "USER_INPUT_MUTATION"]:
-        raise UnsupportedError(
-            f"it changes {', '.join(changed)} in place, and a compiled model changes only its own state.\n"
-            "  Register it as a buffer, or work on a clone and return the new value as an output."
-        )
-    return program
+    with _rewriting("its writes to inputs cannot be followed"):
+        return program if keep_input_writes else without_new_inputs(program)
+
+
+@contextmanager
+def _rewriting(failure: str) -> Iterator[None]:
+    with torch_failures(failure), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns of its own use of it.
+        yield
 
 
 def find_converter(node: Any) -> Converter | None:

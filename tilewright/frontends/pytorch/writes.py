@@ -1,4 +1,4 @@
-"""Operators that work in place, and the buffers that they change.
+"""Operators that work in place, and the buffers and inputs that they change.
 
 Where nothing could tell the difference, such an operator is taken for its pure twin. PyTorch can remove the others, but
 traces the whole program again to do so, which for a language model takes longer than compiling it.
@@ -17,6 +17,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.table import CONVERTERS, Converter, operator_name, subgraphs
 from tilewright.frontends.pytorch.weights import identity
 
@@ -146,6 +147,34 @@ def with_buffers_returned(program: Any) -> Any:
         state_dict={name: own.get(name, x) for name, x in program.state_dict.items()},
         constants={name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in constants.items()},
     )
+
+
+def refuse_reshaped_inputs(program: Any) -> None:
+    """PyTorch cannot make such a change pure, and writing new values to the input would not repeat it."""
+    names = [node for node, spec in inputs_of(program) if spec.kind is InputKind.USER_INPUT]
+    for node in names:
+        for user in node.users:
+            name = operator_name(user.target)
+            if node in _written_by(user) and torch.Tag.inplace_view in user.target.tags and "detach" not in name:
+                raise UnsupportedError(
+                    f"it changes the shape or the strides of an input in place, with {name}.\n"
+                    "  Use the operator that returns a view."
+                )
+            if node in _written_by(user) or (name.startswith("aten.to.") and _is_same_tensor(user, node)):
+                names.append(user)
+
+
+def without_new_inputs(program: Any) -> Any:
+    """A pure program, less the outputs that stand for its writes to inputs. Its own later reads still see those."""
+    signature = program.graph_signature
+    kept = [n for n, spec in enumerate(signature.output_specs) if spec.kind is not OutputKind.USER_INPUT_MUTATION]
+    if len(kept) == len(signature.output_specs):
+        return program
+    module = copied_module(program)
+    output = module.graph.output_node()
+    output.args = (tuple(output.args[0][n] for n in kept),)
+    module.recompile()
+    return program._update(module, replace(signature, output_specs=[signature.output_specs[n] for n in kept]))
 
 
 def _has_observed_write(node: Any) -> bool:

@@ -27,6 +27,25 @@ def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
     return _filled(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu"), tensor)
 
 
+def run_of_memory(tensor: Any) -> tuple[int, int]:
+    """Its first address, and the number of bytes up to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def check_own_memory(arguments: Sequence[Any], position: int) -> None:
+    """An input gets its new value at the end, which is too late for whatever else lies in its memory."""
+    written, reach = arguments[position], 0
+    for stride, size in sorted(zip(written.stride(), written.shape)):
+        if size > 1 and stride <= reach:
+            raise UnsupportedError("it changes an input in place whose elements may share memory")
+        reach += (size - 1) * stride
+    start, length = run_of_memory(written)
+    others = [run_of_memory(x) for n, x in enumerate(arguments) if n != position and torch.is_tensor(x)]
+    if any(max(start, first) < min(start + length, first + count) for first, count in others):
+        raise UnsupportedError("it changes an input in place that may share memory with another, or with a weight")
+
+
 @dataclass(frozen=True)
 class _Layout:
     shape: tuple[int, ...]

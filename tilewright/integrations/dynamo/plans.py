@@ -18,7 +18,7 @@ from tilewright.driver.torch_graphs import bind_inputs, calls_of, part_source
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.frontends.pytorch.table import attribute, is_supported, operator_name
-from tilewright.integrations.dynamo.layouts import with_strides
+from tilewright.integrations.dynamo.layouts import check_own_memory, with_strides
 from tilewright.integrations.dynamo.tracing import Trace
 from tilewright.runtime.model import Model
 from tilewright.runtime.tensors import from_tensor, to_tensor
@@ -80,13 +80,18 @@ class Plan:
         self.nbytes = sum(report.weight_bytes + report.arena_bytes for report in reports if report)
 
     def run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        trace = self._trace
+        for n in trace.written:
+            check_own_memory(arguments, n)
         values = {node: arguments[n] for node, n in self._inputs.items()} | self._literals
         for step, dropped in zip(self._steps, self._dropped):
             step.run(values)
             for node in dropped:
                 values.pop(node, None)
-        trace = self._trace
-        tensors = iter(trace.layouts.apply([values[node] for node in self._outputs], arguments))
+        outputs = [values[node] for node in self._outputs]
+        for n, new in zip(trace.written, outputs):
+            arguments[n].copy_(new)
+        tensors = iter(trace.layouts.apply(outputs[len(trace.written) :], arguments))
         return tuple([next(tensors) if x is ... else x for x in trace.results])
 
     def _builder(

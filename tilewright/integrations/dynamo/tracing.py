@@ -33,6 +33,7 @@ class Trace:
     positions: tuple[int, ...]  # Of the program's inputs among the arguments.
     results: tuple[Any, ...]  # Those that are not tensors, with `...` for each that is.
     layouts: OutputLayouts
+    written: tuple[int, ...]  # The arguments whose new values are the program's first outputs.
 
     @cached_property
     def divisible(self) -> Any:
@@ -69,8 +70,10 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
                 "it draws random numbers that nothing uses, and without them later ones would differ"
             )
         layouts = OutputLayouts(exported, positions)
-        program = _decomposed(exported)
-    return Trace(program, positions, tuple(results), layouts)
+        program = decomposed(exported, keep_input_writes=True)
+    written = _written(program, positions, capture.weights)
+    layouts.computes |= bool(written)
+    return Trace(program, positions, tuple(results), layouts, written)
 
 
 def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
@@ -86,16 +89,15 @@ def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
     return False
 
 
-def _decomposed(exported: Any) -> Any:
-    try:
-        program = decomposed(exported)
-    except UnsupportedError as error:
-        if "in place" in str(error):  # That message has the names of our own making.
-            raise UnsupportedError("it changes an input, a buffer or a parameter in place") from None
-        raise
-    if any(spec.kind.name != "USER_OUTPUT" for spec in program.graph_signature.output_specs):
+def _written(program: Any, positions: Sequence[int], weights: Sequence[int]) -> tuple[int, ...]:
+    specs = [spec for spec in program.graph_signature.output_specs if spec.kind.name != "USER_OUTPUT"]
+    if any(spec.kind.name != "USER_INPUT_MUTATION" for spec in specs):
         raise UnsupportedError("it has side effects")
-    return program
+    by_name = dict(zip(program.graph_signature.user_inputs, positions, strict=True))
+    written = tuple(by_name[spec.target] for spec in specs)
+    if not set(weights).isdisjoint(written):
+        raise UnsupportedError("it changes a buffer or a parameter in place")
+    return written
 
 
 class _Interpreter(torch.fx.Interpreter):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tilewright.integrations.dynamo.checksums import Checksums
+from tilewright.integrations.dynamo.layouts import run_of_memory
 from tilewright.targets import Target
 
 MAX_RECOMPILATIONS = 2  # In a row, for new weights. The next change turns the tensors that changed into inputs.
@@ -25,7 +26,7 @@ class Snapshot:
         # Dynamo keeps a graph for good, and the packed weights should not outlive their module.
         self._tensors = [weakref.ref(tensor, lambda _: plans.clear()) for tensor in tensors]
         self._stamps = list(map(_stamp, tensors))
-        self._sums = Checksums(list(map(_run_of_memory, tensors)), checker) if checker and tensors else None
+        self._sums = Checksums(list(map(run_of_memory, tensors)), checker) if checker and tensors else None
 
     def changed(self, arguments: Sequence[Any]) -> list[int]:
         """The positions of some weights that are not what they were, unless all are."""
@@ -94,8 +95,3 @@ class WeightWatch:
 def _stamp(tensor: Any) -> tuple[int, int]:
     """A tensor that was made under inference_mode has no version."""
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def _run_of_memory(tensor: Any) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0
