@@ -107,7 +107,16 @@ def random_trees(rng, targets):
 
     for tree in range(rng.randint(1, 11)):
         grow(tree, 0, rng.randint(0, 4))
-    names = ["treeids", "nodeids", "featureids", "modes", "values", "truenodeids", "falsenodeids", "missing_value_tracks_true"]
+    names = [
+        "treeids",
+        "nodeids",
+        "featureids",
+        "modes",
+        "values",
+        "truenodeids",
+        "falsenodeids",
+        "missing_value_tracks_true",
+    ]
     return {f"nodes_{name}": list(column) for name, column in zip(names, zip(*nodes))}, weights
 
 
@@ -135,10 +144,18 @@ def tensor(numbers, dtype="float32"):
 ROWS = np.float32([[1, -2, 0], [0, 0, 0], [np.nan, 4, 2.5]])
 LINEAR = {"coefficients": [0.1, 0.02, 0.3, 0.0, 0.0, 0.0], "intercepts": [0.2, 0.0], "targets": 2}
 SETS = {
-    "tree_roots": [0], "n_targets": 2, "nodes_featureids": [1, 0], "nodes_modes": tensor([6, 1], "uint8"),
-    "nodes_splits": tensor([0, 1]), "membership_values": tensor([4, -2, np.nan]), "nodes_trueleafs": [0, 1],
-    "nodes_truenodeids": [1, 0], "nodes_falsenodeids": [1, 2], "nodes_falseleafs": [1, 1],
-    "leaf_targetids": [0, 1, 0], "leaf_weights": tensor([1, 2, 3]),
+    "tree_roots": [0],
+    "n_targets": 2,
+    "nodes_featureids": [1, 0],
+    "nodes_modes": tensor([6, 1], "uint8"),
+    "nodes_splits": tensor([0, 1]),
+    "membership_values": tensor([4, -2, np.nan]),
+    "nodes_trueleafs": [0, 1],
+    "nodes_truenodeids": [1, 0],
+    "nodes_falsenodeids": [1, 2],
+    "nodes_falseleafs": [1, 1],
+    "leaf_targetids": [0, 1, 0],
+    "leaf_weights": tensor([1, 2, 3]),
 }
 
 

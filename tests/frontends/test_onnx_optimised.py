@@ -169,7 +169,8 @@ def experts(d):
 
 
 def quantized_experts(d):
-    bits, block, layers, zeros = d.choice([4, 8]), d.choice([0, 16]), [], []
+    """ONNX Runtime's CPU always normalises the softmax's shares, and rounds the activations for blocks of bytes."""
+    (bits, block), layers, zeros = d.choice([(4, 0), (4, 16), (8, 0)]), [], []
     has_zeros = d.random() < 0.5
     for rows in (64, 32):
         blocks = (2,) if block else ()
@@ -177,8 +178,9 @@ def quantized_experts(d):
         layers.append(d.perhaps(d.floats(4, rows)))
         shape = (rows, bits // 4) if block else (rows * bits // 8,)
         zeros.append(d.integers(0, 256, 4, *shape, dtype="uint8") if has_zeros else None)
-    attributes = d.some(normalize_routing_weights=1, activation_alpha=1.7) | ({"block_size": block} if block else {})
+    attributes = d.some(activation_alpha=1.7) | ({"block_size": block} if block else {})
     inputs = d.floats(6, 32), d.floats(6, 4), *layers, None, None, None, *zeros, None, d.perhaps(np.abs(d.floats(6, 4)))
+    attributes["normalize_routing_weights"] = int(inputs[-1] is None or d.random() < 0.5)
     options = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits}
     return foreign("QMoE", inputs, constants=range(2, 14), **options, **attributes)
 

@@ -1,10 +1,12 @@
 """Operands that decide no shape stay tensors, so the model is not compiled again for each of their values."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontends.onnx_models import assert_close, floats, make_model, node, run_node, run_reference
+from tests.frontends.onnx_models import assert_close, floats, make_model, node, parse, run_node, run_reference
 from tests.frontends.onnx_sweeps import applied, check
 from tilewright.frontends.folding import FoldingBuilder
 
@@ -37,6 +39,15 @@ def test_slices_clamp_at_run_time(steps):
     for start, end in [(0, 2**62), (-1, -(2**63)), (-9, 3), (9, 1), (-9, -9)]:
         feeds |= {"starts": np.int64([start] * 2), "ends": np.int64([end] * 2)}
         assert_close(model.run(feeds)[0], run_reference(source, feeds)[0])
+
+
+def test_the_end_of_a_slice_of_any_length_may_be_the_largest_integer(tmp_path):
+    source = parse(
+        "g (float[n] x, int64[1] end) => (float[?] y) { start = Constant<value_ints = [1]>() y = Slice(x, start, end) }"
+    )
+    (model := tw.compile(source, log=False)).save(tmp_path / "m.twm")
+    for each, end in itertools.product((model, tw.load(tmp_path / "m.twm")), (3, -1, 2**63 - 1)):
+        assert_close(each(floats(5), np.int64([end])), floats(5)[1:end])
 
 
 @pytest.mark.parametrize("ends", [(10, 1, -4), (3, 3, 1), (5, 0, 2), (-(2**63), 2**63 - 1, 2**62)])

@@ -39,7 +39,9 @@ FUNCTIONS = {
     "bool item": lambda x: (x + 1, (x.sum() > 0).item()),
     "mask": lambda x: (x[x[:, 0] > 0] @ x.T).sum(0),
     "nonzero": lambda x: (x > 0).nonzero() + 1,
-    "unique": lambda x: x.long().unique(return_counts=True),
+    "unique": lambda x: x.round().abs().unique(return_counts=True),
+    "runs": lambda x: (x > 0).long().unique_consecutive(return_inverse=True, return_counts=True),
+    "tail": lambda x: x[(x[:, 0] > 0).sum().item() - 1 :] + 1,
     "repeats": lambda x: x.repeat_interleave((x[:, 0] > 0).long() * 2, 0),
     "bincount": lambda x: x.flatten().abs().long().bincount(),
 }

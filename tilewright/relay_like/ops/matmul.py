@@ -46,3 +46,21 @@ def multiply(a: te.Tensor, b: te.Tensor, dtype: str, counts: Callable[..., Any] 
         return te.sum(widen(a[at].astype(dtype)) * widen(right.astype(dtype)), axis=k, where=counts(at)).astype(dtype)
 
     return stage("matmul", (*batch, *rows, *columns), element)
+
+
+@operator
+def picked_matmul(x: te.Tensor, weights: te.Tensor, picks: te.Tensor) -> te.Tensor:
+    """Row `i` is `x[i] @ weights[picks[i]]`, or zeros if the pick is negative. The weights are read where they lie."""
+    check_dtypes("numbers", x, weights)
+    check_dtypes("integers", picks)
+    if (x.ndim, weights.ndim, picks.ndim) != (2, 3, 1):
+        raise ModelError("it takes a matrix, a stack of matrices, and a vector of picks")
+    (rows, width), (_, depth, columns) = x.dims, weights.dims
+    check_same([width], [depth], f"the left operand has {width} columns, and the right one {depth} rows")
+    check_same([rows], picks.dims, f"there are {rows} rows, and {picks.dims[0]} picks")
+    k = te.reduce_axis((0, depth), "k")
+
+    def element(i: te.Expr, j: te.Expr) -> Any:
+        return te.sum(widen(x[i, k]) * widen(weights[picks[i], k, j]), axis=k, where=picks[i] >= 0).astype(x.dtype)
+
+    return stage("picked_matmul", (rows, columns), element)

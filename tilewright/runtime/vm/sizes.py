@@ -8,7 +8,7 @@ from tilewright import dtypes
 from tilewright.runtime import abi
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
-from tilewright.runtime.sizing import MAX_VALUE, Dimension
+from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, Dimension
 from tilewright.runtime.vm.bytecode import OVERFLOW, ZERO, Assembler, Cause, Op, Register, base
 
 _OPERATIONS = {"+": Op.ADD, "*": Op.MULTIPLY, "//": Op.DIVIDE, "%": Op.MODULO, "min": Op.MIN, "max": Op.MAX}
@@ -67,11 +67,11 @@ class Sizes:
         pairs = [(f"{' and' if n else link} {name} is ", self.registers[name]) for n, name in enumerate(names)]
         return [piece for pair in pairs for piece in pair]
 
-    def check_range(self, dimension: Dimension, size: Register, prefix: str = "") -> None:
+    def check_range(self, dimension: Dimension, size: Register, prefix: str = "", cause: Cause = Cause.SIZE) -> None:
         asm, least, most = self._asm, dimension.least, dimension.most
         message = f"{prefix}the dimension {dimension.name} is ", size, f", outside its range of {least} to {most}"
         asm.require_order(asm.constant(least), size, Cause.SIZE, *message)
-        asm.require_order(size, asm.constant(most), Cause.SIZE, *message)
+        asm.require_order(size, asm.constant(most), cause, *message)
 
     def check_overflow(self, names: Iterable[str]) -> None:
         """Whatever has been computed since OVERFLOW was cleared."""
@@ -115,7 +115,8 @@ class Sizes:
             size = asm.load(data, number * abs(width), width)
             asm.emit(Op.MOVE, self.registers[dimension.name], size)
             with asm.if_less(asm.constant(-1), size):  # A guard refuses a negative one, in its own words.
-                self.check_range(dimension, size)
+                # One that is too large for a size may mean something to the model, as the end of a slice does.
+                self.check_range(dimension, size, cause=Cause.GUARD if dimension.most == MAX_SIZE else Cause.SIZE)
 
     def evaluate(self) -> None:
         """All formulas that read no variable, and the guards."""

@@ -1,4 +1,4 @@
-"""ONNX Runtime's mixtures of experts. The schedule groups the rows of a product by the weights that they pick."""
+"""ONNX Runtime's mixtures of experts."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.onnx.converters.activations import swish
 from tilewright.frontends.onnx.converters.quantized_contrib import Input, contrib, given
 from tilewright.frontends.onnx.table import Flag
+from tilewright.frontends.recipes.repeating import repeated
 from tilewright.relay_like import Value
 from tilewright.relay_like.packed_matrix import unpack_fields
 
@@ -99,15 +100,16 @@ def _mixed(
     if options.normalize_routing_weights:
         shares = b.div(shares, b.reduce_sum(shares, axes=(1,), keepdims=True))
 
-    def product(rows: Value, weights: Input, bias: Input) -> Any:
-        result = b.matmul(rows, b.gather(b.transpose_matrices(given(weights)), picks))
-        return b.add(result, b.unsqueeze(b.gather(bias, picks), 2)) if bias else result
+    picks = b.reshape(picks, shape=(tokens * options.k,))
 
-    rows = b.reshape(x, shape=(tokens, 1, 1, width))
+    def product(rows: Value, weights: Input, bias: Input) -> Any:
+        result = b.picked_matmul(rows, b.transpose_matrices(given(weights)), picks)
+        return b.add(result, b.gather(bias, picks)) if bias else result
+
+    rows = repeated(b, b.reshape(x, shape=(tokens, width)), 0, options.k)
     gate, up = product(rows, *layers[:2]), layers[4] and product(rows, *layers[4:])
-    results = product(_activated(b, gate, up, options), *layers[2:4])
-    mixed = b.reduce_sum(b.mul(results, b.reshape(shares, shape=(tokens, options.k, 1, 1))), axes=(1, 2))
-    return b.reshape(mixed, shape=x.shape)
+    results = b.reshape(product(_activated(b, gate, up, options), *layers[2:4]), shape=(tokens, options.k, width))
+    return b.reshape(b.reduce_sum(b.mul(results, b.unsqueeze(shares, 2)), axes=(1,)), shape=x.shape)
 
 
 def _activated(b: FoldingBuilder, gate: Value, up: Input, options: _Options) -> Any:
@@ -121,9 +123,9 @@ def _activated(b: FoldingBuilder, gate: Value, up: Input, options: _Options) -> 
                 gate = swish(b, gate, alpha=1)
         return b.mul(gate, up) if up else gate
     if options.swiglu_fusion:
-        half = shape_of(gate)[3] // 2
+        half = shape_of(gate)[1] // 2
         second, step = (1, 2) if options.swiglu_fusion == 1 else (half, 1)
-        gate, up = (b.slice_along(gate, 3, start, half, step) for start in (0, second))
+        gate, up = (b.slice_along(gate, 1, start, half, step) for start in (0, second))
     limit = options.swiglu_limit
     gate = swish(b, b.minimum(gate, limit), alpha=options.activation_alpha)
     return b.mul(gate, b.add(b.clamp(given(up), -limit, limit), options.activation_beta))

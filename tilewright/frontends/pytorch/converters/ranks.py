@@ -88,15 +88,27 @@ def _in_sorted_order(b: FoldingBuilder, x: Value, place: Value, dim: int, keepdi
     return [b.reshaped(b.gather_elements(each, places, axis=axis), shape) for each in columns]
 
 
-def _may_hold_nans(given: Mapping[str, Any]) -> str | None:
-    return "it is supported on integers, and not on floats" if given["self"].meta["val"].is_floating_point() else None
-
-
-@converter(*aten("_unique2"), unless=_may_hold_nans)
+@converter(*aten("_unique2"))
 def unique(b: FoldingBuilder, x: Value, is_sorted: bool, with_inverse: bool, with_counts: bool) -> Any:
+    if dtypes.is_float(x.dtype):  # PyTorch keeps each NaN, and we would keep one.
+        require(b, b.logical_not(b.is_nan(x)), "unique is not supported on NaN")
     found, nothing = selection.unique(b, x, axis=None, ascending=True), b.positions(0)
     inverse = b.reshaped(found.inverse, x.shape) if with_inverse else nothing
     return found.values, inverse, found.counts if with_counts else nothing
+
+
+def _along_an_axis(given: Mapping[str, Any]) -> str | None:
+    return None if given["dim"] is None else "it is supported on all elements, and not along an axis"
+
+
+@converter(*aten("unique_consecutive"), unless=_along_an_axis)
+def runs(b: FoldingBuilder, x: Value, with_inverse: bool, with_counts: bool, dim: None) -> Any:
+    flat, at = b.reshaped(x, (count := size_of(x),)), b.positions(count)
+    is_first = b.logical_or(b.equal(at, 0), b.logical_not(b.equal(flat, b.gather(flat, b.relu(b.sub(at, 1))))))
+    starts, nothing = selection.flat_nonzero(b, is_first), b.positions(0)
+    inverse = b.reshaped(b.sub(b.cumulative(b.convert(is_first, "int64"), axis=0), 1), x.shape)
+    ends = b.slice_along(b.concat(starts, b.constant([count], "int64"), axis=0), 0, 1, size_of(starts))
+    return b.gather(flat, starts), inverse if with_inverse else nothing, b.sub(ends, starts) if with_counts else nothing
 
 
 @converter(*aten("bincount"))

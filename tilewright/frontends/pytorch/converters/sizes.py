@@ -97,7 +97,17 @@ def get_item(b: FoldingBuilder, results: Sequence[Any], index: int, *, result_dt
     return results[index]
 
 
+def _offset_is_read(given: Mapping[str, Any]) -> str | None:
+    """Of a slice by a value, export asserts that it starts inside its tensor. Ours have no offsets, and always do."""
+    offsets = [x for x in given["self"].users if "sym_storage_offset" in str(x.target)]
+    readers = [reader for offset in offsets for test in offset.users for reader in test.users or [test]]
+    return (
+        None if all("_assert_scalar" in str(x.target) for x in readers) else "a compiled tensor has no storage offset"
+    )
+
+
 converter(*aten("sym_size.int"))(lambda b, x, dim: shape_of(x)[dim])
+converter(*aten("sym_storage_offset"), unless=_offset_is_read)(lambda b, x: 0)
 converter(*aten("sym_numel"))(lambda b, x: size_of(x))
 converter(*aten("is_nonzero"))(lambda b, x: b.truth(x, "the condition"))
 

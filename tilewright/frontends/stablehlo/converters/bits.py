@@ -5,11 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.folding import FoldingBuilder
+from tilewright.frontends.recipes.bits import reinterpreted
 from tilewright.frontends.stablehlo.table import converter, elementwise
 from tilewright.relay_like import Value
 from tilewright.relay_like.passes.rewrite import SIGNIFICANT_BITS
@@ -71,15 +70,9 @@ def count_leading_zeros(b: FoldingBuilder, x: Value) -> Any:
 
 @converter("bitcast_convert to another width")
 def bitcast_to_another_width(b: FoldingBuilder, x: Value, *, dtype: str) -> Any:
-    """The parts of a wider number lie along a last axis, the least significant first."""
     if "bool" in (x.dtype, dtype):
         raise UnsupportedError("bools cannot be packed into numbers, or unpacked from them")
-    narrow, wide = sorted(dtypes.BITS[each] for each in (x.dtype, dtype))
-    places, bits = b.constant(np.arange(0, wide, narrow), f"uint{wide}"), _integers(b, x)
-    if dtypes.BITS[dtype] == narrow:
-        parts = b.shift_right(b.reshape(bits, shape=(*x.shape, 1)), places)
-        return _viewed(b, b.convert(parts, f"uint{narrow}"), dtype)
-    return _viewed(b, b.reduce_sum(b.shift_left(b.convert(bits, places.dtype), places), axes=(-1,)), dtype)
+    return reinterpreted(b, x, dtype)
 
 
 @elementwise("reduce_precision")
