@@ -1,12 +1,23 @@
 """Quantised operators, against ONNX Runtime, the standard's reference, and exact integer arithmetic."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from tests.frontends.onnx_models import assert_close, floats, one_node, run_model, run_node
+from tests.frontends.onnx_models import (
+    assert_close,
+    floats,
+    make_model,
+    node,
+    one_node,
+    run_model,
+    run_node,
+    run_reference,
+)
 from tests.frontends.onnx_sweeps import applied, check
 from tilewright.frontends.onnx.converters.packed import _FORMATS
 
@@ -94,3 +105,75 @@ def test_each_scale_of_a_product_is_checked(op, position):
     operands[position] = np.float32(np.nan)
     with pytest.raises(tw.ModelError, match=f'(?s){op}.*the scale "c{position}" holds nan'):
         run_node(op, x, *operands)
+
+
+def spoilt(scale, how):
+    """Negated or zeroed: all of one number, and every other one of several."""
+    factors = np.resize(np.float32([{"negative": -1, "zero": 0}[how], 1]), np.shape(scale))
+    return np.asarray(scale * factors, "float32")
+
+
+def layers(form, per_channel, odd, how):
+    """Each kind of layer that folds. Scales are powers of two, so that floats are as exact as integers."""
+    channels = 2 ** -np.float32([7, 8, 6, 7] if per_channel else 7)
+    scales = {"sx": 2.0**-5, "sw": channels, "sy": 2.0**-2, "sz": 2.0**-1}
+    scales = {name: spoilt(scale, how) if name in odd else np.float32(scale) for name, scale in scales.items()}
+    zeros = {"zx": np.uint8(121), "zw": np.zeros(channels.shape, "int8"), "zy": np.uint8(130), "zz": np.uint8(99)}
+    weights = {"w": integers("int8", 4, 4, 3, 3) // 2, "m": integers("int8", 4, 4) // 2}
+    weights |= {"b": integers("int16", 4).astype("int32"), "sb": scales["sx"] * scales["sw"]}
+
+    def rounded(op, inputs, name, grid, **attributes):
+        return [
+            node(op, inputs, f"{name}_exact", **attributes),
+            node("QuantizeLinear", f"{name}_exact s{grid} z{grid}", name),
+            node("DequantizeLinear", f"{name} s{grid} z{grid}", f"{name}_real"),
+        ]
+
+    if form == "QLinear":
+        outputs = "conv product"
+        nodes = [
+            node("QLinearConv", "x sx zx w sw zw sy zy b", "conv", pads=[1] * 4),
+            node("QLinearMatMul", "x sx zx m sw zw sz zz", "product"),
+        ]
+    else:
+        outputs = "conv product relu pool mean sum"
+        nodes = [
+            node("DequantizeLinear", "x sx zx", "x_real"),
+            node("DequantizeLinear", "w sw zw", "w_real", axis=0),
+            node("DequantizeLinear", "m sw zw", "m_real", axis=1),
+            node("DequantizeLinear", "b sb", "b_real", axis=0),
+            *rounded("Conv", "x_real w_real b_real", "conv", "y", pads=[1] * 4),
+            *rounded("MatMul", "x_real m_real", "product", "z"),
+            *rounded("Relu", "conv_exact", "relu", "y"),
+            *rounded("MaxPool", "conv_real", "pool", "y", kernel_shape=[2, 2]),
+            *rounded("GlobalAveragePool", "conv_real", "mean", "z"),
+            *rounded("Add", "conv_real x_real", "sum", "z"),
+        ]
+    feeds = {"x": integers("uint8", 1, 4, 4, 4)}
+    return make_model(nodes, feeds, scales | zeros | weights, outputs=outputs), feeds
+
+
+def odd_scales():
+    quick = [("QDQ", True, "sw", "zero"), ("QDQ", False, "sy sz", "zero"), ("QLinear", True, "sw sy", "negative")]
+    places = ("sx", "sw", "sy", "sz", "sw sy", "sy sz", "sx sw sy sz")
+    for case in itertools.product(("QDQ", "QLinear"), (False, True), places, ("zero", "negative")):
+        if "sw" in case[2] or not case[1]:
+            yield pytest.param(*case, marks=() if case in quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("form", "per_channel", "odd", "how"), list(odd_scales()))
+def test_scales_may_be_zero_or_negative(form, per_channel, odd, how):
+    model, feeds = layers(form, per_channel, odd.split(), how)
+    expected = run_reference(model, feeds)
+    for target, level in (("cpu", 0), ("cpu", 1), ("cpu", 2), ("npu", 2)):
+        found = tw.compile(model, target, opt_level=level, threads=1, log=False).run(feeds)
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("how", ["zero", pytest.param("negative", marks=pytest.mark.full)])
+def test_weights_may_be_rounded_in_the_model_with_such_scales(how):
+    feeds, scales = {"x": floats(3, 64)}, spoilt(np.full(32, 1 / 32), how)
+    nodes = [node("QuantizeLinear", "w s z", "q"), node("DequantizeLinear", "q s z", "r"), node("MatMul", "x r")]
+    model = make_model(nodes, feeds, {"w": floats(64, 32) * (scales != 0), "s": scales, "z": np.zeros(32, "int8")})
+    assert_close(run_model(model, feeds)[0], run_reference(model, feeds)[0], atol=1e-4)

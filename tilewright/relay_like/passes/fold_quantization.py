@@ -276,6 +276,8 @@ def _cancel(b: Rewriter, node: Node) -> Replacement:
     x, scale, zero = node.inputs
     if (q := _source(b, x, (zero.dtype,))) is None or not (_equal(q.scale, scale) and _equal(q.zero, zero)):
         return None
+    if _holds_zero(scale):
+        return None  # The integers are lost on the way.
     least, most = dtypes.integer_range(zero.dtype)
     low, high = limits(zero.dtype, node.attrs["low"], node.attrs["high"])
     result = b.maximum(q.data, low) if low > least else q.data
@@ -286,10 +288,16 @@ def _equal(x: Value, y: Value) -> bool:
     return x.data is not None and y.data is not None and np.array_equal(x.data, y.data)
 
 
+def _holds_zero(x: Value) -> bool:
+    return x.data is not None and not x.data.all()
+
+
 def _add(b: Rewriter, node: Node) -> Replacement:
     x, scale, zero = node.inputs
     if (inner := b.producer(x, "add", "sub")) is None or node.attrs["rounding"] != "half_even":
         return None
+    if _holds_zero(scale):
+        return None  # Each term would be infinite, and their sum would have no sign.
     left, right = (_source(b, each) for each in inner.inputs)
     options = {**node.attrs, "rounding": "float32", "subtract": inner.op == "sub"}
     return b.quantized_add(*left, *right, scale, zero, **options) if left and right else None

@@ -65,8 +65,7 @@ def dequantize(
     dtype = to_dtype(output_dtype) if output_dtype else scale.dtype
     if not dtypes.is_float(dtype):
         raise ModelError(f"the result would be {dtype}, and must be floats")
-    # Quantisers of weights give a block's scale the sign of its largest element, and a block of zeros no scale.
-    _check_scales(b, scale, any_sign=block_size > 0 or isinstance(x, NarrowValue))
+    _check_scales(b, scale)
     parameters = b.convert(scale, "float32"), zero or b.constant(0, x.dtype)
     return b.convert(_with_parameters(b, b.dequantize, x, parameters, axis, block_size), dtype)
 
@@ -163,12 +162,13 @@ def _per_line(b: FoldingBuilder, parameter: Value, matrix: Value, summed: int) -
     return parameter
 
 
-def _check_scales(b: FoldingBuilder, *scales: Value, any_sign: bool = False) -> None:
+def _check_scales(b: FoldingBuilder, *scales: Value) -> None:
+    """Quantisers give a pruned channel the scale zero, and some give a scale the sign of its largest element."""
     for scale in filter(b.is_constant, scales):
         numbers = b.array(scale, "a scale").astype(np.float64)
-        if (bad := numbers[~(np.isfinite(numbers) & ((numbers > 0) | any_sign))]).size:
+        if (bad := numbers[~np.isfinite(numbers)]).size:
             name = f' "{scale.name}"' * bool(scale.name)
-            raise ModelError(f"the scale{name} holds {bad[0]}, and must be {'positive and ' * (not any_sign)}finite")
+            raise ModelError(f"the scale{name} holds {bad[0]}, and must be finite")
 
 
 def _requantized(b: FoldingBuilder, total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Any:
