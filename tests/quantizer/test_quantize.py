@@ -189,7 +189,7 @@ def test_subgraphs_stay_in_float_and_functions_do_not():
         dense (a, b) => (c) { c = MatMul (a, b) }
     """)
     q = Quantized(model, {"x": floats(6, 2)})
-    assert len(q.layers) == 1 and q.constants["w"].dtype == "float32"
+    assert len(q.layers) == 2 and q.layers["h_float"].dtype == "float32" and q.constants["w"].dtype == "float32"
     assert q.producers["y"].attribute == model.graph.node[1].attribute
 
 

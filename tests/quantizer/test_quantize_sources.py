@@ -1,9 +1,11 @@
 """Models of other formats than ONNX are quantised as graphs."""
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import tilewright as tw
-from tests.frontends.onnx_models import floats, run_model, run_reference
+from tests.frontends.onnx_models import floats, parse, run_model, run_reference
 from tests.quantizer.test_quantize import chain, convnet, distance
 from tests.quantizer.test_quantize_outliers import cosines, dense, tokens
 from tests.quantizer.test_quantize_weights import IDS, language_model
@@ -59,14 +61,102 @@ def test_the_weights_of_a_graph_are_rounded_as_those_of_its_onnx_model_are():
     assert distance(run_model(graph.graph, IDS)[0], run_reference(file.model, IDS)[0]) < 1e-5
 
 
-def test_state_is_kept_with_weights_alone_and_refused_with_samples():
-    b, w, x = GraphBuilder(), floats(32, 32), floats(1, 32)
-    total = b.add(b.input("before", (1, 32)), b.matmul(b.input("x", (1, 32)), w))
-    graph = import_graph(b.finish({"y": b.neg(total), "after": total}), state={"before": "after"})
-    model = tw.compile(tw.quantize(graph, weights="int8").graph, log=False)
-    assert all(distance(model(x), -calls * x @ w) < 0.02 for calls in (1, 2))
-    with pytest.raises(tw.UnsupportedError, match="a model with state cannot be calibrated"):
-        tw.quantize(graph, x)
+def saved(result, folder):
+    """The result by way of a file, for the CPU and for the NPU."""
+    result.save(folder / "q.twir")
+    return [tw.compile(folder / "q.twir", target, threads=1, log=False) for target in ("cpu", "npu")]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "int8"}, pytest.param({"error_budget": 0.006}, marks=pytest.mark.full)]
+)
+def test_samples_are_successive_calls_of_a_model_with_state(options, tmp_path):
+    """The state grows far beyond what one call gives it, so its range must come from all of them."""
+    b, w, v, calls = GraphBuilder(), floats(32, 32), floats(32, 33), np.tile(floats(1, 1, 32), (12, 1, 1))
+    before, x = b.input("before", (1, 32)), b.input("x", (1, 32))
+    outputs = {"y": b.matmul(before, v), "after": b.add(before, b.matmul(x, w))}
+    result = tw.quantize(import_graph(b.finish(outputs), state={"before": "after"}), calls, progress=False, **options)
+    on_cpu, on_npu = (np.stack([model(x) for x in calls]) for model in saved(result, tmp_path))
+    error = distance(on_cpu, (np.cumsum(calls, 0) - calls) @ w @ v)
+    assert list(result.output_errors) == ["y"] and result.error == pytest.approx(error, rel=0.01)
+    assert 0 < error < options.get("error_budget", 0.02)
+    np.testing.assert_array_equal(on_npu, on_cpu)
+
+
+@pytest.mark.full
+def test_calls_that_can_be_read_only_once_stay_in_order():
+    b, w = GraphBuilder(), floats(8, 8)
+    x, gains, past = b.input("x", (1, 8)), b.input("gains", (1, "t")), b.input("past", ("t", 8))
+    rows = b.concat(b.mul(past, b.transpose(gains, perm=(1, 0))), b.matmul(x, w), axis=0)
+    graph = import_graph(b.finish({"y": b.neg(rows), "rows": rows}), state={"past": "rows"})
+    calls = ({"x": row[None], "gains": np.ones((1, n), "float32")} for n, row in enumerate(floats(40, 8)))
+    assert tw.quantize(graph, calls, progress=False).error < 0.02
+
+
+def branching(around):
+    """The branches share their weights with each other, and with any product around them."""
+    model = parse(f"""
+        main (float[4, 32] x, float limit) => (float[4, 32] y) {{
+            h = {"MatMul (x, w)" if around else "Neg (x)"}
+            total = ReduceSum <keepdims = 0> (x)
+            above = Greater (total, limit)
+            y = If (above) <
+                then_branch = a () => (float[4, 32] p) {{ p = MatMul (h, w) }},
+                else_branch = b () => (float[4, 32] q) {{ r = Relu (h) q = MatMul (r, w) }}
+            >
+        }}
+    """)
+    model.graph.initializer.append(numpy_helper.from_array(floats(32, 32), "w"))
+    return model, [{"x": floats(4, 32), "limit": np.array(limit, "float32")} for limit in (-99, 99)]
+
+
+@pytest.mark.parametrize(
+    ("around", "is_graph", "weights"),
+    [
+        (True, True, None),
+        (False, True, "int8"),
+        (False, False, None),
+        pytest.param(False, True, None, marks=pytest.mark.full),
+        pytest.param(True, False, None, marks=pytest.mark.full),
+        pytest.param(True, True, "int8", marks=pytest.mark.full),
+    ],
+)
+def test_products_in_branches_stay_in_float_but_for_their_weights(around, is_graph, weights, tmp_path):
+    model, calls = branching(around)
+    result = tw.quantize(import_graph(model) if is_graph else model, calls, weights=weights, progress=False)
+    assert [layer.dtype for layer in result.layers] == ["int8"] * around + [weights or "float32"] * 2
+    assert bool(result.error) == bool(around or weights)
+    on_cpu, on_npu = saved(result, tmp_path)
+    for feeds in calls:
+        assert distance(on_cpu.run(feeds)[0], run_reference(model, feeds)[0]) < 0.02
+        np.testing.assert_array_equal(on_npu.run(feeds), on_cpu.run(feeds))
+
+
+@pytest.mark.full
+@pytest.mark.xfail(reason="the NPU takes no graph with both a loop and a size that values decide", strict=True)
+def test_an_exported_program_with_a_loop_and_sizes_that_values_decide(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.inside, self.after = (torch.nn.Linear(8, 8) for _ in range(3))
+
+        def forward(self, x):
+            start = torch.tensor(0), self.before(x)
+            _, y = torch.while_loop(lambda n, y: n < x.max(), lambda n, y: (n + 1, y + self.inside(y)), start)
+            return self.after(y[x[:, 0] > 0])
+
+    torch.manual_seed(0)
+    module, x = Module().eval(), floats(16, 8)
+    program = torch.export.export(module, (torch.tensor(x),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.export.save(program, tmp_path / "m.pt2")
+    result = tw.quantize(tmp_path / "m.pt2", [x, -abs(x)], progress=False)
+    assert [layer.dtype for layer in result.layers] == ["int8", "int8", "float32"]
+    on_cpu, on_npu = saved(result, tmp_path)
+    assert distance(on_cpu(x), program.module()(torch.tensor(x)).detach().numpy()) < 0.03
+    np.testing.assert_allclose(on_npu(x), on_cpu(x), atol=1e-6)
+    assert on_cpu(-abs(x[:3])).shape == on_npu(-abs(x[:3])).shape == (0, 8)
 
 
 def test_what_does_not_fit_the_source_is_refused():

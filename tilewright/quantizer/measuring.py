@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.autotune.calibration import Batch
+from tilewright.autotune.calibration import MAX_KEPT, MAX_KEPT_BYTES, Batch, Calibration
 from tilewright.autotune.output_error import Error
 from tilewright.driver.compile import compile
 from tilewright.dtypes import Array
@@ -25,18 +25,50 @@ Values: TypeAlias = Mapping[Value, Array]
 Write: TypeAlias = Callable[[Graph], Any]  # From a graph to what `compile` takes, which may be that graph.
 
 
+class Calls(Calibration):
+    """Data for a model with state. A call may need those before it, so the batches that are kept are the first."""
+
+    def first(self) -> Iterator[Batch]:
+        opening, size = list[Batch](), 0
+        for batch in super().first():
+            size += sum(array.nbytes for array in batch.values())
+            if not opening or (len(opening) < MAX_KEPT and size <= MAX_KEPT_BYTES):
+                opening.append({name: array.copy() for name, array in batch.items()})
+            yield batch
+        self.kept = opening
+
+
+def visible_outputs(graph: Graph) -> dict[str, Value]:
+    """Those that a caller gets, which leaves out the state."""
+    return dict(zip(graph.output_names, graph.outputs[: len(graph.outputs) - len(graph.state)]))
+
+
 class Probe:
     """A compiled graph that returns some of its inner tensors beside its inputs and outputs."""
 
     def __init__(self, graph: Graph, tensors: Iterable[Value], write: Write, threads: int | None) -> None:
-        outputs = tuple(dict.fromkeys([*graph.outputs, *(x for x in tensors if x not in graph.inputs)]))
+        self._inputs = graph.inputs[: len(graph.inputs) - len(graph.state)]
+        inner = (x for x in tensors if x not in self._inputs)
+        outputs = (
+            *dict.fromkeys([*visible_outputs(graph).values(), *inner]),
+            *(graph.outputs[given] for _, given in graph.state_pairs),
+        )
         self.graph = replace(graph, outputs=outputs, output_names=tuple(map(str, range(len(outputs)))))
         # With no log, the result does not depend on what has been tuned.
         self._model = compile(write(self.graph), threads=threads, log=False)
 
+    def reset(self) -> None:
+        """Runs that are compared must start from the same state, and draw the same random numbers."""
+        self._model.reset()
+
     def __call__(self, batch: Batch) -> Values:
-        self._model.reset()  # Runs that are compared must draw the same random numbers.
-        return {x: batch[x.name] for x in self.graph.inputs} | dict(zip(self.graph.outputs, self._model.run(batch)))
+        return {x: batch[x.name] for x in self._inputs} | dict(zip(self.graph.outputs, self._model.run(batch)))
+
+    def errors(self, reference: Probe, batches: Iterable[Batch]) -> dict[Value, float]:
+        """Of each tensor that this one returns. Each carries its own state, so errors that build up there count."""
+        self.reset()
+        reference.reset()
+        return compare(((self(batch), reference(batch)) for batch in batches), visible_outputs(self.graph).values())
 
 
 def _row_errors(actual: Array, expected: Array) -> Array:
@@ -55,6 +87,7 @@ def observe(
     probe: Probe, tensors: Iterable[Value], outliers: Outliers, batches: Iterable[Batch], *, counting: bool
 ) -> dict[Value, Histogram]:
     histograms = {tensor: Histogram(counting=counting) for tensor in tensors}
+    probe.reset()
     for n, batch in enumerate(batches):
         values = probe(batch)
         for tensor, histogram in histograms.items():
@@ -98,11 +131,11 @@ class Mixer:
     ) -> None:
         graph, self._switches = write_switchable(recipe, layers)
         inner = [value for switch in self._switches.values() for value in (switch.exact, switch.rounded)]
-        self._probe, self._batches, self._outputs = Probe(graph, inner, write, threads), batches, graph.outputs
+        self._probe, self._batches = Probe(graph, inner, write, threads), batches
+        self._outputs = tuple(visible_outputs(graph).values())
         self._expected: list[Values] = []
         errors = {layer: Error() for layer in layers}
-        for batch in batches:
-            values = self._run(batch, ())
+        for values in self._run(()):
             self._expected.append({output: values[output] for output in self._outputs})
             for layer, switch in self._switches.items():
                 errors[layer].add(values[switch.rounded], values[switch.exact])
@@ -110,19 +143,18 @@ class Mixer:
 
     def error(self, integer: Collection[Layer]) -> float:
         """That of the worst output, with only these layers in integers."""
-        actual = (self._run(batch, integer) for batch in self._batches)
-        return max(compare(zip(actual, self._expected), self._outputs).values())
+        return max(compare(zip(self._run(integer), self._expected), self._outputs).values())
 
     def typical_error(self, integer: Collection[Layer]) -> float:
         """Likewise, but of each output's median row. Rows of padding can be far off, and mean nothing."""
         rows: dict[Value, list[Array]] = {output: [] for output in self._outputs}
-        for batch, expected in zip(self._batches, self._expected):
-            actual = self._run(batch, integer)
+        for actual, expected in zip(self._run(integer), self._expected):
             for output, found in rows.items():
                 found.append(_row_errors(actual[output], expected[output]))
         errors = map(np.concatenate, rows.values())
         return max((float(np.median(each)) for each in errors if each.size), default=0.0)
 
-    def _run(self, batch: Batch, integer: Collection[Layer]) -> Values:
+    def _run(self, integer: Collection[Layer]) -> Iterator[Values]:
         flags = {switch.flag.name: np.array(layer in integer) for layer, switch in self._switches.items()}
-        return self._probe(batch | flags)
+        self._probe.reset()
+        return (self._probe(batch | flags) for batch in self._batches)

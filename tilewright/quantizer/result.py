@@ -21,6 +21,7 @@ class LayerError:
     """A row of the table. Each error is relative: the norm of a difference over that of the float model's tensor.
 
     With `weights=`, `own_error` is that of the weights, and `error` is None if there were no samples.
+    Inside a branch or a loop, no error of a result is measured.
     """
 
     name: str

@@ -23,7 +23,7 @@ from tilewright.frontends.formats import Format, recognize
 from tilewright.quantizer.budget import Layers, fit_budget
 from tilewright.quantizer.grids import ACTIVATION_TYPES, activation_grid
 from tilewright.quantizer.imported import Imported
-from tilewright.quantizer.measuring import Mixer, Probe, compare, observe, rounding_errors
+from tilewright.quantizer.measuring import Calls, Mixer, Probe, observe, rounding_errors, visible_outputs
 from tilewright.quantizer.onnx.absorbing import absorb
 from tilewright.quantizer.onnx.loading import load_network
 from tilewright.quantizer.onnx.outline import Outline
@@ -68,8 +68,9 @@ def quantize(
 
     `source`, `example_inputs`, `example_kwargs`, `signature` and `entry` are as for `compile`.
     `calibration` holds typical inputs, stacked along the first axis: the path of an .npz or .npy file, a dict of
-    arrays by input name, one array, or an iterable of such batches. `method` finds the range of each activation:
-    "minmax", "percentile" (at `percentile`, by default 99.99) or "mse". `activations` is "int8" or "uint8".
+    arrays by input name, one array, or an iterable of such batches. To a model with state they are successive calls.
+    `method` finds the range of each activation: "minmax", "percentile" (at `percentile`, by default 99.99) or "mse".
+    `activations` is "int8" or "uint8".
     The layers that `keep_float` names, or matches with wildcards, stay in float. So do the most sensitive others,
     until the relative error of every output is within `error_budget`. With no budget, convolutional layers are all in
     integers, and the others as far as they keep the error of a typical row of the outputs within 0.1.
@@ -92,15 +93,14 @@ def quantize(
         )
     scheme = None if weights is None else check_kind(weights)
     model = _open(source, (example_inputs, example_kwargs, signature, entry), scheme)
-    if model.graph.state and calibration is not None:
-        raise UnsupportedError("a model with state cannot be calibrated; quantise only its weights, with no samples")
     if scheme:
         return _quantize_weights(model, calibration, scheme, keep_float, threads, track)
     graph = model.graph
-    if not (layers := find_layers(graph)):
+    nested = [LayerError(name, operator, "float32", None, None, None) for name, operator in model.nested_products()]
+    if not ((layers := find_layers(graph)) or nested):
         raise UnsupportedError("there is nothing to quantise: the model has no float32 convolution or matrix product")
-    allowed = _without(layers, keep_float)
-    data = Calibration(calibration, model.ports)
+    allowed = _without(layers, keep_float, [row.name for row in nested])
+    data, visible = _read(calibration, model), visible_outputs(graph)
 
     # The ranges hold whichever layers the budget leaves in float.
     origins = make_plan(graph, allowed).origins()
@@ -118,12 +118,11 @@ def quantize(
         """The quantised graph, and how far its tensors are from the float one's on the calibration data."""
         quantized = write_quantized(recipe, integer)
         probe = Probe(quantized, results, model.write, threads)
-        pairs = ((probe(batch), reference(batch)) for batch in track(data.again(), "measuring"))
-        return quantized, compare(pairs, [*graph.outputs, *results])
+        return quantized, probe.errors(reference, track(data.again(), "measuring"))
 
     def worst_error(integer: Layers) -> float:
         _, errors = trial(integer)
-        return max(errors[output] for output in graph.outputs)
+        return max(errors[output] for output in visible.values())
 
     mixer = Mixer(recipe, allowed, data.kept[:TRIAL_BATCHES], model.write, threads)
     if error_budget is None:
@@ -153,8 +152,8 @@ def quantize(
         )
         for layer in layers
     )
-    outputs = {name: errors[output] for name, output in zip(graph.output_names, graph.outputs)}
-    return QuantizeResult(model.write(quantized), max(outputs.values()), outputs, rows, data.count)
+    outputs = {name: errors[output] for name, output in visible.items()}
+    return QuantizeResult(model.write(quantized), max(outputs.values()), outputs, (*rows, *nested), data.count)
 
 
 def is_onnx(source: Any) -> bool:
@@ -171,11 +170,16 @@ def _open(source: Any, options: Sequence[Any], scheme: Scheme | None) -> Importe
     return Outline(load_network(source, BLOCKED_OPSET) if scheme.group else load_network(source))
 
 
+def _read(samples: Any, model: Imported | Outline) -> Calibration:
+    return (Calls if model.graph.state else Calibration)(samples, model.ports)
+
+
 def _quantize_weights(
     model: Imported | Outline, samples: Any, scheme: Scheme, keep_float: Any, threads: int, track: Callable[..., Any]
 ) -> QuantizeResult:
-    graph, data = model.graph, None if samples is None else Calibration(samples, model.ports)
-    uses = find_uses(graph)
+    graph, data = model.graph, None if samples is None else _read(samples, model)
+    regions = (region for node in graph.all_nodes() for region in node.regions)
+    uses = [use for each in (graph, *regions) for use in find_uses(each)]
     rounding = Rounding(_without(uses, keep_float), scheme)
     if not rounding.matrices:
         raise UnsupportedError(
@@ -186,10 +190,9 @@ def _quantize_weights(
     widths = {use: rounded.scheme.bits for sharing, rounded in rounding.matrices for use in sharing}
     errors: dict[Value, float] = {}
     if data:
-        results = [use.node.output for use in uses]
+        results = [use.node.output for use in find_uses(graph)]  # What a region computes cannot be seen from outside.
         probe, reference = Probe(graph, results, write, threads), Probe(graph, results, model.write, threads)
-        pairs = ((probe(batch), reference(batch)) for batch in track(data.first(), "measuring"))
-        errors = compare(pairs, [*graph.outputs, *results])
+        errors = probe.errors(reference, track(data.first(), "measuring"))
     rows = tuple(
         LayerError(
             use.name,
@@ -201,7 +204,7 @@ def _quantize_weights(
         )
         for use in uses
     )
-    outputs = {name: errors[output] for name, output in zip(graph.output_names, graph.outputs) if data}
+    outputs = {name: errors[output] for name, output in visible_outputs(graph).items() if data}
     return QuantizeResult(write(graph), max(outputs.values(), default=None), outputs, rows, data.count if data else 0)
 
 
@@ -222,11 +225,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _without(layers: Sequence[Named], keep_float: Any) -> tuple[Named, ...]:
+def _without(layers: Sequence[Named], keep_float: Any, in_float: Sequence[str] = ()) -> tuple[Named, ...]:
     patterns = (
         list(keep_float) if isinstance(keep_float, Iterable) and not isinstance(keep_float, str) else [keep_float]
     )
-    names, kept = [layer.name for layer in layers], set()
+    names, kept = [*(layer.name for layer in layers), *in_float], set()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise OptionError(f"keep_float takes the names of layers, not {pattern!r}")

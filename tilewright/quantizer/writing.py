@@ -70,9 +70,13 @@ def write_switchable(recipe: Recipe, layers: Sequence[Layer]) -> tuple[Graph, di
             switches[layer] = Switch(flag, exact, rounded)
         else:
             b.append(node)
+    flags, inputs = [each.flag for each in switches.values()], recipe.graph.inputs
+    at = len(inputs) - len(recipe.graph.state)  # The state stays last.
     if sizes:
-        sizes = replace(sizes, ports=(*sizes.ports, *(Port(each.flag.name, (), "bool") for each in switches.values())))
-    return replace(recipe.graph, inputs=tuple(b.inputs), nodes=tuple(b.nodes), sizes=sizes), switches
+        sizes = replace(sizes, ports=(*sizes.ports[:at], *(Port(x.name, (), "bool") for x in flags), *sizes.ports[at:]))
+    return replace(
+        recipe.graph, inputs=(*inputs[:at], *flags, *inputs[at:]), nodes=tuple(b.nodes), sizes=sizes
+    ), switches
 
 
 class _Writer(GraphBuilder):

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
+from tilewright.frontends.onnx.ordering import with_inner
 from tilewright.frontends.onnx.ports import read_ports
 from tilewright.frontends.onnx.schemas import read_opsets
 from tilewright.quantizer.onnx.network import Names, Network, attribute, kind, operand, reads, rewired
@@ -71,6 +72,11 @@ class Outline:
 
     def operator(self, node: Node) -> str:
         return kind(node.attrs["origin"])
+
+    def nested_products(self) -> list[tuple[str, str]]:
+        """The name and the operator of each one inside a subgraph."""
+        inner = with_inner(self._network.nodes)[len(self._network.nodes) :]
+        return [(node.name or node.output[0], kind(node)) for node in inner if _OPERATORS.get(kind(node)) in PRODUCTS]
 
     def write(self, graph: Graph) -> onnx.ModelProto:
         """The ONNX model for a graph that was made from this one."""
