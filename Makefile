@@ -38,6 +38,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-openvino $(TENSORFLOW)/installe
 	$(BIN)/python -m benchmarks.interfaces --threads 2
 	$(BIN)/python -m benchmarks.open_sizes --threads 2
 	$(BIN)/python -m benchmarks.control_flow --threads 2
+	$(BIN)/python -m benchmarks.converted --threads 2
 	$(BIN)/python -m benchmarks.decoding --threads 2
 	$(BIN)/python -m benchmarks.memory --threads 2
 	$(BIN)/python -m benchmarks.compile_time --threads 2

@@ -83,7 +83,7 @@ def test_the_command_line_deals_in_positions_and_scores(tmp_path, capsys):
         assert printed in capsys.readouterr().out
 
 
-def random_trees(rng, targets):
+def random_trees(rng, targets, fewest):
     """The nodes' attributes, and the weights as (tree, node, target, weight)."""
     nodes, weights = [], []
 
@@ -92,7 +92,7 @@ def random_trees(rng, targets):
             nodes.append((tree, number, 0, "LEAF", 0.0, 0, 0, 0))
             weights.extend(
                 (tree, number, target, rng.uniform(-1, 1))
-                for target in rng.sample(range(targets), rng.randint(1, targets))
+                for target in rng.sample(range(targets), rng.randint(fewest, targets))
             )
             return
         mode, bar = (
@@ -106,7 +106,10 @@ def random_trees(rng, targets):
         grow(tree, 2 * number + 2, depth - 1)
 
     for tree in range(rng.randint(1, 11)):
-        grow(tree, 0, rng.randint(0, 4))
+        grow(tree, 0, rng.randint(1, 4))
+    ids = {node[:2]: n for n, node in enumerate(nodes)}  # ONNX Runtime wants them small.
+    nodes = [(t, ids[t, n], *rest, ids.get((t, yes), 0), ids.get((t, no), 0), m) for t, n, *rest, yes, no, m in nodes]
+    weights = [(tree, ids[tree, number], *rest) for tree, number, *rest in weights]
     names = [
         "treeids",
         "nodeids",
@@ -123,7 +126,8 @@ def random_trees(rng, targets):
 @seeds(60, quick=3)
 def test_trees_of_every_mode_with_ties_and_missing_values(seed):
     rng = random.Random(seed)
-    nodes, weights = random_trees(rng, targets := rng.randint(1, 3))
+    # ONNX Runtime drops the base value of a target that no leaf gives anything.
+    nodes, weights = random_trees(rng, targets := rng.randint(1, 3), fewest=targets if seed % 2 else 1)
     nodes |= {f"target_{name}": list(x) for name, x in zip(("treeids", "nodeids", "ids", "weights"), zip(*weights))}
     nodes |= {"base_values": [0.5] * targets} if seed % 2 else {}
     nodes |= {"post_transform": rng.choice(["NONE", "LOGISTIC", "SOFTMAX"])} if targets > 1 else {}

@@ -202,11 +202,11 @@ def test_a_zero_point_that_is_left_out_is_0():
     [
         ("QLinearAdd", [*operand(3), *RESULT], {}, "needs 2 operands"),
         ("QLinearSigmoid", [*operand(3), None, RESULT[1]], {}, "scale is missing"),
-        ("QLinearSigmoid", [*operand(3, scale=-1), *RESULT], {}, 'the scale "c1" holds -1'),
+        ("QLinearSigmoid", [*operand(3, scale=np.inf), *RESULT], {}, 'the scale "c1" holds inf'),
         ("QLinearConcat", [*RESULT, *operand(3)[:2]], {"axis": 0}, "a scale and a zero point"),
         ("QLinearSoftmax", [*operand(3), *RESULT], {"opset": 0}, "no opset 0"),
         ("QGemm", [*operand(5), *COLUMNS], {}, "not two matrices"),
-        ("QGemm", [*operand(3, 5, scale=0), *COLUMNS], {}, 'the scale "c1" holds 0'),
+        ("QGemm", [*operand(3, 5, scale=np.nan), *COLUMNS], {}, 'the scale "c1" holds nan'),
     ],
 )
 def test_refusals(op, inputs, attributes, cause):

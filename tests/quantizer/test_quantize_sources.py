@@ -133,7 +133,6 @@ def test_products_in_branches_stay_in_float_but_for_their_weights(around, is_gra
 
 
 @pytest.mark.full
-@pytest.mark.xfail(reason="the NPU takes no graph with both a loop and a size that values decide", strict=True)
 def test_an_exported_program_with_a_loop_and_sizes_that_values_decide(tmp_path):
     torch = pytest.importorskip("torch")
 

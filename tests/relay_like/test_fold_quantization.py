@@ -106,7 +106,7 @@ def test_a_sum_too_long_for_int32_stays_in_floats():
     assert "matmul" in folded_operators(*net.finish(net.quantized(net.node("MatMul", net.input[0], weights), (1, 2))))
 
 
-@pytest.mark.parametrize("scale", [0, -0.5, np.inf, np.nan])
+@pytest.mark.parametrize("scale", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("op", ["QuantizeLinear", "DequantizeLinear"])
 def test_a_bad_scale_is_refused_by_name(op, scale):
     net = Network(4, (2,))
@@ -119,8 +119,8 @@ def test_a_bad_scale_is_refused_by_name(op, scale):
 @pytest.mark.parametrize("op", ["Identity", "Cast", "Neg"])
 def test_a_bad_scale_is_found_behind_other_operators(op):
     net = Network(4, (1, 100))
-    scale = net.node(op, np.arange(100, dtype="float32"), **({"to": 1} if op == "Cast" else {}))
-    with pytest.raises(tw.ModelError, match=r"(?s)DequantizeLinear.*the scale.* holds -?0"):
+    scale = net.node(op, np.float32([*range(99), np.inf]), **({"to": 1} if op == "Cast" else {}))
+    with pytest.raises(tw.ModelError, match=r"(?s)DequantizeLinear.*the scale.* holds -?inf"):
         tw.compile(net.finish((net.node("DequantizeLinear", net.nodes[0].output[0], scale), (1, 100)))[0])
 
 

@@ -272,7 +272,7 @@ class FoldingBuilder(ShorthandBuilder):
         if self.is_symbolic or value.type.is_static:
             return value
         empty = self.decided.refit(self.constant(np.empty(0, bool)), (0, *value.shape), always=True)
-        return self.decided.refit(value, self._ask(empty, "the shape of its result")[0][1:])
+        return self.decided.refit(value, self._ask(empty, "the shape of its result")[0][1:], always=True)
 
     def _check_size(self, holds: Index, message: str, assumed: bool) -> None:
         self.append(control_node(REQUIRE, (), (), (), self.sources, holds=holds, message=message, assumed=assumed))
