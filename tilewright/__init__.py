@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.frontends.onnx import onnx_converter
     from tilewright.frontends.pytorch import torch_converter
+    from tilewright.integrations.session import InferenceSession
     from tilewright.integrations.torch_library import torch_operator
     from tilewright.quantizer import QuantizeResult, quantize
     from tilewright.runtime import Model, load
@@ -40,6 +41,7 @@ __all__ = [
     "ExecutionError",
     "ExpressionError",
     "FileError",
+    "InferenceSession",
     "InputError",
     "Kernel",
     "LogError",
@@ -80,6 +82,7 @@ _HOMES = {
     "driver.tune": ("TuneResult", "tune"),
     "frontends.onnx": ("onnx_converter",),
     "frontends.pytorch": ("torch_converter",),
+    "integrations.session": ("InferenceSession",),
     "integrations.torch_library": ("torch_operator",),
     "quantizer": ("QuantizeResult", "quantize"),
     "runtime": ("Model", "load"),

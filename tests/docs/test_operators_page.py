@@ -14,8 +14,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends import pytorch
 from tilewright.frontends.onnx.bodies import has_body
 from tilewright.frontends.onnx.reading import Reader
-from tilewright.frontends.onnx.schemas import NEWEST_CHECKED_OPSET, OLDEST_OPSET
+from tilewright.frontends.onnx.schemas import IMPLIED_OPSETS, NEWEST_CHECKED_OPSET, OLDEST_OPSET
 from tilewright.frontends.onnx.storage import ExternalData
+from tilewright.frontends.onnx.table import CONVERTERS as ONNX_CONVERTERS
 from tilewright.frontends.onnx.table import find_converter
 from tilewright.frontends.pytorch.table import COMPLEX_CONVERTERS, PART_BY_PART
 from tilewright.frontends.tflite import reading as tflite
@@ -39,6 +40,10 @@ other operators, which is inlined.
 {body}
 
 {refused}
+
+These go [beyond the standard](onnx-extensions.md):
+
+{extensions}
 
 ## PyTorch
 
@@ -96,7 +101,9 @@ def onnx_sections():
             span = str(run[0]) if run[-1] == OPSETS[-1] else f"{run[0]} to {run[-1]}"
             ways[way or "refused"].append(op if run == (list(OPSETS) if way else opsets) else f"{op} ({span})")
     heads = {"converter": "**By a converter:**", "body": "**By its body:**", "refused": "**Refused:**"}
-    return {way: paragraph(head, ways[way]) for way, head in heads.items()}
+    domains = {name: sorted({op for domain, op, _ in ONNX_CONVERTERS if domain == name}) for name in IMPLIED_OPSETS}
+    extensions = "\n\n".join(paragraph(f"**{name}:**", ops) for name, ops in domains.items())
+    return {"extensions": extensions, **{way: paragraph(head, ways[way]) for way, head in heads.items()}}
 
 
 def torch_section():

@@ -108,18 +108,17 @@ def test_a_growing_cache_is_cleared_in_place_unless_the_call_fails():
     assert model.state["old"].tolist() == [[1, 3], [0, 0]]
 
 
-def test_a_deep_copy_goes_on_by_itself_and_a_pickle_is_refused(bounded):
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_goes_on_by_itself(bounded, duplicate):
     bounded.reset()
     steps = decode(bounded, [3, 1], 1)
     next(steps)
-    twin = copy.deepcopy(bounded)
+    twin = duplicate(bounded)
     assert_same(twin.state, before := bounded.state)
     twin(x := -floats(1, 2, 2, 8), PICK)
     assert_same(bounded.state, before)
     next(steps)
     np.testing.assert_array_equal(twin.state["past_k"], np.concatenate([before["past_k"], x], 2))
-    with pytest.raises(tw.UnsupportedError, match=r"cannot be pickled.*model\.save"):
-        pickle.dumps(bounded)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A compiled module is called as the module was."""
 
 import collections
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -132,3 +133,14 @@ def test_what_tracing_assumed_about_sizes_is_checked():
 def test_a_module_can_be_tuned():
     layer, x = nn.Linear(16, 16), normal(4, 16)
     assert_same(tw.tune(layer, example_inputs=x, trials=4, log=False, progress=False).model(input=x), layer(x))
+
+
+def test_a_model_goes_to_another_process_with_its_way_of_being_called():
+    class Pair(nn.Module):
+        def forward(self, x, *, by):
+            return {"sum": x + by[0], "both": (x, by[1] * 2)}
+
+    x, by = normal(3), [normal(3), normal(2)]
+    model = tw.compile(Pair(), example_inputs=(x,), example_kwargs={"by": by}, log=False)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert_same(pool.apply(model, (x,), {"by": by}), Pair()(x, by=by))

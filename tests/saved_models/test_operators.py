@@ -123,7 +123,7 @@ def test_an_output_must_have_the_signatures_shape(tmp_path):
         return [y]
 
     folder, feeds = saved(tmp_path, function, X)
-    with pytest.raises(tw.UnsupportedError, match=r'"y0" is float32\[6, 4\], but the signature has .*\[5, 4\]'):
+    with pytest.raises(tw.InputError, match=r"does not have the shape of y0: float32\[5, 4\], but .* is 6"):
         tw.compile(folder, log=False).run(feeds)
 
 

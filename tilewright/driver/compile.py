@@ -52,6 +52,7 @@ from tilewright.schedule import Schedule
 from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
 from tilewright.targets.programs.assemble import assemble
+from tilewright.targets.programs.progress import with_progress
 from tilewright.targets.programs.sharing import with_general
 from tilewright.tuning_logs import Mixture
 
@@ -276,7 +277,7 @@ class Compiler:
         with open_records(self.log, self.target, own_rules) as records:
             records.pinned = planned.pinned
             graph = best_grouping(planned.graphs, records)
-            choices = {key: records.choose(task) for key, task in graph.tasks.items()}
+            choices = {key: records.choose(task) for key, task in with_progress(graph.tasks.items(), "scheduling")}
         if self.require_tuned:
             _refuse_misses(choices)
         return graph, choices

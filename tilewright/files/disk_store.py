@@ -9,19 +9,29 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.errors import FileError
+from tilewright.errors import FileError, OptionError
 from tilewright.files import write_atomically
 
+LIMIT_VARIABLE, DEFAULT_LIMIT_MB = "TILEWRIGHT_CACHE_MB", 500
 BLOCK_BYTES = 4096  # A file is counted as whole blocks, which is what it takes of a disk.
 SLACK = 0.1  # An eviction leaves this share of the limit free, and the next is due when that much has been written.
 
 _DIGEST_BYTES = 32
 _OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]+\.partial")  # An entry, or what a killed writer has left of one.
+
+
+def configured_limit() -> int:
+    """Of the code cache, in bytes."""
+    megabytes = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MB)
+    if not re.fullmatch("[0-9]{1,12}", megabytes):
+        raise OptionError(f"{LIMIT_VARIABLE} is a whole number of megabytes, or 0 for no cache; not {megabytes!r}")
+    return int(megabytes) * 10**6
 
 
 class Entry(NamedTuple):
@@ -38,7 +48,7 @@ class DiskStore:
     limit: int  # In bytes. With 0, the folder is neither read nor written.
 
     def get(self, key: bytes) -> bytes | None:
-        path = self.folder / key.hex()
+        path = self.path(key)
         try:
             entry = path.read_bytes() if self.limit and path.is_file() else b""
         except OSError:
@@ -50,17 +60,26 @@ class DiskStore:
             os.utime(path)  # Many file systems keep no time of access.
         return contents
 
+    def path(self, key: bytes) -> Path:
+        """This does not count as a use, since a new time would make whoever has mapped the file take it for changed."""
+        return self.folder / key.hex()
+
     def put(self, key: bytes, contents: bytes) -> None:
-        entry = _checksum(key, contents) + contents
-        if _on_disk(len(entry)) > self._kept_bytes:
-            return
-        with suppress(OSError, FileError):
-            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            if not (path := self.folder / key.hex()).is_file():
-                path.unlink(missing_ok=True)  # Writing to a pipe would wait for a reader.
+        def write(path: Path) -> None:
             with write_atomically(path, durable=False) as file:
                 file.write(entry)
-            if self._is_eviction_due(_on_disk(len(entry))):
+
+        if _on_disk(len(entry := _checksum(key, contents) + contents)) <= self._kept_bytes:
+            self.put_file(key, write)
+
+    def put_file(self, key: bytes, write: Callable[[Path], None]) -> None:
+        """For a format that is written atomically, and has checksums of its own."""
+        with suppress(OSError, FileError):
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if not (path := self.path(key)).is_file():
+                path.unlink(missing_ok=True)  # Writing to a pipe would wait for a reader.
+            write(path)
+            if self._is_eviction_due(_on_disk(path.stat().st_size)):
                 self._evict()
 
     def entries(self) -> list[Entry]:

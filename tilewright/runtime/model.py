@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeAlias, cast
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, cast
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
@@ -232,10 +234,12 @@ class Model:
         twin._state = self._state and self._state.duplicate()
         return twin
 
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError(
-            "a model holds native code, and cannot be pickled; use model.save(path) and tw.load(path)"
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The bytes of its file, and what its state now holds."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "model.twm"))
+            state = self._state.values() if self._state else []
+            return _unpickled, (path.read_bytes(), self.threads, self._convention, state)
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
@@ -359,6 +363,16 @@ class Model:
         assert self._source is not None
         shapes = {port.name: shape for port, shape in zip(self._ports, key[0])}
         return self._source.specialise(shapes, key[2:] if key[1:] else None)
+
+
+def _unpickled(file: bytes, threads: int, convention: Convention | None, state: Sequence[Array]) -> Model:
+    with tempfile.TemporaryDirectory() as folder:  # The mapping outlives the name.
+        (path := Path(folder, "model.twm")).write_bytes(file)
+        model = load(path, threads)
+    model._convention = convention
+    if state and isinstance(model._state, FrameState):
+        model._state.adopt(cast(DynamicExecutable, model._ready(_ANY_SHAPES).executable), state)
+    return model
 
 
 def link(program: Program, threads: int) -> Executable:

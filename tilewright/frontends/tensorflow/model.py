@@ -13,6 +13,7 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.function import Function
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.frontends.problems import blame
+from tilewright.frontends.symbolic.integers import assume, is_exact
 from tilewright.frontends.tensorflow import converters as converters
 from tilewright.frontends.tensorflow import stopping as stopping
 from tilewright.frontends.tensorflow.child import call_in_child
@@ -62,8 +63,10 @@ def _as_declared(x: Value, port: Port) -> Value:
     """A size that is not TensorFlow's shows that the conversion went wrong."""
     if port.shape is None:
         return x
-    fixed = [pair for pair in zip(shape_of(x), port.shape) if all(isinstance(size, int) for size in pair)]
-    if x.type.rank != len(port.shape) or any(ours != theirs for ours, theirs in fixed):
+    fixed = [(ours, size) for ours, size in zip(shape_of(x), port.shape) if isinstance(size, int)]
+    complaint = f"after conversion by tf2onnx an output does not have the shape of {port}"
+    checked = (assume(ours == size, complaint) for ours, size in fixed if isinstance(ours, int) or is_exact(ours))
+    if x.type.rank != len(port.shape) or not all(checked):
         raise UnsupportedError(
             f'after conversion by tf2onnx the output "{port.name}" is {x.type}, but the signature has {port}'
         )

@@ -128,6 +128,9 @@ class FrameState(State):
 
     def _take_copy(self, other: State) -> None:
         if isinstance(other, FrameState) and other._home and (values := other.values()):
-            executable = other._home[0]
-            self._home = executable, executable.new_frame()
+            self.adopt(other._home[0], values)
+
+    def adopt(self, executable: DynamicExecutable, values: Sequence[Array]) -> None:
+        with self._turn:
+            self._home = self._home or (executable, executable.new_frame())
             executable.adopt(self._home[1], values)

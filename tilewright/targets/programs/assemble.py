@@ -19,6 +19,7 @@ from tilewright.targets import Target
 from tilewright.targets.lowered import Lowered
 from tilewright.targets.programs.code_cache import compile_kernels, support_code
 from tilewright.targets.programs.formulas import Formulas
+from tilewright.targets.programs.progress import with_progress
 from tilewright.targets.programs.weights import Weights
 from tilewright.targets.programs.work import count_work
 from tilewright.te.index import ZERO, Index, as_index, maximum
@@ -54,7 +55,7 @@ def assemble(
     # NumPy and LLVM both release the GIL, so the weights are packed while the kernels compile.
     with ThreadPoolExecutor(PACKING_THREADS) as packers:
         block, packing = weights.fill(packers)
-        compiled = dict(zip(used, compile_kernels(used.values())))
+        compiled = dict(zip(used, compile_kernels(with_progress(used.values(), "compiling"))))
         works = {key: count_work(kernel) for key, kernel in used.items()}
         list(packing)
 

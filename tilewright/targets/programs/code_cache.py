@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +12,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tilewright.errors import OptionError
 from tilewright.files import cache_folder
-from tilewright.files.disk_store import DiskStore
+from tilewright.files.disk_store import DiskStore, configured_limit
 from tilewright.targets import KernelSource, Target
 from tilewright.targets.lowered import Lowered
 from tilewright.te.index import OPERATIONS, Atom, Compound, Index, Var, as_index, product, total
 from tilewright.version import VERSION
 
-LIMIT_VARIABLE = "TILEWRIGHT_CACHE_MB"
-DEFAULT_LIMIT_MB = 500
 SWITCH_SECONDS = 2e-4
 _ENTRY_FORMAT = 2
 
@@ -78,10 +73,7 @@ def support_code(target: Target) -> bytes:
 
 
 def kernel_store() -> DiskStore:
-    megabytes = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MB)
-    if not re.fullmatch("[0-9]{1,12}", megabytes):
-        raise OptionError(f"{LIMIT_VARIABLE} is a whole number of megabytes, or 0 for no cache; not {megabytes!r}")
-    return DiskStore(cache_folder() / "kernels", int(megabytes) * 10**6)
+    return DiskStore(cache_folder() / "kernels", configured_limit())
 
 
 def _cached(
