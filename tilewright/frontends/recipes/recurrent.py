@@ -57,6 +57,21 @@ class Layer(NamedTuple):
     lengths: Value | None = None
 
 
+class Projection(NamedTuple):
+    """What makes an LSTM's state narrower than its cell. The result is clipped to `limit` each way."""
+
+    weights: Value  # [hidden, cells]
+    bias: Value | None = None
+    limit: float | None = None
+
+
+class Normalization(NamedTuple):
+    """A layer normalisation of each gate's sum. The input's bias is added after it."""
+
+    scales: Value  # [gates * cells]
+    epsilon: float
+
+
 sigmoid, tanh, relu = unary("sigmoid"), unary("tanh"), unary("relu")
 
 
@@ -120,36 +135,51 @@ def lstm(
     peepholes: Value | None = None,
     coupled: bool = False,
     cell_limit: float | None = None,
+    projection: Projection | None = None,
+    normalization: Normalization | None = None,
 ) -> list[Value]:
     """The output of every step, the last state and the last cell. PyTorch has the `order` "ifco".
 
     The activations are those of the gates, of the candidate and of the cell. `peepholes` are for the gates i, o and f.
     If `coupled`, the forget gate is one less the input gate. The cell is clipped to `cell_limit` each way.
     """
-    w, (gate, candidate, squash) = _prepared(b, layer, gates=4), activations
-    own = [w.state]
+    w, (gate, candidate, squash) = _prepared(b, layer, gates=4, projection=projection), activations
+    size, holes = shape_of(w.state)[1] // 4, {}
     if peepholes is not None:
-        _check(layer.x, "the peepholes", peepholes, (3 * shape_of(w.state)[0],))
-        own += _gates(b, at_least_float32(b, peepholes), "iof").values()
+        _check(layer.x, "the peepholes", peepholes, (3 * size,))
+        holes = _gates(b, at_least_float32(b, peepholes), "iof")
+    if normalization is not None:
+        _check(layer.x, "the scales of the normalisation", normalization.scales, (4 * size,))
+        scales = _gates(b, at_least_float32(b, normalization.scales), order)
+        shifts = _gates(b, w.input_bias or b.zeros((4 * size,), w.state.dtype), order)
+    if projection is not None:
+        narrowing = b.transpose(at_least_float32(b, projection.weights), perm=(1, 0))
 
     def step(b: FoldingBuilder, row: Value, states: Sequence[Value], own: Sequence[Value]) -> list[Value]:
         hidden, old = states
-        totals, holes = _gates(b, b.add(b.matmul(hidden, own[0]), row), order), dict(zip("iof", own[1:]))
+        totals = _gates(b, b.add(b.matmul(hidden, own[0]), row), order)
 
-        def opening(name: str, seen: Value) -> Any:
-            return gate(b, b.add(totals[name], b.mul(holes[name], seen)) if holes else totals[name])
+        def total(name: str, seen: Value) -> Any:
+            x = b.add(totals[name], b.mul(holes[name], seen)) if name in holes else totals[name]
+            return b.layer_norm(x, scales[name], shifts[name], epsilon=normalization.epsilon) if normalization else x
 
-        admit = opening("i", old)
-        keep = b.sub(1.0, admit) if coupled else opening("f", old)
-        new = b.add(b.mul(keep, old), b.mul(admit, candidate(b, totals["c"])))
-        new = new if cell_limit is None else b.clamp(new, -cell_limit, cell_limit)
-        return [b.mul(opening("o", new), squash(b, new)), new]
+        admit = gate(b, total("i", old))
+        keep = b.sub(1.0, admit) if coupled else gate(b, total("f", old))
+        new = _limited(b, b.add(b.mul(keep, old), b.mul(admit, candidate(b, total("c", old)))), cell_limit)
+        shown = b.mul(gate(b, total("o", new)), squash(b, new))
+        if projection is not None:
+            bias = projection.bias and at_least_float32(b, projection.bias)
+            shown = _limited(b, _project(b, shown, narrowing, bias), projection.limit)
+        return [shown, new]
 
-    rows = _project(b, layer.x, w.input, w.input_bias, w.state_bias)
-    is_plain = peepholes is None and not coupled and cell_limit is None
-    return _run(
-        b, step, layer, rows, [hidden, cell], own, _scanning(b.lstm, activations, order=order) if is_plain else None
-    )
+    rows = _project(b, layer.x, w.input, None if normalization else w.input_bias, w.state_bias)
+    is_plain = not coupled and all(x is None for x in (peepholes, cell_limit, projection, normalization))
+    scan = _scanning(b.lstm, activations, order=order) if is_plain else None
+    return _run(b, step, layer, rows, [hidden, cell], [w.state], scan, cell_size=size)
+
+
+def _limited(b: FoldingBuilder, x: Value, limit: float | None) -> Any:
+    return x if limit is None else b.clamp(x, -limit, limit)
 
 
 def _scanning(op: _Scan, activations: Sequence[Activation], *more: Value, **attributes: Any) -> _Scan | None:
@@ -163,13 +193,18 @@ def _scanning(op: _Scan, activations: Sequence[Activation], *more: Value, **attr
     return lambda *inputs, **own: op(*inputs, *more, activations=names, **own, **attributes)
 
 
-def _prepared(b: FoldingBuilder, layer: Layer, gates: int) -> Weights:
+def _prepared(b: FoldingBuilder, layer: Layer, gates: int, projection: Projection | None = None) -> Weights:
     """The weights checked, widened, and with the gates along their last axis."""
     x, weights, _, _ = layer
     if x.type.rank != 3 or not dtypes.is_float(x.dtype) or weights.state.type.rank != 2:
         raise ModelError(f"it needs a batch of sequences of floats and a matrix, not {x.type} and {weights.state.type}")
-    size = shape_of(weights.state)[1]
-    _check(x, "the state's weights", weights.state, (gates * size, size))
+    size = hidden = shape_of(weights.state)[1]
+    if projection is not None:
+        size = shape_of(weights.state)[0] // gates
+        _check(x, "the projection", projection.weights, (hidden, size))
+        if projection.bias is not None:
+            _check(x, "the projection's bias", projection.bias, (hidden,))
+    _check(x, "the state's weights", weights.state, (gates * size, hidden))
     _check(x, "the input's weights", weights.input, (gates * size, shape_of(x)[2]))
     for bias in filter(None, weights[2:]):
         _check(x, "a bias", bias, (gates * size,))
@@ -208,18 +243,23 @@ def _run(
     initial: Sequence[Value | None],
     own: Sequence[Value],
     scan: _Scan | None = None,
+    cell_size: int = 0,
 ) -> list[Value]:
     """`rows` are the projected inputs, and `own[0]` has a row for each element of the state."""
     (x, _, reverse, lengths), (steps, batch, _) = layer, shape_of(layer.x)
     shape = (batch, shape_of(own[0])[0])
-    for state in filter(None, initial):
-        _check(x, "an initial state", state, shape)
-    zeros = b.zeros(shape, rows.dtype) if is_symbolic(shape) else b.constant(np.zeros(shape), rows.dtype)
+    shapes, states = [shape, (batch, cell_size)], []
+    for state, dims in zip(initial, shapes):
+        if state is not None:
+            _check(x, "an initial state", state, dims)
+            states.append(at_least_float32(b, state))
+        else:
+            states.append(b.zeros(dims, rows.dtype) if is_symbolic(dims) else b.constant(np.zeros(dims), rows.dtype))
     if scan and lengths is None and (is_symbolic(steps) or steps > MAX_UNROLLED_STEPS):
-        results = scan(rows, own[0], *[at_least_float32(b, state or zeros) for state in initial], reverse=reverse)
+        results = scan(rows, own[0], *states, reverse=reverse)
         return [b.convert(result, x.dtype) for result in results]
     # With a leading axis a state is a run of the output, so its kernel writes it there and nothing is copied.
-    states = [b.reshape(at_least_float32(b, state or zeros), shape=(1, *shape)) for state in initial]
+    states = [b.reshape(state, shape=(1, *dims)) for state, dims in zip(states, shapes)]
     masks = _masks(b, lengths, steps, batch)
 
     def step(number: Value, old: Sequence[Value]) -> Iteration:
@@ -236,7 +276,8 @@ def _run(
         y = flipped(b, y, [0])
     if masks:
         y = b.where(masks[0], y, 0.0)
-    return [b.convert(result, x.dtype) for result in (y, *[b.reshape(state, shape=shape) for state in states])]
+    states = [b.reshape(state, shape=dims) for state, dims in zip(states, shapes)]
+    return [b.convert(result, x.dtype) for result in (y, *states)]
 
 
 def _masks(b: FoldingBuilder, lengths: Value | None, steps: int, batch: int) -> list[Value]:
