@@ -1,13 +1,22 @@
 """What is wrong or unsupported gets an error that names it, and no damage gets anything but an error or a model."""
 
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import tilewright as tw
-from tests.frontends import test_tflite_integers, test_tflite_operators
+from tests.frontends import (
+    test_tflite_custom,
+    test_tflite_int16,
+    test_tflite_integers,
+    test_tflite_operators,
+    test_tflite_recurrent,
+    test_tflite_resources,
+    test_tflite_weights,
+)
 from tests.frontends.tflite_models import TANH, Net, options
 from tilewright.driver.graphs import apply_passes, import_graph
 from tilewright.relay_like.passes.pipeline import passes_at
@@ -31,8 +40,10 @@ def named(net, name):
     return next(tensor for tensor in net.graph.tensors if tensor.name == name)
 
 
-@pytest.mark.parametrize("scale", [0, -0.5, np.inf, np.nan])
-@pytest.mark.parametrize("name", ["image", "filters", "bias", "features"])
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [("image", 0), ("features", 0), *product(["image", "filters", "bias", "features"], [-0.5, np.inf, np.nan])],
+)
 def test_a_bad_scale_names_its_tensor(tmp_path, name, scale):
     net = classifier()
     named(net, name).quantization.scale[-1] = scale
@@ -64,16 +75,16 @@ def test_inconsistent_models(tmp_path, damage, message):
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     net = Net()
     x, weights = net.input((2, 2)), net.weights((2, 2))
-    for name in ("TFLite_Detection_PostProcess", "FlexErf", "SVDF", "SVDF"):
+    for name in ("Warp", "FlexErf", "LSH_PROJECTION", "LSH_PROJECTION"):
         net.op(name, [x])
     net.op("FULLY_CONNECTED", [x, weights], options("FullyConnected", weightsFormat=1))
     net.op("FULLY_CONNECTED", [x, weights], options("FullyConnected", quantSpec=[1]))
     net.op("ADD", [x, x], options("Add", fusedActivationFunction=TANH))
-    net.op("TANH", [net.input((2,), "int16", (0.1, 0))])
+    net.op("ELU", [net.input((2,), "int16", (0.1, 0))])
     net.op("CAST", [x], dtype="string", name="words")
     with pytest.raises(tw.UnsupportedError, match="7 operators") as caught:
         tw.compile(net.save(tmp_path))
-    wanted = ["TFLite_Detection_PostProcess", "custom", "FlexErf", "SELECT_TF_OPS", '2 nodes, first "SVDF2"', "newer"]
+    wanted = ["Warp", "custom", "FlexErf", "SELECT_TF_OPS", '2 nodes, first "LSH_PROJECTION2"', "newer"]
     wanted += ["weights_format = SHUFFLED", "activation TANH", "quantised int16", '"words" has the type string']
     assert not [each for each in wanted if each not in str(caught.value)]
 
@@ -176,4 +187,30 @@ def test_damaged_operators(tmp_path, single_operators, rounds):
             net.graph.outputs = net.graph.operators[-1].outputs
             mutate(net, net.graph.operators[-1], rng)
             outcomes.add(survives(net.save(tmp_path), optimise=False))
+    assert outcomes == {False, True}
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error")
+def test_damaged_models_with_state_or_int16(tmp_path, monkeypatch):
+    nets = [test_tflite_custom.detector(), test_tflite_custom.detector("uint8", use_regular_nms=True)]
+    nets += [test_tflite_recurrent.lstm(has, kind, steps=1) for has in test_tflite_recurrent.QUICK for kind in (0, 1)]
+    for module in (test_tflite_int16, test_tflite_weights):
+        monkeypatch.setattr(module, "check", lambda net, *_, **__: nets.append(net))
+    for module in (test_tflite_recurrent, test_tflite_resources):
+        monkeypatch.setattr(module, "follow", lambda path, folder, draw: nets.append(draw.__self__))
+    for kind in ("float", "hybrid", "integer"):
+        test_tflite_recurrent.test_svdf(tmp_path, kind)
+    test_tflite_resources.test_composites_nest_and_may_keep_state(tmp_path)
+    test_tflite_resources.test_a_loop_is_given_a_handle_and_its_condition_assigns(tmp_path)
+    test_tflite_weights.test_int4_by_blocks(tmp_path)
+    test_tflite_int16.test_layers(Net(), tmp_path, "int64")
+    test_tflite_int16.test_functions_of_every_value(Net(), tmp_path)
+    test_tflite_int16.test_arithmetic(Net(), tmp_path)
+    test_tflite_int16.test_reductions(Net(), tmp_path)
+    rng, outcomes = np.random.default_rng(0), set()
+    for whole in nets * 40:
+        net = copy.deepcopy(whole)
+        mutate(net, rng.choice([node for node in net.graph.operators if node.inputs]), rng)
+        outcomes.add(survives(net.save(tmp_path), optimise=False))
     assert outcomes == {False, True}

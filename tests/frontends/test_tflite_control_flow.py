@@ -8,14 +8,6 @@ from tests.frontends.onnx_models import assert_close
 from tests.frontends.tflite_models import Net, interpreter, invoke, options
 
 
-def inner(net):
-    """Another subgraph of the same model, and its number."""
-    other = Net()
-    other.model = net.model
-    net.model.subgraphs.append(other.graph)
-    return other, len(net.model.subgraphs) - 1
-
-
 def compare(net, folder, *calls):
     path = net.save(folder)
     tw.compile(path, log=False).save(folder / "m.twm")
@@ -30,7 +22,7 @@ def compare(net, folder, *calls):
 
 def branching(second="NEG"):
     net = Net()
-    (then, yes), (otherwise, no) = inner(net), inner(net)
+    (then, yes), (otherwise, no) = net.inner(), net.inner()
     then.op("CONCATENATION", [x := then.input((2, 3)), x], options("Concatenation"))
     otherwise.op(second, [otherwise.input((2, 3))])
     settings = options("If", thenSubgraphIndex=yes, elseSubgraphIndex=no)
@@ -44,7 +36,7 @@ def test_branches_of_different_shapes(tmp_path):
 
 def test_a_loop_whose_value_grows(tmp_path):
     net = Net()
-    (test, asks), (body, steps) = inner(net), inner(net)
+    (test, asks), (body, steps) = net.inner(), net.inner()
     test.op("LESS", [test.input((), "int32"), test.input((), "int32")], dtype="bool")
     test.input((1, 3))
     count, limit, rows = body.input((), "int32"), body.input((), "int32"), body.input((1, 3))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.frontends.tflite_models import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Net, check, options
 
 
@@ -259,3 +260,11 @@ def test_dynamic_range_matrices(tmp_path, asymmetric):
     table = net.weights((8, 4), "int8", (scales, 0, 0))
     net.op("EMBEDDING_LOOKUP", [net.input(np.int32([7, 0, 3])), table], dtype="float32")
     check(net, tmp_path)
+
+
+def test_a_product_saturates_where_its_result_has_no_range(tmp_path):
+    """LiteRT's shift overflows here, so the result is worked out on paper."""
+    net = Net()
+    x = net.input(np.uint8([128, 129, 127, 255]), q=(0.02, 128))
+    net.op("MUL", [x, net.constant(np.uint8([1]), (0.004, 0))], options("Mul"), q=(3e-35, 100))
+    assert tw.compile(net.save(tmp_path), log=False).run(net.feeds)[0].tolist() == [100, 255, 0, 255]

@@ -10,16 +10,11 @@ from tests.frontends.tflite_models import MLPERF, TANH, Net, interpreter, option
 TRAINED = MLPERF.parent / "field" / "tflite-micro" / "trained_lstm.tflite"
 
 
-def variable(net, *arguments, **keywords):
-    net[ref := net.tensor(*arguments, **keywords)].isVariable = True
-    return ref
-
-
 def recurrent(batch=1):
     """An LSTM, whose cell is read before it and after it."""
     net = Net()
     weights = [net.weights(shape) for shape in [(5, 4)] * 4 + [(5, 5)] * 4 + [(5,)] * 4]
-    x, [hidden, cell] = net.input((batch, 2, 4), name="x"), [variable(net, (batch, 5), "float32", name=n) for n in "hc"]
+    x, [hidden, cell] = net.input((batch, 2, 4), name="x"), [net.variable((batch, 5), "float32", name=n) for n in "hc"]
     operands = [x, *weights[:8], *[None] * 3, *weights[8:], None, None, hidden, cell, *[None] * 4]
     net.op("NEG", [cell])
     net.op(
@@ -63,7 +58,7 @@ def test_the_state_has_the_batch_of_the_input(tmp_path):
 
 def test_any_operator_may_write_a_variable_beside_paired_state(tmp_path):
     net = Net()
-    total, x, last = variable(net, (2,), "float32"), net.input((2,), name="x"), net.input((2,), name="last")
+    total, x, last = net.variable((2,), "float32"), net.input((2,), name="x"), net.input((2,), name="last")
     net.op("ABS", [net.op("ADD", [total, x], options("Add"), inner=True)], inner=True)
     net.graph.operators[-1].outputs = [total.index]
     net.op("SUB", [total, last], options("Sub"), name="y")

@@ -77,6 +77,17 @@ class Net:
         self.model.buffers.append(buffer)
         return ref
 
+    def variable(self, *arguments, **keywords):
+        self[ref := self.tensor(*arguments, **keywords)].isVariable = True
+        return ref
+
+    def inner(self):
+        """Another subgraph of the same model, and its number."""
+        other = Net(len(self.model.subgraphs))
+        other.model = self.model
+        self.model.subgraphs.append(other.graph)
+        return other, len(self.model.subgraphs) - 1
+
     def weights(self, shape, dtype="float32", q=None, name=None):
         return self.constant(self.random(shape, dtype), q, name)
 
@@ -117,8 +128,8 @@ class Net:
         return folder / name
 
 
-def interpreter(path, **more):
-    return Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, **more)
+def interpreter(path, kernels="BUILTIN_REF", **more):
+    return Interpreter(str(path), experimental_op_resolver_type=OpResolverType[kernels], **more)
 
 
 def invoke(runner, arrays, indices=None):
@@ -131,12 +142,32 @@ def invoke(runner, arrays, indices=None):
     return [runner.get_tensor(index) for index in indices or [x["index"] for x in runner.get_output_details()]]
 
 
-def check(net, folder, steps=0, tolerance=2e-5):
+def check(net, folder, steps=0, tolerance=2e-5, kernels="BUILTIN_REF"):
     """Integers may be `steps` off, and floats `tolerance` of the largest."""
     path = net.save(folder)
-    expected = invoke(interpreter(path), list(net.feeds.values()))
-    model, problems = tw.compile(path, log=False, threads=1), []
-    for port, ours, theirs in zip(model.outputs, model.run(net.feeds), expected, strict=True):
+    expected = invoke(interpreter(path, kernels), list(net.feeds.values()))
+    model = tw.compile(path, log=False, threads=1)
+    assert_same(model, model.run(net.feeds), expected, steps, tolerance)
+
+
+def follow(path, folder, draw, calls=5, **settings):
+    """Save and load the model, and call it and one interpreter on inputs from `draw(shape, dtype)`."""
+    tw.compile(path, log=False, threads=1, **settings).save(folder / "m.twm")
+    model, runner = tw.load(folder / "m.twm"), interpreter(path)
+    runner.allocate_tensors()
+    for _ in range(calls):
+        arrays = [draw(tuple(port["shape"]), port["dtype"].__name__) for port in runner.get_input_details()]
+        for port, array in zip(runner.get_input_details(), arrays):
+            runner.set_tensor(port["index"], array)
+        runner.invoke()
+        expected = [runner.get_tensor(port["index"]) for port in runner.get_output_details()]
+        assert_same(model, model.run({port.name: x for port, x in zip(model.inputs, arrays, strict=True)}), expected)
+    return model
+
+
+def assert_same(model, results, expected, steps=0, tolerance=2e-5):
+    problems = []
+    for port, ours, theirs in zip(model.outputs, results, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), port.name
         errors = np.abs(ours.astype(np.float64) - theirs)
         limit = tolerance * np.abs(theirs).max(initial=1) if theirs.dtype.kind == "f" else steps

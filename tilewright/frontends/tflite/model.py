@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,15 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.files import PathLike
+from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.function import Function
 from tilewright.frontends.problems import blame
 from tilewright.frontends.tflite.reading import read_subgraph
+from tilewright.frontends.tflite.resource_state import ResourceVariable, resource_variables
+from tilewright.frontends.tflite.resources import Resources
 from tilewright.frontends.tflite.subgraphs import Subgraph
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
+from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
 from tilewright.runtime.state import StateSlot
 
@@ -26,13 +29,14 @@ from tilewright.runtime.state import StateSlot
 class TfliteModel:
     """The shapes of `outputs` are what the model declares, which may be stale. Those of a graph are computed.
 
-    The variables are state, and so the last inputs and outputs.
+    The variable tensors and then the resource variables are state, and so the last inputs and outputs.
     """
 
     name: str  # What messages call the model.
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     graph: Subgraph = field(repr=False)
+    resources: tuple[ResourceVariable, ...] = field(repr=False)
 
     @classmethod
     def load(cls, path: PathLike, signature: str | None = None) -> TfliteModel:
@@ -48,12 +52,32 @@ class TfliteModel:
                 for side in (graph.inputs, graph.outputs)
             )
             kept = tuple(_variable_port(label, index, graph) for label, index in graph.variables)
-        return cls(name, inputs + kept, outputs + kept, graph)
+            resources = resource_variables(graph)
+        for variable in (each for each in resources if each.is_assigned):
+            label, taken = variable.name, {port.name for port in inputs + outputs + kept}
+            while label in taken:
+                label += f"#{variable.number}"
+            kept += (Port(label, variable.initial.shape, variable.initial.dtype.name),)
+        return cls(name, inputs + kept, outputs + kept, graph, resources)
 
     @property
     def function(self) -> Function:
-        slots = tuple(StateSlot(_initial(self.graph.tensors[index])) for _, index in self.graph.variables)
-        return replace(self.returning([*self.graph.outputs, *self.graph.variables]), state=slots)
+        """State of a dynamic shape can only start as zeros, so it is kept less its zero point, wrapping."""
+        initial = [_initial(self.graph.tensors[index]) for _, index in self.graph.variables]
+        initial += [each.initial for each in self.resources if each.is_assigned]
+        offsets = {}  # By position from the end, which is the same among the inputs and the outputs.
+        for n in range(-len(initial), 0):
+            if (first := initial[n]) is not None and any(isinstance(size, str) for size in self.inputs[n].shape or ()):
+                offsets[n], initial[n] = int(first.max(initial=-128)), None
+        function = self.returning([*self.graph.outputs, *self.graph.variables])
+
+        def moved(op: Callable[..., Value], values: Sequence[Value]) -> list[Value]:
+            return [op(x, offsets[n]) if n in offsets else x for n, x in enumerate(values, -len(values))]
+
+        def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+            return moved(b.sub, function.build(b, moved(b.add, inputs)))
+
+        return replace(function, build=build, state=tuple(map(StateSlot, initial)))
 
     @property
     def default_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -62,9 +86,16 @@ class TfliteModel:
         return {name: x.shape for name, x in tensors.items() if x.dynamic_axes == (0,) and len(x.shape) > 1}
 
     def returning(self, outputs: Sequence[tuple[str, int]]) -> Function:
-        """The model with these tensors as its outputs, under these names."""
+        """The model with these tensors as its outputs, under these names, and then the resource variables."""
         names, indices = zip(*outputs)
-        build = partial(self.graph.build, outputs=indices, name=self.name)
+        count = len(self.graph.inputs) + len(self.graph.variables)
+
+        def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
+            changing = dict(zip([each.number for each in self.resources if each.is_assigned], inputs[count:]))
+            fixed = {each.number: b.constant(each.initial) for each in self.resources if not each.is_assigned}
+            return self.graph.build(b, inputs[:count], indices, self.name, Resources(changing, fixed))
+
+        names += tuple(port.name for port in self.inputs[count:])
         return Function(self.inputs, build, names, draws=self.graph.draws)
 
 

@@ -16,6 +16,7 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.tflite.tensors import Quantization, Tensor
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.fixed_point import MAX_LEFT_SHIFT
+from tilewright.relay_like.packed_matrix import PackedMatrix, pack_matrix
 
 Range = tuple[float, float]
 
@@ -80,7 +81,18 @@ class Operand:
 def quantization_of(tensor: Tensor) -> Quantization:
     if tensor.quantization is None or not tensor.is_quantized:
         raise ModelError(f'the tensor "{tensor.name}" is {tensor.dtype} with no scale, and must be quantised')
+    if tensor.quantization.block:
+        raise UnsupportedError(f'the tensor "{tensor.name}" is quantised by blocks')
     return tensor.quantization
+
+
+def in_blocks(x: Operand) -> PackedMatrix | None:
+    """The transpose of weights that are quantised by blocks. None if these are not."""
+    if not (found := x.tensor.quantization) or not found.block:
+        return None
+    if x.value.data is None or x.value.data.shape != x.tensor.shape:
+        raise UnsupportedError(f'the tensor "{x.tensor.name}" is quantised by blocks, and must be constant')
+    return pack_matrix(x.value.data.T, found.scale.T, found.zero, found.block)
 
 
 def clipped(b: FoldingBuilder, x: Value, ends: Range) -> Any:
@@ -90,8 +102,17 @@ def clipped(b: FoldingBuilder, x: Value, ends: Range) -> Any:
     return b.minimum(x, ends[1]) if ends[1] < high else x
 
 
+def activated(b: FoldingBuilder, x: Value, name: str) -> Any:
+    """For the recurrent layers, whose activation may also be tanh."""
+    if name not in ("TANH", *ACTIVATIONS):
+        raise UnsupportedError(f"the activation {name} is not supported")
+    return b.tanh(x) if name == "TANH" else clipped(b, x, ACTIVATIONS[name])
+
+
 def dequantized(b: FoldingBuilder, x: Operand) -> Any:
     """Weights become float constants, which is what the passes look for."""
+    if (found := x.tensor.quantization) and found.block and x.tensor.data is not None:
+        return b.constant(x.tensor.data * np.repeat(found.scale, found.block, axis=1))
     found = quantization_of(x.tensor)
     if x.value.data is not None:
         return b.constant((x.value.data.astype(np.float32) - found.zero.astype(np.float32)) * found.scale)
@@ -121,11 +142,17 @@ def requantized(b: FoldingBuilder, steps: Value, scales: Sequence[Any], grid: Gr
     return b.requantize(steps, ratio(scales, grid.scale), grid.zero_point, rounding=rounding, **grid.limits)
 
 
-def all_bytes(dtype: str) -> Array:
-    """The values of a dtype of 8 bits, in the order of a table for `looked_up`."""
-    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.int32)
+def saturated(b: FoldingBuilder, steps: Value, grid: Grid) -> Any:
+    """The integers that are so many whole steps from zero."""
+    return b.convert(b.clamp(b.add(steps, grid.zero) if grid.zero else steps, grid.low, grid.high), grid.dtype)
 
 
-def looked_up(b: FoldingBuilder, x: Value, table: Array) -> Any:
-    """An index that is a uint8 needs no check."""
-    return b.gather(table, b.convert(x, "uint8"))
+def all_values(dtype: str) -> Array:
+    """The values of a dtype of 8 or 16 bits, in the order of a table for `looked_up`."""
+    bits = dtypes.BITS[dtype]
+    return np.arange(1 << bits, dtype=f"uint{bits}").view(dtype).astype(np.int32)
+
+
+def looked_up(b: FoldingBuilder, x: Value, table: Array | Value) -> Any:
+    """An index that is unsigned, and no wider than the table, needs no check."""
+    return b.gather(table, b.convert(x, f"uint{dtypes.BITS[x.dtype]}"))

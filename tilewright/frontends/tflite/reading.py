@@ -11,7 +11,18 @@ from flatbuffers.number_types import Int32Flags
 import tilewright.frontends.tflite.converters  # noqa: F401  # Importing them registers them.
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.problems import Refusals, blame, choose_signature
-from tilewright.frontends.tflite.schema import MAX_LIST, entry, names_of, numbers, read_options, reading, tables, text
+from tilewright.frontends.tflite.custom_options import CUSTOM_OPTIONS
+from tilewright.frontends.tflite.schema import (
+    MAX_LIST,
+    entry,
+    names_of,
+    numbers,
+    read_options,
+    reading,
+    tables,
+    text,
+    vector,
+)
 from tilewright.frontends.tflite.subgraphs import LEFT_OUT, SourceNode, Subgraph
 from tilewright.frontends.tflite.table import CONVERTERS, QUANTIZED_CONVERTERS, find_converter
 from tilewright.frontends.tflite.tensors import Tensor, read_tensor
@@ -48,6 +59,7 @@ class _File:
     content: bytes
     refusals: Refusals = field(default_factory=Refusals)
     subgraphs: dict[int, Subgraph | None] = field(default_factory=dict)  # None if a node of it has been refused.
+    resources: dict[tuple[str, str], int] = field(default_factory=dict)  # Their numbers, by container and name.
     operands: int = 0
 
 
@@ -75,13 +87,13 @@ class _Reader:
             with file.refusals.watch(name, operator):
                 if problem is not None:
                     raise UnsupportedError(problem)
-                if not outputs:
-                    raise UnsupportedError("it has no outputs")
                 while inputs and inputs[-1] == LEFT_OUT:
                     inputs = inputs[:-1]
                 read = [None if index == LEFT_OUT else self._tensor(index) for index in inputs]
                 converter = find_converter(operator, read, list(map(self._tensor, outputs)))
-                options, changed = read_options(table)
+                options, changed = self._options(operator, table)
+                if "intermediates" in converter.keywords:
+                    options["intermediates"] = tuple(map(self._tensor, numbers(table, "Intermediates")))
                 converter.check(read, options, changed)
                 for option in [option for option in options if option.endswith("_subgraph_index")]:
                     options[option] = self._inner(options[option])
@@ -92,10 +104,19 @@ class _Reader:
 
     def subgraph(self, nodes: tuple[SourceNode, ...], key: str | None = None, signature: Any = None) -> Subgraph:
         inputs, outputs = (self._ports(side, signature) for side in ("Inputs", "Outputs"))
-        if not outputs:
+        if not outputs and len(self._path) == 1:
             raise ModelError("the graph has no outputs")
         _check_order(subgraph := Subgraph(key, self._path[-1], inputs, outputs, nodes, self.tensors))
         return subgraph
+
+    def _options(self, operator: str, table: Any) -> tuple[dict[str, Any], list[str]]:
+        if operator in CUSTOM_OPTIONS:
+            return CUSTOM_OPTIONS[operator](vector(table, "CustomOptions").tobytes()), []
+        options, changed = read_options(table)
+        if operator != "VAR_HANDLE":
+            return options, changed
+        key, known = (text(options.get("container")), text(options.get("shared_name"))), self._file.resources
+        return {"resource": known.setdefault(key, len(known)), "name": "/".join(filter(None, key))}, []
 
     def _inner(self, number: int) -> Subgraph | None:
         if number in self._path or len(self._path) > MAX_NESTING:
@@ -112,6 +133,9 @@ class _Reader:
     def _ports(self, side: str, signature: Any) -> tuple[tuple[str, int], ...]:
         indices = numbers(self._graph, side)
         named = [(self._tensor(index).name, index) for index in indices]
+        for name, index in named if len(self._path) == 1 else ():
+            if self._graph.Tensors(index).Type() == tflite.TensorType.RESOURCE:
+                raise UnsupportedError(f'"{name}" is a resource, and inputs and outputs must be tensors')
         if signature is not None:
             named = [(text(each.Name()), each.TensorIndex()) for each in tables(signature, side, MAX_LIST)]
             if {index for _, index in named} != set(indices) or len({name for name, _ in named if name}) < len(named):
@@ -133,7 +157,7 @@ class _Reader:
             name = self._name(index)
             try:
                 with reading():
-                    self.tensors[index] = read_tensor(self._graph.Tensors(index), name, self._model, self._file.content)
+                    self.tensors[index] = read_tensor(self._graph, index, name, self._model, self._file.content)
             except ModelError as error:
                 raise ModelError(f'the tensor "{name}": {error}') from None
         return self.tensors[index]
@@ -148,7 +172,7 @@ def _operator(code: Any) -> tuple[str, str | None]:
         name = text(code.CustomCode()) or "CUSTOM"
         if name.startswith("Flex"):
             return name, "a TensorFlow operator; convert the model without SELECT_TF_OPS"
-        return name, "a custom operator"
+        return name, None if name in CUSTOM_OPTIONS else "a custom operator"
     name = names_of(tflite.BuiltinOperator).get(number, f"builtin operator {number}")
     return name, None if name in CONVERTERS or name in QUANTIZED_CONVERTERS else ""
 

@@ -84,9 +84,10 @@ def text(raw: bytes | None) -> str:
 
 def read_options(operator: Any) -> tuple[dict[str, Any], list[str]]:
     """An operator's options by their names in the schema, and the names of those that differ from their defaults."""
-    if not operator.BuiltinOptionsType() or (union := operator.BuiltinOptions()) is None:
+    field = "BuiltinOptions2" if operator.BuiltinOptions2Type() else "BuiltinOptions"  # A union holds only 255 kinds.
+    if not (number := getattr(operator, f"{field}Type")()) or (union := getattr(operator, field)()) is None:
         return {}, []
-    if (kind := names_of(tflite.BuiltinOptions).get(operator.BuiltinOptionsType())) is None:
+    if (kind := names_of(getattr(tflite, field)).get(number)) is None:
         raise UnsupportedError("its options are newer than the installed tflite package")
     defaults, slots = _description(kind)
     # Reading one field more than the schema has is enough: a writer leaves out trailing fields that are not set.
@@ -111,7 +112,8 @@ def _description(kind: str) -> tuple[Mapping[str, Any], int]:
 def _fields(table: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for field in vars(type(table)):
-        if re.match("_|Init$|GetRootAs|.*(AsNumpy|Length|IsNone|BufferHasIdentifier)$", field):
+        # A composite's attributes may be long, and are only for those who do not run its decomposition.
+        if re.match("_|Init$|GetRootAs|CompositeAttributes|.*(AsNumpy|Length|IsNone|BufferHasIdentifier)$", field):
             continue
         name = _snake_case(field)
         found[name] = numbers(table, field) if hasattr(table, f"{field}AsNumpy") else getattr(table, field)()

@@ -13,6 +13,7 @@ from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.problems import Refusals, blame
 from tilewright.frontends.tflite.operands import Operand
+from tilewright.frontends.tflite.resources import Resources
 from tilewright.frontends.tflite.table import Converter
 from tilewright.frontends.tflite.tensors import Tensor
 from tilewright.relay_like import Value
@@ -29,6 +30,16 @@ class SourceNode:
     outputs: tuple[int, ...]
     options: Mapping[str, Any]
     updates: Mapping[int, int]  # The variables that it overwrites, by their position among its inputs.
+
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        return [x for x in self.options.values() if isinstance(x, Subgraph)]
+
+    @cached_property
+    def assigns(self) -> bool:
+        """Whether it may change a resource variable. CALL_ONCE has done so before the first call."""
+        inner = (node for graph in self.subgraphs for node in graph.nodes if self.operator != "CALL_ONCE")
+        return self.operator == "ASSIGN_VARIABLE" or any(node.assigns for node in inner)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +62,23 @@ class Subgraph:
 
     @cached_property
     def draws(self) -> bool:
-        inner = (x for node in self.nodes for x in node.options.values() if isinstance(x, Subgraph))
+        inner = (x for node in self.nodes for x in node.subgraphs)
         return any(node.converter.draws for node in self.nodes) or any(graph.draws for graph in inner)
 
-    def call(self, b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
-        """As a branch, or as a part of a loop."""
+    def call(self, b: FoldingBuilder, inputs: Sequence[Value], resources: Resources) -> list[Value]:
+        """As a branch, a part of a loop, or a decomposition."""
         wanted = [self.tensors[index].dtype for _, index in self.inputs]
         if (found := [x.dtype for x in inputs]) != wanted:
             raise ModelError(f"subgraph {self.number} takes {', '.join(wanted)}, and is given {', '.join(found)}")
-        return self.build(b, inputs, [index for _, index in self.outputs], f"subgraph {self.number}")
+        return self.build(b, inputs, [index for _, index in self.outputs], f"subgraph {self.number}", resources)
 
-    def build(self, b: FoldingBuilder, inputs: Sequence[Value], outputs: Sequence[int], name: str) -> list[Value]:
-        """These tensors, from the inputs and then the variables. `name` is what messages call the subgraph."""
+    def build(
+        self, b: FoldingBuilder, inputs: Sequence[Value], outputs: Sequence[int], name: str, resources: Resources
+    ) -> list[Value]:
+        """These tensors and then the resources that are changing, from the inputs and then the variables.
+
+        `name` is what messages call the subgraph.
+        """
         tensors, refusals, sources = self.tensors, Refusals(), b.sources
         known: dict[int, Operand | None] = {LEFT_OUT: None}
         known |= {index: Operand(x, b.constant(x.data)) for index, x in tensors.items() if x.data is not None}
@@ -77,11 +93,16 @@ class Subgraph:
                 # Scales may be extreme, and what overflows with them is caught where it is used.
                 with blame(name), refusals.watch(node.name, node.operator), np.errstate(all="ignore"):
                     read, written = [known[index] for index in node.inputs], [tensors[index] for index in node.outputs]
-                    results, updated = node.converter.run(b, read, written, node.options)
-                    known |= {index: updated[position] for position, index in node.updates.items()}
+                    if node.assigns:
+                        results, resources = node.converter.run_with(b, read, written, node.options, resources)
+                    elif node.converter.takes_resources:
+                        results, _ = node.converter.run_with(b, read, written, node.options, resources.frozen())
+                    else:
+                        results, updated = node.converter.run(b, read, written, node.options)
+                        known |= {index: updated[position] for position, index in node.updates.items()}
                     known.update(zip(node.outputs, results))
         finally:
             # Also if the import stops at a question, so that the user need not run the model to hear of these.
             refusals.raise_if_any(name)
         b.sources = sources
-        return [operand.value for index in outputs if (operand := known[index])]
+        return [operand.value for index in outputs if (operand := known[index])] + resources.values

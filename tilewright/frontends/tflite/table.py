@@ -10,6 +10,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.converter import BaseConverter, F, registering
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.tflite.operands import ACTIVATIONS, Grid, Operand, clipped, dequantized, quantized
+from tilewright.frontends.tflite.resources import Resources
 from tilewright.frontends.tflite.tensors import COMPLEX, Tensor
 from tilewright.relay_like.ops.quantized import BYTES
 
@@ -26,7 +27,8 @@ REDUNDANT = {
     *("depth_multiplier", "in_data_type", "out_data_type", "out_type", "output_type", "quantized_bias_type"),
     *("num", "num_splits", "values_count", "asymmetric_quantize_inputs", "pot_scale_int16"),
 }
-_FROM_OUTPUTS = ("output", "output_count", "dtype")
+WITH_INT16 = (*BYTES, "int16")
+_FROM_CONTEXT = ("output", "output_count", "dtype", "resources")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Converter(BaseConverter):
     dtypes: Sequence[str] = BYTES  # Of the quantised tensors that it takes as operands.
     updates: Sequence[int] = ()  # The positions of the inputs whose new values follow its results.
 
+    @property
+    def takes_resources(self) -> bool:
+        return "resources" in self.keywords
+
     def check(self, inputs: Sequence[Tensor | None], options: Mapping[str, Any], changed: Collection[str]) -> None:
         """`changed` are the options that differ from their defaults."""
         for name in changed:
@@ -44,12 +50,12 @@ class Converter(BaseConverter):
                 raise UnsupportedError(f"the option {name} = {options[name]} is not supported")
         if ACTIVATION not in self.keywords and options.get(ACTIVATION, "NONE") not in ACTIVATIONS:
             raise UnsupportedError(f"the fused activation {options[ACTIVATION]} is not supported")
-        if missing := self.missing({*options, *_FROM_OUTPUTS}):
+        if missing := self.missing({*options, *_FROM_CONTEXT}):
             raise ModelError(f"the option {missing[0]} is missing")
         slots = self.inputs
         if self.max_inputs is not None and len(inputs) > self.max_inputs:
             raise ModelError(f"it has {len(inputs)} inputs, and takes {len(slots)}")
-        for position in range(max(len(inputs), len(slots))):
+        for position in range(max(len(inputs), len(slots) - (self.takes_resources and self.max_inputs is None))):
             slot = slots[min(position, len(slots) - 1)]
             optional = slot.default is None or "None" in str(slot.annotation)
             if not optional and (position >= len(inputs) or inputs[position] is None):
@@ -95,6 +101,19 @@ class Converter(BaseConverter):
         imaginary = call([x and (x.imaginary or x.value) for x in inputs]) if is_complex else ()
         return _typed(outputs, results, imaginary), updated
 
+    def run_with(
+        self,
+        b: FoldingBuilder,
+        inputs: Sequence[Operand | None],
+        outputs: Sequence[Tensor],
+        options: Mapping[str, Any],
+        resources: Resources,
+    ) -> tuple[list[Operand], Resources]:
+        """As `run`, for a converter that `takes_resources`."""
+        keywords = self.accepted({**options, "resources": resources})
+        results, resources = resources.split(self.call(b, *[x and x.value for x in inputs], **keywords))
+        return _typed(outputs, results), resources
+
 
 def _typed(outputs: Sequence[Tensor], results: Sequence[Any], imaginary: Sequence[Any] = ()) -> list[Operand]:
     if len(results) != len(outputs):
@@ -124,33 +143,42 @@ def converter(
     of them. Its keyword-only parameters are the options that it reads; a node that sets any other is refused. `dtype`
     receives that of the first output, and `output_count` their number. A fused activation is applied to its result.
     With `takes_operands` the inputs are `Operand`s, and a complex result is returned as its two parts.
-    The new values of the inputs that it `updates` follow its results.
+    The new values of the inputs that it `updates` follow its results. So do those of `resources.changing`, if it has
+    the keyword `resources`. `intermediates` receives the tensors that hold the scales of its inner steps.
     """
     traits = {"quantized": quantized, "takes_operands": takes_operands, "exact": quantized != "real"}
     return registering(CONVERTERS, operators, Converter, updates=updates, draws=draws, **traits)
 
 
 def quantized_converter(
-    *operators: str, exact: bool = True, hybrid: bool = False, dtypes: Sequence[str] = BYTES
+    *operators: str,
+    exact: bool = True,
+    hybrid: bool = False,
+    dtypes: Sequence[str] = BYTES,
+    updates: Sequence[int] = (),
 ) -> Callable[[F], F]:
     """The same for quantised tensors. The inputs are `Operand`s, and `output` is the result's activated `Grid`.
 
     With `hybrid` it also takes float32 activations with int8 weights, and `output` then is None.
     """
     traits = {"quantized": "weights" if hybrid else "refused", "takes_operands": True, "exact": exact}
-    return registering(QUANTIZED_CONVERTERS, operators, Converter, dtypes=dtypes, **traits)
+    return registering(QUANTIZED_CONVERTERS, operators, Converter, dtypes=dtypes, updates=updates, **traits)
 
 
 def find_converter(operator: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Converter:
     plain, special = CONVERTERS.get(operator), QUANTIZED_CONVERTERS.get(operator)
     tensors = [each for each in (*inputs, *outputs) if each]
+    if not outputs and not (plain and plain.takes_resources):
+        raise UnsupportedError("it has no outputs")
     if any(each.dtype == COMPLEX for each in tensors):
-        moved = plain and plain.quantized == "stored" and outputs[0].dtype == COMPLEX
+        moved = plain and plain.quantized == "stored" and not plain.takes_resources and outputs[0].dtype == COMPLEX
         if not (plain and (plain.takes_operands or moved)):
             raise UnsupportedError("it is not supported on complex numbers")
     coded = sorted({each.dtype for each in tensors if each.is_quantized})
     if plain and not coded:
         return plain
+    if plain and plain.quantized == "weights" and outputs[0].dtype == "float32":
+        special = None
     found = special or plain
     assert found is not None
     if found.quantized == "weights" and outputs[0].dtype == "float32":

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
@@ -20,6 +21,8 @@ from tilewright.relay_like.packed_matrix import unpack_fields
 
 MAX_RANK = 16
 COMPLEX = "complex64"  # The graph has no such dtype, so these are two tensors of float32.
+# The `tflite` package predates quantisation by blocks: its number among the details, and the places of its fields.
+_BLOCKWISE, _SCALES, _ZEROS, _BLOCK_SIZE, _BLOCK_SHAPE = 2, 4, 6, 8, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +31,12 @@ class Quantization:
 
     scale: Array
     zero: Array
+    block: int = 0  # If it is set, so many consecutive elements of a row share each scale.
 
     def check_scales(self) -> None:
-        if (bad := self.scale[~((self.scale > 0) & np.isfinite(self.scale))]).size:
+        """A channel that has been pruned has no range, and so the scale 0."""
+        is_allowed = self.scale >= 0 if self.scale.ndim else self.scale > 0
+        if (bad := self.scale[~(is_allowed & np.isfinite(self.scale))]).size:
             raise ModelError(f"it has the scale {bad[0]}; a scale must be positive and finite")
 
 
@@ -50,7 +56,10 @@ class Tensor:
         return self.quantization is not None and self.dtype in QUANTIZED
 
 
-def read_tensor(table: Any, name: str, model: Any, content: bytes) -> Tensor:
+def read_tensor(graph: Any, index: int, name: str, model: Any, content: bytes) -> Tensor:
+    """The handle of a resource variable is its number, as in LiteRT."""
+    if (table := graph.Tensors(index)).Type() == tflite.TensorType.RESOURCE:
+        return Tensor(name, (), (), "int32", None, False, None)
     shape, signature = numbers(table, "Shape"), numbers(table, "ShapeSignature")
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise ModelError(f"its shape {list(shape[: MAX_RANK + 1])} is impossible")
@@ -69,7 +78,11 @@ def read_tensor(table: Any, name: str, model: Any, content: bytes) -> Tensor:
     if data is not None:
         data.flags.writeable = False  # Otherwise each graph would copy it.
     dynamic_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
-    return Tensor(name, shape, dynamic_axes, dtype, _quantization(table, name, shape, dtype), table.IsVariable(), data)
+    if dtype == "int8" and (found := table.Quantization()) and found.DetailsType() == _BLOCKWISE:
+        quantization: Quantization | None = _blocks(found.Details(), name, shape, graph, model, content)
+    else:
+        quantization = _quantization(table, name, shape, dtype)
+    return Tensor(name, shape, dynamic_axes, dtype, quantization, table.IsVariable(), data)
 
 
 def _buffer(index: int, model: Any, content: bytes) -> Array:
@@ -98,7 +111,7 @@ def _quantization(tensor: Any, name: str, shape: tuple[int, ...], dtype: str) ->
     if table is None or dtype == COMPLEX or not dtypes.is_integer(dtype):
         return None
     if table.DetailsType():
-        raise UnsupportedError(f'the tensor "{name}" is quantised by blocks, or in a custom way')
+        raise UnsupportedError(f'the tensor "{name}" is quantised along several axes, or in a custom way')
     scales, zeros = vector(table, "Scale"), vector(table, "ZeroPoint")
     if not scales.size:
         return None
@@ -117,3 +130,22 @@ def _quantization(tensor: Any, name: str, shape: tuple[int, ...], dtype: str) ->
     if dtype in QUANTIZED:
         found.check_scales()
     return found
+
+
+def _blocks(details: Any, name: str, shape: tuple[int, ...], graph: Any, model: Any, content: bytes) -> Quantization:
+    """The scales and any zero points are tensors of their own."""
+    if details is None:
+        raise ModelError("its blocks are not described")
+    scales, zeros, size = (details.GetSlot(slot, 0, Int32Flags) for slot in (_SCALES, _ZEROS, _BLOCK_SIZE))
+    has_zeros = zeros > 0 and _buffer(entry(graph, "Tensors", zeros).Buffer(), model, content).any()
+    if len(shape) != 2 or details.Offset(_BLOCK_SHAPE) or has_zeros:
+        raise UnsupportedError(f'the blocks of "{name}" must be runs in the rows of a matrix, with no zero points')
+    if size < 1 or shape[1] % size:
+        raise ModelError(f"its rows of {shape[1]} are no whole blocks of {size}")
+    table, dims = entry(graph, "Tensors", scales), (shape[0], shape[1] // size)
+    if (stored := names_of(tflite.TensorType).get(table.Type(), "").lower()) not in ("float16", "bfloat16", "float32"):
+        raise ModelError("the scales of its blocks are not floats")
+    found = _elements(_buffer(table.Buffer(), model, content), stored, math.prod(dims)).astype(np.float32)
+    if not np.isfinite(found).all():
+        raise ModelError("the scales of its blocks are not finite")
+    return Quantization(found.reshape(dims), np.zeros((), np.int8), size)

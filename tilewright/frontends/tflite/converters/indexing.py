@@ -13,7 +13,8 @@ from tilewright.frontends.recipes.indexing import gather_in_batches, one_hot
 from tilewright.frontends.recipes.selection import never_negative, nonzero
 from tilewright.frontends.recipes.slicing import clamped, clamped_run, or_the_rest, pieces
 from tilewright.frontends.symbolic.integers import assume, from_the_front, is_symbolic
-from tilewright.frontends.tflite.table import converter
+from tilewright.frontends.tflite.operands import Grid, Operand, dequantized, in_blocks
+from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis, to_integers, to_tuple
 from tilewright.relay_like.ops.stages import replaced
@@ -141,5 +142,12 @@ def gather_nd(b: FoldingBuilder, x: Value, indices: Value) -> Any:
 
 
 converter("WHERE")(lambda b, condition: b.transpose(nonzero(b, condition), perm=(1, 0)))
-converter("EMBEDDING_LOOKUP", quantized="weights")(lambda b, indices, table: gather(b, table, indices))
+converter("EMBEDDING_LOOKUP")(lambda b, indices, table: gather(b, table, indices))
 converter("ONE_HOT")(one_hot)
+
+
+@quantized_converter("EMBEDDING_LOOKUP", hybrid=True)
+def quantized_embedding_lookup(b: FoldingBuilder, indices: Operand, table: Operand, *, output: Grid | None) -> Any:
+    if output is None and (matrix := in_blocks(table)):
+        return matrix.look_up(b, _checked(b, indices.value, table.tensor.shape[0]))
+    return gather(b, table.value if output else dequantized(b, table), indices.value)

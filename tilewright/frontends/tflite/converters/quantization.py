@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.frontends.folding import FoldingBuilder
-from tilewright.frontends.tflite.operands import Grid, Operand, centred, dequantized, quantized, requantized
+from tilewright.frontends.tflite.operands import Grid, Operand, centred, dequantized, quantized, requantized, saturated
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_choice
@@ -19,8 +19,7 @@ def quantize(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     if x.value.dtype == "float32":
         return quantized(b, x.value, output)
     if x.grid.scale == output.scale:  # As between uint8 and int8, at the ends of many models.
-        steps = b.add(centred(b, x), output.zero)
-        return b.convert(b.clamp(steps, output.low, output.high), output.dtype)
+        return saturated(b, centred(b, x), output)
     return requantized(b, centred(b, x), [x.grid.scale], output)
 
 

@@ -11,7 +11,7 @@ from tilewright.frontends.recipes.axes import read_axes, read_axis
 from tilewright.frontends.recipes.formulas import position_of
 from tilewright.frontends.tflite.fixed_point import split
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, ratio, requantized
-from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.frontends.tflite.table import WITH_INT16, converter, quantized_converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import to_axis
 
@@ -35,13 +35,13 @@ converter("REDUCE_ANY")(partial(_reduce, "reduce_max"))
 converter("REDUCE_ALL")(partial(_reduce, "reduce_min"))
 
 
-@quantized_converter("SUM")
+@quantized_converter("SUM", dtypes=WITH_INT16)
 def quantized_sum(b: FoldingBuilder, x: Operand, axes: Operand, *, output: Grid, keep_dims: bool = False) -> Any:
     total = _reduce("reduce_sum", b, centred(b, x), axes.value, keep_dims=keep_dims)
     return requantized(b, total, [x.grid.scale], output)
 
 
-@quantized_converter("MEAN")
+@quantized_converter("MEAN", dtypes=WITH_INT16)
 def quantized_mean(b: FoldingBuilder, x: Operand, axes: Operand, *, output: Grid, keep_dims: bool = False) -> Any:
     total = _reduce("reduce_sum", b, centred(b, x), axes.value, keep_dims=keep_dims)
     count = math.prod(shape_of(x.value)[axis] for axis in _axes(b, x.value, axes.value)) or 1

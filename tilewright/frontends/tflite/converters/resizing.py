@@ -13,13 +13,15 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of
 from tilewright.frontends.recipes.resampling import blend, pick
 from tilewright.frontends.symbolic.integers import assume
 from tilewright.frontends.tflite.converters.windows import channels_first, channels_last
+from tilewright.frontends.tflite.fixed_point_graph import halved
 from tilewright.frontends.tflite.operands import Operand
-from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.frontends.tflite.table import WITH_INT16, converter, quantized_converter
 from tilewright.relay_like import Value
 from tilewright.relay_like.ops.checks import check_choice
 
 MAX_SIZE = 1 << 20
-UNIT = 1 << 10  # One element, in the coordinates of the int8 kernel.
+UNIT_BITS = 10
+UNIT = 1 << UNIT_BITS  # One element, in the coordinates of the kernel for integers.
 
 
 def _axes(b: FoldingBuilder, x: Value, size: Value) -> list[tuple[int, int, int]]:
@@ -73,18 +75,20 @@ def resize_bilinear(b: FoldingBuilder, x: Value, size: Value, *, alignment: _Ali
     return channels_last(b, x)
 
 
-@quantized_converter("RESIZE_BILINEAR", exact=False)
+@quantized_converter("RESIZE_BILINEAR", exact=False, dtypes=WITH_INT16)
 def quantized_resize_bilinear(b: FoldingBuilder, x: Operand, size: Operand, *, alignment: _Alignment) -> Any:
-    """The kernel for int8 is in fixed point, and is matched exactly. That for uint8 is in float."""
+    """The kernel for int8 and int16 is in fixed point, and is matched exactly. That for uint8 is in float."""
     dtype = x.value.dtype
     if dtype == "uint8":
         reals = resize_bilinear(b, b.convert(x.value, "float32"), size.value, alignment=alignment)
         return b.convert(b.add(reals, 0.5), dtype)
-    image = b.convert(channels_first(b, x.value), "int32")
+    image = b.convert(channels_first(b, x.value), "int64" if dtype == "int16" else "int32")
     for axis, old, new in reversed(_axes(b, image, size.value)):
         source, result = alignment.spans(b, old, new)
         step = b.div(b.add(b.mul(source, UNIT), b.div(result, 2)), result)
         first = b.mul(b.sub(b.div(step, 2), UNIT // 2), int(alignment.half_pixel_centers))
         at = b.add(b.mul(b.positions(new), step), first)
         image = blend(b, image, axis, *_neighbours(b, at, b.div(at, UNIT), b.div(b.add(at, UNIT - 1), UNIT), old, UNIT))
+    if dtype == "int16":
+        return channels_last(b, b.convert(halved(b, image, 2 * UNIT_BITS), dtype))
     return channels_last(b, b.requantize(image, np.float64(UNIT**-2), np.zeros((), dtype), rounding="once"))

@@ -19,7 +19,7 @@ from tilewright.frontends.recipes.resampling import pick
 from tilewright.frontends.recipes.reshaping import reshape_with_gaps
 from tilewright.frontends.recipes.stopping import require
 from tilewright.frontends.symbolic.integers import as_size, assume, most
-from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, clipped, looked_up
+from tilewright.frontends.tflite.operands import Grid, Operand, all_values, clipped, looked_up
 from tilewright.frontends.tflite.table import converter, quantized_converter
 from tilewright.frontends.tflite.tensors import MAX_RANK
 from tilewright.relay_like import Value
@@ -73,7 +73,7 @@ def quantized_concatenation(b: FoldingBuilder, *xs: Operand, output: Grid, axis:
             raise ModelError(f'"{x.tensor.name}" must be quantised as the result is; only uint8 may differ')
         ratio = x.grid.scale * (1 / output.scale)
         return looked_up(
-            b, x.value, output.nearest(all_bytes("uint8").astype(np.float32) * ratio - x.grid.zero * ratio)
+            b, x.value, output.nearest(all_values("uint8").astype(np.float32) * ratio - x.grid.zero * ratio)
         )
 
     return b.concat(*map(rescaled, xs), axis=axis)

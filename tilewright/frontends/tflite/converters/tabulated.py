@@ -1,4 +1,4 @@
-"""Functions of one quantised byte, as tables of their 256 results."""
+"""Functions of one quantised number, as tables of all their results."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import Array
+from tilewright.errors import ModelError
 from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.recipes.stopping import require
-from tilewright.frontends.tflite.fixed_point import hard_swish_steps
-from tilewright.frontends.tflite.operands import Grid, Operand, all_bytes, looked_up
-from tilewright.frontends.tflite.table import quantized_converter
+from tilewright.frontends.tflite import int16_tables
+from tilewright.frontends.tflite.fixed_point import hard_swish_steps, power_of_two
+from tilewright.frontends.tflite.operands import Grid, Operand, all_values, looked_up
+from tilewright.frontends.tflite.table import WITH_INT16, quantized_converter
+from tilewright.frontends.tflite.wide_products import check_symmetric
 
 
 def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -24,27 +27,46 @@ def _rounded(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 _exp, _tanh = _rounded(np.exp), _rounded(np.tanh)
 _erfc = _rounded(np.vectorize(math.erfc))
-_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "ELU": lambda x: np.where(x < 0, _rounded(np.expm1)(x), x),
-    "EXP": _exp,
-    "LOG": _rounded(np.log),
-    "LOGISTIC": lambda x: 1 / (1 + _exp(-x)),
-    "TANH": _tanh,
-}
 
 
 def _reals(grid: Grid) -> Array:
-    return (all_bytes(grid.dtype) - grid.zero).astype(np.float32) * grid.scale
+    return (all_values(grid.dtype) - grid.zero).astype(np.float32) * grid.scale
 
 
 def _tabulate(function: Callable[[Array], Array], b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
-    # Where the function is undefined, the table holds the lowest value.
-    steps = np.nan_to_num(function(_reals(x.grid)) * (1 / output.scale), nan=-np.inf)
-    return looked_up(b, x.value, output.nearest(steps))
+    if x.grid.dtype == "int16":
+        check_symmetric(x.grid, output)
+        return looked_up(b, x.value, int16_tables.interpolated(function, x.grid.scale, 0, output.scale))
+    return looked_up(b, x.value, output.nearest(function(_reals(x.grid)) * (1 / output.scale)))
 
 
-for _name, _function in _FUNCTIONS.items():
-    quantized_converter(_name)(partial(_tabulate, _function))
+def _squash(
+    function: Callable[[Array], Array],
+    table: Callable[[np.float32], Array],
+    b: FoldingBuilder,
+    x: Operand,
+    *,
+    output: Grid,
+) -> Any:
+    if x.grid.dtype != "int16":
+        return _tabulate(function, b, x, output=output)
+    check_symmetric(x.grid, output)
+    if power_of_two(output.scale) != -15:
+        raise ModelError(f"its result must have the scale 1/32768, not {output.scale}")
+    return looked_up(b, x.value, table(x.grid.scale))
+
+
+quantized_converter("ELU")(partial(_tabulate, lambda x: np.where(x < 0, _rounded(np.expm1)(x), x)))
+quantized_converter("EXP", dtypes=WITH_INT16)(partial(_tabulate, _exp))
+quantized_converter("LOGISTIC", dtypes=WITH_INT16)(partial(_squash, lambda x: 1 / (1 + _exp(-x)), int16_tables.sigmoid))
+quantized_converter("TANH", dtypes=WITH_INT16)(partial(_squash, _tanh, int16_tables.tanh))
+
+
+@quantized_converter("LOG", dtypes=WITH_INT16)
+def log(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
+    """Where it is undefined it is the lowest value, which is finite, so that a table can interpolate from it."""
+    lowest = _reals(output).min()
+    return _tabulate(lambda x: np.where(x > 0, _rounded(np.log)(x), lowest), b, x, output=output)
 
 
 def _check_root(b: FoldingBuilder, x: Operand) -> None:
@@ -52,20 +74,21 @@ def _check_root(b: FoldingBuilder, x: Operand) -> None:
         require(b, b.less_equal(x.grid.zero_point, x.value), "the square root of a negative number")
 
 
-@quantized_converter("RSQRT", exact=False)
+@quantized_converter("RSQRT", exact=False, dtypes=WITH_INT16)
 def rsqrt(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     _check_root(b, x)
-    return _tabulate(lambda x: 1 / np.sqrt(x), b, x, output=output)
+    highest = _reals(output).max()
+    return _tabulate(lambda x: np.where(x > 0, 1 / np.sqrt(x), highest), b, x, output=output)
 
 
-@quantized_converter("SQRT")
+@quantized_converter("SQRT", dtypes=WITH_INT16)
 def sqrt(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
     """This kernel alone rounds down."""
     _check_root(b, x)
     return looked_up(b, x.value, output.nearest(np.floor(np.sqrt(_reals(x.grid)) / output.scale)))
 
 
-@quantized_converter("GELU")
+@quantized_converter("GELU", dtypes=WITH_INT16)
 def gelu(b: FoldingBuilder, x: Operand, *, output: Grid, approximate: bool = False) -> Any:
     def function(x: Array) -> Any:
         if approximate:
@@ -77,5 +100,5 @@ def gelu(b: FoldingBuilder, x: Operand, *, output: Grid, approximate: bool = Fal
 
 @quantized_converter("HARD_SWISH")
 def hard_swish(b: FoldingBuilder, x: Operand, *, output: Grid) -> Any:
-    steps = hard_swish_steps(all_bytes(x.grid.dtype) - x.grid.zero, x.grid.scale, output.scale)
+    steps = hard_swish_steps(all_values(x.grid.dtype) - x.grid.zero, x.grid.scale, output.scale)
     return looked_up(b, x.value, output.nearest(steps))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +18,11 @@ from tilewright.frontends.folding import FoldingBuilder, shape_of, size_of
 from tilewright.frontends.recipes.formulas import Formula
 from tilewright.frontends.recipes.padding import same_padding
 from tilewright.frontends.symbolic.integers import assume
-from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias
+from tilewright.frontends.tflite.converters.products import bias_of, per_channel, with_bias, with_wide_bias
 from tilewright.frontends.tflite.hybrid import to_bytes
 from tilewright.frontends.tflite.operands import Grid, Operand, centred, requantized
-from tilewright.frontends.tflite.table import converter, quantized_converter
+from tilewright.frontends.tflite.table import WITH_INT16, converter, quantized_converter
+from tilewright.frontends.tflite.wide_products import check_symmetric, is_narrow, nearest, wide_requantized, wide_sums
 from tilewright.relay_like import Value
 
 MAX_REACH = 1 << 16  # Of a window, and of a stride.
@@ -91,9 +93,14 @@ def _quantized_conv(
     *,
     output: Grid | None,
     steps: _DilatedSteps,
+    quantized_bias_type: int = 0,
 ) -> Any:
     image, filters, window = _factors(b, x.value, weights.value, filter_axis, steps)
     scales, zero = per_channel(weights, filter_axis, 2)
+    if output is not None and image.dtype == "int16":
+        depth = math.prod(shape_of(filters)[1:])
+        sums = wide_sums(b, image, depth, lambda part, own: b.integer_conv(part, filters, own, **window))
+        return _from_wide(b, sums, bias, x.grid, scales, output, is_narrow(bias, quantized_bias_type))
     if output is not None:
         sums = b.integer_conv(image, filters, x.grid.zero_point, *zero, **window)
         return _requantized(b, sums, bias, x.grid, scales, output)
@@ -112,9 +119,18 @@ def _requantized(b: FoldingBuilder, sums: Value, bias: Operand | None, grid: Gri
     return channels_last(b, requantized(b, sums, [grid.scale, scales], output))
 
 
+def _from_wide(
+    b: FoldingBuilder, sums: Value, bias: Operand | None, grid: Grid, scales: Array, output: Grid, narrow: bool
+) -> Any:
+    check_symmetric(grid, output)
+    if narrow:
+        return _requantized(b, b.convert(sums, "int32"), bias, grid, scales, output)
+    return channels_last(b, wide_requantized(b, with_wide_bias(b, sums, bias, 2), [grid.scale, scales], output))
+
+
 for _name, _axis in (("CONV_2D", 0), ("DEPTHWISE_CONV_2D", 3)):
     converter(_name)(partial(_conv, _axis))
-    quantized_converter(_name, hybrid=True)(partial(_quantized_conv, _axis))
+    quantized_converter(_name, hybrid=True, dtypes=WITH_INT16)(partial(_quantized_conv, _axis))
 
 
 def _spread(b: FoldingBuilder, shape: Value, weights: Value, x: Value, steps: _Steps) -> Any:
@@ -136,7 +152,15 @@ def transpose_conv(
     return channels_last(b, with_bias(b, _spread(b, shape, weights, x, steps), bias, 2))
 
 
-@quantized_converter("TRANSPOSE_CONV", hybrid=True)
+@converter("Convolution2DTransposeBias")
+def mediapipe_transpose_conv(b: FoldingBuilder, x: Value, weights: Value, bias: Value, *, steps: _Steps) -> Any:
+    """No shape is given. SAME takes off what a convolution of the input, and not of the result, would add."""
+    x, weights = channels_first(b, x), channels_first(b, weights, (3, 0, 1, 2))
+    pads = steps.pads(shape_of(x)[2:], shape_of(weights)[2:])
+    return channels_last(b, with_bias(b, b.conv_transpose(x, weights, strides=steps.strides, pads=pads), bias, 2))
+
+
+@quantized_converter("TRANSPOSE_CONV", hybrid=True, dtypes=WITH_INT16)
 def quantized_transpose_conv(
     b: FoldingBuilder,
     shape: Operand,
@@ -146,8 +170,12 @@ def quantized_transpose_conv(
     *,
     output: Grid | None,
     steps: _Steps,
+    quantized_bias_type: int = 0,
 ) -> Any:
     scales = per_channel(weights, 0, 2)[0]
+    if output is not None and x.value.dtype == "int16":
+        sums = _spread(b, shape.value, b.convert(weights.value, "int64"), b.convert(x.value, "int64"), steps)
+        return _from_wide(b, sums, bias, x.grid, scales, output, is_narrow(bias, quantized_bias_type))
     if output is not None:
         sums = _spread(b, shape.value, centred(b, weights), centred(b, x), steps)
         return _requantized(b, sums, bias, x.grid, scales, output)
@@ -162,6 +190,9 @@ def _pool(pool: Formula, b: FoldingBuilder, x: Value, *, steps: _Steps, filter_h
 
 
 def _average(b: FoldingBuilder, x: Value, **window: Any) -> Any:
+    if x.dtype == "int16":
+        # The sums are exact. The margin is above the error of the division, and below the spacing of the quotients.
+        return b.convert(nearest(b, b.average_pool(b.convert(x, "float64"), **window), 1e-10), x.dtype)
     return b.call("quantized_average_pool" if dtypes.is_integer(x.dtype) else "average_pool", x, **window)
 
 
