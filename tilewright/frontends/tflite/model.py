@@ -62,22 +62,24 @@ class TfliteModel:
 
     @property
     def function(self) -> Function:
-        """State of a dynamic shape can only start as zeros, so it is kept less its zero point, wrapping."""
-        initial = [_initial(self.graph.tensors[index]) for _, index in self.graph.variables]
+        offsets, function = self.offsets, self.returning([*self.graph.outputs, *self.graph.variables])
+        initial = [None if name in offsets else _initial(self.graph.tensors[n]) for name, n in self.graph.variables]
         initial += [each.initial for each in self.resources if each.is_assigned]
-        offsets = {}  # By position from the end, which is the same among the inputs and the outputs.
-        for n in range(-len(initial), 0):
-            if (first := initial[n]) is not None and any(isinstance(size, str) for size in self.inputs[n].shape or ()):
-                offsets[n], initial[n] = int(first.max(initial=-128)), None
-        function = self.returning([*self.graph.outputs, *self.graph.variables])
 
-        def moved(op: Callable[..., Value], values: Sequence[Value]) -> list[Value]:
-            return [op(x, offsets[n]) if n in offsets else x for n, x in enumerate(values, -len(values))]
+        def moved(op: Callable[..., Value], ports: Sequence[Port], values: Sequence[Value]) -> list[Value]:
+            return [op(x, offsets[port.name]) if port.name in offsets else x for port, x in zip(ports, values)]
 
         def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
-            return moved(b.sub, function.build(b, moved(b.add, inputs)))
+            return moved(b.sub, self.outputs, function.build(b, moved(b.add, self.inputs, inputs)))
 
         return replace(function, build=build, state=tuple(map(StateSlot, initial)))
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """State of a dynamic shape can only start as zeros, so it is kept less these zero points, wrapping."""
+        dynamic = {port.name for port in self.inputs if any(isinstance(size, str) for size in port.shape or ())}
+        initial = {name: _initial(self.graph.tensors[index]) for name, index in self.graph.variables if name in dynamic}
+        return {name: int(first.flat[0]) for name, first in initial.items() if first is not None and first.size}
 
     @property
     def default_shapes(self) -> dict[str, tuple[int, ...]]:
