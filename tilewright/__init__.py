@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tilewright.driver.tune import TuneResult, tune
     from tilewright.frontends.onnx import onnx_converter
     from tilewright.frontends.pytorch import torch_converter
+    from tilewright.integrations.pretrained import from_pretrained
     from tilewright.integrations.session import InferenceSession
     from tilewright.integrations.torch_library import torch_operator
     from tilewright.quantizer import QuantizeResult, quantize
@@ -60,6 +61,7 @@ __all__ = [
     "build",
     "compile",
     "create_schedule",
+    "from_pretrained",
     "integrations",
     "intrinsics",
     "load",
@@ -82,6 +84,7 @@ _HOMES = {
     "driver.tune": ("TuneResult", "tune"),
     "frontends.onnx": ("onnx_converter",),
     "frontends.pytorch": ("torch_converter",),
+    "integrations.pretrained": ("from_pretrained",),
     "integrations.session": ("InferenceSession",),
     "integrations.torch_library": ("torch_operator",),
     "quantizer": ("QuantizeResult", "quantize"),

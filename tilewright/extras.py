@@ -14,8 +14,15 @@ REQUIREMENTS = {
     "tensorflow": ("tf2onnx>=1.17", "tensorflow>=2.20"),
     "tflite": ("tflite>=2.18",),
     "torch": ("torch>=2.13",),
+    "transformers": ("torch>=2.13", "transformers>=5.27"),
 }
-_MODULES = {"jax": ("jax",), "tensorflow": ("tensorflow", "tf2onnx"), "tflite": ("tflite",), "torch": ("torch",)}
+_MODULES = {
+    "jax": ("jax",),
+    "tensorflow": ("tensorflow", "tf2onnx"),
+    "tflite": ("tflite",),
+    "torch": ("torch",),
+    "transformers": ("torch", "transformers"),
+}
 
 
 def pip_command(*requirements: str) -> str:

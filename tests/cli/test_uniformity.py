@@ -11,6 +11,7 @@ import pytest
 import typer.main
 
 import tilewright as tw
+from tests.integrations.test_pretrained import save_small_language_model
 from tilewright.cli import app
 from tilewright.driver.compile_options import CompileOptions
 from tilewright.tuning_logs import TuningLog
@@ -32,6 +33,7 @@ QUICK = "--runs 1 --seconds 0"
 LINES = {
     "compile": "{m}.onnx",
     "run": "{m}.twm -i x.npy",
+    "generate": "./{m} a --tokens 2",
     "bench": f"{{m}}.twm {QUICK}",
     "profile": f"{{m}}.twm {QUICK} --trace t.json",
     "kernel": "{m}.onnx matmul_relu_2x4",
@@ -51,7 +53,7 @@ LINES = {
     "demo": "--seconds 1",
     "doctor": "",
 }
-SLOW = ("quantize", "tune", "demo", "doctor")
+SLOW = ("generate", "quantize", "tune", "demo", "doctor")
 MEANINGS = {
     "output": str | None,
     "log": str | dict | None,
@@ -105,6 +107,8 @@ def files(command):
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * (x in SLOW)) for x in COMMANDS])
 def test_json_is_one_object_whose_keys_mean_the_same(command, files, name):
+    if name == "generate":
+        save_small_language_model("m")
     result = json.loads(command(f"{name} {LINES[name].format(m='m')} --json").out, parse_constant=pytest.fail)
     assert ("output" in result) == ("--output" in flags_of(COMMANDS[name]))
     assert all(isinstance(result[key], kind) for key, kind in MEANINGS.items() if key in result)

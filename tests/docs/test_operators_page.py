@@ -131,8 +131,10 @@ def tflite_section():
             groups["Exact" if found.exact else "Within a step"].append(name)
         else:
             groups["Quantised tensors are refused"].append(name)
-        if found.quantized == "weights":
-            groups[f"Also floats with int8 weights, {'as in LiteRT' if special else 'dequantised'}"].append(name)
+        if special and special.quantized == "weights":
+            groups["Also floats with int8 weights, as in LiteRT"].append(name)
+        elif plain and plain.quantized == "weights":
+            groups["Also floats with int8 weights, dequantised"].append(name)
     heads = sorted(groups, key=lambda head: (head.startswith("Also"), "refused" in head, head))
     return "\n\n".join(paragraph(f"**{head}:**", groups[head]) for head in heads)
 

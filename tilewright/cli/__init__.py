@@ -18,6 +18,7 @@ from tilewright.cli import (
     demo,
     doctor,
     exporting,
+    generating,
     graphs,
     kernels,
     logs,
@@ -43,6 +44,7 @@ app.command("demo")(demo.demo)
 app.command("compile")(compiling.compile_model)
 app.command("tune")(compiling.tune_model)
 app.command("run")(running.run_model)
+app.command("generate")(generating.generate_text)
 app.command("bench")(timing.bench_model)
 app.command("profile")(timing.profile_model)
 app.command("kernel")(kernels.write_kernel)

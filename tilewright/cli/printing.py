@@ -18,8 +18,8 @@ LISTED_NAMES = 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(text: str) -> None:
-    print(_printable(text), flush=True)
+def show(text: str, end: str = "\n") -> None:
+    print(_printable(text), end=end, flush=True)
 
 
 def show_json(result: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import os
@@ -13,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -118,8 +119,12 @@ def tune(
     and their sizes decide the shape buckets. With `error_budget`, each kernel gets the arithmetic that makes the model
     fastest while the relative error of every output stays within that.
     """
-    start = time.monotonic()
+    given, start = dict(locals()), time.monotonic()
     _check_options(seconds, trials, seed, strategy)
+    if tune_parts := getattr(type(source), "__tilewright_tune__", None):  # What `from_pretrained` returns has several.
+        parameters = inspect.signature(tune).parameters
+        changed = {name: x for name, x in given.items() if name != "source" and x is not parameters[name].default}
+        return cast(TuneResult, tune_parts(source, **changed))
     if not (
         kernels is None or (isinstance(kernels, list | tuple) and kernels and all(isinstance(x, str) for x in kernels))
     ):

@@ -6,11 +6,13 @@ import shlex
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
+
+import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError, ModelError, OptionError, UnsupportedError
@@ -389,6 +391,14 @@ def bind(model: Model, inputs: Mapping[str, Any]) -> tuple[Executable, list[Arra
     if ready.compiled.question:
         raise needs_values_error(ready.compiled.question, "be profiled")
     return ready.executable, arrays
+
+
+def change_state(model: Model, function: Callable[[Array], Array]) -> None:
+    """Replace each array of the state of a model that is one program. They are as `Model.state` shows them."""
+    state = cast(FrameState, model._state)
+    shown = (np.moveaxis(x, 0, slot.axis) for x, slot in zip(state.values(), state.slots))
+    changed = [np.moveaxis(function(x), slot.axis, 0) for x, slot in zip(shown, state.slots)]
+    state.adopt(cast(DynamicExecutable, model._ready(_ANY_SHAPES).executable), changed)
 
 
 def in_numbers(model: Model) -> Model:

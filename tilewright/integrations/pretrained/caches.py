@@ -1,0 +1,92 @@
+"""A KV cache that lies in a compiled model's state, as `transformers` sees it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicLayer
+
+from tilewright.dtypes import Array
+from tilewright.errors import InputError
+from tilewright.runtime.model import Model, change_state
+
+
+class Conversation:
+    """The state is the mask, [batch, tokens], and then each layer's keys and values, [batch, heads, tokens, depth]."""
+
+    def __init__(self, step: Model) -> None:
+        self.model, self.mask = copy.deepcopy(step), np.empty((0, 0), np.int64)
+
+    @classmethod
+    def behind(cls, cache: Any, step: Model) -> Conversation:
+        """An empty cache of any kind is given layers that stand for a new one."""
+        if cache.layers and isinstance(cache.layers[0], StateLayer):
+            return cache.layers[0].conversation
+        if cache.get_seq_length():
+            raise InputError("the cache has been filled by another model; start with an empty cache")
+        conversation = cls(step)
+        cache.layers = [StateLayer(conversation, number) for number in range(len(step.state) // 2)]
+        return conversation
+
+    def extend(self, tokens: Array, mask: Array | None, *others: Array) -> Array:
+        """The logits. `mask` also covers the earlier tokens."""
+        past = self.mask.shape[1]
+        mask = np.ones((len(tokens), past + tokens.shape[1]), np.int64) if mask is None else mask
+        if mask.shape != (len(tokens), past + tokens.shape[1]) or (
+            past and not np.array_equal(mask[:, :past], self.mask)
+        ):
+            raise InputError(
+                f"the attention mask must be that of the {past} tokens in the cache, and then of the new ones"
+            )
+        logits: Array = self.model(tokens, mask[:, past:], *others)
+        self.mask = mask.copy()
+        return logits
+
+    def change(self, function: Callable[[Array, int], Array]) -> None:
+        """It takes each array of the state, and the axis of its tokens."""
+        if self.mask.size:
+            change_state(self.model, lambda x: function(x, min(x.ndim - 1, 2)))
+            self.mask = function(self.mask, 1)
+
+
+class StateLayer(DynamicLayer):  # type: ignore[misc]
+    """A cache calls each of its layers in turn, and the first then acts for all."""
+
+    is_initialized = True
+
+    def __init__(self, conversation: Conversation, number: int) -> None:
+        self.conversation, self._number = conversation, number
+
+    keys = property(lambda self: self._part(1))
+    values = property(lambda self: self._part(2))
+
+    def _part(self, offset: int) -> Any:
+        return torch.from_numpy([*self.conversation.model.state.values()][2 * self._number + offset])
+
+    def _change(self, function: Callable[[Array, int], Array]) -> None:
+        if self._number == 0:
+            self.conversation.change(function)
+
+    def get_seq_length(self) -> int:
+        return int(self.conversation.mask.shape[1])
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if not np.array_equal(rows := beam_idx.numpy(), np.arange(len(self.conversation.mask))):
+            self._change(lambda x, _: x[rows])
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self._change(lambda x, _: x[np.asarray(indices)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change(lambda x, _: x.repeat(repeats, 0))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._change(lambda x, axis: x.take(np.arange(x.shape[axis])[: int(tokens_to_remove) or None], axis))
+
+    def reset(self) -> None:
+        self.conversation.model.reset()
+        self.conversation.mask = np.empty((0, 0), np.int64)

@@ -1,0 +1,101 @@
+"""The compiled models behind one network: one for each way in which it has been called."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tilewright
+from tilewright.errors import FileError, OptionError, UnsupportedError
+from tilewright.files import write_atomically
+from tilewright.runtime import forks
+from tilewright.runtime.model import Model, load
+
+INDEX, VERSION = "tilewright.json", 1
+
+is_tracing = ContextVar("is_tracing", default=False)  # While it is set, a network runs its own `forward`.
+
+
+class Traced(NamedTuple):
+    graph: Any
+    state: Mapping[str, str] | None
+    form: Any  # How its outputs are nested, as JSON.
+
+
+@dataclass
+class Part:
+    model: Model
+    form: Any
+    trace: Callable[[], Traced] | None = None  # None if it has been loaded.
+
+
+@dataclass
+class Parts:
+    options: Mapping[str, Any]
+    known: dict[str, Part] = field(default_factory=dict)
+    is_loaded: bool = False
+    _compiling: forks.Lock = field(default_factory=forks.Lock)
+
+    def get(self, key: str, trace: Callable[[], Traced]) -> Part:
+        if key not in self.known:
+            with self._compiling:
+                self.known[key] = self.known.get(key) or self._compile(key, trace)
+        return self.known[key]
+
+    def _compile(self, key: str, trace: Callable[[], Traced]) -> Part:
+        if self.is_loaded:
+            raise UnsupportedError(
+                f"the folder has no code for the call {key}, but only for {'; '.join(self.known)}.\n"
+                "  Make such a call before save_pretrained."
+            )
+        with _tracing():
+            traced = trace()
+        return Part(tilewright.compile(traced.graph, state=traced.state, **self.options), traced.form, trace)
+
+    def tune(self, options: Mapping[str, Any]) -> Any:
+        """Each part in turn, with an equal share of the budget. The result is that of the last."""
+        from tilewright.driver.tune import DEFAULT_SECONDS
+
+        if self.is_loaded:
+            raise OptionError(
+                "a folder that is compiled already cannot be tuned; tune the model that it was saved from"
+            )
+        given = {name: x for name, x in self.options.items() if name != "require_tuned"} | dict(options)
+        seconds = given.get("seconds", None if "trials" in given else DEFAULT_SECONDS)
+        given |= {"seconds": seconds / len(self.known)} if seconds else {}
+        given |= {"trials": max(given["trials"] // len(self.known), 1)} if given.get("trials") else {}
+        for key, part in self.known.items():
+            assert part.trace is not None
+            with _tracing():
+                traced = part.trace()
+            result = tilewright.tune(traced.graph, state=traced.state, **given)
+            self.known[key] = replace(part, model=result.model)
+        return result
+
+    def save(self, folder: Path) -> None:
+        for number, part in enumerate(self.known.values()):
+            part.model.save(folder / f"part{number}.twm")
+        with write_atomically(folder / INDEX) as file:
+            file.write(json.dumps({"version": VERSION, "parts": [[k, x.form] for k, x in self.known.items()]}).encode())
+
+    @classmethod
+    def load(cls, folder: Path, threads: int | None) -> Parts:
+        index = json.loads((folder / INDEX).read_bytes())
+        if index["version"] > VERSION:
+            raise FileError(f"{folder} comes from a newer release")
+        entries = enumerate(index["parts"])
+        return cls({}, {key: Part(load(folder / f"part{n}.twm", threads), form) for n, (key, form) in entries}, True)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    token = is_tracing.set(True)
+    try:
+        yield
+    finally:
+        is_tracing.reset(token)
