@@ -3,6 +3,7 @@
 Names are imported on first use, so a program that only loads and runs a model imports none of the compiler.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,9 @@ from tilewright.errors import (
     UnsupportedError,
 )
 from tilewright.version import VERSION as __version__
+
+if sys.platform != "linux":
+    raise ImportError(f"Tilewright needs Linux, and this is {sys.platform}; run it in a container, a VM or WSL")
 
 if TYPE_CHECKING:
     from tilewright import integrations, relay_like, runtime, te

@@ -36,6 +36,12 @@ def test_verify_carries_the_variables_along(command, folder):
     assert "all outputs match" in command("verify m.tflite").out
 
 
+@pytest.mark.full
+@needs_mlperf
+def test_verify_carries_resource_variables_along(command):
+    assert "all outputs match" in command(f"verify {MLPERF.parent}/field/micro-wake-word-models/vad.tflite").out
+
+
 def test_verify_names_the_node_that_diverges(command, folder, monkeypatch):
     net = classifier()
     net.save(folder, "signed.tflite")

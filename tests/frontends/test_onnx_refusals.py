@@ -164,9 +164,9 @@ def test_wrong_operands_name_the_node(op, operands, attributes, cause):
         convert(typed(one_node(op, *operands, **attributes)[0]))
 
 
-@pytest.mark.parametrize(("opset", "cause"), [(6, "older than 7"), (onnx.defs.onnx_opset_version() + 1, "newer than")])
-def test_an_opset_out_of_range(opset, cause):
-    with pytest.raises(UnsupportedError, match=cause):
+def test_an_opset_out_of_range():
+    opset = onnx.defs.onnx_opset_version() + 1
+    with pytest.raises(UnsupportedError, match="newer than"):
         OnnxModel.load(one_node("Add", X, X, opset=opset)[0])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import warnings
 import weakref
 from contextlib import contextmanager
@@ -232,9 +233,32 @@ def test_a_module_changes_itself_as_in_eager_mode():
             return y + self.h
 
     model = compiled(module := Counting())
-    with one_warning("in place"):
-        assert [model(torch.ones(1)).item() for _ in range(3)] == [1, 4, 7]
+    assert [model(torch.ones(1)).item() for _ in range(3)] == [1, 4, 7]
     assert (module.n.item(), module.h.item(), module.calls) == (3, 3, 3)
+
+
+def test_a_cache_in_a_buffer_is_written_and_nothing_is_compiled_again(built):
+    def step(net, x, row):
+        net.cache[row] = net(x)
+        return net.cache.sum(0)
+
+    net, ours = Net(), compiled(step)
+    net.register_buffer("cache", torch.zeros(5, 48))
+    twin = copy.deepcopy(net)
+    for row in (3, 0, 3, 4):
+        given = torch.randn(1, 40), torch.tensor([row])
+        torch.testing.assert_close((ours(net, *given), net.cache), (step(twin, *given), twin.cache))
+    assert len(built) == 1 and built[0].weight_bytes >= net.linear.weight.nbytes
+
+
+def test_weights_can_be_swapped(built):
+    ours = compiled(net := Net())
+    agree(ours, net, X)
+    torch.utils.swap_tensors(net.shift, torch.randn(48))
+    torch.utils.swap_tensors(net.linear.weight, nn.Parameter(torch.randn(48, 40)))
+    agree(ours, net, X)
+    agree(ours, net.to(torch.float64), X.double())
+    assert len(built) == 3
 
 
 def agree_on_writes(model, make_inputs):
@@ -312,14 +336,47 @@ def test_other_devices_and_autocast():
         agree(compiled(net := Net()), net, X)
 
 
-def test_open_shapes_and_numbers_are_compiled_for_each_value(built):
+def test_dynamic_shapes_and_integers_are_compiled_once_and_floats_for_each_value(built):
     def model(x, scale, count):
         return x[:, :count] * scale + x.shape[0], x.shape[0] * 2
 
     ours = compiled(model, dynamic=True)
     for rows, scale, count in [(3, 0.5, 4), (5, 0.5, 4), (5, 1.5, 4), (5, 1.5, 6)] * 2:
         agree(ours, model, torch.randn(rows, 40), scale, count)
-    assert len(built) == 4
+    assert len(built) == 2
+
+
+def views(x, y, count):
+    z = (x * 2).t()
+    return z, z[1:, ::2], x[count:], torch.cat([y, x]).t().contiguous(), (x + 1).transpose(0, 1), x.shape[0] // 2
+
+
+DYNAMIC = {
+    "views": views,
+    "counts": lambda x, y, count: (x.sum(0) * count + torch.arange(count).sum(), y[:count] + 1, count - 7),
+    "branches": lambda x, y, count: x.reshape(-1, 2).exp() if x.shape[0] % 2 == 0 else x @ y.t(),
+    "selections": lambda x, y, count: (x[x > 0] + 1, y.softmax(0)),
+    "writes": lambda x, y, count: y.mul_(count).sum(0) + x,
+    "padding": lambda x, y, count: nn.functional.pad(x, (0, 0, 0, -x.shape[0] % 4)).view(-1, 4, x.shape[1]).amax(1),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * (x != "views")) for x in DYNAMIC])
+def test_dynamic_graphs_on_random_sizes_and_strides(built, name):
+    ours, rng = compiled(DYNAMIC[name], dynamic=True), random.Random(0)
+
+    def called(function, seed, rows, columns, is_transposed, count):
+        torch.manual_seed(seed)
+        x, y = torch.randn(columns, rows[0]).t(), torch.randn(rows[1], columns)
+        return function(x if is_transposed else x.contiguous(), y, count), y
+
+    with torch._dynamo.config.patch(recompile_limit=100):
+        for seed in range(40):
+            case = seed, rng.sample(range(4, 60), 2), rng.randrange(2, 9), seed % 3 == 0, rng.randrange(2, 4)
+            torch.testing.assert_close(called(ours, *case), called(DYNAMIC[name], *case), check_stride=True)
+        assert 0 < len(built) <= 8
+        for case in [(0, (1, 3), 4, False, 1), (0, (5, 5), 5, True, 0), (0, (2, 6), 3, False, 9)]:
+            torch.testing.assert_close(called(ours, *case), called(DYNAMIC[name], *case))
 
 
 def test_a_number_that_keeps_changing(built, monkeypatch):
@@ -327,7 +384,7 @@ def test_a_number_that_keeps_changing(built, monkeypatch):
     ours = compiled(lambda x, count: x + count, dynamic=True)
     with one_warning("keeps changing"):
         for count in range(2, 8):
-            torch.testing.assert_close(ours(X, count), X + count)
+            torch.testing.assert_close(ours(X, count / 3), X + count / 3)
     assert len(built) == 2
 
 

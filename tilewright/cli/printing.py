@@ -12,6 +12,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from tilewright.reports.units import milliseconds
+from tilewright.runtime.ports import Port
 from tilewright.tuning_logs.readable import printable
 
 LISTED_NAMES = 3
@@ -41,6 +42,9 @@ def _plain(value: Any) -> Any:
             return str(value)
         case os.PathLike():
             return os.fspath(value)
+        case Port():
+            described = {"name": value.name, "shape": value.shape, "dtype": value.dtype}
+            return _plain(described | ({"labels": value.labels.names} if value.labels else {}))
         case Mapping():
             return {key: _plain(each) for key, each in value.items()}
         case list() | tuple():

@@ -13,7 +13,8 @@ from tilewright.frontends.folding import FoldingBuilder
 from tilewright.frontends.function import Function
 from tilewright.frontends.problems import Refusals
 from tilewright.frontends.pytorch.decomposing import decomposed
-from tilewright.frontends.pytorch.expectations import is_static
+from tilewright.frontends.pytorch.dimensions import ASSUMED_LEAST
+from tilewright.frontends.pytorch.expectations import is_static, size_of
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.graphs import read_graph
 from tilewright.frontends.pytorch.table import check_tensors, dtype_of
@@ -21,6 +22,7 @@ from tilewright.frontends.pytorch.weights import Weights
 from tilewright.frontends.pytorch.writes import inputs_of
 from tilewright.relay_like import Value
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import MAX_SIZE, Dimension
 
 
 def calls_of(program: Any) -> list[Node]:
@@ -41,8 +43,13 @@ def bind_inputs(program: Any, arguments: Sequence[Any]) -> dict[Node, Any]:
     return {x: next(given) if spec.kind.name == "USER_INPUT" else stored[spec.target] for x, spec in inputs_of(program)}
 
 
-def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mapping[Node, Any]) -> Source:
-    """What `nodes` compute. Whatever else they read is a constant or an input. Ports have the names of nodes."""
+def part_source(
+    nodes: Sequence[Node], outputs: Sequence[Node], constants: Mapping[Node, Any], *, is_dynamic: bool = False
+) -> Source:
+    """What `nodes` compute. Whatever else they read is a constant or an input. Ports have the names of nodes.
+
+    If it `is_dynamic`, the symbols in the inputs' shapes are dimensions, and the caller sees to their guards.
+    """
     inside, graph = set(nodes), torch.fx.Graph(outputs[0].graph.owning_module)
     read = dict.fromkeys([*(x for node in nodes for x in node.all_input_nodes), *outputs])
     outside = [x for x in read if x not in inside and x.op != "get_attr"]
@@ -60,15 +67,18 @@ def part_source(nodes: Sequence[Node], outputs: Sequence[Node], constants: Mappi
     refusals.raise_if_any("the graph")
     known = {x.name: constants[x] for x in outside if x in constants}
     known |= {name: weights.operand(x, name) for name, x in known.items() if isinstance(x, torch.Tensor)}
-    ports, order = tuple(_port(x) for x in outside if x not in constants), [x.name for x in outside]
+    ports, order = tuple(_port(x, is_dynamic) for x in outside if x not in constants), [x.name for x in outside]
 
     def build(b: FoldingBuilder, inputs: Sequence[Value]) -> list[Value]:
         values = known | {port.name: value for port, value in zip(ports, inputs)}
         return part.build(b, [values[name] for name in order], "the graph")
 
-    return ImportedSource(Function(ports, build, tuple(node.name for node in outputs), draws=part.draws))
+    names = {size for port in ports for size in port.shape or () if isinstance(size, str)}
+    ranges = {name: Dimension(name, ASSUMED_LEAST, MAX_SIZE) for name in sorted(names)}
+    return ImportedSource(Function(ports, build, tuple(node.name for node in outputs), (), ranges, part.draws))
 
 
-def _port(node: Node) -> Port:
+def _port(node: Node, is_dynamic: bool) -> Port:
     check_tensors(example := node.meta["val"])
-    return Port(node.name, tuple(example.shape) if is_static(example) else None, dtype_of(example.dtype))
+    shape = tuple(size if isinstance(size, int) else str(size) for size in map(size_of, example.shape))
+    return Port(node.name, shape if is_dynamic or is_static(example) else None, dtype_of(example.dtype))

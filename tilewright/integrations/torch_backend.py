@@ -6,15 +6,17 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from tilewright.driver.compile import Compiler
 from tilewright.driver.dump import Dump
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, UnsupportedError
 from tilewright.integrations.dynamo.capture import Capture, passing_objection
 from tilewright.integrations.dynamo.plans import REFUSALS, Plan
+from tilewright.integrations.dynamo.sizes import Values
 from tilewright.integrations.dynamo.tracing import Trace, trace
 from tilewright.integrations.dynamo.weights import WeightWatch
 from tilewright.runtime.model import MAX_SPECIALISATIONS, MAX_SPECIALISED_BYTES
@@ -48,43 +50,74 @@ class CompiledGraph:
         self._ready: tuple[Compiler, WeightWatch] | None = None
         self._objection = capture.objection
         self._traces: dict[tuple[Hashable, Hashable], Trace] = {}
+        self._dynamic_traces: list[tuple[Hashable, Trace]] = []  # With the constants that each was made for.
+        self._stays_dynamic = True
         self._lock = threading.Lock()  # Held to find or make a plan, and never to run one.
 
     def call(self, *given: Any) -> Any:
-        arguments = self._capture.arguments(given)
         with self._lock:
-            plan = self._find_plan(arguments)
-        if plan is not None:
+            run = self._prepare(self._capture.arguments(given))
+        if run is not None:
             try:
                 with torch.no_grad():
-                    return plan.run(arguments)
+                    return run()
             except REFUSALS as error:  # From a part that is compiled only as the model runs.
                 self._give_up(str(error))
         return self._capture.module(*given)
 
-    def _find_plan(self, arguments: Sequence[Any]) -> Plan | None:
-        compiler, watch = self._ready = self._ready or self._set_up()
+    def _prepare(self, arguments: Sequence[Any]) -> Callable[[], Any] | None:
+        self._ready = self._ready or self._set_up()
         if objection := self._objection or passing_objection():
             self._warn(f"a graph runs in PyTorch: {objection}")
             return None
-        key = self._capture.signature(arguments)
+        if self._stays_dynamic and (carried := self._capture.sizes.with_carriers(arguments)):
+            try:
+                if found := self._dynamic_trace(carried):
+                    return self._planned(found[0], carried, found[1])
+            except REFUSALS:
+                self._stays_dynamic = False
+                self._dynamic_traces.clear()
         try:
-            if (traced := self._trace(key, arguments)) is None or not traced.layouts.computes:
-                return None
-            snapshot = watch.current(arguments)
-            plan: Plan = snapshot.plans.pop(key, None) or Plan(traced, arguments, set(snapshot.positions), compiler)
+            traced = self._fixed_trace(arguments)
+            return self._planned(traced, arguments, Values({})) if traced else None
         except REFUSALS as error:
             self._give_up(str(error))
             return None
-        _keep(snapshot.plans, key, plan, lambda each: each.nbytes)
+
+    def _planned(self, traced: Trace, arguments: Sequence[Any], sizes: Values) -> Callable[[], Any] | None:
+        if not traced.layouts.computes:
+            return None
+        assert self._ready is not None
+        compiler, watch = self._ready
+        watch.leave_out(traced.written)
+        snapshot = watch.current(arguments)
+        plan: Plan = snapshot.plans.pop(traced, None) or Plan(traced, arguments, set(snapshot.positions), compiler)
+        _keep(snapshot.plans, traced, plan, lambda each: each.nbytes)
         if plan.left_out:
             lines = "".join(f"\n  {name}: {why}" for name, why in plan.left_out.items())
             self._warn(f"these run in PyTorch, and the rest of their graph in Tilewright:{lines}")
-        return plan
+        return partial(plan.run, arguments, sizes)
 
-    def _trace(self, key: tuple[Hashable, Hashable], arguments: Sequence[Any]) -> Trace | None:
+    def _dynamic_trace(self, arguments: Sequence[Any]) -> tuple[Trace, Values] | None:
+        constants = self._capture.constants(arguments)
+        for known, traced in self._dynamic_traces:
+            if known == constants and (sizes := traced.sizes_in(arguments)) is not None:
+                return traced, sizes
+        if len(self._dynamic_traces) >= MAX_NUMBERS:
+            return None
+        traced = trace(self._capture, arguments, is_dynamic=True)
+        if (sizes := traced.sizes_in(arguments)) is None:
+            raise UnsupportedError("its guards fail for the very call that was traced")
+        self._dynamic_traces.append((constants, traced))
+        return traced, sizes
+
+    def _fixed_trace(self, arguments: Sequence[Any]) -> Trace | None:
+        key = self._capture.signature(arguments)
         if (traced := self._traces.pop(key, None)) is None:
-            if sum(shapes == key[0] for shapes, _ in self._traces) >= MAX_NUMBERS:
+            constants = {known for known, _ in self._dynamic_traces}
+            if sum(shapes == key[0] for shapes, _ in self._traces) >= MAX_NUMBERS or (
+                len(constants) >= MAX_NUMBERS and self._capture.constants(arguments) not in constants
+            ):
                 self._warn(
                     "a graph runs in PyTorch: it takes a Python number that keeps changing, "
                     "and each value would be compiled anew; pass it as a tensor"

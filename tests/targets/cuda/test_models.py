@@ -143,8 +143,11 @@ def test_an_index_out_of_range_is_an_error_and_leaves_the_model_usable(reader):
     assert_equal(compiled.run(feeds)[0], expected)
 
 
-def test_a_model_in_stages():
-    control_flow.check(control_flow.branching(), {"x": np.abs(floats(2, 4))}, {"x": -np.abs(floats(2, 4))})
+def test_branches_of_different_shapes():
+    compiled = tw.compile(model := control_flow.branching(), log=False)
+    for feeds in ({"x": np.abs(floats(2, 4))}, {"x": -np.abs(floats(2, 4))}):
+        for found, wanted in zip(compiled.run(feeds), control_flow.run_reference(model, feeds), strict=True):
+            control_flow.assert_close(found, wanted, 1e-4, 1e-5)
 
 
 def test_a_saved_model_gives_the_same_results(tmp_path):

@@ -30,9 +30,9 @@ class Expected:
 
 def expected_of(example: Any) -> Expected | None:
     if isinstance(example, torch.Tensor):
-        return Expected(part_dtype(example.dtype), tuple(map(_size, example.shape)), is_complex=example.is_complex())
+        return Expected(part_dtype(example.dtype), tuple(map(size_of, example.shape)), is_complex=example.is_complex())
     kind = next((dtype for dtype, types in NUMBERS.items() if isinstance(example, types)), None)
-    return None if kind is None else Expected(kind, None, _size(example) if kind == "int64" else None)
+    return None if kind is None else Expected(kind, None, size_of(example) if kind == "int64" else None)
 
 
 def is_static(example: Any) -> bool:
@@ -40,7 +40,7 @@ def is_static(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
 
 
-def _size(size: Any) -> Any:
+def size_of(size: Any) -> Any:
     expression = size.node.expr if isinstance(size, torch.SymInt) else size
     return int(expression) if isinstance(expression, sympy.Integer) else expression
 

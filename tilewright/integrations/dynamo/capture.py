@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from tilewright.frontends.pytorch.expectations import is_static
+from tilewright.integrations.dynamo.sizes import OpenSizes
 
 NEEDS_GRADIENTS = (
     "an input or a parameter requires gradients, and Tilewright computes none; "
@@ -31,13 +32,21 @@ class Capture:
         self._others = sorted(set(range(len(placeholders))) - set(self.weights))
         self.weights += range(len(placeholders), len(placeholders) + len(self.attributes))
         self.floats = {n for n, node in enumerate(placeholders) if _is_boxed_float(node)}
+        self.sizes = OpenSizes(placeholders)
         self.objection = _objection(module.graph, self.arguments(examples))
 
     def arguments(self, given: Sequence[Any]) -> Sequence[Any]:
         return (*given, *(operator.attrgetter(name)(self.module) for name in self.attributes))
 
+    def constants(self, arguments: Sequence[Any]) -> Hashable:
+        """The Python numbers that even code for dynamic shapes is specialised on."""
+        given = ((n, arguments[n]) for n in self._others if n not in self.sizes.integers)
+        return tuple(
+            repr(x.item() if n in self.floats else x) for n, x in given if n in self.floats or not torch.is_tensor(x)
+        )
+
     def signature(self, arguments: Sequence[Any]) -> tuple[Hashable, Hashable]:
-        """What code is specialised on: the tensors' shapes and strides, and the Python numbers."""
+        """What code for fixed shapes is specialised on: the tensors' shapes and strides, and the Python numbers."""
         tensors, numbers = [], []
         for n in self._others:
             if n in self.floats or not isinstance(value := arguments[n], torch.Tensor):

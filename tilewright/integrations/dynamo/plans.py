@@ -19,6 +19,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.frontends.pytorch.table import attribute, is_supported, operator_name
 from tilewright.integrations.dynamo.layouts import check_own_memory, with_strides
+from tilewright.integrations.dynamo.sizes import Values
 from tilewright.integrations.dynamo.tracing import Trace
 from tilewright.runtime.model import Model
 from tilewright.runtime.tensors import from_tensor, to_tensor
@@ -68,6 +69,8 @@ class Plan:
             builder = self._builder(trace.program, arguments, weights, compiler)
             self._steps = builder.compiled(calls_of(trace.program))
         except REFUSALS:
+            if trace.guards:  # Only a trace for fixed shapes is divided.
+                raise
             builder = self._builder(trace.divisible, arguments, weights, compiler)
             self._steps = list(builder.divided(_groups(calls_of(trace.divisible)), self.left_out))
         last_read = {node: position for position, step in enumerate(self._steps) for node in step.reads}
@@ -79,10 +82,10 @@ class Plan:
         reports = [step.model.report for step in self._steps if isinstance(step, _Compiled)]
         self.nbytes = sum(report.weight_bytes + report.arena_bytes for report in reports if report)
 
-    def run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, arguments: Sequence[Any], sizes: Values) -> tuple[Any, ...]:
         trace = self._trace
-        for n in trace.written:
-            check_own_memory(arguments, n)
+        if trace.written:
+            check_own_memory(arguments, trace.written)
         values = {node: arguments[n] for node, n in self._inputs.items()} | self._literals
         for step, dropped in zip(self._steps, self._dropped):
             step.run(values)
@@ -91,8 +94,8 @@ class Plan:
         outputs = [values[node] for node in self._outputs]
         for n, new in zip(trace.written, outputs):
             arguments[n].copy_(new)
-        tensors = iter(trace.layouts.apply(outputs[len(trace.written) :], arguments))
-        return tuple([next(tensors) if x is ... else x for x in trace.results])
+        tensors = iter(trace.layouts.apply(outputs[len(trace.written) :], arguments, sizes))
+        return tuple([next(tensors) if x is ... else sizes[x] if isinstance(x, str) else x for x in trace.results])
 
     def _builder(
         self, program: Any, arguments: Sequence[Any], weights: Collection[int], compiler: Compiler
@@ -102,13 +105,14 @@ class Plan:
         self._literals = {node: x for node, x in bound.items() if node not in self._inputs}
         self._outputs = list(program.graph.output_node().args[0])
         constants = {node: arguments[n] for node, n in self._inputs.items() if n in weights}
-        return _Builder(constants | self._literals, compiler)
+        return _Builder(constants | self._literals, compiler, is_dynamic=bool(self._trace.guards))
 
 
 @dataclass(frozen=True)
 class _Builder:
     constants: Mapping[Node, Any]
     compiler: Compiler
+    is_dynamic: bool
 
     def compiled(self, nodes: Sequence[Node]) -> list[_Compiled | _Eager]:
         if (source := self._source(nodes)) is None:
@@ -152,7 +156,7 @@ class _Builder:
 
     def _source(self, nodes: Sequence[Node]) -> Source | None:
         outputs = _used_outside(nodes)
-        return part_source(nodes, outputs, self.constants) if outputs else None
+        return part_source(nodes, outputs, self.constants, is_dynamic=self.is_dynamic) if outputs else None
 
 
 def _groups(nodes: Sequence[Node]) -> list[Group]:

@@ -1,4 +1,4 @@
-"""Dynamo's graph as an exported program for one set of shapes, by the road that `tw.compile(module)` takes.
+"""Dynamo's graph as an exported program by the road that `tw.compile(module)` takes.
 
 The same road gives the same kernels, and so the same tuning records. Weights are inputs of the program, so that it
 need not be traced again when they change.
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.driver.torch_graphs import calls_of, without_writes
+from tilewright.driver.torch_graphs import bind_inputs, calls_of, without_writes
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.decomposing import decomposed
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.frontends.pytorch.table import is_supported, operator_name, subgraphs
 from tilewright.integrations.dynamo.capture import Capture
 from tilewright.integrations.dynamo.layouts import OutputLayouts
+from tilewright.integrations.dynamo.sizes import Guards, Values, formula, is_known
 from tilewright.integrations.dynamo.substitutes import SUBSTITUTES
 
 _EXPORTING = threading.RLock()  # torch.export patches global state.
@@ -31,9 +32,14 @@ _EXPORTING = threading.RLock()  # torch.export patches global state.
 class Trace:
     program: Any
     positions: tuple[int, ...]  # Of the program's inputs among the arguments.
-    results: tuple[Any, ...]  # Those that are not tensors, with `...` for each that is.
+    results: tuple[Any, ...]  # Those that are not tensors, with `...` for each that is. A string is a formula.
     layouts: OutputLayouts
     written: tuple[int, ...]  # The arguments whose new values are the program's first outputs.
+    guards: Guards | None  # Only with dynamic shapes.
+
+    def sizes_in(self, arguments: Sequence[Any]) -> Values | None:
+        """None unless it has dynamic shapes, and holds for the arguments."""
+        return self.guards.values(arguments) if self.guards else None
 
     @cached_property
     def divisible(self) -> Any:
@@ -41,7 +47,8 @@ class Trace:
             return without_writes(self.program)
 
 
-def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
+def trace(capture: Capture, arguments: Sequence[Any], *, is_dynamic: bool = False) -> Trace:
+    """For dynamic shapes, the arguments come with their carriers."""
     positions = tuple(n for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and n not in capture.floats)
     count, results = len(arguments) - len(capture.attributes), list[Any]()
     # As an array and no tensor, a number still has `item()`, and is compiled in.
@@ -49,6 +56,7 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
 
     def forward(*tensors: Any) -> tuple[Any, ...]:
         traced = dict(zip(positions, tensors))
+        traced |= capture.sizes.traced_integers(traced) if is_dynamic else {}
         values = [traced.get(n, x) for n, x in enumerate(fixed)]
         outputs = _Interpreter(capture.module, dict(zip(capture.attributes, values[count:]))).run(*values[:count])
         results[:] = [... if isinstance(x, torch.Tensor) else x for x in outputs]
@@ -60,8 +68,10 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
         # Nothing reads these, so they cost addresses and no memory.
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in given]
         with torch_failures("torch.export cannot trace it"):
-            exported = torch.export.export(module, tuple(examples), strict=False)
-        if not all(x is ... or isinstance(x, int | float | None) for x in results):
+            shapes = capture.sizes.dynamic_shapes(positions) if is_dynamic else None
+            exported = torch.export.export(module, tuple(examples), dynamic_shapes=shapes, strict=False)
+        results[:] = [formula(x) if isinstance(x, torch.SymInt) and is_known(x) else x for x in results]
+        if not all(x is ... or isinstance(x, int | float | str | None) for x in results):
             raise UnsupportedError("it returns a Python value that depends on the contents of a tensor")
         if any("as_strided" in operator_name(node.target) for node in calls_of(exported)):
             raise UnsupportedError("it calls as_strided, which depends on how tensors lie in memory")
@@ -71,9 +81,11 @@ def trace(capture: Capture, arguments: Sequence[Any]) -> Trace:
             )
         layouts = OutputLayouts(exported, positions)
         program = decomposed(exported, keep_input_writes=True)
-    written = _written(program, positions, capture.weights)
+    written = _written(program, positions)
+    with torch_failures("PyTorch cannot state its guards"):
+        guards = _guards(exported, program, positions, capture.weights) if is_dynamic else None
     layouts.computes |= bool(written)
-    return Trace(program, positions, tuple(results), layouts, written)
+    return Trace(program, positions, tuple(results), layouts, written, guards)
 
 
 def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
@@ -89,15 +101,23 @@ def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
     return False
 
 
-def _written(program: Any, positions: Sequence[int], weights: Sequence[int]) -> tuple[int, ...]:
+def _guards(exported: Any, program: Any, positions: Sequence[int], weights: Sequence[int]) -> Guards:
+    """Decomposing may add to them, which shows since both programs have one environment of symbols."""
+    before, after = (
+        {n: x.meta["val"] for x, n in bind_inputs(each, positions).items() if isinstance(n, int) and n not in weights}
+        for each in (exported, program)
+    )
+    if len({x.fake_mode.shape_env for x in (*before.values(), *after.values())}) > 1:
+        raise UnsupportedError("decomposing it has made new symbols")
+    return Guards(before)
+
+
+def _written(program: Any, positions: Sequence[int]) -> tuple[int, ...]:
     specs = [spec for spec in program.graph_signature.output_specs if spec.kind.name != "USER_OUTPUT"]
     if any(spec.kind.name != "USER_INPUT_MUTATION" for spec in specs):
         raise UnsupportedError("it has side effects")
     by_name = dict(zip(program.graph_signature.user_inputs, positions, strict=True))
-    written = tuple(by_name[spec.target] for spec in specs)
-    if not set(weights).isdisjoint(written):
-        raise UnsupportedError("it changes a buffer or a parameter in place")
-    return written
+    return tuple(by_name[spec.target] for spec in specs)
 
 
 class _Interpreter(torch.fx.Interpreter):

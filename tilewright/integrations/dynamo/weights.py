@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from tilewright.integrations.dynamo.checksums import Checksums
@@ -23,8 +23,9 @@ class Snapshot:
         self.positions, self.age, self.calls = positions, age, 0
         plans: dict[Hashable, Any] = {}
         self.plans, tensors = plans, [arguments[n] for n in positions]
-        # Dynamo keeps a graph for good, and the packed weights should not outlive their module.
-        self._tensors = [weakref.ref(tensor, lambda _: plans.clear()) for tensor in tensors]
+        # Dynamo keeps a graph for good, and the packed weights should not outlive their module. A weak reference to a
+        # tensor itself would make `swap_tensors` fail.
+        self._blocks = [(id(x), weakref.ref(x.untyped_storage(), lambda _: plans.clear())) for x in tensors]
         self._stamps = list(map(_stamp, tensors))
         self._sums = Checksums(list(map(run_of_memory, tensors)), checker) if checker and tensors else None
 
@@ -38,11 +39,12 @@ class Snapshot:
         return [self.positions[n] for n in self._sums.changed()] if self._sums else []
 
     def replaced(self, arguments: Sequence[Any]) -> list[int]:
-        return [n for n, tensor in zip(self.positions, self._tensors) if tensor() is not arguments[n]]
+        known = zip(self.positions, self._blocks)
+        return [n for n, (name, block) in known if id(x := arguments[n]) != name or x.untyped_storage() is not block()]
 
     def is_succeeded_by(self, arguments: Sequence[Any]) -> bool:
         """Whether these weights take the place of ours, and are not those of another module beside it."""
-        is_gone = any(tensor() is None for tensor in self._tensors)
+        is_gone = any(block() is None for _, block in self._blocks)
         return is_gone or 2 * len(self.replaced(arguments)) <= len(self.positions)
 
 
@@ -61,6 +63,12 @@ class WeightWatch:
             snapshot = self._renew(self._key(arguments), changed, arguments)
         snapshot.calls += 1
         return snapshot
+
+    def leave_out(self, positions: Collection[int]) -> None:
+        """They become inputs."""
+        if positions and len(kept := tuple(n for n in self._positions if n not in positions)) < len(self._positions):
+            self._positions = kept
+            self._snapshots.clear()
 
     def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         return tuple([id(arguments[n]) for n in self._positions])
@@ -82,9 +90,7 @@ class WeightWatch:
 
     def _demote(self, changed: Sequence[int]) -> None:
         self._demotions += 1
-        gone = set(changed if self._demotions < MAX_DEMOTIONS else self._positions)
-        self._positions = tuple(n for n in self._positions if n not in gone)
-        self._snapshots.clear()
+        self.leave_out(set(changed if self._demotions < MAX_DEMOTIONS else self._positions))
         self._notify()
 
     def _take(self, arguments: Sequence[Any], age: int) -> Snapshot:

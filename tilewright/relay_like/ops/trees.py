@@ -47,8 +47,10 @@ def walk_trees(x: te.Tensor, links: te.Tensor, bars: te.Tensor, roots: te.Tensor
                     row.set(te.select(wraps, 0, te.min(at[1] + 1, rows - 1)))
                 with builder.for_range(0, steps, "step"):
                     for at, node in walks:
-                        passes = x[at[1], links[node.now, 0]] <= bars[node.now]
-                        node.set(links[node.now, 2 - passes.astype("int64")].astype("uint32"))
+                        # With a name for each index, checking it is one comparison.
+                        here = builder.let(node.now)
+                        passes = builder.let(x[at[1], builder.let(links[here, 0])] <= bars[here])
+                        node.set(links[here, 2 - passes.astype("int64")].astype("uint32"))
                 for at, node in walks:
                     result[at] = node.now.astype("int32")
 

@@ -30,6 +30,7 @@ SELF_TEST_SECONDS = 120
 # By the name that pip takes in brackets: the package that it brings, and what that is for.
 EXTRAS = {
     "torch": ("torch", "PyTorch models and torch.compile"),
+    "transformers": ("transformers", "tw.from_pretrained and tilewright generate"),
     "tflite": ("tflite", "TFLite models"),
     "jax": ("jax", "StableHLO and JAX models"),
     "tensorflow": ("tf2onnx", "TensorFlow SavedModels"),
