@@ -45,8 +45,9 @@ def compare(label: str, ours, theirs, rounds: int) -> None:
     first = seconds_of(ours)
     difference = (ours() - theirs()).abs().max().item()
     times = take_turns({"ours": partial(seconds_of, ours), "theirs": partial(seconds_of, theirs)}, 0, rounds)
+    ratio = median_ratio(times["theirs"], times["ours"])
     print(
-        f"{label}: {statistics.median(times['ours']):.2f} s, {median_ratio(times['theirs'], times['ours']):.2f}x eager; "
+        f"{label}: {statistics.median(times['ours']):.2f} s, {ratio:.2f}x eager; "
         f"first call {first:.0f} s, largest difference {difference:.1g}",
         flush=True,
     )
