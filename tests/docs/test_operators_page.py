@@ -31,8 +31,8 @@ TEMPLATE = """\
 
 ## ONNX
 
-These are the operators of the default domain. Each imports in opsets {first} to {last}, or from the opset in brackets, and
-most import in [older ones](models.md) too.
+These are the operators of the default domain. Each imports in opsets {first} to {last}, or from the opset in brackets,
+and most import in [older ones](models.md) too.
 A converter may still refuse a mode, such as training, or an element type. A *body* is the standard's own definition in
 other operators, which is inlined.
 

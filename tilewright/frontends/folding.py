@@ -138,7 +138,13 @@ class FoldingBuilder(ShorthandBuilder):
     def append(self, node: Node) -> None:
         for value in node.outputs:
             _check_shape(value, "a result")
-        if self.facts and not self.facts.in_kernels and not node.is_control and node.symbols:
+        # A tensor that control makes may have to be copied, which is a kernel too.
+        if (
+            self.facts
+            and not self.facts.in_kernels
+            and (not node.is_control or any(is_symbolic(shape_of(x)) for x in node.outputs))
+            and (node.symbols or node.defines)
+        ):
             raise NeedsFixedSizes("only kernels for the CPU take their sizes as they run")
         super().append(node)
 

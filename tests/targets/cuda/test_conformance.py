@@ -23,6 +23,10 @@ def test_a_sample(cases):
     check(random.Random(1).sample(cases, SAMPLED))
 
 
+def test_a_result_that_only_takes_another_shape(cases):
+    check([case for case in cases if case.name == "test_reshape_reordered_last_dims"])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_case(cases, part):
