@@ -148,6 +148,11 @@ def test_a_model_that_is_compiled_for_its_values_is_not_timed_on_the_simulator(c
     onnx.save(make_model([node("NonZero", "x")], {"x": np.ones(4, np.int8)}), "staged.onnx")
     assert "compiled for the values" in command("bench staged.onnx --target npu", 1).err
     onnx.save(doubling("n", "true", START | {"n": np.int64(2)}), "loop.onnx")
+    assert "compiled for the values" in command("bench loop.onnx --target npu", 1).err  # It stacks its results.
+    del (carrying := onnx.load("loop.onnx")).graph.output[1:]
+    [loop] = [each for each in carrying.graph.node if each.op_type == "Loop"]
+    del loop.output[1:], loop.attribute[0].g.output[2:]
+    onnx.save(carrying, "loop.onnx")
     assert "not counted" in command("bench loop.onnx --target npu", 1).err
 
 
