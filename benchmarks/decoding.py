@@ -1,4 +1,4 @@
-"""Decoding SmolLM2 with `examples/generate_text.py`, beside PyTorch eager and the bandwidth of memory.
+"""Decoding SmolLM2 with a static cache, beside PyTorch eager and the bandwidth of memory.
 
 Each engine reads a prompt and then generates greedily; the time of a token is the median over those after the first.
 A long prompt is timed by itself. A model is named by its `weights`, and after a slash its `precision`.
@@ -26,9 +26,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tilewright as tw
 from benchmarks.latency import median_ratio, take_turns
 from benchmarks.models import positive
-from examples.generate_text import MODEL, encode, export, generate
+from benchmarks.static_cache import encode, export, generate
 from tilewright.driver.roofline import Bandwidth
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPACITY, TOKENS, LONG_PROMPT = 1024, 64, 512
 PROMPTS = (
     "Why is the sky blue?",

@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import cycle, pairwise
+from unittest import mock
 
 import torch
 import transformers
@@ -42,7 +44,7 @@ def seconds_of(call) -> float:
 
 
 def compare(label: str, ours, theirs, rounds: int) -> None:
-    first = seconds_of(ours)
+    first, _ = seconds_of(ours), theirs()
     difference = (ours() - theirs()).abs().max().item()
     times = take_turns({"ours": partial(seconds_of, ours), "theirs": partial(seconds_of, theirs)}, 0, rounds)
     ratio = median_ratio(times["theirs"], times["ours"])
@@ -54,20 +56,39 @@ def compare(label: str, ours, theirs, rounds: int) -> None:
 
 
 def generator(name: str, model):
+    """Two inputs take turns, since an encoder keeps its latest result."""
     if "whisper" in name:
-        wave = torch.sin(torch.arange(48_000) / 8).numpy()
-        inputs = transformers.AutoFeatureExtractor.from_pretrained(name)(
-            wave, sampling_rate=16_000, return_tensors="pt"
-        )
+        prepare = partial(transformers.AutoFeatureExtractor.from_pretrained(name), sampling_rate=16_000)
+        sources = [torch.sin(torch.arange(48_000) / period).numpy() for period in (8, 9)]
     else:
-        inputs = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
-    return partial(model.generate, **inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False)
+        prepare, sources = transformers.AutoTokenizer.from_pretrained(name), [PROMPT, PROMPT.replace("a ", "the ")]
+    inputs = cycle([prepare(each, return_tensors="pt") for each in sources])
+    end = torch.tensor(model.generation_config.eos_token_id)
+    endless = [lambda _, scores: scores.index_fill(1, end, -torch.inf)]  # Far cheaper than `min_new_tokens`.
+    return lambda: model.generate(**next(inputs), logits_processor=endless, max_new_tokens=TOKENS, do_sample=False)
+
+
+def added_to_a_step(generate) -> float:
+    """The median time between two calls of the compiled model, over that of a call."""
+    times, call = [], tw.Model.__call__
+
+    def timed(*arguments):
+        times.append(time.perf_counter())
+        result = call(*arguments)
+        times.append(time.perf_counter())
+        return result
+
+    with mock.patch.object(tw.Model, "__call__", timed):
+        generate()
+    spans = [end - start for start, end in pairwise(times)]
+    return statistics.median(spans[1::2]) / statistics.median(spans[::2])
 
 
 def pretrained(name: str, threads: int, rounds: int) -> None:
     ours = tw.from_pretrained(name, threads=threads, log=False)
     theirs = type(ours).__base__.from_pretrained(name, dtype=torch.float32)
     compare(f"from_pretrained, {name}", generator(name, ours), generator(name, theirs), rounds)
+    print(f"  generate adds {added_to_a_step(generator(name, ours)):.0%} to a step of the compiled model")
     if name == MODELS["smollm"]:
         with tempfile.TemporaryDirectory() as folder:
             ours.save_pretrained(folder)

@@ -1,6 +1,6 @@
-"""The example that streams text, on a tiny Llama with seeded weights."""
+"""Generating text, on a tiny Llama with seeded weights."""
 
-import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM, PreTrainedTokenizerFast
 
 import tilewright as tw
+from benchmarks import static_cache
 from examples import generate_text
 from tilewright.runtime.model import first_program
 
@@ -15,29 +16,37 @@ WORDS = [f"w{n}" for n in range(100)]
 LAYERS, CAPACITY = 2, 24
 
 
-def test_it_prints_the_greedy_text_of_transformers(tmp_path, monkeypatch, capsys):
+def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = LlamaConfig(vocab_size=100, num_hidden_layers=LAYERS, initializer_range=0.3, eos_token_id=None, **sizes)
-    network = LlamaForCausalLM(config).eval()
+    return LlamaForCausalLM(config).eval()
+
+
+def greedy(network, count):
+    tokens = network.generate(torch.tensor([[5, 17, 3]]), max_new_tokens=count, do_sample=False)[0, 3:].tolist()
+    assert len(set(tokens)) > 5
+    return tokens
+
+
+@pytest.mark.full
+def test_the_example_prints_the_greedy_text_of_transformers(tmp_path, capsys):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    for part in (network, PreTrainedTokenizerFast(tokenizer_object=words)):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages[0].content }}")
+    for part in (network := llama(), tokenizer):
         part.save_pretrained(tmp_path)
-    saved = tmp_path / "llama.twm"
+    generate_text.main("w5 w17 w3", tmp_path)
+    assert capsys.readouterr().out.split() == [WORDS[token] for token in greedy(network, 128)]
 
-    def printed(*flags):
-        monkeypatch.setattr(sys, "argv", ["", "w5 w17 w3", "--model", str(tmp_path), *map(str, flags)])
-        generate_text.main()
-        return capsys.readouterr().out.split()
 
-    tokens = network.generate(torch.tensor([[5, 17, 3]]), max_new_tokens=20, do_sample=False)[0, 3:]
-    expected = [WORDS[token] for token in tokens]
-    assert len(set(expected)) > 5
-    assert printed("--tokens", 20, "--capacity", CAPACITY, "--save", saved) == expected
-    assert printed("--tokens", 9, "--load", saved) == expected[:9]
+def test_a_static_cache_is_state(tmp_path):
+    network, saved = llama(), tmp_path / "llama.twm"
+    tw.compile(static_cache.export(network, CAPACITY)).save(saved)
+    tokens = static_cache.generate(tw.load(saved), [5, 17, 3])
+    assert list(islice(tokens, 20)) == greedy(network, 20)
     with pytest.raises(tw.InputError, match=f"is full.* holds {CAPACITY}"):
-        printed("--load", saved)
+        list(tokens)
 
     program = first_program(tw.load(saved))
     assert sum(slot.in_place for slot in program.state) == 2 * LAYERS
@@ -53,6 +62,6 @@ def test_the_exported_cache_keeps_count_under_a_sliding_window(window):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = MistralConfig(vocab_size=20, num_hidden_layers=1, initializer_range=0.3, sliding_window=window, **sizes)
     network, tokens = MistralForCausalLM(config).eval(), torch.randint(20, (1, 9))
-    decoder = generate_text.export(network, CAPACITY, keep=0).module()
+    decoder = static_cache.export(network, CAPACITY, keep=0).module()
     logits = torch.cat([decoder(part) for part in tokens.split([4, 1, 1, 3], dim=1)], dim=1)
     torch.testing.assert_close(logits, network(tokens).logits)

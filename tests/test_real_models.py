@@ -83,7 +83,7 @@ def test_a_language_model_gives_the_greedy_tokens_of_pytorch(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from benchmarks.decoding import PROMPTS, TOKENS, eager
-    from examples.generate_text import encode, export, generate
+    from benchmarks.static_cache import encode, export, generate
 
     network, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype="float32"),

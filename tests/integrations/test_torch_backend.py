@@ -14,7 +14,8 @@ from torch import nn
 import tilewright as tw
 from tests.frontends.torch_models import mixture
 from tilewright.driver.compile import Compiler
-from tilewright.integrations.dynamo import weights
+from tilewright.integrations.dynamo import streaming, weights
+from tilewright.targets.programs.sharing import WeightPool
 
 pytestmark = pytest.mark.filterwarnings("error:tilewright")
 
@@ -487,3 +488,26 @@ def test_a_tuned_module_finds_its_records(built, tmp_path):
     result = tw.tune(net, example_inputs=(X,), trials=4, threads=1, log=log, defaults=False, progress=False)
     agree(compiled(net, log=log, require_tuned=True), net, X)
     assert built[-1].tuned == result.model.report.kernels > 0
+
+
+def test_builds_for_other_shapes_share_their_weights(monkeypatch):
+    programs, share = [], WeightPool.share
+    monkeypatch.setattr(WeightPool, "share", lambda *given: programs.append(share(*given)) or programs[-1])
+    module = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+    ours = compiled(module)
+    for rows in (12, 30, 7):
+        agree(ours, module, torch.randn(rows, 128))
+    assert [program.weights.nbytes >> 17 for program in programs] == [2, 0]
+
+
+def test_weights_that_are_read_once_are_read_where_they_lie(built, monkeypatch):
+    """This one is misaligned, as in a checkpoint that is mapped."""
+    monkeypatch.setattr(streaming, "MIN_BYTES", 1 << 20)
+    module, x = nn.Linear(512, 520), torch.randn(1, 512)
+    mapped = torch.frombuffer(bytearray(b"\0" + module.weight.numpy().tobytes()), dtype=torch.float32, offset=1)
+    module.weight.data = mapped.view(520, 512)
+    ours = compiled(module)
+    for _ in range(2):
+        agree(ours, module, x)
+        module.weight.numpy()[7] *= 2
+    assert [report.weight_bytes < 4096 for report in built] == [True]

@@ -133,7 +133,7 @@ def test_drawn_products_with_quantised_weights(seed, decide_at_random):
 def test_a_decoder_with_state_reads_one_copy_of_its_weights(tmp_path):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
-    from examples.generate_text import export
+    from benchmarks.static_cache import export
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -53,7 +53,7 @@ from tilewright.targets import Target, parse_target
 from tilewright.targets.lowered import Rule
 from tilewright.targets.programs.assemble import assemble
 from tilewright.targets.programs.progress import with_progress
-from tilewright.targets.programs.sharing import with_general
+from tilewright.targets.programs.sharing import WeightPool, with_general
 from tilewright.tuning_logs import Mixture
 
 MAX_LISTED_MISSES = 20
@@ -209,6 +209,7 @@ class Compiler:
             other = "schedules" if schedules else "precision"
             raise OptionError(f"error_budget chooses each kernel's arithmetic and schedule, so it takes no {other}")
         self._schedules = read_schedules(schedules)
+        self.pool: WeightPool | None = None
         # A relative path should mean the same then.
         self.log = path.absolute() if (path := log_path(log)) and not isinstance(log, bool | None) else log
 
@@ -251,7 +252,8 @@ class Compiler:
         graph, choices = self.choose(planned, own_rules)
         for key in own_rules if source.schedule is None else ():
             check_schedule(choices[key].kernel)
-        return Compiled(*build_program(graph, choices, self.target, self.dump, planned.mixture), imported.question)
+        program, report = build_program(graph, choices, self.target, self.dump, planned.mixture)
+        return Compiled(self.pool.share(program) if self.pool else program, report, imported.question)
 
     def kernels(self, source: Source, imported: Imported, *, whole: bool) -> tuple[Planned, dict[str, Rule]]:
         """The ways to group a model into kernels, and the user's functions by the keys of their tasks."""

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,14 +20,17 @@ from tilewright.integrations.dynamo.plans import REFUSALS, Plan
 from tilewright.integrations.dynamo.sizes import Values
 from tilewright.integrations.dynamo.tracing import Trace, trace
 from tilewright.integrations.dynamo.weights import WeightWatch
+from tilewright.relay_like.planning.precision import EXACT
 from tilewright.runtime.model import MAX_SPECIALISATIONS, MAX_SPECIALISED_BYTES
+from tilewright.runtime.program import CPU
 from tilewright.targets import parse_target
+from tilewright.targets.programs.sharing import WeightPool
 
 DEFAULTS: Mapping[str, Any] = {
     "target": "cpu",
     "threads": None,
     "opt_level": 2,
-    "precision": "float32",
+    "precision": EXACT,
     "log": None,
     "require_tuned": False,
     "check_weights": True,
@@ -41,12 +45,20 @@ def backend(
 
     A mistake in the options is raised there too, where Dynamo neither wraps nor suppresses it.
     """
-    return CompiledGraph(Capture(module, examples), dict(options or {}), mode, _warnings_given()).call
+    return CompiledGraph(Capture(module, examples), dict(options or {}), mode, _shared()).call
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """By all graphs of one call of torch.compile, whose graph breaks and new shapes make many."""
+
+    warned: set[str] = field(default_factory=set)
+    pool: WeightPool = field(default_factory=WeightPool)
 
 
 class CompiledGraph:
-    def __init__(self, capture: Capture, options: Mapping[str, Any], mode: str | None, warned: set[str]) -> None:
-        self._capture, self._options, self._mode, self._warned = capture, options, mode, warned
+    def __init__(self, capture: Capture, options: Mapping[str, Any], mode: str | None, shared: _Shared) -> None:
+        self._capture, self._options, self._mode, self._shared = capture, options, mode, shared
         self._ready: tuple[Compiler, WeightWatch] | None = None
         self._objection = capture.objection
         self._traces: dict[tuple[Hashable, Hashable], Trace] = {}
@@ -140,17 +152,21 @@ class CompiledGraph:
         target.machine.check_host()
         level, log, required = options["opt_level"], options["log"], options["require_tuned"]
         compiler = Compiler(target, level, log, required, Dump(None), precision=options["precision"])
+        compiler.pool = self._shared.pool if target.device == CPU else None
         message = "weights that keep changing are now passed as inputs, which needs no compiling but runs slower"
         checker = target if options["check_weights"] else None
-        return compiler, WeightWatch(self._capture.weights, checker, lambda: self._warn(message))
+        watch = WeightWatch(self._capture.weights, checker, lambda: self._warn(message))
+        if checker and options["precision"] == EXACT and not required:
+            watch.leave_out(self._capture.streamed)
+        return compiler, watch
 
     def _give_up(self, reason: str) -> None:
         self._objection = reason
         self._warn(f"a graph runs in PyTorch: {reason}")
 
     def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self._shared.warned:
+            self._shared.warned.add(message)
             warnings.warn(f"tilewright: {message}", stacklevel=2)
 
 
@@ -163,11 +179,10 @@ def _keep(cache: dict[Any, Any], key: Hashable, value: Any, nbytes: Callable[[An
         cache.pop(next(iter(cache)), None)
 
 
-def _warnings_given() -> set[str]:
-    """One set for each call of torch.compile, whose graph breaks and new shapes make many graphs with one fault."""
+def _shared() -> _Shared:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    given: set[str] = set()
-    with suppress(AttributeError, TypeError):  # Dynamo's insides may change, and then each graph warns for itself.
-        given = vars(InstructionTranslator.current_tx().output.compiler_fn).setdefault("_tilewright_warned", given)
-    return given
+    shared = _Shared()
+    with suppress(AttributeError, TypeError):  # Dynamo's insides may change, and then each graph is by itself.
+        shared = vars(InstructionTranslator.current_tx().output.compiler_fn).setdefault("_tilewright", shared)
+    return shared

@@ -14,6 +14,8 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.sizing import Dimension, UnmetRequirement
 from tilewright.runtime.tensors import from_tensor, is_tensor
 
+LEAST_MISALIGNED = 1 << 20  # Bytes. Smaller arrays are copied to where they load faster.
+
 
 def to_array(value: Any, name: str, dtype: str) -> Array:
     """A NumPy view of `value`, which must have the given dtype: converting silently would hide mistakes."""
@@ -36,8 +38,9 @@ def to_array(value: Any, name: str, dtype: str) -> Array:
 
 
 def is_native(array: Array) -> bool:
+    """Kernels load elements from any address. That spares a copy of weights that are mapped from a checkpoint."""
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    return flags.c_contiguous and (flags.aligned or array.nbytes >= LEAST_MISALIGNED) and array.dtype.isnative
 
 
 def to_native(array: Array) -> Array:

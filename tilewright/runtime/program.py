@@ -115,6 +115,8 @@ class Program:
     flow: tuple[Flow, ...] = ()  # Only with a `Sizing`.
     # For sizes that fail its guards: the same model, compiled without assuming them. The two share their weights.
     general: Program | None = None
+    # If it shares weights through a pool, all that it reads. Those of other programs lie outside its own block.
+    pooled: tuple[Array, ...] = ()
 
     @property
     def first_variable(self) -> int:

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.integrations.dynamo.sizes import OpenSizes
+from tilewright.integrations.dynamo.streaming import streamed
 
 NEEDS_GRADIENTS = (
     "an input or a parameter requires gradients, and Tilewright computes none; "
@@ -30,6 +31,7 @@ class Capture:
         self.weights = [n for n, (node, x) in enumerate(zip(placeholders, examples)) if _is_weight(node, x)]
         # Dynamo's guards fix everything about a weight but its contents.
         self._others = sorted(set(range(len(placeholders))) - set(self.weights))
+        self.streamed = streamed(placeholders, self.weights)
         self.weights += range(len(placeholders), len(placeholders) + len(self.attributes))
         self.floats = {n for n, node in enumerate(placeholders) if _is_boxed_float(node)}
         self.sizes = OpenSizes(placeholders)

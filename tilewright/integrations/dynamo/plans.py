@@ -21,7 +21,7 @@ from tilewright.frontends.pytorch.table import attribute, is_supported, operator
 from tilewright.integrations.dynamo.layouts import check_own_memory, with_strides
 from tilewright.integrations.dynamo.sizes import Values
 from tilewright.integrations.dynamo.tracing import Trace
-from tilewright.runtime.model import Model
+from tilewright.runtime.model import Model, first_program
 from tilewright.runtime.tensors import from_tensor, to_tensor
 
 REFUSALS = (UnsupportedError, ModelError)
@@ -79,8 +79,8 @@ class Plan:
             self._dropped[last_read[node]].append(node)
         # Most weights are read by nothing at run time.
         self._inputs = {node: n for node, n in self._inputs.items() if node in last_read or node in self._outputs}
-        reports = [step.model.report for step in self._steps if isinstance(step, _Compiled)]
-        self.nbytes = sum(report.weight_bytes + report.arena_bytes for report in reports if report)
+        programs = [first_program(step.model) for step in self._steps if isinstance(step, _Compiled)]
+        self.nbytes = sum(program.weights.nbytes + program.arena_bytes for program in programs if program)
 
     def run(self, arguments: Sequence[Any], sizes: Values) -> tuple[Any, ...]:
         trace = self._trace

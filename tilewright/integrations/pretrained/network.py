@@ -18,6 +18,7 @@ from tilewright.errors import InputError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.integrations.pretrained.caches import Conversation
 from tilewright.integrations.pretrained.parts import Parts, is_tracing
+from tilewright.integrations.pretrained.suppression import with_quick_suppression
 from tilewright.integrations.pretrained.tracing import dynamic_axes, nested, trace_call, trace_cross, trace_step
 
 _IDLE = ("return_dict", "use_cache", "cache_position")  # A cache knows its own length.
@@ -33,6 +34,9 @@ def with_compiled_forward(network: Any, parts: Parts) -> Any:
         "to": _stays,
         "save_pretrained": lambda self, folder, **_: _save(self, parts, folder),
         "__tilewright_tune__": lambda self, **options: _tune(self, parts, options),
+        "_get_logits_processor": lambda *given, **named: with_quick_suppression(
+            kind._get_logits_processor(*given, **named)
+        ),
     }
     network.__class__ = type(kind.__name__, (kind,), members)
     _replace_forward(network, partial(_decode if generates else _call, parts, "model", network))
@@ -75,9 +79,7 @@ def _call(parts: Parts, label: str, module: Any, given: Mapping[str, Any]) -> An
     if "use_cache" in inspect.signature(module.forward).parameters:
         settings["use_cache"] = False
     part = parts.get(key, partial(trace_call, module, tensors, settings))
-    return nested(
-        part.form, iter(part.model.run({port.name: x for port, x in zip(part.model.inputs, tensors.values())}))
-    )
+    return nested(part.form, iter((part.run_or_recall if label == "encoder" else part.run)([*tensors.values()])))
 
 
 def _decode(parts: Parts, label: str, network: Any, given: Mapping[str, Any]) -> Any:
@@ -124,8 +126,7 @@ def _decode(parts: Parts, label: str, network: Any, given: Mapping[str, Any]) ->
 def _crossed(parts: Parts, network: Any, cache: Any, encoded: Any) -> list[Any]:
     """The source's keys and values never change, so they lie in an ordinary cache."""
     if not cache.get_seq_length():
-        model = parts.get("cross", partial(trace_cross, network, encoded)).model
-        found = model.run({model.inputs[0].name: encoded})
+        found = parts.get("cross", partial(trace_cross, network, encoded)).run([encoded])
         cache.layers = DynamicCache(zip(found[::2], found[1::2])).layers
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 

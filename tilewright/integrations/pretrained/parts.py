@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.files import write_atomically
 from tilewright.runtime import forks
 from tilewright.runtime.model import Model, load
+from tilewright.runtime.tensors import from_tensor
 
 INDEX, VERSION = "tilewright.json", 1
 
@@ -32,6 +33,17 @@ class Part:
     model: Model
     form: Any
     trace: Callable[[], Traced] | None = None  # None if it has been loaded.
+    _latest: tuple[list[Any], list[Any]] | None = field(default=None, init=False)
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        return self.model.run({port.name: x for port, x in zip(self.model.inputs, tensors)})
+
+    def run_or_recall(self, tensors: Sequence[Any]) -> list[Any]:
+        """For an encoder, which Whisper calls on the same sound to find its language and then to transcribe it."""
+        given, latest = [(x.shape, from_tensor(x.cpu()).tobytes()) for x in tensors], self._latest
+        if latest is None or latest[0] != given:
+            latest = self._latest = given, self.run(tensors)
+        return [x.clone() for x in latest[1]]
 
 
 @dataclass

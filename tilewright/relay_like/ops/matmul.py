@@ -15,8 +15,12 @@ from tilewright.relay_like.registry import operator
 
 @operator
 def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    """As `numpy.matmul`: axes before the last two broadcast, and a vector adds no axis to the result."""
-    check_dtypes("numbers", a, b)
+    """As `numpy.matmul`: axes before the last two broadcast, and a vector adds no axis to the result.
+
+    If `a` is float32, `b` may be a 16-bit float.
+    """
+    if a.dtype != "float32" or b.dtype not in ("float16", "bfloat16"):
+        check_dtypes("numbers", a, b)
     return multiply(a, b, a.dtype)
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
+from tilewright.relay_like.passes.pipeline import Pass
+from tilewright.relay_like.passes.shrink_weights import shrink_weights
 from tilewright.relay_like.types import TensorType
 from tilewright.runtime.program import Machine
 from tilewright.runtime.vm.support import INTERPRET, support_module
@@ -71,8 +74,16 @@ class CpuTarget(Target):
         names = super().pipeline(graph, opt_level)
         if opt_level < 2:
             return names
-        at = names.index("fuse_operators")
-        return (*names[:at], "regroup_norms", "separate_pools", "skip_masked_keys", *names[at:])
+        before = {
+            "merge_projections": ["shrink_weights"],
+            "fuse_operators": ["regroup_norms", "separate_pools", "skip_masked_keys"],
+        }
+        return tuple(each for name in names for each in (*before.get(name, ()), name))
+
+    @property
+    def passes(self) -> Mapping[str, Pass]:
+        halves = ["bfloat16"] + ["float16"] * (self.cpu.is_arm or "f16c" in self.cpu.features)
+        return {"shrink_weights": partial(shrink_weights, halves=halves)}
 
     @property
     def precisions(self) -> Sequence[str]:

@@ -32,7 +32,7 @@ def outer_product(rows: int, columns: int, lanes: int | None = None) -> TensorIn
     c = te.compute((rows, columns), lambda i, j: te.sum(a[i] * b[j], axis=k), name="c")
 
     def load(asm: Assembler, pointer: Value, count: int) -> Value:
-        return asm.emit(f"load {type_name('float32', count)}, {pointer}, align 4", "float32", count)
+        return asm.emit(f"load {type_name('float32', count)}, {pointer}, align 1", "float32", count)
 
     def step(asm: Assembler, row: Value, vector: Value, total: Value) -> Value:
         return asm.intrinsic("fmuladd", row, vector, total)
@@ -151,7 +151,7 @@ def packed_dot(columns: int, left: str, words: str, bits: int, lanes: int, has_d
 
     def unpack(asm: Assembler, pointer: Value, count: int) -> list[Value]:
         """A vector for each run of `a`."""
-        vector = asm.emit(f"load {type_name('int32', count)}, {pointer}, align 4", "int32", count)
+        vector = asm.emit(f"load {type_name('int32', count)}, {pointer}, align 1", "int32", count)
         if raised:  # That flips the top bit of each field.
             vector = asm.binary("xor", vector, sum(raised << start for start in range(0, 32, bits)))
         data = asm.emit(f"bitcast {vector} to {type_name('uint8', 4 * count)}", "uint8", 4 * count)
@@ -234,8 +234,8 @@ def _updater(
         for start, vector in zip(starts, vectors):
             count = min(width, columns - start)
             cell = at("%c", asm.binary("add", asm.binary("mul", Value("%c.stride", "int64"), i), start), 4)
-            total = asm.emit(f"load {type_name(c.dtype, count)}, {cell}, align 4", c.dtype, count)
-            asm.line(f"store {step(asm, row, vector, total)}, {cell}, align 4")
+            total = asm.emit(f"load {type_name(c.dtype, count)}, {cell}, align 1", c.dtype, count)
+            asm.line(f"store {step(asm, row, vector, total)}, {cell}, align 1")
     function = name.replace(".", "_").replace("/", "_")
     header = f"define void @{function}(ptr %c, ptr %a, ptr %b, i64 %c.stride, i64 %a.stride)"
     source = "\n".join([f"{header} {{", asm.text(), "  ret void", "}", *declarations.values()])

@@ -142,8 +142,8 @@ class ExpressionWriter:
         asm.branch(is_first, lambda: asm.line(f"store {value}, {second}, align 8"), lambda: None)
 
     def alignment(self, buffer: Storage, offset: Index) -> int:
-        """The bytes that the address of this element is known to be a multiple of."""
-        return dtypes.itemsize(buffer.dtype)
+        """The bytes that the address of this element is known to be a multiple of. Arrays may lie anywhere."""
+        return 1
 
     def _select(self, node: Node, condition: Node, a: Node, b: Node) -> Value:
         asm, test = self.asm, self.value(condition)

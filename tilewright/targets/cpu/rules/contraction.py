@@ -442,7 +442,7 @@ def _prefetch_weights(c: Context, tile: Tile, nest: _Nest, weights: Tensor) -> N
     uncached = nbytes(weights) > c.cpu.l2 // 2 or volume(nest.row_blocks) <= c.threads
     is_read_once = volume(nest.row_tiles) == 1
     # Dequantising takes so many instructions for each cache line that the core does not look far ahead by itself.
-    dequantises = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and not dtypes.is_float(weights.dtype)
+    dequantises = c.op.reduction and dtypes.is_float(c.op.reduction.dtype) and c.op.reduction.dtype != weights.dtype
     default = "none" if not uncached else "next panel" if not is_read_once else "ahead" if dequantises else "none"
     how = c.choose("prefetch", ("none", "ahead", "next panel"), default)
     if how == "ahead":
