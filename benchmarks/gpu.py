@@ -42,8 +42,7 @@ SETS = {"operators": OPERATORS, "models": MODELS}
 
 
 def prepare(name: str, folder: Path, target: str) -> None:
-    module, inputs = CASES[name].example()
-    tw.compile(module, target, example_inputs=inputs, log=False).save(folder / f"{name}.twm")
+    tw.compile(**CASES[name].source(), target=target, log=False).save(folder / f"{name}.twm")
 
 
 def prepare_peer(name: str) -> None:
@@ -56,9 +55,8 @@ def measure(name: str, folder: Path, target: str, tuning_seconds: float, peers: 
     row: dict[str, Any] = {"case": name}
     models = {"default": tw.load(folder / f"{name}.twm")}
     if tuning_seconds:
-        module, inputs = CASES[name].example()
-        options = {"example_inputs": inputs, "seconds": tuning_seconds, "log": folder / "tuning.db", "progress": False}
-        result = tw.tune(module, target, **options)
+        options = {"seconds": tuning_seconds, "log": folder / "tuning.db", "progress": False}
+        result = tw.tune(**CASES[name].source(), target=target, **options)
         models["tuned"], row["trials"], row["failures"] = result.model, result.trials, dict(result.failures)
     module, inputs = _on_gpu(name)
     theirs = {"eager": module} | ({"compiled": torch.compile(module)} if CASES[name].is_model and peers else {})
@@ -73,7 +71,8 @@ def measure(name: str, folder: Path, target: str, tuning_seconds: float, peers: 
     feeds = {port.name: from_tensor(x.cpu()) for port, x in zip(models["default"].inputs, inputs, strict=True)}
     graphs = {engine: _captured(partial(run, *inputs), 1) for engine, run in theirs.items()}
     # A model's own graph is timed as it is. An operator is too short for that, so PyTorch captures ours too.
-    timers = {engine: stopwatch(model, feeds)[0] for engine, model in models.items() if CASES[name].is_model}
+    is_own = CASES[name].is_model or CASES[name].dynamic
+    timers = {engine: stopwatch(model, feeds)[0] for engine, model in models.items() if is_own}
     timers |= {
         engine: _by_events(partial(run, *inputs)) for engine, run in (models | theirs).items() if engine not in timers
     }

@@ -1,8 +1,9 @@
 """What the GPU benchmark runs: operators and models in PyTorch, all seeded, so that nothing is downloaded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +18,15 @@ class GpuCase:
     make: Callable[[], Example]  # In float32.
     dtype: torch.dtype = torch.float16
     is_model: bool = False  # Its peer is then torch.compile. That of an operator is the library that PyTorch calls.
+    dynamic: tuple[int, ...] = ()  # The axes of its inputs that we compile for all sizes.
+
+    def source(self) -> dict[str, Any]:
+        """For `tw.compile` and `tw.tune`."""
+        module, inputs = self.example()
+        if not self.dynamic:
+            return {"source": module, "example_inputs": inputs}
+        shapes = tuple(dict.fromkeys(self.dynamic, torch.export.Dim.AUTO) for _ in inputs)
+        return {"source": torch.export.export(FirstOutput(module), inputs, dynamic_shapes=(shapes,))}
 
     def example(self) -> Example:
         torch.manual_seed(0)
@@ -39,7 +49,8 @@ class FirstOutput(nn.Module):
         self.model = model
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(*inputs)[0]
+        result = self.model(*inputs)
+        return result if torch.is_tensor(result) else result[0]
 
 
 def function(apply: Callable[..., torch.Tensor], *shapes: Shape) -> Callable[[], Example]:
@@ -88,4 +99,9 @@ MODELS = {
     "minilm": GpuCase(minilm, is_model=True),
     "minilm-float32": GpuCase(minilm, torch.float32, is_model=True),
 }
+OPERATORS |= {
+    f"{name}-dynamic": replace(OPERATORS[name], dynamic=(axis,))
+    for name, axis in (("linear", 0), ("attention", 2), ("layer-norm", 0))
+}
+MODELS["minilm-dynamic"] = replace(MODELS["minilm"], dynamic=(1,))
 CASES = OPERATORS | MODELS

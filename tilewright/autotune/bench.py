@@ -281,9 +281,10 @@ class _Runner:
     def __init__(self, bench: _Bench, built: Built) -> None:
         self._bench, self.built, target = bench, built, bench.workload.target
         nbytes = [*(size for _, size, _ in built.inputs), *(output.nbytes for output in bench.outputs)]
-        kernel = LoneKernel(built.symbol, built.code, nbytes, target.device, support_code(target), target.threads)
+        counts = len(nbytes), len(built.sizes)
+        kernel = LoneKernel(built.symbol, built.code, *counts, target.device, support_code(target), target.threads)
         written = range(len(built.inputs), len(nbytes))
-        self._frame = LoneFrame(kernel, written, built.sizes, built.scratch, built.thread_scratch)
+        self._frame = LoneFrame(kernel, nbytes, written, built.sizes, built.scratch, built.thread_scratch)
         self._frame.bind(bench.outputs, len(built.inputs))
         # Packed integers are zeros here, since a kernel's time does not depend on them.
         self._warm = [

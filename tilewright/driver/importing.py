@@ -29,7 +29,7 @@ def first_import(source: Source, inputs: Sequence[Port], target: Target) -> tupl
         return imported, "it is compiled for its values" * bool(source.state)
     if fixed is None or source.state:
         if not target.takes_sizes:
-            cause = "only kernels for the CPU take their sizes as they run"
+            cause = "this target's kernels cannot take their sizes as they run"
         elif unranked := [port.name for port in inputs if port.shape is None]:
             cause = f"the input {unranked[0]!r} has no known number of dimensions"
         else:

@@ -22,6 +22,7 @@ from tilewright.runtime.arrays import to_array, to_native
 from tilewright.runtime.device import EMULATED, AnyArray, DeviceArray
 from tilewright.runtime.failures import Stray, explain
 from tilewright.runtime.host import repeat_for
+from tilewright.runtime.program import CPU
 from tilewright.runtime.vm.lone import LoneFrame, LoneKernel
 from tilewright.schedule import Schedule, lower
 from tilewright.targets import Target, parse_target
@@ -56,7 +57,10 @@ def try_intrinsics(schedule: Schedule, target: Target) -> None:
     """Refuse a user's intrinsic that does not compute what it declares."""
     used = dict.fromkeys(stage.tensorized[1] for stage in schedule.stages if stage.tensorized)
     for intrinsic in (each for each in used if each.name in INTRINSICS.declared_by_users()):
-        _try_intrinsic(intrinsic, target if target.takes_sizes and not target.machine.objection() else None)
+        _try_intrinsic(
+            intrinsic,
+            target if target.device == CPU and target.takes_sizes and not target.machine.objection() else None,
+        )
 
 
 @lru_cache(maxsize=256)
@@ -131,10 +135,10 @@ class Kernel:
 
     @cached_property
     def _loaded(self) -> LoneKernel:
-        target, nbytes = self._target, [tensor.nbytes for tensor in self._tensors]
+        target, counts = self._target, (len(self._tensors), len(self._function.sizes))
         target.machine.check_host()
         threads = target.threads if self._source.is_parallel else 1
-        return LoneKernel(self._source.symbol, self._code, nbytes, target.device, support_code(target), threads)
+        return LoneKernel(self._source.symbol, self._code, *counts, target.device, support_code(target), threads)
 
     def _execute(self, shapes: list[tuple[int, ...]], arrays: Sequence[Any]) -> None:
         with self._loaded.turn:
@@ -187,7 +191,7 @@ class Kernel:
         except IndexError:
             previous = None
         if previous != shapes:
-            frame = self._new_frame(self._sizes(shapes))
+            frame = self._new_frame(self._sizes(shapes), [array.nbytes for array in arrays])
         frame.bind(arrays)
         return frame
 
@@ -211,10 +215,10 @@ class Kernel:
                 )
         return sizes
 
-    def _new_frame(self, sizes: Mapping[Var, int]) -> LoneFrame:
+    def _new_frame(self, sizes: Mapping[Var, int], nbytes: Sequence[int]) -> LoneFrame:
         written = [position for position, is_written in enumerate(self._written) if is_written]
         memory = evaluate_size(self._source.scratch, sizes), evaluate_size(self._source.thread_scratch, sizes)
-        return LoneFrame(self._loaded, written, [sizes[size] for size in self._function.sizes], *memory)
+        return LoneFrame(self._loaded, nbytes, written, [sizes[size] for size in self._function.sizes], *memory)
 
 
 class SimulatedKernel(Kernel):

@@ -145,7 +145,7 @@ class FoldingBuilder(ShorthandBuilder):
             and (not node.is_control or any(is_symbolic(shape_of(x)) for x in node.outputs))
             and (node.symbols or node.defines)
         ):
-            raise NeedsFixedSizes("only kernels for the CPU take their sizes as they run")
+            raise NeedsFixedSizes("this target's kernels cannot take their sizes as they run")
         super().append(node)
 
     def graph(self, outputs: Sequence[Value], names: Sequence[str]) -> Graph:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -21,7 +21,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.failures import Stray
 
 if TYPE_CHECKING:
-    from tilewright.runtime.program import Step
+    from tilewright.runtime.program import Program, Step
 EMULATED = "emulator"  # The clock of any device whose times say nothing of the real one's.
 
 Region: TypeAlias = tuple[int, int]  # An address on the device, and the bytes from there on.
@@ -42,8 +42,11 @@ class Segment(ABC):
     """A run of steps that is loaded on a device, and is launched as one."""
 
     @abstractmethod
-    def launch(self, regions: Sequence[Region]) -> None:
-        """The regions are scratch memory, and then the bases from the arena on, as `abi` numbers them."""
+    def launch(self, regions: Sequence[Region], values: Sequence[int] = ()) -> None:
+        """The regions are scratch memory, and then the bases from the arena on, as `abi` numbers them.
+
+        The values are those of the formulas that the steps use, in the order of `program.formulas_of`.
+        """
 
     @abstractmethod
     def wait(self) -> Stop | None:
@@ -123,3 +126,19 @@ class DeviceArray:
 
 
 AnyArray: TypeAlias = Array | DeviceArray
+
+
+class Placement:
+    """Where a call's outputs go. By default that is the host."""
+
+    def new(self, shape: Sequence[int], dtype: np.dtype[Any], device: Device | None) -> AnyArray:
+        try:
+            return np.empty(shape, dtype)
+        except (MemoryError, ValueError) as error:
+            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+
+    def running(self, program: Program, segments: Collection[Segment]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+HOST = Placement()

@@ -19,15 +19,16 @@ from tilewright.errors import InputError, ModelError, OptionError, UnsupportedEr
 from tilewright.files import PathLike, current_job, job
 from tilewright.runtime import forks
 from tilewright.runtime.arrays import check_names, check_shapes, to_array, to_native
-from tilewright.runtime.cuda.dlpack import is_on_gpu, new_output
-from tilewright.runtime.device import AnyArray, DeviceArray
+from tilewright.runtime.cuda.dlpack import is_on_gpu
+from tilewright.runtime.cuda.queueing import GpuCall
+from tilewright.runtime.device import HOST, DeviceArray, Placement
 from tilewright.runtime.format import twm
 from tilewright.runtime.host import resolve_threads
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE, Dimension, UnmetRequirement
 from tilewright.runtime.state import State
-from tilewright.runtime.tensors import is_tensor, like_inputs
+from tilewright.runtime.tensors import like_inputs
 from tilewright.runtime.vm.dynamic import DynamicExecutable, FrameState
 from tilewright.runtime.vm.executable import Executable
 
@@ -186,8 +187,7 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Run on arrays given by input name. Returns new arrays, in the order of `outputs`.
 
-        If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there;
-        a model that has state or control flow takes none there.
+        If any input is a PyTorch tensor, so are the outputs. If any is on the GPU, the outputs stay there.
         """
         if not isinstance(inputs, (dict, Mapping)):
             raise InputError(
@@ -263,47 +263,36 @@ class Model:
             pass  # Another program may take them.
         if whole is not None and (outputs := whole.try_queue(values)) is not None:
             return outputs
-        if any(map(is_on_gpu, values)) and not (self._state or self._is_dynamic):
+        if any(map(is_on_gpu, values)):
             return self._run_on_device(values)
-        return like_inputs(self._run(values), values)
+        return like_inputs(self._run(self._arrays(values)), values)
 
     def _run_on_device(self, values: Sequence[Any]) -> list[Any]:
         """Some of the values are on the GPU, and the outputs stay there."""
-        # DLPack does not promise a `shape`. Without one, what the capsule says is checked below.
+        if self._state and not isinstance(self._state, FrameState):
+            raise UnsupportedError(f"the model's state lies on the CPU, so it takes no GPU tensors: {self.specialised}")
+        # DLPack does not promise a `shape`. Without one, what the capsule says is checked later.
         shapes: list[Any] = [getattr(value, "shape", port.shape or ()) for port, value in zip(self.inputs, values)]
-        ready = self._ready(self._key(tuple(map(tuple, shapes))))
-        if (executable := ready.executable).program.sizing or ready.compiled.question:
-            raise UnsupportedError("values decide the model's course, so it takes no tensors that are on the GPU")
-
-        def argument(value: Any, port: Port, role: str) -> AnyArray:
-            name = f"{role} {port.name!r}"
-            array = executable.kernels.argument(value, name, port.dtype, written=role == "output")
-            if array.shape != port.shape:
-                raise InputError(f"{name} has shape {array.shape}, but the model takes {port}")
-            return array if isinstance(array, DeviceArray) else to_native(array)
-
-        program, device = executable.program, executable.kernels.device
-        inputs = [argument(value, port, "input") for value, port in zip(values, program.inputs)]
-        assert device is not None, "only a device can have taken those inputs"
-        outputs = [new_output(port, device, values) for port in program.outputs]
-        executable.run_into(inputs, [argument(x, port, "output") for x, port in zip(outputs, program.outputs)])
-        if any(map(is_tensor, outputs)):
+        executable = self._ready(_ANY_SHAPES if self._is_dynamic else self._key(tuple(map(tuple, shapes)))).executable
+        given = [executable.kernels.argument(x, f"input {p.name!r}", p.dtype) for p, x in zip(self.inputs, values)]
+        call = GpuCall(values)
+        outputs = self._run([x if isinstance(x, DeviceArray) else to_native(x) for x in given], call)
+        if call.is_pytorchs and executable is self._whole:
             executable.allow_queueing()
-        return outputs
+        return call.results(outputs)
 
-    def _run(self, values: Sequence[Any]) -> list[Array]:
-        arrays = self._arrays(values)
+    def _run(self, arrays: list[Any], to: Placement = HOST) -> list[Any]:
         if isinstance(self._state, FrameState):
-            return self._state.call(cast(DynamicExecutable, self._ready(_ANY_SHAPES).executable), arrays)
-        return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays)
+            return self._state.call(cast(DynamicExecutable, self._ready(_ANY_SHAPES).executable), arrays, to)
+        return self._state.advance(arrays, self._run_arrays) if self._state else self._run_arrays(arrays, to)
 
-    def _run_arrays(self, arrays: list[Array]) -> list[Array]:
+    def _run_arrays(self, arrays: list[Any], to: Placement = HOST) -> list[Any]:
         shapes = tuple([array.shape for array in arrays])
         key, first_refusal = _ANY_SHAPES if self._is_dynamic else self._key(shapes), None
         while True:
             try:
                 ready = self._ready(key)
-                results = ready.executable.run(arrays)
+                results = ready.executable.run(arrays, None, HOST if ready.compiled.question else to)
             except UnmetRequirement as unmet:
                 if (wider := self._fallback(key, shapes)) is None:
                     raise first_refusal or unmet from None

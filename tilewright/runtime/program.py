@@ -77,7 +77,7 @@ class Step:
     device: str = CPU  # On the "npu", `kernel` is a whole program of layers, and takes the bases as they are.
     reason: str = ""  # In a model for an accelerator: why this step stays on the CPU.
     macs: int = 0  # In such a model: the multiply-adds of its convolutions and matrix products.
-    sizes: tuple[int, ...] = ()  # On a GPU: the bytes of each argument.
+    sizes: tuple[int, ...] = ()  # On a GPU: the bytes of each argument, at typical sizes.
     checks: tuple[Check, ...] = ()  # What can stop it. If there are any, its kernel reports as `abi` says.
     operations: int | None = None  # On the CPU in a model for the NPU: what its simulated cycles are counted from.
     arithmetic: str = ""  # What its float products have been narrowed to, if any have.
@@ -93,6 +93,11 @@ def segments(steps: Sequence[Step], flow: Sequence[Flow] = ()) -> Iterator[tuple
     changes = {n for n in range(1, len(steps)) if steps[n].device != steps[n - 1].device}
     for first, end in pairwise(sorted({0, len(steps), *changes, *(control.before for control in flow)})):
         yield first, steps[first:end]
+
+
+def formulas_of(steps: Sequence[Step]) -> list[int]:
+    """Those that they use, but for the number 0."""
+    return sorted({formula for step in steps for formula in (*step.added, step.when)} - {0})
 
 
 @dataclass(frozen=True, eq=False)

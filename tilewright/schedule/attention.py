@@ -31,6 +31,7 @@ from tilewright.te import nodes, reducers
 from tilewright.te.expr import Axis, Expr
 from tilewright.te.functions import if_then_else
 from tilewright.te.index import (
+    ONE,
     ZERO,
     Index,
     Var,
@@ -92,7 +93,7 @@ class Attention:
 
 
 def find_attention(schedule: Schedule, stage: Stage) -> Attention | None:
-    """None unless queries, keys and values are of one 16-bit type, and all sizes are integers."""
+    """None unless queries, keys and values are of one 16-bit type, and the sizes of a head are integers."""
     found, (in_loops, guards) = find_softmax(schedule, stage, rounded=True), stage.in_loops()
     if found is None or guards or found.condition is not nodes.TRUE or [op for op, _ in found.values] != ["mul"]:
         return None
@@ -109,12 +110,14 @@ def find_attention(schedule: Schedule, stage: Stage) -> Attention | None:
         case _:
             return None
     value, axes = narrowest(value), [axis for axis in stage.leaves if not axis.is_reduction and axis.extent != 1]
-    is_static = all(x is not None and x.value for x in (depth.extent, *(axis.extent for axis in stage.leaves)))
-    if not is_static or found.key.var in query.free or not query.dtype == key.dtype == value.dtype in HALVES:
+    columns = [axis for axis in axes if axis.var not in score.free]
+    is_fixed = all(x is not None and x.value for x in (depth.extent, *_extents(columns)))
+    if not is_fixed or any(axis.extent == 0 for axis in stage.leaves):
+        return None
+    if found.key.var in query.free or not query.dtype == key.dtype == value.dtype in HALVES:
         return None
     if any(read.children for read in nodes.loads([score, value])):
         return None
-    columns = [axis for axis in axes if axis.var not in score.free]
     rows = [axis for axis in axes if axis not in columns and axis.var not in key.free | value.free]
     rows.sort(key=lambda axis: axis not in stage.roots)
     roles = Roles([axis for axis in axes if axis not in columns + rows], rows, columns, [found.key])
@@ -137,7 +140,7 @@ def tiled_softmax(schedule: Schedule, stage: Stage, block: int, rows: int, parts
     if stage.scan or (found := find_attention(schedule, stage)) is None:
         raise ScheduleError(
             f"with rows=, {stage} must be softmax(queries x keys) x values, all three of float16 or of bfloat16.\n"
-            "  Its sizes must be integers, its sums must run over all keys, and its loops must have no tails."
+            "  The sizes of a head must be integers, its sums must run over all keys, and its loops must have no tails."
         )
     if stage.tensorized or stage.prefetches or found.softmax.key not in stage.leaves:
         raise ScheduleError(f"the computation in {stage} has been scheduled already; call online_softmax first")
@@ -167,6 +170,8 @@ def tiled_softmax(schedule: Schedule, stage: Stage, block: int, rows: int, parts
         sums, total = (reduce(Expr.__add__, [x[n] * builder.exp(x[1] - peak) for x in each]) for n in (0, 2))
         result = result._replace(partial=op.outputs[0])
     weighted = Expr(multiplied(sums.node, found.softmax.factors))
+    has_keys = nodes.holds(found.softmax.key.extent - 1)
+    weighted = Expr(nodes.call("select", has_keys, weighted.node, nodes.const(0, weighted.dtype)))
     finish(
         schedule,
         stage,
@@ -186,7 +191,7 @@ class _Builder:
             "part": as_index(parts),
             "group": ceil_div(_size(found.roles.rows), rows),
         }
-        self.count = ceil_div(ceil_div(self.length, block), parts) + 1  # The first step is that of the initial values.
+        self.count = maximum(ceil_div(ceil_div(self.length, block), parts), ONE) + 1  # One is for the initial values.
         self.mask, self.score = _unmasked(found.score)
         self.sharpness = 1.0
         match self.score:  # A positive scale keeps the order of the scores, so it can wait for the exponential.

@@ -17,7 +17,7 @@ from tilewright.relay_like.planning.shape_buckets import with_bucket_points, wit
 from tilewright.relay_like.planning.state import update_in_place
 from tilewright.relay_like.sampling import DEFAULTS, GraphSampler
 from tilewright.relay_like.types import Blocked, TensorType
-from tilewright.runtime.cuda.kernels import Launch
+from tilewright.runtime.cuda.kernels import Launch, Size
 from tilewright.runtime.program import CPU, Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.te.index import ZERO, Index, as_index
@@ -39,7 +39,8 @@ class KernelSource:
     scratch: Index = ZERO
     thread_scratch: Index = ZERO
     is_parallel: bool = False
-    launches: tuple[Launch, ...] = ()  # On a GPU.
+    launches: tuple[Launch, ...] = ()  # This and the next are for a GPU, as in `GpuKernel`.
+    nbytes: tuple[Size, ...] = ()
 
 
 class Simulation(ABC):
@@ -84,6 +85,7 @@ class Target(ABC):
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
+    stops_at_once = True  # Whether no kernel runs after one that fails, so that their writes can be undone.
     runs_plain_loops = True  # Whether it can run a kernel that has no schedule.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
     device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.
@@ -150,7 +152,9 @@ class Target(ABC):
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
         kernels = extract_kernels(graph, opt_level, self.alignment)
-        return with_shape_buckets(update_in_place(kernels)) if graph.sizes and self.takes_sizes else kernels
+        if not (graph.sizes and self.takes_sizes):
+            return kernels
+        return with_shape_buckets(update_in_place(kernels, can_undo=self.stops_at_once))
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""

@@ -15,7 +15,7 @@ from tilewright.schedule.lowering.ragged import data_ranges
 from tilewright.schedule.sampling import nearest
 from tilewright.te import loops, nodes
 from tilewright.te.expr import Axis
-from tilewright.te.index import Compound, Index, Var, as_index
+from tilewright.te.index import Compound, Index, Var, as_index, product
 from tilewright.te.nodes import Load, Storage
 from tilewright.te.recurrence import ScanOp
 from tilewright.te.tensor import ComputeOp, Tensor
@@ -48,6 +48,16 @@ def estimate(size: Index) -> int:
 
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(estimate(axis.extent) for axis in axes)
+
+
+def is_dynamic(axes: Iterable[Axis]) -> bool:
+    return any(axis.extent.terms for axis in axes)
+
+
+def sure_factor(axes: Iterable[Axis]) -> int:
+    """The largest number that divides their volume, whatever the symbolic sizes are."""
+    size = product(axis.extent for axis in axes)
+    return math.gcd(size.step, size.const)
 
 
 def tile_counts(total: int) -> list[int]:

@@ -21,9 +21,8 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from tilewright.errors import ExecutionError
-from tilewright.runtime.cuda.device import Call
 from tilewright.runtime.cuda.emulator import Emulator
-from tilewright.runtime.cuda.kernels import GpuKernel, Launch
+from tilewright.runtime.cuda.kernels import Call, GpuKernel, Launch
 from tilewright.targets.cuda import CudaTarget
 
 NAME = "Stand-in A100"
@@ -229,7 +228,9 @@ class StandIn:
                 faulty = True
         kernel = GpuKernel.from_bytes(base64.b64decode(twin))
         twins = {launch.entry: function for launch, function in zip(kernel.launches, self.emulator.functions(kernel))}
-        return self._new("CUmodule", ptx=ptx.decode(), twins=twins, faulty=faulty, functions=[])
+        return self._new(
+            "CUmodule", ptx=ptx.decode(), twins=twins, pointers=1 + len(kernel.nbytes), faulty=faulty, functions=[]
+        )
 
     def cuModuleUnload(self, handle):
         for function in self._get(handle, "CUmodule").functions:
@@ -351,8 +352,9 @@ class StandIn:
             return
         handle, launch, pointers = node
         module = self._get(handle, "CUfunction").module
-        assert not any(pointer % 16 for pointer in pointers), "a misaligned pointer"
-        call = Call(module.twins[launch.entry], launch, pointers, tuple(map(self._room, pointers)))
+        assert not any(pointer % 16 for pointer in pointers[: module.pointers]), "a misaligned pointer"
+        room = [self._room(x) if n < module.pointers else 0 for n, x in enumerate(pointers)]
+        call = Call(module.twins[launch.entry], launch, pointers, tuple(room))
         try:
             if module.faulty:
                 raise ExecutionError("on purpose")

@@ -120,3 +120,34 @@ def test_a_model_gives_its_memory_back(torch):
     gc.collect()
     torch.cuda.synchronize()
     assert torch.cuda.mem_get_info()[0] - before > 1 << 29
+
+
+def growing():
+    b = GraphBuilder()
+    longer = b.concat(b.input("seen", ("past", 3)), b.input("x", ("new", 3)), axis=0)
+    return tw.compile(
+        b.finish({"sum": b.reduce_sum(longer, axes=(0,)), "longer": longer}), "cuda", state={"seen": "longer"}
+    )
+
+
+def test_a_model_with_dynamic_shapes_and_state_is_queued_too(stand_in, request):
+    model, rows = growing(), np.arange(21, dtype="float32").reshape(7, 3)
+    torch = request.getfixturevalue("fake_torch")
+    model(late(stand_in, torch, rows[:4]))
+    stand_in.calls.clear()
+    sums = [model(late(stand_in, torch, part)) for part in (rows[4:5], rows[5:])]
+    assert not [name for name in stand_in.calls if "Synchronize" in name or "Memcpy" in name]
+    np.testing.assert_array_equal([x.numpy() for x in sums], [rows[:5].sum(0), rows.sum(0)])
+    np.testing.assert_array_equal(model.state["seen"], rows)
+
+
+@pytest.mark.gpu
+def test_pytorchs_tensors_with_state_and_with_sizes_that_values_decide(torch):
+    from benchmarks.gpu_cases import Applied
+
+    model, rows = growing(), torch.arange(900.0, device="cuda").reshape(-1, 3)
+    sums = [model(part) for part in rows.split(20)]
+    assert torch.equal(torch.stack(sums), rows.cumsum(0)[19::20])
+    selecting = tw.compile(Applied(lambda x: x[x % 7 == 0] * 2), "cuda", example_inputs=rows.cpu())
+    for x in (rows, rows + 0.5, rows * 7):
+        assert torch.equal(selecting(x), x[x % 7 == 0] * 2)

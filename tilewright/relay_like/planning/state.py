@@ -22,7 +22,7 @@ from tilewright.te.index import as_index
 from tilewright.te.tensor import PlaceholderOp, to_dims
 
 
-def update_in_place(graph: KernelGraph) -> KernelGraph:
+def update_in_place(graph: KernelGraph, *, can_undo: bool = True) -> KernelGraph:
     assert graph.sizes is not None
     calls, places, slots = list(graph.calls), dict(graph.places), list(graph.state)
     made_at = {value: step for step, call in enumerate(calls) for value in call.outputs}
@@ -38,7 +38,7 @@ def update_in_place(graph: KernelGraph) -> KernelGraph:
         plain = x is node.inputs[0] and not any(value.type.layout for value in (*node.inputs, node.output))
         unread = last_read.get(x, 0) <= step and x not in others and x not in outputs
         is_planned = graph.limits.keys().isdisjoint(node.output.type.room.free)  # Its room is made before the run.
-        return plain and is_planned and (node.op == "append_rows" or unread)
+        return plain and is_planned and (node.op == "append_rows" or (unread and can_undo))
 
     for n in range(-len(slots), 0):
         chain, value = [], outputs[n]

@@ -15,7 +15,6 @@ from tilewright import dtypes
 from tilewright.errors import InputError
 from tilewright.runtime.cuda.kernels import ALIGNMENT, ORDINAL
 from tilewright.runtime.device import Device, DeviceArray, Memory
-from tilewright.runtime.ports import Port
 from tilewright.runtime.tensors import is_tensor
 
 CUDA, CUDA_MANAGED = 2, 13  # Of `DLDeviceType`.
@@ -118,14 +117,19 @@ def borrow(value: Any, name: str, dtype: str, device: Device, stream: int, *, wr
     return array
 
 
-def new_output(port: Port, device: Device, inputs: Sequence[Any]) -> Any:
+def new_output(shape: Sequence[int], dtype: np.dtype[Any], device: Device, inputs: Sequence[Any]) -> Any:
     """A tensor of PyTorch's if an input on the GPU is one, since its allocator is far quicker than the driver's."""
-    shape, dtype = tuple(map(int, port.shape or ())), dtypes.to_numpy(port.dtype)
     for value in inputs:
         if is_tensor(value) and is_on_gpu(value):
-            return value.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+            return value.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype.name))
     memory = Memory(device, math.prod(shape) * dtype.itemsize)
-    return GpuArray(memory.address, shape, dtype, device, memory)
+    return GpuArray(memory.address, tuple(shape), dtype, device, memory)
+
+
+def is_capturing() -> bool:
+    """Whether PyTorch is capturing a graph on this thread's stream. Freeing anything then would ruin it."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def _export(value: Any, stream: int) -> Any:

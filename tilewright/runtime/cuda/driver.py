@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,8 +14,10 @@ from typing import Any
 from tilewright.errors import ExecutionError, TargetError, TilewrightError, UnsupportedError
 from tilewright.runtime import forks
 from tilewright.runtime.cuda.bindings import Driver, Refusal, load_driver
-from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
-from tilewright.runtime.cuda.kernels import GpuKernel
+from tilewright.runtime.cuda.device import CudaDevice
+from tilewright.runtime.cuda.dlpack import is_capturing
+from tilewright.runtime.cuda.kernels import Call, GpuKernel
+from tilewright.runtime.cuda.segments import Stopwatch
 from tilewright.runtime.device import DeviceFault
 
 FREELY_SHARED_BYTES = 48 << 10  # A kernel has to ask for more.
@@ -84,7 +85,7 @@ class Gpu(CudaDevice):
         """Finalizers call this, at any moment. To wait then would ruin a graph that another library is capturing."""
         if address in self._lent:  # Work on that library's stream may still read it.
             self._lent.remove(address)
-        elif not _is_capturing():
+        elif not is_capturing():
             return self._free_in_turn(address)
         self._unwanted.append(("cuMemFree", address))
 
@@ -222,7 +223,7 @@ class Gpu(CudaDevice):
 
     def _own(self, handle: Any, destroy: str) -> _Owned:
         def release() -> None:
-            if _is_capturing():
+            if is_capturing():
                 return self._unwanted.append((destroy, handle))
             with suppress(TilewrightError), self._current():
                 self._call(destroy, handle)
@@ -302,12 +303,6 @@ class Gpu(CudaDevice):
         parameters.sharedMemBytes = call.launch.shared_bytes
         parameters.kernelParams = ctypes.addressof(table)
         return parameters
-
-
-def _is_capturing() -> bool:
-    """Whether PyTorch is capturing a graph on this thread's stream. Freeing anything then would ruin it."""
-    cuda = sys.modules.get("torch.cuda")
-    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def _table(call: Call) -> Any:

@@ -17,10 +17,11 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.runtime import memory
-from tilewright.runtime.cuda.device import Call, CudaDevice, Stopwatch
+from tilewright.runtime.cuda.device import CudaDevice
 from tilewright.runtime.cuda.emulator_abi import MOST_THREADS, POISON, HostCode, entry_symbol
 from tilewright.runtime.cuda.emulator_blocks import MOST_SHARED_BYTES, BlockRunner, Function
-from tilewright.runtime.cuda.kernels import GpuKernel, Launch
+from tilewright.runtime.cuda.kernels import Call, GpuKernel, Launch
+from tilewright.runtime.cuda.segments import Stopwatch
 from tilewright.runtime.device import EMULATED
 from tilewright.runtime.linking import Library
 

@@ -13,9 +13,8 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError
 from tilewright.runtime.cuda import emulator_abi as abi
-from tilewright.runtime.cuda.device import Call
 from tilewright.runtime.cuda.emulator_abi import Outcome, Waiting
-from tilewright.runtime.cuda.kernels import Dim3
+from tilewright.runtime.cuda.kernels import Call, Dim3
 from tilewright.runtime.linking import Library
 from tilewright.runtime.memory import address
 

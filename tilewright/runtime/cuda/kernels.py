@@ -3,26 +3,47 @@
 from __future__ import annotations
 
 import json
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Dim3: TypeAlias = tuple[int, int, int]
+# A number; or `["size", n]`, the kernel's size at that position; or `[op, left, right]`, with an op as in `sizing`.
+Size: TypeAlias = Any
+T = TypeVar("T")
 
 ORDINAL = 0  # Of the GPU that is used: the first that CUDA_VISIBLE_DEVICES leaves visible.
 ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need that.
+_OPERATIONS: Mapping[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b > 0 else 0,
+    "%": lambda a, b: a % b if b > 0 else 0,
+    "min": min,
+    "max": max,
+}
 
 
 class Launch(NamedTuple):
     """One entry of the code, and its geometry.
 
-    Its parameters are pointers: to where it reports a check that fails, as `abi` says, to scratch memory, and then
-    to each of the kernel's tensors.
+    Its parameters have 8 bytes each. They point to where it reports a check that fails, as `abi` says, to scratch
+    memory, and to each of the kernel's tensors. Then come the kernel's symbolic sizes.
     """
 
     entry: str
-    grid: Dim3
+    grid: tuple[Size, Size, Size]
     block: Dim3
     shared_bytes: int  # All shared memory is dynamic.
+
+
+class Call(NamedTuple):
+    function: Any  # From `CudaDevice.functions`.
+    launch: Launch  # Its grid is in numbers.
+    pointers: tuple[int, ...]  # And then the kernel's sizes.
+    # The bytes that the kernel may touch from each pointer on. Only the emulator can hold it to that.
+    sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +54,7 @@ class GpuKernel:
     emulated: bool
     launches: tuple[Launch, ...]
     code: bytes  # PTX, or for the emulator an object file for the host.
+    nbytes: Sequence[Size] = ()  # Of its scratch memory, and of each tensor. A file need not have them.
 
     @property
     def may_fail(self) -> bool:
@@ -40,11 +62,26 @@ class GpuKernel:
         return self.emulated or b"_param_0]" in self.code
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.architecture, self.emulated, self.launches]).encode() + b"\n" + self.code
+        return json.dumps([self.architecture, self.emulated, self.launches, self.nbytes]).encode() + b"\n" + self.code
 
     @classmethod
     def from_bytes(cls, data: bytes) -> GpuKernel:
         header, _, code = data.partition(b"\n")
-        architecture, emulated, launches = json.loads(header)
+        architecture, emulated, launches, *nbytes = json.loads(header)
         launches = tuple(Launch(entry, tuple(grid), tuple(block), shared) for entry, grid, block, shared in launches)
-        return cls(architecture, emulated, launches, code)
+        return cls(architecture, emulated, launches, code, *nbytes)
+
+
+def fold(
+    size: Size, sizes: Sequence[T], number: Callable[[int], T], operations: Mapping[str, Callable[[T, T], T]]
+) -> T:
+    if isinstance(size, int):
+        return number(size)
+    op, *operands = size
+    if op == "size":
+        return sizes[int(operands[0])]
+    return operations[op](*[fold(each, sizes, number, operations) for each in operands])
+
+
+def evaluate(formulas: Sequence[Size], sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple([max(fold(size, sizes, int, _OPERATIONS), 0) for size in formulas])

@@ -1,15 +1,58 @@
-"""Calls with PyTorch's GPU tensors, which are queued on its current stream as its own operators are."""
+"""Calls with tensors on the GPU. Those with PyTorch's are queued on its current stream as its own operators are."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from tilewright.runtime.cuda.device import GraphSegment
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.cuda.dlpack import is_capturing, new_output
 from tilewright.runtime.cuda.kernels import ALIGNMENT, ORDINAL
-from tilewright.runtime.device import Stop
+from tilewright.runtime.cuda.segments import GraphSegment
+from tilewright.runtime.device import AnyArray, Device, DeviceArray, Placement, Segment, Stop
 from tilewright.runtime.program import Program
+from tilewright.runtime.tensors import is_tensor
+
+
+@contextmanager
+def on_stream(segments: Collection[Any], stream: int | None) -> Iterator[None]:
+    """It is the caller's turn with these segments of a GPU's."""
+    try:
+        for segment in segments:
+            segment.stream = stream
+        yield
+    finally:
+        for segment in segments:
+            segment.stream = None
+
+
+class GpuCall(Placement):
+    """A call in which some of the values are on the GPU. Its outputs stay there."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values, self._made = values, dict[DeviceArray, Any]()
+        self.is_pytorchs = any(is_tensor(x) and x.is_cuda for x in values)
+
+    def new(self, shape: Sequence[int], dtype: np.dtype[Any], device: Device | None) -> AnyArray:
+        assert device is not None, "only a device can have taken the inputs"
+        value = new_output(shape, dtype, device, self._values)
+        array = value if isinstance(value, DeviceArray) else device.borrow(value, "an output", dtype.name, written=True)
+        assert array is not None
+        self._made[array] = value
+        return array
+
+    def running(self, program: Program, segments: Collection[Segment]) -> AbstractContextManager[None]:
+        if program.sizing and is_capturing():
+            raise UnsupportedError("a CUDA graph can capture no model with dynamic shapes, control flow or state")
+        stream = sys.modules["torch"].cuda.current_stream(ORDINAL).cuda_stream if self.is_pytorchs else None
+        return on_stream(segments, stream)
+
+    def results(self, arrays: Sequence[Any]) -> list[Any]:
+        return [self._made[array] for array in arrays]
 
 
 class TensorCalls:
@@ -36,4 +79,5 @@ class TensorCalls:
         addresses = [x.data_ptr() for x in (*tensors, *outputs)]
         if not all(addresses):  # An empty tensor has none.
             return None
-        return self._segment.queue(addresses, torch.cuda.current_stream(self._device).cuda_stream) or outputs
+        with on_stream([self._segment], torch.cuda.current_stream(self._device).cuda_stream):
+            return self._segment.relaunch(addresses) or outputs

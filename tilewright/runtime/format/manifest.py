@@ -175,7 +175,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))
     arena, scratch, thread_scratch = known(entry["memory"])
     count = _count(len(manifest["state"]), min(len(program.inputs), len(program.outputs)) + 1)
-    if formulas[0] != Formula("number", 0) or (program.device != CPU and dimensions):
+    if formulas[0] != Formula("number", 0) or (program.device == "npu" and dimensions):
         raise ValueError("the sizes do not fit the steps")
     sizing = Sizing(dimensions, formulas, guards, outputs, (arena, scratch, thread_scratch), variables)
     if not sizing.varying.isdisjoint([*sizing.memory, *(guard.formula for guard in guards)]):

@@ -38,7 +38,7 @@ class _Programs(Segment):
     def __init__(self, simulators: Sequence[Simulator]) -> None:
         self._simulators = simulators
 
-    def launch(self, regions: Sequence[Region]) -> None:
+    def launch(self, regions: Sequence[Region], values: Sequence[int] = ()) -> None:
         for simulator in self._simulators:
             simulator.run([memory.view(*region) for region in regions])
 

@@ -65,16 +65,18 @@ class Scratch(Block):
         super().__init__(asm, ())
         self._shared, self._stride = asm.register(), asm.register()
 
+    def shared_bytes(self) -> Register:
+        """That kernels have now, in this block or in the working memory."""
+        asm = self._asm
+        return asm.compute(Op.ADD, Register(abi.THREAD_SCRATCH), asm.product([Register(abi.SCRATCH), asm.constant(-1)]))
+
     def reserve(self, shared: Register, each_thread: Register) -> None:
         """At least as much as there is, so that it serves the other kernels too."""
         asm = self._asm
         for held, needed in ((self._shared, shared), (self._stride, each_thread)):
             asm.emit(Op.MOVE, held, _whole_lines(asm, needed))
         asm.emit(Op.MAX, self._stride, self._stride, abi.THREAD_STRIDE)
-        before = asm.compute(
-            Op.ADD, Register(abi.THREAD_SCRATCH), asm.product([Register(abi.SCRATCH), asm.constant(-1)])
-        )
-        asm.emit(Op.MAX, self._shared, self._shared, before)
+        asm.emit(Op.MAX, self._shared, self._shared, self.shared_bytes())
         total = asm.compute(Op.ADD, self._shared, asm.product([THREADS, self._stride]))
         self.fit(total, ample(asm, total), working=True)
         asm.emit(Op.MOVE, abi.SCRATCH, self.address)

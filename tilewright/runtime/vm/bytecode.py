@@ -43,7 +43,8 @@ class Op(IntEnum):
     RELEASE = auto()  # Give back the [b] bytes at [a], unless that is 0.
     COPY = auto()  # [c] bytes from the address [b] to [a].
     # Start step b with c arguments. For each, three words follow: it is [first] + second + [third].
-    # The CPU calls kernel a. Any other device is given the whole segment that starts at that step.
+    # The CPU calls kernel a. Any other device is given the whole segment that starts at that step: a regions, each
+    # as an address and its bytes, and then the values of formulas.
     LAUNCH = auto()
     WAIT = auto()  # For the segment that starts at step b.
     PAUSE = auto()  # Always negated. The host does nothing but go on, and Python can then act on Ctrl-C.
@@ -134,10 +135,12 @@ class Assembler:
         self.emit(Op.LOAD, result := self.register(), self.compute(Op.ADD, address, self.constant(offset)), width)
         return result
 
-    def launch(self, kernel: str | None, step: int, arguments: Sequence[tuple[Register, int, Register]]) -> None:
+    def launch(
+        self, kernel: str | None, step: int, arguments: Sequence[tuple[Register, int, Register]], regions: int = 0
+    ) -> None:
         """A kernel of the CPU's, or with None a segment of the device's."""
         if kernel is None:
-            self.ask(Op.LAUNCH, 0, step, len(arguments))
+            self.ask(Op.LAUNCH, regions, step, len(arguments))
         else:
             self.emit(Op.LAUNCH, self._kernels.setdefault(kernel, len(self._kernels)), step, len(arguments))
         self._words += [word for argument in arguments for word in argument]

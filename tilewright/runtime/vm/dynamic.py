@@ -9,9 +9,9 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import Array
-from tilewright.errors import ExecutionError
 from tilewright.runtime import abi
 from tilewright.runtime.arrays import check_shapes, to_native
+from tilewright.runtime.device import HOST, AnyArray, DeviceArray, Placement
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Program
 from tilewright.runtime.state import State
@@ -22,22 +22,13 @@ from tilewright.runtime.vm.frames import Frame
 MAX_REMEMBERED = 128  # Sets of shapes whose sizes are kept.
 
 
-def _copied(frame: Frame, start: Register, shape: Sequence[Register], dtype: np.dtype[Any]) -> Array:
-    try:
-        array = np.empty([frame.registers[axis] for axis in shape], dtype)
-    except (MemoryError, ValueError) as error:
-        raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
-    frame.copy(address(array), frame.registers[start], array.nbytes)
-    return array
-
-
 class DynamicExecutable(Executable):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program, threads)
         self._ports, self._slots = program.callers_inputs, self._translation.slots
         sizes = self._translation.sizes
         self._given = {each.name: sizes.registers[each.name] for each in sizes.given}
-        self._reads_numbers = any(each.element for each in sizes.derived)
+        self._reads_numbers = {each.element[0] for each in sizes.derived if each.element}  # From these inputs.
         self._dtypes = [dtype for _, dtype in self._inputs]
         self._results = [(shape, dtype) for shape, (_, dtype) in zip(self._translation.output_shapes, self._outputs)]
         self._decided = sorted(n for n in program.decided_outputs if n < len(self._results))
@@ -50,21 +41,31 @@ class DynamicExecutable(Executable):
         fit = not self._reads_numbers and are_plain(values, zip(shapes, self._dtypes)) and shapes in self._met
         return self.run(values) if fit else None
 
-    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+    def run(self, inputs: Sequence[Any], times: Array | None = None, to: Placement = HOST) -> list[Any]:
         """If there is state, the inputs end with its value, and the outputs with its next."""
         with self.kernels.turn:
             frame = self._take_frame()
             try:
                 if not self._slots.all:
-                    return self.advance(frame, inputs, times)
+                    return self.advance(frame, inputs, times, to)
                 frame.registers[self._slots.is_trial] = 1
                 self.adopt(frame, inputs[len(self._ports) :])
                 return self.advance(frame, inputs[: len(self._ports)], times) + self.state_in(frame)
             finally:
                 self._idle.append(frame)
 
-    def advance(self, frame: Frame, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+    def advance(
+        self, frame: Frame, inputs: Sequence[AnyArray], times: Array | None = None, to: Placement = HOST
+    ) -> list[Any]:
         """One call, on the state that the frame has."""
+        if to is HOST:
+            return self._advance(frame, inputs, times, to)
+        is_read = self._reads_numbers.__contains__
+        inputs = [x.numpy() if is_read(n) and isinstance(x, DeviceArray) else x for n, x in enumerate(inputs)]
+        with to.running(self.program, self.kernels.segments.values()):
+            return self._advance(frame, inputs, times, to)
+
+    def _advance(self, frame: Frame, inputs: Sequence[AnyArray], times: Array | None, to: Placement) -> list[Any]:
         registers, shapes = frame.registers, tuple([array.shape for array in inputs])
         if (sizes := self._met.get(shapes)) is None:
             found = check_shapes(self._ports, {port.name: shape for port, shape in zip(self._ports, shapes)})
@@ -76,16 +77,14 @@ class DynamicExecutable(Executable):
         if len(self._met) >= MAX_REMEMBERED:
             self._met.clear()
         self._met[shapes] = sizes
-        try:
-            outputs = [np.empty([registers[axis] for axis in shape], dtype) for shape, dtype in self._planned]
-        except (MemoryError, ValueError) as error:
-            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
+        device = self.kernels.device
+        outputs = [to.new([registers[axis] for axis in shape], dtype, device) for shape, dtype in self._planned]
         frame.bind(outputs, len(self._inputs))
         try:
             self._run_steps(frame, inputs, times)
             for n in self._decided:
                 shape, dtype = self._results[n]
-                outputs[n] = _copied(frame, base(abi.FIRST_PORT + len(self._inputs) + n), shape, dtype)
+                outputs[n] = self._copied(frame, base(abi.FIRST_PORT + len(self._inputs) + n), shape, dtype, to)
             if self._slots.all:
                 frame.perform("commit")
         except BaseException:  # Also Ctrl-C, which takes effect as the native call returns.
@@ -96,7 +95,16 @@ class DynamicExecutable(Executable):
     def state_in(self, frame: Frame) -> list[Array]:
         """A copy of it, or nothing until a call has succeeded."""
         slots = self._slots.all if frame.registers[self._slots.started] else ()
-        return [_copied(frame, slot.block.address, slot.shape, dtypes.to_numpy(slot.port.dtype)) for slot in slots]
+        return [self._copied(frame, slot.block.address, slot.shape, dtypes.to_numpy(slot.port.dtype)) for slot in slots]
+
+    def _copied(
+        self, frame: Frame, start: Register, shape: Sequence[Register], dtype: np.dtype[Any], to: Placement = HOST
+    ) -> Any:
+        array = to.new([frame.registers[axis] for axis in shape], dtype, self.kernels.device)
+        frame.copy(
+            array.address if isinstance(array, DeviceArray) else address(array), frame.registers[start], array.nbytes
+        )
+        return array
 
     def adopt(self, frame: Frame, arrays: Sequence[Array]) -> None:
         for slot, array in zip(self._slots.all, arrays):
@@ -113,10 +121,10 @@ class FrameState(State):
 
     _home: tuple[DynamicExecutable, Frame] | None = None
 
-    def call(self, executable: DynamicExecutable, inputs: Sequence[Array]) -> list[Array]:
+    def call(self, executable: DynamicExecutable, inputs: Sequence[AnyArray], to: Placement = HOST) -> list[Any]:
         with self._turn, executable.kernels.turn:
             self._home = self._home or (executable, executable.new_frame())
-            return executable.advance(self._home[1], inputs)
+            return executable.advance(self._home[1], inputs, None, to)
 
     def reset(self) -> None:
         with self._turn:

@@ -12,9 +12,9 @@ from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, InputError, TilewrightError
 from tilewright.runtime import abi
-from tilewright.runtime.cuda.device import GraphSegment
 from tilewright.runtime.cuda.queueing import TensorCalls
-from tilewright.runtime.device import AnyArray, DeviceArray, Memory, Stop
+from tilewright.runtime.cuda.segments import GraphSegment
+from tilewright.runtime.device import HOST, AnyArray, DeviceArray, Memory, Placement, Stop
 from tilewright.runtime.memory import address
 from tilewright.runtime.program import Program
 from tilewright.runtime.tensors import from_tensor
@@ -70,7 +70,7 @@ class Executable:
 
     def allow_queueing(self) -> None:
         """After a run on PyTorch's GPU tensors, which has set up all that later ones need."""
-        if isinstance(segment := self.kernels.segments.get(0), GraphSegment):
+        if isinstance(segment := self.kernels.segments.get(0), GraphSegment) and not self.program.sizing:
             self._tensor_calls = self._tensor_calls or TensorCalls(self.program, segment)
 
     def try_queue(self, values: Sequence[Any]) -> list[Any] | None:
@@ -86,17 +86,16 @@ class Executable:
     def new_frame(self) -> Frame:
         return Frame(self._code, self._weights.address if self._weights else address(self.program.weights))
 
-    def run(self, inputs: Sequence[Array], times: Array | None = None) -> list[Array]:
+    def run(self, inputs: Sequence[AnyArray], times: Array | None = None, to: Placement = HOST) -> list[Any]:
         """The inputs have been checked, and are contiguous."""
-        try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        except MemoryError as error:
-            raise ExecutionError(f"out of memory for the model's outputs: {error}") from None
-        self.run_into(inputs, outputs, times)
+        outputs = [to.new(shape, dtype, self.kernels.device) for shape, dtype in self._outputs]
+        self.run_into(inputs, outputs, times, to)
         return outputs
 
-    def run_into(self, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], times: Array | None = None) -> None:
-        with self.kernels.turn:
+    def run_into(
+        self, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], times: Array | None = None, to: Placement = HOST
+    ) -> None:
+        with self.kernels.turn, to.running(self.program, self.kernels.segments.values()):
             frame = self._take_frame()
             try:
                 frame.bind([*inputs, *outputs])

@@ -63,13 +63,13 @@ class Code:
                 device.copy(registers[a], registers[b], registers[c])
             case Op.LAUNCH:
                 values = [registers[x] + offset + registers[y] for x, offset, y in arguments.reshape(-1, 3).tolist()]
-                segments[b].launch(list(zip(values[::2], values[1::2])))
+                segments[b].launch(list(zip(values[: 2 * a : 2], values[1::2])), values[2 * a :])
             case Op.WAIT:
                 if stop := segments[b].wait():
                     return stop._replace(step=b + stop.step)
                 if registers[CLOCK] and (seconds := segments[b].time(each_step=True)):
                     times = view(registers[CLOCK] + 8 * b, 8 * len(seconds)).view(np.int64)
-                    times += np.multiply(seconds, 1e9).astype(np.int64) + 1
+                    times += np.ceil(np.multiply(seconds, 1e9)).astype(np.int64)
         return None
 
     def release(self, registers: _Registers) -> None:

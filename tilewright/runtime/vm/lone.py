@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,21 +15,26 @@ from tilewright.runtime.vm.translation import translate_calls
 
 class LoneKernel(Kernels):
     def __init__(
-        self, symbol: str, code: bytes, nbytes: Sequence[int], device: str, support: bytes, threads: int
+        self, symbol: str, code: bytes, tensors: int, sizes: int, device: str, support: bytes, threads: int
     ) -> None:
-        """It has a port for each of its tensors. Their bytes matter only on a device, where sizes are fixed."""
-        ports = tuple((abi.FIRST_PORT + n, 0) for n in range(len(nbytes)))
-        self.step = Step(symbol, ports, symbol, (), device=device, sizes=tuple(nbytes))
+        """It has a port for each of its tensors, and a formula for each of its symbolic integers."""
+        arguments = (*((abi.FIRST_PORT + n, 0) for n in range(tensors)), *[(abi.NOTHING, 0)] * sizes)
+        self.step = Step(symbol, arguments, symbol, (), device=device, added=(*[0] * tensors, *range(1, sizes + 1)))
         super().__init__([self.step], {symbol: code}, device, support, threads)
 
 
 class LoneFrame(Frame):
     def __init__(
-        self, kernel: LoneKernel, written: Collection[int], sizes: Sequence[int], scratch: int, thread_scratch: int
+        self,
+        kernel: LoneKernel,
+        nbytes: Sequence[int],
+        written: Collection[int],
+        sizes: Sequence[int],
+        scratch: int,
+        thread_scratch: int,
     ) -> None:
-        """For these values of the kernel's symbolic integers, with that many bytes of scratch memory."""
-        step = replace(kernel.step, arguments=(*kernel.step.arguments, *((abi.NOTHING, size) for size in sizes)))
-        super().__init__(Code(translate_calls([step], step.sizes, written, scratch, thread_scratch), kernel))
+        """For these bytes of its tensors and values of its integers, with that many bytes of scratch memory."""
+        super().__init__(Code(translate_calls([kernel.step], nbytes, written, scratch, thread_scratch, sizes), kernel))
         self.perform("size")
         self._kernel, self._has_run, self._nanoseconds = kernel, False, np.zeros(1, np.int64)
 

@@ -9,7 +9,7 @@ from itertools import chain, zip_longest
 
 from tilewright.runtime import abi
 from tilewright.runtime.flow import MAX_BLOCK_BYTES
-from tilewright.runtime.program import CPU, Flow, Program, Step, segments
+from tilewright.runtime.program import CPU, Flow, Program, Step, formulas_of, segments
 from tilewright.runtime.vm.blocks import Block, Scratch, ample
 from tilewright.runtime.vm.bytecode import OVERFLOW, STEP, ZERO, Assembler, Cause, Op, Register, base
 from tilewright.runtime.vm.sizes import Sizes, load_width
@@ -35,7 +35,8 @@ def launch_segment(
                 launch_if(asm, step.when, position, step, value)
         return
     starts = [Register(abi.SCRATCH), *map(base, range(1, len(nbytes)))]
-    asm.launch(None, first, [(register, 0, ZERO) for region in zip(starts, nbytes) for register in region])
+    given = [*chain.from_iterable(zip(starts, nbytes)), *map(value, formulas_of(run))]
+    asm.launch(None, first, [(register, 0, ZERO) for register in given], len(nbytes))
     asm.ask(Op.WAIT, 0, first)
 
 
@@ -46,6 +47,7 @@ class Steps:
         """`blocks` are those that exist already, by their bases. With `pauses`, a long loop lets its host run."""
         self._asm, self._program, self._sizes, self._pauses = asm, program, sizes, pauses
         self._blocks, self._scratch = defaultdict(lambda: Block(asm, ()), blocks), Scratch(asm)
+        self._scratch_grows = asm.has_device and any(control.op == "reserve" for control in program.flow)
         self._open: list[ExitStack] = []
         self._word, self._word_address, self._deadline = asm.register(), asm.register(), asm.register()
         asm.hold_address(self._word_address, self._word)
@@ -68,6 +70,8 @@ class Steps:
                     asm.emit(Op.SET, STEP, position)  # If it stops, all steps so far are to be undone.
                 self._control(control)
             if position in runs:
+                if self._scratch_grows:
+                    regions[0] = self._scratch.shared_bytes()
                 launch_segment(asm, position, runs[position], self._sizes.value, regions)
         asm.emit(Op.SET, STEP, len(program.steps))
 

@@ -99,18 +99,26 @@ class Translation:
 
 
 def translate_calls(
-    steps: Sequence[Step], ports: Sequence[int], written: Collection[int], scratch: int = 0, thread_scratch: int = 0
+    steps: Sequence[Step],
+    ports: Sequence[int],
+    written: Collection[int],
+    scratch: int = 0,
+    thread_scratch: int = 0,
+    values: Sequence[int] = (),
 ) -> Bytecode:
-    """For kernels that are no model, with ports of these bytes. It has only `size`, `run` and `release`."""
+    """For kernels that are no model, with ports of these bytes. It has only `size`, `run` and `release`.
+
+    `values` are those of the formulas from 1 on.
+    """
     asm, every = Assembler(len(ports), has_device=any(step.device != CPU for step in steps)), range(len(ports))
     # Outputs go to a device too: as on the CPU, what a kernel does not write keeps its value.
     memory, transfers = Block(asm, ()), Transfers(asm, every, every, written)
-    nbytes = list(map(asm.constant, ports))
+    nbytes, formulas = list(map(asm.constant, ports)), list(map(asm.constant, (0, *values)))
     with asm.routine("size"):
         fit_working_memory(asm, memory, [ZERO, asm.constant(scratch), asm.constant(thread_scratch)], may_grow=False)
     with asm.routine("run"), transfers.around(nbytes):
         for first, run in segments(steps):
-            launch_segment(asm, first, run, lambda _: ZERO, [asm.constant(scratch), ZERO, ZERO, *nbytes])
+            launch_segment(asm, first, run, formulas.__getitem__, [asm.constant(scratch), ZERO, ZERO, *nbytes])
     with asm.routine("release"):
         memory.release()
         transfers.release()

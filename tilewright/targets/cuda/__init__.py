@@ -32,6 +32,7 @@ class CudaTarget(Target):
     rule = rules.VERSION
     device = "cuda"
     alignment = ALIGNMENT
+    takes_sizes, stops_at_once = True, False
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CudaTarget:
@@ -80,7 +81,8 @@ class CudaTarget(Target):
             )
 
     def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
-        names = super().pipeline(graph, opt_level)
+        # To trim attention, the host would have to wait for the length of the mask.
+        names = tuple(name for name in super().pipeline(graph, opt_level) if name != "trim_attention")
         if opt_level < 2:
             return names
         at = names.index("fuse_operators")
@@ -123,7 +125,7 @@ class CudaTarget(Target):
             code = compile_for_host(source.text, source.launches)
         else:
             code = self.assembly(source).encode()
-        return GpuKernel(self.gpu.architecture, self.emulate, source.launches, code).to_bytes()
+        return GpuKernel(self.gpu.architecture, self.emulate, source.launches, code, source.nbytes).to_bytes()
 
     def assembly(self, source: KernelSource) -> str:
         return ptx.to_ptx(source.text, self.gpu.architecture)

@@ -10,11 +10,12 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.runtime import abi
-from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch
+from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch, Size
 from tilewright.targets.base import KernelSource
 from tilewright.targets.cuda import instructions, mathematics, swizzles, warpgroup_instructions
 from tilewright.targets.cuda.barriers import accesses, insert_barriers
@@ -34,12 +35,12 @@ from tilewright.targets.cuda.launches import (
 from tilewright.targets.cuda.pipelines import pipeline
 from tilewright.targets.cuda.recurrences import accumulate_in_place, peel_first_steps
 from tilewright.targets.cuda.virtual_threads import interleave
-from tilewright.targets.llvm_ir.assembler import Assembler, Value
+from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Compound, Index, as_index, number_of
-from tilewright.te.loops import BLOCKS, THREADS, Allocate, Block, Buffer, For, Function, Native, Prefetch, Stmt, Store
+from tilewright.te.index import ZERO, Atom, Compound, Index, as_index, ceil_div, maximum, number_of, product
+from tilewright.te.loops import Allocate, Block, Buffer, For, Function, Native, Prefetch, Stmt, Store
 from tilewright.te.nodes import Call, Const, Holds, IndexValue, Load, Node, Storage
 
 MAX_PRIVATE_BYTES = 4096  # A thread's larger buffers lie in scratch memory.
@@ -50,26 +51,45 @@ _SYMBOL = "tw_kernel"
 
 
 def generate(function: Function, gpu: Gpu) -> KernelSource:
-    if function.sizes:
-        raise ScheduleError(f"the size {function.sizes[0].name} is symbolic, and a GPU's launches need integers")
-    if (count := len(function.params)) > MAX_TENSORS:
+    if (count := len(function.params) + len(function.sizes)) > MAX_TENSORS:
         raise UnsupportedError(f"one kernel takes {count:,} tensors, and the limit on a GPU is {MAX_TENSORS:,}")
     temporaries: list[Buffer] = []
     grids = [_to_threads(stmt, gpu) for stmt in split_launches(function.body, temporaries)]
     offsets, declarations, entries, launches = {}, dict[str, str](), [], []
-    fixed = peak = 0
+    fixed = peak = ZERO
     for buffer in temporaries:
-        offsets[buffer], fixed = fixed, fixed + abi.aligned(buffer.nbytes.const)
+        offsets[buffer], fixed = fixed, fixed + _whole_lines(buffer.nbytes)
     for number, grid in enumerate(grids):
-        writer = _EntryWriter(grid, gpu, declarations, fixed)
-        entries.append(writer.define(f"{_SYMBOL}_{number}", number, function.params, offsets))
-        launches.append(Launch(f"{_SYMBOL}_{number}", grid.extents(BLOCKS), grid.extents(THREADS), writer.shared_bytes))
-        peak = max(peak, writer.scratch_bytes)
+        writer = _EntryWriter(grid, gpu, declarations, fixed, "int64" if function.sizes else _index_dtype(grid.body))
+        entries.append(writer.define(f"{_SYMBOL}_{number}", number, function, offsets))
+        x, y, z = (_formula(extent, function.sizes) for extent in grid.blocks)
+        launches.append(Launch(f"{_SYMBOL}_{number}", (x, y, z), grid.block, writer.shared_bytes))
+        peak = maximum(peak, writer.scratch_bytes)
     shared = "@shared = external addrspace(3) global [0 x i8], align 1024"
-    text = "\n\n".join([shared, *entries, "\n".join(declarations.values())])
-    symbol = "tw_" + hashlib.sha256(repr([text, launches]).encode()).hexdigest()[:24]
+    text, scratch = "\n\n".join([shared, *entries, "\n".join(declarations.values())]), maximum(peak, fixed)
+    nbytes = tuple(_formula(each, function.sizes) for each in (scratch, *(x.nbytes for x in function.params)))
+    symbol = "tw_" + hashlib.sha256(repr([text, launches, nbytes]).encode()).hexdigest()[:24]
     named = tuple(launch._replace(entry=launch.entry.replace(_SYMBOL, symbol)) for launch in launches)
-    return KernelSource(symbol, text.replace(_SYMBOL, symbol), scratch=as_index(max(peak, fixed)), launches=named)
+    return KernelSource(symbol, text.replace(_SYMBOL, symbol), scratch=scratch, launches=named, nbytes=nbytes)
+
+
+def _whole_lines(nbytes: Index) -> Index:
+    return ceil_div(maximum(nbytes, ZERO), abi.ALIGNMENT) * abi.ALIGNMENT
+
+
+def _formula(size: Index, sizes: Sequence[Atom]) -> Size:
+    """As the launcher evaluates it."""
+
+    def atom(each: Atom) -> Size:
+        if isinstance(each, Compound):
+            return [each.op, _formula(each.left, sizes), _formula(each.right, sizes)]
+        return ["size", sizes.index(each)]
+
+    def chain(op: str, operands: list[Size]) -> Size:
+        return reduce(lambda left, right: [op, left, right], operands)
+
+    terms = [chain("*", [*map(atom, term), *[scale] * (scale != 1)]) for term, scale in size.sorted_terms()]
+    return chain("+", terms + [size.const] * (size.const != 0) or [0])
 
 
 def _to_threads(stmt: Stmt, gpu: Gpu) -> Grid:
@@ -131,16 +151,16 @@ class _GpuExpressions(ExpressionWriter):
 
 
 class _EntryWriter(StatementWriter):
-    def __init__(self, grid: Grid, gpu: Gpu, declarations: dict[str, str], scratch_bytes: int) -> None:
-        super().__init__(_GpuExpressions(Assembler(declarations), _index_dtype(grid.body)))
+    def __init__(self, grid: Grid, gpu: Gpu, declarations: dict[str, str], scratch_bytes: Index, integer: str) -> None:
+        super().__init__(_GpuExpressions(Assembler(declarations), integer))
         self.grid, self.gpu, self.scratch_bytes, self.shared_bytes = grid, gpu, scratch_bytes, 0
         self._shared: dict[Buffer, int] = {}
         self._warpgroup_products = [
             x for x in loops.statements(grid.body) if isinstance(x, Native) and x.function == "wgmma"
         ]
 
-    def define(self, name: str, number: int, params: Sequence[Buffer], temporaries: dict[Buffer, int]) -> str:
-        asm, bindings = self.asm, self.exprs.bindings
+    def define(self, name: str, number: int, function: Function, temporaries: dict[Buffer, Index]) -> str:
+        asm, bindings, params = self.asm, self.exprs.bindings, function.params
         written = {buffer for stmt in self.grid.body for buffer in accesses(stmt).written}
         header = ["ptr addrspace(1) %status", "ptr addrspace(1) %scratch"]
         bindings[REPORT] = Binding(Value("%status", "global"))
@@ -148,15 +168,18 @@ class _EntryWriter(StatementWriter):
             # What is known to be read only goes through the GPU's faster cache for that.
             header.append(f"ptr addrspace(1) {'noalias readonly ' * (buffer not in written)}%a{position}")
             bindings[buffer] = Binding(Value(f"%a{position}", "global"))
+        for position, size in enumerate(function.sizes):
+            header.append(f"i64 %s{position}")
+            bindings[size] = Binding(Value(f"%s{position}", "int64"))
         for buffer, offset in temporaries.items():
-            bindings[buffer] = Binding(asm.emit(f"getelementptr i8, ptr addrspace(1) %scratch, i64 {offset}", "global"))
+            bindings[buffer] = Binding(self._in_scratch(self._wide(offset)))
         for tag, var in self.grid.indices.items():
             if var.hi > 0:
                 bindings[var] = Binding(asm.convert("zext", instructions.index_of(asm, tag), self.exprs.integer))
         if self.gpu.overlaps_launches:
             instructions.follow_the_launch_before(asm, bindings[params[-1]].value)
         self.block(self.grid.body)
-        threads = ",".join(map(str, self.grid.extents(THREADS)))
+        threads = ",".join(map(str, self.grid.block))
         tiled = f' "nvvm.minctasm"="{self._resident_blocks()}"' if self.shared_bytes else ""
         return (
             f"define ptx_kernel void @{name}({', '.join(header)}) #{number} {{\n{asm.text()}\n  ret void\n}}\n"
@@ -171,7 +194,7 @@ class _EntryWriter(StatementWriter):
         sums = {x.addresses[0].source: x.values[0].as_index().const // 2 for x in self._warpgroup_products}
         if not 0 < sum(sums.values()) <= MODEST_REGISTERS - 32:
             return 1
-        by_registers = REGISTER_FILE // (MODEST_REGISTERS * math.prod(self.grid.extents(THREADS)))
+        by_registers = REGISTER_FILE // (MODEST_REGISTERS * math.prod(self.grid.block))
         return max(min(by_registers, self.gpu.shared_bytes // (self.shared_bytes + 1024)), 1)
 
     def block(self, block: Block) -> None:
@@ -213,10 +236,13 @@ class _EntryWriter(StatementWriter):
                 raise ScheduleError("a GPU cannot run an intrinsic of the CPU; its own is tw.intrinsics.mma")
 
     def _allocate(self, buffer: Buffer) -> Value:
-        asm, nbytes = self.asm, abi.aligned(buffer.nbytes.const)
+        asm, most = self.asm, buffer.nbytes.hi
+        nbytes = abi.aligned(int(min(most, 1 << 62)))
         if buffer.scope == "scratchpad":
             raise ScheduleError(f'{buffer.name} has the scope "scratchpad", which a GPU calls "shared"')
         if buffer.scope == "shared":
+            if most == math.inf:
+                raise ScheduleError(f"{buffer.name} has {buffer.nbytes} bytes, and shared memory needs a fixed number")
             if buffer not in self._shared:
                 start = self.shared_bytes + -self.shared_bytes % (swizzles.ALIGNMENT if buffer.swizzled else 1)
                 self._shared[buffer], self.shared_bytes = start, start + nbytes
@@ -229,19 +255,28 @@ class _EntryWriter(StatementWriter):
             at = f"getelementptr i8, ptr addrspace(3) @shared, i32 {self._shared[buffer]}"
             return asm.hoisted(0, buffer, lambda: asm.emit(at, "shared"))
         if nbytes <= MAX_PRIVATE_BYTES:
-            return asm.stack_slot(buffer.nbytes.const)
-        return asm.hoisted(0, buffer, lambda: self._in_scratch(buffer, nbytes))
+            return asm.stack_slot(int(most))
+        return asm.hoisted(0, buffer, lambda: self._of_thread(buffer))
 
-    def _in_scratch(self, buffer: Buffer, nbytes: int) -> Value:
-        indices = list(self.grid.indices.values())
-        thread = number_of([as_index(var) for var in indices], [ZERO + int(var.hi) + 1 for var in indices])
-        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + (int(thread.hi) + 1) * nbytes
-        if self.scratch_bytes > MAX_SCRATCH_BYTES + start:
-            raise ScheduleError(f"each of {int(thread.hi) + 1:,} threads needs {nbytes:,} bytes for {buffer.name}")
-        own = self.asm.binary("mul", self.asm.convert("zext", self.exprs.index(thread), "int64"), nbytes)
-        return self.asm.emit(
-            f"getelementptr i8, ptr addrspace(1) %scratch, {self.asm.binary('add', own, start)}", "global"
-        )
+    def _of_thread(self, buffer: Buffer) -> Value:
+        if not all(var.is_size for var in buffer.nbytes.free):
+            raise ScheduleError(f"{buffer.name} has {buffer.nbytes} bytes, which are not known when the launch starts")
+        asm, indices, nbytes = self.asm, list(self.grid.indices.values()), _whole_lines(buffer.nbytes)
+        extents = [var.extent or ZERO for var in indices]
+        thread, start = number_of([as_index(var) for var in indices], extents), self.scratch_bytes
+        self.scratch_bytes += product(extents) * nbytes
+        if (self.scratch_bytes - start).lo > MAX_SCRATCH_BYTES:
+            raise ScheduleError(f"each of {product(extents).lo:,} threads needs {nbytes.lo:,} bytes for {buffer.name}")
+        own = asm.binary("mul", self._wide(thread), self._wide(nbytes))
+        return self._in_scratch(asm.binary("add", own, self._wide(start)))
+
+    def _wide(self, index: Index) -> Value:
+        if index.value is not None:
+            return literal(index.value, "int64")
+        return self.asm.convert("zext", self.exprs.index(index), "int64")
+
+    def _in_scratch(self, offset: Value) -> Value:
+        return self.asm.emit(f"getelementptr i8, ptr addrspace(1) %scratch, {offset}", "global")
 
     def _copy_async(self, stmt: Stmt) -> bool:
         """Write a store into a double buffer as `cp.async`, if it is an aligned copy from global memory or zeros."""

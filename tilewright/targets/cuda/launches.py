@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tilewright.errors import ScheduleError
 from tilewright.targets.cuda.hardware import MAX_BLOCK, MAX_GRID, MAX_THREADS
 from tilewright.te import loops, nodes
-from tilewright.te.index import ZERO, Index, Var, as_index, ceil_div, digits_of, minimum, product, total
+from tilewright.te.index import ONE, ZERO, Index, Var, as_index, ceil_div, digits_of, maximum, minimum, product, total
 from tilewright.te.loops import BLOCKS, GPU_THREADS, THREADS, WARP, Allocate, Block, Buffer, For, Stmt, Store
 from tilewright.te.nodes import Storage
 
@@ -25,8 +25,14 @@ class Grid:
     indices: Mapping[str, Var]
     pipelined: frozenset[Storage] = frozenset()  # Double buffers, whose loop has its waits and barriers.
 
-    def extents(self, tags: tuple[str, ...]) -> tuple[int, int, int]:
-        x, y, z = (int(self.indices[tag].hi) + 1 for tag in tags)
+    @property
+    def blocks(self) -> list[Index]:
+        """Along each axis. Unlike the threads, they may depend on symbolic sizes."""
+        return [self.indices[tag].extent or ZERO for tag in BLOCKS]
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        x, y, z = (int(self.indices[tag].hi) + 1 for tag in THREADS)
         return x, y, z
 
     @property
@@ -71,28 +77,34 @@ def _bound_loops(block: Block) -> list[For]:
 def to_grid(stmt: Stmt) -> Grid:
     """For a statement that `is_scheduled`."""
     tensorized = bool(tensor_core_sums((stmt,)))
-    extents = dict.fromkeys((*BLOCKS, *THREADS), 1) | ({"threadIdx.x": WARP} if tensorized else {})
+    extents = {"threadIdx.x": as_index(WARP)} if tensorized else {}
     for loop in _bound_loops((stmt,)):
-        if loop.stop.value is None:
+        if loop.stop.value is None and not (loop.kind in BLOCKS and _is_known_at_launch(loop.stop)):
             raise ScheduleError(f"{loop.var.name} has {loop.stop} iterations, and {loop.kind} needs a fixed number")
         if loop.kind != "vthread":
-            extents[loop.kind] = max(extents[loop.kind], loop.stop.const)
+            extents[loop.kind] = maximum(extents.get(loop.kind, loop.stop), loop.stop)
+    extents = dict.fromkeys((*BLOCKS, *THREADS), ONE) | extents
     if tensorized and extents["threadIdx.x"] != WARP:
         raise ScheduleError(
             f"the tensor cores need threadIdx.x for the {WARP} lanes of a warp; bind warps to threadIdx.y"
         )
-    _check_limits(extents)
+    _check_limits({tag: extent.value or 1 for tag, extent in extents.items()})
     indices = {tag: Var(tag, extent) for tag, extent in extents.items()}
     return Grid(_longest_first(_bind((stmt,), indices), indices["blockIdx.x"]), indices)
+
+
+def _is_known_at_launch(size: Index) -> bool:
+    return not size.opaque and all(var.is_size for var in size.free)
 
 
 def _longest_first(body: Block, block: Var) -> Block:
     """Blocks start in order. If a loop grows with the block, as under a causal mask, the last would finish alone."""
     trips = total(x.stop - x.start for x in loops.statements(body) if isinstance(x, For))
-    first, last = (trips.substitute({block: as_index(n)}).value for n in (0, int(block.hi)))
-    if first is None or last is None or last <= first:
+    end = (block.extent or ONE) - 1
+    first, last = (trips.substitute({block: n}) for n in (ZERO, end))
+    if not _is_known_at_launch(first + last) or last.typical <= first.typical:
         return body
-    return loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {block: int(block.hi) - as_index(block)}))
+    return loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, {block: end - block}))
 
 
 def _check_limits(extents: Mapping[str, int]) -> None:
@@ -141,20 +153,15 @@ def _check_owners(allocation: Allocate) -> None:
 def spread(stmt: Stmt) -> Grid:
     """Hand-written loops, and schedules for a CPU. Their outer parallel loops are dealt out to threads."""
     nest: list[For] = []
-    fills = all(
-        isinstance(s, For) or (isinstance(s, Store) and not s.values[0].reads) for s in loops.statements((stmt,))
-    )
     body: Block = (stmt,)
-    while len(body) == 1 and isinstance(loop := body[0], For) and loop.start == 0 and loop.stop.value is not None:
-        stores = [each for each in loops.statements(body) if isinstance(each, Store)]
-        independent = fills and len(stores) == 1 and all(as_index(loop.var) in t.indices for t in stores[0].targets)
-        if loop.kind != "parallel" and not independent:
+    while len(body) == 1 and isinstance(loop := body[0], For) and loop.start == 0 and _is_known_at_launch(loop.stop):
+        if loop.kind not in ("parallel", "vectorized") and not _is_independent(loop):
             break
         nest.append(loop)
         body = loop.body
-    count = product(loop.stop for loop in nest)
-    private = sum(buffer.nbytes.const for buffer in allocated(body))
-    threads = minimum(count, as_index(SPREAD_THREADS))
+    count = product(maximum(loop.stop, ZERO) for loop in nest)
+    private = sum(buffer.nbytes.typical for buffer in allocated(body))
+    threads = as_index(SPREAD_THREADS if count.value is None else max(min(count.value, SPREAD_THREADS), 1))
     most = min(max(MAX_SPREAD_BYTES // max(private * SPREAD_THREADS, 1), 1), MAX_GRID[0])
     blocks = minimum(ceil_div(count, threads), as_index(most))
     extents: dict[str, Index | int] = {"blockIdx.x": blocks, "threadIdx.x": threads}
@@ -164,6 +171,16 @@ def spread(stmt: Stmt) -> Grid:
     values = dict(zip([loop.var for loop in nest], digits_of(number, [loop.stop for loop in nest])))
     body = loops.map_all_nodes(body, lambda roots: nodes.substitute(roots, values))
     return Grid(loops.loop(turn, loops.branch(nodes.holds(count - 1 - number), body)), indices)
+
+
+def _is_independent(loop: For) -> bool:
+    """Whether it only fills or copies, and each iteration writes a place of its own."""
+    statements = list(loops.statements((loop,)))
+    match [each for each in statements if not isinstance(each, For)]:
+        case [Store([target], [value])] if all(target.source not in x.reads for x in (value, *target.children)):
+            is_fixed = all(_is_known_at_launch(x.stop) for x in statements if isinstance(x, For))
+            return is_fixed and any(_is_known_at_launch(index - loop.var) for index in target.indices)
+    return False
 
 
 def with_single_writers(grid: Grid) -> Grid:

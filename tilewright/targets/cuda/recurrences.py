@@ -25,7 +25,7 @@ def peel_first_steps(block: Block) -> Block:
                 is_first = test is nodes.holds(as_index(var) - 1) and start == 0 and stop.lo > 0
                 made = frozenset().union(*(accesses(each).written for each in before)) - set(allocated(tuple(before)))
                 if is_first and made <= set(buffers) and all(accesses(x).read.isdisjoint(buffers) for x in first):
-                    step = Var(var.name, int(var.hi))
+                    step = Var(var.name, (var.extent or stop) - 1)
                     rest = _at((replace(scope, body=(*before, *later)),), var, as_index(step) + 1)
                     return _at(first, var, ZERO) + (For(step, stop - 1, rest),)
         return loops.map_blocks(stmt, peel_first_steps)

@@ -63,7 +63,8 @@ def assemble(
         symbol, work = compiled[call.task.key].symbol, works[call.task.key]
         kernel, counts = kernels[call.task.key], (work.flops, work.nbytes, work.weight_bytes)
         device, fixed = kernel.target.device, tuple((base, 0 if at.terms else at.const) for base, at in args)
-        sizes = tuple(tensor.nbytes for tensor in (*kernel.inputs, *kernel.task.outputs) if device == "cuda")
+        nbytes = [tensor.nbytes for tensor in (*kernel.inputs, *kernel.task.outputs)] + [0] * len(kernel.function.sizes)
+        sizes = tuple(nbytes) if device == "cuda" else ()
         plain = Step(symbol, fixed, call.task.name, call.sources, *counts, device, sizes=sizes, checks=call.checks)
         plain = replace(plain, arithmetic=kernel.arithmetic)
         if graph.sizes is None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright import dtypes
-from tilewright.targets.context import estimate, tile_counts, volume
+from tilewright.targets.context import estimate, is_dynamic, tile_counts, volume
 from tilewright.targets.cpu.rules import dots
 from tilewright.targets.cpu.rules.context import Context
 from tilewright.targets.cpu.rules.gemm_view import GemmView
@@ -93,10 +93,6 @@ def choose_chained_blocks(c: Context, gemm: GemmView, tile: Tile) -> tuple[int, 
 
 
 # Sizes. One that is dynamic counts as its typical value.
-
-
-def is_dynamic(axes: list[Axis]) -> bool:
-    return any(axis.extent.terms for axis in axes)
 
 
 def nbytes(tensor: Tensor) -> int:

@@ -33,7 +33,7 @@ from tilewright.schedule.constants import is_constant
 from tilewright.schedule.relations import Split
 from tilewright.schedule.sampling import divisors
 from tilewright.targets import chains
-from tilewright.targets.context import estimate, volume
+from tilewright.targets.context import estimate, is_dynamic, volume
 from tilewright.targets.cpu import intrinsics
 from tilewright.targets.cpu.rules import dots, narrow, panels
 from tilewright.targets.cpu.rules import rows as row_rule
@@ -43,7 +43,6 @@ from tilewright.targets.cpu.rules.blocking import (
     choose_blocks,
     choose_chained_blocks,
     choose_tile,
-    is_dynamic,
     nbytes,
     streams_b,
 )

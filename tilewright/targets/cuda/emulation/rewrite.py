@@ -70,7 +70,7 @@ def rewrite(text: str) -> HostModule:
         if not line or line.startswith((";", "@shared =")):
             continue
         if header := _ENTRY.fullmatch(line):
-            entry = _Entry(module, re.findall(f"%{_NAME}", header[2]))
+            entry = _Entry(module, re.findall(rf"(\w+)[^,%]* (%{_NAME})", header[2]))
             module.lines.append(f"define void @{entry_symbol(len(module.parameters))}({_THREAD}) nounwind {{")
             module.parameters[header[1].strip('"')] = entry.parameter_count
         elif entry:
@@ -102,11 +102,12 @@ def _outside_entries(line: str, number: int) -> Iterator[str]:
 
 
 class _Entry:
-    def __init__(self, module: HostModule, parameters: list[str]) -> None:
+    def __init__(self, module: HostModule, parameters: list[tuple[str, str]]) -> None:
+        """Each has its type and its name."""
         self._module, self.parameter_count = module, len(parameters)
         self._prologue = _prologue(parameters)
         # Tensors lie side by side in an arena. Knowing which one a pointer came from catches a step into the next.
-        self._origins = {name: position for position, name in enumerate(parameters)}
+        self._origins = {name: position for position, (_, name) in enumerate(parameters)}
 
     def translate(self, line: str, number: int) -> Iterator[str]:
         if _LABEL.match(line):
@@ -207,7 +208,7 @@ class _Entry:
         return f"i64 {self._origins.get(pointer, 0)}, i64 {self._origins.get(pointer, self.parameter_count - 1)}"
 
 
-def _prologue(parameters: list[str]) -> list[str]:
+def _prologue(parameters: list[tuple[str, str]]) -> list[str]:
     lines = [
         "%emulator.sums = alloca [128 x float]",
         "%emulator.block = load ptr, ptr %emulator.thread->block",
@@ -223,9 +224,9 @@ def _prologue(parameters: list[str]) -> list[str]:
             for n, axis in enumerate("xyz")
         )
     lines = expand("\n".join(lines)).splitlines()
-    for n, name in enumerate(parameters):
+    for n, (kind, name) in enumerate(parameters):
         lines.append(f"%emulator.argument.{n} = getelementptr [2 x i64], ptr %emulator.arguments, i64 {n}")
-        lines.append(f"{name} = load ptr, ptr %emulator.argument.{n}")
+        lines.append(f"{name} = load {kind}, ptr %emulator.argument.{n}")
     return lines
 
 

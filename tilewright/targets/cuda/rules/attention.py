@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.schedule import Stage
 from tilewright.schedule.attention import DEPTH_MULTIPLE, TiledSoftmax, find_attention
-from tilewright.targets.context import volume
+from tilewright.targets.context import sure_factor, volume
 from tilewright.targets.cuda import intrinsics
 from tilewright.targets.cuda.hardware import MAX_REGISTERS, REGISTER_FILE, Gpu
 from tilewright.targets.cuda.recurrences import ROUNDED_BLOCK_TERMS
@@ -86,7 +86,7 @@ def _write_loops(
     order = [*batch, groups]
     if is_masked and batch and volume([groups]) > 1:
         # The longest blocks start first, of as many heads as the second cache holds the keys and values of.
-        counts = [n for n in range(1, sizes.batch + 1) if sizes.batch % n == 0]
+        counts = [n for n in range(1, sizes.batch + 1) if sure_factor(batch) % n == 0]
         heads = c.choose("band", counts, max(BAND_BYTES // (2 * sizes.keys * (sizes.depth + sizes.columns)), 1))
         bands, within = stage.split(stage.fuse(*batch), heads)
         stage.reorder(*(order := [bands, groups, within]))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tilewright import dtypes, te
 from tilewright.dtypes import HALVES
-from tilewright.targets.context import StageContext, volume
+from tilewright.relay_like.planning.shape_buckets import SHARES_WEIGHTS
+from tilewright.targets.context import StageContext, sure_factor
 from tilewright.targets.cuda.hardware import VECTOR_BYTES, Gpu
 from tilewright.te import nodes
 from tilewright.te.expr import Axis
@@ -30,6 +32,11 @@ class Context(StageContext):
         wide = nodes.rewrite(self.op.body, lambda x: nodes.const(0, x.dtype) if x.dtype in HALVES else x)
         return not any(x.reduces for x in wide)
 
+    @property
+    def shares_weights(self) -> bool:
+        """With the kernels of other shape buckets. They then read a matrix as it lies, so that one copy serves all."""
+        return SHARES_WEIGHTS in self.schedule.notes
+
     def bind(self, axis: Axis, tag: str) -> None:
         self.stage.bind(axis, te.thread_axis(tag))
 
@@ -37,6 +44,4 @@ class Context(StageContext):
         """The most lanes that divide the loop and fit one load or store of each access that moves along it."""
         moving = [access for access in (self.output(), *self.accesses(self.op.reads)) if access.stride(axis) == 1]
         width = VECTOR_BYTES // max((dtypes.itemsize(access.tensor.dtype) for access in moving), default=VECTOR_BYTES)
-        while volume([axis]) % width:
-            width //= 2
-        return width
+        return math.gcd(width, sure_factor([axis]))

@@ -22,7 +22,7 @@ from tilewright.schedule.contractions import Contraction, Roles
 from tilewright.schedule.gemm import Gemm, find_gemm, narrowest
 from tilewright.schedule.narrowing import find_narrowable
 from tilewright.schedule.stage import MAX_UNROLL
-from tilewright.targets.context import volume
+from tilewright.targets.context import is_dynamic, sure_factor, volume
 from tilewright.targets.cuda import intrinsics
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
 from tilewright.targets.cuda.recurrences import ROUNDED_BLOCK_TERMS
@@ -54,7 +54,7 @@ def apply(c: Context) -> bool:
     factors, roles = found
     # Beside 16-bit activations, quantised weights take their type. Even one row then gains by the deep pipeline.
     rounding = dtype if unpacked and (dtype := narrowest(factors.left).dtype) in HALVES and c.is_rounded else None
-    can_pad = rounding and (roles.rows or _lone_rows(c))
+    can_pad = (rounding and (roles.rows or _lone_rows(c))) or (is_dynamic(roles.rows) and volume(roles.rows) > 2)
     if (
         (volume(roles.rows) < MIN_SIDE and not can_pad)
         or volume(roles.columns) < MIN_SIDE
@@ -81,11 +81,13 @@ def apply(c: Context) -> bool:
     tiling = c.choose_among({each: cycles[each] for each in cycles if each.parts == 1}, PROMISING)
     inline_light_operands(c)
 
+    in_place = c.shares_weights and len(steps) == 1 and not unpacked
+
     def steps_last(factor: Node, side: list[Axis]) -> bool:
         """A tile lies as its source does, except that tensor cores can transpose only 16-bit factors."""
         if unpacked and factor is factors.right and not (rounding or narrows):
             return False
-        if _is_constant(c, factor) or (product.tensor_cores and product.itemsize != 2):
+        if (_is_constant(c, factor) and not in_place) or (product.tensor_cores and product.itemsize != 2):
             return product.tensor_cores
         return not side or _stride(factor, _last(steps)) < _stride(factor, side[-1])
 
@@ -94,7 +96,7 @@ def apply(c: Context) -> bool:
         if not is_constant(stage := c.schedule[rounded.values]):
             stage.compute_inline()  # Into the fetch.
     gemm = c.schedule.implicit_gemm(c.op.outputs[0], (*tiling.block, tiling.depth), layouts, rounding)
-    _write_loops(c, gemm, tiling, product, unpacked and not narrows)
+    _write_loops(c, gemm, tiling, product, (unpacked or in_place) and not narrows)
     if product.block_terms:
         c.stage.sum_in_blocks(product.block_terms)
     return True
@@ -143,8 +145,10 @@ def _describe(c: Context, factors: Contraction[Node], roles: Roles) -> Product:
     )
     cores = cores and c.choose("unit", ("tensor cores", "threads"), "tensor cores") == "tensor cores"
     # Past the end of a loop that is part of an axis, such as a group's filters, a tile would run into the next part.
-    exact = [any(axis not in c.stage.roots for axis in side) for side in (roles.rows, roles.columns)]
-    length = volume([_cuttable(roles.steps)])
+    exact = [
+        sure_factor(side) * any(axis not in c.stage.roots for axis in side) for side in (roles.rows, roles.columns)
+    ]
+    length = sure_factor([_cuttable(roles.steps)])
     splits = [n for n in (2, 4, 8, 16) if length % (8 * n) == 0 and volume(roles.steps) >= 128 * n]
     return Product(
         c.gpu,
@@ -168,7 +172,8 @@ def _block_terms(c: Context, tensor_cores: bool, factors: str) -> int:
     return ROUNDED_BLOCK_TERMS if tensor_cores and rounds else PRODUCT_BLOCK_TERMS
 
 
-def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product, is_unpacked: bool) -> None:
+def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product, as_it_lies: bool) -> None:
+    """With `as_it_lies`, constants in the right factor are not laid out again."""
     stage, (height, width) = c.stage, tiling.worker
     assert gemm.columns is not None
     row_blocks, rows = stage.split(_lone_rows(c)[0] if gemm.rows is None else gemm.rows, tiling.block[0], tail="pad")
@@ -197,7 +202,7 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product, is_un
             stage.unroll(axis)
         stage.vectorize(columns)
     c.bind(stage.fuse(*blocks), "blockIdx.x")
-    copies = tiling.copies if volume([tiles]) > 1 else 1
+    copies = tiling.copies if tiles.extent.hi > 1 else 1
     for tensor, side in zip((gemm.left, gemm.right), (1 if gemm.rows is None else tiling.block[0], tiling.block[1])):
         if product.unpacks and tensor is gemm.right:
             unpack_in_registers(c.of(tensor), c, tiles, threads, copies)
@@ -205,7 +210,7 @@ def _write_loops(c: Context, gemm: Gemm, tiling: Tiling, product: Product, is_un
         shape = (side, tiling.depth) if _has_steps_last(c, tensor) else (tiling.depth, side)
         s = c.schedule
         # A constant factor is laid out at compile time, and its tiles are plain copies.
-        is_laid_out = is_constant(s[tensor]) and not (is_unpacked and tensor is gemm.right)
+        is_laid_out = is_constant(s[tensor]) and not (as_it_lies and tensor is gemm.right)
         tile = s[s.cache_read(tensor, "shared", [stage])] if is_laid_out else s[tensor]
         tile.compute_at(stage, tiles)
         fetch(c.of(tile), shape, threads, copies, swizzles=product.tensor_cores)
@@ -218,7 +223,7 @@ def _lone_rows(c: Context) -> list[Axis]:
 
 def _in_bands(c: Context, rows: Axis, columns: Axis) -> tuple[Axis, ...]:
     """The order of the blocks. Those that run at once cover a square, which shares the most in the second cache."""
-    heights = [n for n in (1, 2, 4, 8, 16) if volume([rows]) % n == 0]
+    heights = [n for n in (1, 2, 4, 8, 16) if sure_factor([rows]) % n == 0]
     if volume([rows, columns]) <= 2 * c.gpu.multiprocessors or volume([columns]) < 8:
         return rows, columns
     bands, within = c.stage.split(rows, c.choose("band", heights, 8))

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.targets import chains
-from tilewright.targets.context import volume
+from tilewright.targets.context import is_dynamic, sure_factor, volume
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.te import nodes
+from tilewright.te.expr import Axis
 
 MAX_UNROLLED_TAPS = 27
 MAX_INLINED_NODES = 24  # In a stage that is computed again for each use.
@@ -30,13 +31,13 @@ def apply(c: Context) -> None:
             spatial[-1], lanes = stage.split(spatial[-1], width)
             inner.append(lanes)
     if windowed and len(spatial) > 1:
-        counts = [n for n in (1, 2, 3, 4, 7) if volume(spatial[-2:-1]) % n == 0 and n * volume(inner) <= 16]
+        counts = [n for n in (1, 2, 3, 4, 7) if sure_factor(spatial[-2:-1]) % n == 0 and n * volume(inner) <= 16]
         if (count := c.choose("windows", counts, min(max(total // volume(inner) // c.busy_threads, 1), 4))) > 1:
             spatial[-2], windows = stage.split(spatial[-2], count)
             inner.insert(0, windows)
             stage.unroll(windows)
     c.order(*spatial, *c.reducing, *inner)
-    for axis in c.reducing if windowed and volume(c.reducing) <= MAX_UNROLLED_TAPS else ():
+    for axis in c.reducing if windowed and _is_short(c.reducing) else ():
         if axis is c.reducing[-1] or volume(c.reducing + inner) <= 3 * MAX_UNROLLED_TAPS:
             stage.unroll(axis)
     if inner and inner[-1] not in stage.kinds:
@@ -46,6 +47,10 @@ def apply(c: Context) -> None:
         blocks, thread = stage.split(loop, threads)
         c.bind(blocks, "blockIdx.x")
         c.bind(thread, "threadIdx.x")
+
+
+def _is_short(taps: list[Axis]) -> bool:
+    return not is_dynamic(taps) and volume(taps) <= MAX_UNROLLED_TAPS
 
 
 def inline_light_operands(c: Context) -> None:

@@ -11,18 +11,19 @@ combines.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tilewright import dtypes
 from tilewright.relay_like.patterns import reuses_elements
 from tilewright.schedule import Stage
 from tilewright.schedule.constants import is_constant
 from tilewright.targets import chains
-from tilewright.targets.context import Access, volume
+from tilewright.targets.context import Access, is_dynamic, sure_factor, volume
 from tilewright.targets.cuda.hardware import VECTOR_BYTES
 from tilewright.targets.cuda.rules.context import Context
 from tilewright.targets.cuda.rules.pointwise import inline_light_operands
 from tilewright.te.expr import Axis
-from tilewright.te.index import product
+from tilewright.te.index import Index, product
 from tilewright.te.loops import WARP
 from tilewright.te.reducers import BUILT_IN
 
@@ -41,19 +42,19 @@ def apply(c: Context) -> bool:
     rows, followers = chains.rowwise(c)
     columns = [axis for axis in c.spatial if axis not in rows]
     sums = [stage for stage in followers if stage.op.reduction is not None]
-    per_row = all(volume(stage.op.axis) == volume(rows) and _commutes(stage) for stage in sums)
+    per_row = all(_size(stage.op.axis) == _size(rows) and _commutes(stage) for stage in sums)
     if not (sums and per_row and volume(columns) >= MIN_LENGTH and _is_contiguous(c, columns[-1])):
         return False
     if volume(rows) * MIN_SPLIT * 16 < volume(columns) and volume(rows) < c.gpu.multiprocessors // 8:
         return False
-    lengths = [volume(columns), *(volume(s.op.reduce_axis) for s in sums)]
-    widest = VECTOR_BYTES // dtypes.itemsize(c.op.outputs[0].dtype)
-    threads, width = _threads_per_row(c, volume(rows), min(lengths), math.gcd(widest, volume(columns[-1:]), *lengths))
+    runs, widest = [columns, *(s.op.reduce_axis for s in sums)], VECTOR_BYTES // dtypes.itemsize(c.op.outputs[0].dtype)
+    widest = math.gcd(widest, *map(sure_factor, [columns[-1:], *runs]))
+    threads, width = _threads_per_row(c, volume(rows), min(map(volume, runs)), widest)
     c.order(*rows, *columns)
     thread = _share_row(c, c.stage.fuse(*columns), threads, width)
     _bind_rows(c, rows, threads)
     for stage in followers:
-        if volume(stage.op.axis) > volume(rows):
+        if volume(stage.op.axis) > volume(rows) or (is_dynamic(stage.op.axis) and _size(stage.op.axis) != _size(rows)):
             stage.compute_inline()  # Computing an element again costs less than keeping a row of them.
             continue
         stage.set_scope("local")
@@ -69,6 +70,7 @@ def _apply_reduction(c: Context) -> bool:
     few = volume(rows) * 4 < c.busy_threads
     along = [axis for axis in c.reducing if _is_contiguous(c, axis)]
     windowed = reuses_elements(c.op) and len(c.operands()) == 1 and length <= MAX_WINDOW
+    length = max(length, MIN_LENGTH) if is_dynamic(c.reducing) else length
     if length < MIN_LENGTH or not _commutes(c.stage) or windowed or not (along or (few and length >= 8 * MIN_LENGTH)):
         return False
     inline_light_operands(c)
@@ -78,7 +80,7 @@ def _apply_reduction(c: Context) -> bool:
         c.schedule.pack(largest.tensor, c.stage)  # The weights of each result then lie together.
         along = c.reducing
     widest = VECTOR_BYTES // dtypes.itemsize(largest.tensor.dtype) if largest else 1
-    widest = math.gcd(widest, volume((c.reducing if along else rows)[-1:]))
+    widest = math.gcd(widest, sure_factor((c.reducing if along else rows)[-1:]))
     steps = c.stage.fuse(*c.reducing)
     parts = [
         n
@@ -113,8 +115,13 @@ def _apply_reduction(c: Context) -> bool:
 
 def _can_be_packed(c: Context, read: Access) -> bool:
     """Whether it is of a constant, and takes each element once, as a product of a matrix and a vector does."""
-    is_whole = volume(c.spatial + c.reducing) == product(read.tensor.dims) and not read.offset.opaque
-    return is_whole and is_constant(c.schedule[read.tensor]) and c.reads_once(read.tensor) and not c.is_added
+    is_whole = _size(c.spatial + c.reducing) == product(read.tensor.dims) and not read.offset.opaque
+    is_free = c.reads_once(read.tensor) and not (c.is_added or c.shares_weights)
+    return is_whole and is_constant(c.schedule[read.tensor]) and is_free
+
+
+def _size(axes: Sequence[Axis]) -> Index:
+    return product(axis.extent for axis in axes)
 
 
 def _commutes(stage: Stage) -> bool:
@@ -145,7 +152,7 @@ def _share_row(c: Context, row: Axis, threads: int, width: int) -> Axis:
     rest, thread = c.stage.split(vectors, threads, tail="pad")
     c.stage.reorder(thread, rest)
     c.bind(thread, "threadIdx.x")
-    c.stage.unroll(rest if volume([rest]) <= 8 else c.stage.split(rest, LOADS_IN_FLIGHT)[1])
+    c.stage.unroll(rest if rest.extent.hi <= 8 and not is_dynamic([rest]) else c.stage.split(rest, LOADS_IN_FLIGHT)[1])
     # A sum keeps one accumulator for all its lanes, whose loads the back end joins.
     c.stage.unroll(lanes) if row.is_reduction else c.stage.vectorize(lanes)
     return thread

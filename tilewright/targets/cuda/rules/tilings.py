@@ -26,7 +26,7 @@ class Product:
     itemsize: int  # Of the factors.
     sum_words: int  # Registers for one sum.
     tensor_cores: bool
-    exact: tuple[bool, bool]  # Whether the tile must divide the rows, and the columns.
+    exact: tuple[int, int]  # Numbers that the tile's rows and columns must divide, or 0.
     splits: tuple[int, ...]  # The numbers of parts in which the sum may be cut.
     block_terms: int  # A longer sum runs in blocks, and has a total beside each accumulator. 0 for integers.
     unpacks: bool = False  # Whether warps work out the right factor in their registers, 16 columns at a time.
@@ -69,7 +69,7 @@ def tilings(p: Product) -> dict[Tiling, float]:
 
 def _covers(p: Product, blocks: tuple[int, int], workers: tuple[int, int]) -> bool:
     for whole, block, worker, exact in zip((p.rows, p.columns), blocks, workers, p.exact):
-        if block % worker or (exact and whole % block) or block >= 4 * max(whole, 8):
+        if block % worker or exact % block or block >= 4 * max(whole, 8):
             return False
     shape = Tiling(1, blocks, workers, 0, 0)
     is_grouped = has_warpgroups(p, shape)
