@@ -82,7 +82,7 @@ OPERATORS = {
     "matmul": GpuCase(function(torch.matmul, (4096, 4096), (4096, 4096))),
     "matmul-float32": GpuCase(function(torch.matmul, (4096, 4096), (4096, 4096)), torch.float32),
     "matmul-odd": GpuCase(function(torch.matmul, (1000, 3000), (3000, 2008))),
-    "linear": GpuCase(layer(lambda: nn.Sequential(nn.Linear(1024, 4096), nn.ReLU()), (8192, 1024)), torch.bfloat16),
+    "linear": GpuCase(layer(lambda: nn.Sequential(nn.Linear(1024, 4096), nn.ReLU()), (8, 1024, 1024)), torch.bfloat16),
     "linear-thin": GpuCase(layer(lambda: nn.Linear(8192, 8192), (16, 8192))),
     "matvec": GpuCase(layer(lambda: nn.Linear(8192, 8192), (1, 8192))),
     "conv": GpuCase(layer(lambda: nn.Conv2d(256, 256, 3, padding=1), (32, 256, 28, 28))),
@@ -101,7 +101,7 @@ MODELS = {
 }
 OPERATORS |= {
     f"{name}-dynamic": replace(OPERATORS[name], dynamic=(axis,))
-    for name, axis in (("linear", 0), ("attention", 2), ("layer-norm", 0))
+    for name, axis in (("linear", 1), ("attention", 2), ("layer-norm", 0))
 }
 MODELS["minilm-dynamic"] = replace(MODELS["minilm"], dynamic=(1,))
 CASES = OPERATORS | MODELS

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.errors import FileError, OptionError, UnsupportedError
-from tilewright.export.interface import object_file
+from tilewright.export.interface import OLDEST_CPUS, object_file
 from tilewright.export.shared import link_shared
 from tilewright.export.sources import source_files
 from tilewright.files import job, seals, write_together
@@ -87,8 +89,10 @@ def _identifier(name: str | None, model: Path) -> str:
 
 
 def _exportable(variants: Sequence[Program], architecture: str | None) -> list[Program]:
-    if any(not program.is_native for program in variants):
-        raise UnsupportedError("only a model for the CPU can be exported to C, and this one is for a GPU or the NPU")
+    if variants[0].device == "cuda":
+        variants = [_on_host(variants[0], architecture)]
+    elif any(not program.is_native for program in variants):
+        raise UnsupportedError("only a model for the CPU or a GPU can be exported to C, and this one is for the NPU")
     present = sorted({program.machine.architecture for program in variants})
     if architecture not in present and (architecture or len(present) > 1):
         raise OptionError(f"the model has code for {' and '.join(present)}; choose one of those with --architecture")
@@ -104,6 +108,15 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
         if re.search(_NOT_IN_C, name):
             raise UnsupportedError(f"a C string in UTF-8 cannot hold the name {name!r}; rename it in the model")
     return chosen
+
+
+def _on_host(program: Program, architecture: str | None) -> Program:
+    """Any CPU can launch a GPU's code."""
+    if not program.machine.is_gpu:
+        raise UnsupportedError("the model is for the GPU emulator, which only Python runs; compile it without emulate")
+    if (architecture := architecture or platform.machine()) not in OLDEST_CPUS:
+        raise OptionError(f"the architecture is {' or '.join(OLDEST_CPUS)}, not {architecture!r}")
+    return replace(program, machine=replace(program.machine, triple=f"{architecture}-unknown-linux-gnu"))
 
 
 def _interface(program: Program) -> tuple[object, ...]:

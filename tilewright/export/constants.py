@@ -24,7 +24,9 @@ class Constants:
         return self.value(f"[{len(items)} x {element}] [{', '.join(items)}]", name)
 
     def string(self, text: str, name: str = "") -> str:
-        data = text.encode(errors="replace") + b"\0"
+        return self.data(text.encode(errors="replace") + b"\0", name)
+
+    def data(self, data: bytes, name: str = "") -> str:
         return self.value(f"[{len(data)} x i8] c{_quoted(data)}", name)
 
     def function(self, symbol: str) -> str:
@@ -40,4 +42,4 @@ def record(*fields: str | int) -> str:
 
 
 def _quoted(data: bytes) -> str:
-    return '"' + "".join(f"\\{byte:02x}" for byte in data) + '"'
+    return '"' + "\\" + data.hex("\\") + '"'

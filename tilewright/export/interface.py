@@ -20,9 +20,9 @@ from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
 from tilewright.runtime.mapping import LARGEST_COPIED, monitor_source
 from tilewright.runtime.ports import Port
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import CPU, Program
 from tilewright.runtime.vm import bytecode, support
-from tilewright.runtime.vm.bytecode import Bytecode, Cause, Fault, Register
+from tilewright.runtime.vm.bytecode import Bytecode, Cause, Fault, Op, Register
 from tilewright.targets.cpu import llvm
 from tilewright.targets.cpu.hardware import Cpu
 
@@ -49,6 +49,8 @@ STATUSES = {  # In the order of their numbers.
     "TW_INDEX_OUT_OF_RANGE": "an index that the inputs decide is out of range, or they fail a check of the model",
     "TW_BAD_SIZE": "a size is outside its range or does not fit another, or a state that grows is full",
     "TW_NOT_PREPARED": "no sizes have been set, or an output's shape is not the one that was last reported",
+    "TW_NO_DEVICE": "there is no driver or no device, or the device cannot load the model's code",
+    "TW_DEVICE_FAILED": "the device has failed",
 }
 _CAUSES = {
     Cause.MISUSE: "TW_BAD_ARGUMENT",
@@ -59,7 +61,7 @@ _CAUSES = {
 }
 _FILES = ("context", "calls", "weights", "threads")
 _NUMBER_BYTES = 21  # Of an i64 in a message.
-_OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _CHUNK_BYTES = 1 << 20
 _SCRAMBLER = 0x1E3779B97F4A7C15  # Odd, so that multiplying by it loses nothing.
 
@@ -67,12 +69,12 @@ _SCRAMBLER = 0x1E3779B97F4A7C15  # Odd, so that multiplying by it loses nothing.
 def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], file_bytes: int) -> bytes:
     """`variants` are for one architecture, with the best first. `starts` says where their weights lie in the file."""
     machine = variants[0].machine
-    oldest = Cpu(_OLDEST_CPUS[machine.architecture], machine.triple, frozenset())
+    oldest = Cpu(OLDEST_CPUS[machine.architecture], machine.triple, frozenset())
     modules = _module(name, variants, starts, file_bytes), monitor_source(machine.architecture)
     objects = [("", llvm.to_object(text, (), oldest)) for text in modules]
     for number, program in enumerate(variants):
         interpreter = support.support_for(program.support, program.machine.triple)
-        objects += [(_prefix(number), code) for code in (interpreter, *program.kernels.values())]
+        objects += [(_prefix(number), code) for code in (interpreter, *_on_cpu(program))]
     return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
 
 
@@ -91,6 +93,10 @@ def checksum(weights: Array, nbytes: int) -> int:
     return total % (1 << 64)
 
 
+def _on_cpu(program: Program) -> list[bytes]:
+    return [program.kernels[name] for name in dict.fromkeys(x.kernel for x in program.steps if x.device == CPU)]
+
+
 def _prefix(variant: int) -> str:
     return f"variant{variant}."
 
@@ -104,15 +110,27 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
     data.array("ptr", map(data.string, [*messages, "unknown status"]), "@messages")
     data.array("%Port", (_port(data, port) for port in ports), "@ports")
     codes = list(map(exported_bytecode, variants))
-    records = [_variant(data, n, program, starts[n], *codes[n]) for n, program in enumerate(variants)]
+    records = [_variant(data, n, program, starts[n], *codes[n][:2]) for n, program in enumerate(variants)]
     data.array("%Variant", records, "@variants")
     given = first.split_dimensions()[0]
     data.array("%Dimension", (record(data.string(x.name), x.least, x.most) for x in given), "@dimensions")
     data.string("%s%ld", "@piece.format")
     inputs, outputs = first.callers_inputs, first.callers_outputs
-    parts = [files(__package__) / "ir" / f"{part}.ll" for part in (*_FILES, *["sized"] * bool(first.sizing))]
-    text = Template("\n".join(part.read_text(encoding="utf-8") for part in parts)).substitute(
+    entries = [record(data.data(code), len(code), data.string(name)) for code, name in codes[0].entries]
+    names = (
+        *_FILES,
+        *["sized"] * bool(first.sizing),
+        *(["no_device"] if first.device == CPU else ["device", first.device]),
+    )
+    template = Template("\n".join((files(__package__) / "ir" / f"{x}.ll").read_text(encoding="utf-8") for x in names))
+    imported = [name for name in template.get_identifiers() if name.startswith("cu")]
+    if first.device != CPU:
+        data.array("%Entry", entries, "@entries")
+        data.array("ptr", map(data.string, imported), "@cuda.names")
+    text = template.substitute(
         vars(abi)
+        | {op.name: op.value for op in Op}
+        | {name: position for position, name in enumerate(imported)}
         | vars(bytecode)
         | {status: number for number, status in enumerate(STATUSES)}
         | {f"DO_{routine.upper()}": number for number, routine in enumerate(ROUTINES)},
@@ -125,10 +143,12 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
         FIRST_NEXT_STATE=len(first.inputs) + len(outputs),
         DIMENSIONS=len(given),
         IS_SIZED=int(bool(first.sizing)),
-        WEIGHTS_BASE=bytecode.base(abi.WEIGHTS),
+        WEIGHTS_BASE=codes[0].mapped,
+        ENTRIES=len(entries),
+        CUDA_FUNCTIONS=len(imported),
         PORT_BASES=bytecode.base(abi.FIRST_PORT),
-        REGISTERS=max(code.registers for code, _ in codes),
-        MESSAGE_BYTES=1 + max(_longest(fault) for code, _ in codes for fault in code.faults),
+        REGISTERS=max(code.registers for code, *_ in codes),
+        MESSAGE_BYTES=1 + max(_longest(fault) for code, *_ in codes for fault in code.faults),
         VARIANTS=len(variants),
         FEATURE_WORDS=len(needed_words(architecture, ())),
         FILE_BYTES=file_bytes,

@@ -8,14 +8,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.export.devices import Entry, GpuLaunches
 from tilewright.runtime import abi
 from tilewright.runtime.program import Program
+from tilewright.runtime.vm.blocks import Block, ample
 from tilewright.runtime.vm.bytecode import ARGUMENT, OVERFLOW, ZERO, Bytecode, Cause, Op, Register, base
+from tilewright.runtime.vm.steps import Launcher
 from tilewright.runtime.vm.translation import Translation
 
 ROUTINES = (
     *("start", "size", "run", "commit", "undo", "reset", "release"),
-    *("describe", "set_sizes", "set_shapes", "enter", "publish", "confirm", "report"),
+    *("describe", "set_sizes", "set_shapes", "enter", "publish", "confirm", "report", "upload"),
 )
 _PORT_FIELDS, _SHAPE, _BYTES = 6, 3, 4  # Of the header's tw_port.
 
@@ -25,13 +28,20 @@ class _Record(NamedTuple):
     nbytes: Register
 
 
-def exported_bytecode(program: Program) -> tuple[Bytecode, Register]:
-    """Also the first register of the ports' records."""
+class Exported(NamedTuple):
+    code: Bytecode
+    records: Register  # The first of the ports' records.
+    mapped: Register  # The address of the weights on the host.
+    entries: Sequence[Entry]  # For a device.
+
+
+def exported_bytecode(program: Program) -> Exported:
     routines = _Routines(program)
     for name in ROUTINES[ROUTINES.index("describe") :]:
         with routines.asm.routine(name):
             getattr(routines, name)()
-    return routines.asm.finish(), routines.records
+    entries = routines.launches.entries if routines.launches else []
+    return Exported(routines.asm.finish(), routines.records, routines.mapped, entries)
 
 
 class _Routines(Translation):
@@ -48,6 +58,29 @@ class _Routines(Translation):
         ]
         self._outputs = range(len(program.inputs), len(program.inputs) + len(program.callers_outputs))
         self._decided = {len(program.inputs) + n for n in program.decided_outputs}
+
+    def launcher(self, program: Program) -> Launcher:
+        asm = self.asm
+        self.mapped = asm.register() if asm.has_device else base(abi.WEIGHTS)
+        self._uploaded = Block(asm, ())
+        self._results = {len(program.inputs) + n: Block(asm, ()) for n in program.decided_outputs if asm.has_device}
+        self.launches = GpuLaunches(asm, program) if asm.has_device else None
+        return self.launches or super().launcher(program)
+
+    def release_more(self) -> None:
+        if self.launches:
+            self.launches.release()
+            self._uploaded.release()
+        with self.asm.on_host():
+            for block in self._results.values():
+                block.release()
+
+    def upload(self) -> None:
+        """The weights go to the device."""
+        if self.launches:
+            self._uploaded.replace(nbytes := self.asm.constant(self._program.weights.nbytes), working=True)
+            self.asm.ask(Op.COPY, self._uploaded.address, self.mapped, nbytes)
+            self.asm.emit(Op.MOVE, base(abi.WEIGHTS), self._uploaded.address)
 
     def describe(self) -> None:
         """Copy the ports as the header declares them, and give each a shape of its own."""
@@ -101,10 +134,15 @@ class _Routines(Translation):
                 self._reshape(n, shape, list(self.sizes.dimensions))
 
     def report(self) -> None:
-        """After a run, the shapes that it has decided."""
+        """After a run, the shapes that it has decided. Such outputs come back from a device."""
         for n, shape in zip(self._outputs, self.output_shapes):
             if n in self._decided:
                 self._reshape(n, shape, [])
+            if block := self._results.get(n):
+                with self.asm.on_host():
+                    block.fit(nbytes := self._records[n].nbytes, ample(self.asm, nbytes), working=True)
+                self.asm.ask(Op.COPY, block.address, base(abi.FIRST_PORT + n), nbytes)
+                self.asm.emit(Op.MOVE, base(abi.FIRST_PORT + n), block.address)
 
     def confirm(self) -> None:
         """The caller's memory is for the shapes that were last published, so no others may be written."""

@@ -23,7 +23,7 @@ def link_shared(code: bytes, file_name: str, architecture: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, "model.o"), Path(folder, file_name)
         source.write_bytes(code)
-        command = [*linker, "-shared", *flags, "-o", str(library), str(source), "-lm", "-lpthread", "-lc"]
+        command = [*linker, "-shared", *flags, "-o", str(library), str(source), "-lm", "-lpthread", "-ldl", "-lc"]
         try:
             done = subprocess.run(command, capture_output=True, errors="replace", timeout=LINK_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:

@@ -22,7 +22,7 @@ def source_files(
 ) -> dict[str, bytes]:
     first = variants[0]
     inputs, outputs, (own, others) = first.callers_inputs, first.callers_outputs, first.split_dimensions()
-    summary = [f"CPU: {_quoted(program.machine.name)}" for program in variants]
+    summary = [f"{'GPU' if first.device == 'cuda' else 'CPU'}: {_quoted(program.machine.name)}" for program in variants]
     for kind, ports in (("Input", inputs), ("Output", outputs), ("State", first.inputs[len(inputs) :])):
         summary += [f"{kind} {number}: {_described(port)}" for number, port in enumerate(ports)]
     summary += [
@@ -34,6 +34,7 @@ def source_files(
     fields = {
         "MARK": seals.NOTICE,
         "CHECKSUMS": "\n".join(f" * {line}" for line in seals.listing(binaries)),
+        "LIBRARIES": "-lm -lpthread" + " -ldl" * (first.device == "cuda"),
         "NAME": name,
         "MACRO": name.upper() if name.islower() else name,  # Names that differ only in case must stay apart.
         "SUMMARY": "\n".join(f" * {line}" for line in summary),

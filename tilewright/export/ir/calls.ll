@@ -78,12 +78,21 @@ entry:
   %starts = extractvalue %Variant %v, 7
   %start.at = getelementptr i64, ptr %starts, i64 %routine
   %start = load i64, ptr %start.at
-  %code = getelementptr i64, ptr %words, i64 %start
+  %first = getelementptr i64, ptr %words, i64 %start
   %argument.at = getelementptr i64, ptr %handle, i64 $ARGUMENT
   store ptr %argument, ptr %argument.at
+  br label %go
+go:
+  %code = phi ptr [%first, %entry], [%rest, %ask]
   %result = call i64 %interpret(ptr %handle, ptr %code)
   %why.at = getelementptr %Handle, ptr %handle, i64 0, i32 5
-  switch i64 %result, label %fault [i64 0, label %done  i64 $STEP_FAILED, label %blame]
+  switch i64 %result, label %fault [i64 0, label %done  i64 $STEP_FAILED, label %blame  i64 $FOR_DEVICE, label %ask]
+ask:
+  %rest = call ptr @serve(ptr %handle)
+  %broken = icmp eq ptr %rest, null
+  br i1 %broken, label %give.up, label %go
+give.up:
+  ret i32 $TW_DEVICE_FAILED
 blame:
   %texts = extractvalue %Variant %v, 8
   %step.at = getelementptr i64, ptr %handle, i64 $STEP

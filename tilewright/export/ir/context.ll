@@ -20,7 +20,8 @@
   [$REGISTERS x i64],  ; The frame.
   ptr, [$MESSAGE_BYTES x i8],  ; 1: the variant, 2: the message of a fault
   i32, i32, ptr,  ; 3: the process that has the threads, 4: whether a call is running, 5: why the last one failed
-  i32, ptr, i64  ; 6: the status of the last call, 7: the monitor of the weights, 8: its stamp when they were last checked
+  i32, ptr, i64,  ; 6: the status of the last call, 7: the monitor of the weights, 8: its stamp when they were last checked
+  ptr, [$ENTRIES x ptr]  ; 9: the device, 10: the code that is loaded on it
 }
 
 declare ptr @calloc(i64, i64)
@@ -66,11 +67,11 @@ pool:
   %has.pool = call i1 @make_pool(ptr %handle, ptr %variant, i64 %threads)
   br i1 %has.pool, label %memory, label %failed
 memory:
-  %has.memory = call i1 @set_up(ptr %handle, ptr %variant)
-  br i1 %has.memory, label %done, label %failed
+  %ready = call i32 @set_up(ptr %handle, ptr %variant)
+  switch i32 %ready, label %failed [i32 0, label %done]
 failed:
   %status = phi i32 [$TW_OUT_OF_MEMORY, %allocate], [%mapped, %weights],
-    [$TW_OUT_OF_MEMORY, %pool], [$TW_OUT_OF_MEMORY, %memory]
+    [$TW_OUT_OF_MEMORY, %pool], [%ready, %memory]
   call void @${NAME}_destroy(ptr %handle)
   ret i32 %status
 done:
@@ -92,6 +93,7 @@ entry:
 release:
   call void @end_pool(ptr %handle)
   call i32 @perform(ptr %handle, i64 $DO_RELEASE, ptr null)
+  call void @close_device(ptr %handle)
   call void @unmap_weights(ptr %handle)
   call void @free(ptr %handle)
   br label %done
@@ -137,7 +139,9 @@ found:
   %status.at = getelementptr %Handle, ptr %handle, i64 0, i32 6
   %status = load i32, ptr %status.at
   %is.step = icmp eq i32 %status, $TW_INDEX_OUT_OF_RANGE
-  %result = select i1 %is.step, ptr %name, ptr null
+  %is.device = icmp eq i32 %status, $TW_DEVICE_FAILED
+  %is.named = or i1 %is.step, %is.device
+  %result = select i1 %is.named, ptr %name, ptr null
   ret ptr %result
 }
 
@@ -183,8 +187,8 @@ define internal ptr @variant(ptr %handle) nounwind {
   ret ptr %variant
 }
 
-; False if there is no memory. With dynamic shapes, that is mapped only once the sizes are known.
-define internal i1 @set_up(ptr %handle, ptr %variant) nounwind {
+; Returns a status. With dynamic shapes, the memory is mapped only once the sizes are known.
+define internal i32 @set_up(ptr %handle, ptr %variant) nounwind {
 entry:
   %v = load %Variant, ptr %variant
   %kernels = extractvalue %Variant %v, 12
@@ -194,13 +198,15 @@ entry:
   store ptr %handle, ptr %frame.at
   call i32 @perform(ptr %handle, i64 $DO_START, ptr null)
   call i32 @perform(ptr %handle, i64 $DO_DESCRIBE, ptr @ports)
-  br i1 $IS_SIZED, label %later, label %now
-later:
-  ret i1 true
+  %opened = call i32 @open_device(ptr %handle)
+  %failed = icmp ne i32 %opened, 0
+  %is.all = or i1 %failed, $IS_SIZED
+  br i1 %is.all, label %done, label %now
+done:
+  ret i32 %opened
 now:
   %status = call i32 @perform(ptr %handle, i64 $DO_SIZE, ptr null)
-  %has.memory = icmp eq i32 %status, 0
-  ret i1 %has.memory
+  ret i32 %status
 }
 
 ; The context's own ports, whose shapes follow the sizes.

@@ -8,7 +8,7 @@ find_package(Threads REQUIRED)
 add_library($NAME STATIC $NAME.o)
 set_target_properties($NAME PROPERTIES LINKER_LANGUAGE C)
 target_include_directories($NAME INTERFACE "$${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries($NAME INTERFACE Threads::Threads m)
+target_link_libraries($NAME INTERFACE Threads::Threads m $${CMAKE_DL_LIBS})
 
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   configure_file($NAME.weights $NAME.weights COPYONLY)

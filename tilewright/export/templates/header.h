@@ -1,6 +1,6 @@
 /* $MARK
  *
- * A compiled model, for C99 and C++11. Link $NAME.o with -lm -lpthread, and ship $NAME.weights beside the program.
+ * A compiled model, for C99 and C++11. Link $NAME.o with $LIBRARIES, and ship $NAME.weights beside the program.
  *
 $SUMMARY
  *
@@ -79,7 +79,7 @@ const tw_port *${NAME}_output(int index);
 const char *${NAME}_message(tw_status status);
 
 /* If the last run gave TW_INDEX_OUT_OF_RANGE, which a failed assertion or a division by zero also does, a message
-   that says what failed and names the model's nodes. Otherwise null. */
+   that says what failed and names the model's nodes. For TW_DEVICE_FAILED, the driver's. Otherwise null. */
 const char *${NAME}_failed_step(const ${NAME}_context *context);
 
 /* The name of the CPU variant that runs on this machine, or null if none can. */

@@ -44,7 +44,7 @@ class Op(IntEnum):
     COPY = auto()  # [c] bytes from the address [b] to [a].
     # Start step b with c arguments. For each, three words follow: it is [first] + second + [third].
     # The CPU calls kernel a. Any other device is given the whole segment that starts at that step: a regions, each
-    # as an address and its bytes, and then the values of formulas.
+    # as an address and its bytes, and then the values of formulas. An export launches the device's entry a instead.
     LAUNCH = auto()
     WAIT = auto()  # For the segment that starts at step b.
     PAUSE = auto()  # Always negated. The host does nothing but go on, and Python can then act on Ctrl-C.
@@ -136,15 +136,22 @@ class Assembler:
         return result
 
     def launch(
-        self, kernel: str | None, step: int, arguments: Sequence[tuple[Register, int, Register]], regions: int = 0
+        self, kernel: str | None, step: int, arguments: Sequence[tuple[Register, int, Register]], detail: int = 0
     ) -> None:
-        """A kernel of the CPU's, or with None a segment of the device's."""
+        """A kernel of the CPU's, or with None work of the device's. `detail` is then the operand a."""
         if kernel is None:
-            self.ask(Op.LAUNCH, regions, step, len(arguments))
+            self.ask(Op.LAUNCH, detail, step, len(arguments))
         else:
             self.emit(Op.LAUNCH, self._kernels.setdefault(kernel, len(self._kernels)), step, len(arguments))
         self._words += [word for argument in arguments for word in argument]
         self._most_arguments = max(self._most_arguments, len(arguments))
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Inside, memory is the CPU's."""
+        had_device, self.has_device = self.has_device, False
+        yield
+        self.has_device = had_device
 
     @contextmanager
     def routine(self, name: str) -> Iterator[None]:

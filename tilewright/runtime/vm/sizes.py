@@ -11,7 +11,7 @@ from tilewright.runtime.program import Program
 from tilewright.runtime.sizing import MAX_SIZE, MAX_VALUE, Dimension
 from tilewright.runtime.vm.bytecode import OVERFLOW, ZERO, Assembler, Cause, Op, Register, base
 
-_OPERATIONS = {"+": Op.ADD, "*": Op.MULTIPLY, "//": Op.DIVIDE, "%": Op.MODULO, "min": Op.MIN, "max": Op.MAX}
+OPERATIONS = {"+": Op.ADD, "*": Op.MULTIPLY, "//": Op.DIVIDE, "%": Op.MODULO, "min": Op.MIN, "max": Op.MAX}
 
 
 def load_width(dtype: str) -> int:
@@ -46,7 +46,7 @@ class Sizes:
             elif op == "variable":
                 self._values[position] = base(self._first_variable + left)
             elif left in self._values and right in self._values:
-                self._values[position] = self._asm.compute(_OPERATIONS[op], self._values[left], self._values[right])
+                self._values[position] = self._asm.compute(OPERATIONS[op], self._values[left], self._values[right])
             else:
                 pending += position, left, right
         return self._values[formula]

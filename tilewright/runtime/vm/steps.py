@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, zip_longest
+from typing import TypeAlias
 
 from tilewright.runtime import abi
 from tilewright.runtime.flow import MAX_BLOCK_BYTES
@@ -15,6 +16,9 @@ from tilewright.runtime.vm.bytecode import OVERFLOW, STEP, ZERO, Assembler, Caus
 from tilewright.runtime.vm.sizes import Sizes, load_width
 
 PAUSE_NANOSECONDS = 100_000_000
+
+# `launch_segment` without its first argument.
+Launcher: TypeAlias = Callable[[int, Sequence[Step], Callable[[int], Register], Sequence[Register]], None]
 
 
 def launch_if(asm: Assembler, when: int, position: int, step: Step, value: Callable[[int], Register]) -> None:
@@ -52,7 +56,7 @@ class Steps:
         self._word, self._word_address, self._deadline = asm.register(), asm.register(), asm.register()
         asm.hold_address(self._word_address, self._word)
 
-    def run(self, nbytes: Sequence[Register]) -> None:
+    def run(self, nbytes: Sequence[Register], launch: Launcher) -> None:
         """`nbytes` is as for `launch_segment`, as far as the ports."""
         asm, program = self._asm, self._program
         controls, runs = defaultdict[int, list[Flow]](list), dict(segments(program.steps, program.flow))
@@ -72,7 +76,7 @@ class Steps:
             if position in runs:
                 if self._scratch_grows:
                     regions[0] = self._scratch.shared_bytes()
-                launch_segment(asm, position, runs[position], self._sizes.value, regions)
+                launch(position, runs[position], self._sizes.value, regions)
         asm.emit(Op.SET, STEP, len(program.steps))
 
     def undo(self) -> None:

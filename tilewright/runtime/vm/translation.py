@@ -15,6 +15,7 @@ Between calls a host may `reset` the state or have the frame `adopt` one, and in
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from tilewright.runtime import abi
 from tilewright.runtime.memory import ARRAY_DATA
@@ -23,7 +24,7 @@ from tilewright.runtime.vm.blocks import Block, fit_working_memory
 from tilewright.runtime.vm.bytecode import STEP, ZERO, Assembler, Bytecode, Op, base
 from tilewright.runtime.vm.sizes import Sizes
 from tilewright.runtime.vm.slots import Slots
-from tilewright.runtime.vm.steps import Steps, launch_segment
+from tilewright.runtime.vm.steps import Launcher, Steps, launch_segment
 from tilewright.runtime.vm.transfers import Transfers
 
 
@@ -44,6 +45,7 @@ class Translation:
         count, first_output = len(program.callers_outputs), len(program.inputs)
         read, written = range(len(program.callers_inputs)), [first_output + n for n in range(count) if n not in decided]
         transfers = Transfers(asm, [*read, *written], read, written)
+        launch = self.launcher(program)
         blocks = {n: Block(asm, ()) if n < count else slots.all[n - count].next_block for n in decided}
         steps = Steps(
             asm, program, sizes, {abi.FIRST_PORT + first_output + n: blocks[n] for n in blocks}, pauses=pauses
@@ -76,7 +78,7 @@ class Translation:
         for port in range(abi.FIRST_PORT, abi.FIRST_PORT + len(ports)):
             asm.emit(Op.MOVE, base(port), asm.load(base(port), ARRAY_DATA))
         with asm.routine("run"), transfers.around(nbytes):
-            steps.run([needs[1], needs[0], asm.constant(program.weights.nbytes), *nbytes])
+            steps.run([needs[1], needs[0], asm.constant(program.weights.nbytes), *nbytes], launch)
             for n in sorted(decided):
                 for axis, formula in zip(shapes[n], sizing.outputs[n] if sizing else ()):
                     asm.emit(Op.MOVE, axis, sizes.value(formula))
@@ -96,6 +98,14 @@ class Translation:
             memory.release()
             transfers.release()
             steps.release()
+            self.release_more()
+
+    def launcher(self, program: Program) -> Launcher:
+        """A host may hand a device its work in another way."""
+        return partial(launch_segment, self.asm)
+
+    def release_more(self) -> None:
+        """What a host has added."""
 
 
 def translate_calls(
