@@ -81,7 +81,9 @@ def measure(name: str, folder: Path, target: str, tuning_seconds: float, peers: 
     calls |= {engine: graph.replay for engine, graph in graphs.items()}
     row["call_us"] = _take_turns({engine: partial(_by_the_wall, call) for engine, call in calls.items()})
     row["kernels"] = {
-        engine: [(kernel.name, round(kernel.seconds * 1e6, 1)) for kernel in profile(model, feeds, 0).kernels]
+        engine: [
+            (kernel.name, round(kernel.seconds * 1e6, 1)) for kernel in profile(model, feeds, 0, examines=False).kernels
+        ]
         for engine, model in models.items()
     }
     return row

@@ -8,6 +8,7 @@ from tilewright.errors import UnsupportedError
 
 # By the extra's name in pyproject.toml.
 REQUIREMENTS = {
+    "blas": ("scipy-openblas32>=0.3.27",),
     "cluster": ("distributed>=2025.1",),
     "cuda": ("cuda-bindings>=12.8",),
     "jax": ("jax>=0.10", "flatbuffers"),

@@ -19,6 +19,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import ScheduleError
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
 from tilewright.targets import Target
+from tilewright.targets.libraries import LIBRARY
 from tilewright.targets.lowered import TEMPLATE, Rule, recorded_schedule
 from tilewright.te.index import as_index
 from tilewright.tuning_logs import TaskInfo, Trial, TuningLog, shipped
@@ -115,6 +116,9 @@ class Tasks:
         rival = space.default() if default else space.replay(workload.default_trace)
         if self._settings.defaults:
             state.search.seed([space.default()] if task.own_rule else [rival, space.default()])
+        # The cost model has never seen a library, and would not propose one.
+        if calls := {name: True for name in space.default().choices if name.endswith(f".{LIBRARY}")} if default else {}:
+            state.search.seed([space.near(calls)])
         if self._neighbours is not None:
             state.search.seed(space.near(decisions) for decisions in self._neighbours.decisions(info))
         known = {trial.uid for trial in self._others}

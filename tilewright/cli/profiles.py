@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli.printing import show, show_json, table, warn
-from tilewright.reports.kernel_table import HEADINGS, cells, summary
+from tilewright.reports.kernel_table import HEADINGS, UNTIMED, UNTIMED_HEADINGS, cells, summary, untimed_rows
 
 if TYPE_CHECKING:
     from tilewright.tools.profile.kernels import KernelProfile, Profile
@@ -52,3 +52,5 @@ def _show_table(profile: Profile, kernels: Sequence[KernelProfile], threads: int
     rest = ["", "(call overhead)", f"{profile.overhead * 1e3:.4f}", f"{profile.overhead / latency:.1%}", *[""] * 5]
     show("\n".join(table([HEADINGS, *map(cells, kernels), rest], numbers=[0, *range(2, 7)])))
     show("\n".join(["", *summary(profile, threads)]))
+    if rows := untimed_rows(kernels):
+        show("\n".join(["", UNTIMED, *table([UNTIMED_HEADINGS, *rows], numbers=[0, *range(2, 9)])]))

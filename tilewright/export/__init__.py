@@ -89,6 +89,8 @@ def _identifier(name: str | None, model: Path) -> str:
 
 
 def _exportable(variants: Sequence[Program], architecture: str | None) -> list[Program]:
+    if needed := [name for program in variants for name in program.libraries]:
+        raise UnsupportedError(f"the model calls {needed[0]}, and an export needs no library; compile it without libs=")
     if variants[0].device == "cuda":
         variants = [_on_host(variants[0], architecture)]
     elif any(not program.is_native for program in variants):

@@ -59,7 +59,7 @@ class GpuLaunches:
         sizes = [asm.compute(Op.ADD, asm.constant(at), more) for start, at, more in arguments if start == ZERO]
         pointers = [(self._reports.address, report * abi.REPORT_BYTES, ZERO), (Register(abi.SCRATCH), 0, ZERO)]
         operations = {name: partial(asm.compute, op) for name, op in OPERATIONS.items()}
-        for entry, formulas, block, shared in kernel.launches:
+        for entry, formulas, block, shared, _ in kernel.launches:
             grid = [fold(each, sizes, asm.constant, operations) for each in formulas]
             with ExitStack() as tests:
                 tests.enter_context(asm.if_less(asm.constant(-1), value(step.when)))

@@ -12,6 +12,18 @@ if TYPE_CHECKING:
     from tilewright.tools.profile.kernels import KernelProfile, Profile
 
 HEADINGS = ["step", "kernel", "ms", "share", "GFLOP/s", "GB/s", "roofline", "bound", "nodes"]
+UNTIMED_HEADINGS = [
+    "step",
+    "kernel",
+    "transactions",
+    "MB moved",
+    "useful",
+    "conflicts",
+    "registers",
+    "spills",
+    "occupancy",
+]
+UNTIMED = "not timed: counted by the emulator on two blocks of each launch, and by ptxas if it is installed"
 NODES_WIDTH = 72
 
 
@@ -26,6 +38,17 @@ def cells(kernel: KernelProfile) -> list[str]:
         (kernel.bound or "-") + f", in {kernel.arithmetic}" * bool(kernel.arithmetic),
         shortened(kernel.nodes) or "-",
     ]
+
+
+def untimed_rows(kernels: Sequence[KernelProfile]) -> list[list[str]]:
+    """None at all unless they are a GPU's, and something is known of them."""
+    rows = []
+    for kernel in kernels:
+        if (x := kernel.untimed) and (x.transactions, x.registers) != (None, None):
+            figures = {**vars(x), "moved_bytes": x.moved_bytes and x.moved_bytes / 1e6}.values()
+            forms = zip(figures, (",", ".3f", ".0%", ",", "", "", ".0%"))
+            rows.append([str(kernel.step), kernel.name, *("-" if n is None else format(n, form) for n, form in forms)])
+    return rows
 
 
 def summary(profile: Profile, threads: int) -> Iterator[str]:

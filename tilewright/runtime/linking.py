@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.errors import ExecutionError
+from tilewright.runtime import libraries
 
 # A linker keeps about 10 KB for each library that it has unloaded, and a new one takes a millisecond and 150 KB.
 LIBRARIES_PER_LINKER = 32
@@ -30,8 +31,10 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
+        for code in (objects := list(objects)):
             builder.add_object_img(code)
+        if "blas" in libraries.needed_by(objects):
+            builder.import_symbol(libraries.MARKERS["blas"], libraries.blas_sgemm())
         for symbol in symbols:
             builder.export_symbol(symbol)
         number = next(_library_numbers)

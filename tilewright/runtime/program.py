@@ -14,6 +14,7 @@ from tilewright.runtime.failures import Check, Stray, explain
 from tilewright.runtime.flow import Control
 from tilewright.runtime.host import host_cpu
 from tilewright.runtime.instruction_sets import used
+from tilewright.runtime.libraries import needed_by
 from tilewright.runtime.mapping import MappedFile
 from tilewright.runtime.npu.hardware import Npu
 from tilewright.runtime.ports import Port
@@ -164,6 +165,11 @@ class Program:
         """That has its memory, and runs every step that is not the CPU's."""
         unstated = "cuda" if self.machine.is_gpu else CPU  # A program whose outputs are all empty has no steps.
         return next((step.device for step in self.steps if step.device != CPU), unstated)
+
+    @property
+    def libraries(self) -> list[str]:
+        """Those that must be installed where it runs."""
+        return needed_by(self.kernels.values())
 
     @property
     def is_native(self) -> bool:

@@ -278,7 +278,10 @@ class _Builder:
             )
 
         def new_total(at: Sequence[Index]) -> Any:
-            return before("total", at) * scale[at] + over(reducers.total, "key", key["key"], lambda k: weights[*at, k])
+            # The roundings of a few weights do not average out, so the total takes them too.
+            terms = rounded if self.length.hi <= self.block else weights
+            added = over(reducers.total, "key", key["key"], lambda k: terms[*at, k].astype(dtype))
+            return before("total", at) * scale[at] + added
 
         def new_sums(at: Sequence[Index]) -> Any:
             def term(k: Index) -> Any:

@@ -59,14 +59,37 @@ def narrowest(factor: Node) -> Node:
     return factor.args[0] if isinstance(factor, Call) and factor.op == "cast" else factor
 
 
+class Matrices(NamedTuple):
+    left: Tensor
+    right: Tensor
+    roles: Roles
+    position: list[Index]  # Of the stage's element: its batch, row and column.
+    steps: Axis
+    term: Node  # Of its sum, in terms of the new tensors.
+
+
 def implicit_gemm(
     schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool], dtype: str | None
 ) -> Gemm:
+    left, right, roles, _, steps, term = as_matrices(schedule, stage, multiples, steps_last, dtype)
+    total = nodes.reduction(stage.op.reduction.combiner, [term], [steps.var])
+    stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: total if isinstance(n, Reduce) else n))
+    replace_reduction_axes(stage, [steps])
+    moving = [axis for group in roles[:3] for axis in group]
+    stage.reorder(*[axis for axis in stage.leaves if axis not in moving and axis is not steps], *moving, steps)
+    batch, rows, columns = (stage.fuse(*group) if group else None for group in roles[:3])
+    return Gemm(left, right, batch, rows, columns, steps)
+
+
+def as_matrices(
+    schedule: Schedule, stage: Stage, multiples: Sequence[int], steps_last: Sequence[bool], dtype: str | None
+) -> Matrices:
+    """Adds a stage for each factor, which nothing reads yet."""
     stage.check_computed()
     if (found := find_gemm(stage)) is None:
         raise ScheduleError(f"{stage} is not a sum of products, or one of its loops has been split with a tail")
     if stage.tensorized or stage.prefetches:
-        raise ScheduleError(f"the computation in {stage} has been scheduled already; call implicit_gemm first")
+        raise ScheduleError(f"the computation in {stage} has been scheduled already; make it a matrix product first")
     for axis in stage.leaves:
         stage.check_loose(axis)
     factors, roles = found
@@ -101,14 +124,8 @@ def implicit_gemm(
 
     left, a = operand("row", factors.left, roles.rows, multiples[0], steps_last[0])
     right, b = operand("column", factors.right, roles.columns, multiples[1], steps_last[1])
-    total = nodes.reduction(stage.op.reduction.combiner, [nodes.call("mul", a, b)], [steps.var])
-    stage.op = stage.op.with_body(nodes.rewrite(stage.op.body, lambda n: total if isinstance(n, Reduce) else n))
-    replace_reduction_axes(stage, [steps])
-    groups = roles.batch, roles.rows, roles.columns
-    moving = [axis for group in groups for axis in group]
-    stage.reorder(*[axis for axis in stage.leaves if axis not in moving and axis is not steps], *moving, steps)
-    batch, rows, columns = (stage.fuse(*group) if group else None for group in groups)
-    return Gemm(left, right, batch, rows, columns, steps)
+    place = [number_of([position[each] for each in group], _extents(group)) for group in roles[:3]]
+    return Matrices(left, right, roles, place, steps, nodes.call("mul", a, b))
 
 
 def _extents(axes: Sequence[Axis]) -> list[Index]:

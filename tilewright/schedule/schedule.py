@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.schedule import attention, caches, gemm, grouping, narrowing, online_softmax, trace, winograd
+from tilewright.schedule import attention, caches, gemm, grouping, libraries, narrowing, online_softmax, trace, winograd
 from tilewright.schedule.sampling import Decision, Sampler, nearest, take_defaults, tilings
 from tilewright.schedule.scan_stage import ScanStage
 from tilewright.schedule.stage import Stage, names, positive
@@ -191,6 +191,11 @@ class Schedule:
         return gemm.implicit_gemm(
             self, self[tensor], [positive(each, "a multiple") for each in multiples], steps_last, dtype
         )
+
+    @primitive
+    def library_gemm(self, tensor: Tensor) -> Tensor:
+        """Let the target's library compute a sum of products. Returns the sums, as [batch, row, column]."""
+        return libraries.library_gemm(self, self[tensor])
 
     @primitive
     def online_softmax(self, tensor: Tensor, block: int, rows: int | None = None, parts: int = 1) -> Any:

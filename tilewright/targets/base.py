@@ -88,6 +88,7 @@ class Target(ABC):
     stops_at_once = True  # Whether no kernel runs after one that fails, so that their writes can be undone.
     runs_plain_loops = True  # Whether it can run a kernel that has no schedule.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
+    library = ""  # That its products may call, as `runtime/libraries.py` names it.
     device = CPU  # As `runtime/devices.py` names it: what runs the code that `compile` returns.
 
     @classmethod

@@ -76,7 +76,10 @@ def callback(name, kinds):
 
 
 def main(program, *arguments):
-    library, callbacks = Path(program).absolute().with_name("libcuda.so.1"), [callback(*each) for each in SIGNATURES.items()]
+    library, callbacks = (
+        Path(program).absolute().with_name("libcuda.so.1"),
+        [callback(*each) for each in SIGNATURES.items()],
+    )
     lines = [f"void *table[{len(callbacks)}];"]
     for n, (name, kinds) in enumerate(SIGNATURES.items()):
         names = [f"a{k}" for k in range(len(kinds))]

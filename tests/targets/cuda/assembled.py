@@ -1,8 +1,6 @@
 """Checking the PTX of whatever a test runs on the emulator."""
 
 import re
-import shutil
-import subprocess
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -12,9 +10,10 @@ import pytest
 
 import tilewright as tw
 from tilewright.targets.cuda import CudaTarget, ptx
+from tilewright.targets.cuda.resources import has_ptxas, run_ptxas
 
 EMULATOR = "cuda:sm_80,emulate=true"
-HAS_PTXAS = shutil.which("ptxas") is not None
+HAS_PTXAS = has_ptxas()
 needs_ptxas = pytest.mark.skipif(not HAS_PTXAS, reason="needs ptxas, from the CUDA toolkit")
 
 # Approximations, flushed denormals, and arithmetic with no rounding mode, which the driver may contract. A function
@@ -38,12 +37,10 @@ def checked_ptx(module, architecture):
 
 
 def assemble(text, architecture):
-    name = f"sm_{architecture}a" if f".target sm_{architecture}a" in text else f"sm_{architecture}"
-    command = ["ptxas", "--verbose", f"--gpu-name={name}", "--output-file=/dev/null", "-"]
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
-    assert done.returncode == 0 and "Performance Loss" not in done.stderr, done.stderr
+    report = run_ptxas(text.replace(re.findall(r"\.target sm_\d+", text)[0], f".target sm_{architecture}"))
+    assert "Performance Loss" not in report, report
     patterns = r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores"
-    return Usage(*[max(map(int, re.findall(pattern, done.stderr)), default=0) for pattern in patterns])
+    return Usage(*[max(map(int, re.findall(pattern, report)), default=0) for pattern in patterns])
 
 
 @contextmanager

@@ -15,8 +15,7 @@ every_case, cases = on_cpu.every_case, on_cpu.cases
 
 def check(chosen):
     with compiling_for_the_emulator():
-        # Kernels have fixed shapes there, so any model may be compiled for the values that decide a size.
-        on_cpu.check({case.name: on_cpu.outcome(case, by_values="test_") for case in chosen})
+        on_cpu.check({case.name: on_cpu.outcome(case) for case in chosen})
 
 
 def test_a_sample(cases):

@@ -14,6 +14,7 @@ from typing import Any
 from tilewright.errors import ExecutionError, TargetError, TilewrightError, UnsupportedError
 from tilewright.runtime import forks
 from tilewright.runtime.cuda.bindings import Driver, Refusal, load_driver
+from tilewright.runtime.cuda.cublas import Cublas
 from tilewright.runtime.cuda.device import CudaDevice
 from tilewright.runtime.cuda.dlpack import is_capturing
 from tilewright.runtime.cuda.kernels import Call, GpuKernel
@@ -70,6 +71,7 @@ class Gpu(CudaDevice):
             self._queued = self._call("cuEventCreate", int(self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self.stream, self._overlaps = int(self._stream), driver.version >= OVERLAPPING_DRIVER
         self._lock, self._latest = forks.Lock(), int(self._stream)  # The stream that has the latest work.
+        self._cublas: Cublas | None = None
         self._lent: set[int] = set()
         self._unwanted: list[tuple[str, Any]] = []  # What cannot be destroyed without waiting for the GPU, and how.
 
@@ -113,6 +115,10 @@ class Gpu(CudaDevice):
             module, functions = _Owned(self._compile(kernel.code)), []
             weakref.finalize(module, self._unwanted.append, ("cuModuleUnload", module.handle)).atexit = False
             for launch in kernel.launches:
+                if launch.product:
+                    self._cublas = self._cublas or Cublas(self)
+                    functions.append(_Function(None, module, waits=False))
+                    continue
                 handle = self._call("cuModuleGetFunction", module.handle, launch.entry.encode())
                 if launch.shared_bytes > FREELY_SHARED_BYTES:
                     self._call("cuFuncSetAttribute", handle, limit, launch.shared_bytes)
@@ -123,14 +129,15 @@ class Gpu(CudaDevice):
         return self._graph([calls], timed=False)
 
     def repoint(self, graph: _Graph, calls: Sequence[Call]) -> _Graph:
+        changed = [n for n, (old, new) in enumerate(zip(graph.calls, calls)) if new is not old and new != old]
+        if any(calls[n].launch.product for n in changed):
+            return self.record(calls)  # The library may now choose other kernels.
         with self._current():
-            for position, (node, old, new) in enumerate(zip(graph.nodes, graph.calls, calls)):
-                if new is not old and new.pointers != old.pointers:
-                    table = _table(new)
-                    self._call(
-                        "cuGraphExecKernelNodeSetParams", graph.instance.handle, node, self._parameters(new, table)
-                    )
-                    graph.calls[position] = new
+            for position in changed:
+                call, node = calls[position], graph.nodes[position]
+                table = _table(call)
+                self._call("cuGraphExecKernelNodeSetParams", graph.instance.handle, node, self._parameters(call, table))
+                graph.calls[position] = call
         return graph
 
     def replay(self, graph: _Graph) -> None:
@@ -138,31 +145,23 @@ class Gpu(CudaDevice):
             self._call("cuGraphLaunch", graph.instance.handle, self._own_stream())
 
     def queue(self, calls: Sequence[Call], graph: Callable[[], _Graph], stream: int, *, is_awaited: bool) -> None:
-        with self._current(), self._lock:
+        with self._current():
             is_captured = bool(self._call("cuStreamIsCapturing", stream))
             if is_captured and is_awaited:
                 raise UnsupportedError(
                     "the model checks indices as it runs, and a CUDA graph that is being captured can raise no error"
                 )
+        whole = None if is_captured or len(calls) <= FEW_LAUNCHES else graph()
+        with self._current(), self._lock:
             if stream != self._latest and not is_captured:
                 if self._latest == self.stream:
                     self._call("cuEventRecord", self._queued, self._stream)
                 self._call("cuStreamWaitEvent", stream, self._queued, 0)
-            if is_captured or len(calls) <= FEW_LAUNCHES:
+            if whole is None:
                 for call in calls:
-                    (_, grid, block, shared), table = call.launch, _table(call)
-                    self._call(
-                        "cuLaunchKernel",
-                        call.function.handle,
-                        *grid,
-                        *block,
-                        shared,
-                        stream,
-                        ctypes.addressof(table),
-                        0,
-                    )
+                    self._launch(call, stream)
             else:
-                self._call("cuGraphLaunch", graph().instance.handle, stream)
+                self._call("cuGraphLaunch", whole.instance.handle, stream)
             if not is_captured:
                 self._call("cuEventRecord", self._queued, stream)
                 self._latest = stream
@@ -179,6 +178,24 @@ class Gpu(CudaDevice):
                 return [self._call("cuEventElapsedTime", *pair) * 1e-3 for pair in pairwise(events)]
 
         return measure
+
+    def _launch(self, call: Call, stream: int) -> None:
+        (_, grid, block, shared, product), table = call.launch, _table(call)
+        if product and self._cublas:
+            return self._cublas.multiply(call, stream)
+        self._call("cuLaunchKernel", call.function.handle, *grid, *block, shared, stream, ctypes.addressof(table), 0)
+
+    def _captured(self, call: Call) -> _Owned:
+        """A graph of the kernels that a library launches."""
+        with self._lock:
+            stream = self._call("cuStreamCreate", int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._call("cuStreamBeginCapture", stream, self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                self._launch(call, int(stream))
+            finally:
+                graph = self._call("cuStreamEndCapture", stream)
+                self._call("cuStreamDestroy", stream)
+        return self._own(graph, "cuGraphDestroy")
 
     def _own_stream(self) -> Any:
         """From now on it follows what was queued on another library's."""
@@ -279,7 +296,14 @@ class Gpu(CudaDevice):
 
             for group in ([], *groups):
                 for position, call in enumerate(group):
-                    table, early = _table(call), position > 0 and call.function.waits
+                    if call.launch.product:
+                        nodes.append(append("cuGraphAddChildGraphNode", (child := self._captured(call)).handle))
+                        del child  # The node has a copy.
+                        continue
+                    table, early = (
+                        _table(call),
+                        position > 0 and call.function.waits and not group[position - 1].launch.product,
+                    )
                     nodes.append(append("cuGraphAddKernelNode", self._parameters(call, table), early))
                 if timed:
                     events.append(self._own(self._call("cuEventCreate", 0), "cuEventDestroy"))

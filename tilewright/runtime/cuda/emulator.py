@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.dtypes import Array
 from tilewright.errors import ExecutionError, TargetError
 from tilewright.runtime import memory
@@ -60,7 +61,7 @@ class Emulator(CudaDevice):
             self._bytes_at(end, nbytes, "a copy")
         ctypes.memmove(target, source, nbytes)
 
-    def functions(self, kernel: GpuKernel) -> Sequence[Function]:
+    def functions(self, kernel: GpuKernel) -> Sequence[Function | None]:
         if not kernel.emulated:
             raise TargetError("this kernel is PTX, which the emulator cannot run. Compile it with emulate=true.")
         code = HostCode.from_bytes(kernel.code)
@@ -69,8 +70,10 @@ class Emulator(CudaDevice):
         library = Library(code.objects, ["tw_run_blocks", *symbols.values()])
         run_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["tw_run_blocks"])
         return [
-            Function(library, run_blocks, library[symbols[entry]], code.parameters[entry], kernel.architecture)
-            for entry, *_ in kernel.launches
+            None
+            if product
+            else Function(library, run_blocks, library[symbols[entry]], code.parameters[entry], kernel.architecture)
+            for entry, *_, product in kernel.launches
         ]
 
     def record(self, calls: Sequence[Call]) -> Sequence[Call]:
@@ -78,7 +81,7 @@ class Emulator(CudaDevice):
 
     def replay(self, graph: Sequence[Call]) -> None:
         for call in graph:
-            self._launch(call)
+            self._multiply(call) if call.launch.product else self._launch(call)
 
     def stopwatch(self, groups: Sequence[Sequence[Call]]) -> Stopwatch:
         def seconds(calls: Sequence[Call]) -> float:
@@ -87,6 +90,24 @@ class Emulator(CudaDevice):
             return time.perf_counter() - start
 
         return lambda: list(map(seconds, groups))
+
+    def _multiply(self, call: Call) -> None:
+        """NumPy stands in for cuBLAS."""
+        (result, left, right), (summed, factors), p = call.matrices()
+
+        def matrices(address: int, dtype: str, down: int, across: int, flag: int, line: int, matrix: int) -> Array:
+            shape, strides = (p.batch, down, across), (matrix, *((1, line) if flag else (line, 1)))
+            size, last = dtypes.itemsize(dtype), sum((count - 1) * stride for count, stride in zip(shape, strides))
+            held = self._bytes_at(address, (last + 1) * size * all(shape), "a call of cuBLAS")
+            return np.ndarray(
+                shape, dtypes.to_numpy(dtype), held, 0, [stride * size * all(shape) for stride in strides]
+            )
+
+        a = matrices(left, factors, p.rows, p.steps, p.left_is_transposed, p.left_line, p.left_matrix)
+        b = matrices(right, factors, p.steps, p.columns, p.right_is_transposed, p.right_line, p.right_matrix)
+        sums = matrices(result, summed, p.rows, p.columns, 0, p.result_line, p.result_matrix)
+        with np.errstate(all="ignore"):
+            sums[...] = a.astype(np.float32) @ b.astype(np.float32)
 
     def _launch(self, call: Call) -> None:
         launch = call.launch

@@ -5,8 +5,10 @@ A .twm file stores that code, so no field of `BLOCK` or `THREAD` may move, and n
 
 from __future__ import annotations
 
+import base64
 import itertools
 import json
+import zlib
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -115,16 +117,19 @@ class HostCode:
     parameters: dict[str, int]  # How many each entry takes, in the order of their symbols.
     machine: Machine
     objects: tuple[bytes, ...]
+    source: str = ""  # The module for the GPU, for a profile. A file need not have it.
 
     def to_bytes(self) -> bytes:
         machine = self.machine.name, self.machine.triple, sorted(self.machine.features)
-        header = json.dumps([self.parameters, machine, [len(code) for code in self.objects]])
+        packed = base64.b64encode(zlib.compress(self.source.encode(), 1)).decode()
+        header = json.dumps([self.parameters, machine, [len(code) for code in self.objects], packed])
         return b"".join([header.encode(), b"\n", *self.objects])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> HostCode:
         header, _, rest = data.partition(b"\n")
-        parameters, (name, triple, features), sizes = json.loads(header)
+        parameters, (name, triple, features), sizes, *packed = json.loads(header)
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         objects = tuple(rest[start:end] for start, end in bounds)
-        return cls(parameters, Machine(name, triple, frozenset(features)), objects)
+        source = zlib.decompress(base64.b64decode(packed[0])).decode() if packed else ""
+        return cls(parameters, Machine(name, triple, frozenset(features)), objects, source)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tilewright.runtime.libraries import MatrixProduct
+
 Dim3: TypeAlias = tuple[int, int, int]
 # A number; or `["size", n]`, the kernel's size at that position; or `[op, left, right]`, with an op as in `sizing`.
 Size: TypeAlias = Any
@@ -36,6 +38,13 @@ class Launch(NamedTuple):
     grid: tuple[Size, Size, Size]
     block: Dim3
     shared_bytes: int  # All shared memory is dynamic.
+    # For a call of cuBLAS in its place, whose grid is its batch, rows and columns: the dtypes of its result and of its
+    # factors; for each of the three, its parameter and its offset in bytes; and the rest of its `MatrixProduct`.
+    product: tuple[Size, ...] = ()
+
+    def at(self, sizes: Sequence[int]) -> Launch:
+        x, y, z = evaluate(self.grid, sizes)
+        return Launch(self.entry, (x, y, z), *self[2:4], self.product[:2] + evaluate(self.product[2:], sizes))
 
 
 class Call(NamedTuple):
@@ -44,6 +53,12 @@ class Call(NamedTuple):
     pointers: tuple[int, ...]  # And then the kernel's sizes.
     # The bytes that the kernel may touch from each pointer on. Only the emulator can hold it to that.
     sizes: tuple[int, ...]
+
+    def matrices(self) -> tuple[list[int], Sequence[str], MatrixProduct[int]]:
+        """Of a call of cuBLAS: the addresses of its result and its factors, their two dtypes, and their sizes."""
+        product = self.launch.product
+        addresses = [self.pointers[parameter] + offset for parameter, offset in zip(product[2:8:2], product[3:8:2])]
+        return addresses, product[:2], MatrixProduct(*self.launch.grid, *product[8:])
 
 
 @dataclass(frozen=True)
@@ -68,7 +83,9 @@ class GpuKernel:
     def from_bytes(cls, data: bytes) -> GpuKernel:
         header, _, code = data.partition(b"\n")
         architecture, emulated, launches, *nbytes = json.loads(header)
-        launches = tuple(Launch(entry, tuple(grid), tuple(block), shared) for entry, grid, block, shared in launches)
+        launches = tuple(
+            Launch._make((*(tuple(x) if type(x) is list else x for x in each), ())[:5]) for each in launches
+        )
         return cls(architecture, emulated, launches, code, *nbytes)
 
 

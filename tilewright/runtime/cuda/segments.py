@@ -141,6 +141,6 @@ def _geometry(
     kernel: GpuKernel, functions: Sequence[Any], is_checked: bool, sizes: tuple[int, ...]
 ) -> tuple[list[tuple[Any, Launch]], tuple[int, ...]]:
     """The launches that have any blocks, and if they are checked, the bytes that they may touch."""
-    launches = [Launch(entry, evaluate(grid, sizes), *rest) for entry, grid, *rest in kernel.launches]  # type: ignore[arg-type]
+    launches = [launch.at(sizes) for launch in kernel.launches]
     nbytes = (*evaluate(kernel.nbytes, sizes), *[0] * len(sizes)) if is_checked else ()
     return [each for each in zip(functions, launches) if all(each[1].grid)], nbytes

@@ -55,6 +55,7 @@ def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
         "scratch_bytes": program.scratch_bytes,
         "thread_scratch_bytes": program.thread_scratch_bytes,
         **({"npu": asdict(program.npu)} if program.npu else {}),
+        **({"libraries": needed} if (needed := program.libraries) else {}),
         **sized,
     }
 

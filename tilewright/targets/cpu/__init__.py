@@ -14,12 +14,14 @@ from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
 from tilewright.relay_like.passes.pipeline import Pass
 from tilewright.relay_like.passes.shrink_weights import shrink_weights
 from tilewright.relay_like.types import TensorType
+from tilewright.runtime.libraries import blas_sgemm
 from tilewright.runtime.program import Machine
 from tilewright.runtime.vm.support import INTERPRET, support_module
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cpu import codegen, features, hardware, layouts, llvm, rules
 from tilewright.targets.cpu.hardware import KNOWN_CPUS, Cpu
+from tilewright.targets.libraries import split_library
 from tilewright.te.loops import Function
 
 
@@ -27,18 +29,20 @@ from tilewright.te.loops import Function
 class CpuTarget(Target):
     cpu: Cpu
     threads: int
+    library: str = ""
     kind = "cpu"
     rule = rules.VERSION
     takes_sizes = has_variants = True
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> CpuTarget:
+        items, library = split_library(items, "blas")
         if not items:
-            return cls(hardware.host(), threads)
+            return cls(hardware.host(), threads, library)
         if len(items) > 1 or items[0] not in KNOWN_CPUS:
             known = ", ".join(f"cpu:{name}" for name in KNOWN_CPUS)
             raise TargetError(f"unknown CPU {','.join(items)!r}; use cpu for this machine, or one of {known}")
-        return cls(KNOWN_CPUS[items[0]], threads)
+        return cls(KNOWN_CPUS[items[0]], threads, library)
 
     @property
     def machine(self) -> Machine:
@@ -47,12 +51,15 @@ class CpuTarget(Target):
     @property
     def key(self) -> str:
         features = hashlib.sha256(",".join(sorted(self.cpu.features)).encode()).hexdigest()[:8]
-        return f"{self.kind}:{self.cpu.name},features={features},threads={self.threads}"
+        return (
+            f"{self.kind}:{self.cpu.name},features={features},threads={self.threads}{',libs=blas' * bool(self.library)}"
+        )
 
     def is_like(self, key: str) -> bool:
         """A named chip takes what was tuned on one as `cpu`, where the key has all of that machine's features."""
         pattern = f"{self.kind}:{re.escape(self.cpu.name)},features=[0-9a-f]+,threads={self.threads}"
-        return self.cpu in KNOWN_CPUS.values() and re.fullmatch(pattern, key) is not None
+        is_chips = self.cpu in KNOWN_CPUS.values() and re.fullmatch(pattern + "(,libs=blas)?" * bool(self.library), key)
+        return bool(is_chips) or key == self.key.removesuffix(",libs=blas")
 
     @property
     def compiler(self) -> str:
@@ -64,6 +71,8 @@ class CpuTarget(Target):
 
     def check_measurable(self) -> None:
         self.machine.check_host()
+        if self.library:
+            blas_sgemm()
         # A level such as x86-64-v3 stands for any chip that has it. A named chip stands for itself.
         host = hardware.host()
         same = host.name == self.cpu.name and (self.cpu in KNOWN_CPUS.values() or host.features == self.cpu.features)
@@ -120,10 +129,10 @@ class CpuTarget(Target):
         return "int8" if self.cpu.is_arm else "uint8"
 
     def schedule(self, schedule: Schedule) -> None:
-        rules.apply_rules(schedule, self.cpu, self.threads)
+        rules.apply_rules(schedule, self.cpu, self.threads, bool(self.library))
 
     def generate(self, function: Function) -> KernelSource:
-        return codegen.generate(function, self.cpu)
+        return codegen.generate(function, self.cpu, bool(self.library))
 
     def support(self) -> KernelSource:
         return KernelSource(INTERPRET, support_module(self.cpu.triple))

@@ -12,12 +12,15 @@ import hashlib
 import re
 from collections.abc import Sequence
 from functools import reduce
+from importlib.resources import files
 
 from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.runtime import abi
+from tilewright.schedule.libraries import GEMM, read_call
 from tilewright.targets.base import KernelSource
 from tilewright.targets.cpu.expand import expand
 from tilewright.targets.cpu.hardware import Cpu
+from tilewright.targets.libraries import check_library
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
@@ -43,7 +46,8 @@ MAX_STACK_FRAME = 64 * 1024
 _SYMBOL = "@tw_kernel"
 
 
-def generate(function: Function, cpu: Cpu) -> KernelSource:
+def generate(function: Function, cpu: Cpu, has_library: bool = False) -> KernelSource:
+    check_library(function, ["float32"] * has_library, "cpu:libs=blas")
     if bound := [each for each in statements(function.body) if isinstance(each, For) and each.kind in GPU_THREADS]:
         raise ScheduleError(f'{bound[0].var.name} is bound to {bound[0].kind}, which a CPU lacks; build for "cuda"')
     module = _Module(frozenset(function.params) - function.outputs, cpu.features)
@@ -134,6 +138,12 @@ class _FunctionWriter(StatementWriter):
                 asm.call(
                     "llvm.prefetch.p0", None, exprs.address(target.source, *target.indices), read, keep_close, data
                 )
+            case Native(function, "") if function == GEMM:
+                self.module.libraries[files(__package__).joinpath("blas.ll").read_text(encoding="utf-8")] = None
+                starts, sizes = read_call(stmt)
+                pointers = [exprs.address(start.source, *start.indices) for start in starts]
+                asm.call("tw_gemm", None, *pointers, *map(exprs.index, sizes))
+                exprs.forget()
             case Native(function, source, addresses, values):
                 self.module.libraries[source] = None
                 pointers = [exprs.address(address.source, *address.indices) for address in addresses]

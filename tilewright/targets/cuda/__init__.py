@@ -18,6 +18,7 @@ from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Target
 from tilewright.targets.cuda import codegen, features, ptx, rules
 from tilewright.targets.cuda.hardware import KNOWN_GPUS, Gpu
+from tilewright.targets.libraries import check_library, split_library
 from tilewright.te.loops import Function
 
 EMULATED_ARCHITECTURE = "sm_80"  # Unless another is asked for.
@@ -29,6 +30,7 @@ class CudaTarget(Target):
     emulate: bool
     tf32: bool  # Products in float32 may round their factors to 10 bits, for the tensor cores.
     threads: int
+    library: str = ""
     rule = rules.VERSION
     device = "cuda"
     alignment = ALIGNMENT
@@ -38,6 +40,7 @@ class CudaTarget(Target):
     def parse(cls, items: Sequence[str], threads: int) -> CudaTarget:
         architectures: list[str] = []
         flags = {"emulate": False, "tf32": False}
+        items, library = split_library(items, "cublas")
         for item in items:
             if item in KNOWN_GPUS and not architectures:
                 architectures.append(item)
@@ -45,10 +48,18 @@ class CudaTarget(Target):
                 flags[found[1]] = found[2] == "true"
             else:
                 known = ", ".join(KNOWN_GPUS)
-                raise TargetError(f"cuda takes one of {known}, and emulate=true and tf32=true; not {item!r}")
+                raise TargetError(
+                    f"cuda takes one of {known}, and emulate=true, tf32=true and libs=cublas; not {item!r}"
+                )
         if architectures or flags["emulate"]:
-            return cls(KNOWN_GPUS[(*architectures, EMULATED_ARCHITECTURE)[0]], flags["emulate"], flags["tf32"], threads)
-        return cls(_this_gpu(), False, flags["tf32"], threads)
+            return cls(
+                KNOWN_GPUS[(*architectures, EMULATED_ARCHITECTURE)[0]],
+                flags["emulate"],
+                flags["tf32"],
+                threads,
+                library,
+            )
+        return cls(_this_gpu(), False, flags["tf32"], threads, library)
 
     @property
     def machine(self) -> Machine:
@@ -62,7 +73,15 @@ class CudaTarget(Target):
     @property
     def key(self) -> str:
         device = f",device={self.gpu.name},multiprocessors={self.gpu.multiprocessors}" * bool(self.gpu.name)
-        return f"cuda:{self.gpu.spelling}{device}{',tf32=true' * self.tf32}{',emulate=true' * self.emulate}"
+        flags = ",tf32=true" * self.tf32 + ",emulate=true" * self.emulate + ",libs=cublas" * bool(self.library)
+        return f"cuda:{self.gpu.spelling}{device}{flags}"
+
+    def is_like(self, key: str) -> bool:
+        return key == self.key.removesuffix(",libs=cublas")
+
+    @property
+    def _library_dtypes(self) -> Sequence[str]:
+        return ["float32", "float16", *["bfloat16"] * (self.gpu.architecture >= 80)] * bool(self.library)
 
     @property
     def compiler(self) -> str:
@@ -108,9 +127,10 @@ class CudaTarget(Target):
         return None if channelwise else dtype
 
     def schedule(self, schedule: Schedule) -> None:
-        rules.apply_rules(schedule, self.gpu, self.tf32)
+        rules.apply_rules(schedule, self.gpu, self.tf32, self._library_dtypes)
 
     def generate(self, function: Function) -> KernelSource:
+        check_library(function, self._library_dtypes, "cuda:libs=cublas")
         return codegen.generate(function, self.gpu)
 
     def support(self) -> KernelSource:

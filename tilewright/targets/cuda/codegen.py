@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.runtime import abi
 from tilewright.runtime.cuda.kernels import ALIGNMENT, Launch, Size
+from tilewright.runtime.libraries import MARKERS
+from tilewright.schedule.libraries import read_call
 from tilewright.targets.base import KernelSource
 from tilewright.targets.cuda import instructions, mathematics, swizzles, warpgroup_instructions
 from tilewright.targets.cuda.barriers import accesses, insert_barriers
@@ -35,6 +38,7 @@ from tilewright.targets.cuda.launches import (
 from tilewright.targets.cuda.pipelines import pipeline
 from tilewright.targets.cuda.recurrences import accumulate_in_place, peel_first_steps
 from tilewright.targets.cuda.virtual_threads import interleave
+from tilewright.targets.libraries import is_library_call
 from tilewright.targets.llvm_ir.assembler import Assembler, Value, literal
 from tilewright.targets.llvm_ir.expressions import REPORT, Binding, ExpressionWriter
 from tilewright.targets.llvm_ir.statements import StatementWriter
@@ -54,12 +58,16 @@ def generate(function: Function, gpu: Gpu) -> KernelSource:
     if (count := len(function.params) + len(function.sizes)) > MAX_TENSORS:
         raise UnsupportedError(f"one kernel takes {count:,} tensors, and the limit on a GPU is {MAX_TENSORS:,}")
     temporaries: list[Buffer] = []
-    grids = [_to_threads(stmt, gpu) for stmt in split_launches(function.body, temporaries)]
+    statements = list(split_launches(function.body, temporaries))
     offsets, declarations, entries, launches = {}, dict[str, str](), [], []
     fixed = peak = ZERO
     for buffer in temporaries:
         offsets[buffer], fixed = fixed, fixed + _whole_lines(buffer.nbytes)
-    for number, grid in enumerate(grids):
+    for number, stmt in enumerate(statements):
+        if is_library_call(stmt):
+            launches.append(_library_launch(stmt, f"{_SYMBOL}_{number}", function, offsets))
+            continue
+        grid = _to_threads(stmt, gpu)
         writer = _EntryWriter(grid, gpu, declarations, fixed, "int64" if function.sizes else _index_dtype(grid.body))
         entries.append(writer.define(f"{_SYMBOL}_{number}", number, function, offsets))
         x, y, z = (_formula(extent, function.sizes) for extent in grid.blocks)
@@ -71,6 +79,19 @@ def generate(function: Function, gpu: Gpu) -> KernelSource:
     symbol = "tw_" + hashlib.sha256(repr([text, launches, nbytes]).encode()).hexdigest()[:24]
     named = tuple(launch._replace(entry=launch.entry.replace(_SYMBOL, symbol)) for launch in launches)
     return KernelSource(symbol, text.replace(_SYMBOL, symbol), scratch=scratch, launches=named, nbytes=nbytes)
+
+
+def _library_launch(call: Native, name: str, function: Function, temporaries: Mapping[Any, Index]) -> Launch:
+    starts, sizes = read_call(call)
+    places: list[Index] = []
+    for start in starts:
+        offset = loops.offset(start) * dtypes.itemsize(start.dtype)
+        if start.source in temporaries:
+            places += as_index(1), temporaries[start.source] + offset
+        else:
+            places += as_index(2 + list[Storage](function.params).index(start.source)), offset
+    x, y, z, *rest = (_formula(each, function.sizes) for each in (*sizes[:3], *places, *sizes[3:]))
+    return Launch(f"{name}_{MARKERS['cublas']}", (x, y, z), (1, 1, 1), 0, (starts[0].dtype, starts[1].dtype, *rest))
 
 
 def _whole_lines(nbytes: Index) -> Index:

@@ -20,14 +20,13 @@ from tilewright.schedule.lowering.lower import buffer_of
 from tilewright.schedule.lowering.nest import Loop, Nest
 from tilewright.schedule.lowering.nests import infer_nests
 from tilewright.targets.context import estimate
-from tilewright.targets.cuda.hardware import BANKS, MAX_BLOCKS, MAX_REGISTERS, REGISTER_FILE, VECTOR_BYTES, Gpu
+from tilewright.targets.cuda.hardware import BANKS, MAX_BLOCKS, MAX_REGISTERS, REGISTER_FILE, SECTOR, VECTOR_BYTES, Gpu
 from tilewright.te import loops, nodes
 from tilewright.te.grid import ON_INDICES
 from tilewright.te.index import Index, total
 from tilewright.te.loops import BLOCKS, THREADS, WARP, Buffer
 from tilewright.te.nodes import Load, Storage
 
-SECTOR = 32  # Global memory is fetched in pieces of this many bytes.
 BASE_REGISTERS = 32
 
 

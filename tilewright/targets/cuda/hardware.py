@@ -12,6 +12,7 @@ MAX_REGISTERS = 255  # Of a thread.
 REGISTER_FILE = 64 * KIB  # Of a multiprocessor, and the most that a block can have.
 MAX_BLOCKS = 16  # At once on a multiprocessor, at the least.
 VECTOR_BYTES = 16
+SECTOR = 32  # Global memory is fetched in pieces of this many bytes.
 BANKS = 32  # Of shared memory, each 4 bytes wide.
 
 

@@ -35,6 +35,7 @@ EXTRAS = {
     "jax": ("jax", "StableHLO and JAX models"),
     "tensorflow": ("tf2onnx", "TensorFlow SavedModels"),
     "cuda": ("cuda-bindings", "running on a GPU"),
+    "blas": ("scipy-openblas32", "cpu:libs=blas"),
     "cluster": ("distributed", "tuning on several machines"),
 }
 

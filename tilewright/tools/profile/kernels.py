@@ -16,6 +16,7 @@ from tilewright.runtime.host import repeat_for
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.program import Program, Step
 from tilewright.tools.profile.bench import WARM_UP_SECONDS, check_budget, stopwatch
+from tilewright.tools.profile.gpu import Untimed, untimed_steps
 
 MIN_RUNS = 12  # Only the middle half of them is used.
 
@@ -37,6 +38,7 @@ class KernelProfile:
     roofline_share: float | None
     bound: str | None  # "compute", or the name of a level of memory.
     arithmetic: str = ""  # What its float products have been narrowed to. The roofline is that of float32 all the same.
+    untimed: Untimed | None = None  # For a GPU.
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,13 @@ class Profile:
         return self.latency - self.kernel_seconds
 
 
-def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int | None = None) -> Profile:
-    """Warm up, then time `runs` ordinary inferences and as many profiled ones, or else as many as fit in `seconds`."""
+def profile(
+    model: Model, inputs: Mapping[str, Array], seconds: float, runs: int | None = None, *, examines: bool = True
+) -> Profile:
+    """Warm up, then time `runs` ordinary inferences and as many profiled ones, or else as many as fit in `seconds`.
+
+    Unless it `examines` them, a GPU's kernels are only timed.
+    """
     check_budget(seconds, runs)
     executable, arrays = bind(model, inputs)
     time_once, device = stopwatch(model, inputs)
@@ -85,7 +92,10 @@ def profile(model: Model, inputs: Mapping[str, Array], seconds: float, runs: int
         ran = tuple(np.flatnonzero(np.any(steps, axis=0)).tolist())
         program = replace(program, steps=tuple(_with_true_counts(program.steps[n], program) for n in ran))
         steps = tuple(each[list(ran)] for each in steps)
-    return replace(summarise(program, latencies, steps, meter.measure() if meter else None), device=device, ran=ran)
+    found = summarise(program, latencies, steps, meter.measure() if meter else None)
+    untimed = untimed_steps(executable) if examines else {}
+    kernels = tuple(replace(x, untimed=untimed.get(ran[x.step] if ran else x.step)) for x in found.kernels)
+    return replace(found, kernels=kernels, device=device, ran=ran)
 
 
 def _with_true_counts(step: Step, program: Program) -> Step:

@@ -24,13 +24,14 @@ from tilewright.targets.cpu.rules import (
     winograd,
 )
 from tilewright.targets.cpu.rules.context import Context
+from tilewright.targets.libraries import offer_library
 from tilewright.targets.long_sums import block_long_sums
 from tilewright.targets.scans import following
 
 VERSION = "cpu@4"
 
 
-def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
+def apply_rules(schedule: Schedule, cpu: Cpu, threads: int, has_library: bool = False) -> None:
     for stage in stages_to_schedule(schedule):
         context = Context(schedule, stage, cpu, threads)
         if isinstance(stage, ScanStage):
@@ -51,6 +52,7 @@ def apply_rules(schedule: Schedule, cpu: Cpu, threads: int) -> None:
             continue
         if (earlier := stencils.earlier_stages(context)) and stencils.apply(context, earlier):
             continue
+        offer_library(context, ["float32"] * has_library)
         if not stage.attachment and (tile := winograd.choose_tile(context)):
             winograd.apply(context, tile)
             continue

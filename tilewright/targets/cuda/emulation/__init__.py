@@ -21,9 +21,10 @@ from tilewright.targets.cuda.emulation.support import scheduler_module, shared_m
 from tilewright.targets.cuda.emulation.warps import warp_module
 
 
-def compile_for_host(text: str, launches: Sequence[Launch]) -> bytes:
+def compile_for_host(text: str, launches: Sequence[Launch], *, notes: bool = False) -> bytes:
+    """With `notes`, it keeps the log of `notes.py`."""
     _check_launches(text, launches)
-    module = rewrite(text)
+    module = rewrite(text, notes=notes)
     routines = [
         scheduler_module(host().is_arm),
         *map(shared_module, sorted(module.shared_sizes)),
@@ -31,14 +32,14 @@ def compile_for_host(text: str, launches: Sequence[Launch]) -> bytes:
         *([warpgroup_module()] if module.has_warpgroups else []),
     ]
     objects = *map(_routine_object, routines), _kernel_object(module.text)
-    return HostCode(module.parameters, Machine(host().name, host().triple, host().features), objects).to_bytes()
+    return HostCode(module.parameters, Machine(host().name, host().triple, host().features), objects, text).to_bytes()
 
 
 def _check_launches(text: str, launches: Sequence[Launch]) -> None:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()  # LLVM knows the intrinsics' signatures, and the routines that replace them rely on those.
     entries = {function.name: function for function in module.functions if not function.is_declaration}
-    for launch in launches:
+    for launch in (each for each in launches if not each.product):
         if launch.entry not in entries:
             raise ExecutionError(f"the kernel has no entry named {launch.entry}")
         bound = re.search(rb'"nvvm.maxntid"="([\d,]+)"', b" ".join(entries[launch.entry].attributes))

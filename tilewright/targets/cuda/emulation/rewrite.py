@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.cuda.emulator_abi import CELL_BYTES, Queue, Waiting, entry_symbol
+from tilewright.targets.cuda.emulation.notes import ROUTINE, Access
 from tilewright.targets.cuda.emulation.support import SCHEDULER_DECLARATIONS, expand, shared_declarations
 from tilewright.targets.cuda.emulation.warps import is_warp_operation
 from tilewright.targets.llvm_ir import arithmetic
@@ -44,6 +45,7 @@ _TO_BFLOAT = re.compile(rf"(%{_NAME}) = fptrunc (?:<(\d+) x )?float>? (.+) to (?
 _COMMITS = {"cp.async.commit.group": Queue.COPIES, "wgmma.commit_group.sync.aligned": Queue.PRODUCTS}
 # Launches run one after the other here, and shared memory has one path.
 _IGNORED = ("griddepcontrol.wait", "griddepcontrol.launch.dependents", "fence.proxy.async.shared_cta")
+_LOG = "%emulator.log"
 _THREAD = "ptr %emulator.thread"
 
 
@@ -54,6 +56,7 @@ class HostModule:
     shared_sizes: set[int] = field(default_factory=set)  # Of its accesses to shared memory.
     warp_operations: set[str] = field(default_factory=set)
     has_warpgroups: bool = False
+    notes: bool = False
 
     @property
     def text(self) -> str:
@@ -62,15 +65,15 @@ class HostModule:
         return "\n".join([SCHEDULER_DECLARATIONS, product, *declarations, *self.lines])
 
 
-def rewrite(text: str) -> HostModule:
-    module = HostModule()
+def rewrite(text: str, *, notes: bool = False) -> HostModule:
+    module = HostModule(lines=[ROUTINE] * notes, notes=notes)
     entry: _Entry | None = None
     for number, source in enumerate(text.splitlines(), 1):
         line = source.strip() if '"' in source else source.partition(";")[0].strip()
         if not line or line.startswith((";", "@shared =")):
             continue
         if header := _ENTRY.fullmatch(line):
-            entry = _Entry(module, re.findall(rf"(\w+)[^,%]* (%{_NAME})", header[2]))
+            entry = _Entry(module, re.findall(rf"(\w+)[^,%]* (%{_NAME})", header[2]) + [("ptr", _LOG)] * notes)
             module.lines.append(f"define void @{entry_symbol(len(module.parameters))}({_THREAD}) nounwind {{")
             module.parameters[header[1].strip('"')] = entry.parameter_count
         elif entry:
@@ -105,18 +108,20 @@ class _Entry:
     def __init__(self, module: HostModule, parameters: list[tuple[str, str]]) -> None:
         """Each has its type and its name."""
         self._module, self.parameter_count = module, len(parameters)
-        self._prologue = _prologue(parameters)
+        self._prologue, self._run = _prologue(parameters), 0
         # Tensors lie side by side in an arena. Knowing which one a pointer came from catches a step into the next.
         self._origins = {name: position for position, (_, name) in enumerate(parameters)}
 
     def translate(self, line: str, number: int) -> Iterator[str]:
         if _LABEL.match(line):
+            self._run = number
             yield line
             return
         yield from self._prologue
         self._prologue = []
         line = _SHARED.sub("%emulator.shared", line)
         if "@llvm.nvvm." in line and (call := _CALL.fullmatch(line)):
+            yield from self._notes_of_intrinsic(call[3], [x.split()[-1] for x in call[4].split(",") if x], number)
             yield self._intrinsic(call, number)
         elif assembly := _ASSEMBLY.fullmatch(line):
             yield from self._warpgroup(assembly, number)
@@ -142,6 +147,8 @@ class _Entry:
         nbytes = -(-int(kind[1] or 1) * int(kind[2] or _FLOAT_BITS[kind[3]]) // 8)
         if nbytes > CELL_BYTES and access["space"] == "3":
             raise _unknown(line, number)
+        note = Access(2 * (access["space"] == "3") + (access.re is not _LOAD))
+        yield from self._note(note, pointer, nbytes, number, alignment)
         if access["space"] == "1":
             operands = f"ptr {pointer}, i64 {nbytes}, i64 {alignment}, {self._grants(pointer)}"
             yield from (f"call void @tw_check_global({_THREAD}, {operands})", line)
@@ -153,6 +160,20 @@ class _Entry:
         else:
             yield f"store {access['value']}, ptr %emulator.cell, align 1"
             yield f"call void @tw_write_shared_{nbytes}{operands}"
+
+    def _note(
+        self, kind: Access, pointer: str, nbytes: int | str, number: int, alignment: str = "1", lanes: int = 32
+    ) -> Iterator[str]:
+        if self._module.notes:
+            rest = f"[4 x i32] [i32 {4 * number + kind}, i32 {self._run}, i32 {kind.value}, i32 {alignment}]"
+            yield f"call void @tw_note({_THREAD}, ptr {_LOG}, ptr {pointer}, i32 {nbytes}, i64 {lanes}, {rest})"
+
+    def _notes_of_intrinsic(self, intrinsic: str, operands: list[str], number: int) -> Iterator[str]:
+        if nbytes := _COPIES.get(intrinsic):
+            yield from self._note(Access.SHARED_STORE, operands[0], nbytes, number)
+            yield from self._note(Access.GLOBAL_LOAD, operands[1], operands[2], number)
+        elif matrices := re.match(r"ldmatrix.*\.x(\d)", intrinsic):
+            yield from self._note(Access.SHARED_LOAD, operands[0], 16, number, lanes=8 * int(matrices[1]))
 
     def _intrinsic(self, call: re.Match[str], number: int) -> str:
         assigned, result, intrinsic, operands = call.groups("")

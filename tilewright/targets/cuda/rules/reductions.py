@@ -67,7 +67,7 @@ def apply(c: Context) -> bool:
 
 def _apply_reduction(c: Context) -> bool:
     rows, length = c.spatial, volume(c.reducing)
-    few = volume(rows) * 4 < c.busy_threads
+    few = volume(rows) < c.busy_threads * (2 if length >= 1024 else 1 / 4)
     along = [axis for axis in c.reducing if _is_contiguous(c, axis)]
     windowed = reuses_elements(c.op) and len(c.operands()) == 1 and length <= MAX_WINDOW
     length = max(length, MIN_LENGTH) if is_dynamic(c.reducing) else length
