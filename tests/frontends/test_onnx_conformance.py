@@ -72,11 +72,11 @@ EXACT = {
 }
 
 
-def outcome(case, by_values=BY_VALUES):
+def outcome(case):
     """One of "passed" and "refused", or what went wrong."""
     try:
         model = tw.compile(case.model, threads=2, log=False)
-        if ((first := model._first) is None or first.question) and not case.name.startswith(by_values):
+        if ((first := model._first) is None or first.question) and not case.name.startswith(BY_VALUES):
             return f"it cannot be saved: {first.question if first else model.specialised}"
         for inputs, expected in case.data_sets:
             expected = [EXACT[case.name](*inputs)] if case.name in EXACT else expected
