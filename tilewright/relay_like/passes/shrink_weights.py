@@ -32,8 +32,10 @@ def shrink_weights(graph: Graph, halves: Sequence[str]) -> Graph:
         return None if found is None else b.adopt(found, x.name)
 
     def has_few_rows(node: Node) -> bool:
+        if node.op != "matmul":
+            return False
         rows = product(map(as_index, node.output.shape[:-1]))
-        return node.op == "matmul" and (rows.hi <= FEW_ROWS or bool(rows.terms and graph.state))
+        return rows.hi <= FEW_ROWS or bool(rows.terms and graph.state)
 
     def multiply(b: Rewriter, node: Node) -> Replacement:
         x, weights = node.inputs
