@@ -1,5 +1,8 @@
 """`tw.from_pretrained` beside `transformers`, on small models with random weights and on real ones."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -12,6 +15,7 @@ import tilewright as tw
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
 SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
 CONFIGS = {
     "LlamaForCausalLM": SMALL | SPECIAL | {"num_key_value_heads": 2},
     "MistralForCausalLM": SMALL | SPECIAL | {"num_key_value_heads": 1, "sliding_window": 4},
@@ -27,6 +31,11 @@ CONFIGS = {
     },
     "BertForSequenceClassification": SMALL,
     "ViTForImageClassification": SMALL | {"image_size": 16, "patch_size": 4},
+    "OPTForCausalLM": SMALL | SPECIAL | {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3},
+    "RobertaForCausalLM": SMALL | SPECIAL | {"is_decoder": True},
+    "BloomForCausalLM": SMALL | SPECIAL,
+    "Phi3ForCausalLM": SMALL | SPECIAL | {"original_max_position_embeddings": 8, "rope_parameters": LONG_ROPE},
+    "DeepseekV3ForCausalLM": SMALL | SPECIAL | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8},
 }
 TOKENS = torch.tensor([[0, 0, 5, 9, 44], [7, 31, 8, 60, 3], [0, 12, 13, 14, 15]])
 PADDED = {"input_ids": TOKENS, "attention_mask": (TOKENS > 0).long()}
@@ -95,7 +104,7 @@ def test_a_loop_by_hand_with_a_cache_of_ones_own(tmp_path):
     with pytest.raises(tw.InputError, match="filled by another model"):
         ours(TOKENS[:1], past_key_values=caches[1])
     with pytest.raises(tw.InputError, match="mask must be that of the 5 tokens"):
-        ours(TOKENS[:1, :1], torch.zeros(1, 6), cache=caches[0])
+        ours(TOKENS[:1, :1], torch.zeros(1, 6), past_key_values=caches[0])
 
 
 @full
@@ -130,6 +139,12 @@ def test_what_it_refuses(tmp_path):
     ours, _ = pair("LlamaForCausalLM", tmp_path)
     with pytest.raises(tw.UnsupportedError, match="float32 tensors on the CPU"):
         ours.to(torch.float16)
+    with pytest.raises(tw.UnsupportedError, match="float32 tensors on the CPU"):
+        ours.half()
+    with pytest.raises(tw.UnsupportedError, match="cannot be trained"):
+        ours.train()
+    with pytest.raises(tw.OptionError, match="computed in float32"):
+        tw.from_pretrained(tmp_path / "original", dtype=torch.bfloat16)
     with pytest.raises(tw.UnsupportedError, match="holds a checkpoint"):
         ours.save_pretrained(tmp_path / "original")
     with pytest.raises(tw.OptionError, match="takes no trust_remote_code"):
@@ -169,3 +184,62 @@ def test_whisper():
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     inputs = extractor(waves, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True)
     assert_generates_alike(ours, theirs, inputs, [{}, {"do_sample": True, "temperature": 0.8}, {"num_beams": 2}])
+
+
+@full
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "name", ["OPTForCausalLM", "RobertaForCausalLM", "BloomForCausalLM", "Phi3ForCausalLM", "DeepseekV3ForCausalLM"]
+)
+def test_decoders_with_their_own_ways_with_positions(name, tmp_path):
+    ours, theirs = pair(name, tmp_path)
+    assert_generates_alike(ours, theirs, PADDED, WAYS[:3])
+    found, wanted = (model(**PADDED).logits[TOKENS > 0] for model in (ours, theirs))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+
+
+@full
+@torch.no_grad()
+def test_options_of_generate_and_packed_texts(tmp_path):
+    network = save_small_language_model(tmp_path)
+    ours, tokenizer = tw.from_pretrained(tmp_path, log=False, dtype="auto"), AutoTokenizer.from_pretrained(tmp_path)
+    ways = [{"tokenizer": tokenizer}, {"cache_implementation": "static"}]
+    assert_generates_alike(ours, network, {"input_ids": TOKENS[1:2]}, [*ways, {"assistant_model": ours}])
+    packed = {"input_ids": TOKENS, "position_ids": torch.tensor([[0, 1, 2, 0, 1]] * 3), "use_cache": False}
+    torch.testing.assert_close(ours(**packed).logits, network(**packed).logits, rtol=1e-4, atol=1e-4)
+
+
+@full
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+def test_copies_need_no_compiling_and_follow_their_own_weights(name, tmp_path, monkeypatch):
+    ours, theirs = pair(name, tmp_path)
+    ours.save_pretrained(tmp_path / "compiled")
+    loaded = tw.from_pretrained(tmp_path / "compiled")
+    twins = [copy.deepcopy(ours), *pickle.loads(pickle.dumps([ours, loaded]))]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.export, "export", None)
+        for twin in twins:
+            assert_generates_alike(twin, theirs, PADDED, WAYS[:1])
+    changed = copy.deepcopy(theirs)
+    for model in (twins[0], changed):
+        model.load_state_dict({key: -x for key, x in model.state_dict().items()})
+        model.resize_token_embeddings(70)
+    assert_generates_alike(twins[0], changed, PADDED, WAYS[:1])
+    assert_generates_alike(ours, theirs, PADDED, WAYS[:1])
+    tokens = {"input_ids": TOKENS} | {"decoder_input_ids": TOKENS} if ours.config.is_encoder_decoder else PADDED
+    with pytest.raises(tw.InputError, match="filled by another model"):
+        twins[0](**tokens, past_key_values=ours(**tokens)[1])
+    loaded.lm_head = torch.nn.Linear(32, 5)
+    with pytest.raises(tw.UnsupportedError, match="its weights cannot change"):
+        loaded(**tokens)
+
+
+@full
+@torch.no_grad()
+def test_the_configuration_says_what_is_returned(tmp_path):
+    ours, theirs = pair("BertForSequenceClassification", tmp_path)
+    for is_set, given in [(False, {}), (True, {}), (True, {"output_hidden_states": False})]:
+        ours.config.output_hidden_states = theirs.config.output_hidden_states = is_set
+        found, wanted = (model(TOKENS, position_ids=torch.arange(5)[None], **given) for model in (ours, theirs))
+        torch.testing.assert_close(dict(found), dict(wanted), rtol=1e-4, atol=1e-5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,24 +13,31 @@ from transformers.cache_utils import DynamicLayer
 
 from tilewright.dtypes import Array
 from tilewright.errors import InputError
-from tilewright.runtime.model import Model, change_state
+from tilewright.integrations.pretrained.parts import Part
+from tilewright.runtime.model import change_state
 
 
 class Conversation:
-    """The state is the mask, [batch, tokens], and then each layer's keys and values, [batch, heads, tokens, depth]."""
+    """The state ends with the mask, [batch, tokens], and each layer's keys and values, [batch, heads, tokens, depth].
 
-    def __init__(self, step: Model) -> None:
-        self.model, self.mask = copy.deepcopy(step), np.empty((0, 0), np.int64)
+    Before those come any buffers that the network writes to.
+    """
+
+    def __init__(self, step: Part, identity: str) -> None:
+        self.model, self.mask, self._identity = copy.deepcopy(step.model), np.empty((0, 0), np.int64), identity
+        self.buffers: int = step.form["buffers"]
 
     @classmethod
-    def behind(cls, cache: Any, step: Model) -> Conversation:
-        """An empty cache of any kind is given layers that stand for a new one."""
-        if cache.layers and isinstance(cache.layers[0], StateLayer):
-            return cache.layers[0].conversation
+    def behind(cls, cache: Any, step: Part, identity: str) -> Conversation:
+        """An empty cache of any kind is given layers that stand for a new one. `identity` is that of the weights."""
+        first = cache.layers[0] if cache.layers else None
+        if isinstance(first, StateLayer) and first.conversation._identity == identity:
+            return first.conversation
         if cache.get_seq_length():
             raise InputError("the cache has been filled by another model; start with an empty cache")
-        conversation = cls(step)
-        cache.layers = [StateLayer(conversation, number) for number in range(len(step.state) // 2)]
+        conversation = cls(step, identity)
+        layers = (len(step.model.state) - conversation.buffers) // 2
+        cache.layers = [StateLayer(conversation, number) for number in range(layers)]
         return conversation
 
     def extend(self, tokens: Array, mask: Array | None, *others: Array) -> Array:
@@ -40,7 +48,8 @@ class Conversation:
             past and not np.array_equal(mask[:, :past], self.mask)
         ):
             raise InputError(
-                f"the attention mask must be that of the {past} tokens in the cache, and then of the new ones"
+                f"the attention mask must be that of the {past} tokens in the cache, and then of the new ones, "
+                f"as [batch, tokens]; it has the shape {list(mask.shape)}"
             )
         logits: Array = self.model(tokens, mask[:, past:], *others)
         self.mask = mask.copy()
@@ -49,7 +58,8 @@ class Conversation:
     def change(self, function: Callable[[Array, int], Array]) -> None:
         """It takes each array of the state, and the axis of its tokens."""
         if self.mask.size:
-            change_state(self.model, lambda x: function(x, min(x.ndim - 1, 2)))
+            places = itertools.count()
+            change_state(self.model, lambda x: x if next(places) < self.buffers else function(x, min(x.ndim - 1, 2)))
             self.mask = function(self.mask, 1)
 
 
@@ -65,7 +75,8 @@ class StateLayer(DynamicLayer):  # type: ignore[misc]
     values = property(lambda self: self._part(2))
 
     def _part(self, offset: int) -> Any:
-        return torch.from_numpy([*self.conversation.model.state.values()][2 * self._number + offset])
+        arrays = [*self.conversation.model.state.values()]
+        return torch.from_numpy(arrays[self.conversation.buffers + 2 * self._number + offset])
 
     def _change(self, function: Callable[[Array, int], Array]) -> None:
         if self._number == 0:

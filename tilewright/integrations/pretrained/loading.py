@@ -19,6 +19,10 @@ from tilewright.integrations.pretrained.parts import INDEX, Parts
 def open_network(name: str, model_class: Any, options: Mapping[str, Any], others: Mapping[str, Any]) -> Any:
     if name.startswith((".", "/")) and not Path(name).is_dir():  # No name on the hub starts so.
         raise FileError(f"there is no folder {name}")
+    others = dict(others)
+    for dtype in (others.pop("dtype", None), others.pop("torch_dtype", None)):
+        if dtype not in (None, "auto", "float32", torch.float32):
+            raise OptionError(f"a model is computed in float32, not {dtype}; see the options weights and precision")
     is_compiled = Path(name, INDEX).is_file()
     with torch_failures(f"transformers cannot load {name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **others)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -13,64 +13,118 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
+from transformers.utils.generic import ModelOutput
 
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.files import PathLike
 from tilewright.integrations.pretrained.caches import Conversation
 from tilewright.integrations.pretrained.parts import Parts, is_tracing
 from tilewright.integrations.pretrained.suppression import with_quick_suppression
-from tilewright.integrations.pretrained.tracing import dynamic_axes, nested, trace_call, trace_cross, trace_step
+from tilewright.integrations.pretrained.tracing import (
+    CACHE,
+    dynamic_axes,
+    nested,
+    positions_in,
+    trace_call,
+    trace_cross,
+    trace_step,
+)
+from tilewright.integrations.pretrained.watching import Watch
 
 _IDLE = ("return_dict", "use_cache", "cache_position")  # A cache knows its own length.
+_OF_GENERATE = ("tokenizer", "assistant_tokenizer", "is_first_iteration", "next_sequence_length")  # It leaks them.
 _OF_A_STEP = {"input_ids", "attention_mask", "position_ids", "cache", "logits_to_keep"}
+_CONFIGURED = ("output_attentions", "output_hidden_states", "return_dict")
 
 
 def with_compiled_forward(network: Any, parts: Parts) -> Any:
     """It stays an instance of its class, so that `generate` and `pipeline` work as they do."""
-    generates, kind = network.can_generate(), type(network)
+    generates = network.can_generate()
+    network.__class__, network._parts, parts.watch = _subclass(network.__class__), parts, Watch(network)
+    _replace_forward(network, partial(_decode if generates else _call, network, "model", network))
+    if generates and network.config.is_encoder_decoder:
+        _replace_forward(encoder := network.get_encoder(), partial(_call, network, "encoder", encoder))
+    return network
+
+
+@cache
+def _subclass(kind: Any) -> Any:
+    def prepare_cache(self: Any, generation_config: Any, *given: Any, **named: Any) -> Any:
+        generation_config.cache_implementation = None  # Whatever its kind, it would stand for our state.
+        return kind._prepare_cache_for_generation(self, generation_config, *given, **named)
+
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode:
+            raise UnsupportedError("a compiled model cannot be trained; train the original, and load what it saves")
+        return kind.train(self, False)
+
+    def reduce(self: Any, _: int) -> Any:
+        self._parts.follow(self)
+        return _blank, (kind,), (self.__getstate__(), self._parts.watch.identity)
+
+    def restore(self: Any, state: Any) -> None:
+        kind.__setstate__(self, state[0])
+        self._parts.watch = Watch(self, state[1])
+
     members = {
         "__module__": kind.__module__,
+        "__reduce_ex__": reduce,
+        "__setstate__": restore,
         "device": torch.device("cpu"),
         "to": _stays,
-        "save_pretrained": lambda self, folder, **_: _save(self, parts, folder),
-        "__tilewright_tune__": lambda self, **options: _tune(self, parts, options),
+        **{name: partialmethod(_stays, name) for name in ("half", "bfloat16", "double", "cuda")},
+        "train": train,
+        "save_pretrained": lambda self, folder, **_: _save(self, self._parts, folder),
+        "__tilewright_tune__": lambda self, **options: _tune(self, self._parts, options),
+        "_prepare_cache_for_generation": prepare_cache,
         "_get_logits_processor": lambda *given, **named: with_quick_suppression(
             kind._get_logits_processor(*given, **named)
         ),
     }
-    network.__class__ = type(kind.__name__, (kind,), members)
-    _replace_forward(network, partial(_decode if generates else _call, parts, "model", network))
-    if generates and network.config.is_encoder_decoder:
-        _replace_forward(encoder := network.get_encoder(), partial(_call, parts, "encoder", encoder))
-    return network
+    return type(kind.__name__, (kind,), members)
+
+
+def _blank(kind: Any) -> Any:
+    return object.__new__(_subclass(kind))
 
 
 def _replace_forward(module: Any, run: Callable[[dict[str, Any]], Any]) -> None:
-    original = module.forward
-    names = list(inspect.signature(original).parameters)
-
-    @wraps(original)
-    def forward(*positional: Any, **keywords: Any) -> Any:
-        if is_tracing.get():
-            return original(*positional, **keywords)
-        given = dict(zip(names, positional)) | keywords
-        given.setdefault("cache", given.pop("past_key_values", None))  # The original takes either name.
-        result = run(
-            {name: x for name, x in given.items() if x is not None and (x is not False or name == "use_cache")}
-        )
-        return result.to_tuple() if given.get("return_dict") is False else result
-
-    module.forward = forward
+    """With partials and no closures, so that a copy of the network calls its own parts."""
+    parameters = inspect.signature(original := module.forward).parameters
+    module.forward = partial(_forward, module, run, {name: x.default for name, x in parameters.items()})
+    module.forward.__wrapped__ = original  # `generate` reads its signature.
 
 
-def _call(parts: Parts, label: str, module: Any, given: Mapping[str, Any]) -> Any:
+def _forward(
+    module: Any, run: Callable[..., Any], defaults: Mapping[str, Any], /, *positional: Any, **keywords: Any
+) -> Any:
+    if is_tracing.get():
+        return type(module).forward(module, *positional, **keywords)
+    named = {name: x for name, x in (dict(zip(defaults, positional)) | keywords).items() if x is not None}
+    configured = {name: getattr(getattr(module, "config", None), name, None) for name in _CONFIGURED}
+    given = configured | {"cache" if name == "past_key_values" else name: x for name, x in named.items()}
+
+    def matters(name: str, x: Any) -> bool:
+        """A keyword that says what its absence would say needs no part of its own."""
+        is_default = x is False and name != "use_cache" and not configured.get(name) and defaults.get(name) is not True
+        return x is not None and not is_default and name not in _OF_GENERATE
+
+    result = run({name: x for name, x in given.items() if matters(name, x)})
+    return result.to_tuple() if given["return_dict"] is False and isinstance(result, ModelOutput) else result
+
+
+def _call(network: Any, label: str, module: Any, given: Mapping[str, Any]) -> Any:
     """Each set of keywords is compiled when it is first given."""
+    (parts := network._parts).follow(network)
     tensors = {name: x for name, x in sorted(given.items()) if torch.is_tensor(x) and name not in _IDLE}
     settings = {name: x for name, x in sorted(given.items()) if name not in (*tensors, *_IDLE)}
     if others := [name for name, x in settings.items() if not isinstance(x, bool | int | float | str)]:
         raise UnsupportedError(
-            f"{others[0]} cannot be given together with {', '.join(sorted(given.keys() - {others[0]}))}"
+            f"{others[0]} cannot be given together with {', '.join(sorted(given.keys() - {others[0], *_IDLE}))}"
+            + "; without a cache, as with use_cache=False, the rest may be" * (others == ["cache"])
         )
+    if "position_ids" in tensors and "input_ids" in tensors and tensors["position_ids"].ndim == 2:
+        tensors["position_ids"] = tensors["position_ids"].expand_as(tensors["input_ids"])  # One row may serve all.
     shapes = [
         f"{name}={str(x.dtype)[6:]}{['?'] * (n := dynamic_axes(name, x)) + [*x.shape[n:]]}"
         for name, x in tensors.items()
@@ -82,32 +136,36 @@ def _call(parts: Parts, label: str, module: Any, given: Mapping[str, Any]) -> An
     return nested(part.form, iter((part.run_or_recall if label == "encoder" else part.run)([*tensors.values()])))
 
 
-def _decode(parts: Parts, label: str, network: Any, given: Mapping[str, Any]) -> Any:
+def _decode(network: Any, label: str, module: Any, given: Mapping[str, Any]) -> Any:
     """A call with more than tokens, such as one with labels, has no cache and is compiled as an encoder's is."""
-    has_encoder, cache = network.config.is_encoder_decoder, given.get("cache")
+    parts, has_encoder, cache = network._parts, network.config.is_encoder_decoder, given.get("cache")
     prefix = "decoder_" * has_encoder
     own = {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix) and name not in _IDLE}
     source = {name: x for name, x in given.items() if not name.startswith(prefix) and name not in (*_IDLE, "cache")}
     known = {network.main_input_name, "attention_mask", "encoder_outputs"}
     if "input_ids" not in own or own.keys() - _OF_A_STEP or source.keys() - known:
-        return _call(parts, label, network, given)
+        return _call(network, label, module, given)
+    if cache is None and _is_packed(own) and not given.get("use_cache", getattr(network.config, "use_cache", True)):
+        return _call(network, label, module, given)
+    if cache is None or not cache.get_seq_length():
+        parts.follow(network)
 
     crossed, beyond, encoded = [], [], None
     if has_encoder:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
         encoded = (source.get("encoder_outputs") or network.get_encoder()(**source))[0]
         crossed = _crossed(parts, network, cache.cross_attention_cache, encoded)
-        # The mask of a spectrum has another length than the encoder's result, and the decoder does not read it.
-        mask = source.get("attention_mask")
-        beyond = [
-            mask.long()
-            if mask is not None and mask.shape == encoded.shape[:2]
-            else torch.ones(encoded.shape[:2], dtype=torch.int64),
-            *crossed,
-        ]
     cache = DynamicCache() if cache is None else cache
     step = parts.get("step", partial(trace_step, network, crossed, 0 if encoded is None else encoded.shape[2]))
-    conversation = Conversation.behind(cache.self_attention_cache if has_encoder else cache, step.model)
+    conversation = Conversation.behind(cache.self_attention_cache if has_encoder else cache, step, parts.watch.identity)
+    if encoded is not None:
+        beyond = [_source_mask(source.get("attention_mask"), encoded, step.form["source_mask"]), *crossed]
+    if "position_ids" not in own and step.form["positions"] == "own":
+        if "cache" in given:
+            raise UnsupportedError("this model numbers positions in its own way, so with a cache it needs position_ids")
+        return _call(network, label, module, given)
+    if "position_ids" not in own and step.form["positions"] == "mask" and "attention_mask" in own:
+        own["position_ids"] = positions_in(own["attention_mask"])[:, -own["input_ids"].shape[-1] :]
 
     tokens = own["input_ids"].long().numpy()
     mask, positions = (own[name].long().numpy() if name in own else None for name in ("attention_mask", "position_ids"))
@@ -119,8 +177,24 @@ def _decode(parts: Parts, label: str, network: Any, given: Mapping[str, Any]) ->
     logits = torch.from_numpy(conversation.extend(tokens, mask, positions, kept, *[x.numpy() for x in beyond]))
     cache = None if given.get("use_cache") is False else cache
     if has_encoder:
-        return Seq2SeqLMOutput(logits=logits, cache=cache, encoder_last_hidden_state=encoded)
-    return CausalLMOutputWithPast(logits=logits, cache=cache)
+        return Seq2SeqLMOutput(logits=logits, encoder_last_hidden_state=encoded, **{CACHE: cache})
+    return CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
+
+
+def _is_packed(given: Mapping[str, Any]) -> bool:
+    """With neither a mask nor a cache, positions that start again mark several texts in one row."""
+    return "attention_mask" not in given and "position_ids" in given and bool((given["position_ids"].diff() != 1).any())
+
+
+def _source_mask(mask: Any, encoded: Any, habit: str) -> Any:
+    """That of a spectrum is longer than the encoder's result, and a decoder ignores or shortens it."""
+    if mask is None or habit == "ignored" or mask.all():
+        return torch.ones(encoded.shape[:2], dtype=torch.int64)
+    if habit == "resampled" or mask.shape != encoded.shape[:2]:
+        raise UnsupportedError(
+            "the decoder would have to shorten the mask of a padded input; pass the inputs one by one, with no padding"
+        )
+    return mask.long()
 
 
 def _crossed(parts: Parts, network: Any, cache: Any, encoded: Any) -> list[Any]:
@@ -141,6 +215,7 @@ def _stays(network: Any, *places: Any, **named: Any) -> Any:
 
 def _warm_up(network: Any, parts: Parts) -> None:
     """If it has not been called yet, make the call that a tokenizer leads to."""
+    parts.follow(network)
     if parts.known:
         return
     if network.main_input_name != "input_ids":

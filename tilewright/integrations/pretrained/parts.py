@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import tilewright
 from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.files import write_atomically
+from tilewright.integrations.pretrained.watching import Watch
 from tilewright.runtime import forks
 from tilewright.runtime.model import Model, load
 from tilewright.runtime.tensors import from_tensor
@@ -24,8 +25,7 @@ is_tracing = ContextVar("is_tracing", default=False)  # While it is set, a netwo
 
 class Traced(NamedTuple):
     graph: Any
-    state: Mapping[str, str] | None
-    form: Any  # How its outputs are nested, as JSON.
+    form: Any  # As JSON: how its outputs are nested, or a decoder's habits.
 
 
 @dataclass
@@ -51,7 +51,22 @@ class Parts:
     options: Mapping[str, Any]
     known: dict[str, Part] = field(default_factory=dict)
     is_loaded: bool = False
+    watch: Watch = field(init=False)
     _compiling: forks.Lock = field(default_factory=forks.Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A lock and a watch mean nothing in a copy, whose network makes a new watch."""
+        return Parts, (self.options, {}, self.is_loaded), {"known": dict(self.known)}
+
+    def follow(self, network: Any) -> None:
+        """Forget the code if the network's weights have changed."""
+        with self._compiling:  # Tracing replaces them for a while.
+            if self.watch.has_changed():
+                if self.is_loaded:
+                    raise UnsupportedError(
+                        "the model is compiled already, so its weights cannot change; change the one it was saved from"
+                    )
+                self.known, self.watch = {}, Watch(network)
 
     def get(self, key: str, trace: Callable[[], Traced]) -> Part:
         if key not in self.known:
@@ -67,7 +82,7 @@ class Parts:
             )
         with _tracing():
             traced = trace()
-        return Part(tilewright.compile(traced.graph, state=traced.state, **self.options), traced.form, trace)
+        return Part(tilewright.compile(traced.graph, **self.options), traced.form, trace)
 
     def tune(self, options: Mapping[str, Any]) -> Any:
         """Each part in turn, with an equal share of the budget. The result is that of the last."""
@@ -85,7 +100,7 @@ class Parts:
             assert part.trace is not None
             with _tracing():
                 traced = part.trace()
-            result = tilewright.tune(traced.graph, state=traced.state, **given)
+            result = tilewright.tune(traced.graph, **given)
             self.known[key] = replace(part, model=result.model)
         return result
 

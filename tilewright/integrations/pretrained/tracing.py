@@ -5,18 +5,27 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.export import Dim
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils.generic import ModelOutput
 
-from tilewright.driver.graphs import import_graph
+from tilewright.driver.importing import first_import
+from tilewright.driver.opening import open_source
+from tilewright.driver.options import with_options
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.integrations.pretrained.parts import Traced
+from tilewright.runtime.model import dynamic_shapes_error
+from tilewright.targets import parse_target
+
+# What `forward` calls its cache, and its result too. Later releases take the old name as well.
+CACHE = "cache" if "cache" in inspect.signature(CausalLMOutputWithPast).parameters else "past_key_values"
 
 # The sizes that are traced. They differ, since export takes equal ones to be related, and 1 to be fixed.
 BATCH, LENGTH, PAST, KEPT, SOURCE = 2, 7, 5, 3, 11
@@ -43,7 +52,7 @@ def trace_call(module: Any, tensors: Mapping[str, Any], settings: Mapping[str, A
         return leaves
 
     shapes = [dict.fromkeys(range(dynamic_axes(name, x)), Dim.AUTO) for name, x in tensors.items()]
-    return Traced(_graph(module, call, examples, shapes), None, form[0])
+    return Traced(_graph(module, call, examples, shapes), form[0])
 
 
 def trace_cross(network: Any, encoded: Any) -> Traced:
@@ -52,11 +61,11 @@ def trace_cross(network: Any, encoded: Any) -> Traced:
     def call(encoded: Any) -> list[Any]:
         cache = EncoderDecoderCache(_cache(), _cache())
         tokens = encoded.new_zeros((encoded.shape[0], 1), dtype=torch.int64)
-        network(decoder_input_ids=tokens, encoder_outputs=(encoded,), cache=cache, use_cache=True)
+        network(decoder_input_ids=tokens, encoder_outputs=(encoded,), use_cache=True, **{CACHE: cache})
         return _contents(cache.cross_attention_cache)
 
     return Traced(
-        _graph(network, call, [torch.zeros(BATCH, SOURCE, encoded.shape[2])], [{0: Dim.AUTO, 1: Dim.AUTO}]), None, None
+        _graph(network, call, [torch.zeros(BATCH, SOURCE, encoded.shape[2])], [{0: Dim.AUTO, 1: Dim.AUTO}]), None
     )
 
 
@@ -72,30 +81,65 @@ def trace_step(network: Any, crossed: Sequence[Any], width: int) -> Traced:
         given: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
         if source:
             given = {f"decoder_{name}": x for name, x in given.items()} | {"attention_mask": source[0]}
-            given["encoder_outputs"] = (source[0].new_zeros((*source[0].shape, width), dtype=torch.float32),)
+            given["encoder_outputs"] = (source[1].new_zeros((source[1].shape[0], source[1].shape[2], width)),)
             cache = EncoderDecoderCache(cache, _cache(source[1:]))
         given = {name: x for name, x in (given | {"logits_to_keep": kept}).items() if name in takes}
-        logits = network(**given, cache=cache, use_cache=True).logits
+        logits = network(**given, **{CACHE: cache}, use_cache=True).logits
         return logits if "logits_to_keep" in given else logits[:, kept]
 
     ones, kept = torch.ones(BATCH, LENGTH, dtype=torch.int64), torch.arange(KEPT)
     source = [torch.ones(BATCH, SOURCE, dtype=torch.int64)] * bool(crossed)
-    source += [torch.zeros(BATCH, x.shape[1], SOURCE, x.shape[3]) for x in crossed]
+    noise = torch.Generator().manual_seed(0)
+    source += [torch.randn(BATCH, x.shape[1], SOURCE, x.shape[3], generator=noise) for x in crossed]
     with torch_failures("the model cannot decode with a cache of keys and values"), torch.no_grad():
-        run(ones, ones, ones, kept, source, first := _cache())
+        run(ones, ones, ones, kept, [None, *source[1:]] if source else [], first := _cache())
+        habits = _habits(run, source)
     past = [ones[:, :PAST], *(x[:, :, :PAST] for x in _contents(first))]
     count = 4 + len(source)
 
     def step(*inputs: Any) -> list[Any]:
         tokens, mask, positions, kept, *source = inputs[:count]
+        if source and habits["source_mask"] != "as given":
+            source[0] = None
         mask, cache = torch.cat([inputs[count], mask], 1), _cache(inputs[count + 1 :])
         return [run(tokens, mask, positions, kept, source, cache), mask, *_contents(cache)]
 
     dims = {size: Dim(f"size{size}", min=least) for size, least in _LEAST.items()}
     examples = [x.clone() for x in (ones, ones, ones, kept, *source, *past)]
     shapes = [{axis: dims[x.shape[axis]] for axis in {0, min(x.ndim - 1, 2)}} for x in examples]
-    graph = _graph(network, step, examples, shapes)
-    return Traced(graph, dict(zip((x.name for x in graph.inputs[count:]), graph.output_names[1:])), None)
+    state = {f"inputs_{count + n}": f"output.{1 + n}" for n in range(len(past))}
+    graph = _graph(network, step, examples, shapes, state)
+    return Traced(graph, habits | {"buffers": len(graph.inputs) - len(examples)})
+
+
+def _habits(run: Callable[..., Any], source: Sequence[Any]) -> dict[str, Any]:
+    """How a decoder finds the positions that it is not given, and what it makes of the source's mask.
+
+    Models differ in both and declare neither, so the original is tried on a few tokens.
+    """
+    counted = torch.arange(LENGTH).repeat(BATCH, 1)
+    tokens = counted + 3  # Some models number only what is not the padding token, which tends to be below 3.
+    mask, kept = (counted % 3 != 1).long(), torch.tensor([LENGTH - 1])
+
+    def logits(positions: Any = None, source_mask: Any = None) -> Any:
+        return run(tokens, mask, positions, kept, [source_mask, *source[1:]] if source else [], _cache())
+
+    def changes_nothing(**given: Any) -> bool:
+        try:
+            return torch.allclose(logits(**given), plain, rtol=1e-6, atol=1e-6)
+        except (IndexError, RuntimeError, ValueError):  # Such as a mask that is too short to be shortened.
+            return False
+
+    plain, ways = logits(), {"count": counted, "mask": positions_in(mask)}
+    habits = {"positions": next((way for way, x in ways.items() if changes_nothing(positions=x)), "own")}
+    if not source or changes_nothing(source_mask=source[0].tril()):
+        return habits | {"source_mask": "ignored"}
+    return habits | {"source_mask": "as given" if changes_nothing(source_mask=source[0]) else "resampled"}
+
+
+def positions_in(mask: Any) -> Any:
+    """Padding does not count."""
+    return (mask.long().cumsum(1) - 1).clamp(min=0)
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -119,7 +163,9 @@ def _contents(cache: Any) -> list[Any]:
     return list(chain.from_iterable((layer.keys, layer.values) for layer in cache.layers))
 
 
-def _graph(network: Any, function: Callable[..., Any], examples: Sequence[Any], shapes: Sequence[Any]) -> Any:
+def _graph(
+    network: Any, function: Callable[..., Any], examples: Sequence[Any], shapes: Sequence[Any], state: Any = None
+) -> Any:
     class Wrapper(torch.nn.Module):
         def forward(self, *inputs: Any) -> Any:
             return function(*inputs)
@@ -129,7 +175,12 @@ def _graph(network: Any, function: Callable[..., Any], examples: Sequence[Any], 
         program = torch.export.export(
             wrapper, tuple(examples), dynamic_shapes=(tuple(shapes),), prefer_deferred_runtime_asserts_over_guards=True
         )
-    return import_graph(program)
+    # The importer must know the state, or it may take the past to be at least one token long.
+    (source := open_source(program)).convention = None
+    imported, cause = first_import(source := with_options(source, state=state), source.inputs, parse_target("cpu"))
+    if imported is None:
+        raise dynamic_shapes_error(source.inputs, "be imported", cause)
+    return replace(imported.whole_graph(), state=source.state)
 
 
 def _form_of(result: Any, leaves: list[Any]) -> Any:
