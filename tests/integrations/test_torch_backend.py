@@ -511,3 +511,13 @@ def test_weights_that_are_read_once_are_read_where_they_lie(built, monkeypatch):
         agree(ours, module, x)
         module.weight.numpy()[7] *= 2
     assert [report.weight_bytes < 4096 for report in built] == [True]
+
+
+@pytest.mark.full
+def test_a_result_that_names_an_integer_which_decomposing_fixes():
+    def function(x, n):
+        return x[n:] + n // 2, x.shape[0] - n, x.roll(n)[::2]
+
+    ours = compiled(function)
+    for size, n in [(9, 2), (8, 3), (7, 5), (4, 6), (5, -2), (3, 3)]:
+        agree(ours, function, torch.arange(float(size)), n)

@@ -85,7 +85,10 @@ class Guards:
         self._positions, numbers = list(examples), _numbers(examples.values())
         if not (symbolic := {n: x for n, x in enumerate(numbers) if _is_open(x)}):
             raise UnsupportedError("tracing has fixed all its sizes")
-        self._symbols = {str(x.node.expr): n for n, x in symbolic.items() if x.node.expr.is_Symbol}
+        # Formulas that were noted before decomposing may name symbols that it has since replaced.
+        names = ((n, x.node._expr) for n, x in enumerate(numbers) if isinstance(x, torch.SymInt))
+        self._symbols = {str(x): n for n, x in names if x.is_Symbol}
+        self._symbols |= {str(x.node.expr): n for n, x in symbolic.items() if x.node.expr.is_Symbol}
         if {str(each) for x in symbolic.values() for each in x.node.expr.free_symbols} - self._symbols.keys():
             raise UnsupportedError("one of its sizes stands only in formulas")
         self._environment = next(iter(symbolic.values())).node.shape_env
