@@ -14,7 +14,7 @@ REQUIREMENTS = {
     "tensorflow": ("tf2onnx>=1.17", "tensorflow>=2.20"),
     "tflite": ("tflite>=2.18",),
     "torch": ("torch>=2.13",),
-    "transformers": ("transformers>=5.27", "torch>=2.13"),
+    "transformers": ("transformers>=5.17", "torch>=2.13"),
 }
 _MODULES = {
     "jax": ("jax",),
