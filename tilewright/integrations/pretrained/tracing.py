@@ -93,6 +93,8 @@ def trace_step(network: Any, crossed: Sequence[Any], width: int) -> Traced:
     source += [torch.randn(BATCH, x.shape[1], SOURCE, x.shape[3], generator=noise) for x in crossed]
     with torch_failures("the model cannot decode with a cache of keys and values"), torch.no_grad():
         run(ones, ones, ones, kept, [None, *source[1:]] if source else [], first := _cache())
+        if not first.get_seq_length():
+            raise UnsupportedError(f"{type(network).__name__} keeps no cache of keys and values, which decoding needs")
         habits = _habits(run, source)
     past = [ones[:, :PAST], *(x[:, :, :PAST] for x in _contents(first))]
     count = 4 + len(source)
