@@ -243,3 +243,13 @@ def test_the_configuration_says_what_is_returned(tmp_path):
         ours.config.output_hidden_states = theirs.config.output_hidden_states = is_set
         found, wanted = (model(TOKENS, position_ids=torch.arange(5)[None], **given) for model in (ours, theirs))
         torch.testing.assert_close(dict(found), dict(wanted), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.full
+def test_a_write_through_data_is_noticed(tmp_path):
+    ours, theirs = pair("BertForSequenceClassification", tmp_path)
+    tokens = torch.tensor([[5, 6, 7]])
+    for _ in range(2):
+        torch.testing.assert_close(ours(tokens)[0], theirs(tokens)[0], atol=1e-4, rtol=1e-4)
+        for model in (ours, theirs):
+            model.get_input_embeddings().weight.data[6, :3] += 1

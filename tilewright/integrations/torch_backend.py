@@ -27,7 +27,7 @@ from tilewright.targets import parse_target
 from tilewright.targets.programs.sharing import WeightPool
 
 DEFAULTS: Mapping[str, Any] = {
-    "target": "cpu",
+    "target": None,
     "threads": None,
     "opt_level": 2,
     "precision": EXACT,
@@ -148,13 +148,16 @@ class CompiledGraph:
         for name in ("require_tuned", "check_weights"):
             if not isinstance(options[name], bool):
                 raise OptionError(f"{name} is True or False, not {options[name]!r}")
-        target = parse_target(options["target"], options["threads"])
+        device = self._capture.device.type
+        target = parse_target(options["target"] or device, options["threads"])
+        if device != CPU and (target.device != device or not target.machine.is_gpu):
+            self._objection = f"its tensors are on a GPU, and the target is {options['target']}"
         target.machine.check_host()
         level, log, required = options["opt_level"], options["log"], options["require_tuned"]
         compiler = Compiler(target, level, log, required, Dump(None), precision=options["precision"])
         compiler.pool = self._shared.pool if target.device == CPU else None
         message = "weights that keep changing are now passed as inputs, which needs no compiling but runs slower"
-        checker = target if options["check_weights"] else None
+        checker = parse_target(device, options["threads"]) if options["check_weights"] else None
         watch = WeightWatch(self._capture.weights, checker, lambda: self._warn(message))
         if checker and options["precision"] == EXACT and not required:
             watch.leave_out(self._capture.streamed)

@@ -210,6 +210,11 @@ class Target(ABC):
         return False
 
     @property
+    def widened_halves(self) -> Sequence[str]:
+        """The 16-bit floats that it loads as float32 at little cost, as `shrink_weights` asks of a target."""
+        return ()
+
+    @property
     def lanes(self) -> int:
         """Of a vector of float32, if it has such vectors. `fuse_operators` asks that too."""
         return 0

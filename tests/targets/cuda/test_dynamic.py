@@ -152,3 +152,20 @@ def test_a_hand_schedule_takes_a_symbolic_size():
     for count in (1, 0, 200):
         kernel(x := np.arange(count, dtype="float32"), y := np.empty_like(x))
         np.testing.assert_array_equal(y, 2 * x)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_decoder_in_16_bits(dtype, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, num_hidden_layers=1, **sizes))
+    theirs.to(dtype).save_pretrained(tmp_path)
+    ours, tokens, cache = (
+        tw.from_pretrained(tmp_path, target=TARGET, dtype=dtype),
+        torch.randint(100, (2, 21)),
+        transformers.DynamicCache(),
+    )
+    found = torch.cat([ours(part, past_key_values=cache).logits for part in tokens.split([18, 1, 2], 1)], 1)
+    expected = theirs.double()(tokens).logits.detach()
+    assert found.dtype == dtype and (found - expected).norm() < TOLERANCES[dtype] * expected.norm()

@@ -12,7 +12,9 @@ from torch.fx import Node
 from tilewright.frontends.pytorch.expectations import is_static
 from tilewright.integrations.dynamo.sizes import OpenSizes
 from tilewright.integrations.dynamo.streaming import streamed
+from tilewright.runtime.cuda.kernels import ORDINAL
 
+_GPU = torch.device("cuda", ORDINAL)
 NEEDS_GRADIENTS = (
     "an input or a parameter requires gradients, and Tilewright computes none; "
     "for inference, call the model under torch.no_grad() or torch.inference_mode()"
@@ -35,7 +37,13 @@ class Capture:
         self.weights += range(len(placeholders), len(placeholders) + len(self.attributes))
         self.floats = {n for n, node in enumerate(placeholders) if _is_boxed_float(node)}
         self.sizes = OpenSizes(placeholders)
-        self.objection = _objection(module.graph, self.arguments(examples))
+        tensors = [x for n, x in enumerate(self.arguments(examples)) if torch.is_tensor(x) and n not in self.floats]
+        made = [node.meta.get("example_value") for node in nodes if node.op.startswith("call_")]
+        devices = {x.device for x in (*tensors, *made) if isinstance(x, torch.Tensor)}
+        self.device = _GPU if _GPU in devices else torch.device("cpu")
+        self.objection = _objection(module.graph, self.arguments(examples), self.device)
+        if others := sorted(map(str, devices - {self.device})):
+            self.objection = f'it has a tensor on the device "{others[0]}", and all must be on the CPU or on "{_GPU}"'
 
     def arguments(self, given: Sequence[Any]) -> Sequence[Any]:
         return (*given, *(operator.attrgetter(name)(self.module) for name in self.attributes))
@@ -77,12 +85,12 @@ def _is_boxed_float(node: Node) -> bool:
     return is_boxed and all(user.op == "call_method" and user.target == "item" for user in node.users)
 
 
-def _objection(graph: Any, examples: Sequence[Any]) -> str | None:
+def _objection(graph: Any, examples: Sequence[Any], device: torch.device) -> str | None:
     """Why no call can be taken. Dynamo makes another graph when any of this changes."""
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     if _needs_gradients(graph, calls, examples):
         return NEEDS_GRADIENTS
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled(device.type):
         return "it is called under autocast; convert the module's dtype instead"
     for example in examples:
         if not isinstance(example, torch.Tensor):
@@ -90,8 +98,6 @@ def _objection(graph: Any, examples: Sequence[Any]) -> str | None:
                 return f"it takes a {type(example).__name__}, which is neither a tensor nor a number"
         elif type(example) not in (torch.Tensor, torch.nn.Parameter):
             return f"it takes a {type(example).__name__}, and only plain tensors are supported"
-        elif example.device.type != "cpu":
-            return f'it takes a tensor on the device "{example.device}", and only the CPU is supported'
         elif example.layout != torch.strided or example.is_nested or example.is_quantized:
             return "it takes a sparse, nested or quantised tensor"
     modes = [node.args[0] for node in calls if _name(node) == "_set_grad_enabled"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -10,9 +9,9 @@ import numpy as np
 
 from tilewright import te
 from tilewright.dtypes import Array
-from tilewright.runtime import abi
-from tilewright.runtime.memory import address
-from tilewright.runtime.program import Step
+from tilewright.runtime import abi, forks
+from tilewright.runtime.cuda.queueing import current_stream, on_stream
+from tilewright.runtime.program import CPU, Step
 from tilewright.runtime.vm.frames import Code, Frame
 from tilewright.runtime.vm.kernels import Kernels
 from tilewright.runtime.vm.translation import translate_calls
@@ -36,28 +35,30 @@ class Checksums:
     """
 
     def __init__(self, runs: Sequence[tuple[int, int]], target: Target) -> None:
-        sources = [target.generate(function) for function in (_sum_pages(), _copy_bytes())]
+        """The memory is that of the target's device."""
+        sources = [target.generate(function(target)) for function in (_sum_pages, _copy_bytes)]
         sum_pages, copy_bytes = (source.symbol for source in sources)
         steps: list[Step] = []
         self._ends, used = [0], 0
         for start, nbytes in runs:
-            head = min(-start % _WORD_BYTES, nbytes)
+            skipped = start % (unit := max(_WORD_BYTES, target.alignment))  # A kernel is given aligned pointers.
+            head = min(-skipped % unit, nbytes)
             pages, tail = divmod(nbytes - head, PAGE)
-            for kernel, at, keys, count, written in (
-                (copy_bytes, start, [], head, head),
-                (sum_pages, start + head, [(abi.NOTHING, address(_KEYS))], pages, pages * _WORD_BYTES),
-                (copy_bytes, start + nbytes - tail, [], tail, tail),
+            for kernel, at, keys, sizes, written in (
+                (copy_bytes, start - skipped, [], (skipped, head), head),
+                (sum_pages, start + head, [(abi.FIRST_PORT + 1, 0)], (pages,), pages * _WORD_BYTES),
+                (copy_bytes, start + nbytes - tail, [], (0, tail), tail),
             ):
-                if count:
-                    arguments = (abi.NOTHING, at), *keys, (abi.FIRST_PORT, used), (abi.NOTHING, count)
-                    steps.append(Step(kernel, arguments, kernel, ()))
+                if written:
+                    arguments = (abi.NOTHING, at), *keys, (abi.FIRST_PORT, used), *((abi.NOTHING, n) for n in sizes)
+                    steps.append(Step(kernel, arguments, kernel, (), device=target.device))
                     used += abi.aligned(written)
             self._ends.append(used)
         code = {source.symbol: target.compile(source) for source in sources}
-        kernels = Kernels(steps, code, target.device, support_code(target), target.threads)
-        self._frame = Frame(Code(translate_calls(steps, [used], [0]), kernels))
+        self._kernels = Kernels(steps, code, target.device, support_code(target), target.threads)
+        self._frame = Frame(Code(translate_calls(steps, [used, _KEYS.nbytes], [0]), self._kernels))
         self._frame.perform("size")
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._first, self._latest = (np.zeros(used // _WORD_BYTES, np.uint64) for _ in range(2))
         self._measure(self._first)
 
@@ -71,11 +72,13 @@ class Checksums:
         return [position for position, (start, end) in enumerate(spans) if differs[start:end].any()]
 
     def _measure(self, sums: Array) -> None:
-        self._frame.bind([sums])
-        self._frame.run()
+        self._frame.bind([sums, _KEYS])
+        segments = self._kernels.segments.values()
+        with on_stream(segments, current_stream() if segments else None):
+            self._frame.run()
 
 
-def _sum_pages() -> Function:
+def _sum_pages(target: Target) -> Function:
     pages, k = te.var("pages"), te.reduce_axis((0, _WORDS), name="k")
     words, keys = te.placeholder((pages, _WORDS), "uint64", "words"), te.placeholder((_WORDS,), "uint64", "keys")
 
@@ -84,15 +87,18 @@ def _sum_pages() -> Function:
 
     sums = te.compute((pages,), lambda page: te.sum(product_of_halves(words[page, k] + keys[k]), axis=k), "sums")
     s = create_schedule(sums.op)
-    s[sums].parallel(s[sums].split(sums.op.axis[0], 16)[0])
-    s[sums].vectorize(s[sums].split(k, 16)[1])
+    if target.device == CPU:  # Its rules would take several pages at a time, which reads memory more slowly.
+        s[sums].parallel(s[sums].split(sums.op.axis[0], 16)[0])
+        s[sums].vectorize(s[sums].split(k, 16)[1])
+    else:
+        target.schedule(s)
     return lower(s, [words, keys, sums], "sum_pages")
 
 
-def _copy_bytes() -> Function:
-    count = te.var("count")
-    source = te.placeholder((count,), "uint8", "source")
-    copy = te.compute((count,), lambda at: source[at], "copy")
+def _copy_bytes(target: Target) -> Function:
+    skipped, count = te.var("skipped"), te.var("count")
+    source = te.placeholder((skipped + count,), "uint8", "source")
+    copy = te.compute((count,), lambda at: source[skipped + at], "copy")
     s = create_schedule(copy.op)
-    s[copy].vectorize(s[copy].split(copy.op.axis[0], 32)[1])
-    return lower(s, [source, copy], "copy_bytes")
+    target.schedule(s)
+    return lower(s, [skipped, count, source, copy], "copy_bytes")

@@ -24,7 +24,7 @@ def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
         return tensor
     if all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, own, strides)):
         return tensor.as_strided(tensor.shape, strides)
-    return _filled(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu"), tensor)
+    return _filled(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device), tensor)
 
 
 def run_of_memory(tensor: Any) -> tuple[int, int]:

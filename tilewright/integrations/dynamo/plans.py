@@ -37,8 +37,13 @@ class _Compiled:
     writes: Sequence[Node]
 
     def run(self, values: dict[Node, Any]) -> None:
-        arrays = self.model.run({node.name: from_tensor(values[node]) for node in self.reads})
-        values.update(zip(self.writes, map(to_tensor, arrays)))
+        results = self.model.run({node.name: _as_input(values[node]) for node in self.reads})
+        values.update(zip(self.writes, [x if torch.is_tensor(x) else to_tensor(x) for x in results]))
+
+
+def _as_input(tensor: Any) -> Any:
+    """On the CPU, a call with arrays is the quickest."""
+    return tensor if tensor.is_cuda else from_tensor(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +74,7 @@ class Plan:
             builder = self._builder(trace.program, arguments, weights, compiler)
             self._steps = builder.compiled(calls_of(trace.program))
         except REFUSALS:
-            if trace.guards:  # Only a trace for fixed shapes is divided.
+            if trace.guards or trace.device.type != "cpu":  # Only a trace for fixed shapes on the CPU is divided.
                 raise
             builder = self._builder(trace.divisible, arguments, weights, compiler)
             self._steps = list(builder.divided(_groups(calls_of(trace.divisible)), self.left_out))
@@ -92,6 +97,8 @@ class Plan:
             for node in dropped:
                 values.pop(node, None)
         outputs = [values[node] for node in self._outputs]
+        if trace.device.type != "cpu":  # One that is made of constants alone is not there yet.
+            outputs = [x.to(trace.device) for x in outputs]
         for n, new in zip(trace.written, outputs):
             arguments[n].copy_(new)
         tensors = iter(trace.layouts.apply(outputs[len(trace.written) :], arguments, sizes))
@@ -104,7 +111,7 @@ class Plan:
         self._inputs = {node: n for node, n in bound.items() if isinstance(n, int)}
         self._literals = {node: x for node, x in bound.items() if node not in self._inputs}
         self._outputs = list(program.graph.output_node().args[0])
-        constants = {node: arguments[n] for node, n in self._inputs.items() if n in weights}
+        constants = {node: arguments[n].cpu() for node, n in self._inputs.items() if n in weights}
         return _Builder(constants | self._literals, compiler, is_dynamic=bool(self._trace.guards))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.node import map_aggregate
 
 from tilewright.driver.torch_graphs import bind_inputs, calls_of, without_writes
 from tilewright.errors import UnsupportedError
@@ -36,6 +37,7 @@ class Trace:
     layouts: OutputLayouts
     written: tuple[int, ...]  # The arguments whose new values are the program's first outputs.
     guards: Guards | None  # Only with dynamic shapes.
+    device: torch.device  # Of the tensors in its calls.
 
     def sizes_in(self, arguments: Sequence[Any]) -> Values | None:
         """None unless it has dynamic shapes, and holds for the arguments."""
@@ -66,7 +68,7 @@ def trace(capture: Capture, arguments: Sequence[Any], *, is_dynamic: bool = Fals
     module.forward = forward
     with _EXPORTING, torch.inference_mode(False), torch.no_grad():
         # Nothing reads these, so they cost addresses and no memory.
-        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in given]
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in given]
         with torch_failures("torch.export cannot trace it"):
             shapes = capture.sizes.dynamic_shapes(positions) if is_dynamic else None
             exported = torch.export.export(module, tuple(examples), dynamic_shapes=shapes, strict=False)
@@ -85,7 +87,7 @@ def trace(capture: Capture, arguments: Sequence[Any], *, is_dynamic: bool = Fals
     with torch_failures("PyTorch cannot state its guards"):
         guards = _guards(exported, program, positions, capture.weights) if is_dynamic else None
     layouts.computes |= bool(written)
-    return Trace(program, positions, tuple(results), layouts, written, guards)
+    return Trace(program, positions, tuple(results), layouts, written, guards, capture.device)
 
 
 def _draws_in_vain(graph: Any, *, is_used: bool = True) -> bool:
@@ -120,10 +122,23 @@ def _written(program: Any, positions: Sequence[int]) -> tuple[int, ...]:
     return tuple(by_name[spec.target] for spec in specs)
 
 
+def _on_cpu(argument: Any) -> Any:
+    is_gpu = isinstance(argument, torch.device | str) and str(argument) in ("cuda", "cuda:0")
+    return torch.device("cpu") if is_gpu else argument
+
+
 class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: Any, attributes: dict[str, Any]) -> None:
         super().__init__(module)
         self._attributes, self.extra_traceback = attributes, False
+
+    def fetch_args_kwargs_from_env(self, n: Any) -> Any:
+        """A GPU's graph is traced on the CPU."""
+        args, kwargs = super().fetch_args_kwargs_from_env(n)
+        return map_aggregate(args, _on_cpu), map_aggregate(kwargs, _on_cpu)
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return args[0] if target == "cuda" else super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(target, "__name__", "")

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.integrations.dynamo.checksums import Checksums
 from tilewright.integrations.dynamo.layouts import run_of_memory
+from tilewright.runtime.cuda.dlpack import is_capturing
 from tilewright.targets import Target
 
 MAX_RECOMPILATIONS = 2  # In a row, for new weights. The next change turns the tensors that changed into inputs.
@@ -36,7 +37,7 @@ class Snapshot:
         if found := [n for n, stamp in zip(self.positions, self._stamps) if _stamp(arguments[n]) != stamp]:
             return found
         # Only now is it certain that the memory is still there.
-        return [self.positions[n] for n in self._sums.changed()] if self._sums else []
+        return [self.positions[n] for n in self._sums.changed()] if self._sums and not is_capturing() else []
 
     def replaced(self, arguments: Sequence[Any]) -> list[int]:
         known = zip(self.positions, self._blocks)

@@ -23,7 +23,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], model_class: Any = N
     require_extra("transformers", "tw.from_pretrained takes a model of transformers")
     from tilewright.integrations.pretrained.loading import open_network
 
-    ours = {name: options.pop(name) for name in _OPTIONS if name in options}
+    ours = {name: options.pop(name) for name in (*_OPTIONS, "check_weights") if name in options}
     if unfit := sorted(options.keys() & {*inspect.signature(tilewright.compile).parameters, "trust_remote_code"}):
         raise OptionError(
             f"from_pretrained takes no {unfit[0]}; of the options of compile it takes {', '.join(_OPTIONS)}"

@@ -15,6 +15,7 @@ from tilewright.dtypes import Array
 from tilewright.errors import InputError
 from tilewright.integrations.pretrained.parts import Part
 from tilewright.runtime.model import change_state
+from tilewright.runtime.tensors import to_tensor
 
 
 class Conversation:
@@ -40,7 +41,7 @@ class Conversation:
         cache.layers = [StateLayer(conversation, number) for number in range(layers)]
         return conversation
 
-    def extend(self, tokens: Array, mask: Array | None, *others: Array) -> Array:
+    def extend(self, tokens: Array, mask: Array | None, *others: Any) -> Any:
         """The logits. `mask` also covers the earlier tokens."""
         past = self.mask.shape[1]
         mask = np.ones((len(tokens), past + tokens.shape[1]), np.int64) if mask is None else mask
@@ -51,7 +52,7 @@ class Conversation:
                 f"the attention mask must be that of the {past} tokens in the cache, and then of the new ones, "
                 f"as [batch, tokens]; it has the shape {list(mask.shape)}"
             )
-        logits: Array = self.model(tokens, mask[:, past:], *others)
+        logits = self.model(tokens, mask[:, past:], *others)
         self.mask = mask.copy()
         return logits
 
@@ -76,7 +77,7 @@ class StateLayer(DynamicLayer):  # type: ignore[misc]
 
     def _part(self, offset: int) -> Any:
         arrays = [*self.conversation.model.state.values()]
-        return torch.from_numpy(arrays[self.conversation.buffers + 2 * self._number + offset])
+        return to_tensor(arrays[self.conversation.buffers + 2 * self._number + offset])
 
     def _change(self, function: Callable[[Array, int], Array]) -> None:
         if self._number == 0:
@@ -86,11 +87,11 @@ class StateLayer(DynamicLayer):  # type: ignore[misc]
         return int(self.conversation.mask.shape[1])
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if not np.array_equal(rows := beam_idx.numpy(), np.arange(len(self.conversation.mask))):
+        if not np.array_equal(rows := beam_idx.cpu().numpy(), np.arange(len(self.conversation.mask))):
             self._change(lambda x, _: x[rows])
 
     def batch_select_indices(self, indices: Any) -> None:
-        self._change(lambda x, _: x[np.asarray(indices)])
+        self._change(lambda x, _: x[torch.as_tensor(indices).cpu().numpy()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._change(lambda x, _: x.repeat(repeats, 0))

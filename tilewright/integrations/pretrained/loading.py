@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from tilewright.dtypes import HALVES
 from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.frontends.pytorch.exporting import torch_failures
 from tilewright.integrations.pretrained.network import with_compiled_forward
@@ -20,18 +21,28 @@ def open_network(name: str, model_class: Any, options: Mapping[str, Any], others
     if name.startswith((".", "/")) and not Path(name).is_dir():  # No name on the hub starts so.
         raise FileError(f"there is no folder {name}")
     others = dict(others)
-    for dtype in (others.pop("dtype", None), others.pop("torch_dtype", None)):
-        if dtype not in (None, "auto", "float32", torch.float32):
-            raise OptionError(f"a model is computed in float32, not {dtype}; see the options weights and precision")
+    is_for_gpu = str(others.get("device_map")) in ("cuda", "cuda:0", "0") and others.pop("device_map") is not None
+    given = others.pop("dtype", others.pop("torch_dtype", None))
+    dtype = str("float32" if given in (None, "auto") else given).removeprefix("torch.")
+    if dtype != "float32" and not (dtype in HALVES and (is_for_gpu or str(options.get("target")).startswith("cuda"))):
+        raise OptionError(
+            f"a model is computed in float32, or for a GPU in {' or '.join(HALVES)}, not {given}; "
+            "see the options target, weights and precision"
+        )
+    network = _open(name, model_class, options, others, getattr(torch, dtype))
+    return network.cuda() if is_for_gpu else network
+
+
+def _open(name: str, model_class: Any, options: Mapping[str, Any], others: Mapping[str, Any], dtype: Any) -> Any:
     is_compiled = Path(name, INDEX).is_file()
     with torch_failures(f"transformers cannot load {name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **others)
         model_class = model_class or _class_of(config)
         if not is_compiled:
-            network = model_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, **others)
+            network = model_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, **others)
             return with_compiled_forward(network.eval(), Parts(options))
         with torch.device("meta"):  # The weights are in the compiled files.
-            network = _class_of(config)(config).eval()
+            network = _class_of(config)(config).eval().to(config.dtype or dtype)
         if network.can_generate():
             network.generation_config = transformers.GenerationConfig.from_pretrained(name)
     if options.keys() - {"threads"}:

@@ -34,13 +34,14 @@ from tilewright.integrations.pretrained.watching import Watch
 _IDLE = ("return_dict", "use_cache", "cache_position")  # A cache knows its own length.
 _OF_GENERATE = ("tokenizer", "assistant_tokenizer", "is_first_iteration", "next_sequence_length")  # It leaks them.
 _OF_A_STEP = {"input_ids", "attention_mask", "position_ids", "cache", "logits_to_keep"}
+_MOVES = {"cpu": "cpu", "cuda": "cuda", "half": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64}
 _CONFIGURED = ("output_attentions", "output_hidden_states", "return_dict")
 
 
 def with_compiled_forward(network: Any, parts: Parts) -> Any:
     """It stays an instance of its class, so that `generate` and `pipeline` work as they do."""
     generates = network.can_generate()
-    network.__class__, network._parts, parts.watch = _subclass(network.__class__), parts, Watch(network)
+    network.__class__, network._parts, parts.watch = _subclass(network.__class__), parts, Watch(network, parts.options)
     _replace_forward(network, partial(_decode if generates else _call, network, "model", network))
     if generates and network.config.is_encoder_decoder:
         _replace_forward(encoder := network.get_encoder(), partial(_call, network, "encoder", encoder))
@@ -64,15 +65,16 @@ def _subclass(kind: Any) -> Any:
 
     def restore(self: Any, state: Any) -> None:
         kind.__setstate__(self, state[0])
-        self._parts.watch = Watch(self, state[1])
+        self._parts.watch = Watch(self, self._parts.options, state[1])
 
     members = {
         "__module__": kind.__module__,
         "__reduce_ex__": reduce,
         "__setstate__": restore,
-        "device": torch.device("cpu"),
-        "to": _stays,
-        **{name: partialmethod(_stays, name) for name in ("half", "bfloat16", "double", "cuda")},
+        "_device": torch.device("cpu"),
+        "device": property(lambda self: self._device),
+        "to": _move,
+        **{name: partialmethod(_move, place) for name, place in _MOVES.items()},
         "train": train,
         "save_pretrained": lambda self, folder, **_: _save(self, self._parts, folder),
         "__tilewright_tune__": lambda self, **options: _tune(self, self._parts, options),
@@ -167,18 +169,23 @@ def _decode(network: Any, label: str, module: Any, given: Mapping[str, Any]) -> 
     if "position_ids" not in own and step.form["positions"] == "mask" and "attention_mask" in own:
         own["position_ids"] = positions_in(own["attention_mask"])[:, -own["input_ids"].shape[-1] :]
 
-    tokens = own["input_ids"].long().numpy()
-    mask, positions = (own[name].long().numpy() if name in own else None for name in ("attention_mask", "position_ids"))
+    tokens = _integers(own["input_ids"])
+    mask, positions = (_integers(own[name]) if name in own else None for name in ("attention_mask", "position_ids"))
     if tokens.ndim != 2:
         raise InputError(f"the tokens must be [batch, length], not {list(tokens.shape)}")
     new, wanted = np.arange(tokens.shape[1]), own.get("logits_to_keep", 0)
     positions = np.broadcast_to(new + conversation.mask.shape[1] if positions is None else positions, tokens.shape)
-    kept = new[-wanted:] if isinstance(wanted, int) else wanted.numpy()
-    logits = torch.from_numpy(conversation.extend(tokens, mask, positions, kept, *[x.numpy() for x in beyond]))
+    # One tensor among the inputs makes the logits one, on the same device.
+    kept = torch.as_tensor(new[-wanted:] if isinstance(wanted, int) else wanted, device=own["input_ids"].device)
+    logits = conversation.extend(tokens, mask, positions, kept, *beyond)
     cache = None if given.get("use_cache") is False else cache
     if has_encoder:
         return Seq2SeqLMOutput(logits=logits, encoder_last_hidden_state=encoded, **{CACHE: cache})
     return CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
+
+
+def _integers(tensor: Any) -> Any:
+    return tensor.cpu().long().numpy()
 
 
 def _is_packed(given: Mapping[str, Any]) -> bool:
@@ -205,11 +212,19 @@ def _crossed(parts: Parts, network: Any, cache: Any, encoded: Any) -> list[Any]:
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
-def _stays(network: Any, *places: Any, **named: Any) -> Any:
-    if any(str(each) not in ("cpu", "torch.float32", "None") for each in (*places, *named.values())):
-        raise UnsupportedError(
-            "a compiled model takes float32 tensors on the CPU; see the options target and precision"
-        )
+def _move(network: Any, *places: Any, non_blocking: bool = False, **named: Any) -> Any:
+    """The original's weights stay where they are. Only the tensors that `generate` makes follow."""
+    for place in (str(each) for each in (*places, *named.values()) if each is not None):
+        if place in ("cuda", "cuda:0", "0"):
+            network._parts.use_gpu()
+            network._device = torch.device("cuda", 0)
+        elif place == "cpu":
+            network._device = torch.device("cpu")
+        elif place != str(network.dtype):
+            raise UnsupportedError(
+                f"a compiled model takes {str(network.dtype)[6:]} tensors on the CPU or the first GPU, not {place}; "
+                "see the options dtype and precision"
+            )
     return network
 
 

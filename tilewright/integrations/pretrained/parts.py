@@ -15,8 +15,9 @@ from tilewright.errors import FileError, OptionError, UnsupportedError
 from tilewright.files import write_atomically
 from tilewright.integrations.pretrained.watching import Watch
 from tilewright.runtime import forks
-from tilewright.runtime.model import Model, load
+from tilewright.runtime.model import Model, first_program, load
 from tilewright.runtime.tensors import from_tensor
+from tilewright.targets import parse_target
 
 INDEX, VERSION = "tilewright.json", 1
 
@@ -58,6 +59,19 @@ class Parts:
         """A lock and a watch mean nothing in a copy, whose network makes a new watch."""
         return Parts, (self.options, {}, self.is_loaded), {"known": dict(self.known)}
 
+    @property
+    def _of_compile(self) -> dict[str, Any]:
+        return {name: x for name, x in self.options.items() if name != "check_weights"}
+
+    def use_gpu(self) -> None:
+        """Unless a target has been named, the GPU becomes it."""
+        if not (self.is_loaded or "target" in self.options):
+            self.options, self.known = {**self.options, "target": "cuda"}, {}
+        programs = [first_program(part.model) for part in self.known.values()]
+        machines = [x.machine for x in programs if x] or [parse_target(self.options.get("target", "cpu")).machine]
+        if not all(machine.is_gpu for machine in machines):
+            raise UnsupportedError(f"the model is compiled for {machines[0].name}, and cannot move to a GPU")
+
     def follow(self, network: Any) -> None:
         """Forget the code if the network's weights have changed."""
         with self._compiling:  # Tracing replaces them for a while.
@@ -66,7 +80,7 @@ class Parts:
                     raise UnsupportedError(
                         "the model is compiled already, so its weights cannot change; change the one it was saved from"
                     )
-                self.known, self.watch = {}, Watch(network)
+                self.known, self.watch = {}, Watch(network, self.options)
 
     def get(self, key: str, trace: Callable[[], Traced]) -> Part:
         if key not in self.known:
@@ -82,7 +96,7 @@ class Parts:
             )
         with _tracing():
             traced = trace()
-        return Part(tilewright.compile(traced.graph, **self.options), traced.form, trace)
+        return Part(tilewright.compile(traced.graph, **self._of_compile), traced.form, trace)
 
     def tune(self, options: Mapping[str, Any]) -> Any:
         """Each part in turn, with an equal share of the budget. The result is that of the last."""
@@ -92,7 +106,7 @@ class Parts:
             raise OptionError(
                 "a folder that is compiled already cannot be tuned; tune the model that it was saved from"
             )
-        given = {name: x for name, x in self.options.items() if name != "require_tuned"} | dict(options)
+        given = {name: x for name, x in self._of_compile.items() if name != "require_tuned"} | dict(options)
         seconds = given.get("seconds", None if "trials" in given else DEFAULT_SECONDS)
         given |= {"seconds": seconds / len(self.known)} if seconds else {}
         given |= {"trials": max(given["trials"] // len(self.known), 1)} if given.get("trials") else {}

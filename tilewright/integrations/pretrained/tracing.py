@@ -44,7 +44,7 @@ def trace_call(module: Any, tensors: Mapping[str, Any], settings: Mapping[str, A
     for name, x in tensors.items():
         for axis in range(dynamic_axes(name, x)):
             x = torch.cat([x] * (BATCH, LENGTH)[axis], axis) if x.shape[axis] < (2, LENGTH)[axis] else x
-        examples.append(x.clone())
+        examples.append(x.cpu().clone())
 
     def call(*inputs: Any) -> list[Any]:
         leaves: list[Any] = []
@@ -65,7 +65,13 @@ def trace_cross(network: Any, encoded: Any) -> Traced:
         return _contents(cache.cross_attention_cache)
 
     return Traced(
-        _graph(network, call, [torch.zeros(BATCH, SOURCE, encoded.shape[2])], [{0: Dim.AUTO, 1: Dim.AUTO}]), None
+        _graph(
+            network,
+            call,
+            [torch.zeros(BATCH, SOURCE, encoded.shape[2], dtype=encoded.dtype)],
+            [{0: Dim.AUTO, 1: Dim.AUTO}],
+        ),
+        None,
     )
 
 
@@ -90,7 +96,7 @@ def trace_step(network: Any, crossed: Sequence[Any], width: int) -> Traced:
     ones, kept = torch.ones(BATCH, LENGTH, dtype=torch.int64), torch.arange(KEPT)
     source = [torch.ones(BATCH, SOURCE, dtype=torch.int64)] * bool(crossed)
     noise = torch.Generator().manual_seed(0)
-    source += [torch.randn(BATCH, x.shape[1], SOURCE, x.shape[3], generator=noise) for x in crossed]
+    source += [torch.randn(BATCH, x.shape[1], SOURCE, x.shape[3], generator=noise, dtype=x.dtype) for x in crossed]
     with torch_failures("the model cannot decode with a cache of keys and values"), torch.no_grad():
         run(ones, ones, ones, kept, [None, *source[1:]] if source else [], first := _cache())
         if not first.get_seq_length():

@@ -30,6 +30,7 @@ from tilewright.relay_like.passes.recognize_composites import recognize_composit
 from tilewright.relay_like.passes.regroup_norms import regroup_norms
 from tilewright.relay_like.passes.separate_pools import separate_pools
 from tilewright.relay_like.passes.share_tables import share_tables
+from tilewright.relay_like.passes.shrink_weights import shrink_weights
 from tilewright.relay_like.passes.simplify_algebra import simplify_algebra
 from tilewright.relay_like.passes.skip_masked_keys import hide_masked_keys, skip_masked_keys
 from tilewright.relay_like.passes.trim_attention import trim_attention
@@ -74,6 +75,9 @@ class PassTarget(LayoutCosts, ByteProducts, Protocol):
 
     @property
     def multiplies_halves(self) -> bool: ...
+
+    @property
+    def widened_halves(self) -> Sequence[str]: ...
 
     @property
     def lanes(self) -> int: ...
@@ -135,6 +139,7 @@ def _find_pass(name: str, target: PassTarget, sampler: GraphSampler) -> Pass:
         "fit_integer_products": partial(fit_integer_products, target=target),
         "fuse_operators": partial(fuse_operators, widens_freely=target.multiplies_halves, lanes=target.lanes),
         "share_tables": lambda graph: share_tables(graph, target.panel_width),
+        "shrink_weights": partial(shrink_weights, halves=target.widened_halves),
         **target.passes,
     }
     if name not in table:

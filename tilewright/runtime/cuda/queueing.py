@@ -18,6 +18,10 @@ from tilewright.runtime.program import Program
 from tilewright.runtime.tensors import is_tensor
 
 
+def current_stream() -> int:
+    return int(sys.modules["torch"].cuda.current_stream(ORDINAL).cuda_stream)
+
+
 @contextmanager
 def on_stream(segments: Collection[Any], stream: int | None) -> Iterator[None]:
     """It is the caller's turn with these segments of a GPU's."""
@@ -48,8 +52,7 @@ class GpuCall(Placement):
     def running(self, program: Program, segments: Collection[Segment]) -> AbstractContextManager[None]:
         if program.sizing and is_capturing():
             raise UnsupportedError("a CUDA graph can capture no model with dynamic shapes, control flow or state")
-        stream = sys.modules["torch"].cuda.current_stream(ORDINAL).cuda_stream if self.is_pytorchs else None
-        return on_stream(segments, stream)
+        return on_stream(segments, current_stream() if self.is_pytorchs else None)
 
     def results(self, arrays: Sequence[Any]) -> list[Any]:
         return [self._made[array] for array in arrays]
@@ -79,5 +82,5 @@ class TensorCalls:
         addresses = [x.data_ptr() for x in (*tensors, *outputs)]
         if not all(addresses):  # An empty tensor has none.
             return None
-        with on_stream([self._segment], torch.cuda.current_stream(self._device).cuda_stream):
+        with on_stream([self._segment], current_stream()):
             return self._segment.relaunch(addresses) or outputs

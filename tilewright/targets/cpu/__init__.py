@@ -90,9 +90,8 @@ class CpuTarget(Target):
         return tuple(each for name in names for each in (*before.get(name, ()), name))
 
     @property
-    def passes(self) -> Mapping[str, Pass]:
-        halves = ["bfloat16"] + ["float16"] * (self.cpu.is_arm or "f16c" in self.cpu.features)
-        return {"shrink_weights": partial(shrink_weights, halves=halves)}
+    def widened_halves(self) -> Sequence[str]:
+        return ["bfloat16"] + ["float16"] * (self.cpu.is_arm or "f16c" in self.cpu.features)
 
     @property
     def precisions(self) -> Sequence[str]:
