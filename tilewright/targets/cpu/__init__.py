@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.assign_layouts import ImageKernel, Layout
-from tilewright.relay_like.passes.pipeline import Pass
-from tilewright.relay_like.passes.shrink_weights import shrink_weights
 from tilewright.relay_like.types import TensorType
 from tilewright.runtime.libraries import blas_sgemm
 from tilewright.runtime.program import Machine
