@@ -99,7 +99,7 @@ def layer_norm(rows, length):
 class _ChannelsLast:
     """The layout that images have in the middle of a model, whatever would suit the ends of this short one."""
 
-    panel_width, lanes, multiplies_halves, passes = 0, 0, False, {}
+    panel_width, lanes, multiplies_halves, widened_halves, passes = 0, 0, False, (), {}
 
     def layouts(self, image):
         return [Blocked(1, image.shape[1])]

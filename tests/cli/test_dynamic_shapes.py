@@ -130,7 +130,7 @@ def test_sizes_that_miss_a_requirement_are_specialised_but_do_not_verify(command
     ("flags", "cause"),
     [
         ("found.onnx", '"find"'),
-        ("open.onnx --target npu", "only kernels for the CPU"),
+        ("open.onnx --target npu", "cannot take their sizes as they run"),
     ],
 )
 def test_what_could_not_be_saved_is_not_tuned(command, flags, cause):
@@ -150,7 +150,7 @@ def test_verify_finds_a_fault_that_only_large_sizes_have(command, answer, monkey
     sizes = [each["batch"] for each in answer("verify open.onnx --dim batch=1:64")["sizes"]]
     assert sizes[0] == 1 and 4 < sizes[-1] <= 64
     real = DynamicExecutable.run
-    monkeypatch.setattr(DynamicExecutable, "run", lambda self, x: [y + (len(y) > 4) for y in real(self, x)])
+    monkeypatch.setattr(DynamicExecutable, "run", lambda *call: [y + (len(y) > 4) for y in real(*call)])
     assert f"batch={sizes[-1]}" in command("verify open.onnx --dim batch=1:64", 3).out
     command("verify open.onnx --dim batch=9")
 

@@ -251,7 +251,7 @@ def test_an_export_from_before_there_were_checksums(edited):
         ("cpu", {"name": "a b"}, "ASCII letters"),
         ("cpu:x86-64-v3", {"architecture": "aarch64"}, "has code for x86_64"),
         (["cpu:x86-64-v3", "cpu:neoverse-n1"], {}, "aarch64 and x86_64; choose one"),
-        ("cuda:sm_80", {}, "only a model for the CPU"),
+        ("cuda:emulate=true", {}, "emulator"),
     ],
 )
 def test_refusals(target, options, message):

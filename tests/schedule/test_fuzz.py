@@ -16,7 +16,8 @@ from tilewright.schedule import Schedule, Stage
 
 SWEEP, CHUNK = 20_000, 250
 PRIMITIVES = {name for kind in (Schedule, Stage) for name, f in vars(kind).items() if hasattr(f, "is_primitive")}
-PRIMITIVES -= {"winograd", "narrow"}  # The fuzzer compares exactly, and those round. Each has random cases of its own.
+# The fuzzer compares exactly, and those round in their own way. Each has cases of its own.
+PRIMITIVES -= {"winograd", "narrow", "library_gemm"}
 
 
 def python(*arguments, stdin=None, **environment):

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.errors import TargetError
-from tilewright.extras import install_command
 
 T = TypeVar("T")
 
@@ -46,6 +45,8 @@ def blas_sgemm() -> int:
         function = ctypes.CDLL(f"{package.get_lib_dir()}/{package.get_library(fullname=True)}").scipy_cblas_sgemm
     except ImportError:
         if (name := ctypes.util.find_library("openblas")) is None:
+            from tilewright.extras import install_command
+
             raise TargetError(f"libs=blas needs OpenBLAS, which is not installed: {install_command('blas')}") from None
         function = ctypes.CDLL(name).cblas_sgemm
     return ctypes.cast(function, ctypes.c_void_p).value or 0

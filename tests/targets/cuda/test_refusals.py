@@ -25,7 +25,7 @@ def refuses(s, arguments, message, target="cuda:sm_80"):
         ((33, 32), (THREAD_Y, THREAD_X), "32 x 33 x 1 has 1,056 threads, and the limit is 1,024"),
         ((2, 65), (BLOCK_X, VTHREAD), "65 virtual threads; the limit is 64"),
         ((64, 64), (VTHREAD, VTHREAD), "4096 virtual threads; the limit is 64"),
-        ((te.var("n"), 2), (BLOCK_X, THREAD_X), "the size n is symbolic"),
+        ((2, te.var("n")), (BLOCK_X, THREAD_X), "needs a fixed number"),
     ],
 )
 def test_too_many_threads(shape, tags, message):
