@@ -55,6 +55,16 @@ def compare(label: str, ours, theirs, rounds: int) -> None:
     )
 
 
+class Endless:
+    """Far cheaper than `min_new_tokens`."""
+
+    def __init__(self, end):
+        self.end = end
+
+    def __call__(self, _, scores):
+        return scores.index_fill(1, self.end, -torch.inf)
+
+
 def generator(name: str, model):
     """Two inputs take turns, since an encoder keeps its latest result."""
     if "whisper" in name:
@@ -64,7 +74,7 @@ def generator(name: str, model):
         prepare, sources = transformers.AutoTokenizer.from_pretrained(name), [PROMPT, PROMPT.replace("a ", "the ")]
     inputs = cycle([prepare(each, return_tensors="pt") for each in sources])
     end = torch.tensor(model.generation_config.eos_token_id)
-    endless = [lambda _, scores: scores.index_fill(1, end, -torch.inf)]  # Far cheaper than `min_new_tokens`.
+    endless = [Endless(end)]
     return lambda: model.generate(**next(inputs), logits_processor=endless, max_new_tokens=TOKENS, do_sample=False)
 
 

@@ -116,9 +116,10 @@ def test_what_is_no_source(source):
 def test_dump_ir_writes_every_pass_and_kernel(tmp_path):
     tw.compile(dense(), dump_ir=tmp_path / "ir")
     graphs = sorted((tmp_path / "ir").glob("*.twir"))
-    own = ["shrink_weights", "regroup_norms", "separate_pools", "skip_masked_keys"]
-    cut = passes_at(2).index("merge_projections")
-    assert [path.stem[3:] for path in graphs] == ["imported", *passes_at(2)[:cut], *own, *passes_at(2)[cut:]]
+    own = ["regroup_norms", "separate_pools", "skip_masked_keys"]
+    names = [path.stem[3:] for path in graphs]
+    assert names.pop(names.index("merge_projections") - 1) == "shrink_weights"
+    assert names == ["imported", *passes_at(2)[:-2], *own, *passes_at(2)[-2:]]
     assert "fused(" in graphs[-1].read_text()
     kernel = {path.suffix: path.read_text() for path in (tmp_path / "ir" / "kernels").iterdir()}
     assert kernel.keys() == {".te", ".loops", ".ll", ".s"} and "ret" in kernel[".s"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial, partialmethod
+from functools import cache, partial, partialmethod, wraps
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ def _subclass(kind: Any) -> Any:
         generation_config.cache_implementation = None  # Whatever its kind, it would stand for our state.
         return kind._prepare_cache_for_generation(self, generation_config, *given, **named)
 
+    def generate(self: Any, *given: Any, **named: Any) -> Any:
+        with self._parts.following(self):
+            return kind.generate(self, *given, **named)
+
     def train(self: Any, mode: bool = True) -> Any:
         if mode:
             raise UnsupportedError("a compiled model cannot be trained; train the original, and load what it saves")
@@ -76,6 +80,7 @@ def _subclass(kind: Any) -> Any:
         "to": _move,
         **{name: partialmethod(_move, place) for name, place in _MOVES.items()},
         "train": train,
+        **({"generate": wraps(kind.generate)(generate)} if hasattr(kind, "generate") else {}),
         "save_pretrained": lambda self, folder, **_: _save(self, self._parts, folder),
         "__tilewright_tune__": lambda self, **options: _tune(self, self._parts, options),
         "_prepare_cache_for_generation": prepare_cache,

@@ -22,6 +22,7 @@ from tilewright.targets import parse_target
 INDEX, VERSION = "tilewright.json", 1
 
 is_tracing = ContextVar("is_tracing", default=False)  # While it is set, a network runs its own `forward`.
+_followed: ContextVar[Parts | None] = ContextVar("followed", default=None)
 
 
 class Traced(NamedTuple):
@@ -75,12 +76,22 @@ class Parts:
     def follow(self, network: Any) -> None:
         """Forget the code if the network's weights have changed."""
         with self._compiling:  # Tracing replaces them for a while.
-            if self.watch.has_changed():
+            if _followed.get() is not self and self.watch.has_changed():
                 if self.is_loaded:
                     raise UnsupportedError(
                         "the model is compiled already, so its weights cannot change; change the one it was saved from"
                     )
                 self.known, self.watch = {}, Watch(network, self.options)
+
+    @contextmanager
+    def following(self, network: Any) -> Iterator[None]:
+        """Once for all the calls inside."""
+        self.follow(network)
+        token = _followed.set(self)
+        try:
+            yield
+        finally:
+            _followed.reset(token)
 
     def get(self, key: str, trace: Callable[[], Traced]) -> Part:
         if key not in self.known:
