@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from tilewright.schedule import Schedule, create_schedule, lower
     from tilewright.targets import CpuTarget, Target, intrinsics, register_target
     from tilewright.tools.kernel.trial import try_schedule
+    from tilewright.tools.profile.designs import profile
 
 __all__ = [
     "CpuTarget",
@@ -71,6 +72,7 @@ __all__ = [
     "load",
     "lower",
     "onnx_converter",
+    "profile",
     "quantize",
     "register_target",
     "relay_like",
@@ -96,6 +98,7 @@ _HOMES = {
     "schedule": ("Schedule", "create_schedule", "lower"),
     "targets": ("CpuTarget", "Target", "intrinsics", "register_target"),
     "tools.kernel.trial": ("try_schedule",),
+    "tools.profile.designs": ("profile",),
 }
 
 

@@ -130,7 +130,7 @@ def test_sizes_that_miss_a_requirement_are_specialised_but_do_not_verify(command
     ("flags", "cause"),
     [
         ("found.onnx", '"find"'),
-        ("open.onnx --target npu", "cannot take their sizes as they run"),
+        ("open.onnx --target npu", "shape buckets need a range"),
     ],
 )
 def test_what_could_not_be_saved_is_not_tuned(command, flags, cause):

@@ -36,6 +36,7 @@ LINES = {
     "generate": "./{m} a --tokens 2",
     "bench": f"{{m}}.twm {QUICK}",
     "profile": f"{{m}}.twm {QUICK} --trace t.json",
+    "sweep": "{m}_q.onnx --vary cores=1",
     "kernel": "{m}.onnx matmul_relu_2x4",
     "verify": "{m}.onnx",
     "export": "{m}.twm -o library",
@@ -53,7 +54,7 @@ LINES = {
     "demo": "--seconds 1",
     "doctor": "",
 }
-SLOW = ("generate", "quantize", "tune", "demo", "doctor")
+SLOW = ("generate", "sweep", "quantize", "tune", "demo", "doctor")
 MEANINGS = {
     "output": str | None,
     "log": str | dict | None,
@@ -93,7 +94,7 @@ def test_every_option_of_compile_is_a_flag_of_every_command_that_compiles():
     assert {each.name: each.default for each in fields(CompileOptions)} == taken
     lacking = {
         name: COMPILING - set(flags_of(COMMANDS[name]))
-        for name in ("tune", "run", "bench", "profile", "kernel", "verify")
+        for name in ("tune", "run", "bench", "profile", "sweep", "kernel", "verify")
     }
     assert {name: flags for name, flags in lacking.items() if flags} == {"tune": {"--require-tuned"}}
 
@@ -109,6 +110,8 @@ def files(command):
 def test_json_is_one_object_whose_keys_mean_the_same(command, files, name):
     if name == "generate":
         save_small_language_model("m")
+    if name == "sweep":
+        command("quantize m.onnx --calibration x.npy -o m_q.onnx")
     result = json.loads(command(f"{name} {LINES[name].format(m='m')} --json").out, parse_constant=pytest.fail)
     assert ("output" in result) == ("--output" in flags_of(COMMANDS[name]))
     assert all(isinstance(result[key], kind) for key, kind in MEANINGS.items() if key in result)

@@ -25,6 +25,7 @@ from tilewright.tuning_logs import GraphDecision, TuningLog
 
 # How often a change of each kind pays, roughly. It orders the search.
 PROMISE = {"chain": 3, "merged": 3, "banded": 3, "separable": 3, "fused_transpose": 2, "layout": 1, "epilogue": 0.2}
+PROMISE |= {"stages": 4, "groups": 2, "strips": 2}
 MIN_SHARE = 0.01  # Of the model's time, that the kernels of a decision must take.
 AT_ONCE = 8  # Decisions that a candidate plan changes.
 MIN_GAIN, MIN_GAIN_IN_PLACE = 0.02, 0.01  # Of a region's time.
@@ -140,6 +141,34 @@ class GraphSearch:
 
     def _record(self, change: _Change, *, retired: bool) -> GraphDecision:
         return GraphDecision.of(change.name, self._target, change.value, change.ratio, retired=retired, job=self._job)
+
+
+class ExactGraphSearch(GraphSearch):
+    """For a simulator. Its cycles are exact, so each change is judged by itself, on the whole model."""
+
+    def run(self, start: Plan, program: Program, deadline: float, trials: float, tolerance: float) -> Plan:
+        best, least, waiting, kept = start, self._seconds(program), self._untried(start), dict[str, _Change]()
+        while waiting and time.monotonic() < deadline and self.trials < trials:
+            change = waiting.pop(0)
+            self.trials += 1
+            if change.name not in best.sampler.decisions or (plan := self._plan(best, [change])) is None:
+                continue
+            try:
+                seconds = self._seconds(self._builds.program(plan.graph))
+            except TilewrightError:
+                continue
+            change.ratio = seconds / least
+            self._log.set_decisions([self._record(change, retired=True)])
+            if seconds < least:
+                best, least, kept[change.name] = plan, seconds, change
+        standing = {each.name: each for each in self._log.decisions(self._target, standing=True)}
+        self._replaced = [standing[name] for name in kept if name in standing]
+        self._kept = [self._record(change, retired=False) for change in kept.values()]
+        self._log.set_decisions(self._kept)
+        return best
+
+    def _seconds(self, program: Program) -> float:
+        return max(race.seconds(0), 1e-12) if (race := self._builds.race([program])) else math.inf
 
 
 def _apart(changes: Sequence[_Change]) -> list[_Change]:

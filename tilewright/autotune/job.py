@@ -19,7 +19,7 @@ from tilewright.autotune.builds import Builds, Race
 from tilewright.autotune.calibration import Batch
 from tilewright.autotune.changes import Change, list_changes
 from tilewright.autotune.end_to_end import MAX_BUILDS, EndToEnd
-from tilewright.autotune.graph_search import GraphSearch
+from tilewright.autotune.graph_search import ExactGraphSearch, GraphSearch
 from tilewright.autotune.mixtures import MixtureSearch
 from tilewright.autotune.plans import Plan, Planning
 from tilewright.autotune.preparation import Tasks
@@ -82,7 +82,8 @@ class Job:
 
         plan, graph_search = start, None
         if planning and self._end - time.monotonic() > MIN_GRAPH_SECONDS:
-            graph_search = GraphSearch(planning, self._tasks, builds, self._log, brief.decisions_key, tuner.job)
+            search = ExactGraphSearch if builds.target.simulation else GraphSearch
+            graph_search = search(planning, self._tasks, builds, self._log, brief.decisions_key, tuner.job)
             most = brief.trials // TRIALS_PER_GRAPH_TRIAL if brief.trials < math.inf else math.inf
             plan = graph_search.run(start, program, self._until(GRAPH_SHARE), most, TOLERANCES[brief.precision])
             program = program if plan is start else builds.program(plan.graph)

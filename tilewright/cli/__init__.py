@@ -24,6 +24,7 @@ from tilewright.cli import (
     logs,
     quantizing,
     running,
+    sweeping,
     timing,
     verifying,
 )
@@ -47,6 +48,7 @@ app.command("run")(running.run_model)
 app.command("generate")(generating.generate_text)
 app.command("bench")(timing.bench_model)
 app.command("profile")(timing.profile_model)
+app.command("sweep")(sweeping.sweep_designs)
 app.command("kernel")(kernels.write_kernel)
 app.command("verify")(verifying.verify_model)
 app.command("quantize")(quantizing.quantize_model)

@@ -12,7 +12,7 @@ from tilewright.cli.printing import show_result
 
 
 def export_model(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A .twm file for the CPU.", readable=False)],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A .twm file.", readable=False)],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
     form: Annotated[str, Option("--format", help="c: an object file; shared: a linked .so as well.")] = "c",
     name: Annotated[str | None, Option(help="Functions start with tw_NAME_. By default, the file's name.")] = None,

@@ -21,14 +21,17 @@ def show_npu_profile(profile: NpuProfile, call: Mapping[str, Any], *, slowest_fi
     if as_json:
         rows = [{**{k: v for k, v in vars(each).items() if k != "figures"}, **vars(each.figures)} for each in layers]
         hardware = profile.hardware if profile.simulators else None
-        show_json({**_latency_fields(profile), **call, **vars(profile.total), "hardware": hardware, "layers": rows})
+        whole = {key: getattr(profile, key) for key in ("utilization", "limit", "loads", "energy", "energy_parts")}
+        whole |= {**_latency_fields(profile), **call, **vars(profile.total)}
+        show_json({**whole, "hardware": hardware, "layers": rows})
     else:
         _show_table(profile, layers)
 
 
 def _latency_fields(profile: NpuProfile) -> dict[str, Any]:
     cycles, host = profile.total.cycles, profile.total.host_cycles
-    return {"latency": profile.seconds(cycles), "cycles": cycles, "host_cycles": host, "cpu_steps": profile.cpu_steps}
+    fields = {"latency": profile.seconds(cycles), "cycles": cycles, "host_cycles": host, "cpu_steps": profile.cpu_steps}
+    return fields if profile.interval is None else fields | {"interval": profile.interval}
 
 
 def _show_table(profile: NpuProfile, layers: Sequence[LayerProfile]) -> None:

@@ -103,6 +103,7 @@ Plugins = Annotated[
         readable=False,
     ),
 ]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write a page, with plots.")]
 Inputs = Annotated[
     list[str] | None,
     Option(

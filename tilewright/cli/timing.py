@@ -85,7 +85,7 @@ def profile_model(
     runs: Runs = None,
     sort: Annotated[Order, Option(help="The slowest kernel first, or in the order of execution.")] = Order.TIME,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = None,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the graph, plots and loops.")] = None,
+    html: options.Html = None,
     *,
     flags: CompileOptions,
     as_json: options.Json = False,

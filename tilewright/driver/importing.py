@@ -15,7 +15,10 @@ from tilewright.relay_like.dimensions import DynamicShapes
 from tilewright.relay_like.passes.guard_state import guard_state
 from tilewright.runtime.model import Answer, Shapes
 from tilewright.runtime.ports import Port
+from tilewright.runtime.sizing import MAX_SIZE
 from tilewright.targets import Target
+
+NO_GRAPH = "this target cannot pad tensor expressions to the sizes of buckets"
 
 
 def first_import(source: Source, inputs: Sequence[Port], target: Target) -> tuple[Imported | None, str]:
@@ -28,18 +31,28 @@ def first_import(source: Source, inputs: Sequence[Port], target: Target) -> tupl
             return Imported(guard_state(graph)), ""
         return imported, "it is compiled for its values" * bool(source.state)
     if fixed is None or source.state:
-        if not target.takes_sizes:
+        unbounded = [x for port in inputs for x in port.shape or () if isinstance(x, str) and not _is_bounded(source, x)]
+        if not (target.takes_sizes or target.pads_sizes):
             cause = "this target's kernels cannot take their sizes as they run"
+        elif unbounded and not target.takes_sizes:
+            cause = f"this target's shape buckets need a range for each dimension, as in --dim {unbounded[0]}=1:128"
         elif unranked := [port.name for port in inputs if port.shape is None]:
             cause = f"the input {unranked[0]!r} has no known number of dimensions"
         else:
             # Guards that the model may not need keep the sizes simple, and so the kernels fast.
             for exact in (False, True):
                 try:
-                    return source.for_any_size(source.facts(inputs, exact=exact)), ""
+                    imported = source.for_any_size(source.facts(inputs, exact=exact))
+                    if not target.takes_sizes and (why := target.cannot_pad(imported.graph) if imported.graph else NO_GRAPH):
+                        raise NeedsFixedSizes(why)
+                    return imported, ""
                 except NeedsFixedSizes as error:
                     cause = cause or str(error)
     return None if fixed is None else import_for_shapes(source, fixed, target), cause
+
+
+def _is_bounded(source: Source, dimension: str) -> bool:
+    return dimension in source.ranges and source.ranges[dimension].most < MAX_SIZE
 
 
 def import_for_shapes(source: Source, shapes: Shapes, target: Target) -> Imported:

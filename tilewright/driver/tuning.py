@@ -51,7 +51,7 @@ class Tuning:
         self._log_buckets()
 
         # Names of kernels depend on the graph, so a job that is given some leaves that alone.
-        is_free = not (kernels or compiler.has_schedules or target.simulation)
+        is_free = not (kernels or compiler.has_schedules or (target.simulation and settings.template))
         self._planning = _planning(self._planner, compiler.precision) if is_free else None
         self._records = Records(target, log, use_shipped=settings.shipped)
         self._groupings: Sequence[KernelGraph] = ()

@@ -93,8 +93,6 @@ def _exportable(variants: Sequence[Program], architecture: str | None) -> list[P
         raise UnsupportedError(f"the model calls {needed[0]}, and an export needs no library; compile it without libs=")
     if variants[0].device == "cuda":
         variants = [_on_host(variants[0], architecture)]
-    elif any(not program.is_native for program in variants):
-        raise UnsupportedError("only a model for the CPU or a GPU can be exported to C, and this one is for the NPU")
     present = sorted({program.machine.architecture for program in variants})
     if architecture not in present and (architecture or len(present) > 1):
         raise OptionError(f"the model has code for {' and '.join(present)}; choose one of those with --architecture")

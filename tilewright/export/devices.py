@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 from tilewright.runtime import abi
 from tilewright.runtime.cuda.kernels import GpuKernel, fold
-from tilewright.runtime.program import Program, Step
+from tilewright.runtime.cycles import handover_cycles, host_cycles
+from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.program import CPU, Program, Step
 from tilewright.runtime.vm.blocks import Block
 from tilewright.runtime.vm.bytecode import STEP, STEP_FAILED, ZERO, Assembler, Op, Register, base
 from tilewright.runtime.vm.sizes import OPERATIONS
+from tilewright.runtime.vm.steps import launch_if, regions
 
 
 class Entry(NamedTuple):
@@ -20,6 +23,46 @@ class Entry(NamedTuple):
 
     code: bytes
     name: str
+
+
+class NpuLaunches:
+    """A launch takes the address of a counter, to which the device adds its cycles, and then each region of DRAM.
+
+    The steps on the CPU work in the device's memory, and add their own cycles.
+    """
+
+    def __init__(self, asm: Assembler, program: Program, cycles: Register) -> None:
+        self._asm, self._program, self._npu, self._cycles = asm, program, program.npu or Npu(), cycles
+        names = list(dict.fromkeys(step.kernel for step in program.steps if step.device != CPU))
+        self.entries, self._numbers = [Entry(program.kernels[x], x) for x in names], {x: n for n, x in enumerate(names)}
+        self._counter, self._fixed = asm.register(), host_cycles(program.steps, self._npu)
+        asm.hold_address(self._counter, cycles)
+
+    def __call__(
+        self, first: int, run: Sequence[Step], value: Callable[[int], Register], nbytes: Sequence[Register]
+    ) -> None:
+        asm = self._asm
+        for position, step in enumerate(run, first):
+            spent = self._host_cycles(position, value) if step.device == CPU else ZERO
+            if step.device == CPU:
+                launch_if(asm, step.when, position, step, value)
+            with asm.if_less(asm.constant(-1), value(step.when)):
+                asm.emit(Op.ADD, self._cycles, self._cycles, spent)
+                if step.device != CPU:
+                    given = [(each, 0, ZERO) for each in (self._counter, *regions(nbytes))]
+                    asm.launch(None, position, given, self._numbers[step.kernel])
+                    asm.ask(Op.WAIT, 0, position)
+
+    def release(self) -> None:
+        """It has no memory of its own."""
+
+    def _host_cycles(self, position: int, value: Callable[[int], Register]) -> Register:
+        asm, steps, rate = self._asm, self._program.steps, self._npu.host_ops_per_cycle
+        if not steps[position].counted:
+            return asm.constant(self._fixed[position])
+        rounded = asm.compute(Op.ADD, value(steps[position].counted), asm.constant(rate - 1))
+        handovers = asm.constant(handover_cycles(steps, position, self._npu))
+        return asm.compute(Op.ADD, asm.compute(Op.DIVIDE, rounded, asm.constant(rate)), handovers)
 
 
 class GpuLaunches:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
@@ -19,6 +21,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.host import MAX_THREADS
 from tilewright.runtime.instruction_sets import needed_words, used
 from tilewright.runtime.mapping import LARGEST_COPIED, monitor_source
+from tilewright.runtime.npu import server
 from tilewright.runtime.ports import Port
 from tilewright.runtime.program import CPU, Program
 from tilewright.runtime.vm import bytecode, support
@@ -38,6 +41,7 @@ SIZED_FUNCTIONS = (
     "reset",
     "error",
 )
+NPU_FUNCTIONS = ("cycles", "driver")
 STATUSES = {  # In the order of their numbers.
     "TW_OK": "no error",
     "TW_BAD_ARGUMENT": f"a null or misaligned pointer, an overlapping output, or threads outside 0 to {MAX_THREADS}",
@@ -75,7 +79,7 @@ def object_file(name: str, variants: Sequence[Program], starts: Sequence[int], f
     for number, program in enumerate(variants):
         interpreter = support.support_for(program.support, program.machine.triple)
         objects += [(_prefix(number), code) for code in (interpreter, *_on_cpu(program))]
-    return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS)})
+    return elf.join(objects, {f"{name}_{function}" for function in (*FUNCTIONS, *SIZED_FUNCTIONS, *NPU_FUNCTIONS)})
 
 
 def checksum(weights: Array, nbytes: int) -> int:
@@ -121,17 +125,22 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
         *_FILES,
         *["sized"] * bool(first.sizing),
         *(["no_device"] if first.device == CPU else ["device", first.device]),
+        *["cycles"] * first.is_simulated,
     )
     template = Template("\n".join((files(__package__) / "ir" / f"{x}.ll").read_text(encoding="utf-8") for x in names))
     imported = [name for name in template.get_identifiers() if name.startswith("cu")]
     if first.device != CPU:
         data.array("%Entry", entries, "@entries")
         data.array("ptr", map(data.string, imported), "@cuda.names")
+    if first.device == "npu":
+        data.data(os.fsencode(sys.executable) + b"\0", "@npu.python")
+        data.array("ptr", map(data.string, ("-P", "-m", server.__name__)), "@npu.arguments")
     text = template.substitute(
         vars(abi)
         | {op.name: op.value for op in Op}
         | {name: position for position, name in enumerate(imported)}
         | vars(bytecode)
+        | {f"NPU_{name}": x for name, x in vars(server).items() if name.isupper()}
         | {status: number for number, status in enumerate(STATUSES)}
         | {f"DO_{routine.upper()}": number for number, routine in enumerate(ROUTINES)},
         NAME=name,
@@ -145,6 +154,7 @@ def _module(name: str, variants: Sequence[Program], starts: Sequence[int], file_
         IS_SIZED=int(bool(first.sizing)),
         WEIGHTS_BASE=codes[0].mapped,
         ENTRIES=len(entries),
+        CYCLES=codes[0].cycles,
         CUDA_FUNCTIONS=len(imported),
         PORT_BASES=bytecode.base(abi.FIRST_PORT),
         REGISTERS=max(code.registers for code, *_ in codes),

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.export.devices import Entry, GpuLaunches
+from tilewright.export.devices import Entry, GpuLaunches, NpuLaunches
 from tilewright.runtime import abi
 from tilewright.runtime.program import Program
 from tilewright.runtime.vm.blocks import Block, ample
@@ -33,6 +33,7 @@ class Exported(NamedTuple):
     records: Register  # The first of the ports' records.
     mapped: Register  # The address of the weights on the host.
     entries: Sequence[Entry]  # For a device.
+    cycles: Register  # Of the last run on an NPU.
 
 
 def exported_bytecode(program: Program) -> Exported:
@@ -41,7 +42,7 @@ def exported_bytecode(program: Program) -> Exported:
         with routines.asm.routine(name):
             getattr(routines, name)()
     entries = routines.launches.entries if routines.launches else []
-    return Exported(routines.asm.finish(), routines.records, routines.mapped, entries)
+    return Exported(routines.asm.finish(), routines.records, routines.mapped, entries, routines.cycles)
 
 
 class _Routines(Translation):
@@ -64,8 +65,15 @@ class _Routines(Translation):
         self.mapped = asm.register() if asm.has_device else base(abi.WEIGHTS)
         self._uploaded = Block(asm, ())
         self._results = {len(program.inputs) + n: Block(asm, ()) for n in program.decided_outputs if asm.has_device}
-        self.launches = GpuLaunches(asm, program) if asm.has_device else None
+        self.cycles = asm.register()
+        self.launches: GpuLaunches | NpuLaunches | None = None
+        if program.is_simulated or asm.has_device:
+            self.launches = NpuLaunches(asm, program, self.cycles) if program.is_simulated else GpuLaunches(asm, program)
         return self.launches or super().launcher(program)
+
+    def begin_run(self) -> None:
+        if isinstance(self.launches, NpuLaunches):
+            self.asm.emit(Op.SET, self.cycles, 0)
 
     def release_more(self) -> None:
         if self.launches:
@@ -77,7 +85,7 @@ class _Routines(Translation):
 
     def upload(self) -> None:
         """The weights go to the device."""
-        if self.launches:
+        if self.asm.has_device:
             self._uploaded.replace(nbytes := self.asm.constant(self._program.weights.nbytes), working=True)
             self.asm.ask(Op.COPY, self._uploaded.address, self.mapped, nbytes)
             self.asm.emit(Op.MOVE, base(abi.WEIGHTS), self._uploaded.address)

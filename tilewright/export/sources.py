@@ -13,8 +13,8 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program
 
 _TEMPLATES = ("header.h", "example.c", "example.cpp", "CMakeLists.txt")
-# In a template, the lines for a model with dynamic dimensions or state, and those for any other.
-_CHOICE = re.compile(r"^//if sized\n(.*?)(?:^//else\n(.*?))?^//end\n", re.MULTILINE | re.DOTALL)
+# In a template, the lines for a model of some kind, and those for any other.
+_CHOICE = re.compile(r"^//if (\w+)\n(.*?)(?:^//else\n(.*?))?^//end\n", re.MULTILINE | re.DOTALL)
 
 
 def source_files(
@@ -43,13 +43,14 @@ def source_files(
         "OUTPUTS": len(outputs),
         "DIMENSIONS": len(own),
     }
-    texts = {file: seals.seal(_template(file, first.sizing is not None).substitute(fields)) for file in _TEMPLATES}
+    kinds = {"sized": first.sizing is not None, "simulated": first.is_simulated, "npu": first.device == "npu"}
+    texts = {file: seals.seal(_template(file, kinds).substitute(fields)) for file in _TEMPLATES}
     return {f"{name}.h": texts.pop("header.h"), **texts}
 
 
-def _template(file: str, is_sized: bool) -> Template:
+def _template(file: str, kinds: Mapping[str, bool]) -> Template:
     text = (files(__package__) / "templates" / file).read_text(encoding="utf-8")
-    return Template(_CHOICE.sub(r"\1" if is_sized else r"\2", text))
+    return Template(_CHOICE.sub(lambda found: found[2] if kinds[found[1]] else found[3] or "", text))
 
 
 def _described(port: Port) -> str:

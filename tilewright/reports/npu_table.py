@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.reports.kernel_table import shortened
-from tilewright.reports.units import milliseconds
+from tilewright.reports.units import energy, milliseconds
 from tilewright.runtime.npu.counters import ARRAY_STALLS
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def cells(layer: LayerProfile, profile: NpuProfile) -> list[str]:
             f"{figures.mac_utilization:.1%}" if figures.macs else "-",
             f"{figures.dram_bytes / 1e3:,.1f}",
             f"{figures.dram_activation_bytes / 1e3:,.1f}",
-            f"{cause} {stalled / (figures.cycles * profile.hardware.cores):.0%}" if stalled else "-",
+            f"{cause} {stalled / (figures.cycles * len(layer.cores)):.0%}" if stalled else "-",
         ]
     return [str(layer.step), layer.name, *time, *numbers, shortened(layer.nodes) or "-"]
 
@@ -37,20 +37,31 @@ def summary(profile: NpuProfile) -> Iterator[str]:
         yield (
             f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
             f"link: {total.link_bytes:,} bytes"
+            + f"; between the chips: {total.chip_link_bytes:,} bytes" * (profile.hardware.chips > 1)
         )
         shares = {"busy": total.busy["matrix"], **_array_stalls(total)}
         whole = max(sum(shares.values()), 1)
         yield "the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part)
+        yield f"busiest: {profile.limit}, {profile.loads[profile.limit]:.1%} of the time; {energy(profile.energy)}, simulated"
+        if profile.interval is not None:
+            yield from map(_stage, profile.stages)
+
+
+def _stage(layers: Sequence[LayerProfile]) -> str:
+    cores, cycles = layers[0].cores, sum(layer.figures.cycles for layer in layers)
+    where = f"cores {cores[0]} to {cores[-1]}" if len(cores) > 1 else f"core {cores[0]}"
+    return f"stage on {where}: steps {layers[0].step} to {layers[-1].step}, {cycles:,} cycles by itself"
 
 
 def latency_line(profile: NpuProfile) -> str:
     npu, cycles = profile.hardware, profile.total.cycles
-    shares = f"cores: {npu.cores}" if profile.simulators else "no step runs on the NPU"
+    shares = f"chips: {npu.chips}, " * (npu.chips > 1) + f"cores: {npu.cores}"
+    shares = shares if profile.simulators else "no step runs on the NPU"
     if profile.simulators and profile.cpu_steps:
         shares += f", steps on the CPU: {profile.cpu_steps}, their cycles: {profile.total.host_cycles:,}"
     return (
         f"{cycles:,} simulated cycles, a simulated {milliseconds(profile.seconds(cycles))} at {npu.clock_mhz} MHz "
-        f"({shares})"
+        f"({shares})" + ("" if profile.interval is None else f"; a result every {profile.interval:,} cycles")
     )
 
 

@@ -22,3 +22,7 @@ def rate(gflops: float | None) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def energy(joules: float) -> str:
+    return duration(joules).removesuffix("s") + "J"

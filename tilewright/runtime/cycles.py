@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from tilewright.runtime.npu.counters import QUEUES, STALLS, LayerTiming
+from tilewright.runtime.npu.counters import CHANNELS, QUEUES, STALLS, LayerTiming
+from tilewright.runtime.npu.energy import count_events, joules
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.pipeline import SteadyState, steady_state
 from tilewright.runtime.npu.simulator import Simulator
 from tilewright.runtime.program import Program, Step
+
+_RESOURCES = {"matrix": "array", "vector": "vector", **{channel: channel for channel in CHANNELS}}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class LayerProfile:
     nodes: tuple[str, ...]
     device: str
     reason: str | None  # Why it stays on the CPU.
+    cores: tuple[int, ...]  # That it runs on, numbered chip by chip.
     figures: Figures
 
 
@@ -35,65 +42,132 @@ class LayerProfile:
 class NpuProfile:
     hardware: Npu
     total: Figures
-    layers: tuple[LayerProfile, ...]  # In the order of execution.
-    simulators: tuple[Simulator, ...]  # One for each run of layers on the NPU.
-    program: Program
+    layers: tuple[LayerProfile, ...] = field(repr=False)  # In the order of execution.
+    work: tuple[Simulator | int, ...] = field(repr=False)  # For each step: its program, or the host's cycles.
+    steps: tuple[Step, ...] = field(repr=False)  # Those that run, at the sizes of the call.
+    program: Program = field(repr=False)
 
     def seconds(self, cycles: int) -> float:
         return cycles / self.hardware.clock_mhz / 1e6
+
+    @property
+    def cycles(self) -> int:
+        return self.total.cycles
+
+    @property
+    def simulators(self) -> list[Simulator]:
+        """One for each run of layers on the NPU."""
+        return [each for each in self.work if isinstance(each, Simulator)]
 
     @property
     def cpu_steps(self) -> int:
         return sum(layer.device == "cpu" for layer in self.layers)
 
     @property
+    def stages(self) -> list[list[LayerProfile]]:
+        """The layers of each group of cores."""
+        groups = dict.fromkeys(layer.cores for layer in self.layers if layer.cores)
+        return [[layer for layer in self.layers if layer.cores == cores] for cores in groups]
+
+    @property
     def runs(self) -> list[tuple[Simulator, int]]:
         """Each run of layers on the NPU, with the cycle at which it starts."""
-        found, start, remaining = [], 0, iter(self.simulators)
-        for step, on_host in zip(self.program.steps, host_cycles(self.program.steps, self.hardware)):
-            start += on_host
-            if step.device == "npu":
-                found.append((simulator := next(remaining), start))
-                start += simulator.timing.cycles
+        found, start = [], 0
+        for each in self.work:
+            found += [(each, start)] if isinstance(each, Simulator) else []
+            start += each.timing.cycles if isinstance(each, Simulator) else each
         return found
 
+    @cached_property
+    def steady_state(self) -> SteadyState | None:
+        """Of a pipeline."""
+        steps = [each.program if isinstance(each, Simulator) else each for each in self.work]
+        return steady_state(steps, overlaps=not self.program.state) if self.hardware.pipeline else None
 
-def profile_program(program: Program) -> NpuProfile:
-    simulators = tuple(Simulator(program.kernels[step.kernel]) for step in program.steps if step.device == "npu")
+    @property
+    def interval(self) -> int | None:
+        return self.steady_state.interval if self.steady_state else None
+
+    @property
+    def period(self) -> int:
+        """The cycles that each result takes when inputs keep coming."""
+        return self.cycles if self.interval is None else self.interval
+
+    @property
+    def utilization(self) -> float:
+        """The arrays' `mac_utilization` when inputs keep coming."""
+        return self.total.mac_utilization * self.cycles / max(self.period, 1)
+
+    @property
+    def loads(self) -> dict[str, float]:
+        """For each kind of resource, the share of the period for which its busiest one works."""
+        units = sum((each.timing.units for each in self.simulators), Counter[tuple[str, int]]())
+        busiest = {
+            name: max((cycles for (kind, _), cycles in units.items() if kind == unit), default=0)
+            for unit, name in _RESOURCES.items()
+        }
+        return {name: n / max(self.period, 1) for name, n in (busiest | {"host": self.total.host_cycles}).items()}
+
+    @property
+    def limit(self) -> str:
+        return max(loads := self.loads, key=loads.__getitem__)
+
+    @cached_property
+    def energy_parts(self) -> dict[str, float]:
+        """Joules for one inference, without the host's."""
+        events = sum((count_events(each.program, each.timing) for each in self.simulators), Counter[str]())
+        return joules(events, self.hardware)
+
+    @property
+    def energy(self) -> float:
+        return sum(self.energy_parts.values())
+
+
+def profile_program(program: Program, sizes: Sequence[int] = (), *, every_bucket: bool = False) -> NpuProfile:
+    """`sizes` are those of its dynamic dimensions. They pick its shape buckets, unless `every_bucket` is to count."""
+    values = program.sizing.evaluate(sizes) if program.sizing else [0]
     hardware = program.npu or Npu()
+    sized = [replace(x, operations=values[x.counted]) if x.counted else x for x in program.steps]
+    running = [(x, n) for x, n in zip(sized, host_cycles(sized, hardware)) if every_bucket or values[x.when] >= 0]
+    steps = tuple(step for step, _ in running)
+    work = tuple(Simulator(program.kernels[step.kernel]) if step.device == "npu" else n for step, n in running)
+    simulators = [each for each in work if isinstance(each, Simulator)]
     if simulators:
         hardware = replace(hardware, **simulators[0].program.hardware.chip)
-    layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(program.steps, simulators, hardware)))
+    layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(steps, work, hardware)))
     macs = sum(layer.figures.macs for layer in layers)
     offloaded = sum(layer.figures.macs for layer in layers if layer.device == "npu")
     on_host = sum(layer.figures.host_cycles for layer in layers)
     total = _figures([simulator.timing for simulator in simulators], on_host, macs, offloaded, hardware)
-    return NpuProfile(hardware, total, layers, simulators, program)
+    return NpuProfile(hardware, total, layers, work, steps, program)
 
 
 def _rows(
-    steps: Sequence[Step], simulators: Sequence[Simulator], hardware: Npu
-) -> Iterator[tuple[str, tuple[str, ...], str, str | None, Figures]]:
-    remaining = iter(simulators)
-    for step, on_host in zip(steps, host_cycles(steps, hardware)):
-        if step.device == "cpu":
-            yield step.name, step.sources, "cpu", step.reason, _figures([], on_host, step.macs, 0, hardware)
+    steps: Sequence[Step], work: Sequence[Simulator | int], hardware: Npu
+) -> Iterator[tuple[str, tuple[str, ...], str, str | None, tuple[int, ...], Figures]]:
+    for step, each in zip(steps, work):
+        if isinstance(each, int):
+            yield step.name, step.sources, "cpu", step.reason, (), _figures([], each, step.macs, 0, hardware)
             continue
-        simulator = next(remaining)
-        for (name, nodes, macs), timing in zip(simulator.program.layers, simulator.timing.layers):
-            yield name, nodes, "npu", None, _figures([timing], 0, macs, macs, hardware)
+        cores = tuple(each.program.first_core + n for n in range(len(each.program.streams)))
+        for (name, nodes, macs), timing in zip(each.program.layers, each.timing.layers):
+            yield name, nodes, "npu", None, cores, _figures([timing], 0, macs, macs, hardware)
 
 
 def _figures(timings: Sequence[LayerTiming], on_host: int, macs: int, offloaded: int, hardware: Npu) -> Figures:
     cycles = on_host + sum(timing.cycles for timing in timings)
     stalls = {cause: sum(timing.stalls[cause] for timing in timings) for cause in STALLS}
-    stalls["idle"] += on_host * hardware.cores
+    busy = {queue: sum(timing.busy[queue] for timing in timings) for queue in QUEUES}
+    # The arrays have nothing to do while the host works, nor have those of the other stages.
+    accounted = busy["matrix"] + sum(n for cause, n in stalls.items() if cause not in CHANNELS)
+    stalls["idle"] += max(cycles * hardware.all_cores - accounted, 0)
     return Figures(
         cycles,
         sum(timing.dram_bytes for timing in timings),
         sum(timing.dram_activation_bytes for timing in timings),
         sum(timing.link_bytes for timing in timings),
-        {queue: sum(timing.busy[queue] for timing in timings) for queue in QUEUES},
+        sum(timing.chip_link_bytes for timing in timings),
+        busy,
         stalls,
         on_host,
         macs,
@@ -105,14 +179,17 @@ def _figures(timings: Sequence[LayerTiming], on_host: int, macs: int, offloaded:
 def host_cycles(steps: Sequence[Step], npu: Npu) -> list[int]:
     """For each step. One on the CPU pays for its operations, and for a hand-over to each neighbour on the NPU.
 
-    The host and the NPU take turns, and never overlap.
+    On one input, the host and the NPU take turns, and never overlap.
     """
 
     def cycles(position: int, step: Step) -> int:
-        handovers = sum(each.device == "npu" for each in steps[max(position - 1, 0) : position + 2])
-        return -(-_operations(step) // npu.host_ops_per_cycle) + handovers * npu.handover_cycles
+        return -(-_operations(step) // npu.host_ops_per_cycle) + handover_cycles(steps, position, npu)
 
     return [0 if step.device == "npu" else cycles(position, step) for position, step in enumerate(steps)]
+
+
+def handover_cycles(steps: Sequence[Step], position: int, npu: Npu) -> int:
+    return npu.handover_cycles * sum(each.device == "npu" for each in steps[max(position - 1, 0) : position + 2])
 
 
 def _operations(step: Step) -> int:

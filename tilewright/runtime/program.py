@@ -85,6 +85,7 @@ class Step:
     # In a program that has a `Sizing`:
     added: tuple[int, ...] = ()  # For each argument, the formula that is added to its offset.
     when: int = 0  # It runs if this formula is at least 0.
+    counted: int = 0  # The formula for `operations`, unless that is fixed.
     undoes: int | None = None  # It runs only if a step fails after that one, and takes back its writes to the state.
     failure: str = ""  # What it means if an index is out of range.
 

@@ -7,7 +7,8 @@ in which each refers to earlier ones by position.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,14 @@ from tilewright.errors import InputError
 MAX_SIZE = (1 << 31) - 1  # Of one dimension.
 MAX_VALUE = 1 << 62  # Of a formula, either side of zero.
 
-OPERATIONS = ("+", "*", "//", "%", "min", "max")
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b > 0 else 0,
+    "%": lambda a, b: a % b if b > 0 else 0,
+    "min": min,
+    "max": max,
+}
 
 
 class UnmetRequirement(InputError):
@@ -61,6 +69,16 @@ class Sizing:
     memory: tuple[int, int, int]  # The bytes of the arena, of scratch memory, and of each thread's.
     variables: int = 0
     samples: tuple[Mapping[str, int], ...] = ()  # Sizes across the ranges, at which it is tuned. A file lacks them.
+
+    def evaluate(self, sizes: Sequence[int]) -> list[int]:
+        """Every formula, for a size of each dimension. A variable counts as 0."""
+        values: list[int] = []
+        for op, left, right in self.formulas:
+            if op in OPERATIONS:
+                values.append(max(min(OPERATIONS[op](values[left], values[right]), MAX_VALUE), -MAX_VALUE))
+            else:
+                values.append(left if op == "number" else sizes[left] if op == "dimension" else 0)
+        return values
 
     @property
     def varying(self) -> set[int]:

@@ -59,7 +59,7 @@ class Simulation(ABC):
         """Run a kernel on contiguous arrays, one for each parameter, and return its cycles."""
 
     @abstractmethod
-    def cycles_by_kernel(self, program: Program) -> list[int]:
+    def cycles_by_kernel(self, program: Program) -> list[float]:
         """For each kernel of a whole model, in order, also those that run on the host."""
 
 
@@ -76,7 +76,7 @@ class Planner:
         graph = replace(self.graph, sizes=with_bucket_points(self.graph.sizes, self.graph.nodes, sampler))
         for name, graph in run_passes(graph, self.passes, self.target, sampler):  # noqa: B020
             watch(name, graph)
-        return with_unique_names(self.target.plan_kernels(graph, self.opt_level, watch))
+        return with_unique_names(self.target.plan_kernels(graph, self.opt_level, watch, sampler))
 
 
 class Target(ABC):
@@ -85,6 +85,7 @@ class Target(ABC):
     alignment = 1  # In bytes, of the tensors that its kernels are given.
     rule: str  # The name and version of the schedule rules, which tuning records carry.
     takes_sizes = False  # Whether its kernels can be given their sizes as they run, and can keep state in place.
+    pads_sizes = False  # Failing that, whether it can serve sizes in a range by padding them to those of buckets.
     stops_at_once = True  # Whether no kernel runs after one that fails, so that their writes can be undone.
     runs_plain_loops = True  # Whether it can run a kernel that has no schedule.
     has_variants = False  # Whether one file can hold a model for several targets of its kind.
@@ -150,12 +151,16 @@ class Target(ABC):
         """Run all passes with their default decisions, and cut the result into kernels."""
         return self.planner(graph, opt_level, watch, first).plan(DEFAULTS, watch)
 
-    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
+    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch, sampler: GraphSampler) -> KernelGraph:
         """The kernels of a graph that has been through the pipeline."""
         kernels = extract_kernels(graph, opt_level, self.alignment)
         if not (graph.sizes and self.takes_sizes):
             return kernels
         return with_shape_buckets(update_in_place(kernels, can_undo=self.stops_at_once))
+
+    def cannot_pad(self, graph: Graph) -> str:
+        """If it `pads_sizes`: why an imported graph is better compiled for each shape, if it is."""
+        return ""
 
     def for_task(self, task: Task) -> Target:
         """The target that runs one of those kernels. An accelerator leaves some to its host."""

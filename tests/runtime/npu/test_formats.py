@@ -51,9 +51,23 @@ def test_unlinked_constants_round_trip():
 
 def test_the_encoding_is_the_one_in_the_manual():
     code = encode(assemble("vector.add_fixed 7 acc@16:int32[-4] <- 5:int8", Npu()))
-    assert code.startswith(b"TWNP\1\0\0\0")
+    assert code.startswith(b"TWNP\2\0\0\0")
     view, immediate = "23 01 1000000000000000 00000000 00000000 fcffffff", "41 00 0500000000000000"
     assert code.endswith(bytes.fromhex(f"01000000  04 2f 01 02 07000000  {view}  {immediate}"))
+
+
+def test_version_1_has_one_chip_and_a_stream_for_each_core():
+    header = struct.pack("<4s12I", b"TWNP", 1, 2, 1000, 32, 32, 1 << 19, 1 << 17, 32, 32, 100, 32, 10)
+    barrier = bytes.fromhex("01000000  06 00 01 00 07000000")
+    expected = assemble("barrier 7\n.core 1\nbarrier 7", Npu(cores=2))
+    assert decode(header + bytes(12) + 2 * barrier) == expected
+
+
+def test_a_program_on_some_of_the_cores_round_trips():
+    program = assemble(".cores 3 2\n.core 1\nload 4 spad@0:int8 <- dram(0,1)@0:int8", Npu(cores=2, chips=3))
+    assert (program.first_core, len(program.streams)) == (3, 2) and round_trips(program) == (program, program)
+    with pytest.raises(ExecutionError, match="some of the 6 cores"):
+        assemble(".cores 5 2", program.hardware)
 
 
 def test_damaged_streams_are_refused_or_valid():
@@ -85,8 +99,8 @@ def test_damage_is_located():
     for damaged, message in [
         (code[:-52] + b"\x63" + code[-51:], "core 1, instruction 1: no instruction has opcode 99"),
         (code[:-22] + b"\x1f" + code[-21:], "core 1, instruction 1: no dtype has the number 15"),
-        (code[:4] + b"\2" + code[5:], "its version is 2"),
-        (code[:8] + b"\3" + code[9:], "its header: the NPU's cores must be 1, 2 or 4"),
+        (code[:4] + b"\3" + code[5:], "its version is 3"),
+        (code[:8] + b"\21" + code[9:], "its header: the NPU's cores must be a whole number from 1 to 16"),
         (code[:-64] + b"\xff" * 4 + code[-60:], "at most 2000000 instructions"),
         (code + b"\0", "1 bytes follow"),
     ]:
@@ -141,7 +155,7 @@ def test_a_hardware_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"cores = 3", "cores must be 1, 2 or 4, not 3"),
+        (b"cores = 17", "cores must be a whole number from 1 to 16, not 17"),
         (b"cores = true", "cores must be a whole number"),
         (b"array_rows = 32.0", "array_rows must be a whole number"),
         (b"vector_lanes = 0", "vector_lanes must be a whole number from 1 to 4096"),

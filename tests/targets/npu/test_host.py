@@ -27,11 +27,19 @@ def convolution():
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_a_scratchpad_that_pushes_a_layer_to_the_cpu_is_slower(level, tmp_path):
     graph, _ = convolution()
+    array = {"array_rows": 4, "array_columns": 4}
     small, large = (
-        tw.compile(graph, chip(tmp_path, scratchpad_bytes=size), opt_level=level, log=False) for size in (2048, 65536)
+        tw.compile(graph, chip(tmp_path, scratchpad_bytes=size, **array), opt_level=level, log=False)
+        for size in (32, 65536)
     )
     assert reasons(small) and not reasons(large)
     assert cycles(large) < cycles(small) and profile_npu(small, {}).total.host_cycles >= 2 * 32 * 4 * 4 * 32 * 9 // 8
+
+
+@pytest.mark.parametrize("size", [2048, 3000, 8192])
+def test_a_small_scratchpad_gets_small_tiles(size):
+    graph, feeds = convolution()
+    assert not reasons(checked(graph, feeds, on_cpu(graph, feeds), f"npu:scratchpad_bytes={size}"))
 
 
 def test_a_layer_gives_up_its_double_buffers_before_it_goes_to_the_cpu(tmp_path):

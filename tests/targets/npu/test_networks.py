@@ -53,7 +53,7 @@ def test_strips_of_every_kind_of_window(seed, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("seed", seeds(4, 200))
 def test_float_graphs_alternate_between_the_vector_unit_and_the_cpu(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "check_quantized", lambda graph: None)
+    monkeypatch.setattr(npu, "check_quantized", lambda graph: None)
     graph, feeds = random_graph(seed)
     model = tw.compile(graph, log=False, threads=1, **setting(seed, tmp_path))
     assert_same_results(model.run(feeds), run_graph(graph, feeds))
@@ -75,7 +75,7 @@ def test_the_rules_never_underestimate_the_scratchpad(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", seeds(0, 200))
 def test_random_onnx_operators_and_dtypes(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "check_quantized", lambda graph: None)
+    monkeypatch.setattr(npu, "check_quantized", lambda graph: None)
     sample = random_sample(seed)
     found = tw.compile(sample.model, log=False, **setting(seed, tmp_path)).run(sample.feeds)
     for ours, theirs in zip(found, on_cpu(sample.model, sample.feeds), strict=True):

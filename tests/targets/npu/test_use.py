@@ -94,7 +94,7 @@ def test_tuning_a_tensor_expression_by_the_rules_and_by_a_template():
 
 
 def test_a_record_that_would_overwrite_a_tensor_on_chip_is_skipped(tmp_path):
-    (graph, feeds), name = two_layers(400, 128), chip(tmp_path, scratchpad_bytes=98304)
+    (graph, feeds), name = two_layers(400, 128), chip(tmp_path, scratchpad_bytes=98304, dram_bytes_per_cycle=4)
     target = parse_target(name, 1)
     task = target.plan(graph, 2, lambda *_: None).calls[1].task
     assert dict(task.notes)["on_chip"]
@@ -157,13 +157,17 @@ def test_a_float_model_is_told_how_to_quantise():
 @pytest.mark.parametrize(
     ("items", "message"),
     [
-        ("cores=3", "1, 2 or 4"),
-        ("cores=two", "1, 2 or 4"),
-        ("cores=-1", "1, 2 or 4"),
-        ("cores=" + "1" * 5000, "1, 2 or 4"),
+        ("cores=17", "from 1 to 16"),
+        ("chips=9", "from 1 to 8"),
+        ("pipeline=yes", "true or false"),
+        ("mac_pj=nan", "picojoules"),
+        ("array_rows=1024", "one tile"),
+        ("cores=two", "whole number"),
+        ("cores=-1", "from 1 to 16"),
+        ("cores=" + "1" * 5000, "whole number"),
         ("cores=2,cores=2", "each once"),
-        ("cores", "cores=N"),
-        ("lanes=8", "cores=N and config"),
+        ("cores", "FIELD=VALUE"),
+        ("lanes=8", "Did you mean vector_lanes"),
         ("config=missing.toml", "cannot read missing.toml"),
     ],
     ids=lambda text: text[:20],

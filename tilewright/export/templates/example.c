@@ -97,6 +97,9 @@ int main(int argc, char **argv) {
     if (status != TW_OK) fail("the model failed", ${NAME}_message(status));
 //end
     printf("ran the code for %s\n", ${NAME}_cpu());
+//if simulated
+    printf("%lld simulated cycles\n", (long long)${NAME}_cycles(context));
+//end
 
     for (int n = 0; n < ${MACRO}_OUTPUTS; n++) {
 //if sized

@@ -67,6 +67,9 @@ int main(int argc, char **argv) {
 
     if (model.run(sources.data(), results.data()) != TW_OK) return fail("the model failed", model.message());
     std::cout << "ran the code for " << ${NAME}_cpu() << '\n';
+//if simulated
+    std::cout << model.cycles() << " simulated cycles\n";
+//end
 
     for (int n = 0; n < ${MACRO}_OUTPUTS && argument < argc; n++) {
         std::ofstream file(argv[argument++], std::ios::binary);

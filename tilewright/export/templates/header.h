@@ -84,6 +84,39 @@ const char *${NAME}_failed_step(const ${NAME}_context *context);
 
 /* The name of the CPU variant that runs on this machine, or null if none can. */
 const char *${NAME}_cpu(void);
+//if simulated
+
+/* The NPU's cycles for the last run, with those of the steps on the CPU. With the driver that ships they are simulated. */
+int64_t ${NAME}_cycles(const ${NAME}_context *context);
+//end
+//if npu
+
+#ifndef TILEWRIGHT_DRIVER
+#define TILEWRIGHT_DRIVER
+
+/* All that the library asks of an NPU. A function that returns text returns null, or a message that lasts until the
+ * device's next call. Each context opens a device of its own, and calls it from one thread at a time. */
+typedef struct tw_driver {
+    const char *(*open)(void **device); /* If it sets `*device`, `close` follows even after a failure. */
+    void (*close)(void *device);
+    const char *(*load)(void *device, const void *code, int64_t bytes, const char *name, void **program);
+    /* 0 if there is no memory. The steps on the CPU work in it too, so it must be mapped, at a multiple of 64. */
+    int64_t (*allocate)(void *device, int64_t bytes, int zeroed);
+    void (*free)(void *device, int64_t address);
+    const char *(*copy)(void *device, int64_t target, int64_t source, int64_t bytes);
+    /* The first argument is the address of an int64_t, to which the program's cycles are added before `wait` returns.
+     * The address and the bytes of each region of DRAM follow. */
+    const char *(*launch)(void *device, void *program, const int64_t *arguments, int64_t count);
+    const char *(*wait)(void *device);
+} tw_driver;
+
+#endif
+
+/* The table that this model goes through. To use real hardware, overwrite it while no context exists.
+ *
+ * At first it runs the simulator in a child process, by the Python that made this export, or by TILEWRIGHT_PYTHON. */
+tw_driver *${NAME}_driver(void);
+//end
 //if sized
 
 /* This model has dynamic sizes, control flow or state. A call takes three steps: set the sizes, prepare, and run.
@@ -166,6 +199,10 @@ class $NAME {
 //end
     tw_status status() const { return status_; }
 
+//if simulated
+    int64_t cycles() const { return ${NAME}_cycles(context_); }
+
+//end
     const char *message() const {
 //if sized
         return context_ ? ${NAME}_error(context_) : ${NAME}_message(status_);

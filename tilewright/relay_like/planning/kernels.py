@@ -96,6 +96,7 @@ class KernelCall:
     undoes: int | None = None  # It runs only if a kernel fails after the one at that position, to undo its writes.
     failure: str = ""  # What it means if an index is out of range.
     checks: tuple[Check, ...] = ()
+    operations: Index = ZERO  # On the host of a simulated device: what its cycles are counted from.
 
 
 @dataclass(frozen=True, eq=False)

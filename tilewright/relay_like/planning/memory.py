@@ -33,12 +33,13 @@ def plan_memory(graph: KernelGraph) -> tuple[dict[Value, Index], Index]:
     """Each tensor's offset, and the arena's size. The largest tensors are placed first."""
     lives = live_ranges(graph)
     rooms = {x: room for x in lives if (room := planned_bytes(x.type.room, graph.limits)) is not None}
-    if any(room.terms for room in rooms.values()):
-        return _in_slots(rooms, lives)
-    sizes = {x: aligned(max(rooms[x].const, 0)) for x in sorted(rooms, key=lambda x: -aligned(rooms[x].const))}
+    # Those of fixed sizes come first, so that their offsets are numbers, as the instructions of an NPU need.
+    fixed = sorted((x for x in rooms if not rooms[x].terms), key=lambda x: -aligned(rooms[x].const))
+    sizes = {x: aligned(max(rooms[x].const, 0)) for x in fixed}
     offsets = first_fit(sizes, lives)
-    end = max((offsets[value] + sizes[value] for value in rooms), default=0)
-    return {value: as_index(offset) for value, offset in offsets.items()}, as_index(end)
+    end = max((offsets[value] + sizes[value] for value in fixed), default=0)
+    others, size = _in_slots({x: room for x, room in rooms.items() if room.terms}, lives, as_index(end))
+    return {value: as_index(offset) for value, offset in offsets.items()} | others, size
 
 
 def plan_blocks(graph: KernelGraph) -> dict[Value, int]:
@@ -59,14 +60,13 @@ def with_swaps(graph: KernelGraph, blocks: Mapping[Value, int]) -> Iterator[Plan
         yield control
 
 
-def _in_slots(rooms: Mapping[Value, Index], lives: Mapping[Value, range]) -> tuple[dict[Value, Index], Index]:
+def _in_slots(rooms: Mapping[Value, Index], lives: Mapping[Value, range], end: Index) -> tuple[dict[Value, Index], Index]:
     """With symbolic sizes no gap is known to be large enough, so tensors share slots, each as large as its largest."""
     slots: defaultdict[int, list[Value]] = defaultdict(list)
     largest_first = sorted(rooms, key=lambda x: -rooms[x].typical)
     for value, slot in first_fit(dict.fromkeys(largest_first, 1), lives).items():
         slots[slot].append(value)
     offsets: dict[Value, Index] = {}
-    end = ZERO
     for values in slots.values():
         offsets |= dict.fromkeys(values, end)
         # In a branch that is not taken, a size may be negative.

@@ -61,7 +61,7 @@ def with_bucket_points(
 def with_shape_buckets(graph: KernelGraph, *, several: bool = True) -> KernelGraph:
     """Each task gets symbols of its own. The buckets of a call follow each other, for the smallest sizes first.
 
-    Without `several`, one task serves all sizes.
+    Without `several`, one task serves all sizes, and a call may have a condition already.
     """
     assert graph.sizes is not None
     sizes = graph.sizes
@@ -73,7 +73,7 @@ def with_shape_buckets(graph: KernelGraph, *, several: bool = True) -> KernelGra
         undoes = None if call.undoes is None else moved[call.undoes]
         for task, inputs, symbols, when in buckets(call.task, ranges):
             values = tuple(call.inputs[position] for position in inputs)
-            calls.append(replace(call, task=task, inputs=values, sizes=symbols, when=when, undoes=undoes))
+            calls.append(replace(call, task=task, inputs=values, sizes=symbols, when=when + call.when, undoes=undoes))
     moved.append(len(calls))
     return replace(graph, calls=tuple(calls), flow=tuple(x._replace(before=moved[x.before]) for x in graph.flow))
 

@@ -84,7 +84,7 @@ def simulated_findings(profile: NpuProfile) -> Findings:
     if profile.simulators:
         npu = profile.hardware
         gigahertz, caption = npu.clock_mhz / 1e3, "The roofs follow from the NPU's description, and bytes are DRAM's."
-        bandwidths = {"DRAM": npu.dram_bytes_per_cycle * gigahertz}
+        bandwidths = {"DRAM": npu.chips * npu.dram_bytes_per_cycle * gigahertz}
         roofs = Roofs(caption, "multiply-adds", "GMAC/s", npu.macs_per_cycle * gigahertz, bandwidths)
     latency, summary = profile.seconds(profile.total.cycles), list(npu_table.summary(profile))
     rows = list(map(row, profile.layers))

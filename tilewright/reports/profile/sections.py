@@ -89,7 +89,7 @@ def _timeline(findings: Findings, links: Sequence[str]) -> str:
     return (
         f'<section id="timeline"><h2>{_labelled("Timeline", findings)}</h2>'
         f"<p>Height is the share of time that instructions hold a queue. <code>--trace</code> has each.{marks}</p>"
-        f"{timeline(profile, profile.hardware.cores, findings.rows, links)}</section>"
+        f"{timeline(profile, profile.hardware.all_cores, findings.rows, links)}</section>"
     )
 
 

@@ -67,5 +67,6 @@ def busy_shares(spans: Sequence[tuple[int, int]], cycles: float, columns: int) -
 
 
 def _spans(profile: NpuProfile, core: int, queue: str) -> list[tuple[int, int]]:
-    runs = [(simulator.timing.intervals[core], start) for simulator, start in profile.runs]
+    numbers = [(each.timing.intervals, core - each.program.first_core, start) for each, start in profile.runs]
+    runs = [(intervals[n], start) for intervals, n, start in numbers if 0 <= n < len(intervals)]
     return [(start + x.start, start + x.end) for intervals, start in runs for x in intervals if x.queue == queue]

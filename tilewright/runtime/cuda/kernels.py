@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -14,17 +13,10 @@ Dim3: TypeAlias = tuple[int, int, int]
 # A number; or `["size", n]`, the kernel's size at that position; or `[op, left, right]`, with an op as in `sizing`.
 Size: TypeAlias = Any
 T = TypeVar("T")
+from tilewright.runtime.sizing import OPERATIONS
 
 ORDINAL = 0  # Of the GPU that is used: the first that CUDA_VISIBLE_DEVICES leaves visible.
 ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need that.
-_OPERATIONS: Mapping[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "//": lambda a, b: a // b if b > 0 else 0,
-    "%": lambda a, b: a % b if b > 0 else 0,
-    "min": min,
-    "max": max,
-}
 
 
 class Launch(NamedTuple):
@@ -101,4 +93,4 @@ def fold(
 
 
 def evaluate(formulas: Sequence[Size], sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple([max(fold(size, sizes, int, _OPERATIONS), 0) for size in formulas])
+    return tuple([max(fold(size, sizes, int, OPERATIONS), 0) for size in formulas])

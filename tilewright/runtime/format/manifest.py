@@ -23,7 +23,7 @@ from tilewright.runtime.state import StateSlot
 PAGE = 1 << 16  # The weights start at a multiple of this, which is a page boundary on every system.
 MAX_VARIABLES = 1 << 20
 _STORED_AS = {"guards": "requirements", "variables": "measured"}
-_OF_SIZED_STEPS = ("added", "when", "undoes", "failure")
+_OF_SIZED_STEPS = ("added", "when", "counted", "undoes", "failure")
 
 
 def to_manifest(program: Program, weights_start: int) -> dict[str, Any]:
@@ -158,8 +158,8 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
 
     def step(plain: Step, each: Any) -> Step:
         undoes = None if each["undoes"] is None else _count(each["undoes"], len(program.steps))
-        added, [when] = known(each["added"], len(plain.arguments)), known([each["when"]])
-        return replace(plain, added=added, when=when, undoes=undoes, failure=_name(each["failure"]))
+        added, [when, counted] = known(each["added"], len(plain.arguments)), known([each["when"], each.get("counted", 0)])
+        return replace(plain, added=added, when=when, counted=counted, undoes=undoes, failure=_name(each["failure"]))
 
     def slot(each: Any, port: Port, after: Port) -> StateSlot:
         shape, start = port.shape or (), each["initial"]
@@ -176,7 +176,7 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
     outputs = tuple(known(n, len(port.shape or ())) for n, port in zip(entry["outputs"], program.outputs, strict=True))
     arena, scratch, thread_scratch = known(entry["memory"])
     count = _count(len(manifest["state"]), min(len(program.inputs), len(program.outputs)) + 1)
-    if formulas[0] != Formula("number", 0) or (program.device == "npu" and dimensions):
+    if formulas[0] != Formula("number", 0):
         raise ValueError("the sizes do not fit the steps")
     sizing = Sizing(dimensions, formulas, guards, outputs, (arena, scratch, thread_scratch), variables)
     if not sizing.varying.isdisjoint([*sizing.memory, *(guard.formula for guard in guards)]):

@@ -28,6 +28,8 @@ def disassemble(program: NpuProgram) -> str:
     lines = [f".layer {json.dumps([name, int(macs), *sources])}" for name, sources, macs in program.layers]
     lines += [f".given {region} {offset} {size}" for region, offset, size in program.given]
     lines += [f".constant {region}" for region in program.constant_regions]
+    if len(program.streams) < program.hardware.all_cores:
+        lines.append(f".cores {program.first_core} {len(program.streams)}")
     for core, stream in enumerate(program.streams):
         lines += [f".core {core}", *map(instruction_text, stream)]
     return "\n".join(lines) + "\n"
@@ -83,8 +85,8 @@ def _operand_text(operand: Operand) -> str:
 
 
 def assemble(text: str, hardware: Npu) -> NpuProgram:
-    streams: list[list[Instruction]] = [[] for _ in range(hardware.cores)]
-    layers, given, constants, core = [], [], [], 0
+    streams: list[list[Instruction]] = [[] for _ in range(hardware.all_cores)]
+    layers, given, constants, core, first = [], [], [], 0, 0
     for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
         try:
             match _SPACE_AFTER_COMMA.sub(",", line.partition("#")[0]).split():
@@ -95,8 +97,12 @@ def assemble(text: str, hardware: Npu) -> NpuProgram:
                         raise InstructionError(f"an instruction's line has at most {MAX_LINE} characters")
                     streams[core].append(_instruction(mnemonic, words))
                 case [".core", word]:
-                    if not 0 <= (core := _integer(word)) < hardware.cores:
-                        raise InstructionError(f"the hardware's cores are 0 to {hardware.cores - 1}")
+                    if not 0 <= (core := _integer(word)) < len(streams):
+                        raise InstructionError(f"the hardware's cores are 0 to {len(streams) - 1}")
+                case [".cores", start, count]:
+                    first, streams = _integer(start), streams[: max(_integer(count), 0)]
+                    if any(streams) or core or not 0 <= first < first + _integer(count) <= hardware.all_cores:
+                        raise InstructionError(f"it comes first, and names some of the {hardware.all_cores} cores")
                 case [".given", region, offset, size]:
                     given.append((_integer(region), _integer(offset), _integer(size)))
                 case [".constant", region]:
@@ -105,11 +111,12 @@ def assemble(text: str, hardware: Npu) -> NpuProgram:
                     layers.append(_layer(line.partition(".layer")[2].strip()))
                 case _:
                     raise InstructionError(
-                        "the directives are .core N, .given REGION OFFSET BYTES, .constant REGION and .layer [...]"
+                        "the directives are .core N, .cores FIRST COUNT, .given REGION OFFSET BYTES, .constant REGION "
+                        "and .layer [...]"
                     )
         except InstructionError as error:
             raise InstructionError(f"line {number}: {error}\n  {line.strip()[:300]}") from None
-    return NpuProgram(hardware, tuple(map(tuple, streams)), tuple(layers), tuple(given), tuple(constants))
+    return NpuProgram(hardware, tuple(map(tuple, streams)), tuple(layers), tuple(given), tuple(constants), first)
 
 
 def _layer(text: str) -> isa.Layer:

@@ -10,14 +10,21 @@ import numpy as np
 
 from tilewright.runtime.npu.accesses import Extents, distinct, reach, source_extents
 from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, Load, Matmul, Reduce, Store, Vector, View
+from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, Load, Matmul, NpuProgram, Reduce, Store, Vector, View
 from tilewright.runtime.npu.operations import VECTOR_OPS
 
 
+class Crossing(NamedTuple):
+    """A transfer's use of one channel."""
+
+    channel: str  # "dram", "link" or "chip_link".
+    chip: int  # Whose it is. The link between the chips has 0.
+    moved: int  # Bytes.
+    cycles: int
+
+
 class TransferCost(NamedTuple):
-    channel: str  # "dram" or "link".
-    moved: int  # The bytes that cross the channel.
-    channel_cycles: int
+    crossings: tuple[Crossing, ...]
     queue_cycles: int
     latency: int
 
@@ -29,20 +36,32 @@ class MatmulCost(NamedTuple):
     cycles: int  # From the start of the first pass to the end of the last.
 
 
-def transfer_cost(transfer: Load | Store, core: int, hardware: Npu) -> TransferCost:
+def transfer_cost(transfer: Load | Store, core: int, program: NpuProgram) -> TransferCost:
     if isinstance(transfer, Load):
         outside, inner = transfer.source, source_extents(transfer)
     else:
         outside, inner = transfer.target, transfer.extents
-    itemsize = ITEMSIZES[outside.dtype]
+    hardware, chip, itemsize = program.hardware, program.chip_of(core), ITEMSIZES[outside.dtype]
     size, padded = itemsize * math.prod(inner), itemsize * math.prod(transfer.extents)
+
+    def within(first: int, cores: int) -> int:
+        start = first * outside.stripe - outside.offset
+        return size and _bytes_within(outside.dtype, outside.strides, inner, start, start + cores * outside.stripe)
+
     if outside.space == DRAM:
         rate, run = hardware.dram_bytes_per_cycle, _run_bytes(itemsize, outside.strides, inner)
-        cycles = size // run * _ceil(run, rate) if size else 0
-        return TransferCost("dram", size, cycles, cycles + _ceil(padded - size, rate), hardware.dram_latency)
-    rate, start = hardware.link_bytes_per_cycle, core * outside.stripe - outside.offset
-    remote = size and size - _bytes_within(outside.dtype, outside.strides, inner, start, start + outside.stripe)
-    return TransferCost("link", remote, _ceil(remote, rate), _ceil(padded, rate), hardware.link_latency)
+        near = Crossing("dram", outside.stripe, size, size // run * _ceil(run, rate) if size else 0)
+        far, latency = size * (outside.stripe != chip), hardware.dram_latency
+        cycles = near.cycles + _ceil(padded - size, rate)
+    else:
+        on_chip = within(chip * hardware.cores - program.first_core, hardware.cores) if hardware.chips > 1 else size
+        rate, remote = hardware.link_bytes_per_cycle, on_chip - within(core, 1)
+        near = Crossing("link", chip, remote, _ceil(remote, rate))
+        far, latency, cycles = size - on_chip, hardware.link_latency, _ceil(padded, rate)
+    if not far:
+        return TransferCost((near,), cycles, latency)
+    between = Crossing("chip_link", 0, far, _ceil(far, hardware.chip_link_bytes_per_cycle))
+    return TransferCost((near, between), max(cycles, between.cycles), latency + hardware.chip_link_latency)
 
 
 def matmul_cost(matmul: Matmul, hardware: Npu) -> MatmulCost:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 QUEUES = ("load", "matrix", "vector", "store")
 # Why an array stood still. These and the matrix queues' busy cycles add up to the cycles of all cores.
 ARRAY_STALLS = ("load", "vector", "store", "barrier", "weights", "idle")
-STALLS = (*ARRAY_STALLS, "dram", "link")  # The last two are cycles that transfers waited for their channel.
+CHANNELS = ("dram", "link", "chip_link")
+STALLS = (*ARRAY_STALLS, *CHANNELS)  # The last three are cycles that transfers waited for their channel.
 
 
 class Interval(NamedTuple):
@@ -33,6 +34,7 @@ class LayerTiming:
     dram_bytes: int
     dram_activation_bytes: int
     link_bytes: int
+    chip_link_bytes: int
     busy: dict[str, int]
     stalls: dict[str, int]
 
@@ -41,6 +43,8 @@ class LayerTiming:
 class Timing(LayerTiming):
     layers: tuple[LayerTiming, ...]
     intervals: tuple[tuple[Interval, ...], ...] = field(repr=False)  # For each core. Marks have none.
+    # The busy cycles of each unit: a queue with the number of its core on the machine, or a channel with its chip's.
+    units: Counter[tuple[str, int]] = field(repr=False)
 
 
 class Counters:
@@ -48,6 +52,7 @@ class Counters:
         self._layers = layers
         self._idle: list[tuple[str, int, int]] = []
         self.counts: dict[int, Counter[str]] = defaultdict(Counter)  # By layer.
+        self.units: Counter[tuple[str, int]] = Counter()
 
     def idle(self, cause: str, start: int, end: int) -> None:
         if end > start:
@@ -68,7 +73,7 @@ class Counters:
                 start = ends[layer]
         layers = [_summary(ends[n] - (ends[n - 1] if n else 0), self.counts[n]) for n in range(self._layers)]
         total = _summary(cycles, sum(self.counts.values(), Counter()))
-        return Timing(**vars(total), layers=tuple(layers), intervals=intervals)
+        return Timing(**vars(total), layers=tuple(layers), intervals=intervals, units=self.units)
 
 
 def _summary(cycles: int, counts: Counter[str]) -> LayerTiming:
@@ -77,6 +82,7 @@ def _summary(cycles: int, counts: Counter[str]) -> LayerTiming:
         counts["dram_bytes"],
         counts["dram_activation_bytes"],
         counts["link_bytes"],
+        counts["chip_link_bytes"],
         {queue: counts[f"busy_{queue}"] for queue in QUEUES},
         {cause: counts[cause] for cause in STALLS},
     )

@@ -14,11 +14,8 @@ import numpy as np
 from tilewright.dtypes import Array
 from tilewright.runtime.npu.accesses import Bank, Extents, Piece, accesses, distinct, phases, pieces
 from tilewright.runtime.npu.assembly import fault, instruction_text
-from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, SCRATCHPAD, NpuProgram, View
+from tilewright.runtime.npu.isa import DRAM, ITEMSIZES, SCRATCHPAD, InstructionError, NpuProgram, View
 from tilewright.runtime.npu.memory import Memory, on_chip_sizes
-
-# A byte's mark has a bit for each core that read it since the last barrier, and above those for each that wrote it.
-_READ, _WROTE = 0x01, 0x10
 
 
 class _Use(NamedTuple):
@@ -32,7 +29,7 @@ class _Use(NamedTuple):
 
 def check_dataflow(program: NpuProgram, region_sizes: Mapping[int, int]) -> None:
     """`region_sizes` has each region that the program uses, but for the constant ones."""
-    sizes = on_chip_sizes(program.hardware) | {(DRAM, region): size for region, size in region_sizes.items()}
+    sizes = on_chip_sizes(program) | {(DRAM, region): size for region, size in region_sizes.items()}
     flags = {bank: bytearray(size) for bank, size in sizes.items()}
     written = Memory({bank: np.frombuffer(data, np.uint8) for bank, data in flags.items()})
     marks = Memory({bank: np.zeros(size, np.uint8) for bank, size in sizes.items()})
@@ -79,29 +76,33 @@ def _contested(uses: list[_Use]) -> list[_Use]:
 
 
 def _check_races(program: NpuProgram, uses: list[_Use], marks: Memory) -> None:
-    for use in uses:
-        others = 0xF & ~(1 << use.core)
-        found = _get(marks, use)
-        if (found & _repeated(use, others * (_WROTE | _READ if use.writes else _WROTE))).any():
-            raise fault(program, use.core, use.number, _describe_race(program, use, uses, marks))
-        _set(marks, use, found | _repeated(use, (_WROTE if use.writes else _READ) << use.core))
-    for use in uses:
-        for bank, lo, hi in use.parts:
-            marks.banks[bank][lo:hi] = 0
+    """A byte's mark is one more than the core that writes it. All writes come first, so that every read meets them."""
+    for use in sorted(uses, key=lambda use: not use.writes):
+        found = np.frombuffer(_get(marks, use).tobytes(), np.uint8)
+        if (found[found != use.core + 1]).any():
+            raise _race(program, use, uses, marks)
+        if use.writes:
+            _set(marks, use, _repeated(use, use.core + 1))
+    _clear(marks, uses)
 
 
-def _describe_race(program: NpuProgram, use: _Use, uses: list[_Use], marks: Memory) -> str:
+def _clear(marks: Memory, uses: list[_Use]) -> None:
     for bank, lo, hi in (part for each in uses for part in each.parts):
         marks.banks[bank][lo:hi] = 0
+
+
+def _race(program: NpuProgram, use: _Use, uses: list[_Use], marks: Memory) -> InstructionError:
+    _clear(marks, uses)
     _set(marks, use, _repeated(use, 1))
     rivals = (each for each in uses if each.core != use.core and (each.writes or use.writes))
-    other = next(each for each in rivals if _get(marks, each).any())
-    verbs = "reads", "writes"
-    return (
-        f"a race: it {verbs[use.writes]} {_first(other, _get(marks, other))}, which instruction {other.number} of core "
-        f"{other.core} {verbs[other.writes]} with no barrier between them\n"
-        f"  {instruction_text(program.streams[other.core][other.number])}"
+    rival = next(each for each in rivals if _get(marks, each).any())
+    (earlier, later), verbs = sorted((use, rival), key=lambda each: each.core), ("reads", "writes")
+    cause = (
+        f"a race: it {verbs[later.writes]} {_first(rival, _get(marks, rival))}, which instruction {earlier.number} of "
+        f"core {earlier.core} {verbs[earlier.writes]} with no barrier between them\n"
+        f"  {instruction_text(program.streams[earlier.core][earlier.number])}"
     )
+    return fault(program, later.core, later.number, cause)
 
 
 def _get(memory: Memory, use: _Use) -> Array:

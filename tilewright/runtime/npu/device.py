@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from tilewright.dtypes import Array
 from tilewright.runtime import memory
 from tilewright.runtime.device import Device, Region, Segment
 from tilewright.runtime.npu.simulator import Simulator
-
-if TYPE_CHECKING:
-    from tilewright.runtime.program import Step
+from tilewright.runtime.program import Step, formulas_of
 
 
 class SimulatedNpu(Device):
@@ -20,7 +17,7 @@ class SimulatedNpu(Device):
         self._allocations: dict[int, Array] = {}
 
     def load(self, steps: Sequence[Step], code: Mapping[str, bytes]) -> Segment:
-        return _Programs([Simulator(code[step.kernel]) for step in steps])
+        return _Programs(steps, [Simulator(code[step.kernel]) for step in steps])
 
     def allocate(self, nbytes: int) -> int:
         block = memory.allocate(nbytes)
@@ -35,12 +32,14 @@ class SimulatedNpu(Device):
 
 
 class _Programs(Segment):
-    def __init__(self, simulators: Sequence[Simulator]) -> None:
-        self._simulators = simulators
+    def __init__(self, steps: Sequence[Step], simulators: Sequence[Simulator]) -> None:
+        self._steps, self._simulators = steps, simulators
 
     def launch(self, regions: Sequence[Region], values: Sequence[int] = ()) -> None:
-        for simulator in self._simulators:
-            simulator.run([memory.view(*region) for region in regions])
+        known = dict(zip(formulas_of(self._steps), values))
+        for step, simulator in zip(self._steps, self._simulators):
+            if known.get(step.when, 0) >= 0:
+                simulator.run([memory.view(*region) for region in regions])
 
     def wait(self) -> None:
         """A launch is done when it returns, and no instruction checks an index."""

@@ -9,11 +9,11 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import TargetError
 from tilewright.runtime.npu import isa
-from tilewright.runtime.npu.hardware import CHIP_LIMITS, Npu
+from tilewright.runtime.npu.hardware import BOARD_LIMITS, CHIP_LIMITS, Npu
 from tilewright.runtime.npu.isa import ITEMSIZES, Immediate, Instruction, InstructionError, NpuProgram, Operand, View
 from tilewright.runtime.npu.operations import REDUCE_OPS, VECTOR_OPS
 
-MAGIC, VERSION = b"TWNP", 1
+MAGIC, VERSION = b"TWNP", 2
 _LOAD, _STORE, _MATMUL, _VECTOR, _REDUCE, _BARRIER, _MARK = range(1, 8)
 _IMMEDIATE = len(isa.SPACES)  # In place of a space.
 _DTYPES, _VECTOR_OPS, _REDUCE_OPS = tuple(ITEMSIZES), tuple(VECTOR_OPS), tuple(REDUCE_OPS)
@@ -22,8 +22,7 @@ _VALUE_FORMATS = {dtype: "d" if dtypes.is_float(dtype) else "Q" if dtype == "uin
 
 
 def encode(program: NpuProgram) -> bytes:
-    if len(program.streams) != program.hardware.cores:
-        raise InstructionError(f"the program has {len(program.streams)} streams for {program.hardware.cores} cores")
+    _check_cores(program.first_core, len(program.streams), program.hardware)
     _check_count(sum(map(len, program.streams)))
     try:
         parts = [_header(program)]
@@ -42,13 +41,19 @@ def encode(program: NpuProgram) -> bytes:
     return b"".join(parts)
 
 
+def _check_cores(first: int, count: int, hardware: Npu) -> None:
+    if not 0 <= first < first + count <= hardware.all_cores:
+        raise InstructionError(f"the program has {count} streams for {hardware.all_cores} cores, from core {first} on")
+
+
 def _check_count(count: int) -> None:
     if count > isa.MAX_INSTRUCTIONS:
         raise InstructionError(f"a program has at most {isa.MAX_INSTRUCTIONS} instructions, not {count}")
 
 
 def _header(program: NpuProgram) -> bytes:
-    numbers = VERSION, *program.hardware.chip.values(), len(program.layers)
+    fields = (getattr(program.hardware, name) for name in (*CHIP_LIMITS, *BOARD_LIMITS))
+    numbers = VERSION, *fields, program.first_core, len(program.streams), len(program.layers)
     parts = [MAGIC, struct.pack(f"<{len(numbers)}I", *numbers)]
     for name, sources, macs in program.layers:
         parts.append(struct.pack("<QI", macs, len(sources)))
@@ -105,13 +110,15 @@ def decode(data: bytes) -> NpuProgram:
     reader = _Reader(bytes(data), len(MAGIC))
     streams: list[list[Instruction]] = []
     try:
-        if (version := reader.count()) != VERSION:
-            raise InstructionError(f"its version is {version}, and this release reads version {VERSION}")
-        hardware = Npu(*reader.take(f"<{len(CHIP_LIMITS)}I"))
+        if not 1 <= (version := reader.count()) <= VERSION:
+            raise InstructionError(f"its version is {version}, and this release reads versions 1 to {VERSION}")
+        hardware = Npu(*reader.take(f"<{len(CHIP_LIMITS) + len(BOARD_LIMITS) * (version > 1)}I"))
+        first_core, cores = reader.take("<II") if version > 1 else (0, hardware.cores)
+        _check_cores(first_core, cores, hardware)
         layers = tuple(reader.layer() for _ in range(reader.count()))
         given = tuple(reader.take("<IQQ") for _ in range(reader.count()))
         constants = reader.take(f"<{reader.count()}I")
-        for _ in range(hardware.cores):
+        for _ in range(cores):
             streams.append(stream := [])
             count = reader.count()
             _check_count(sum(map(len, streams)) + count)
@@ -123,7 +130,7 @@ def decode(data: bytes) -> NpuProgram:
         place = f"core {len(streams) - 1}, instruction {len(streams[-1])}" if streams else "its header"
         cause = "it ends early" if isinstance(error, struct.error) else error
         raise InstructionError(f"the NPU program is damaged at {place}: {cause}") from None
-    return NpuProgram(hardware, tuple(map(tuple, streams)), layers, given, constants)
+    return NpuProgram(hardware, tuple(map(tuple, streams)), layers, given, constants, first_core)
 
 
 class _Reader:

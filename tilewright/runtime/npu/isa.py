@@ -32,8 +32,8 @@ class InstructionError(ExecutionError):
 class View(NamedTuple):
     """Elements in memory. The offset and the strides count bytes.
 
-    DRAM is a list of regions, of which `base` picks one. A shared tensor is spread over all scratchpads: its byte `n`
-    lies in core `n // stripe`, at the address `base + n % stripe`.
+    DRAM is a list of regions, of which `base` picks one, and `stripe` is the chip that has these bytes of it. A shared
+    tensor is spread over the program's scratchpads: its byte `n` lies in core `n // stripe`, at `base + n % stripe`.
     """
 
     space: str
@@ -132,8 +132,12 @@ class Layer(NamedTuple):
 @dataclass(frozen=True)
 class NpuProgram:
     hardware: Npu
-    streams: tuple[tuple[Instruction, ...], ...]  # One for each core.
+    streams: tuple[tuple[Instruction, ...], ...]  # One for each core that it runs on.
     layers: tuple[Layer, ...] = ()
     # The parts of DRAM that hold something at the start, each as a region, an offset and a number of bytes.
     given: tuple[tuple[int, int, int], ...] = ()
     constant_regions: tuple[int, ...] = ()  # Weights: all given, never written, and not counted as activations.
+    first_core: int = 0  # Its core 0 is this one of the machine, whose cores are numbered chip by chip.
+
+    def chip_of(self, core: int) -> int:
+        return (self.first_core + core) // self.hardware.cores

@@ -134,10 +134,12 @@ def _check_tile(view: View, extents: Extents, writes: bool, program: NpuProgram)
     if space == DRAM:
         if writes and base in program.constant_regions:
             raise InstructionError(f"it writes to region {base} of DRAM, which is constant")
+        if not 0 <= stripe < hardware.chips:
+            raise InstructionError(f"it uses the DRAM of chip {stripe}, and the chips are 0 to {hardware.chips - 1}")
         return
     if space == SHARED:
-        if hi > stripe * hardware.cores:
-            raise InstructionError(f"a tile reaches byte {hi} of a shared tensor of {hardware.cores} x {stripe} bytes")
+        if hi > stripe * (cores := len(program.streams)):
+            raise InstructionError(f"a tile reaches byte {hi} of a shared tensor of {cores} x {stripe} bytes")
         space, hi = SCRATCHPAD, base + min(hi, stripe)
     elif base or stripe:
         raise InstructionError(f"a view of the {space} has neither a base nor a stripe")

@@ -9,13 +9,12 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.runtime.npu.accesses import Bank, Extents, Piece, pieces, reach
-from tilewright.runtime.npu.hardware import Npu
-from tilewright.runtime.npu.isa import ACCUMULATOR, SCRATCHPAD, View
+from tilewright.runtime.npu.isa import ACCUMULATOR, SCRATCHPAD, NpuProgram, View
 
 
-def on_chip_sizes(hardware: Npu) -> dict[Bank, int]:
-    sizes = {SCRATCHPAD: hardware.scratchpad_bytes, ACCUMULATOR: hardware.accumulator_bytes}
-    return {(space, core): size for space, size in sizes.items() for core in range(hardware.cores)}
+def on_chip_sizes(program: NpuProgram) -> dict[Bank, int]:
+    sizes = {SCRATCHPAD: program.hardware.scratchpad_bytes, ACCUMULATOR: program.hardware.accumulator_bytes}
+    return {(space, core): size for space, size in sizes.items() for core in range(len(program.streams))}
 
 
 class Memory:

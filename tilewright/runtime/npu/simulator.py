@@ -44,7 +44,7 @@ class Simulator:
             used = {region for region, _ in self._furthest} - set(program.constant_regions)
             check_dataflow(program, {region: regions[region].size for region in used})
             self._dataflow_is_checked = True
-        banks = {bank: np.zeros(size, np.uint8) for bank, size in on_chip_sizes(program.hardware).items()}
+        banks = {bank: np.zeros(size, np.uint8) for bank, size in on_chip_sizes(program).items()}
         memory = Memory(banks | {(DRAM, n): region for n, region in enumerate(regions)})
         with np.errstate(all="ignore"):
             # Without races, any order of the cores between two barriers gives the same result.
@@ -52,6 +52,10 @@ class Simulator:
                 for core, numbers in enumerate(phase):
                     for number in numbers:
                         _execute(program.streams[core][number], core, memory)
+
+    def bytes_used(self, *, written: bool) -> dict[int, int]:
+        """For each region of DRAM that it reads, or that it writes: how many bytes from the start it reaches."""
+        return {region: end for (region, writes), (end, *_) in self._furthest.items() if writes == written}
 
     @cached_property
     def _furthest(self) -> dict[tuple[int, bool], tuple[int, int, int]]:

@@ -38,10 +38,14 @@ def launch_segment(
             if step.undoes is None:
                 launch_if(asm, step.when, position, step, value)
         return
-    starts = [Register(abi.SCRATCH), *map(base, range(1, len(nbytes)))]
-    given = [*chain.from_iterable(zip(starts, nbytes)), *map(value, formulas_of(run))]
+    given = [*regions(nbytes), *map(value, formulas_of(run))]
     asm.launch(None, first, [(register, 0, ZERO) for register in given], len(nbytes))
     asm.ask(Op.WAIT, 0, first)
+
+
+def regions(nbytes: Sequence[Register]) -> list[Register]:
+    """The address and the bytes of each."""
+    return list(chain.from_iterable(zip([Register(abi.SCRATCH), *map(base, range(1, len(nbytes)))], nbytes)))
 
 
 class Steps:
@@ -63,8 +67,8 @@ class Steps:
         for control in program.flow:
             controls[control.before].append(control)
         bases = range(len(nbytes), program.bases if program.flow else 0)
-        regions = [self._blocks[n].nbytes if n in self._blocks else size for n, size in enumerate(nbytes)]
-        regions += [self._blocks[n].nbytes for n in bases if asm.has_device]
+        rooms = [self._blocks[n].nbytes if n in self._blocks else size for n, size in enumerate(nbytes)]
+        rooms += [self._blocks[n].nbytes for n in bases if asm.has_device]
         if program.flow:
             asm.emit(Op.SET, OVERFLOW, 0)
             self._pause_later()
@@ -75,8 +79,8 @@ class Steps:
                 self._control(control)
             if position in runs:
                 if self._scratch_grows:
-                    regions[0] = self._scratch.shared_bytes()
-                launch(position, runs[position], self._sizes.value, regions)
+                    rooms[0] = self._scratch.shared_bytes()
+                launch(position, runs[position], self._sizes.value, rooms)
         asm.emit(Op.SET, STEP, len(program.steps))
 
     def undo(self) -> None:

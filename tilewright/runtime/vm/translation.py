@@ -78,6 +78,7 @@ class Translation:
         for port in range(abi.FIRST_PORT, abi.FIRST_PORT + len(ports)):
             asm.emit(Op.MOVE, base(port), asm.load(base(port), ARRAY_DATA))
         with asm.routine("run"), transfers.around(nbytes):
+            self.begin_run()
             steps.run([needs[1], needs[0], asm.constant(program.weights.nbytes), *nbytes], launch)
             for n in sorted(decided):
                 for axis, formula in zip(shapes[n], sizing.outputs[n] if sizing else ()):
@@ -103,6 +104,9 @@ class Translation:
     def launcher(self, program: Program) -> Launcher:
         """A host may hand a device its work in another way."""
         return partial(launch_segment, self.asm)
+
+    def begin_run(self) -> None:
+        """What a host adds before the first step."""
 
     def release_more(self) -> None:
         """What a host has added."""

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
 from tilewright.relay_like.passes.pipeline import Pass
 from tilewright.relay_like.planning.kernels import KernelGraph, Task
+from tilewright.relay_like.sampling import GraphSampler
 from tilewright.runtime.npu import assembly, encoding
-from tilewright.runtime.npu.hardware import CORE_COUNTS, Npu, read_hardware
+from tilewright.runtime.npu.hardware import Npu, parse_field, read_hardware
 from tilewright.runtime.program import Machine, Program
 from tilewright.schedule import Schedule
 from tilewright.targets.base import KernelSource, Simulation, Target, Watch
 from tilewright.targets.cpu import CpuTarget
 from tilewright.targets.lowered import Lowered
-from tilewright.targets.npu import codegen, features, link, planning, rules
+from tilewright.targets.npu import buckets, codegen, features, link, planning, rules
+from tilewright.targets.npu.choosing import PlanSearch
 from tilewright.targets.npu.notes import Notes
-from tilewright.targets.npu.passes import PIPELINE, own_passes
+from tilewright.targets.npu.partition import check_quantized
+from tilewright.targets.npu.passes import ON_GROWING_STATE, PIPELINE, own_passes
 from tilewright.targets.npu.simulation import NpuSimulation
 from tilewright.te.index import as_index
 from tilewright.te.loops import Function
@@ -32,16 +35,19 @@ class NpuTarget(Target):
     threads: int
     rule = rules.VERSION
     runs_plain_loops = False
+    pads_sizes = True
 
     @classmethod
     def parse(cls, items: Sequence[str], threads: int) -> NpuTarget:
         options = {name.strip(): value.strip() for name, _, value in (item.partition("=") for item in items)}
-        if len(options) < len(items) or options.keys() - {"cores", "config"} or not all(options.values()):
-            raise TargetError(f"npu takes cores=N and config=FILE.toml, each once, not {','.join(items)!r}")
-        npu = read_hardware(options["config"]) if "config" in options else Npu()
-        if (cores := options.get("cores", str(npu.cores))) not in map(str, CORE_COUNTS):
-            raise TargetError(f"cores is 1, 2 or 4, not {cores[:20]!r}")
-        return cls(replace(npu, cores=int(cores)), threads)
+        if len(options) < len(items) or not all(options.values()):
+            raise TargetError(f"npu takes FIELD=VALUE and config=FILE.toml, each once, not {','.join(items)!r}")
+        fields = {name: parse_field(name, text) for name, text in options.items() if name != "config"}
+        return cls(read_hardware(options["config"], fields) if "config" in options else Npu(**fields), threads)
+
+    @cached_property
+    def _search(self) -> PlanSearch:
+        return PlanSearch(self.npu)
 
     @cached_property
     def host(self) -> CpuTarget:
@@ -54,7 +60,8 @@ class NpuTarget(Target):
     @property
     def key(self) -> str:
         description = hashlib.sha256(repr(sorted(self.npu.chip.items())).encode()).hexdigest()[:16]
-        return f"npu:cores={self.npu.cores},hardware={description},simulated"
+        more = f",chips={self.npu.chips}" * (self.npu.chips > 1) + ",pipeline" * self.npu.pipeline
+        return f"npu:cores={self.npu.cores}{more},hardware={description},simulated"
 
     @property
     def compiler(self) -> str:
@@ -76,10 +83,19 @@ class NpuTarget(Target):
         return own_passes(self.npu, self)
 
     def pipeline(self, graph: Graph, opt_level: int) -> tuple[str, ...]:
-        return PIPELINE
+        return (*ON_GROWING_STATE, *PIPELINE) if graph.state and graph.sizes and graph.sizes.dimensions else PIPELINE
 
-    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch) -> KernelGraph:
-        return planning.plan_kernels(graph, opt_level, self.npu, watch)
+    def cannot_pad(self, graph: Graph) -> str:
+        return buckets.cannot_pad(graph)
+
+    def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch, sampler: GraphSampler) -> KernelGraph:
+        check_quantized(graph)
+        if graph.sizes and graph.sizes.dimensions:
+            return buckets.plan_buckets(graph, lambda part: self._search.best(part, opt_level, sampler, overlaps=False))
+        planned = self._search.best(graph, opt_level, sampler, overlaps=self.npu.pipeline and not graph.state)
+        if opt_level == 2 and planned.layers:
+            watch("layer_groups", planned.layers)
+        return planned
 
     def for_task(self, task: Task) -> Target:
         return self.host if task.notes == planning.ON_CPU else self

@@ -34,7 +34,7 @@ def generate(function: Function, npu: Npu, room: int | None = None) -> tuple[Npu
 
 class _Writer:
     def __init__(self, function: Function, npu: Npu, room: int) -> None:
-        self.npu, self.memory, self.streams = npu, Memory(function, npu, room), Streams(npu.cores)
+        self.npu, self.memory, self.streams = npu, Memory(function, npu, room), Streams(npu.all_cores)
         self.values: Values = {}
         self._tile_at = cache(Tile.at)
         tiles = filter(None, map(self._tile_at, loops.statements(function.body)))
@@ -74,11 +74,11 @@ class _Writer:
     def _share(self, loop: For, span: range, repeats: bool) -> None:
         """Iterations are dealt to the cores in turn."""
         self.streams.barrier()
-        for core in range(self.npu.cores):
+        for core in range(self.npu.all_cores):
             self.streams.core = core
-            for position in span[core :: self.npu.cores]:
+            for position in span[core :: self.npu.all_cores]:
                 self.values[loop.var] = position
-                self.block(loop.body, core, repeats or len(span) > self.npu.cores)
+                self.block(loop.body, core, repeats or len(span) > self.npu.all_cores)
             self.streams.flush()
         self.streams.core, self._others_are_busy = 0, True
 

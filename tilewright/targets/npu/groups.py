@@ -28,11 +28,21 @@ class Group:
     strips: int
 
 
-def choose_groups(graph: Graph, rooms: Mapping[Node, int], npu: Npu) -> list[Group]:
-    """`rooms` has layers that follow each other on the NPU, and the bytes of each scratchpad that they leave free."""
+def other_strip_counts(group: Group) -> list[int]:
+    """The nearest to its own into which it can be cut."""
+    counts = [n for n in STRIP_COUNTS if len(strips_of(group.layers[-1].output, n)) == n]
+    position = counts.index(group.strips)
+    return counts[max(position - 1, 0) : position + 2]
+
+
+def choose_groups(graph: Graph, rooms: Mapping[Node, int], npu: Npu, traffic: float) -> list[Group]:
+    """`rooms` has layers that follow each other on the NPU, and the bytes of each scratchpad that they leave free.
+
+    `traffic` is what a cycle of DRAM costs, against one of arithmetic.
+    """
     layers = list(rooms)
     best: list[tuple[float, int, int]] = [(0, 0, 1)]  # For each number of layers: the cost, and the last group.
-    planner = _Planner(graph, layers, npu, [room * npu.cores * PACKING for room in rooms.values()])
+    planner = _Planner(graph, layers, npu, [room * npu.all_cores * PACKING for room in rooms.values()], traffic)
     for stop in range(1, len(layers) + 1):
         options = [
             (best[start][0] + cost, start, strips)
@@ -49,8 +59,11 @@ def choose_groups(graph: Graph, rooms: Mapping[Node, int], npu: Npu) -> list[Gro
 
 
 class _Planner:
-    def __init__(self, graph: Graph, layers: Sequence[Node], npu: Npu, rooms: Sequence[float]) -> None:
-        self._layers, self._npu, self._rooms = layers, npu, rooms
+    def __init__(self, graph: Graph, layers: Sequence[Node], npu: Npu, rooms: Sequence[float], traffic: float) -> None:
+        self._layers, self._rooms = layers, rooms
+        # Each chip reads its own weights, but an activation in DRAM lies on one chip, and the others use the link.
+        self._weight_cost = traffic / npu.dram_bytes_per_cycle
+        self._activation_cost = max(self._weight_cost, traffic * (1 - 1 / npu.chips) / npu.chip_link_bytes_per_cycle)
         position = {node: n for n, node in enumerate(layers)}
         self._cuttable = [can_be_cut(node) for node in layers]
         self._work = [multiply_adds(node) / npu.macs_per_cycle for node in layers]
@@ -88,8 +101,8 @@ class _Planner:
             for x, share in self._reads(node, needed):
                 read[x] = read.get(x, 0) + share * x.type.nbytes
             cycles += sum(shares) * self._work[start] + count * LAYER_CYCLES
-            cycles += count * self._weights[start] / self._npu.dram_bytes_per_cycle
-            yield start, cycles + (sum(read.values()) + written) / self._npu.dram_bytes_per_cycle
+            cycles += count * self._weights[start] * self._weight_cost
+            yield start, cycles + (sum(read.values()) + written) * self._activation_cost
 
     @staticmethod
     def _reads(node: Node, needed: dict[Value, list[range]]) -> Iterator[tuple[Value, float]]:

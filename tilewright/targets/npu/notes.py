@@ -15,14 +15,24 @@ class Notes:
     scratchpad: int  # The bytes of it that the kernel may use.
     pipelined: bool = True
     on_chip: tuple[int, ...] = ()  # Among the task's inputs and then its output, those that are not in DRAM.
+    cores: int = 0  # Those that it runs on, unless that is all.
+    divided: bool = False  # No chip has room for all weights, so each should read its own columns.
 
     @classmethod
     def of(cls, schedule: Schedule, npu: Npu) -> Notes:
         return cls(**{"scratchpad": npu.scratchpad_bytes, **schedule.notes})
 
     def items(self) -> tuple[tuple[str, Hashable], ...]:
-        return tuple(asdict(self).items())
+        return tuple((name, x) for name, x in asdict(self).items() if x or name not in ("cores", "divided"))
+
+    def hardware(self, npu: Npu) -> Npu:
+        """The part of the machine that the kernel has."""
+        return npu.part(self.cores) if self.cores else npu
 
     def tensors_on_chip(self, schedule: Schedule) -> set[Tensor]:
-        inputs = [stage for stage in schedule.written if isinstance(stage.op, PlaceholderOp)]
-        return {[*inputs, *schedule.output_stages][n].op.outputs[0] for n in self.on_chip}
+        tensors = [*task_inputs(schedule), *(stage.op.outputs[0] for stage in schedule.output_stages)]
+        return {tensors[n] for n in self.on_chip}
+
+
+def task_inputs(schedule: Schedule) -> list[Tensor]:
+    return [stage.op.outputs[0] for stage in schedule.written if isinstance(stage.op, PlaceholderOp)]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright import dtypes
 from tilewright.errors import ScheduleError, UnsupportedError
@@ -12,13 +14,16 @@ from tilewright.relay_like.graph import Graph, Node
 from tilewright.relay_like.ops.quantized import BYTES
 from tilewright.relay_like.planning.kernels import KernelCall, KernelGraph, Task
 from tilewright.runtime.npu.hardware import Npu
+from tilewright.runtime.npu.isa import NpuProgram
 from tilewright.schedule import Schedule, lower
 from tilewright.schedule.constants import kernel_inputs
 from tilewright.targets.lowered import new_schedule, sample_schedule
 from tilewright.targets.npu import codegen, rules
 from tilewright.targets.npu.byte_products import ZERO_POINTS
-from tilewright.targets.npu.notes import Notes
+from tilewright.targets.npu.notes import Notes, task_inputs
 from tilewright.te.index import as_index
+
+T = TypeVar("T")
 
 _CONVOLUTIONS = ("conv", "integer_conv", "byte_conv", "merged_byte_conv")
 _MATMULS = ("matmul", "integer_matmul", "byte_matmul")
@@ -34,7 +39,7 @@ def multiply_adds(node: Node) -> int:
             sizes = (each.outputs[0] if each.op in _CONVOLUTIONS else each.inputs[0]).shape + each.inputs[1].shape[1:]
         else:
             sizes = each.outputs[0].shape + each.inputs[0].shape[-1:] if each.op in _MATMULS else (0,)
-        return math.prod(as_index(size).const for size in sizes)
+        return math.prod(as_index(size).typical for size in sizes)
 
     return sum(map(of, node.members()))
 
@@ -49,73 +54,93 @@ def check_quantized(graph: Graph) -> None:
         )
 
 
+class Seat(NamedTuple):
+    """The cores that a kernel runs on."""
+
+    first: int
+    cores: int
+
+
 @dataclass(frozen=True)
 class Placement:
+    seat: Seat
+    whole: Notes  # What it could have at most.
     reason: str  # Why the kernel stays on the CPU. It is empty if the NPU takes it.
     scratchpad: int  # What it wants there for its tiles. A kernel on the CPU leaves nothing for tensors to stay in.
     single_buffers: bool = False  # It fits only with one buffer for each tile, which is still far faster than the CPU.
 
+    def demoted(self, reason: str) -> Placement:
+        """A kernel that failed gets the whole scratchpad, then loses its double buffers, and then goes to the CPU."""
+        if self.scratchpad < self.whole.scratchpad:
+            return replace(self, scratchpad=self.whole.scratchpad)
+        is_last = self.single_buffers or not self.whole.pipelined
+        return replace(self, reason=reason if is_last else "", single_buffers=True)
+
+
+class Draft(NamedTuple):
+    """A task's kernel with the rules' own schedule."""
+
+    program: NpuProgram
+    arguments: Sequence[tuple[int | None, int]]  # Each input's position among the task's, if it has one, and its bytes.
+
 
 class Partition:
-    def __init__(self, npu: Npu, pipelined: bool) -> None:
-        self._npu, self._whole = npu, Notes(npu.scratchpad_bytes, pipelined)
-        self._placements: dict[str, Placement] = {}
-        self._refusals: dict[str, str] = {}
+    """It remembers what it has found out, since a model is planned in several ways."""
 
-    def place(self, call: KernelCall, kernels: KernelGraph) -> Placement:
+    def __init__(self, npu: Npu) -> None:
+        self._npu = npu
+        self._wants: dict[str, tuple[str, int, bool]] = {}
+        self._schedules: dict[str, Schedule | str] = {}
+        self._drafts: dict[str, Draft | str] = {}
+
+    def place(self, call: KernelCall, kernels: KernelGraph, seat: Seat, whole: Notes) -> Placement:
         """As far as the rules can tell."""
         sources = [kernels.locate(x)[0] for x in call.inputs]
         if not all(x.type.is_static for x in sources):
-            return Placement("it reads a result of a loop whose size values decide", self._npu.scratchpad_bytes)
+            return Placement(seat, whole, "it reads a result of a loop whose size values decide", whole.scratchpad)
         given = any(dtypes.is_float(x.dtype) and x in kernels.inputs for x in sources)
         if given and call.outputs[0].dtype in BYTES:
             reason = "it quantises an input of the model, which leaves a quarter of the bytes to transfer"
-            return Placement(reason, self._npu.scratchpad_bytes)
-        if call.task.key not in self._placements:
-            self._placements[call.task.key] = self._place(replace(call.task, notes=self._whole.items()))
-        return self._placements[call.task.key]
+            return Placement(seat, whole, reason, whole.scratchpad)
+        if (task := replace(call.task, notes=whole.items())).key not in self._wants:
+            self._wants[task.key] = self._want(task, whole)
+        return Placement(seat, whole, *self._wants[task.key])
 
-    def refusal(self, task: Task) -> str:
-        """Why the task cannot be compiled within its notes, or nothing if it can."""
-        if task.key not in self._refusals:
-            self._refusals[task.key] = _failure(lambda: self._generate(task))
-        return self._refusals[task.key]
+    def draft(self, task: Task) -> Draft | str:
+        """Or else why the task cannot be compiled within its notes."""
+        if task.key not in self._drafts:
+            schedule = self._schedule(task)
+            self._drafts[task.key] = schedule if isinstance(schedule, str) else _or_why(self._generate, schedule)
+        return self._drafts[task.key]
 
-    def demoted(self, placement: Placement, reason: str) -> Placement:
-        """A kernel that failed gets the whole scratchpad, then loses its double buffers, and then goes to the CPU."""
-        whole = self._npu.scratchpad_bytes
-        if placement.scratchpad < whole:
-            return Placement("", whole)
-        return Placement(
-            reason if placement.single_buffers or not self._whole.pipelined else "", whole, single_buffers=True
-        )
+    def _want(self, task: Task, whole: Notes) -> tuple[str, int, bool]:
+        def refusal(notes: Notes) -> str:
+            return found if isinstance(found := self._schedule(replace(task, notes=notes.items())), str) else ""
 
-    def _place(self, task: Task) -> Placement:
-        whole = self._npu.scratchpad_bytes
-        if reason := _failure(lambda: self._schedule(task)):
-            if self._whole.pipelined:
-                reason = _failure(lambda: self._schedule(replace(task, notes=Notes(whole, pipelined=False).items())))
-            return Placement(reason, whole, single_buffers=True)
+        if refusal(whole):
+            return refusal(replace(whole, pipelined=False)), whole.scratchpad, True
         wanted = rules.scratchpad_wanted(new_schedule(task), self._npu)
-        wanted = min(-(-wanted // share_bytes(self._npu)) * share_bytes(self._npu), whole)
-        squeezed = replace(task, notes=replace(self._whole, scratchpad=wanted).items())
-        return Placement("", whole if _failure(lambda: self._schedule(squeezed)) else wanted)
+        wanted = min(-(-wanted // share_bytes(self._npu)) * share_bytes(self._npu), whole.scratchpad)
+        return "", whole.scratchpad if refusal(replace(whole, scratchpad=wanted)) else wanted, False
 
-    def _schedule(self, task: Task) -> Schedule:
-        return sample_schedule(task, lambda s: rules.apply_rules(s, self._npu))
+    def _schedule(self, task: Task) -> Schedule | str:
+        if task.key not in self._schedules:
+            self._schedules[task.key] = _or_why(sample_schedule, task, partial(rules.apply_rules, npu=self._npu))
+        return self._schedules[task.key]
 
-    def _generate(self, task: Task) -> None:
-        schedule = self._schedule(task)
+    def _generate(self, schedule: Schedule) -> Draft:
         inputs, room = kernel_inputs(schedule), Notes.of(schedule, self._npu).scratchpad
-        codegen.generate(lower(schedule, [*inputs, *task.outputs], given=inputs), self._npu, room)
+        outputs = [stage.op.outputs[0] for stage in schedule.output_stages]
+        program, _ = codegen.generate(lower(schedule, [*inputs, *outputs], given=inputs), self._npu, room)
+        written = {tensor: n for n, tensor in enumerate(task_inputs(schedule))}
+        return Draft(program, [(written.get(tensor), tensor.nbytes) for tensor in inputs])
 
 
-def _failure(attempt: Callable[[], object]) -> str:
+def _or_why(attempt: Callable[..., T], *arguments: Any) -> T | str:
     try:
-        attempt()
+        return attempt(*arguments)
     except ScheduleError as error:
         return str(error).splitlines()[0].rstrip(".")
-    return ""
 
 
 def share_bytes(npu: Npu) -> int:

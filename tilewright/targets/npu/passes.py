@@ -16,6 +16,7 @@ from tilewright.runtime.npu.hardware import Npu
 from tilewright.targets.npu.byte_products import fit_to_array
 
 PIPELINE = (*SIMPLIFICATION, "fit_to_array", "copy_at_ends", "fuse_layers", "assign_layouts")
+ON_GROWING_STATE = ("guard_state", "append_to_state", "widen_scatters")
 
 
 def own_passes(npu: Npu, target: ByteProducts) -> dict[str, Pass]:
@@ -35,9 +36,10 @@ def copy_at_ends(graph: Graph) -> Graph:
     def copy(x: Value) -> Node:
         return Node("reshape", (x,), {"shape": x.shape}, (Value(x.name, x.type),))
 
-    first = {x: copy(x) for x in graph.inputs if x.type.rank >= 3}
+    state = {x for taken, given in graph.state_pairs for x in (graph.inputs[taken], graph.outputs[given])}
+    first = {x: copy(x) for x in graph.inputs if x.type.rank >= 3 and x not in state}
     inside = {x: node.output for x, node in first.items()}
     nodes = [node.substitute(inside) for node in graph.nodes]
-    last = {x: copy(x) for x in graph.outputs if x.type.rank >= 3 and x in graph.producers}
+    last = {x: copy(x) for x in graph.outputs if x.type.rank >= 3 and x in graph.producers and x not in state}
     outputs = tuple(last[x].output if x in last else x for x in graph.outputs)
     return replace(graph, nodes=(*first.values(), *nodes, *last.values()), outputs=outputs)

@@ -70,7 +70,8 @@ def assemble(
         if graph.sizes is None:
             return plain
         added = tuple(formulas.number(at if at.terms else ZERO) for _, at in args)
-        return replace(plain, added=added, when=formulas.number(call.when), undoes=call.undoes, failure=call.failure)
+        when, counted = formulas.number(call.when), formulas.number(call.operations)
+        return replace(plain, added=added, when=when, counted=counted, undoes=call.undoes, failure=call.failure)
 
     steps = tuple(step(call, args) for call, args in calls)
     scratch = thread_scratch = ZERO

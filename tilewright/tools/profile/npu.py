@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.dtypes import Array
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.arrays import check_shapes
 from tilewright.runtime.cycles import NpuProfile, profile_program
 from tilewright.runtime.model import Model, bind
 from tilewright.runtime.ports import Port
@@ -18,9 +19,14 @@ def blank_inputs(ports: Sequence[Port], given: Mapping[str, Array]) -> dict[str,
 
 
 def profile_npu(model: Model, given: Mapping[str, Array]) -> NpuProfile:
-    program = bind(model, blank_inputs(model.inputs, given))[0].program
+    executable, arrays = bind(model, blank_inputs(model.inputs, given))
+    program = executable.program
     if any(control.op in ("if", "while") for control in program.flow):
         raise UnsupportedError(
             "the model has branches or loops, so its values decide its cycles, which are not counted"
         )
-    return profile_program(program)
+    sizes = check_shapes(program.inputs, {port.name: x.shape for port, x in zip(program.inputs, arrays)})
+    dimensions = program.sizing.dimensions if program.sizing else ()
+    return profile_program(
+        program, [int(arrays[x.element[0]].flat[x.element[1]]) if x.element else sizes[x.name] for x in dimensions]
+    )

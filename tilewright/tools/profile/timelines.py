@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.files import PathLike, write_atomically
-from tilewright.runtime.npu.timeline import trace_events
+from tilewright.runtime.npu.timeline import core_name, trace_events
 
 if TYPE_CHECKING:
     from tilewright.runtime.cycles import NpuProfile
+    from tilewright.runtime.npu.pipeline import Visit
     from tilewright.tools.profile.kernels import Profile
 
 Event: TypeAlias = dict[str, Any]
 
 _MODEL = {"pid": 1, "tid": 1}
+TRACED_INPUTS = 2  # Of a pipeline, whose every instruction is shown.
 
 
 def write_timeline(path: PathLike, events: Iterable[Event]) -> None:
@@ -36,22 +39,48 @@ def kernel_events(profile: Profile) -> Iterator[Event]:
 
 
 def npu_events(profile: NpuProfile) -> Iterator[Event]:
-    """The layers and the steps on the CPU, and then each core's queues."""
+    """The layers and the steps on the CPU, and then each core's queues. A pipeline has several inputs in flight."""
+    if profile.steady_state:
+        events = _of_pipeline(profile, profile.steady_state.visits)
+    else:
+        queues = (x for each, start in profile.runs for x in trace_events(each.program, each.timing, start))
+        events = itertools.chain(_of_layers(profile), queues)
+    named = set()
+    for event in events:
+        if event["ph"] != "M":
+            yield event
+        elif (track := (event["pid"], event["name"] == "thread_name" and event["tid"])) not in named:
+            named.add(track)
+            yield event
 
-    def nanoseconds(cycles: int) -> int:
-        return round(profile.seconds(cycles) * 1e9)
 
+def _nanoseconds(profile: NpuProfile, *cycles: int) -> list[int]:
+    return [round(profile.seconds(each) * 1e9) for each in cycles]
+
+
+def _of_layers(profile: NpuProfile) -> Iterator[Event]:
     yield from _track("Model (simulated)", "layers")
     start = 0
     for layer in profile.layers:
         end = start + layer.figures.cycles
         name, why = (f"on the CPU: {layer.name}", {"reason": layer.reason}) if layer.reason else (layer.name, {})
         args = {"step": layer.step, "cycles": layer.figures.cycles, **why}
-        yield _slice(name, "simulated", nanoseconds(start), nanoseconds(end), layer.nodes, **args)
+        first, last = _nanoseconds(profile, start, end)
+        yield _slice(name, "simulated", first, last, layer.nodes, **args)
         start = end
-    for number, (simulator, start) in enumerate(profile.runs):
-        events = trace_events(simulator.program, simulator.timing, start)
-        yield from (event for event in events if event["ph"] != "M" or number == 0)  # The tracks are named once.
+
+
+def _of_pipeline(profile: NpuProfile, visits: Sequence[Visit]) -> Iterator[Event]:
+    """A track for the host and for each stage, with a slice for each input that it works on."""
+    for visit in visits:
+        track, step = {"tid": 2 + visit.worker}, profile.steps[visit.step]
+        name = f"stage from {core_name(visit.worker, profile.hardware)}" if visit.run else "host"
+        yield from (event | track for event in _track("Pipeline (simulated)", name))
+        first, last = _nanoseconds(profile, visit.start, visit.end or 0)
+        yield _slice(f"input {visit.input}", "simulated", first, last, step.sources, input=visit.input) | track
+        if visit.run and visit.input < TRACED_INPUTS:
+            for event in trace_events(visit.run.program, visit.run):
+                yield event | {"args": event["args"] | {"input": visit.input}} if event["ph"] == "X" else event
 
 
 def _track(process: str, thread: str) -> Iterator[Event]:

@@ -25,7 +25,7 @@ VERSION = "npu@2"
 
 def apply_rules(schedule: Schedule, npu: Npu) -> None:
     _check(schedule)
-    c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
+    c = _context(schedule, npu)
     if product := products.match(c):
         products.apply(c, product)
     else:
@@ -36,9 +36,14 @@ def apply_rules(schedule: Schedule, npu: Npu) -> None:
 
 def scratchpad_wanted(schedule: Schedule, npu: Npu) -> int:
     """What a kernel that the NPU takes needs to run well. Vector work is content with small tiles."""
-    c = Context(schedule, schedule.output_stages[0], npu, Notes.of(schedule, npu))
+    c = _context(schedule, npu)
     product = products.match(c)
     return products.scratchpad_wanted(c, product) if product else npu.scratchpad_bytes // 4
+
+
+def _context(schedule: Schedule, npu: Npu) -> Context:
+    notes = Notes.of(schedule, npu)
+    return Context(schedule, schedule.output_stages[0], notes.hardware(npu), notes)
 
 
 def _check(schedule: Schedule) -> None:

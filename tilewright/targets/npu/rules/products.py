@@ -24,7 +24,7 @@ from tilewright.schedule.sampling import divisors
 from tilewright.targets.context import tile_counts, volume
 from tilewright.targets.npu.intrinsics import array_matmul
 from tilewright.targets.npu.memory import ALIGNMENT, aligned, temporary_bytes
-from tilewright.targets.npu.rules.plans import ROW_CORES, Plan, Problem, RowTile, plans
+from tilewright.targets.npu.rules.plans import Plan, Problem, RowTile, divides_weights, plans
 from tilewright.targets.npu.rules.staging import (
     SCRATCHPAD,
     Context,
@@ -42,7 +42,8 @@ from tilewright.te.nodes import Load
 from tilewright.te.tensor import Tensor
 
 MAX_DEPTHS = 8  # Ways to cut the sum into blocks.
-NEARLY = 1.06  # A plan within this of the fastest is as good, when the scratchpad is shared out.
+PANEL_SHARE = 8  # There are finer ones, until a block of weights takes no more than this part of the scratchpad.
+NEARLY = 1.12  # A plan within this of the fastest is as good, when the scratchpad is shared out.
 PROMISING = 1.3  # The tuner tries the plans within this of the best estimate.
 
 
@@ -63,6 +64,8 @@ def apply(c: Context, product: Contraction[Load]) -> None:
     fitting = {plan: each.cycles for plan, each in plans(problem).items() if each.scratchpad <= c.notes.scratchpad}
     if not fitting:
         raise ScheduleError("even its smallest tiles do not fit the scratchpad and the accumulator")
+    if c.notes.divided:
+        fitting = {plan: cycles for plan, cycles in fitting.items() if divides_weights(plan, c.npu)} or fitting
     _write_loops(c, c.choose_among(fitting, PROMISING), problem, product)
 
 
@@ -78,22 +81,38 @@ def _steps(c: Context, left: Load) -> list[Axis]:
     return sorted(c.reducing, key=lambda axis: -abs(loops.offset(left).terms.get((axis.var,), 0)))
 
 
+def _cuts(c: Context, left: Load) -> dict[int, tuple[int, int]]:
+    """Ways to cut the sum, by their numbers of blocks: the axes that go one step at a time, and the parts of the next.
+
+    It stays whole if the epilogue needs the left operand's tile too, as in x + conv(x).
+    """
+    extents, found = [volume([axis]) for axis in _steps(c, left)], {1: (0, 1)}
+    for at, extent in enumerate(extents if c.reads_once(left.source) else ()):
+        for parts in (n for n in divisors(extent) if 1 < n <= 4 or (n > 1 and n & (n - 1) == 0) or n == extent > 1):
+            depth = math.prod(extents) // max(found)
+            is_large = depth > c.npu.array_rows and depth * c.npu.array_columns > c.npu.scratchpad_bytes // PANEL_SHARE
+            if is_large or (at == 0 and len(found) < MAX_DEPTHS):
+                found[math.prod(extents[:at]) * parts] = at, parts
+    return found
+
+
 def _describe(c: Context, product: Contraction[Load]) -> Problem:
     left, right, rows = product.left, product.right, product.roles.rows
     steps = _steps(c, left)
     npu, (*axes, last), whole = c.npu, c.op.axis, {axis: volume([axis]) for axis in steps}
     group = _group(left, last)
-    # The sum is cut along its first axis, unless the epilogue needs the left operand's tile too, as in x + conv(x).
-    first = volume(steps[:1]) if c.reads_once(left.source) else 1
-    blocks = sorted(n for n in divisors(first) if n <= 4 or n & (n - 1) == 0 or n == first)[:MAX_DEPTHS]
+    blocks, splits = _cuts(c, left), tuple(divisors(npu.all_cores))
     left = nodes.loads([left.substitute({last.var: ZERO})])[0]
-    cuts = [whole | {axis: volume([axis]) // n for axis in steps[:1]} for n in blocks]
+    cuts = [
+        whole | dict.fromkeys(steps[:at], 1) | {axis: whole[axis] // parts for axis in steps[at : at + 1]}
+        for at, parts in blocks.values()
+    ]
 
     def row_tile(shape: tuple[int, ...]) -> RowTile:
         counts = [-(-volume([axis]) // size) for axis, size in zip(axes, shape)]
         images = tuple(footprint(left, dict(zip(axes, shape)) | cut) for cut in cuts)
         # Only where tiles follow each other along one axis is a core's share of them a box.
-        shares = [n if sum(count > 1 for count in counts) == 1 else 1 for n in ROW_CORES]
+        shares = [n if sum(count > 1 for count in counts) == 1 else 1 for n in splits]
         boxes = [{axis: size * -(-count // n) for axis, size, count in zip(axes, shape, counts)} for n in shares]
         held = tuple(footprint(left, box | whole) for box in boxes)
         return RowTile(shape, math.prod(counts), math.prod(shape), images, held)
@@ -109,6 +128,7 @@ def _describe(c: Context, product: Contraction[Load]) -> Problem:
         npu,
         temporary_bytes(npu) + sum(aligned(t.nbytes) for t in held) + 2 * ALIGNMENT * (len(tiled) + 3),
         1 + c.notes.pipelined,
+        splits,
         tuple(map(row_tile, sorted(shapes))),
         volume(axes),
         volume([last]),
@@ -153,16 +173,17 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, product: Contraction[
     left, right = product.left, product.right
     image, weights = left.source, right.source
     assert isinstance(image, Tensor) and isinstance(weights, Tensor)
-    steps = _steps(c, left)
+    steps, cuts = _steps(c, left), _cuts(c, left)
     tile = c.of(s.cache_write(c.op.outputs[0], SCRATCHPAD))
 
     outer, inner = split_tiles(c, [*axes, last], [*plan.shape, plan.width])
     c.order(*outer, *inner)
-    column_cores, columns = stage.split(outer[-1], nparts=c.npu.cores // plan.row_cores)
+    column_cores, columns = stage.split(outer[-1], nparts=c.npu.all_cores // plan.row_cores)
     cores, tiles = [column_cores], [columns]
     if axes:
         row_cores, rows = stage.split(stage.fuse(*outer[:-1]), nparts=plan.row_cores)
         cores, tiles = [row_cores, column_cores], [rows, columns] if plan.outermost == "rows" else [columns, rows]
+        cores = cores[::-1] if plan.chips_by_columns else cores
     c.order(*cores, *tiles, *inner)
     core = stage.fuse(*cores)
     stage.bind(core, te.thread_axis("core"))
@@ -170,9 +191,10 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, product: Contraction[
 
     *tile_rows, tile_columns = tile.op.axis
     once, tile_columns = tile.stage.split(tile_columns, plan.width)
-    blocks = []
-    if plan.blocks > 1:
-        block, steps[0] = tile.stage.split(steps[0], nparts=plan.blocks)
+    at, parts = cuts[plan.blocks]
+    blocks, steps = steps[:at], steps[at:]
+    if parts > 1:
+        block, steps[0] = tile.stage.split(steps[0], nparts=parts)
         blocks.append(block)
     ones = [axis for axis in tile.stage.leaves if axis.is_reduction and axis not in blocks + steps]
     batch = [axis for axis, old in zip(tile_rows, axes) if old not in product.roles.rows]
@@ -190,7 +212,7 @@ def _write_loops(c: Context, plan: Plan, problem: Problem, product: Contraction[
     def place(operand: Stage, loop: Axis | None) -> None:
         """None is as far in as it goes."""
         if loop is None and blocks:
-            tile.place(operand, blocks[0])
+            tile.place(operand, blocks[-1])
         else:
             c.place(operand, tiles[-1] if loop is None else loop)
 

@@ -36,7 +36,8 @@ def apply(c: Context) -> None:
     rows_reduced = any(stage.op.reduction is not None and stage is not c.stage for stage in computed(c.schedule))
     least = volume(c.op.axis[-1:]) if rows_reduced else 1
     work = max(volume(stage.leaves) for stage in computed(c.schedule))
-    wanted = max(total // (TILES_PER_CORE * c.npu.cores), MIN_ELEMENTS * total // work, c.npu.vector_lanes, least)
+    tiles = TILES_PER_CORE * c.npu.all_cores
+    wanted = max(total // tiles, MIN_ELEMENTS * total // work, c.npu.vector_lanes, least)
     largest = min(2 * wanted, total, max(c.notes.scratchpad // 4, least))
     while not _fits(c, largest):
         if largest <= least:
@@ -60,7 +61,7 @@ def _write_loops(c: Context, elements: int) -> None:
     stages = computed(s)[:-1]
     outer, inner = split_tiles(c, c.op.axis, tile_shapes(c.op.axis, elements))
     c.order(*outer, *inner)
-    core, tile = c.stage.split(c.stage.fuse(*outer), nparts=c.npu.cores)
+    core, tile = c.stage.split(c.stage.fuse(*outer), nparts=c.npu.all_cores)
     c.stage.bind(core, te.thread_axis("core"))
     fetch_operands(c, stages, core, tile)
     for stage in stages:
