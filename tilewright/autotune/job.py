@@ -31,7 +31,7 @@ from tilewright.runtime.ports import Port
 from tilewright.runtime.program import Program, Step
 from tilewright.tuning_logs import TuningLog, Use
 
-GRAPH_SHARE, MIXTURE_SHARE = 0.2, 0.3  # Of the time that is left, at most.
+GRAPH_SHARE, EXACT_SHARE, MIXTURE_SHARE = 0.2, 0.5, 0.3  # Of the time that is left, at most.
 MIN_GRAPH_SECONDS = 4  # That a job must have left, for a search of its graph.
 TRIALS_PER_GRAPH_TRIAL = 8
 # The relative error by which two plans may differ, in each precision.
@@ -82,10 +82,10 @@ class Job:
 
         plan, graph_search = start, None
         if planning and self._end - time.monotonic() > MIN_GRAPH_SECONDS:
-            search = ExactGraphSearch if builds.target.simulation else GraphSearch
+            search, share = (ExactGraphSearch, EXACT_SHARE) if builds.target.simulation else (GraphSearch, GRAPH_SHARE)
             graph_search = search(planning, self._tasks, builds, self._log, brief.decisions_key, tuner.job)
             most = brief.trials // TRIALS_PER_GRAPH_TRIAL if brief.trials < math.inf else math.inf
-            plan = graph_search.run(start, program, self._until(GRAPH_SHARE), most, TOLERANCES[brief.precision])
+            plan = graph_search.run(start, program, self._until(share), most, TOLERANCES[brief.precision])
             program = program if plan is start else builds.program(plan.graph)
         mixtures = None
         if brief.error_budget is not None:

@@ -92,10 +92,10 @@ def quantized_add(
     low: Limit = None,
     high: Limit = None,
 ) -> te.Tensor:
-    """The sum or the difference of two quantised tensors of bytes, at a third scale."""
+    """The sum or the difference of two quantised tensors, at a third scale. In float32 they may be int32."""
     check_choice("rounding", rounding, ("float32", "twice"))
     check_flag("subtract", subtract)
-    check_one_of(BYTES, a=a, b=b)
+    check_one_of((*BYTES, "int32") if rounding == "float32" else BYTES, a=a, b=b)
     check_one_of(("float32",), a_scale=a_scale, b_scale=b_scale, scale=scale)
     check_dtypes("integers", a, a_zero)
     check_dtypes("integers", b, b_zero)

@@ -23,6 +23,8 @@ FEW_CHANNELS = 7
 
 
 class ByteProducts(Protocol):
+    pads_sizes: bool  # If so, a sum of dynamic length gets a fixed one later.
+
     @property
     def dot_depth(self) -> int:
         """The neighbouring steps of a sum that one lane takes at once."""
@@ -69,7 +71,7 @@ def _matmul(target: ByteProducts, b: Rewriter, node: Node) -> Replacement:
     left, right, left_zero, *given = node.inputs
     dtype = target.byte_operand(left.dtype, channelwise=False)
     depth = left.shape[-1]
-    if dtype is None or min(left.type.rank, right.type.rank) < 2 or not isinstance(depth, int):
+    if dtype is None or min(left.type.rank, right.type.rank) < 2 or not (isinstance(depth, int) or target.pads_sizes):
         return None
     left, left_zero = _signed_as(b, left, dtype), _signed_as(b, left_zero, dtype)
     right_zero = _signed_as(b, given[0] if given else b.constant(0, right.dtype), "int8")
@@ -77,7 +79,8 @@ def _matmul(target: ByteProducts, b: Rewriter, node: Node) -> Replacement:
     total = _less(b, b.byte_matmul(left, right), left_zero, _sums(b, right, [right.type.rank - 2]))
     if is_all(right_zero, 0):
         return total
-    rows = b.sub(_sums(b, left, [left.type.rank - 1]), b.mul(b.cast(left_zero, dtype="int32"), depth))
+    steps = depth if isinstance(depth, int) else b.cast(b.sizes(values=(depth,)), dtype="int32")
+    rows = b.sub(_sums(b, left, [left.type.rank - 1]), b.mul(b.cast(left_zero, dtype="int32"), steps))
     return _less(b, total, right_zero, rows)
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.dtypes import Array
 from tilewright.relay_like.graph import Graph, Node, Value
 from tilewright.relay_like.ops.quantized import BYTES, limits
 from tilewright.relay_like.ops.reductions import reduced_axes
@@ -175,9 +176,24 @@ def _bias(b: Rewriter, node: Node) -> Replacement:
         if bias.data.data is None or bias.scale.data is None or total.scale.data is None:
             continue
         fits = np.abs(bias.data.data.astype(np.int64)).max(initial=0) + _largest_sum(product) <= MAX_SUM
+        fits = fits or _fits_each_channel(product, bias.data.data)
         if fits and np.allclose(bias.scale.data, total.scale.data, rtol=SAME_SCALE, atol=0):
             return _sum_times(b, b.add(total.data, bias.data), total.scale)
     return None
+
+
+def _fits_each_channel(product: Node, bias: Array) -> bool:
+    """Quantisers give a filter of tiny weights a bias near the limit, and its sums are then small too."""
+    x, weights, zero, *weights_zero = product.inputs
+    is_conv = product.op.endswith("conv")
+    if weights.data is None or weights_zero or not _is_number(zero) or not (is_conv or weights.type.rank == 2):
+        return False
+    filters = weights.data.reshape(len(weights.data), -1) if is_conv else weights.data.T
+    if bias.shape[-(weights.type.rank - 1) :] != (len(filters), *[1] * (weights.type.rank - 2)):
+        return False
+    ends = np.multiply.outer(np.subtract(dtypes.integer_range(x.dtype), np.asarray(zero.data), dtype=np.int64), filters)
+    sums = np.stack([ends.min(0).sum(1), ends.max(0).sum(1)])
+    return bool(np.abs(sums[:, None] + bias.reshape(-1, len(filters))).max(initial=0) <= MAX_SUM)
 
 
 def _average_pool(b: Rewriter, node: Node) -> Replacement:
@@ -299,8 +315,13 @@ def _add(b: Rewriter, node: Node) -> Replacement:
     if _holds_zero(scale):
         return None  # Each term would be infinite, and their sum would have no sign.
     left, right = (_source(b, each) for each in inner.inputs)
+    if not (left and right):
+        # A sum, and a bias that is too large to be added to it in int32, or has another scale.
+        left, right = (_source(b, each, ("int32",)) for each in inner.inputs)
+        if not (left and right and right.data.data is not None and is_all(left.zero, 0) and is_all(right.zero, 0)):
+            return None
     options = {**node.attrs, "rounding": "float32", "subtract": inner.op == "sub"}
-    return b.quantized_add(*left, *right, scale, zero, **options) if left and right else None
+    return b.quantized_add(*left, *right, scale, zero, **options)
 
 
 RULES: list[Rule] = [

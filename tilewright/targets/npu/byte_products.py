@@ -21,6 +21,7 @@ def fit_to_array(graph: Graph, npu: Npu, target: ByteProducts) -> Graph:
     if any(node.op in ("integer_conv", "integer_matmul") for node in graph.nodes):
         graph = rewrite(graph, [(Pattern("integer_conv"), _two_convolutions), (Pattern("integer_matmul"), _matrices)])
         graph = fit_integer_products(fold_constants(graph), target)
+    graph = rewrite(graph, [(Pattern("byte_conv"), _subsampled)]) if npu.all_cores > 1 else graph
     return rewrite(graph, [(Pattern("byte_conv"), partial(_merged_groups, npu))])
 
 
@@ -45,6 +46,15 @@ def _matrices(b: Rewriter, node: Node) -> Replacement:
     left = b.reshape(left, shape=(1, *left.shape)) if left.type.rank == 1 else left
     right = b.reshape(right, shape=(*right.shape, 1)) if right.type.rank == 1 else right
     return b.reshape(b.integer_matmul(left, right, *zeros), shape=node.output.shape)
+
+
+def _subsampled(b: Rewriter, node: Node) -> Replacement:
+    """A load takes a whole box. Cores that divide the filters would each fetch the pixels that a stride skips."""
+    x, weights, *rest = node.inputs
+    strides, taps = node.attrs["strides"] or (), weights.shape[2:]
+    if max(strides, default=1) == 1 or set(taps) != {1} or any(map(any, node.attrs["pads"] or ())):
+        return None
+    return b.byte_conv(b.max_pool(x, kernel=taps, strides=strides), weights, *rest, **{**node.attrs, "strides": None})
 
 
 def _merged_groups(npu: Npu, b: Rewriter, node: Node) -> Replacement:

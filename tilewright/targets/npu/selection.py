@@ -132,7 +132,8 @@ def _requantize_twice(x: Any, bias: Any, *rest: Any) -> Any:
 
 
 def _add_float32(*operands: Any) -> Any:
-    a, b = ((q - zero).astype("float32") * scale for q, zero, scale in (operands[:3], operands[3:6]))
+    terms = operands[:3], operands[3:6]
+    a, b = ((q if zero is None else q - zero).astype("float32") * scale for q, zero, scale in terms)
     return round_between(a + b, *operands[6:], away=False)
 
 
@@ -141,10 +142,11 @@ def _add_fixed(*operands: Any) -> Any:
     return clamp(_rescale(a + b, *operands[10:14]), *operands[14:])
 
 
-# Each with a letter for the dtype of each operand. A hyphen is a bias that the expression lacks. The largest go first.
+# Each with a letter for the dtype of each operand. A hyphen is a bias or a zero point that the expression lacks.
+# The largest go first.
 _FUSED: list[tuple[str, Callable[..., Any], Sequence[str]]] = [
     ("add_fixed", _add_fixed, ["i" * 17]),
-    ("add_float32", _add_float32, ["iifiifffi"]),
+    ("add_float32", _add_float32, ["iifiifffi", "i-fi-fffi"]),
     ("requantize_float32", _requantize, ["iifffi", "i-fffi"]),
     ("requantize_once", _requantize, ["iidddi", "i-dddi"]),
     ("requantize_twice", _requantize_twice, ["i" * 9, "i-" + "i" * 7]),
