@@ -31,7 +31,9 @@ def first_import(source: Source, inputs: Sequence[Port], target: Target) -> tupl
             return Imported(guard_state(graph)), ""
         return imported, "it is compiled for its values" * bool(source.state)
     if fixed is None or source.state:
-        unbounded = [x for port in inputs for x in port.shape or () if isinstance(x, str) and not _is_bounded(source, x)]
+        unbounded = [
+            x for port in inputs for x in port.shape or () if isinstance(x, str) and not _is_bounded(source, x)
+        ]
         if not (target.takes_sizes or target.pads_sizes):
             cause = "this target's kernels cannot take their sizes as they run"
         elif unbounded and not target.takes_sizes:
@@ -43,7 +45,9 @@ def first_import(source: Source, inputs: Sequence[Port], target: Target) -> tupl
             for exact in (False, True):
                 try:
                     imported = source.for_any_size(source.facts(inputs, exact=exact))
-                    if not target.takes_sizes and (why := target.cannot_pad(imported.graph) if imported.graph else NO_GRAPH):
+                    if not target.takes_sizes and (
+                        why := target.cannot_pad(imported.graph) if imported.graph else NO_GRAPH
+                    ):
                         raise NeedsFixedSizes(why)
                     return imported, ""
                 except NeedsFixedSizes as error:

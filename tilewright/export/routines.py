@@ -68,7 +68,9 @@ class _Routines(Translation):
         self.cycles = asm.register()
         self.launches: GpuLaunches | NpuLaunches | None = None
         if program.is_simulated or asm.has_device:
-            self.launches = NpuLaunches(asm, program, self.cycles) if program.is_simulated else GpuLaunches(asm, program)
+            self.launches = (
+                NpuLaunches(asm, program, self.cycles) if program.is_simulated else GpuLaunches(asm, program)
+            )
         return self.launches or super().launcher(program)
 
     def begin_run(self) -> None:

@@ -37,12 +37,14 @@ def summary(profile: NpuProfile) -> Iterator[str]:
         yield (
             f"DRAM: {total.dram_bytes:,} bytes, of which {total.dram_activation_bytes:,} are activations; "
             f"link: {total.link_bytes:,} bytes"
-            + f"; between the chips: {total.chip_link_bytes:,} bytes" * (profile.hardware.chips > 1)
+            + f"; between the chips: {total.chip_link_bytes:,} bytes"
+            * (profile.hardware.chips > 1)
         )
         shares = {"busy": total.busy["matrix"], **_array_stalls(total)}
         whole = max(sum(shares.values()), 1)
         yield "the arrays' time: " + ", ".join(f"{name} {part / whole:.1%}" for name, part in shares.items() if part)
-        yield f"busiest: {profile.limit}, {profile.loads[profile.limit]:.1%} of the time; {energy(profile.energy)}, simulated"
+        yield f"busiest: {profile.limit}, {profile.loads[profile.limit]:.1%} of the time"
+        yield f"energy: a simulated {energy(profile.energy)}"
         if profile.interval is not None:
             yield from map(_stage, profile.stages)
 

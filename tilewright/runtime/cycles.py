@@ -132,8 +132,8 @@ def profile_program(program: Program, sizes: Sequence[int] = (), *, every_bucket
     steps = tuple(step for step, _ in running)
     work = tuple(Simulator(program.kernels[step.kernel]) if step.device == "npu" else n for step, n in running)
     simulators = [each for each in work if isinstance(each, Simulator)]
-    if simulators:
-        hardware = replace(hardware, **simulators[0].program.hardware.chip)
+    if simulators and program.npu is None:
+        hardware = simulators[0].program.hardware
     layers = tuple(LayerProfile(n, *row) for n, row in enumerate(_rows(steps, work, hardware)))
     macs = sum(layer.figures.macs for layer in layers)
     offloaded = sum(layer.figures.macs for layer in layers if layer.device == "npu")

@@ -10,7 +10,7 @@ from tilewright.runtime.device import Device
 def open_device(name: str, kernels: Iterable[bytes] = (), threads: int = 1) -> Device | None:
     """For running these kernels. The CPU needs no opening. `threads` is for a device that is emulated."""
     if name == "npu":
-        from tilewright.runtime.npu.device import SimulatedNpu
+        from tilewright.runtime.npu_device import SimulatedNpu
 
         return SimulatedNpu()
     if name == "cuda":

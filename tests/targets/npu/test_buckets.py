@@ -20,11 +20,14 @@ Q, K = RNG.integers(-128, 128, (2, 16, 16), np.int8)
 CONSTANTS = {"wq": Q, "wk": K, "s": np.float32(0.01), "big": np.float32(0.1), "z": np.int8(3), "o": np.int8(0)}
 PROJECTIONS = "q = QLinearMatMul(x, s, z, wq, s, o, big, z)  k = QLinearMatMul(x, s, z, wk, s, o, big, z)"
 ATTENTION = """t = Transpose<perm=[0, 2, 1]>({0})  scores = QLinearMatMul(q, big, z, t, big, z, big, o)
-    real = DequantizeLinear(scores, big, o)  p = Softmax(real)  w = QuantizeLinear(p, s, z)  y = MatMulInteger(w, {0}, z, z)"""
+    real = DequantizeLinear(scores, big, o)  p = Softmax(real)  w = QuantizeLinear(p, s, z)
+    y = MatMulInteger(w, {0}, z, z)"""
 
 
 def encoder():
-    return onnx_model(f"(int8[B, L, 16] x) => (int32[B, L, 16] y) {{{PROJECTIONS} {ATTENTION.format('k')}}}", **CONSTANTS)
+    return onnx_model(
+        f"(int8[B, L, 16] x) => (int32[B, L, 16] y) {{{PROJECTIONS} {ATTENTION.format('k')}}}", **CONSTANTS
+    )
 
 
 def decoder():
@@ -131,7 +134,8 @@ def test_another_driver_takes_the_simulator_s_place():
             tw_m_context *context;
             tw_m_driver()->launch = launch;
             if (tw_m_create("m/tw_m.weights", 1, &context)) return 1;
-            if (tw_m_run(context, (const void *[]){x}, (void *[]){y}) == TW_DEVICE_FAILED) puts(tw_m_failed_step(context));
+            tw_status status = tw_m_run(context, (const void *[]){x}, (void *[]){y});
+            if (status == TW_DEVICE_FAILED) puts(tw_m_failed_step(context));
             tw_m_destroy(context);
         }""")
     call("cc", "own.c", "m/libtw_m.so", "-Wl,-rpath,m", "-o", "own")

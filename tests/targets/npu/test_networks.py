@@ -13,9 +13,9 @@ from tests.slices import seeds
 from tests.targets.npu.chips import checked, chip_name, offloaded, on_cpu, reasons, setting
 from tests.targets.npu.networks import tall_network, window_network
 from tilewright.frontends.onnx import OnnxModel
-from tilewright.targets import parse_target
+from tilewright.targets import npu, parse_target
 from tilewright.targets.lowered import lower_task, sample_schedule
-from tilewright.targets.npu import codegen, groups, planning
+from tilewright.targets.npu import codegen, groups
 from tilewright.targets.npu.rules.staging import scratchpad_bytes
 
 

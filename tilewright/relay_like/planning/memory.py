@@ -60,7 +60,9 @@ def with_swaps(graph: KernelGraph, blocks: Mapping[Value, int]) -> Iterator[Plan
         yield control
 
 
-def _in_slots(rooms: Mapping[Value, Index], lives: Mapping[Value, range], end: Index) -> tuple[dict[Value, Index], Index]:
+def _in_slots(
+    rooms: Mapping[Value, Index], lives: Mapping[Value, range], end: Index
+) -> tuple[dict[Value, Index], Index]:
     """With symbolic sizes no gap is known to be large enough, so tensors share slots, each as large as its largest."""
     slots: defaultdict[int, list[Value]] = defaultdict(list)
     largest_first = sorted(rooms, key=lambda x: -rooms[x].typical)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tilewright.runtime.libraries import MatrixProduct
+from tilewright.runtime.sizing import OPERATIONS
 
 Dim3: TypeAlias = tuple[int, int, int]
 # A number; or `["size", n]`, the kernel's size at that position; or `[op, left, right]`, with an op as in `sizing`.
 Size: TypeAlias = Any
 T = TypeVar("T")
-from tilewright.runtime.sizing import OPERATIONS
 
 ORDINAL = 0  # Of the GPU that is used: the first that CUDA_VISIBLE_DEVICES leaves visible.
 ALIGNMENT = 16  # Of every pointer that a kernel is given: its widest loads need that.

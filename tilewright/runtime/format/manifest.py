@@ -158,7 +158,10 @@ def _with_sizing(program: Program, manifest: Any) -> Program:
 
     def step(plain: Step, each: Any) -> Step:
         undoes = None if each["undoes"] is None else _count(each["undoes"], len(program.steps))
-        added, [when, counted] = known(each["added"], len(plain.arguments)), known([each["when"], each.get("counted", 0)])
+        added, [when, counted] = (
+            known(each["added"], len(plain.arguments)),
+            known([each["when"], each.get("counted", 0)]),
+        )
         return replace(plain, added=added, when=when, counted=counted, undoes=undoes, failure=_name(each["failure"]))
 
     def slot(each: Any, port: Port, after: Port) -> StateSlot:

@@ -32,4 +32,6 @@ def count_events(program: NpuProgram, timing: Timing) -> Counter[str]:
 
 def joules(events: Counter[str], hardware: Npu) -> dict[str, float]:
     """For "mac", "vector", "sram", "dram", "link" and "chip_link"."""
-    return {name.removesuffix("_pj").removesuffix("_byte"): events[name] * getattr(hardware, name) / 1e12 for name in COSTS}
+    return {
+        name.removesuffix("_pj").removesuffix("_byte"): events[name] * getattr(hardware, name) / 1e12 for name in COSTS
+    }

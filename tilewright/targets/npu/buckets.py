@@ -45,7 +45,8 @@ def plan_buckets(graph: Graph, plan: Callable[[Graph], NpuKernels]) -> NpuKernel
     kernels = update_in_place(extract_kernels(graph, 1), can_undo=False)
     assert kernels.sizes is not None
     ranges = {x: each for x, each in kernels.sizes.dimensions.items() if each.most < MAX_SIZE}
-    calls, sites, moved, places, on_chip = list[KernelCall](), list[Site](), {}, dict(kernels.places), {}
+    calls, sites, moved, places = list[KernelCall](), list[Site](), {}, dict(kernels.places)
+    on_chip: dict[Value, tuple[int, int]] = {}
 
     def add_on_cpu(call: KernelCall, reason: str) -> None:
         calls.append(on_cpu(call, kernels))
@@ -179,7 +180,9 @@ def _copy(name: str, source: Value, target: Value) -> KernelCall:
 
     def element(*at: te.Expr) -> te.Expr:
         inside = [i < dim for i, dim in zip(at, given.dims) if dim.terms]
-        return te.select(reduce(lambda a, b: a & b, inside), given[at], te.const(0, source.dtype)) if inside else given[at]
+        return (
+            te.select(reduce(lambda a, b: a & b, inside), given[at], te.const(0, source.dtype)) if inside else given[at]
+        )
 
     shape = "x".join(str(dim) if isinstance(dim, int) else "N" for dim in target.shape)
     task = Task(f"{name}_{shape or 'scalar'}", (te.compute(target.type.physical_shape, element, name),))

@@ -53,13 +53,17 @@ class _Trial:
         return [count_cycles(each) if isinstance(each, NpuProgram) else each for each in self._work]
 
     @property
+    def _cycles(self) -> list[int]:
+        return [each if isinstance(each, int) else each.cycles for each in self._timings]
+
+    @property
     def cycles(self) -> float:
-        return math.inf if self._linked is None else sum(getattr(each, "cycles", each) for each in self._timings)
+        return math.inf if self._linked is None else sum(self._cycles)
 
     @property
     def least_interval(self) -> float:
         """Cheaper to count than the interval."""
-        return max((getattr(each, "cycles", each) for each in self._timings), default=0)
+        return max(self._cycles, default=0)
 
     @property
     def interval(self) -> float:
@@ -149,7 +153,9 @@ class PlanSearch:
                 consider(each)
         return min(found, key=found.__getitem__)
 
-    def _plan(self, graph: Graph, kernels: KernelGraph, sampler: GraphSampler, recipe: Recipe, share: float) -> NpuKernels:
+    def _plan(
+        self, graph: Graph, kernels: KernelGraph, sampler: GraphSampler, recipe: Recipe, share: float
+    ) -> NpuKernels:
         return _prefetching(plan_layers(graph, kernels, recipe, self._partition, self._npu, sampler), share)
 
     def _trial(self, plan: NpuKernels) -> _Trial:
@@ -158,10 +164,14 @@ class PlanSearch:
             self._trials[key] = _Trial(plan, self._partition, self._npu)
         return self._trials[key]
 
-    def _pipeline(self, graph: Graph, kernels: KernelGraph, recipe: Recipe, sampler: GraphSampler, share: float) -> Recipe:
+    def _pipeline(
+        self, graph: Graph, kernels: KernelGraph, recipe: Recipe, sampler: GraphSampler, share: float
+    ) -> Recipe:
         """The layers are cut by a guess at their cycles, and then again by those that they took."""
         npu, count = self._npu, len(kernels.calls)
-        options = {f"{'+'.join(map(str, x.widths))}{', spread' * x.spread}": x for x in stages.layouts(kernels, npu)[:LAYOUTS]}
+        options = {
+            f"{'+'.join(map(str, x.widths))}{', spread' * x.spread}": x for x in stages.layouts(kernels, npu)[:LAYOUTS]
+        }
         first = next(iter(options))
         layout = options[sampler.choose("stages", graph.nodes, options, first) if recipe.level == 2 else first]
         guesses = [stages.guess_costs(kernels, width, npu) for width in layout.widths]
@@ -170,7 +180,9 @@ class PlanSearch:
 
         def seated(starts: Sequence[int], table: Sequence[Sequence[stages.Cost]]) -> Recipe:
             spans = list(itertools.pairwise(starts))
-            seats = stages.seat_stages(layout, [sum(x.dram for x in row[a:b]) for row, (a, b) in zip(table, spans)], npu)
+            seats = stages.seat_stages(
+                layout, [sum(x.dram for x in row[a:b]) for row, (a, b) in zip(table, spans)], npu
+            )
             return replace(recipe, seats=tuple(seat for seat, (a, b) in zip(seats, spans) for _ in range(a, b)))
 
         tried: dict[tuple[int, ...], tuple[float, Sequence[Sequence[stages.Cost]]]] = {}

@@ -38,7 +38,9 @@ def describe(schedule: Schedule, npu: Npu) -> tuple[float, ...]:
     }
 
     shares = [cycles / compute for cycles in transfer_cycles.values()]
-    shares.append(elements / max(notes.hardware(npu).all_cores * cycles_per_step * npu.array_columns, 1))  # Of the work, that is of use.
+    shares.append(
+        elements / max(notes.hardware(npu).all_cores * cycles_per_step * npu.array_columns, 1)
+    )  # Of the work, that is of use.
     shares.append(scratchpad_bytes(schedule, npu) / notes.scratchpad)
     sizes = [compute, cores, _runs(tile), rows, columns, steps, 1 + len(near)]
     sizes += [size for nest in loads[:LARGEST_LOADS] for size in (tile_bytes(nest), _runs(nest), len(nest.outer))]

@@ -112,7 +112,9 @@ class Linker:
     def link(self) -> list[Linked]:
         graph, linked = self._graph, list[Linked]()
         cuts = sorted({control.before for control in graph.flow})
-        kinds = [(x.seat, call.when, bisect_right(cuts, n)) for n, (call, x) in enumerate(zip(graph.calls, graph.sites))]
+        kinds = [
+            (x.seat, call.when, bisect_right(cuts, n)) for n, (call, x) in enumerate(zip(graph.calls, graph.sites))
+        ]
         for (seat, *_), same in itertools.groupby(range(len(kinds)), kinds.__getitem__):
             if seat:
                 linked.append(self._segment(list(same), seat))

@@ -100,7 +100,7 @@ class _Layer:
     def _write(self, lo: int, hi: int, tile: _Tile | None, *, surely: bool = True) -> None:
         first, last = self._cut(lo), self._cut(hi)
         if surely:
-            self._starts[first:last], self._owners[first:last] = [lo], [tile and (tile, True)]
+            self._starts[first:last], self._owners[first:last] = [lo], [(tile, True) if tile else None]
         else:
             self._owners[first:last] = [owner and (owner[0], False) for owner in self._owners[first:last]]
 
@@ -145,7 +145,9 @@ def prefetch(program: NpuProgram, taken: Sequence[int], share: float) -> NpuProg
         ahead = [deque(tile for layer in layers for tile in layer.tiles if tile.is_movable) for layers in chip]
         for number, parts in enumerate(zip(*chip)):
             busy = sum((part.busy for part in parts), Counter[str]())
-            floor = max(busy["link"], busy["chip_link"], *(x.busy[unit] for x in parts for unit in ("matrix", "vector")))
+            floor = max(
+                busy["link"], busy["chip_link"], *(x.busy[unit] for x in parts for unit in ("matrix", "vector"))
+            )
             idle = max(share * floor - busy["dram"], TAIL * share * busy["dram"] + hardware.dram_latency)
             for layers, tiles in zip(chip, ahead):
                 _fetch(layers, number, tiles, idle * rate / len(chip), hardware.scratchpad_bytes, rate)
@@ -198,7 +200,13 @@ def _pieces(load: Load, size: int) -> Iterator[Load]:
     """Only a plain copy of a run of bytes can be cut."""
     nbytes = ITEMSIZES[load.target.dtype] * math.prod(load.extents)
     is_run = reach(load.target.dtype, load.target.strides, load.extents) == (0, nbytes)
-    if nbytes <= size or load.pads or load.source.strides != load.target.strides or not is_run or load.source.space != DRAM:
+    if (
+        nbytes <= size
+        or load.pads
+        or load.source.strides != load.target.strides
+        or not is_run
+        or load.source.space != DRAM
+    ):
         yield load
         return
     for start in range(0, nbytes, size):

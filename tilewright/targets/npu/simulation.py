@@ -55,7 +55,9 @@ class NpuSimulation(Simulation):
         timing = count_cycles(replace(program, streams=streams))
         earlier = sum(early) / self.npu.dram_bytes_per_cycle / notes.hardware(self.npu).chips
         dram = timing.units["dram", 0] + (1 - SPARE_SHARE) * earlier
-        return round(max(timing.cycles + TRAFFIC_WEIGHT * earlier, dram) + SHARED_TRAFFIC_WEIGHT * dram * self.npu.pipeline)
+        return round(
+            max(timing.cycles + TRAFFIC_WEIGHT * earlier, dram) + SHARED_TRAFFIC_WEIGHT * dram * self.npu.pipeline
+        )
 
     def run(self, function: Function, arrays: Sequence[Array]) -> int:
         program, scratch = codegen.generate(function, self.npu)

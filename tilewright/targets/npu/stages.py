@@ -40,8 +40,12 @@ def guess_costs(kernels: KernelGraph, cores: int, npu: Npu) -> list[Cost]:
         tensors = sum(x.type.nbytes for x in (*call.inputs, *call.outputs) if x.data is None)
         spilled = tensors * (tensors > ROOM * cores * npu.scratchpad_bytes)
         # Cores either each read all the weights, or pass all the tensors around.
-        dram = (weights + spilled + min(weights * (part.cores - 1), tensors / 2 * (cores > 1))) / npu.dram_bytes_per_cycle
-        work = max((multiply_adds(call.node) if call.node else 0) / part.macs_per_cycle, tensors / npu.vector_lanes / cores)
+        dram = (
+            weights + spilled + min(weights * (part.cores - 1), tensors / 2 * (cores > 1))
+        ) / npu.dram_bytes_per_cycle
+        work = max(
+            (multiply_adds(call.node) if call.node else 0) / part.macs_per_cycle, tensors / npu.vector_lanes / cores
+        )
         apart = tensors * (1 - 1 / part.chips) / npu.chip_link_bytes_per_cycle
         loss = 1 + SHARING_LOSS * (cores.bit_length() - 1)
         costs.append(Cost(max(work * loss, dram / part.chips, apart) + LAYER_CYCLES / 4 * min(cores, 2), dram))

@@ -79,7 +79,9 @@ def designs(
     kind, _, rest = str(target).strip().partition(":")
     if kind != "npu":
         raise OptionError(f"only the NPU has a description to vary, and the target is {target!r}")
-    if not (isinstance(vary, Mapping) and all(isinstance(x, Iterable) and not isinstance(x, str) for x in vary.values())):
+    if not (
+        isinstance(vary, Mapping) and all(isinstance(x, Iterable) and not isinstance(x, str) for x in vary.values())
+    ):
         raise OptionError(f"vary maps fields to lists of values, such as {{'array_rows': [16, 32]}}, not {vary!r:.80}")
     choices = {name: list(dict.fromkeys(parse_field(name, _spelled(x)) for x in each)) for name, each in vary.items()}
     if not 0 < (count := math.prod(map(len, choices.values()))) <= MAX_POINTS:
