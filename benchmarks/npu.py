@@ -41,7 +41,10 @@ def quantized_by_onnxruntime(name: str, activations: str) -> Path:
 
 def figures(model: tw.Model) -> dict:
     profile = tw.profile(model)
-    return {key: getattr(profile.total, key) for key in FIGURES} | {"interval": profile.interval, "limit": profile.limit}
+    return {key: getattr(profile.total, key) for key in FIGURES} | {
+        "interval": profile.interval,
+        "limit": profile.limit,
+    }
 
 
 def simulate(model: tw.Model, inputs: dict, expected: list) -> dict:
