@@ -25,7 +25,7 @@ from tilewright.tuning_logs import GraphDecision, TuningLog
 
 # How often a change of each kind pays, roughly. It orders the search.
 PROMISE = {"chain": 3, "merged": 3, "banded": 3, "separable": 3, "fused_transpose": 2, "layout": 1, "epilogue": 0.2}
-PROMISE |= {"stages": 4, "groups": 2, "strips": 2}
+ACCELERATOR_PROMISE = {"stages": 4, "groups": 2, "strips": 2}
 MIN_SHARE = 0.01  # Of the model's time, that the kernels of a decision must take.
 AT_ONCE = 8  # Decisions that a candidate plan changes.
 MIN_GAIN, MIN_GAIN_IN_PLACE = 0.02, 0.01  # Of a region's time.
@@ -82,7 +82,7 @@ class GraphSearch:
             calls = frozenset(n for n, call in enumerate(start.graph.calls) if not sources.isdisjoint(call.sources))
             if (spent := sum(seconds[n] for n in calls)) > MIN_SHARE * sum(seconds):
                 others = [x for x in decision.options if x != decision.value and (name, json.dumps(x)) not in tried]
-                promise = spent * PROMISE.get(name.partition("@")[0], 1)
+                promise = spent * (PROMISE | ACCELERATOR_PROMISE).get(name.partition("@")[0], 1)
                 changes += [_Change(name, value, calls, promise / (1 + n)) for n, value in enumerate(others)]
         return sorted(changes, key=lambda change: -change.promise)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 from tilewright.errors import TargetError
 from tilewright.relay_like.graph import Graph
@@ -45,9 +45,13 @@ class NpuTarget(Target):
         fields = {name: parse_field(name, text) for name, text in options.items() if name != "config"}
         return cls(read_hardware(options["config"], fields) if "config" in options else Npu(**fields), threads)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.npu, self.threads)
+
     @cached_property
-    def _search(self) -> PlanSearch:
-        return PlanSearch(self.npu)
+    def _search_for(self) -> Callable[[Hashable], PlanSearch]:
+        """What was found out is kept for the latest shapes only."""
+        return lru_cache(maxsize=1)(partial(_new_search, self.npu))
 
     @cached_property
     def host(self) -> CpuTarget:
@@ -90,9 +94,10 @@ class NpuTarget(Target):
 
     def plan_kernels(self, graph: Graph, opt_level: int, watch: Watch, sampler: GraphSampler) -> KernelGraph:
         check_quantized(graph)
+        search = self._search_for(tuple(x.type for x in graph.inputs))
         if graph.sizes and graph.sizes.dimensions:
-            return buckets.plan_buckets(graph, lambda part: self._search.best(part, opt_level, sampler, overlaps=False))
-        planned = self._search.best(graph, opt_level, sampler, overlaps=self.npu.pipeline and not graph.state)
+            return buckets.plan_buckets(graph, lambda part: search.best(part, opt_level, sampler, overlaps=False))
+        planned = search.best(graph, opt_level, sampler, overlaps=self.npu.pipeline and not graph.state)
         if opt_level == 2 and planned.layers:
             watch("layer_groups", planned.layers)
         return planned
@@ -130,3 +135,7 @@ class NpuTarget(Target):
 
     def assembly(self, source: KernelSource) -> str:
         return source.text
+
+
+def _new_search(npu: Npu, _shapes: Hashable) -> PlanSearch:
+    return PlanSearch(npu)

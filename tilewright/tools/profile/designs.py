@@ -14,7 +14,7 @@ import tilewright
 from tilewright.dtypes import Array
 from tilewright.errors import OptionError, TargetError
 from tilewright.runtime.cycles import NpuProfile
-from tilewright.runtime.model import Model, bind
+from tilewright.runtime.model import Model, bind, first_program
 from tilewright.runtime.npu.hardware import parse_field
 from tilewright.tools.profile.bench import check_budget, complete_inputs
 from tilewright.tools.profile.npu import blank_inputs, profile_npu
@@ -64,7 +64,7 @@ def profile(
     if vary is not None:
         return with_front(list(designs(source, target or "npu", vary, given, options)))
     model = source if isinstance(source, Model) else tilewright.compile(source, target or "cpu", **options)
-    if bind(model, blank_inputs(model.inputs, given))[0].program.is_simulated:
+    if (first_program(model) or bind(model, blank_inputs(model.inputs, given))[0].program).is_simulated:
         return profile_npu(model, given)
     from tilewright.tools.profile import kernels
 
