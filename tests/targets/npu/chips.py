@@ -59,7 +59,7 @@ def assert_within_bounds(model):
     for each in simulators(model):
         npu, timing = each.program.hardware, each.timing
         assert timing.cycles * npu.macs_per_cycle >= sum(layer.macs for layer in each.program.layers)
-        assert timing.cycles * npu.dram_bytes_per_cycle >= timing.dram_bytes
+        assert timing.cycles * npu.chips * npu.dram_bytes_per_cycle >= timing.dram_bytes
 
 
 def assert_outputs(found, expected, tolerance=0):

@@ -43,9 +43,12 @@ def steady_state(steps: Sequence[NpuProgram | int], *, overlaps: bool = True) ->
     if not line.results:
         return SteadyState(0, ())
     measured = -((line.results[SETTLING - 1] - line.results[-1]) // MEASURED)
-    # Results may come in a bunch, but never for long faster than the busiest channel allows.
+    # Results may come in a bunch, but never for long faster than the busiest channel or worker allows.
+    ended, workers = [each for each in line.visits if each.end is not None], Counter[int]()
+    for step, worker in {each.step: each.worker for each in ended}.items():
+        workers[worker] += min((each.end or 0) - each.start for each in ended if each.step == step)
     channels = sum((x.run.counters.units for x in line.visits if x.run and x.input == 0), Counter[tuple[str, int]]())
-    return SteadyState(max([measured, *channels.values()]), [each for each in line.visits if each.end is not None])
+    return SteadyState(max([measured, *channels.values(), *workers.values()]), ended)
 
 
 class _Line:

@@ -150,7 +150,8 @@ def _estimate(p: Problem, plan: Plan, tile: RowTile, depth: int) -> Estimate | N
     link = remote * on_chip / chips / npu.link_bytes_per_cycle
     crossing = (off_chip - weights) * (1 - 1 / chips) + on_chip * (1 - 1 / npu.chips) * (0.1 if aligned_rows else 1)
     link = max(link, crossing / npu.chip_link_bytes_per_cycle)
-    queue = (sum(moved[:3]) - ahead) / min(npu.dram_bytes_per_cycle, npu.link_bytes_per_cycle)
+    alone = {False: npu.dram_bytes_per_cycle, True: npu.link_bytes_per_cycle}
+    queue = sum(n / alone[near] for n, near in zip(moved[:3], p.on_chip)) - ahead / alone[False]
     # Nothing hides the first tile's loads, or the last tile's epilogue and store.
     rates = {False: npu.dram_bytes_per_cycle / cores, True: npu.link_bytes_per_cycle / max(cores * remote, 1)}
     first_panel = panel / plan.blocks
