@@ -15,7 +15,7 @@ from tests.targets.npu.networks import tall_network, window_network
 from tilewright.frontends.onnx import OnnxModel
 from tilewright.targets import npu, parse_target
 from tilewright.targets.lowered import lower_task, sample_schedule
-from tilewright.targets.npu import codegen, groups
+from tilewright.targets.npu import choosing, codegen, groups
 from tilewright.targets.npu.rules.staging import scratchpad_bytes
 
 
@@ -45,6 +45,7 @@ def test_strips_of_every_kind_of_window(seed, tmp_path, monkeypatch):
     # With a reward for each strip, images that are quick to simulate get cut too.
     monkeypatch.setattr(groups, "LAYER_CYCLES", -(10**6))
     monkeypatch.setattr(groups, "STRIP_COUNTS", (1, 2, 3))
+    monkeypatch.setattr(choosing._Trial, "cycles", 0)  # Of plans that tie, that of the highest level is taken.
     model, feeds = tall_network(seed)
     compiled = checked(model, feeds, on_cpu(model, feeds), f"npu:cores={(1, 2, 4)[seed % 3]}")
     assert offloaded(compiled) == 1
